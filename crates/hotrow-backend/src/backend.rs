@@ -1,0 +1,118 @@
+use std::{any::Any, borrow::Cow, ops::Range, sync::Arc};
+
+use crate::{Allocation, Buffer, Counters, Error, Kernel, Launch, Memory, Result};
+
+/// A queue of work. One stream runs in order; two are ordered only by events, and may overlap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stream {
+    /// Everything that touches a caller's tensors: checks, forward, backward, uploads and downloads.
+    Compute,
+    /// Sorting ids, everything that touches a cache's directory, and shipping victims.
+    Plan,
+    /// Fetching missed rows.
+    Refill,
+    /// Host jobs, and nothing else.
+    Host,
+}
+
+impl Stream {
+    /// Every stream, in the order of `stream as usize`.
+    pub const ALL: [Self; 4] = [Self::Compute, Self::Plan, Self::Refill, Self::Host];
+}
+
+/// A point in a stream.
+#[derive(Clone)]
+pub struct Event(pub Arc<dyn Any + Send + Sync>);
+
+impl Event {
+    /// The handle that the owning backend made.
+    pub fn handle<T: Any>(&self) -> Result<&T> {
+        self.0.downcast_ref().ok_or_else(|| Error::Device("an event of another backend".into()))
+    }
+}
+
+/// Who can touch [`Memory::HostVisible`] in place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HostAccess {
+    /// Kernels and the host.
+    Shared,
+    /// Kernels alone, so they also put victims home.
+    Kernels,
+    /// There is no such memory, so rows are staged.
+    None,
+}
+
+/// The sizes that the launcher holds work to.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// Bytes in one buffer.
+    pub buffer_bytes: usize,
+    /// Bytes of one buffer that a launch can see. Rows, directories and tensors span several such bindings.
+    pub binding_bytes: usize,
+    /// Blocks in one launch.
+    pub blocks: usize,
+    /// Threads in one block.
+    pub block_threads: usize,
+}
+
+/// What a device is and can do.
+#[derive(Clone, Debug)]
+pub struct Info {
+    /// The name that its driver gives it.
+    pub name: String,
+    /// Whether its "device memory" is the host's, which an allocation must then fit.
+    pub uses_host_memory: bool,
+    /// How rows in host memory can reach it.
+    pub host_access: HostAccess,
+    /// Its limits.
+    pub limits: Limits,
+}
+
+/// One range to read back.
+pub struct Download<'a> {
+    /// The source.
+    pub buffer: &'a Buffer,
+    /// The first byte, a multiple of 4.
+    pub offset: usize,
+    /// The destination, a multiple of 4 bytes long.
+    pub into: &'a mut [u8],
+}
+
+/// The host-visible buffers lent to a [`HostJob`], by their place in the list. Ranges count 32-bit words.
+pub trait HostView {
+    /// Reads a range.
+    fn read(&self, buffer: usize, words: Range<usize>) -> Result<Cow<'_, [u32]>>;
+    /// Overwrites a range with what `fill` writes.
+    fn write(&self, buffer: usize, words: Range<usize>, fill: &mut dyn FnMut(&mut [u32]) -> Result<()>) -> Result<()>;
+}
+
+/// Work for a worker thread. It may run inside a driver's callback, so it must own no [`Buffer`] or [`Event`].
+pub type HostJob = Box<dyn FnOnce(&dyn HostView) -> Result<()> + Send>;
+
+/// A device. Only the [`crate::Launcher`] calls it. A failure of queued work is returned by every later wait.
+pub trait Backend: Send + Sync {
+    /// What the device is and can do.
+    fn info(&self) -> &Info;
+    /// The device's counters. A backend adds only the waits that the launcher cannot see.
+    fn counters(&self) -> &Arc<Counters>;
+    /// Allocates zeroed memory, ready for use on any stream.
+    fn allocate(&self, bytes: usize, memory: Memory) -> Result<Allocation>;
+    /// Queues a copy from the host on [`Stream::Compute`]. Offset and length are multiples of 4.
+    fn upload(&self, buffer: &Buffer, offset: usize, data: &[u8]) -> Result<()>;
+    /// Waits for [`Stream::Compute`] and reads the ranges back.
+    fn download(&self, ranges: &mut [Download<'_>]) -> Result<()>;
+    /// Queues a kernel on `launch.stream()`, passing each of its launches through [`Launch::admit`].
+    fn run(&self, launch: &mut Launch<'_>, kernel: Kernel) -> Result<()>;
+    /// Queues a job on [`Stream::Host`], with the buffers that it may touch.
+    fn run_on_host(&self, buffers: Vec<Buffer>, job: HostJob) -> Result<()>;
+    /// Starts any work that the backend has been collecting.
+    fn submit(&self) -> Result<()>;
+    /// Marks the present end of a stream.
+    fn record(&self, stream: Stream) -> Result<Event>;
+    /// Makes later work on `stream` run after `event`.
+    fn order_after(&self, stream: Stream, event: &Event) -> Result<()>;
+    /// Whether everything before `event` has run.
+    fn is_done(&self, event: &Event) -> Result<bool>;
+    /// Blocks until everything before `event` has run.
+    fn wait(&self, event: &Event) -> Result<()>;
+}

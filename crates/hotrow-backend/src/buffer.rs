@@ -1,0 +1,64 @@
+use std::{any::Any, sync::Arc};
+
+use crate::{Counters, Error, Result, host::HostMemory};
+
+/// Where a buffer lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Memory {
+    /// The device's own memory.
+    Device,
+    /// Host memory that kernels can use. Under [`crate::HostAccess::None`] it is device memory.
+    HostVisible,
+}
+
+/// Memory as a backend hands it out. Dropping it must be safe while queued work still uses it.
+#[derive(Clone)]
+pub struct Allocation {
+    /// The backend's own handle.
+    pub handle: Arc<dyn Any + Send + Sync>,
+    /// The same bytes, if the host can touch them in place.
+    pub host: Option<Arc<HostMemory>>,
+}
+
+/// A shared, zero-initialized range of memory that kernels can use.
+#[derive(Clone)]
+pub struct Buffer(Arc<Owner>);
+
+struct Owner {
+    allocation: Allocation,
+    bytes: usize,
+    charged_to: Option<Arc<Counters>>,
+}
+
+impl Buffer {
+    /// Wraps the first `bytes` of an allocation, and charges them as device memory if counters are given.
+    pub fn new(allocation: Allocation, bytes: usize, charged_to: Option<Arc<Counters>>) -> Self {
+        if let Some(counters) = &charged_to {
+            counters.hold(bytes);
+        }
+        Self(Arc::new(Owner { allocation, bytes, charged_to }))
+    }
+
+    /// The size in bytes.
+    pub fn bytes(&self) -> usize {
+        self.0.bytes
+    }
+
+    /// The handle that the owning backend made.
+    pub fn handle<T: Any>(&self) -> Result<&T> {
+        self.0.allocation.handle.downcast_ref().ok_or_else(|| Error::Device("a buffer of another backend".into()))
+    }
+
+    /// The bytes as the host sees them.
+    pub fn host(&self) -> Result<&Arc<HostMemory>> {
+        self.0.allocation.host.as_ref().ok_or_else(|| Error::Device("a buffer that the host cannot touch".into()))
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        if let Some(counters) = &self.charged_to {
+            counters.release(self.bytes);
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! Host memory and host threads, as every backend and the store use them.
+
+use std::{
+    borrow::Cow,
+    ops::Range,
+    sync::{Arc, OnceLock},
+};
+
+use bytemuck::Pod;
+use memmap2::{MmapOptions, MmapRaw};
+use rayon::{ThreadPool, ThreadPoolBuilder, prelude::*};
+
+use crate::{Buffer, Error, HostView, Result};
+
+/// Asking the system costs more than a small allocation does.
+const CHECKED_FROM_BYTES: usize = 64 << 20;
+
+/// Refuses a size that the system would grant now and kill the process for later.
+pub fn check_fits(bytes: usize) -> Result<()> {
+    if bytes < CHECKED_FROM_BYTES {
+        return Ok(());
+    }
+    // Where the system does not say, the allocation itself decides.
+    let Ok(mut system) = sysinfo::System::new() else { return Ok(()) };
+    system.refresh_memory();
+    let in_group = system.cgroup_limits().map_or(u64::MAX, |group| group.total_memory.saturating_sub(group.rss));
+    let available = system.available_memory().min(in_group);
+    if bytes as u64 > available {
+        return Err(Error::OutOfMemory(format!("{bytes} bytes of host memory are needed and {available} are free")));
+    }
+    Ok(())
+}
+
+/// The threads that do hotrow's host work. They are not rayon's global pool, whose threads may be waiting for us.
+pub fn threads() -> Result<&'static ThreadPool> {
+    static POOL: OnceLock<Result<ThreadPool>> = OnceLock::new();
+    let start = || ThreadPoolBuilder::new().thread_name(|index| format!("hotrow-{index}")).build();
+    POOL.get_or_init(|| start().map_err(|error| Error::Device(format!("cannot start threads: {error}"))))
+        .as_ref()
+        .map_err(Error::clone)
+}
+
+/// Asks for the cache lines of `bytes` at `address`, which need not be valid.
+#[inline(always)]
+pub fn prefetch(address: *const u8, bytes: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for offset in (0..bytes).step_by(64) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.wrapping_add(offset).cast()) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (address, bytes);
+}
+
+/// Zeroed, page-aligned memory that threads and devices share. Streams and events keep their accesses apart.
+pub struct HostMemory(MmapRaw);
+
+impl HostMemory {
+    /// Allocates at least one byte.
+    pub fn new(bytes: usize) -> Result<Self> {
+        check_fits(bytes)?;
+        let map = MmapOptions::new().len(bytes.max(1)).map_anon();
+        let map = map.map_err(|error| Error::OutOfMemory(format!("{bytes} bytes of host memory: {error}")))?;
+        // Only a hint: random rows miss the TLB less in huge pages.
+        #[cfg(target_os = "linux")]
+        let _ = map.advise(memmap2::Advice::HugePage);
+        Ok(Self(map.into()))
+    }
+
+    /// Faults in new memory on all threads, which a driver that pins it would do on one.
+    pub fn touch(&mut self) -> Result<()> {
+        // SAFETY: the borrow is exclusive.
+        let bytes = unsafe { self.slice_mut::<u8>(0..self.bytes()) };
+        let pages = bytes.par_chunks_mut(4096).with_min_len(512);
+        threads()?.install(|| pages.for_each(|page| *std::hint::black_box(&mut page[0]) = 0));
+        Ok(())
+    }
+
+    /// The first byte.
+    pub fn address(&self) -> *mut u8 {
+        self.0.as_mut_ptr()
+    }
+
+    /// The size in bytes.
+    pub fn bytes(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Elements `range`, reading the memory as an array of `T`.
+    ///
+    /// # Safety
+    /// Nothing may write that range while the slice lives.
+    #[inline(always)]
+    pub unsafe fn slice<T: Pod>(&self, range: Range<usize>) -> &[T] {
+        // SAFETY: `start_of` checks the bounds, any bits are a `T`, and the caller rules out writers.
+        unsafe { std::slice::from_raw_parts(self.start_of(&range), range.end - range.start) }
+    }
+
+    /// Elements `range`, to write.
+    ///
+    /// # Safety
+    /// Nothing else may touch that range while the slice lives.
+    #[inline(always)]
+    #[expect(clippy::mut_from_ref, reason = "threads write disjoint ranges of one allocation")]
+    pub unsafe fn slice_mut<T: Pod>(&self, range: Range<usize>) -> &mut [T] {
+        // SAFETY: `start_of` checks the bounds, any bits are a `T`, and the caller rules out other users.
+        unsafe { std::slice::from_raw_parts_mut(self.start_of(&range), range.end - range.start) }
+    }
+
+    #[inline(always)]
+    fn start_of<T>(&self, range: &Range<usize>) -> *mut T {
+        assert!(range.start <= range.end && range.end <= self.bytes() / size_of::<T>(), "outside the allocation");
+        self.address().cast::<T>().wrapping_add(range.start)
+    }
+}
+
+/// A job's view of buffers that the host can touch in place.
+pub struct InPlaceView(Vec<Arc<HostMemory>>);
+
+impl InPlaceView {
+    /// Views `buffers`, which only the job may touch while it runs.
+    pub fn new(buffers: &[Buffer]) -> Result<Self> {
+        buffers.iter().map(|buffer| buffer.host().cloned()).collect::<Result<_>>().map(Self)
+    }
+}
+
+impl HostView for InPlaceView {
+    fn read(&self, buffer: usize, words: Range<usize>) -> Result<Cow<'_, [u32]>> {
+        // SAFETY: the buffer is lent to this job, and no job reads and writes the same one.
+        Ok(Cow::Borrowed(unsafe { self.0[buffer].slice(words) }))
+    }
+
+    fn write(&self, buffer: usize, words: Range<usize>, fill: &mut dyn FnMut(&mut [u32]) -> Result<()>) -> Result<()> {
+        // SAFETY: as for `read`.
+        fill(unsafe { self.0[buffer].slice_mut(words) })
+    }
+}

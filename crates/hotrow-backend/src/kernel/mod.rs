@@ -1,0 +1,95 @@
+//! The steps that a backend can run. Each has one name in `shaders/wgsl`, `shaders/simt` and the CPU crate.
+
+mod bags;
+mod cache;
+mod calibration;
+mod transfer;
+
+pub use bags::{BatchIndex, CheckIds, Group, GroupIds, Integers, Layout, Locate, Pool, Rule, Update};
+pub use cache::{CollectDirty, Directory, FindRows, PlanCache, Release};
+pub use calibration::{Binning, Calibrate, CountBins, PrepareBins};
+pub use transfer::{CopyBytes, Direction, FarIndex, InitRows, MoveList, MoveRows, PublishMoves};
+
+use crate::{Buffer, Error, Result};
+
+/// Where a kernel that checks input leaves the first [`crate::records::Fault`], and how it labels it.
+#[derive(Clone)]
+pub struct Report {
+    /// The device's one `Fault`.
+    pub fault: Buffer,
+    /// Which tables or calibrator the input went to.
+    pub source: u32,
+    /// The number of the batch.
+    pub batch: u64,
+}
+
+/// What the launcher needs to know of every kernel.
+trait Step {
+    /// Whether there is nothing to do.
+    fn is_empty(&self) -> bool;
+    /// Checks that the buffers hold what the sizes say.
+    fn check(&self) -> Result<()>;
+}
+
+fn holds<T>(name: &str, buffer: &Buffer, count: usize) -> Result<()> {
+    if count.checked_mul(size_of::<T>()).is_some_and(|bytes| bytes <= buffer.bytes()) {
+        return Ok(());
+    }
+    Err(Error::Limit(format!("`{name}` has {} bytes, too few for {count} elements", buffer.bytes())))
+}
+
+macro_rules! kernels {
+    ($($kernel:ident = $name:literal,)*) => {
+        /// One coarse step.
+        #[derive(Clone)]
+        pub enum Kernel {
+            $(#[doc = concat!("See [`", stringify!($kernel), "`].")] $kernel($kernel),)*
+        }
+
+        impl Kernel {
+            /// Its name in errors.
+            pub fn name(&self) -> &'static str {
+                match self { $(Self::$kernel(_) => $name,)* }
+            }
+
+            fn step(&self) -> &dyn Step {
+                match self { $(Self::$kernel(step) => step,)* }
+            }
+        }
+
+        $(impl From<$kernel> for Kernel {
+            fn from(step: $kernel) -> Self {
+                Self::$kernel(step)
+            }
+        })*
+    };
+}
+
+kernels! {
+    CheckIds = "check_ids",
+    GroupIds = "group_ids",
+    Locate = "locate",
+    Pool = "pool",
+    Update = "update",
+    PlanCache = "plan_cache",
+    Release = "release",
+    CollectDirty = "collect_dirty",
+    FindRows = "find_rows",
+    InitRows = "init_rows",
+    MoveRows = "move_rows",
+    PublishMoves = "publish_moves",
+    CopyBytes = "copy_bytes",
+    CountBins = "count_bins",
+    PrepareBins = "prepare_bins",
+    Calibrate = "calibrate",
+}
+
+impl Kernel {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.step().is_empty()
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        self.step().check()
+    }
+}

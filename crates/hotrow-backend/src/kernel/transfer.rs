@@ -1,0 +1,136 @@
+use std::ops::Range;
+
+use super::{Step, holds};
+use crate::{Buffer, Error, Result, Rows, Slots, init::Initializer, records::Move};
+
+/// [`Move`]s whose number only the device knows.
+#[derive(Clone)]
+pub struct MoveList {
+    /// A header with the number, then the moves.
+    pub buffer: Buffer,
+    /// The most that there can be.
+    pub capacity: usize,
+}
+
+impl MoveList {
+    pub(super) fn check(&self) -> Result<()> {
+        holds::<Move>("moves", &self.buffer, self.capacity + 1)
+    }
+}
+
+/// Writes the initial weights of one table.
+#[derive(Clone)]
+pub struct InitRows {
+    /// The rows of its group.
+    pub rows: Rows,
+    /// Its own rows among them.
+    pub table: Range<u64>,
+    /// Its values.
+    pub initializer: Initializer,
+}
+
+impl Step for InitRows {
+    fn is_empty(&self) -> bool {
+        self.table.is_empty()
+    }
+
+    fn check(&self) -> Result<()> {
+        reaches(&self.rows, self.table.end)
+    }
+}
+
+fn reaches(rows: &Rows, end: u64) -> Result<()> {
+    if end <= rows.count() { Ok(()) } else { Err(Error::Limit(format!("{end} rows do not fit {}", rows.count()))) }
+}
+
+/// Which way [`MoveRows`] copies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// From the far side to the slots.
+    In,
+    /// From the slots to the far side.
+    Out,
+}
+
+/// Which row of the far side a move means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FarIndex {
+    /// The move's own row: the far side is a table.
+    Row,
+    /// The move's place in the list: the far side is a parcel.
+    Place,
+}
+
+/// Copies the listed rows between slots and a far side.
+#[derive(Clone)]
+pub struct MoveRows {
+    /// The rows. No two have the same destination.
+    pub moves: MoveList,
+    /// The side that a move's slot means.
+    pub slots: Slots,
+    /// The other side.
+    pub far: Rows,
+    /// How it is indexed.
+    pub far_index: FarIndex,
+    /// Which way to copy.
+    pub direction: Direction,
+    /// Whether optimizer state goes with the weights.
+    pub with_state: bool,
+}
+
+impl Step for MoveRows {
+    fn is_empty(&self) -> bool {
+        self.moves.capacity == 0 || self.slots.count() == 0
+    }
+
+    fn check(&self) -> Result<()> {
+        self.moves.check()?;
+        if self.far_index == FarIndex::Place { reaches(&self.far, self.moves.capacity as u64) } else { Ok(()) }
+    }
+}
+
+/// Copies a list's number and live moves, for a host job to read.
+#[derive(Clone)]
+pub struct PublishMoves {
+    /// The list.
+    pub moves: MoveList,
+    /// A host-visible buffer that is as large.
+    pub to: Buffer,
+}
+
+impl Step for PublishMoves {
+    fn is_empty(&self) -> bool {
+        false
+    }
+
+    fn check(&self) -> Result<()> {
+        self.moves.check()?;
+        holds::<Move>("to", &self.to, self.moves.capacity + 1)
+    }
+}
+
+/// Copies bytes from one buffer to another. Offsets and length are multiples of 4.
+#[derive(Clone)]
+pub struct CopyBytes {
+    /// The source.
+    pub from: Buffer,
+    /// Its first byte.
+    pub from_offset: usize,
+    /// The destination.
+    pub to: Buffer,
+    /// Its first byte.
+    pub to_offset: usize,
+    /// The length.
+    pub bytes: usize,
+}
+
+impl Step for CopyBytes {
+    fn is_empty(&self) -> bool {
+        self.bytes == 0
+    }
+
+    fn check(&self) -> Result<()> {
+        holds::<u8>("from", &self.from, self.from_offset + self.bytes)?;
+        holds::<u8>("to", &self.to, self.to_offset + self.bytes)
+    }
+}

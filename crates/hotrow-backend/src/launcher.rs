@@ -1,0 +1,242 @@
+use std::{collections::VecDeque, sync::Arc};
+
+use bytemuck::Pod;
+use parking_lot::Mutex;
+
+use crate::{
+    Backend, Buffer, Counters, Download, Error, Event, HostJob, Info, Kernel, Memory, Page, Result, RowFormat,
+    RowOrder, Rows, Stream, host,
+};
+
+/// Steps that a caller may queue before it is made to wait for the device.
+const PIPELINE_STEPS: usize = 16;
+/// Calls that count as a step when none of them ends one, as in a loop of forward passes.
+const CALLS_PER_STEP: usize = 4;
+/// A planar page's state starts at a multiple of this, so that it can be bound apart from the weights.
+const STATE_ALIGNMENT_WORDS: usize = 64;
+
+/// The one way to a [`Backend`]. It checks sizes, skips empty work, names kernels in errors, and counts.
+pub struct Launcher {
+    backend: Arc<dyn Backend>,
+    /// Each stream's scratch buffers. The lock also keeps the launches of one kernel together.
+    scratch: [Mutex<Vec<Option<Buffer>>>; Stream::ALL.len()],
+    pipeline: Mutex<Pipeline>,
+}
+
+#[derive(Default)]
+struct Pipeline {
+    steps: VecDeque<Event>,
+    calls: usize,
+}
+
+impl Launcher {
+    /// Takes charge of a backend.
+    pub fn new(backend: Arc<dyn Backend>) -> Self {
+        Self { backend, scratch: Default::default(), pipeline: Mutex::default() }
+    }
+
+    /// What the device is and can do.
+    pub fn info(&self) -> &Info {
+        self.backend.info()
+    }
+
+    /// What it has been asked to do.
+    pub fn counters(&self) -> &Arc<Counters> {
+        self.backend.counters()
+    }
+
+    /// Allocates zeroed device memory for a tensor, which kernels may see through several bindings.
+    pub fn allocate_spanning(&self, bytes: usize) -> Result<Buffer> {
+        self.allocate_within("a tensor", bytes, Memory::Device, self.info().limits.buffer_bytes, "buffer")
+    }
+
+    /// Allocates zeroed memory that kernels see whole. `what` names it in errors.
+    pub fn allocate(&self, what: &str, bytes: usize, memory: Memory) -> Result<Buffer> {
+        self.allocate_within(what, bytes, memory, self.info().limits.binding_bytes, "binding")
+    }
+
+    /// Allocates device memory that holds `values`.
+    pub fn allocate_from<T: Pod>(&self, what: &str, values: &[T]) -> Result<Buffer> {
+        let buffer = self.allocate(what, size_of_val(values), Memory::Device)?;
+        self.upload(&buffer, 0, values)?;
+        Ok(buffer)
+    }
+
+    fn allocate_within(&self, what: &str, bytes: usize, memory: Memory, limit: usize, unit: &str) -> Result<Buffer> {
+        if bytes > limit {
+            return Err(Error::Limit(format!("{what} needs {bytes} bytes, and this device allows {limit} a {unit}")));
+        }
+        let bytes = bytes.max(1).next_multiple_of(16);
+        let allocation = self.backend.allocate(bytes, memory).map_err(|error| error.during(what))?;
+        self.counters().allocations.add(1);
+        let on_device = memory == Memory::Device || self.info().host_access == crate::HostAccess::None;
+        Ok(Buffer::new(allocation, bytes, on_device.then(|| self.counters().clone())))
+    }
+
+    /// Allocates zeroed rows, in as many pages as the device's bindings demand.
+    pub fn allocate_rows(
+        &self,
+        what: &str,
+        count: u64,
+        format: RowFormat,
+        order: RowOrder,
+        memory: Memory,
+    ) -> Result<Rows> {
+        let (width, state) = (format.width as usize, format.state as usize);
+        let (row_words, slack) = match order {
+            RowOrder::Planar => (width + state, STATE_ALIGNMENT_WORDS),
+            RowOrder::Packed => (format.packed_pitch(), 0),
+        };
+        if memory == Memory::HostVisible || self.info().uses_host_memory {
+            host::check_fits((count as usize).saturating_mul(4 * row_words)).map_err(|error| error.during(what))?;
+        }
+        // A row too wide for a binding gets a page of its own, which `allocate` then refuses by name.
+        let page_rows = ((self.info().limits.binding_bytes / 4 - slack) / row_words).max(1);
+        let page = |first_row: u64| {
+            let rows = (count - first_row).min(page_rows as u64) as usize;
+            let planar_state = (rows * width).next_multiple_of(STATE_ALIGNMENT_WORDS);
+            let (pitch, state_start, state_pitch, words) = match order {
+                RowOrder::Planar => (width, planar_state, state, planar_state + rows * state),
+                RowOrder::Packed => (row_words, width, row_words, rows * row_words),
+            };
+            let buffer = self.allocate(what, 4 * words, memory)?;
+            Ok(Page { buffer, first_row, rows: rows as u64, pitch, state_start, state_pitch })
+        };
+        Ok(Rows { format, pages: (0..count).step_by(page_rows).map(page).collect::<Result<_>>()? })
+    }
+
+    /// Queues a copy of `values` to byte `offset` of a buffer, on [`Stream::Compute`].
+    pub fn upload<T: Pod>(&self, buffer: &Buffer, offset: usize, values: &[T]) -> Result<()> {
+        let data: &[u8] = bytemuck::cast_slice(values);
+        check_range("upload", buffer, offset, data.len())?;
+        if data.is_empty() {
+            return Ok(());
+        }
+        self.counters().bytes_uploaded.add(data.len());
+        self.backend.upload(buffer, offset, data)
+    }
+
+    /// Waits for [`Stream::Compute`] and reads the ranges back.
+    pub fn download(&self, ranges: &mut [Download<'_>]) -> Result<()> {
+        for range in ranges.iter() {
+            check_range("download", range.buffer, range.offset, range.into.len())?;
+            self.counters().bytes_downloaded.add(range.into.len());
+        }
+        self.counters().waits.add(1);
+        self.backend.download(ranges)
+    }
+
+    /// Queues a kernel.
+    pub fn run(&self, stream: Stream, kernel: impl Into<Kernel>) -> Result<()> {
+        let kernel = kernel.into();
+        if kernel.is_empty() {
+            return Ok(());
+        }
+        let name = kernel.name();
+        let mut launch = Launch { launcher: self, stream, scratch: &mut self.scratch[stream as usize].lock() };
+        kernel
+            .check()
+            .and_then(|()| self.backend.run(&mut launch, kernel))
+            .map_err(|error| error.during(format_args!("kernel `{name}`")))
+    }
+
+    /// See [`Backend::run_on_host`].
+    pub fn run_on_host(&self, buffers: Vec<Buffer>, job: HostJob) -> Result<()> {
+        self.backend.run_on_host(buffers, job)
+    }
+
+    /// See [`Backend::record`].
+    pub fn record(&self, stream: Stream) -> Result<Event> {
+        self.backend.record(stream)
+    }
+
+    /// Makes later work on `stream` run after `event`, if there is one.
+    pub fn order_after<'a>(&self, stream: Stream, event: impl Into<Option<&'a Event>>) -> Result<()> {
+        event.into().map_or(Ok(()), |event| self.backend.order_after(stream, event))
+    }
+
+    /// Makes later work on `stream` run after all that is now queued on `other`.
+    pub fn follow(&self, stream: Stream, other: Stream) -> Result<()> {
+        self.order_after(stream, &self.record(other)?)
+    }
+
+    /// Blocks until every stream has run all that is now queued.
+    pub fn wait_idle(&self) -> Result<()> {
+        self.counters().waits.add(1);
+        Stream::ALL.into_iter().try_for_each(|stream| self.backend.wait(&self.record(stream)?))
+    }
+
+    /// Ends a public call that is part of a step.
+    pub fn end_call(&self) -> Result<()> {
+        let mut pipeline = self.pipeline.lock();
+        pipeline.calls += 1;
+        let enough = pipeline.calls >= CALLS_PER_STEP;
+        drop(pipeline);
+        if enough { self.end_step() } else { Ok(()) }
+    }
+
+    /// Starts the step's work, and holds back a caller that is a full pipeline ahead, which bounds every queue.
+    pub fn end_step(&self) -> Result<()> {
+        let end = self.record(Stream::Compute)?;
+        self.backend.submit()?;
+        let mut pipeline = self.pipeline.lock();
+        pipeline.calls = 0;
+        pipeline.steps.push_back(end);
+        let oldest = if pipeline.steps.len() > PIPELINE_STEPS { pipeline.steps.pop_front() } else { None };
+        drop(pipeline);
+        if let Some(oldest) = oldest
+            && !self.backend.is_done(&oldest)?
+        {
+            self.counters().stalls.add(1);
+            self.backend.wait(&oldest)?;
+        }
+        Ok(())
+    }
+}
+
+fn check_range(what: &str, buffer: &Buffer, offset: usize, bytes: usize) -> Result<()> {
+    if offset.checked_add(bytes).is_some_and(|end| end <= buffer.bytes()) && (offset | bytes).is_multiple_of(4) {
+        return Ok(());
+    }
+    Err(Error::Limit(format!("{what} of {bytes} bytes at {offset} does not fit a buffer of {}", buffer.bytes())))
+}
+
+/// What a backend has while it runs one kernel.
+pub struct Launch<'a> {
+    launcher: &'a Launcher,
+    stream: Stream,
+    scratch: &'a mut Vec<Option<Buffer>>,
+}
+
+impl Launch<'_> {
+    /// The stream to queue on.
+    pub fn stream(&self) -> Stream {
+        self.stream
+    }
+
+    /// Checks and counts one launch. False means that it is empty and must be skipped.
+    pub fn admit(&self, name: &str, blocks: usize, block_threads: usize) -> Result<bool> {
+        let limits = self.launcher.info().limits;
+        if blocks > limits.blocks || block_threads > limits.block_threads {
+            return Err(Error::Limit(format!(
+                "`{name}` needs {blocks} blocks of {block_threads} threads, and this device allows {} of {}",
+                limits.blocks, limits.block_threads
+            )));
+        }
+        self.launcher.counters().launches.add(usize::from(blocks > 0));
+        Ok(blocks > 0)
+    }
+
+    /// This stream's scratch buffer `number`, with at least `bytes`, holding whatever the last kernel left there.
+    pub fn scratch(&mut self, number: usize, bytes: usize) -> Result<Buffer> {
+        if self.scratch.len() <= number {
+            self.scratch.resize(number + 1, None);
+        }
+        if let Some(buffer) = self.scratch[number].take().filter(|buffer| buffer.bytes() >= bytes) {
+            return Ok(self.scratch[number].insert(buffer).clone());
+        }
+        // Headroom, so that batches of uneven size settle quickly.
+        let roomy = (bytes + bytes / 4).min(self.launcher.info().limits.binding_bytes).max(bytes);
+        Ok(self.scratch[number].insert(self.launcher.allocate("scratch space", roomy, Memory::Device)?).clone())
+    }
+}

@@ -1,0 +1,32 @@
+//! Internal to `hotrow`, and free to change: the [`Backend`] trait, the kernels it runs, and the one [`Launcher`]
+//! through which they all go. Nothing here knows a vendor.
+//!
+//! - Kernels are data ([`Kernel`]), so a new one does not widen the trait. Each is a coarse step that a backend may
+//!   do in several launches.
+//! - Work is queued on four [`Stream`]s and ordered by events alone, so no algorithm blocks its caller.
+//! - Host work is queued like any other ([`Backend::run_on_host`]), so the device can wait for it.
+
+#[cfg(not(target_pointer_width = "64"))]
+compile_error!("hotrow needs a 64-bit target");
+
+mod backend;
+mod buffer;
+mod counters;
+mod error;
+pub mod host;
+pub mod init;
+pub mod kernel;
+mod launcher;
+pub mod records;
+mod rows;
+pub mod sort;
+mod worker;
+
+pub use backend::{Backend, Download, Event, HostAccess, HostJob, HostView, Info, Limits, Stream};
+pub use buffer::{Allocation, Buffer, Memory};
+pub use counters::{Counter, Counters};
+pub use error::{Error, Result};
+pub use kernel::Kernel;
+pub use launcher::{Launch, Launcher};
+pub use rows::{Page, RowFormat, RowOrder, Rows, Slots};
+pub use worker::{Failure, Ticket, Worker};

@@ -1,0 +1,267 @@
+//! What kernels keep in buffers. `records.wgsl` and `records.h` mirror these, and tests hold them to it.
+//!
+//! A *group* is the tables that share a width and a placement. A *key* numbers every row of every table, group after
+//! group. Within a group, a *row* is a key less the group's first, and a *slot* is where a row's live copy is.
+
+/// A struct that crosses to the device.
+pub trait Record: bytemuck::Pod {
+    /// Its name, the same in every language.
+    const NAME: &'static str;
+    /// The name and offset of each field.
+    const FIELDS: &'static [(&'static str, usize)];
+}
+
+/// Declares `#[repr(C)]` structs that are [`Record`]s.
+#[macro_export]
+macro_rules! records {
+    ($($(#[$meta:meta])* $vis:vis struct $name:ident { $($(#[$doc:meta])* $field:ident: $type:ty),* $(,)? })*) => {$(
+        $(#[$meta])*
+        #[repr(C)]
+        #[derive(Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
+        $vis struct $name { $($(#[$doc])* pub $field: $type),* }
+
+        impl $crate::records::Record for $name {
+            const NAME: &'static str = stringify!($name);
+            const FIELDS: &'static [(&'static str, usize)] =
+                &[$((stringify!($field), std::mem::offset_of!($name, $field))),*];
+        }
+    )*};
+}
+
+macro_rules! constants {
+    ($($(#[$doc:meta])* $name:ident = $value:expr;)*) => {
+        $($(#[$doc])* pub const $name: u32 = $value;)*
+        /// Every constant that kernels share, by name.
+        pub const CONSTANTS: &[(&str, u32)] = &[
+            $((stringify!($name), $name),)*
+            ("FROM_LOW_WORDS", crate::sort::FROM_LOW_WORDS),
+            ("FROM_LAST_PASS", crate::sort::FROM_LAST_PASS),
+            ("FROM_HIGH_WORDS", crate::sort::FROM_HIGH_WORDS),
+        ];
+    };
+}
+
+constants! {
+    /// No slot: a bad id, padding, or a row that has yet to be placed.
+    NONE = u32::MAX;
+    /// A run is summed in segments of this many terms from its own start, and then the segments in order.
+    SEGMENT = 128;
+
+    /// The input is good.
+    SOUND = 0;
+    /// An id is outside its table. It reads as zeros, and its batch updates nothing.
+    BAD_ID = 1;
+    /// The offsets are not a partition of the ids. The whole batch reads as zeros and updates nothing.
+    BAD_OFFSET = 2;
+    /// A calibration example has a NaN logit, or a label other than 0 and 1. Its batch is not counted.
+    BAD_EXAMPLE = 3;
+
+    /// Ways in a set.
+    WAYS = 16;
+    /// Words of 4-bit counts that a set keeps for rows that it does not hold.
+    SKETCH_WORDS = 31;
+    /// Counts in a set's sketch for each row.
+    SKETCH_HASHES = 3;
+    /// A set halves its counts after this many bids.
+    AGE_AFTER = 256;
+    /// A bid is a count above this many bits of inverted run number, so the hottest and earliest is the largest.
+    BID_SHIFT = 28;
+
+    /// The bits of a state word that count uses; also the largest count.
+    COUNT_MASK = 15;
+    /// The bit of a state word that says a row is there.
+    VALID = 16;
+    /// The bit of a state word that says the row is newer than its home.
+    DIRTY = 32;
+    /// One pin. The bits of a state word from here up count the batches that use the row.
+    PIN = 64;
+}
+
+records! {
+    /// One feature of a batch, and the table it reads.
+    pub struct Feature {
+        /// The key of the table's row 0.
+        first_key: u64,
+        /// The table's rows.
+        rows: u64,
+        /// The slot of a device table's row 0; [`NONE`] for a cached table.
+        first_slot: u32,
+        /// Where its output starts within a sample.
+        column: u32,
+        /// The table's width.
+        width: u32,
+        /// The table's group.
+        group: u32,
+        /// How many 4-column chunks the features before it have, in group order.
+        first_chunk: u32,
+        /// Its place in the batch.
+        index: u32,
+    }
+
+    /// One table, in key order.
+    pub struct TableEntry {
+        /// The key of its row 0.
+        first_key: u64,
+        /// Its learning rate.
+        learning_rate: f32,
+        /// Unused.
+        padding: u32,
+    }
+
+    /// The outcome of checking one input.
+    pub struct Verdict {
+        /// [`SOUND`], or what is wrong.
+        kind: u32,
+        /// While the check runs, the inverted index of the first bad offset. Otherwise 0.
+        first_bad_offset: u32,
+        /// Likewise for the first bad id or example.
+        first_bad_item: u32,
+        /// Unused.
+        padding: u32,
+    }
+
+    /// The first bad input that a device has found since the host last looked.
+    pub struct Fault {
+        /// The number of the batch.
+        batch: u64,
+        /// The bad id or offset; for an example, the bits of its logit and, above them, of its label.
+        value: u64,
+        /// Which tables or calibrator the batch went to.
+        source: u32,
+        /// [`SOUND`] if there is none, or what is wrong.
+        kind: u32,
+        /// The index of the bad value.
+        position: u32,
+        /// The bag that it belongs to.
+        bag: u32,
+        /// Samples in the batch.
+        samples: u32,
+        /// Ids in the batch.
+        ids: u32,
+    }
+
+    /// What one id adds to its row's gradient.
+    pub struct Term {
+        /// Where its bag starts in the output gradient.
+        cell: u32,
+        /// The factor: 1, or one over the length of the bag.
+        scale: f32,
+    }
+
+    /// All the uses of one key in a batch. The next run's start is its end.
+    pub struct Run {
+        /// The key.
+        key: u64,
+        /// Its first place in sorted order.
+        start: u32,
+        /// Where its row is.
+        slot: u32,
+    }
+
+    /// One row to copy. A list of moves starts with a header of this size, whose first word is their number.
+    pub struct Move {
+        /// The row.
+        row: u64,
+        /// Its slot, or [`NONE`] to leave it out.
+        slot: u32,
+        /// The run that missed it.
+        run: u32,
+    }
+
+    /// One set of a cache's directory. Way `w` of set `s` is slot `w * sets + s`, if the cache has that many.
+    pub struct Set {
+        /// The low word of each way's row.
+        low: [u32; WAYS as usize],
+        /// The high word of each way's row.
+        high: [u32; WAYS as usize],
+        /// Each way's count, flags and pins.
+        state: [u32; WAYS as usize],
+        /// While a plan runs, the best bids for a way, in falling order. Otherwise 0.
+        bids: [u32; WAYS as usize],
+        /// A count-min sketch of rows that were refused or evicted.
+        sketch: [u32; SKETCH_WORDS as usize],
+        /// Bids since the counts were last halved.
+        clock: u32,
+    }
+
+    /// One place in the overflow area. Entry `e` is the slot after the ways plus `e`.
+    pub struct Overflow {
+        /// The row.
+        row: u64,
+        /// Its flags and pins.
+        state: u32,
+        /// One more than the next entry in its hash bucket, or 0.
+        next: u32,
+    }
+
+    /// A cache's totals, and the working counts of its current plan.
+    pub struct Tally {
+        /// Rows of this plan that took an overflow entry.
+        placed: u32,
+        /// Free overflow entries in device memory.
+        free_near: u32,
+        /// Free overflow entries in host-visible memory.
+        free_spill: u32,
+        /// Rows that this plan pushed out of a way.
+        evicted: u32,
+        /// Overflow entries that were ever used.
+        high_water: u32,
+        /// `high_water` before this plan.
+        swept: u32,
+        /// Distinct rows asked for, batch by batch.
+        requests: u64,
+        /// Those that were fetched.
+        misses: u64,
+        /// Those that then took a way.
+        admissions: u64,
+        /// Rows pushed out of a way.
+        evictions: u64,
+        /// Dirty rows sent home.
+        write_backs: u64,
+    }
+
+    /// What the device has counted in one calibration bin, and what the host knew before.
+    pub struct Bin {
+        /// Examples counted on the device.
+        examples: u64,
+        /// Positives counted on the device.
+        positives: u64,
+        /// How many of those examples put the bin in use.
+        examples_needed: u64,
+        /// Examples that the host loaded.
+        loaded_examples: f32,
+        /// Positives that the host loaded.
+        loaded_positives: f32,
+    }
+}
+
+/// The bytes at the start of a [`Tally`] that each plan clears.
+pub const TALLY_WORKING_BYTES: usize = std::mem::offset_of!(Tally, high_water);
+
+/// The bytes of a list of `moves`, header included.
+pub fn move_list_bytes(moves: usize) -> usize {
+    (moves + 1) * size_of::<Move>()
+}
+
+/// A [`Record`]'s name, size and fields.
+pub type Shape = (&'static str, usize, &'static [(&'static str, usize)]);
+
+/// The [`Shape`] of `T`.
+pub const fn shape<T: Record>() -> Shape {
+    (T::NAME, size_of::<T>(), T::FIELDS)
+}
+
+/// Every record above.
+pub const SHAPES: &[Shape] = &[
+    shape::<Feature>(),
+    shape::<TableEntry>(),
+    shape::<Verdict>(),
+    shape::<Fault>(),
+    shape::<Term>(),
+    shape::<Run>(),
+    shape::<Move>(),
+    shape::<Set>(),
+    shape::<Overflow>(),
+    shape::<Tally>(),
+    shape::<Bin>(),
+];

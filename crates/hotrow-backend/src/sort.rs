@@ -1,0 +1,32 @@
+//! The passes of the radix sort that groups ids. It covers only the bits that keys use, one 32-bit word at a time.
+
+/// A pass reads the low word of each key, in position order.
+pub const FROM_LOW_WORDS: u32 = 0;
+/// A pass reads what the pass before it wrote.
+pub const FROM_LAST_PASS: u32 = 1;
+/// A pass reads the high word of each key, in the order that the pass before it left.
+pub const FROM_HIGH_WORDS: u32 = 2;
+
+/// One stable pass on the digit `(word >> shift) & (2^bits - 1)`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pass {
+    /// Where its words come from: one of the `FROM_` constants.
+    pub source: u32,
+    /// The digit's lowest bit.
+    pub shift: u32,
+    /// The digit's size.
+    pub bits: u32,
+}
+
+/// The fewest passes, of at most `digit_bits` each, that sort keys up to and including `largest_key`.
+pub fn passes(largest_key: u64, digit_bits: u32) -> Vec<Pass> {
+    let key_bits = largest_key.max(1).ilog2() + 1;
+    let word = |first_source: u32, word_bits: u32| {
+        let count = word_bits.div_ceil(digit_bits);
+        (0..count).map(move |index| {
+            let (shift, end) = (word_bits * index / count, word_bits * (index + 1) / count);
+            Pass { source: if index == 0 { first_source } else { FROM_LAST_PASS }, shift, bits: end - shift }
+        })
+    };
+    word(FROM_LOW_WORDS, key_bits.min(32)).chain(word(FROM_HIGH_WORDS, key_bits.saturating_sub(32))).collect()
+}

@@ -1,0 +1,142 @@
+//! Small bags with known results.
+
+use hotrow::{Placement, Pooling, RowwiseAdagrad, Table};
+
+use super::{PLACEMENTS, ROW_BYTES, cases, pattern, patterned, small, train};
+use crate::{Outcome, reference::assert_close, target::Rig};
+
+cases! {
+    ids_past_the_last_offset_are_padding,
+    narrow_widths,
+    wide_widths,
+    empty_batches_and_bags,
+    initial_values_are_fixed,
+    initial_values_are_uniform_and_differ_by_seed_and_name,
+    writing_rows_keeps_their_optimizer_state,
+    a_lookup_of_device_tables_is_cheaper_than_a_prefetch,
+    launches_do_not_grow_with_the_tables,
+}
+
+fn ids_past_the_last_offset_are_padding(rig: &Rig) -> Outcome {
+    for placement in PLACEMENTS {
+        let mut tables = small(rig, placement, &[(4, 4)])?;
+        let output = train(rig, &mut tables, &rig.batch(2, &[1, 2, 3, -1, -1], &[0, 2, 3])?)?;
+        assert_eq!(output.read()?, [30., 32., 34., 36., 30., 31., 32., 33.]);
+        assert_eq!(tables.read_rows("t0", 0..4)?, [pattern(0, [0], 4, 0.0), pattern(0, 1..4, 4, -1.0)].concat());
+    }
+    Ok(())
+}
+
+fn narrow_widths(rig: &Rig) -> Outcome {
+    for placement in PLACEMENTS {
+        let mut tables = small(rig, placement, &[(4, 1), (4, 3), (4, 5)])?;
+        let output = tables.lookup(&rig.batch(1, &[1, 2, 1, 2, 1, 2], &[0, 2, 4, 6])?)?;
+        assert_eq!(output.read()?, [30., 2030., 2032., 2034., 4030., 4032., 4034., 4036., 4038.]);
+    }
+    Ok(())
+}
+
+fn wide_widths(rig: &Rig) -> Outcome {
+    for (placement, width) in PLACEMENTS.into_iter().flat_map(|placement| [(placement, 1028), (placement, 2052)]) {
+        let mut tables = small(rig, placement, &[(3, width)])?;
+        let output = train(rig, &mut tables, &rig.singles([1])?)?;
+        assert_eq!(output.read()?, (0..width).map(|column| 10.0 + column as f32).collect::<Vec<_>>());
+        assert_eq!(
+            tables.read_rows("t0", [1, 2])?,
+            [pattern(0, [1], width, -1.0), pattern(0, [2], width, 0.0)].concat()
+        );
+    }
+    Ok(())
+}
+
+fn empty_batches_and_bags(rig: &Rig) -> Outcome {
+    for placement in PLACEMENTS {
+        let mut tables = patterned(rig.builder().cache_bytes(ROW_BYTES).pooling(Pooling::Mean), placement, &[(4, 4)])?;
+        for padding in [&[][..], &[1, 9]] {
+            let output = train(rig, &mut tables, &rig.batch(0, padding, &[0])?)?;
+            assert_eq!((output.shape(), output.read()?), (&[0, 4][..], vec![]));
+            assert_eq!(train(rig, &mut tables, &rig.batch(2, padding, &[0, 0, 0])?)?.read()?, [0.0; 8]);
+        }
+        assert_eq!((tables.read_rows("t0", 0..4)?, tables.steps()?), (pattern(0, 0..4, 4, 0.0), 0));
+        assert_eq!(tables.read_rows("t0", [])?, [0.0; 0]);
+    }
+    Ok(())
+}
+
+/// These bits are part of the stored format. They come from a separate implementation of the hash.
+fn initial_values_are_fixed(rig: &Rig) -> Outcome {
+    for placement in PLACEMENTS {
+        let mut tables = rig
+            .builder()
+            .table(Table::new("first", 5, 3).placement(placement).initial_bound(0.0))
+            .table(Table::new("item", 70_000, 3).placement(placement).initial_bound(0.05))
+            .seed(0x1_0000_0007)
+            .cache_bytes(100)
+            .build()?;
+        let bits = |weights: Vec<f32>| weights.into_iter().map(f32::to_bits).collect::<Vec<_>>();
+        assert_eq!(
+            bits(tables.read_rows("item", [0, 69_999])?),
+            [0xbd22_8e48, 0x3d16_59a8, 0xbd48_7ed2, 0xbb1d_5c80, 0x3c28_b700, 0xbd11_ae9b]
+        );
+        assert_eq!(bits(tables.read_rows("first", 0..5)?), [0; 15]);
+    }
+    Ok(())
+}
+
+fn initial_values_are_uniform_and_differ_by_seed_and_name(rig: &Rig) -> Outcome {
+    let weights = |seed, name| {
+        rig.builder().table(Table::new(name, 2000, 20).initial_bound(2.0)).seed(seed).build()?.read_rows(name, 0..2000)
+    };
+    let base = weights(0, "a")?;
+    let mut quarters = [0; 4];
+    base.iter().for_each(|weight| quarters[(weight + 2.0).floor() as usize] += 1);
+    assert!(quarters.iter().all(|count| (9600..10_400).contains(count)), "{quarters:?}");
+    for other in [weights(1, "a")?, weights(1 << 32, "a")?, weights(0, "b")?, base[1..].to_vec(), base[20..].to_vec()] {
+        let covariance = base.iter().zip(&other).map(|(ours, theirs)| ours * theirs).sum::<f32>() / other.len() as f32;
+        assert!(covariance.abs() < 0.03, "{covariance}");
+    }
+    Ok(())
+}
+
+fn writing_rows_keeps_their_optimizer_state(rig: &Rig) -> Outcome {
+    for (placement, cache_bytes) in [(Placement::Device, 0), (Placement::Host, 0), (Placement::Host, 1000)] {
+        let table = Table::new("t", 4, 2).placement(placement).initial_bound(0.0);
+        let mut tables =
+            rig.builder().table(table).cache_bytes(cache_bytes).optimizer(RowwiseAdagrad::new(1.0)).build()?;
+        train(rig, &mut tables, &rig.singles([1])?)?;
+        tables.lookup(&rig.singles([0])?)?;
+        tables.write_rows("t", [1, 2, 1], &[9.0, 9.0, 5.0, 6.0, 3.0, 4.0])?;
+        train(rig, &mut tables, &rig.singles([1, 2])?)?;
+        let second_step = 0.5f64.sqrt();
+        assert_close("rows", &tables.read_rows("t", [1, 2])?, &[3.0 - second_step, 4.0 - second_step, 4.0, 5.0]);
+    }
+    Ok(())
+}
+
+fn launches_during(rig: &Rig, work: impl FnOnce() -> Outcome) -> Outcome<u64> {
+    let before = rig.device.counters().launches;
+    work().map(|()| rig.device.counters().launches - before)
+}
+
+fn a_lookup_of_device_tables_is_cheaper_than_a_prefetch(rig: &Rig) -> Outcome {
+    let (mut tables, batch) = (small(rig, Placement::Device, &[(4, 4)])?, rig.singles([1, 2])?);
+    let lookup = launches_during(rig, || Ok(tables.lookup(&batch).map(drop)?))?;
+    let sorted =
+        launches_during(rig, || Ok(tables.prefetch(&batch).and_then(|handle| tables.forward(&handle)).map(drop)?))?;
+    assert!(lookup <= 3 && lookup < sorted, "{lookup} and {sorted} launches");
+    Ok(())
+}
+
+fn launches_do_not_grow_with_the_tables(rig: &Rig) -> Outcome {
+    for placement in PLACEMENTS {
+        // As many rows in all, since the sort's passes follow those.
+        let launches = [1, 40].map(|count| {
+            let mut tables = small(rig, placement, &vec![(120 / count, 4); count as usize])?;
+            let batch = rig.batch(1, &vec![1; count as usize], &(0..=count as i64).collect::<Vec<_>>())?;
+            launches_during(rig, || train(rig, &mut tables, &batch).map(drop))
+        });
+        let [one, many] = launches;
+        assert_eq!(one?, many?);
+    }
+    Ok(())
+}

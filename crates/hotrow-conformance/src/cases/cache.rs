@@ -1,0 +1,167 @@
+//! What the cache keeps, moves and counts.
+
+use hotrow::{CacheStats, Placement::Host, Table, Tables, internals};
+
+use super::{ROW_BYTES, cases, pattern, patterned, small, train};
+use crate::{Outcome, target::Rig};
+
+cases! {
+    two_pinned_batches_that_overfill_the_cache,
+    forward_passes_alone_leak_nothing,
+    an_empty_refill_and_an_empty_flush,
+    a_flush_includes_pinned_and_overflow_rows,
+    bytes_written_back_follow_the_dirty_victims,
+    a_cold_row_does_not_displace_a_hot_one,
+    counts_age_so_that_new_favourites_get_in,
+    a_cache_as_large_as_its_tables_misses_each_row_once,
+    narrow_rows_do_not_pay_for_wide_ones,
+}
+
+const SLOTS: u64 = 64;
+
+fn cached(rig: &Rig, rows: u64, slots: u64) -> Outcome<Tables> {
+    patterned(rig.builder().cache_bytes(slots * ROW_BYTES), Host, &[(rows, 4)])
+}
+
+/// Looks the ids up, and returns how many distinct ones missed.
+fn misses_of(rig: &Rig, tables: &mut Tables, ids: impl IntoIterator<Item = u64>) -> Outcome<u64> {
+    let before = tables.cache_stats()?.misses;
+    tables.lookup(&rig.singles(ids)?)?;
+    Ok(tables.cache_stats()?.misses - before)
+}
+
+fn two_pinned_batches_that_overfill_the_cache(rig: &Rig) -> Outcome {
+    let mut tables = cached(rig, 3 * SLOTS, SLOTS)?;
+    let ranges = [0..SLOTS, SLOTS..2 * SLOTS];
+    let handles =
+        [tables.prefetch(&rig.singles(ranges[0].clone())?)?, tables.prefetch(&rig.singles(ranges[1].clone())?)?];
+    for (handle, rows) in handles.into_iter().zip(ranges) {
+        assert_eq!(tables.forward(&handle)?.read()?, pattern(0, rows, 4, 0.0));
+        tables.backward(handle, &rig.ones(&[SLOTS as usize, 4])?)?;
+    }
+    tables.flush()?;
+    let expected = [pattern(0, 0..2 * SLOTS, 4, -1.0), pattern(0, 2 * SLOTS..3 * SLOTS, 4, 0.0)].concat();
+    assert_eq!(internals::read_home(&mut tables, "t0", 0..3 * SLOTS)?, expected);
+    let CacheStats { hits, misses, overflows, evictions, write_backs, bytes_fetched, .. } = tables.cache_stats()?;
+    assert_eq!([hits, misses, overflows, evictions, write_backs], [0, 2 * SLOTS, SLOTS, 0, 2 * SLOTS]);
+    assert_eq!(bytes_fetched, 2 * SLOTS * ROW_BYTES);
+    Ok(())
+}
+
+fn forward_passes_alone_leak_nothing(rig: &Rig) -> Outcome {
+    const CALLS: u64 = 10_000;
+    // Few pages even with 64 KiB bindings, since each takes a launch.
+    let mut tables = patterned(rig.builder().cache_bytes(SLOTS * 4), Host, &[(2 * CALLS, 1)])?;
+    let mut marks = Vec::new();
+    for call in 0..CALLS {
+        let handle = tables.prefetch(&rig.singles([2 * call, 2 * call + 1])?)?;
+        let output = tables.forward(&handle)?;
+        if [100, CALLS - 1000, CALLS - 1].contains(&call) {
+            assert_eq!(output.read()?, pattern(0, [2 * call, 2 * call + 1], 1, 0.0));
+            let (counters, stats) = (rig.device.counters(), tables.cache_stats()?);
+            marks.push(((counters.allocations, counters.device_bytes), stats.misses - stats.overflows));
+        }
+    }
+    assert_eq!(marks[0].0, marks[2].0, "memory grew");
+    assert!(marks[2].1 > marks[1].1 + 100, "new rows are no longer admitted: {marks:?}");
+    assert_eq!((internals::pins(&mut tables)?, tables.cache_stats()?.write_backs), (0, 0));
+    let handle = tables.prefetch(&rig.singles([1, 2, 1])?)?;
+    assert_eq!(internals::pins(&mut tables)?, 2, "{handle:?}");
+    Ok(())
+}
+
+fn an_empty_refill_and_an_empty_flush(rig: &Rig) -> Outcome {
+    let mut tables = small(rig, Host, &[(4, 4)])?;
+    for _ in 0..2 {
+        assert_eq!(tables.lookup(&rig.batch(1, &[1, 2], &[0, 2])?)?.read()?, [30., 32., 34., 36.]);
+    }
+    tables.flush()?;
+    tables.flush()?;
+    let stats = tables.cache_stats()?;
+    assert_eq!((stats.hits, stats.misses, stats.write_backs, stats.hit_rate()), (2, 2, 0, Some(0.5)));
+    Ok(())
+}
+
+fn a_flush_includes_pinned_and_overflow_rows(rig: &Rig) -> Outcome {
+    let (mut tables, batch) = (small(rig, Host, &[(8, 4)])?, rig.singles(0..8)?);
+    let pinning = tables.prefetch(&batch)?;
+    for steps in 1..3 {
+        train(rig, &mut tables, &batch)?;
+        assert_eq!(internals::read_home(&mut tables, "t0", 0..8)?, pattern(0, 0..8, 4, 1.0 - steps as f32));
+        assert_eq!(tables.read_rows("t0", 0..8)?, pattern(0, 0..8, 4, -steps as f32));
+        tables.flush()?;
+        assert_eq!(internals::read_home(&mut tables, "t0", 0..8)?, pattern(0, 0..8, 4, -steps as f32));
+    }
+    assert_eq!(tables.forward(&pinning)?.read()?, pattern(0, 0..8, 4, -2.0));
+    Ok(())
+}
+
+fn bytes_written_back_follow_the_dirty_victims(rig: &Rig) -> Outcome {
+    let mut downloaded = Vec::new();
+    for dirty in [0, 1, SLOTS] {
+        let mut tables =
+            patterned(rig.builder().cache_bytes(SLOTS * ROW_BYTES).ids_per_batch(2000), Host, &[(3000, 4)])?;
+        tables.lookup(&rig.singles(0..SLOTS)?)?;
+        train(rig, &mut tables, &rig.singles(0..dirty)?)?;
+        // Far more ids than victims, and hot enough to take every way.
+        let evicting = rig.singles((0..2000).map(|position| 1000 + position % 200))?;
+        rig.device.wait()?;
+        let before = rig.device.counters().bytes_downloaded;
+        drop(tables.prefetch(&evicting)?);
+        rig.device.wait()?;
+        downloaded.push(rig.device.counters().bytes_downloaded - before);
+        let stats = tables.cache_stats()?;
+        assert_eq!((stats.evictions, stats.write_backs, stats.bytes_written_back), (SLOTS, dirty, dirty * ROW_BYTES));
+        let expected = [pattern(0, 0..dirty, 4, -1.0), pattern(0, dirty..SLOTS, 4, 0.0)].concat();
+        assert_eq!(internals::read_home(&mut tables, "t0", 0..SLOTS)?, expected);
+    }
+    // What a worker takes: each victim, and its 16-byte place in the list.
+    let each = if rig.traits.worker { ROW_BYTES + 16 } else { 0 };
+    assert_eq!([downloaded[1] - downloaded[0], downloaded[2] - downloaded[0]], [each, SLOTS * each]);
+    assert!(!rig.traits.direct || downloaded[0] < 100, "{downloaded:?}");
+    Ok(())
+}
+
+fn a_cold_row_does_not_displace_a_hot_one(rig: &Rig) -> Outcome {
+    let mut tables = cached(rig, 1000, SLOTS)?;
+    assert_eq!(misses_of(rig, &mut tables, (0..8 * SLOTS).map(|position| position % SLOTS))?, SLOTS);
+    for first in (100..500).step_by(40) {
+        assert_eq!(misses_of(rig, &mut tables, first..first + 40)?, 40);
+    }
+    assert_eq!(misses_of(rig, &mut tables, 0..SLOTS)?, 0);
+    let stats = tables.cache_stats()?;
+    assert_eq!((stats.overflows, stats.evictions), (400, 0));
+    Ok(())
+}
+
+fn counts_age_so_that_new_favourites_get_in(rig: &Rig) -> Outcome {
+    let mut tables = cached(rig, 4000, 16)?;
+    misses_of(rig, &mut tables, (0..16 * 20).map(|position| position % 16))?;
+    // Each of these rows is used only twice, so only by aging can the first ones become as cold.
+    for first in (16..2000).step_by(16) {
+        tables.lookup(&rig.singles((0..32).map(|position| first + position % 16))?)?;
+    }
+    assert_eq!(misses_of(rig, &mut tables, 0..16)?, 16);
+    Ok(())
+}
+
+fn a_cache_as_large_as_its_tables_misses_each_row_once(rig: &Rig) -> Outcome {
+    let mut tables = cached(rig, 3001, 1 << 40)?;
+    assert_eq!([misses_of(rig, &mut tables, 0..2000)?, misses_of(rig, &mut tables, 0..3001)?], [2000, 1001]);
+    let stats = tables.cache_stats()?;
+    assert_eq!((stats.hits, stats.overflows, stats.evictions), (2000, 0, 0));
+    Ok(())
+}
+
+fn narrow_rows_do_not_pay_for_wide_ones(rig: &Rig) -> Outcome {
+    let builder = rig
+        .builder()
+        .table(Table::new("narrow", 640, 1).placement(Host))
+        .table(Table::new("wide", 640, 99).placement(Host));
+    let mut tables = builder.cache_bytes(SLOTS * 400).build()?;
+    let ids: Vec<_> = (0..640).chain(0..640).collect();
+    tables.lookup(&rig.batch(1, &ids, &[0, 640, 1280])?)?;
+    let stats = tables.cache_stats()?;
+    assert_eq!((stats.misses - stats.overflows, stats.bytes_fetched), (2 * SLOTS, 640 * 400));
+    Ok(())
+}

@@ -1,0 +1,83 @@
+//! The list of cases, and the small tables that many of them share.
+
+mod bad_input;
+mod bags;
+mod cache;
+mod calibration;
+mod pipeline;
+mod random;
+mod recorded;
+
+use hotrow::{Batch, ErrorKind, Placement, Sgd, Table, Tables, TablesBuilder};
+
+use crate::{
+    Outcome,
+    target::{Rig, Traits},
+};
+
+pub struct Case {
+    pub name: &'static str,
+    pub run: fn(&Rig) -> Outcome,
+    /// False for a target that has no such path or limit as the case is about.
+    pub applies: fn(Traits) -> bool,
+}
+
+macro_rules! cases {
+    ($($run:ident $(if $applies:expr)?,)*) => {
+        pub const CASES: &[super::Case] = &[$(super::Case {
+            name: stringify!($run),
+            run: $run,
+            applies: [$($applies as fn(crate::target::Traits) -> bool,)? |_| true][0],
+        }),*];
+    };
+}
+use cases;
+
+pub fn all() -> impl Iterator<Item = &'static Case> {
+    [bags::CASES, bad_input::CASES, cache::CASES, pipeline::CASES, calibration::CASES, recorded::CASES, random::CASES]
+        .into_iter()
+        .flatten()
+}
+
+const PLACEMENTS: [Placement; 2] = [Placement::Device, Placement::Host];
+/// The bytes of a row of width 4 under SGD.
+const ROW_BYTES: u64 = 16;
+
+/// `W[table][row][column] = 1000 table + 10 row + column + change`.
+fn pattern(table: usize, rows: impl IntoIterator<Item = u64>, width: usize, change: f32) -> Vec<f32> {
+    let row = move |row: u64| (0..width).map(move |column| (1000 * table + 10 * row as usize + column) as f32 + change);
+    rows.into_iter().flat_map(row).collect()
+}
+
+/// Tables "t0", "t1" and so on that hold the pattern, under SGD at rate 1.
+fn patterned(builder: TablesBuilder, placement: Placement, shapes: &[(u64, usize)]) -> Outcome<Tables> {
+    let table = |(number, &(rows, width))| Table::new(format!("t{number}"), rows, width).placement(placement);
+    let mut tables =
+        (0..).zip(shapes).map(table).fold(builder, TablesBuilder::table).optimizer(Sgd::new(1.0)).build()?;
+    for (number, &(rows, width)) in shapes.iter().enumerate() {
+        tables.write_rows(&format!("t{number}"), 0..rows, &pattern(number, 0..rows, width, 0.0))?;
+    }
+    Ok(tables)
+}
+
+/// The same with a cache of two rows of width 4.
+fn small(rig: &Rig, placement: Placement, shapes: &[(u64, usize)]) -> Outcome<Tables> {
+    patterned(rig.builder().cache_bytes(2 * ROW_BYTES), placement, shapes)
+}
+
+/// One step with a gradient of ones. Returns its output, unread.
+fn train(rig: &Rig, tables: &mut Tables, batch: &Batch) -> Outcome<hotrow::Tensor<f32>> {
+    let handle = tables.prefetch(batch)?;
+    let output = tables.forward(&handle)?;
+    tables.backward(handle, &rig.ones(output.shape())?)?;
+    Ok(output)
+}
+
+#[track_caller]
+fn assert_error<T>(outcome: hotrow::Result<T>, kind: ErrorKind, parts: &[&str]) {
+    let Err(error) = outcome else { panic!("no error, where one should say {parts:?}") };
+    assert_eq!(error.kind(), kind, "{error}");
+    for part in parts {
+        assert!(error.to_string().contains(part), "{error:?} does not say {part:?}");
+    }
+}

@@ -1,0 +1,150 @@
+//! Waits, allocations and the order of work, seen through the launcher's counters and a gate.
+
+use hotrow::{Placement, Tables, internals};
+use hotrow_backend::Stream;
+
+use super::{PLACEMENTS, ROW_BYTES, cases, pattern, patterned, train};
+use crate::{Outcome, target::Rig};
+
+cases! {
+    a_warm_step_neither_allocates_nor_waits,
+    a_flush_waits_for_a_held_write_back if |traits| traits.worker,
+    a_row_on_its_way_out_is_not_fetched_stale if |traits| traits.worker && traits.direct,
+    a_caller_far_ahead_of_the_device_is_held_back if |traits| traits.worker && traits.direct,
+    buffers_grow_for_a_larger_batch_and_that_is_counted,
+    two_threads_share_a_device,
+}
+
+const ROWS: u64 = 2000;
+const IDS: u64 = 100;
+
+fn stocked(rig: &Rig, placement: Placement, slots: u64) -> Outcome<Tables> {
+    patterned(rig.builder().cache_bytes(slots * ROW_BYTES).ids_per_batch(IDS as usize), placement, &[(ROWS, 4)])
+}
+
+fn a_warm_step_neither_allocates_nor_waits(rig: &Rig) -> Outcome {
+    const STEPS: u64 = 30;
+    for placement in PLACEMENTS {
+        let mut tables = stocked(rig, placement, 64)?;
+        let batch = |step: u64| rig.singles((0..IDS).map(|position| (step * 61 + position * position) % ROWS));
+        let (mut current, mut warm) = (tables.prefetch(&batch(0)?)?, rig.device.counters());
+        for step in 1..STEPS + 4 {
+            if step == 4 {
+                warm = rig.device.counters();
+            }
+            let next = tables.prefetch(&batch(step)?)?;
+            let output = tables.forward(&current)?;
+            tables.backward(std::mem::replace(&mut current, next), &rig.ones(output.shape())?)?;
+        }
+        let end = rig.device.counters();
+        assert!(end.launches >= warm.launches + 4 * STEPS);
+        assert_eq!((end.allocations, end.device_bytes), (warm.allocations, warm.device_bytes));
+        let own_prefetches = if placement == Placement::Host && !rig.traits.direct { STEPS } else { 0 };
+        assert!(end.waits - warm.waits <= own_prefetches, "{} waits", end.waits - warm.waits);
+        assert_eq!(tables.cache_stats()?.write_backs > 0, placement == Placement::Host);
+        assert!(rig.device.counters().waits > end.waits, "a real wait must be counted");
+    }
+    Ok(())
+}
+
+/// Tables in which every kernel and buffer has been used, since a driver may wait for the device to load or allocate.
+fn warm(rig: &Rig) -> Outcome<Tables> {
+    let mut tables = stocked(rig, Placement::Host, 2)?;
+    for _ in 0..2 {
+        train(rig, &mut tables, &rig.singles(ROWS - IDS..ROWS)?)?;
+        tables.flush()?;
+    }
+    Ok(tables)
+}
+
+fn a_flush_waits_for_a_held_write_back(rig: &Rig) -> Outcome {
+    let (mut tables, gate) = (warm(rig)?, &rig.watched.gate);
+    // Two of these rows take the ways, and the others overflow. The next batch pushes all of them out.
+    train(rig, &mut tables, &rig.singles((0..IDS).map(|position| position % 10))?)?;
+    let evicting = rig.singles((0..IDS).map(|position| 10 + position % 5))?;
+    let before = tables.cache_stats()?;
+    std::thread::scope(|scope| {
+        gate.shut_during(|| -> Outcome {
+            drop(tables.prefetch(&evicting)?);
+            let flushing = scope.spawn(|| (tables.flush(), gate.returned()).0);
+            assert!(gate.caller_is_held() && !flushing.is_finished(), "the flush returned with a write-back held");
+            gate.open();
+            Ok(flushing.join().map_err(|_| "the flush panicked")??)
+        })
+    })?;
+    let after = tables.cache_stats()?;
+    assert_eq!((after.evictions - before.evictions, after.write_backs - before.write_backs), (2, 10));
+    assert_eq!(internals::read_home(&mut tables, "t0", 0..10)?, pattern(0, 0..10, 4, -10.0));
+    Ok(())
+}
+
+fn a_row_on_its_way_out_is_not_fetched_stale(rig: &Rig) -> Outcome {
+    let (mut tables, gate) = (warm(rig)?, &rig.watched.gate);
+    let batches = [rig.singles(0..IDS)?, rig.singles(IDS..2 * IDS)?];
+    let gradient = rig.ones(&[IDS as usize, 4])?;
+    drop(train(rig, &mut tables, &batches[0])?);
+    let before = rig.device.counters();
+    gate.shut_during(|| -> Outcome {
+        for step in 1..6 {
+            let handle = tables.prefetch(&batches[step % 2])?;
+            tables.backward(handle, &gradient)?;
+            // The first fetch is of other rows than its victims, and overlaps their write-back. The second wants them.
+            assert_eq!(
+                (gate.holds(Stream::Host), gate.holds(Stream::Refill), gate.holds(Stream::Compute)),
+                (true, step > 1, step > 1)
+            );
+        }
+        Ok(())
+    })?;
+    assert_eq!(rig.device.counters().waits, before.waits);
+    assert_eq!(tables.read_rows("t0", 0..2 * IDS)?, pattern(0, 0..2 * IDS, 4, -3.0));
+    Ok(())
+}
+
+fn a_caller_far_ahead_of_the_device_is_held_back(rig: &Rig) -> Outcome {
+    let (mut tables, gate) = (warm(rig)?, &rig.watched.gate);
+    let (batch, gradient) = (rig.singles(0..IDS)?, rig.ones(&[IDS as usize, 4])?);
+    let before = rig.device.counters().stalls;
+    std::thread::scope(|scope| {
+        gate.shut_during(|| -> Outcome {
+            let step = |_| tables.prefetch(&batch).and_then(|handle| tables.backward(handle, &gradient));
+            let training = scope.spawn(|| ((0..40).try_for_each(step), gate.returned()).0);
+            assert!(gate.caller_is_held(), "40 steps were queued behind a held worker");
+            gate.open();
+            Ok(training.join().map_err(|_| "training panicked")??)
+        })
+    })?;
+    assert!(rig.device.counters().stalls > before);
+    assert_eq!(tables.read_rows("t0", 0..IDS)?, pattern(0, 0..IDS, 4, -40.0));
+    Ok(())
+}
+
+fn buffers_grow_for_a_larger_batch_and_that_is_counted(rig: &Rig) -> Outcome {
+    let mut tables = warm(rig)?;
+    let mut allocations = Vec::new();
+    for _ in 0..4 {
+        let before = rig.device.counters().allocations;
+        train(rig, &mut tables, &rig.singles(0..10 * IDS)?)?;
+        allocations.push(rig.device.counters().allocations - before);
+    }
+    assert!(allocations[0] > 0 && allocations[3] == 0, "{allocations:?}");
+    assert_eq!(tables.read_rows("t0", 0..10 * IDS)?, pattern(0, 0..10 * IDS, 4, -4.0));
+    Ok(())
+}
+
+fn two_threads_share_a_device(rig: &Rig) -> Outcome {
+    let work = |first: u64| -> Outcome {
+        let mut tables = stocked(rig, Placement::Host, 16)?;
+        for step in 0..20 {
+            let rows = first + step % 2 * IDS..first + (step % 2 + 1) * IDS;
+            let output = train(rig, &mut tables, &rig.singles(rows.clone())?)?;
+            assert_eq!(output.read()?, pattern(0, rows, 4, -((step / 2) as f32)));
+        }
+        Ok(())
+    };
+    std::thread::scope(|scope| {
+        let other = scope.spawn(|| work(500).map_err(|error| error.to_string()));
+        work(0)?;
+        Ok(other.join().map_err(|_| "the other thread panicked")??)
+    })
+}

@@ -1,0 +1,130 @@
+//! Seeded scenarios, held to the f64 reference and to the promise that the cache changes only speed.
+
+use fastrand::Rng;
+use hotrow::{BackendKind, internals::Tuning};
+use hotrow_cpu::Isa;
+
+use super::cases;
+use crate::{
+    Outcome,
+    reference::Bags,
+    scenario::{Scenario, Setup, skewed},
+    target::{self, Rig},
+};
+
+cases! {
+    the_cache_changes_only_speed,
+    cache_counts_are_those_of_the_cpu if |traits| traits.kind != BackendKind::Cpu,
+    every_instruction_set_gives_the_same_bits if |traits| traits.kind == BackendKind::Cpu,
+    small_bindings_give_the_same_bits if |traits| traits.small_bindings,
+    runs_of_every_length_around_a_segment,
+    many_different_widths,
+    a_large_skewed_batch if |traits| !traits.small_bindings,
+    a_very_long_bag_and_run if |traits| !traits.small_bindings,
+}
+
+fn bags_of(features: usize, samples: usize, mut bag: impl FnMut(usize, usize) -> Vec<u64>) -> Bags {
+    (0..features).map(|feature| (0..samples).map(|sample| bag(feature, sample)).collect()).collect()
+}
+
+fn the_cache_changes_only_speed(rig: &Rig) -> Outcome {
+    let seeds = std::env::var("HOTROW_SEEDS").map_or(Ok(24), |seeds| seeds.parse())?;
+    for seed in 0..seeds {
+        let rng = &mut Rng::with_seed(!seed);
+        Scenario::random(seed).check(rig, &[1, 2, 3, 4].map(|depth| Setup::random(rng, depth)))?;
+    }
+    Ok(())
+}
+
+fn cache_counts_are_those_of_the_cpu(rig: &Rig) -> Outcome {
+    let (cpu, rng) = (Rig::new(target::CPU, target::cpu(Isa::best())?)?, &mut Rng::with_seed(3));
+    let batches = (0..60).map(|_| bags_of(2, 100, |_, _| vec![skewed(rng, 3000), skewed(rng, 3000)])).collect();
+    let scenario = Scenario::training(vec![(3000, 4), (3000, 4)], vec![0, 1], batches);
+    for setup in [Setup::cached(500, 1), Setup::cached(4000, 2), Setup::cached(60_000, 3)] {
+        let (ours, theirs) = (scenario.run(rig, setup)?.1, scenario.run(&cpu, setup)?.1);
+        assert!(ours == theirs && ours.evictions > 0 && ours.hits > 0, "{setup:?}: {ours:?} and {theirs:?}");
+    }
+    Ok(())
+}
+
+fn every_instruction_set_gives_the_same_bits(rig: &Rig) -> Outcome {
+    let rng = &mut Rng::with_seed(4);
+    let batches = (0..3).map(|_| bags_of(3, 200, |_, _| (0..4).map(|_| skewed(rng, 50)).collect())).collect();
+    let scenario =
+        Scenario { mean: true, ..Scenario::training(vec![(50, 1), (50, 127), (50, 256)], vec![0, 1, 2], batches) };
+    let best = scenario.run_checked(rig)?;
+    for isa in Isa::ALL {
+        match target::cpu(isa) {
+            Ok(backend) => {
+                scenario.run_checked(&Rig::new(target::CPU, backend)?)?.assert_same_bits(&best, &isa.to_string())
+            }
+            Err(error) if !isa.is_available() => eprint!("(SKIPPED: {error}) "),
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(())
+}
+
+/// Tables, cache, directory, parcels, output and gradient all span several bindings here, and runs cross stretches.
+fn small_bindings_give_the_same_bits(rig: &Rig) -> Outcome {
+    let (roomy, rng) = (Rig::new(target::WGPU, (target::WGPU.open)()?)?, &mut Rng::with_seed(6));
+    for (tables, mean) in [(vec![(1500, 68), (20_000, 4)], true), (vec![(1500, 67), (20_000, 3)], false)] {
+        let bag =
+            &mut |feature: usize, _| (0..rng.usize(..4)).map(|_| skewed(rng, [3, 20_000, 1500][feature])).collect();
+        let batches = (0..4).map(|_| bags_of(3, 300, &mut *bag)).collect();
+        let scenario = Scenario { mean, ..Scenario::training(tables, vec![0, 1, 0], batches) };
+        let expected = scenario.run_checked(&roomy)?;
+        let spilling = Tuning { near_overflow_rows: Some(10), ..Tuning::default() };
+        for setup in
+            [Setup::resident(), Setup::cached(300_000, 2), Setup { tuning: spilling, ..Setup::cached(9000, 2) }]
+        {
+            scenario.run(rig, setup)?.0.assert_same_bits(&expected, &format!("{setup:?}"));
+        }
+    }
+    Ok(())
+}
+
+fn runs_of_every_length_around_a_segment(rig: &Rig) -> Outcome {
+    let lengths = [128, 129, 127, 256, 1, 257, 130, 2, 384, 385, 126, 129];
+    let rng = &mut Rng::with_seed(7);
+    let mut ids: Vec<_> = (0..).zip(lengths).flat_map(|(id, length)| vec![id; length]).collect();
+    // Each first run shifts where all the others start.
+    let batches = [0, 1, 64, 127].map(|shift| {
+        rng.shuffle(&mut ids);
+        let first = vec![vec![0; shift]].into_iter().chain(std::iter::repeat(vec![]));
+        vec![first.take(ids.len().div_ceil(3)).collect(), ids.chunks(3).map(<[u64]>::to_vec).collect()]
+    });
+    for width in [1, 260] {
+        Scenario::training(vec![(1, width), (12, width)], vec![0, 1], batches.to_vec())
+            .check(rig, &[Setup::cached(0, 2)])?;
+    }
+    Ok(())
+}
+
+fn many_different_widths(rig: &Rig) -> Outcome {
+    let rng = &mut Rng::with_seed(8);
+    let batches = (0..2).map(|_| bags_of(40, 9, |_, _| vec![rng.u64(..20), rng.u64(..20)])).collect();
+    let scenario = Scenario::training((1..=40).map(|width| (20, width)).collect(), (0..40).rev().collect(), batches);
+    scenario.check(rig, &[Setup { hosted: 0x55_5555_5555, ..Setup::cached(8000, 2) }])
+}
+
+fn a_large_skewed_batch(rig: &Rig) -> Outcome {
+    let rng = &mut Rng::with_seed(9);
+    let batches = (0..3)
+        .map(|_| bags_of(2, 30_000, |_, _| (0..rng.usize(..20)).map(|_| skewed(rng, 300_000)).collect()))
+        .collect();
+    let scenario = Scenario::training(vec![(300_000, 8), (300_000, 8)], vec![0, 1], batches);
+    scenario.check(rig, &[Setup::cached(1 << 20, 2)])
+}
+
+/// Longer than any loop that software Vulkan will finish.
+fn a_very_long_bag_and_run(rig: &Rig) -> Outcome {
+    const LENGTH: usize = 300_000;
+    for placement in super::PLACEMENTS {
+        let mut tables = super::small(rig, placement, &[(2, 4)])?;
+        let output = super::train(rig, &mut tables, &rig.batch(1, &vec![1; LENGTH], &[0, LENGTH as i64])?)?;
+        assert_eq!(output.read()?, [10, 11, 12, 13].map(|weight| (weight * LENGTH) as f32));
+        assert_eq!(tables.read_rows("t0", [1])?, super::pattern(0, [1], 4, -(LENGTH as f32)));
+    }
+    Ok(())
+}

@@ -1,0 +1,56 @@
+//! One list of cases, run on every backend and path, one at a time.
+//!
+//! A backend that cannot be opened is printed and its cases are ignored, unless `HOTROW_REQUIRE` lists it
+//! (`cpu,wgpu,cuda,nvrtc`): then they fail.
+
+mod cases;
+mod nvrtc;
+mod reference;
+mod scenario;
+mod target;
+mod watch;
+
+use libtest_mimic::{Arguments, Trial};
+use target::{Rig, Target};
+
+type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
+
+fn is_required(name: &str) -> bool {
+    std::env::var("HOTROW_REQUIRE").is_ok_and(|list| list.split(',').any(|required| required.trim() == name))
+}
+
+/// The one trial that stands for those of something that is missing.
+fn missing(name: &str, family: &str, why: String) -> Trial {
+    let required = is_required(family);
+    if !required {
+        eprintln!("SKIPPED {name}: {why}");
+    }
+    Trial::test(format!("{name}::is_available"), move || Err(why.into())).with_ignored_flag(!required)
+}
+
+fn trials_of(target: Target) -> Vec<Trial> {
+    let backend = match (target.open)() {
+        Ok(backend) => backend,
+        Err(error) => return vec![missing(target.name, &target.kind.to_string(), error.to_string())],
+    };
+    eprintln!("{}: {}", target.name, backend.info().name);
+    let traits = target.traits(backend.info());
+    let applicable = cases::all().filter(|case| (case.applies)(traits));
+    let trial = |case: &'static cases::Case| {
+        let backend = backend.clone();
+        Trial::test(format!("{}::{}", target.name, case.name), move || {
+            let rig = Rig::new(target, backend)?;
+            (case.run)(&rig)?;
+            Ok(rig.finish()?)
+        })
+    };
+    applicable.map(trial).collect()
+}
+
+fn main() -> std::process::ExitCode {
+    let mut arguments = Arguments::from_args();
+    // Cases read their device's counters, and some hold its worker.
+    arguments.test_threads = Some(1);
+    let trials = target::ALL.iter().copied().flat_map(trials_of).chain(nvrtc::trials()).collect();
+    libtest_mimic::run(&arguments, trials).exit_code()
+}

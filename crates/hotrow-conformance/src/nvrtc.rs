@@ -1,0 +1,52 @@
+//! Compiles every CUDA kernel, which needs no GPU, with assertions that its structs are laid out as Rust's are.
+
+use hotrow_backend::records::SHAPES;
+use hotrow_cuda::Nvrtc;
+use hotrow_simt::{Compiler, Source};
+use libtest_mimic::{Failed, Trial};
+
+fn with_assertions(mut source: Source) -> Source {
+    for (name, size, fields) in SHAPES.iter().chain(source.shapes) {
+        source.text += &format!("static_assert(sizeof({name}) == {size}, \"{name}\");\n");
+        for (field, offset) in *fields {
+            source.text +=
+                &format!("static_assert(__INTADDR__(&(({name}*)0)->{field}) == {offset}, \"{name}.{field}\");\n");
+        }
+    }
+    source
+}
+
+fn every_module_is_compiled() -> Result<(), Failed> {
+    let modules = hotrow_shaders::simt::ALL.iter().map(|file| file.name).filter(|name| name.ends_with(".cu"));
+    for name in modules {
+        assert!(hotrow_simt::sources(32).any(|source| source.name == name), "{name} is never compiled");
+    }
+    Ok(())
+}
+
+fn a_wrong_layout_is_caught() -> Result<(), Failed> {
+    let source =
+        Source { shapes: &[("Run", 16, &[("slot", 8)])], ..hotrow_simt::sources(32).next().ok_or("no module")? };
+    let error = Nvrtc::open(90)?.compile(&with_assertions(source)).err().ok_or("it compiled")?;
+    assert!(error.to_string().contains("Run.slot"), "{error}");
+    Ok(())
+}
+
+pub fn trials() -> Vec<Trial> {
+    if let Err(error) = Nvrtc::open(90) {
+        return vec![crate::missing("nvrtc", "nvrtc", error.to_string())];
+    }
+    let compiles = |source: Source| {
+        Trial::test(format!("nvrtc::compiles_{}", source.name), move || {
+            for capability in [80, 90] {
+                assert!(Nvrtc::open(capability)?.compile(&with_assertions(source.clone()))?.starts_with(b"\x7fELF"));
+            }
+            Ok(())
+        })
+    };
+    let others = [
+        Trial::test("nvrtc::every_module_is_compiled", every_module_is_compiled),
+        Trial::test("nvrtc::a_wrong_layout_is_caught", a_wrong_layout_is_caught),
+    ];
+    hotrow_simt::sources(32).map(compiles).chain(others).collect()
+}

@@ -1,0 +1,126 @@
+//! The backends and paths that the cases run on.
+
+use std::sync::Arc;
+
+use hotrow::{
+    BackendKind, Batch, Device, Element, Tables, TablesBuilder, Tensor,
+    internals::{self, Tuning},
+};
+use hotrow_backend::{Backend, HostAccess, Info};
+use hotrow_cpu::{CpuBackend, Isa};
+use hotrow_wgpu::{Options, WgpuBackend};
+
+use crate::{Outcome, watch::Watched};
+
+type Opened = hotrow_backend::Result<Arc<dyn Backend>>;
+
+#[derive(Clone, Copy)]
+pub struct Target {
+    pub name: &'static str,
+    pub kind: BackendKind,
+    pub open: fn() -> Opened,
+    staged: bool,
+}
+
+const SMALL_BINDING: usize = 64 << 10;
+
+pub fn cpu(isa: Isa) -> Opened {
+    Ok(Arc::new(CpuBackend::open(isa)?))
+}
+
+fn wgpu(baseline: bool, binding_bytes: Option<usize>) -> Opened {
+    Ok(Arc::new(WgpuBackend::open(Options { baseline, binding_bytes, hardware_only: false })?))
+}
+
+fn cuda() -> Opened {
+    Ok(Arc::new(hotrow_cuda::open()?))
+}
+
+pub const CPU: Target = Target { name: "cpu", kind: BackendKind::Cpu, open: || cpu(Isa::best()), staged: false };
+pub const WGPU: Target = Target { name: "wgpu", kind: BackendKind::Wgpu, open: || wgpu(false, None), staged: false };
+const CUDA: Target = Target { name: "cuda", kind: BackendKind::Cuda, open: cuda, staged: false };
+
+pub const ALL: &[Target] = &[
+    CPU,
+    Target { name: "cpu-staged", staged: true, ..CPU },
+    WGPU,
+    Target { name: "wgpu-64k", open: || wgpu(false, Some(SMALL_BINDING)), ..WGPU },
+    Target { name: "wgpu-baseline", open: || wgpu(true, None), ..WGPU },
+    Target { name: "wgpu-baseline-64k", open: || wgpu(true, Some(SMALL_BINDING)), ..WGPU },
+    CUDA,
+    Target { name: "cuda-staged", staged: true, ..CUDA },
+];
+
+/// What decides whether a case means anything on a target.
+#[derive(Clone, Copy)]
+pub struct Traits {
+    pub kind: BackendKind,
+    /// Kernels fetch rows from host memory.
+    pub direct: bool,
+    /// A worker thread puts victims home.
+    pub worker: bool,
+    pub small_bindings: bool,
+}
+
+impl Target {
+    pub fn traits(&self, info: &Info) -> Traits {
+        Traits {
+            kind: self.kind,
+            direct: !self.staged && info.host_access != HostAccess::None,
+            worker: self.staged || info.host_access != HostAccess::Kernels,
+            small_bindings: info.limits.binding_bytes <= SMALL_BINDING,
+        }
+    }
+}
+
+/// A device for one case.
+pub struct Rig {
+    pub device: Device,
+    pub watched: Arc<Watched>,
+    pub traits: Traits,
+    staged: bool,
+}
+
+impl Rig {
+    pub fn new(target: Target, backend: Arc<dyn Backend>) -> Outcome<Self> {
+        let (traits, watched) = (target.traits(backend.info()), Arc::new(Watched::new(backend)));
+        Ok(Self {
+            device: internals::device_over(target.kind, watched.clone())?,
+            watched,
+            traits,
+            staged: target.staged,
+        })
+    }
+
+    /// Checks that the case left no error behind and wrote past no buffer.
+    pub fn finish(self) -> Outcome {
+        self.device.wait()?;
+        self.watched.check_guards()
+    }
+
+    pub fn builder(&self) -> TablesBuilder {
+        self.tuned(Tuning::default())
+    }
+
+    pub fn tuned(&self, tuning: Tuning) -> TablesBuilder {
+        internals::tuned(Tables::builder(&self.device), Tuning { staged: self.staged, ..tuning })
+    }
+
+    pub fn vector<T: Element>(&self, values: &[T]) -> Outcome<Tensor<T>> {
+        Ok(Tensor::upload(&self.device, values, &[values.len()])?)
+    }
+
+    pub fn batch(&self, samples: usize, ids: &[i64], offsets: &[i64]) -> Outcome<Batch> {
+        Ok(Batch::new(samples, &self.vector(ids)?, &self.vector(offsets)?))
+    }
+
+    /// For one feature: a sample for each id.
+    pub fn singles(&self, ids: impl IntoIterator<Item = u64>) -> Outcome<Batch> {
+        let ids: Vec<_> = ids.into_iter().map(|id| id as i64).collect();
+        self.batch(ids.len(), &ids, &(0..=ids.len() as i64).collect::<Vec<_>>())
+    }
+
+    pub fn ones(&self, shape: &[usize]) -> Outcome<Tensor<f32>> {
+        Ok(Tensor::upload(&self.device, &vec![1.0; shape.iter().product()], shape)?)
+    }
+}

@@ -1,0 +1,109 @@
+//! One cache's directory, which [`Directory`] describes.
+
+use hotrow_backend::{
+    Result,
+    init::mix,
+    kernel::Directory,
+    records::{COUNT_MASK, NONE, Overflow, SKETCH_HASHES, SKETCH_WORDS, Set, Tally, VALID, WAYS},
+};
+
+use crate::view;
+
+pub struct DirectoryView<'a> {
+    pub shape: &'a Directory,
+    pub sets: &'a mut [Set],
+    pub overflow: &'a mut [Overflow],
+    pub tally: &'a mut Tally,
+    buckets: &'a mut [u32],
+}
+
+fn hash_of(row: u64) -> u32 {
+    mix(row as u32 ^ mix((row >> 32) as u32))
+}
+
+impl<'a> DirectoryView<'a> {
+    pub fn of(shape: &'a Directory) -> Result<Self> {
+        Ok(Self {
+            shape,
+            sets: view::write(&shape.pages[0].1, shape.sets as usize)?,
+            overflow: view::write(&shape.overflow, shape.overflow_entries as usize)?,
+            tally: view::only(&shape.tally)?,
+            buckets: view::write(&shape.buckets, shape.bucket_count as usize)?,
+        })
+    }
+
+    pub fn set_of(&self, row: u64) -> usize {
+        let (low, sets) = (row as u32, self.shape.sets);
+        ((low % sets + mix((low / sets) ^ mix((row >> 32) as u32)) % sets) % sets) as usize
+    }
+
+    pub fn slot_of(&self, set: usize, way: usize) -> u32 {
+        way as u32 * self.shape.sets + set as u32
+    }
+
+    /// The row in a slot, and its state.
+    pub fn entry(&mut self, slot: u32) -> (u64, &mut u32) {
+        if let Some(number) = slot.checked_sub(self.shape.ways) {
+            let entry = &mut self.overflow[number as usize];
+            return (entry.row, &mut entry.state);
+        }
+        let (set, way) = (&mut self.sets[(slot % self.shape.sets) as usize], (slot / self.shape.sets) as usize);
+        (row_in(set, way), &mut set.state[way])
+    }
+
+    /// Chains the overflow entries in use into buckets, for [`Self::find_slot`].
+    pub fn index_overflow(&mut self) {
+        self.buckets.fill(0);
+        for (number, entry) in self.overflow[..self.tally.high_water as usize].iter_mut().enumerate() {
+            if entry.state & VALID != 0 {
+                let bucket = &mut self.buckets[(hash_of(entry.row) & (self.shape.bucket_count - 1)) as usize];
+                entry.next = std::mem::replace(bucket, number as u32 + 1);
+            }
+        }
+    }
+
+    /// The row's slot, or [`NONE`].
+    pub fn find_slot(&self, row: u64, set_number: usize) -> u32 {
+        let set = &self.sets[set_number];
+        let holds_row =
+            |&way: &usize| set.low[way] == row as u32 && row_in(set, way) == row && set.state[way] & VALID != 0;
+        if let Some(way) = (0..WAYS as usize).find(holds_row) {
+            return self.slot_of(set_number, way);
+        }
+        let mut link = self.buckets[(hash_of(row) & (self.shape.bucket_count - 1)) as usize];
+        while let Some(number) = link.checked_sub(1) {
+            let entry = &self.overflow[number as usize];
+            if entry.row == row {
+                return self.shape.ways + number;
+            }
+            link = entry.next;
+        }
+        NONE
+    }
+}
+
+pub fn row_in(set: &Set, way: usize) -> u64 {
+    u64::from(set.high[way]) << 32 | u64::from(set.low[way])
+}
+
+/// The word and shift of each of a row's counts in a sketch.
+fn sketch_cells(row: u64) -> impl Iterator<Item = (usize, u32)> {
+    let cells = (0..SKETCH_HASHES).map(move |which| ((hash_of(row) >> (10 * which) & 1023) * 8 * SKETCH_WORDS) >> 10);
+    cells.map(|cell| (cell as usize / 8, cell % 8 * 4))
+}
+
+pub fn estimate(set: &Set, row: u64) -> u32 {
+    sketch_cells(row).map(|(word, shift)| set.sketch[word] >> shift & COUNT_MASK).fold(COUNT_MASK, u32::min)
+}
+
+pub fn remember(set: &mut Set, row: u64, count: u32) {
+    for (word, shift) in sketch_cells(row) {
+        set.sketch[word] += count.saturating_sub(set.sketch[word] >> shift & COUNT_MASK) << shift;
+    }
+}
+
+pub fn age(set: &mut Set) {
+    set.sketch.iter_mut().for_each(|word| *word = *word >> 1 & 0x7777_7777);
+    set.state.iter_mut().for_each(|state| *state = *state & !COUNT_MASK | (*state & COUNT_MASK) >> 1);
+    set.clock = 0;
+}

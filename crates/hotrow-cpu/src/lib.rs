@@ -1,0 +1,171 @@
+//! Internal to `hotrow`, and free to change: the CPU backend.
+//!
+//! Each stream is a thread, so work is queued and ordered exactly as on a GPU. Kernels spread over rayon threads and
+//! use the vector instructions that the processor has. Every [`Isa`] gives the same bits.
+
+mod cache;
+mod calibration;
+mod check_ids;
+mod directory;
+mod group_ids;
+mod pool;
+mod transfer;
+mod update;
+mod vector;
+mod view;
+
+use std::sync::Arc;
+
+use hotrow_backend::{
+    Allocation, Backend, Buffer, Counters, Download, Error, Event, Failure, HostAccess, HostJob, Info, Kernel, Launch,
+    Limits, Memory, Result, Stream, Ticket, Worker,
+    host::{self, HostMemory, InPlaceView},
+};
+pub use vector::Isa;
+use view::View;
+
+/// The host's processors as a device.
+pub struct CpuBackend {
+    info: Info,
+    counters: Arc<Counters>,
+    isa: Isa,
+    streams: Vec<Worker>,
+    failure: Failure,
+}
+
+impl CpuBackend {
+    /// Opens the CPU, to run kernels with `isa`.
+    pub fn open(isa: Isa) -> Result<Self> {
+        if !isa.is_available() {
+            return Err(Error::Unavailable(format!("this processor has no {isa}")));
+        }
+        let failure = Failure::default();
+        let start = |stream| Worker::start(&format!("hotrow-{stream:?}"), failure.clone());
+        let unbounded = isize::MAX as usize;
+        let info = Info {
+            name: format!("{} threads, {isa}", host::threads()?.current_num_threads()),
+            uses_host_memory: true,
+            host_access: HostAccess::Shared,
+            limits: Limits { buffer_bytes: unbounded, binding_bytes: unbounded, blocks: 1, block_threads: 1 },
+        };
+        let streams = Stream::ALL.into_iter().map(start).collect::<Result<_>>()?;
+        Ok(Self { info, counters: Arc::default(), isa, streams, failure })
+    }
+
+    fn stream(&self, stream: Stream) -> &Worker {
+        &self.streams[stream as usize]
+    }
+}
+
+impl Backend for CpuBackend {
+    fn info(&self) -> &Info {
+        &self.info
+    }
+
+    fn counters(&self) -> &Arc<Counters> {
+        &self.counters
+    }
+
+    fn allocate(&self, bytes: usize, _memory: Memory) -> Result<Allocation> {
+        let memory = Arc::new(HostMemory::new(bytes)?);
+        Ok(Allocation { handle: memory.clone(), host: Some(memory) })
+    }
+
+    fn upload(&self, buffer: &Buffer, offset: usize, data: &[u8]) -> Result<()> {
+        let write = move |buffer: &Buffer, data: &[u8]| {
+            View::<u8>::of(buffer)?.slice_mut(offset..offset + data.len()).copy_from_slice(data);
+            Ok(())
+        };
+        let compute = self.stream(Stream::Compute);
+        if compute.ticket().is_done() {
+            return write(buffer, data);
+        }
+        let (buffer, data) = (buffer.clone(), data.to_vec());
+        compute.push(move || write(&buffer, &data))
+    }
+
+    fn download(&self, ranges: &mut [Download<'_>]) -> Result<()> {
+        // Other threads may queue more work meanwhile, so the stream is held until the copies are made.
+        let (resume, resumed) = std::sync::mpsc::channel::<()>();
+        let (reach, reached) = std::sync::mpsc::channel();
+        self.stream(Stream::Compute).push(move || {
+            _ = reach.send(());
+            _ = resumed.recv();
+            Ok(())
+        })?;
+        _ = reached.recv();
+        self.failure.check()?;
+        for Download { buffer, offset, into } in ranges {
+            into.copy_from_slice(View::<u8>::of(buffer)?.slice(*offset..*offset + into.len()));
+        }
+        drop(resume);
+        Ok(())
+    }
+
+    fn run(&self, launch: &mut Launch<'_>, kernel: Kernel) -> Result<()> {
+        launch.admit(kernel.name(), 1, 1)?;
+        let scratch = match &kernel {
+            Kernel::GroupIds(step) => Some(launch.scratch(0, group_ids::scratch_bytes(step))?),
+            _ => None,
+        };
+        let (isa, threads) = (self.isa, host::threads()?);
+        self.stream(launch.stream()).push(move || {
+            let outcome = threads.install(|| execute(&kernel, isa, scratch.as_ref()));
+            outcome.map_err(|error| error.during(format_args!("kernel `{}`", kernel.name())))
+        })
+    }
+
+    fn run_on_host(&self, buffers: Vec<Buffer>, job: HostJob) -> Result<()> {
+        let view = InPlaceView::new(&buffers)?;
+        self.stream(Stream::Host).push(move || job(&view))
+    }
+
+    fn submit(&self) -> Result<()> {
+        self.failure.check()
+    }
+
+    fn record(&self, stream: Stream) -> Result<Event> {
+        Ok(Event(Arc::new(self.stream(stream).ticket())))
+    }
+
+    fn order_after(&self, stream: Stream, event: &Event) -> Result<()> {
+        let ticket = event.handle::<Ticket>()?.clone();
+        if ticket.is_done() {
+            return Ok(());
+        }
+        self.stream(stream).push(move || {
+            ticket.wait();
+            Ok(())
+        })
+    }
+
+    fn is_done(&self, event: &Event) -> Result<bool> {
+        Ok(event.handle::<Ticket>()?.is_done())
+    }
+
+    fn wait(&self, event: &Event) -> Result<()> {
+        event.handle::<Ticket>()?.wait();
+        self.failure.check()
+    }
+}
+
+fn execute(kernel: &Kernel, isa: Isa, scratch: Option<&Buffer>) -> Result<()> {
+    match kernel {
+        Kernel::CheckIds(step) => check_ids::check_ids(step),
+        Kernel::GroupIds(step) => group_ids::group_ids(step, scratch.ok_or(Error::Device("no scratch".into()))?),
+        Kernel::Locate(step) => group_ids::locate(step),
+        Kernel::Pool(step) => pool::pool(step, isa),
+        Kernel::Update(step) => update::update(step, isa),
+        Kernel::PlanCache(step) => cache::plan_cache(step),
+        Kernel::Release(step) => cache::release(step),
+        Kernel::CollectDirty(step) => cache::collect_dirty(step),
+        Kernel::FindRows(step) => cache::find_rows(step),
+        Kernel::InitRows(step) => transfer::init_rows(step),
+        Kernel::MoveRows(step) => transfer::move_rows(step),
+        Kernel::PublishMoves(step) => transfer::publish_moves(step),
+        Kernel::CopyBytes(step) => transfer::copy_bytes(step),
+        Kernel::CountBins(step) => calibration::count_bins(step),
+        Kernel::PrepareBins(step) => calibration::prepare_bins(step),
+        Kernel::Calibrate(step) => calibration::calibrate(step),
+    }
+}

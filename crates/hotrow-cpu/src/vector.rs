@@ -1,0 +1,134 @@
+//! Vector instructions. Kernels are written once, over arrays of fixed size, and compiled for each [`Isa`].
+//! Nothing is fused or reordered, so all give the same bits.
+
+use std::{fmt, ops::Range};
+
+/// A set of vector instructions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Isa {
+    /// AVX-512F.
+    Avx512,
+    /// AVX2.
+    Avx2,
+    /// NEON.
+    Neon,
+    /// What every processor of the target has.
+    Plain,
+}
+
+impl Isa {
+    /// All of them, best first.
+    pub const ALL: [Self; 4] = [Self::Avx512, Self::Avx2, Self::Neon, Self::Plain];
+
+    /// The best that this processor has.
+    pub fn best() -> Self {
+        Self::ALL.into_iter().find(|isa| isa.is_available()).unwrap_or(Self::Plain)
+    }
+
+    /// Whether this processor has it.
+    pub fn is_available(self) -> bool {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => is_x86_feature_detected!("avx512f"),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => is_x86_feature_detected!("avx2"),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => std::arch::is_aarch64_feature_detected!("neon"),
+            other => other == Self::Plain,
+        }
+    }
+
+    /// Runs `work` compiled for this set. It and all that it calls must be `#[inline(always)]`.
+    #[inline(always)]
+    pub(crate) fn run(self, work: impl FnOnce()) {
+        macro_rules! with {
+            ($feature:literal) => {{
+                #[target_feature(enable = $feature)]
+                fn compiled(work: impl FnOnce()) {
+                    work();
+                }
+                // SAFETY: the guard of the arm has just found the feature.
+                unsafe { compiled(work) }
+            }};
+        }
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 if self.is_available() => with!("avx512f"),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 if self.is_available() => with!("avx2"),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon if self.is_available() => with!("neon"),
+            _ => work(),
+        }
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Avx512 => "AVX-512",
+            Self::Avx2 => "AVX2",
+            Self::Neon => "NEON",
+            Self::Plain => "plain code",
+        })
+    }
+}
+
+/// Rows to add up.
+pub trait Addends {
+    /// The factor of an item and `count` of its columns from `column`; nothing if it adds nothing.
+    fn get(&self, item: usize, column: usize, count: usize) -> Option<(f32, &[f32])>;
+}
+
+/// Overwrites `sum` with the items' sum, in their order, keeping as many columns in registers as fit.
+#[inline(always)]
+pub fn sum_into(sum: &mut [f32], addends: &impl Addends, items: Range<usize>) {
+    let mut column = 0;
+    sum_blocks::<64>(sum, &mut column, addends, &items);
+    sum_blocks::<32>(sum, &mut column, addends, &items);
+    sum_blocks::<16>(sum, &mut column, addends, &items);
+    sum_blocks::<8>(sum, &mut column, addends, &items);
+    sum_blocks::<4>(sum, &mut column, addends, &items);
+    sum_blocks::<1>(sum, &mut column, addends, &items);
+}
+
+#[inline(always)]
+fn sum_blocks<const N: usize>(sum: &mut [f32], column: &mut usize, addends: &impl Addends, items: &Range<usize>) {
+    while *column + N <= sum.len() {
+        let mut block = [0.0; N];
+        for item in items.clone() {
+            if let Some((factor, row)) = addends.get(item, *column, N) {
+                add_scaled(&mut block, factor, &row[..N]);
+            }
+        }
+        sum[*column..*column + N].copy_from_slice(&block);
+        *column += N;
+    }
+}
+
+/// `sum += factor * row`.
+#[inline(always)]
+pub fn add_scaled(sum: &mut [f32], factor: f32, row: &[f32]) {
+    for (sum, value) in sum.iter_mut().zip(row) {
+        *sum += factor * value;
+    }
+}
+
+/// The sum of squares, in an order that vectorizes.
+#[inline(always)]
+pub fn squares(row: &[f32]) -> f32 {
+    const LANES: usize = 16;
+    let (blocks, rest) = row.as_chunks::<LANES>();
+    let mut lanes = [0.0; LANES];
+    for block in blocks {
+        for (lane, value) in lanes.iter_mut().zip(block) {
+            *lane += value * value;
+        }
+    }
+    for half in [8, 4, 2, 1] {
+        for lane in 0..half {
+            lanes[lane] += lanes[lane + half];
+        }
+    }
+    rest.iter().fold(lanes[0], |sum, value| sum + value * value)
+}

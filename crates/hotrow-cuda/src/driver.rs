@@ -1,0 +1,198 @@
+use std::{
+    ffi::{CStr, CString, c_int, c_void},
+    ptr,
+};
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+use hotrow_backend::{Error, Result};
+use hotrow_simt::{Address, Compiler, Driver, Handle, HostCall, Properties};
+
+use crate::Nvrtc;
+
+/// Calls the driver, and names the call if it fails.
+macro_rules! cuda {
+    ($call:ident($($argument:expr),*)) => { check(stringify!($call), sys::$call($($argument),*)) };
+}
+
+/// The same with the context current. The caller's `unsafe` contract covers the arguments.
+macro_rules! in_context {
+    ($driver:expr, $($call:tt)*) => {{
+        // SAFETY: the library is loaded, and the arguments are as `Driver` demands or point to live locals.
+        $driver.with_context(|| unsafe { cuda!($($call)*) })
+    }};
+}
+
+fn check(call: &str, status: CUresult) -> Result<()> {
+    match status {
+        CUresult::CUDA_SUCCESS => Ok(()),
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(Error::OutOfMemory(format!("{call} found no room"))),
+        _ => Err(Error::Device(format!("{call} failed with {status:?}"))),
+    }
+}
+
+pub struct CudaDriver {
+    device: sys::CUdevice,
+    context: Handle,
+    properties: Properties,
+    compiler: Nvrtc,
+}
+
+impl CudaDriver {
+    pub fn open() -> Result<Self> {
+        // SAFETY: this only loads NVIDIA's library.
+        if !unsafe { sys::is_culib_present() } {
+            let library = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
+            return Err(Error::Unavailable(format!("{library} was not found; install the NVIDIA driver")));
+        }
+        let (mut device, mut name) = (0, [0u8; 256]);
+        // SAFETY: the library is there, and each call writes only what it is given room for.
+        let found = unsafe {
+            cuda!(cuInit(0))
+                .and_then(|()| cuda!(cuDeviceGet(&mut device, 0)))
+                .and_then(|()| cuda!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int, device)))
+        };
+        found.map_err(|error| Error::Unavailable(format!("the NVIDIA driver offers no device: {error}")))?;
+        let attribute = |attribute| {
+            let mut value = 0;
+            // SAFETY: as above.
+            unsafe { cuda!(cuDeviceGetAttribute(&mut value, attribute, device)) }.map(|()| value)
+        };
+        let properties = Properties {
+            name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
+            wave: attribute(Attribute::CU_DEVICE_ATTRIBUTE_WARP_SIZE)? as u32,
+            multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+            blocks: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X)? as usize,
+            block_threads: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK)? as usize,
+            integrated: attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
+        };
+        let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let compiler = Nvrtc::open(10 * major + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?)?;
+        let mut context = ptr::null_mut();
+        // SAFETY: as above.
+        unsafe { cuda!(cuDevicePrimaryCtxRetain(&mut context, device)) }?;
+        Ok(Self { device, context: Handle(context as usize), properties, compiler })
+    }
+
+    /// Leaves the thread's own context as it found it.
+    fn with_context<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        // SAFETY: the context is retained for as long as `self` lives.
+        unsafe { cuda!(cuCtxPushCurrent_v2(self.context.0 as _)) }?;
+        let (outcome, mut popped) = (call(), ptr::null_mut());
+        // SAFETY: this pops what was pushed above.
+        let restored = unsafe { cuda!(cuCtxPopCurrent_v2(&mut popped)) };
+        outcome.and_then(|value| restored.map(|()| value))
+    }
+}
+
+impl Drop for CudaDriver {
+    fn drop(&mut self) {
+        // SAFETY: this balances the retain in `open`. No caller is left to hear of a failure.
+        unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.device) };
+    }
+}
+
+impl Driver for CudaDriver {
+    fn properties(&self) -> &Properties {
+        &self.properties
+    }
+
+    fn compiler(&self) -> &dyn Compiler {
+        &self.compiler
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        in_context!(self, cuCtxSynchronize())
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Address> {
+        let mut address = 0;
+        in_context!(self, cuMemAlloc_v2(&mut address, bytes)).map(|()| address)
+    }
+
+    unsafe fn free(&self, address: Address) -> Result<()> {
+        in_context!(self, cuMemFree_v2(address))
+    }
+
+    unsafe fn register(&self, memory: *mut u8, bytes: usize) -> Result<Address> {
+        in_context!(self, cuMemHostRegister_v2(memory.cast(), bytes, sys::CU_MEMHOSTREGISTER_DEVICEMAP))?;
+        let mut address = 0;
+        let mapped = in_context!(self, cuMemHostGetDevicePointer_v2(&mut address, memory.cast(), 0));
+        mapped.map(|()| address).inspect_err(|_| _ = in_context!(self, cuMemHostUnregister(memory.cast())))
+    }
+
+    unsafe fn unregister(&self, memory: *mut u8) -> Result<()> {
+        in_context!(self, cuMemHostUnregister(memory.cast()))
+    }
+
+    fn create_stream(&self, urgent: bool) -> Result<Handle> {
+        let (mut stream, flags) = (ptr::null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        // A lower number is a higher priority, and the driver clamps it to the device's range.
+        in_context!(self, cuStreamCreateWithPriority(&mut stream, flags, -c_int::from(urgent)))?;
+        Ok(Handle(stream as usize))
+    }
+
+    unsafe fn destroy_stream(&self, stream: Handle) -> Result<()> {
+        in_context!(self, cuStreamDestroy_v2(stream.0 as _))
+    }
+
+    unsafe fn record(&self, stream: Handle) -> Result<Handle> {
+        let mut event = ptr::null_mut();
+        in_context!(self, cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
+        let recorded = in_context!(self, cuEventRecord(event, stream.0 as _));
+        recorded.map(|()| Handle(event as usize)).inspect_err(|_| _ = in_context!(self, cuEventDestroy_v2(event)))
+    }
+
+    unsafe fn destroy_event(&self, event: Handle) -> Result<()> {
+        in_context!(self, cuEventDestroy_v2(event.0 as _))
+    }
+
+    unsafe fn order_after(&self, stream: Handle, event: Handle) -> Result<()> {
+        in_context!(self, cuStreamWaitEvent(stream.0 as _, event.0 as _, 0))
+    }
+
+    unsafe fn is_done(&self, event: Handle) -> Result<bool> {
+        // SAFETY: the caller vouches for the event.
+        self.with_context(|| match unsafe { sys::cuEventQuery(event.0 as _) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            status => check("cuEventQuery", status).map(|()| true),
+        })
+    }
+
+    unsafe fn wait(&self, event: Handle) -> Result<()> {
+        in_context!(self, cuEventSynchronize(event.0 as _))
+    }
+
+    unsafe fn copy(&self, stream: Handle, to: Address, from: Address, bytes: usize) -> Result<()> {
+        in_context!(self, cuMemcpyAsync(to, from, bytes, stream.0 as _))
+    }
+
+    unsafe fn zero(&self, stream: Handle, address: Address, bytes: usize) -> Result<()> {
+        in_context!(self, cuMemsetD8Async(address, 0, bytes, stream.0 as _))
+    }
+
+    unsafe fn call_on_host(&self, stream: Handle, call: HostCall, data: *mut c_void) -> Result<()> {
+        in_context!(self, cuLaunchHostFunc(stream.0 as _, Some(call), data))
+    }
+
+    unsafe fn load(&self, image: &[u8]) -> Result<Handle> {
+        let mut module = ptr::null_mut();
+        in_context!(self, cuModuleLoadData(&mut module, image.as_ptr().cast())).map(|()| Handle(module as usize))
+    }
+
+    unsafe fn unload(&self, module: Handle) -> Result<()> {
+        in_context!(self, cuModuleUnload(module.0 as _))
+    }
+
+    unsafe fn function(&self, module: Handle, name: &str) -> Result<Handle> {
+        let name = CString::new(name).map_err(|_| Error::Device("a kernel's name holds a NUL".into()))?;
+        let mut function = ptr::null_mut();
+        in_context!(self, cuModuleGetFunction(&mut function, module.0 as _, name.as_ptr()))?;
+        Ok(Handle(function as usize))
+    }
+
+    unsafe fn launch(&self, stream: Handle, function: Handle, blocks: u32, threads: u32, params: &[u8]) -> Result<()> {
+        let mut arguments = [params.as_ptr().cast_mut().cast::<c_void>()];
+        let (function, stream, arguments) = (function.0 as _, stream.0 as _, arguments.as_mut_ptr());
+        in_context!(self, cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, ptr::null_mut()))
+    }
+}

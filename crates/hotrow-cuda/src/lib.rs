@@ -1,0 +1,16 @@
+//! Internal to `hotrow`, and free to change: the [`hotrow_simt::Driver`] for NVIDIA GPUs.
+//!
+//! The driver library and NVRTC are loaded at run time. Work runs in the device's primary context, which is current
+//! only for the length of each call.
+
+mod driver;
+mod nvrtc;
+
+use hotrow_backend::Result;
+use hotrow_simt::SimtBackend;
+pub use nvrtc::Nvrtc;
+
+/// Opens the first visible CUDA device.
+pub fn open() -> Result<SimtBackend> {
+    SimtBackend::open(Box::new(driver::CudaDriver::open()?))
+}

@@ -1,0 +1,131 @@
+use std::{
+    ffi::{CString, c_char, c_int},
+    ptr,
+};
+
+use cudarc::nvrtc::sys::{self, nvrtcProgram, nvrtcResult};
+use hotrow_backend::{Error, Result};
+use hotrow_simt::{Compiler, Source};
+
+/// The kernels take their parameters as `__grid_constant__`, which came with this architecture.
+const OLDEST_ARCHITECTURE: c_int = 70;
+
+/// NVIDIA's run-time compiler, set up for one architecture. It needs no GPU.
+pub struct Nvrtc {
+    version: [c_int; 2],
+    architecture: c_int,
+    /// Whether the GPU is newer than the compiler, so that the driver must finish the job from PTX.
+    through_ptx: bool,
+}
+
+fn check(call: &str, status: nvrtcResult) -> Result<()> {
+    status.result().map_err(|_| Error::Device(format!("{call} failed with {status:?}")))
+}
+
+fn c_string(text: &str) -> Result<CString> {
+    CString::new(text).map_err(|_| Error::Device("kernel source holds a NUL".into()))
+}
+
+impl Nvrtc {
+    /// Loads NVRTC, to compile for a compute capability such as 90.
+    pub fn open(capability: i32) -> Result<Self> {
+        // SAFETY: this only loads NVIDIA's library.
+        if !unsafe { sys::is_culib_present() } {
+            return Err(Error::Unavailable(
+                "libnvrtc (NVRTC 12 or 13) was not found; install the CUDA toolkit or the nvidia-cuda-nvrtc wheel, \
+                 and put its lib folder on the library path"
+                    .into(),
+            ));
+        }
+        let ([mut major, mut minor], mut count) = ([0; 2], 0);
+        // SAFETY: the library is there, and each call writes only the integers that it is given room for.
+        let supported = unsafe {
+            check("nvrtcVersion", sys::nvrtcVersion(&mut major, &mut minor))?;
+            if major < 12 {
+                return Err(Error::Unavailable(format!(
+                    "libnvrtc is version {major}.{minor}, and 12 is the oldest that works"
+                )));
+            }
+            check("nvrtcGetNumSupportedArchs", sys::nvrtcGetNumSupportedArchs(&mut count))?;
+            let mut supported = vec![0; count as usize];
+            check("nvrtcGetSupportedArchs", sys::nvrtcGetSupportedArchs(supported.as_mut_ptr()))?;
+            supported
+        };
+        let usable = supported.into_iter().filter(|known| (OLDEST_ARCHITECTURE..=capability).contains(known)).max();
+        let architecture = usable.ok_or_else(|| {
+            Error::Unavailable(format!("this GPU (sm_{capability}) is too old for hotrow with NVRTC {major}.{minor}"))
+        })?;
+        Ok(Self { version: [major, minor], architecture, through_ptx: architecture != capability })
+    }
+
+    fn options(&self) -> [String; 3] {
+        let target = if self.through_ptx { "compute" } else { "sm" };
+        [format!("--gpu-architecture={target}_{}", self.architecture), "--std=c++17".into(), "-lineinfo".into()]
+    }
+}
+
+struct Program(nvrtcProgram);
+
+impl Program {
+    /// Reads one of the program's outputs through its pair of calls.
+    fn output(
+        &self,
+        size_of: unsafe fn(nvrtcProgram, *mut usize) -> nvrtcResult,
+        read: unsafe fn(nvrtcProgram, *mut c_char) -> nvrtcResult,
+    ) -> Result<Vec<u8>> {
+        let mut size = 0;
+        // SAFETY: the program is alive, and the buffer has the size that NVRTC asked for.
+        unsafe {
+            check("sizing NVRTC's output", size_of(self.0, &mut size))?;
+            let mut bytes = vec![0u8; size];
+            check("reading NVRTC's output", read(self.0, bytes.as_mut_ptr().cast()))?;
+            Ok(bytes)
+        }
+    }
+}
+
+impl Drop for Program {
+    fn drop(&mut self) {
+        // SAFETY: the program is this one's. The call fails only for a null one.
+        unsafe { sys::nvrtcDestroyProgram(&mut self.0) };
+    }
+}
+
+impl Compiler for Nvrtc {
+    fn identity(&self) -> String {
+        format!("NVRTC {:?} {:?}", self.version, self.options())
+    }
+
+    fn compile(&self, source: &Source) -> Result<Vec<u8>> {
+        let strings = |texts: &mut dyn Iterator<Item = &str>| texts.map(c_string).collect::<Result<Vec<_>>>();
+        let pointers = |strings: &[CString]| strings.iter().map(|string| string.as_ptr()).collect::<Vec<_>>();
+        let (name, text) = (c_string(source.name)?, c_string(&source.text)?);
+        let header_names = strings(&mut source.headers.iter().map(|header| header.name))?;
+        let headers = strings(&mut source.headers.iter().map(|header| header.text))?;
+        let options = strings(&mut self.options().iter().chain(&source.defines).map(String::as_str))?;
+        let mut handle = ptr::null_mut();
+        // SAFETY: every pointer is to a string, or to as many as its count says, that outlives the call.
+        check("nvrtcCreateProgram", unsafe {
+            let (count, headers, names) = (headers.len() as c_int, pointers(&headers), pointers(&header_names));
+            sys::nvrtcCreateProgram(&mut handle, text.as_ptr(), name.as_ptr(), count, headers.as_ptr(), names.as_ptr())
+        })?;
+        let program = Program(handle);
+        // SAFETY: as above.
+        let status =
+            unsafe { sys::nvrtcCompileProgram(program.0, options.len() as c_int, pointers(&options).as_ptr()) };
+        if status.result().is_err() {
+            let log = program.output(sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog)?;
+            let log = String::from_utf8_lossy(&log);
+            return Err(Error::Device(format!(
+                "compiling {} gave {status:?}: {}",
+                source.name,
+                log.trim_end_matches('\0')
+            )));
+        }
+        if self.through_ptx {
+            program.output(sys::nvrtcGetPTXSize, sys::nvrtcGetPTX)
+        } else {
+            program.output(sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN)
+        }
+    }
+}

@@ -1,0 +1,170 @@
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    ffi::c_void,
+    sync::Arc,
+};
+
+use hotrow_backend::{
+    Allocation, Backend, Buffer, Counters, Download, Event, Failure, HostAccess, HostJob, Info, Kernel, Launch, Limits,
+    Memory, Result, Stream, host::InPlaceView,
+};
+use parking_lot::Mutex;
+
+use crate::{
+    Address, DiskCache, Driver, Handle, Source,
+    kernels::{self, Module, address_of},
+    resources::{Context, OwnedEvent, OwnedModule, OwnedStream, Region},
+    staging::Staging,
+};
+
+/// A GPU behind a [`Driver`].
+pub struct SimtBackend {
+    pub(crate) context: Arc<Context>,
+    info: Info,
+    streams: Vec<OwnedStream>,
+    /// Zeroes new memory, without waiting behind queued work.
+    setup_stream: OwnedStream,
+    staging: Mutex<Staging>,
+    cache: DiskCache,
+    loaded: Mutex<Loaded>,
+}
+
+#[derive(Default)]
+struct Loaded {
+    modules: HashMap<&'static str, OwnedModule>,
+    functions: HashMap<&'static str, Handle>,
+}
+
+impl SimtBackend {
+    /// Takes charge of a driver.
+    pub fn open(driver: Box<dyn Driver>) -> Result<Self> {
+        let device = driver.properties();
+        let (unbounded, blocks, block_threads) = (isize::MAX as usize, device.blocks, device.block_threads);
+        let info = Info {
+            name: device.name.clone(),
+            uses_host_memory: device.integrated,
+            host_access: HostAccess::Shared,
+            limits: Limits { buffer_bytes: unbounded, binding_bytes: unbounded, blocks, block_threads },
+        };
+        let context = Arc::new(Context { driver, counters: Arc::default(), failure: Failure::default() });
+        // A cache's small kernels must not queue behind the large ones that they overlap with.
+        let streams = Stream::ALL.into_iter().map(|stream| OwnedStream::new(&context, stream != Stream::Compute));
+        Ok(Self {
+            info,
+            streams: streams.collect::<Result<_>>()?,
+            setup_stream: OwnedStream::new(&context, true)?,
+            staging: Mutex::new(Staging::new(&context)?),
+            cache: DiskCache::standard(),
+            loaded: Mutex::default(),
+            context,
+        })
+    }
+
+    pub(crate) fn stream(&self, stream: Stream) -> &OwnedStream {
+        &self.streams[stream as usize]
+    }
+
+    pub(crate) fn function(&self, module: &Module, name: &'static str) -> Result<Handle> {
+        let Loaded { modules, functions } = &mut *self.loaded.lock();
+        if let Some(&function) = functions.get(name) {
+            return Ok(function);
+        }
+        let loaded = match modules.entry(module.file.name) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                let driver = &self.context.driver;
+                let image = self.cache.image(driver.compiler(), &Source::new(module, driver.properties().wave))?;
+                // SAFETY: the image is the compiler's, fresh or under a checksum.
+                entry.insert(unsafe { OwnedModule::load(&self.context, &image) }?)
+            }
+        };
+        Ok(*functions.entry(name).or_insert(loaded.function(name)?))
+    }
+}
+
+struct QueuedJob {
+    job: HostJob,
+    view: InPlaceView,
+    failure: Failure,
+}
+
+unsafe extern "C" fn run_queued_job(data: *mut c_void) {
+    // SAFETY: `run_on_host` made `data` from a box, and the driver calls once.
+    let QueuedJob { job, view, failure } = *unsafe { Box::from_raw(data.cast::<QueuedJob>()) };
+    failure.attempt(|| job(&view));
+}
+
+impl Backend for SimtBackend {
+    fn info(&self) -> &Info {
+        &self.info
+    }
+
+    fn counters(&self) -> &Arc<Counters> {
+        &self.context.counters
+    }
+
+    fn allocate(&self, bytes: usize, memory: Memory) -> Result<Allocation> {
+        let region = match memory {
+            Memory::HostVisible => Region::on_host(&self.context, bytes)?,
+            Memory::Device => {
+                let region = Region::on_device(&self.context, bytes)?;
+                // SAFETY: the range is the region's.
+                unsafe { self.context.driver.zero(self.setup_stream.handle, region.address, bytes) }?;
+                self.setup_stream.record()?.wait()?;
+                region
+            }
+        };
+        Ok(Allocation { host: region.host.clone(), handle: Arc::new(region) })
+    }
+
+    fn upload(&self, buffer: &Buffer, offset: usize, data: &[u8]) -> Result<()> {
+        let to = address_of(buffer)? + offset as Address;
+        // SAFETY: the launcher has checked the range.
+        unsafe { self.staging.lock().upload(self.stream(Stream::Compute), to, data) }
+    }
+
+    fn download(&self, ranges: &mut [Download<'_>]) -> Result<()> {
+        let stream = self.stream(Stream::Compute);
+        let queued = ranges.iter_mut().filter(|range| !range.into.is_empty()).try_for_each(|range| {
+            let (to, from) = (range.into.as_mut_ptr() as Address, address_of(range.buffer)? + range.offset as Address);
+            // SAFETY: the launcher has checked the range, and the wait below comes before the borrow ends.
+            unsafe { self.context.driver.copy(stream.handle, to, from, range.into.len()) }
+        });
+        queued.and(stream.record().and_then(|copied| copied.wait()))
+    }
+
+    fn run(&self, launch: &mut Launch<'_>, kernel: Kernel) -> Result<()> {
+        kernels::run(self, launch, &kernel)
+    }
+
+    fn run_on_host(&self, buffers: Vec<Buffer>, job: HostJob) -> Result<()> {
+        let queued = QueuedJob { job, view: InPlaceView::new(&buffers)?, failure: self.context.failure.clone() };
+        let data = Box::into_raw(Box::new(queued));
+        // SAFETY: the job owns all that it touches. If the driver refuses it, the box is still ours to free.
+        unsafe {
+            let outcome =
+                self.context.driver.call_on_host(self.stream(Stream::Host).handle, run_queued_job, data.cast());
+            outcome.inspect_err(|_| drop(Box::from_raw(data)))
+        }
+    }
+
+    fn submit(&self) -> Result<()> {
+        self.context.failure.check()
+    }
+
+    fn record(&self, stream: Stream) -> Result<Event> {
+        Ok(Event(Arc::new(self.stream(stream).record()?)))
+    }
+
+    fn order_after(&self, stream: Stream, event: &Event) -> Result<()> {
+        self.stream(stream).order_after(event.handle()?)
+    }
+
+    fn is_done(&self, event: &Event) -> Result<bool> {
+        event.handle::<OwnedEvent>()?.is_done()
+    }
+
+    fn wait(&self, event: &Event) -> Result<()> {
+        event.handle::<OwnedEvent>()?.wait()
+    }
+}

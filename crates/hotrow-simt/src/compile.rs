@@ -1,0 +1,162 @@
+//! From kernel source to an image that a driver loads, by way of a cache on disk.
+
+use std::{
+    fmt::Write as _,
+    io::{self, Write as _},
+    path::PathBuf,
+};
+
+use hotrow_backend::{
+    Result,
+    records::{CONSTANTS, Shape},
+};
+use hotrow_shaders::{File, simt};
+use sha2::{Digest, Sha256};
+
+use crate::kernels::{self, Module};
+
+/// One module, with all that it is compiled from.
+#[derive(Clone)]
+pub struct Source {
+    /// The module's file name.
+    pub name: &'static str,
+    /// Its text.
+    pub text: String,
+    /// The files that it may include.
+    pub headers: Vec<File>,
+    /// Its macros, as `-D` options.
+    pub defines: Vec<String>,
+    /// The structs that the host passes to it, besides [`hotrow_backend::records::SHAPES`].
+    pub shapes: &'static [Shape],
+}
+
+impl Source {
+    pub(crate) fn new(module: &Module, wave: u32) -> Self {
+        let constants = CONSTANTS.iter().chain(kernels::CONSTANTS).copied().chain([("WAVE", wave)]);
+        Self {
+            name: module.file.name,
+            text: module.file.text.into(),
+            headers: simt::ALL.iter().filter(|file| file.name.ends_with(".h")).copied().collect(),
+            defines: constants.map(|(name, value)| format!("-D{name}={value}u")).collect(),
+            shapes: module.shapes,
+        }
+    }
+}
+
+/// Every module, for a device whose waves have `wave` lanes.
+pub fn sources(wave: u32) -> impl Iterator<Item = Source> {
+    kernels::MODULES.iter().map(move |module| Source::new(module, wave))
+}
+
+/// A vendor's run-time compiler, set up for one target.
+pub trait Compiler {
+    /// Its version, target and options: all that decides an image besides the source.
+    fn identity(&self) -> String;
+    /// Compiles a module.
+    fn compile(&self, source: &Source) -> Result<Vec<u8>>;
+}
+
+/// Compiled modules, each in a file named for everything that went into it, after a checksum.
+pub struct DiskCache {
+    folder: Option<PathBuf>,
+}
+
+impl DiskCache {
+    /// A cache in `folder`.
+    pub fn new(folder: PathBuf) -> Self {
+        Self { folder: Some(folder) }
+    }
+
+    /// The cache in `HOTROW_CACHE_DIR`, or else in the user's cache folder.
+    pub fn standard() -> Self {
+        let chosen = std::env::var_os("HOTROW_CACHE_DIR").filter(|folder| !folder.is_empty()).map(PathBuf::from);
+        Self { folder: chosen.or_else(|| Some(dirs::cache_dir()?.join("hotrow"))) }
+    }
+
+    /// The module's image, compiled if no intact copy is on disk.
+    pub fn image(&self, compiler: &dyn Compiler, source: &Source) -> Result<Vec<u8>> {
+        let name = file_name(compiler, source);
+        let stored = self.folder.as_ref().and_then(|folder| std::fs::read(folder.join(&name)).ok());
+        if let Some((checksum, image)) = stored.as_ref().and_then(|stored| stored.split_first_chunk::<32>())
+            && Sha256::digest(image)[..] == checksum[..]
+        {
+            return Ok(image.to_vec());
+        }
+        let image = compiler.compile(source)?;
+        if let Err(error) = self.store(&name, &image) {
+            tracing::warn!("{} will be compiled on every run; set HOTROW_CACHE_DIR: {error}", source.name);
+        }
+        Ok(image)
+    }
+
+    fn store(&self, name: &str, image: &[u8]) -> io::Result<()> {
+        let folder = self.folder.as_ref().ok_or_else(|| io::Error::other("there is no cache folder"))?;
+        std::fs::create_dir_all(folder)?;
+        let mut file = tempfile::NamedTempFile::new_in(folder)?;
+        file.write_all(&Sha256::digest(image))?;
+        file.write_all(image)?;
+        file.persist(folder.join(name))?;
+        Ok(())
+    }
+}
+
+fn file_name(compiler: &dyn Compiler, source: &Source) -> String {
+    let (mut hasher, identity) = (Sha256::new(), compiler.identity());
+    let texts = source.headers.iter().map(|header| header.text).chain([source.text.as_str(), &identity]);
+    for text in texts.chain(source.defines.iter().map(String::as_str)) {
+        hasher.update(text);
+        hasher.update([0]);
+    }
+    hasher.finalize().iter().fold(format!("{}-", source.name), |mut name, byte| {
+        _ = write!(name, "{byte:02x}");
+        name
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    struct Counting(&'static str, Cell<u32>);
+
+    impl Compiler for Counting {
+        fn identity(&self) -> String {
+            self.0.into()
+        }
+
+        fn compile(&self, source: &Source) -> Result<Vec<u8>> {
+            self.1.set(self.1.get() + 1);
+            Ok(source.text.clone().into_bytes())
+        }
+    }
+
+    #[test]
+    fn compiles_again_only_for_new_inputs_or_a_damaged_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let (cache, compiler) = (DiskCache::new(folder.path().into()), Counting("one", Cell::new(0)));
+        let compilations = |compiler: &Counting, wave| {
+            let source = sources(wave).next().unwrap();
+            assert_eq!(cache.image(compiler, &source).unwrap(), source.text.as_bytes());
+            compiler.1.take()
+        };
+        assert_eq!([compilations(&compiler, 32), compilations(&compiler, 32)], [1, 0]);
+
+        let path = std::fs::read_dir(folder.path()).unwrap().next().unwrap().unwrap().path();
+        let stored = std::fs::read(&path).unwrap();
+        std::fs::write(&path, &stored[..stored.len() - 1]).unwrap();
+        assert_eq!([compilations(&compiler, 32), compilations(&compiler, 32)], [1, 0]);
+
+        assert_eq!(compilations(&compiler, 64), 1);
+        assert_eq!(compilations(&Counting("two", Cell::new(0)), 32), 1);
+    }
+
+    #[test]
+    fn works_when_the_folder_cannot_be_written() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let source = sources(32).next().unwrap();
+        let image = DiskCache::new(file.path().into()).image(&Counting("one", Cell::new(0)), &source).unwrap();
+        assert_eq!(image, source.text.as_bytes());
+    }
+}

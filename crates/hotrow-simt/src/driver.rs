@@ -1,0 +1,87 @@
+use std::ffi::c_void;
+
+use hotrow_backend::Result;
+
+use crate::Compiler;
+
+/// An address that kernels can use.
+pub type Address = u64;
+
+/// A stream, event, module or function of a [`Driver`].
+#[derive(Clone, Copy, Debug)]
+pub struct Handle(pub usize);
+
+/// A function that a driver calls on a thread of its own. It must not call the driver.
+pub type HostCall = unsafe extern "C" fn(*mut c_void);
+
+/// What the backend needs to know of a device.
+#[derive(Clone, Debug)]
+pub struct Properties {
+    /// Its name.
+    pub name: String,
+    /// Lanes in a wave.
+    pub wave: u32,
+    /// Its multiprocessors, or compute units.
+    pub multiprocessors: usize,
+    /// The most blocks in a launch.
+    pub blocks: usize,
+    /// The most threads in a block.
+    pub block_threads: usize,
+    /// Whether its memory is the host's.
+    pub integrated: bool,
+}
+
+/// One device of one vendor's API. Any thread may call it.
+///
+/// # Safety
+/// For every unsafe method: handles and addresses come from this driver and have not been destroyed, ranges lie
+/// inside their allocations, and memory stays allocated until the work queued on it has run.
+#[expect(clippy::missing_safety_doc, reason = "one contract, stated on the trait")]
+pub trait Driver: Send + Sync {
+    /// The device.
+    fn properties(&self) -> &Properties;
+    /// The compiler for it.
+    fn compiler(&self) -> &dyn Compiler;
+    /// Waits for all of its work.
+    fn synchronize(&self) -> Result<()>;
+
+    /// Allocates device memory.
+    fn allocate(&self, bytes: usize) -> Result<Address>;
+    /// Frees device memory.
+    unsafe fn free(&self, address: Address) -> Result<()>;
+    /// Pins host memory and maps it for kernels.
+    unsafe fn register(&self, memory: *mut u8, bytes: usize) -> Result<Address>;
+    /// Undoes [`Self::register`].
+    unsafe fn unregister(&self, memory: *mut u8) -> Result<()>;
+
+    /// Makes a stream that does not wait for the default one. An urgent stream's blocks are scheduled first.
+    fn create_stream(&self, urgent: bool) -> Result<Handle>;
+    /// Destroys a stream.
+    unsafe fn destroy_stream(&self, stream: Handle) -> Result<()>;
+    /// Makes an event at the present end of `stream`.
+    unsafe fn record(&self, stream: Handle) -> Result<Handle>;
+    /// Destroys an event, which need not have happened yet.
+    unsafe fn destroy_event(&self, event: Handle) -> Result<()>;
+    /// Makes later work on `stream` run after `event`.
+    unsafe fn order_after(&self, stream: Handle, event: Handle) -> Result<()>;
+    /// Whether `event` has happened.
+    unsafe fn is_done(&self, event: Handle) -> Result<bool>;
+    /// Blocks until `event` has happened.
+    unsafe fn wait(&self, event: Handle) -> Result<()>;
+
+    /// Queues a copy between any two of device, registered and ordinary host memory.
+    unsafe fn copy(&self, stream: Handle, to: Address, from: Address, bytes: usize) -> Result<()>;
+    /// Queues the zeroing of device memory.
+    unsafe fn zero(&self, stream: Handle, address: Address, bytes: usize) -> Result<()>;
+    /// Queues `call(data)`.
+    unsafe fn call_on_host(&self, stream: Handle, call: HostCall, data: *mut c_void) -> Result<()>;
+
+    /// Loads what [`Compiler::compile`] made.
+    unsafe fn load(&self, image: &[u8]) -> Result<Handle>;
+    /// Unloads a module.
+    unsafe fn unload(&self, module: Handle) -> Result<()>;
+    /// Finds a kernel in a module.
+    unsafe fn function(&self, module: Handle, name: &str) -> Result<Handle>;
+    /// Queues a kernel whose one parameter is `params`.
+    unsafe fn launch(&self, stream: Handle, function: Handle, blocks: u32, threads: u32, params: &[u8]) -> Result<()>;
+}

@@ -1,0 +1,108 @@
+use hotrow_backend::{
+    Result,
+    kernel::{BatchIndex, CollectDirty, Directory, FindRows, PlanCache, Release},
+    records,
+    records::TALLY_WORKING_BYTES,
+};
+
+use super::{Queue, address_of};
+use crate::Address;
+
+records! {
+    pub struct CacheParams {
+        sets: Address,
+        overflow: Address,
+        buckets: Address,
+        free: Address,
+        tally: Address,
+        runs: Address,
+        group_runs: Address,
+        verdict: Address,
+        misses: Address,
+        victims: Address,
+        first_key: u64,
+        group: u32,
+        ways: u32,
+        set_count: u32,
+        near_entries: u32,
+        bucket_count: u32,
+        trained: u32,
+        first_slot: u32,
+        end_slot: u32,
+    }
+}
+
+impl CacheParams {
+    fn of(directory: &Directory) -> Result<Self> {
+        Ok(Self {
+            sets: address_of(&directory.pages[0].1)?,
+            overflow: address_of(&directory.overflow)?,
+            buckets: address_of(&directory.buckets)?,
+            free: address_of(&directory.free)?,
+            tally: address_of(&directory.tally)?,
+            first_key: directory.first_key,
+            group: directory.group as u32,
+            ways: directory.ways,
+            set_count: directory.sets,
+            near_entries: directory.near_entries,
+            bucket_count: directory.bucket_count,
+            ..Self::default()
+        })
+    }
+
+    fn with(self, index: &BatchIndex) -> Result<Self> {
+        let (runs, group_runs) = (address_of(&index.runs)?, address_of(&index.group_runs)?);
+        Ok(Self { runs, group_runs, verdict: address_of(&index.verdict)?, ..self })
+    }
+}
+
+fn index_overflow(queue: &Queue<'_, '_>, directory: &Directory, params: &CacheParams) -> Result<()> {
+    queue.clear(&directory.buckets, 4 * directory.bucket_count as usize)?;
+    queue.threads("index_overflow", directory.overflow_entries as usize, params)
+}
+
+pub(super) fn plan_cache(
+    queue: &Queue<'_, '_>,
+    PlanCache { directory, index, misses, victims }: &PlanCache,
+) -> Result<()> {
+    let params = CacheParams {
+        misses: address_of(&misses.buffer)?,
+        victims: address_of(&victims.buffer)?,
+        ..CacheParams::of(directory)?.with(index)?
+    };
+    queue.clear(&misses.buffer, 4)?;
+    queue.clear(&victims.buffer, 4)?;
+    queue.clear(&directory.tally, TALLY_WORKING_BYTES)?;
+    index_overflow(queue, directory, &params)?;
+    queue.threads("probe", misses.capacity, &params)?;
+    queue.threads("admit", misses.capacity, &params)?;
+    queue.threads("sweep", directory.overflow_entries as usize, &params)?;
+    queue.threads("place", misses.capacity, &params)?;
+    queue.threads("tally_plan", 1, &params)
+}
+
+pub(super) fn release(queue: &Queue<'_, '_>, Release { directory, index, trained }: &Release) -> Result<()> {
+    let params = CacheParams { trained: (*trained).into(), ..CacheParams::of(directory)?.with(index)? };
+    queue.threads("release", index.ids, &params)
+}
+
+pub(super) fn collect_dirty(
+    queue: &Queue<'_, '_>,
+    CollectDirty { directory, slots, victims }: &CollectDirty,
+) -> Result<()> {
+    let params = CacheParams {
+        victims: address_of(&victims.buffer)?,
+        first_slot: slots.start,
+        end_slot: slots.end,
+        ..CacheParams::of(directory)?
+    };
+    queue.clear(&victims.buffer, 4)?;
+    queue.threads("collect_dirty", slots.len(), &params)?;
+    queue.threads("tally_dirty", 1, &params)
+}
+
+pub(super) fn find_rows(queue: &Queue<'_, '_>, FindRows { directory, moves }: &FindRows) -> Result<()> {
+    let params = CacheParams { misses: address_of(&moves.buffer)?, ..CacheParams::of(directory)? };
+    index_overflow(queue, directory, &params)?;
+    queue.threads("find_rows", moves.capacity, &params)
+}

@@ -1,0 +1,124 @@
+//! Each kernel as launches of `shaders/simt`.
+
+mod bags;
+mod cache;
+mod calibration;
+mod ids;
+mod transfer;
+
+use hotrow_backend::{
+    Buffer, Kernel, Launch, Result,
+    records::{Record, Shape},
+};
+use hotrow_shaders::File;
+
+use crate::{Address, SimtBackend, resources::Region};
+
+/// Threads in every block.
+const BLOCK: usize = 256;
+/// Blocks for each multiprocessor in a launch that strides: enough to fill it and to even out the tail.
+const BLOCKS_A_MULTIPROCESSOR: usize = 32;
+
+/// The constants that only these kernels use.
+pub const CONSTANTS: &[(&str, u32)] = &[
+    ("BLOCK", BLOCK as u32),
+    ("TILE", ids::TILE as u32),
+    ("DIGIT_BITS", ids::DIGIT_BITS),
+    ("GROUPS_A_LAUNCH", bags::GROUPS_A_LAUNCH as u32),
+];
+
+/// A source file, and the structs that its kernels take.
+pub struct Module {
+    pub file: File,
+    pub shapes: &'static [Shape],
+}
+
+/// The one parameter of every kernel of a module.
+trait Params: Record {
+    const MODULE: Module;
+}
+
+macro_rules! modules {
+    ($($params:ty => $file:ident $(+ $nested:ty)?,)*) => {
+        $(impl Params for $params {
+            const MODULE: Module = Module {
+                file: hotrow_shaders::simt::$file,
+                shapes: &[hotrow_backend::records::shape::<Self>() $(, hotrow_backend::records::shape::<$nested>())?],
+            };
+        })*
+        pub const MODULES: &[Module] = &[$(<$params>::MODULE),*];
+    };
+}
+
+modules! {
+    ids::CheckParams => CHECK_IDS,
+    ids::GroupParams => GROUP_IDS,
+    bags::PoolParams => POOL + bags::GroupView,
+    bags::UpdateParams => UPDATE,
+    cache::CacheParams => CACHE,
+    transfer::TransferParams => TRANSFER + transfer::RowsView,
+    calibration::CalibrationParams => CALIBRATION,
+}
+
+pub fn address_of(buffer: &Buffer) -> Result<Address> {
+    Ok(buffer.handle::<Region>()?.address)
+}
+
+/// Queues the launches of one kernel.
+struct Queue<'a, 'b> {
+    backend: &'a SimtBackend,
+    launch: &'a mut Launch<'b>,
+}
+
+impl Queue<'_, '_> {
+    fn blocks<P: Params>(&self, name: &'static str, blocks: usize, params: &P) -> Result<()> {
+        if !self.launch.admit(name, blocks, BLOCK)? {
+            return Ok(());
+        }
+        let (function, stream) = (self.backend.function(&P::MODULE, name)?, self.backend.stream(self.launch.stream()));
+        let (driver, params) = (&self.backend.context.driver, bytemuck::bytes_of(params));
+        // SAFETY: the parameters have the kernel's layout and point into buffers whose sizes the launcher has
+        // checked, and a buffer outlives the work queued on it.
+        unsafe { driver.launch(stream.handle, function, blocks as u32, BLOCK as u32, params) }
+            .map_err(|error| error.during(name))
+    }
+
+    /// The blocks for a kernel that strides over at most `threads` items.
+    fn blocks_for(&self, threads: usize) -> usize {
+        threads.div_ceil(BLOCK).min(self.backend.context.driver.properties().multiprocessors * BLOCKS_A_MULTIPROCESSOR)
+    }
+
+    fn threads<P: Params>(&self, name: &'static str, threads: usize, params: &P) -> Result<()> {
+        self.blocks(name, self.blocks_for(threads), params)
+    }
+
+    /// Zeroes the first `bytes` of a buffer.
+    fn clear(&self, buffer: &Buffer, bytes: usize) -> Result<()> {
+        self.launch.admit("clear", 1, 1)?;
+        let stream = self.backend.stream(self.launch.stream());
+        // SAFETY: the range is inside the buffer.
+        unsafe { self.backend.context.driver.zero(stream.handle, address_of(buffer)?, bytes.min(buffer.bytes())) }
+    }
+}
+
+pub fn run(backend: &SimtBackend, launch: &mut Launch<'_>, kernel: &Kernel) -> Result<()> {
+    let queue = &mut Queue { backend, launch };
+    match kernel {
+        Kernel::CheckIds(step) => ids::check_ids(queue, step),
+        Kernel::GroupIds(step) => ids::group_ids(queue, step),
+        Kernel::Locate(step) => ids::locate(queue, step),
+        Kernel::Pool(step) => bags::pool(queue, step),
+        Kernel::Update(step) => bags::update(queue, step),
+        Kernel::PlanCache(step) => cache::plan_cache(queue, step),
+        Kernel::Release(step) => cache::release(queue, step),
+        Kernel::CollectDirty(step) => cache::collect_dirty(queue, step),
+        Kernel::FindRows(step) => cache::find_rows(queue, step),
+        Kernel::InitRows(step) => transfer::init_rows(queue, step),
+        Kernel::MoveRows(step) => transfer::move_rows(queue, step),
+        Kernel::PublishMoves(step) => transfer::publish_moves(queue, step),
+        Kernel::CopyBytes(step) => transfer::copy_bytes(queue, step),
+        Kernel::CountBins(step) => calibration::count_bins(queue, step),
+        Kernel::PrepareBins(step) => calibration::prepare_bins(queue, step),
+        Kernel::Calibrate(step) => calibration::calibrate(queue, step),
+    }
+}

@@ -1,0 +1,93 @@
+use hotrow_backend::{
+    Result, Rows,
+    kernel::{CopyBytes, Direction, FarIndex, InitRows, MoveRows, PublishMoves},
+    records,
+};
+
+use super::{Queue, address_of};
+use crate::Address;
+
+/// Enough blocks to fill the link to the host. More would only take multiprocessors from the work that they overlap.
+const LINK_BLOCKS: usize = 32;
+
+records! {
+    pub struct RowsView {
+        weights: Address,
+        state: Address,
+        pitch: u32,
+        state_pitch: u32,
+    }
+
+    pub struct TransferParams {
+        near: RowsView,
+        spill: RowsView,
+        far: RowsView,
+        list: Address,
+        published: Address,
+        rows: u64,
+        near_slots: u32,
+        width: u32,
+        state: u32,
+        by_row: u32,
+        inward: u32,
+        row_key: u32,
+        column_key: u32,
+        step: f32,
+    }
+}
+
+impl RowsView {
+    /// Rows never take more than one page on this backend.
+    pub fn of(rows: &Rows) -> Result<Self> {
+        let Some(page) = rows.pages.first() else { return Ok(Self::default()) };
+        let weights = address_of(&page.buffer)?;
+        let state = weights + 4 * page.state_start as Address;
+        Ok(Self { weights, state, pitch: page.pitch as u32, state_pitch: page.state_pitch as u32 })
+    }
+}
+
+pub(super) fn init_rows(queue: &Queue<'_, '_>, InitRows { rows, table, initializer }: &InitRows) -> Result<()> {
+    let mut far = RowsView::of(rows)?;
+    far.weights += 4 * table.start * u64::from(far.pitch);
+    let params = TransferParams {
+        far,
+        rows: table.end - table.start,
+        width: rows.format.width,
+        row_key: initializer.keys[0],
+        column_key: initializer.keys[1],
+        step: initializer.step,
+        ..TransferParams::default()
+    };
+    queue.threads("init_rows", params.rows as usize * params.width as usize, &params)
+}
+
+pub(super) fn move_rows(queue: &Queue<'_, '_>, step: &MoveRows) -> Result<()> {
+    let params = TransferParams {
+        near: RowsView::of(&step.slots.near)?,
+        spill: RowsView::of(&step.slots.spill)?,
+        far: RowsView::of(&step.far)?,
+        list: address_of(&step.moves.buffer)?,
+        near_slots: step.slots.near.count() as u32,
+        width: step.far.format.width,
+        state: if step.with_state { step.far.format.state } else { 0 },
+        by_row: (step.far_index == FarIndex::Row).into(),
+        inward: (step.direction == Direction::In).into(),
+        ..TransferParams::default()
+    };
+    let chunks = (params.width.div_ceil(4) + params.state.div_ceil(4)) as usize;
+    queue.blocks("move_rows", queue.blocks_for(step.moves.capacity * chunks).min(LINK_BLOCKS), &params)
+}
+
+pub(super) fn publish_moves(queue: &Queue<'_, '_>, PublishMoves { moves, to }: &PublishMoves) -> Result<()> {
+    let params = TransferParams { list: address_of(&moves.buffer)?, published: address_of(to)?, ..Default::default() };
+    queue.blocks("publish_moves", queue.blocks_for(moves.capacity + 1).min(LINK_BLOCKS), &params)
+}
+
+pub(super) fn copy_bytes(queue: &Queue<'_, '_>, step: &CopyBytes) -> Result<()> {
+    queue.launch.admit("copy_bytes", 1, 1)?;
+    let from = address_of(&step.from)? + step.from_offset as Address;
+    let to = address_of(&step.to)? + step.to_offset as Address;
+    let stream = queue.backend.stream(queue.launch.stream());
+    // SAFETY: the launcher has checked both ranges.
+    unsafe { queue.backend.context.driver.copy(stream.handle, to, from, step.bytes) }
+}

@@ -1,0 +1,137 @@
+//! Owners of what a driver hands out. Their destructors are what makes the driver's contract hold.
+
+use std::sync::Arc;
+
+use hotrow_backend::{Counters, Failure, Result, host::HostMemory};
+
+use crate::{Address, Driver, Handle};
+
+/// What every resource needs in order to free itself.
+pub struct Context {
+    pub driver: Box<dyn Driver>,
+    pub counters: Arc<Counters>,
+    pub failure: Failure,
+}
+
+impl Context {
+    /// Destroys something that queued work may still use.
+    fn destroy_when_idle(&self, destroy: impl FnOnce() -> Result<()>) {
+        self.counters.waits.add(1);
+        if let Err(error) = self.driver.synchronize().and(destroy()) {
+            self.failure.set(error);
+        }
+    }
+}
+
+/// Device memory, or registered host memory.
+pub struct Region {
+    context: Arc<Context>,
+    pub address: Address,
+    pub host: Option<Arc<HostMemory>>,
+}
+
+impl Region {
+    pub fn on_device(context: &Arc<Context>, bytes: usize) -> Result<Self> {
+        let address = context.driver.allocate(bytes).map_err(|error| error.during(format_args!("{bytes} bytes")))?;
+        Ok(Self { context: context.clone(), address, host: None })
+    }
+
+    pub fn on_host(context: &Arc<Context>, bytes: usize) -> Result<Self> {
+        let mut memory = HostMemory::new(bytes)?;
+        memory.touch()?;
+        // SAFETY: the range is that of `memory`, which the region keeps until it has unregistered it.
+        let address = unsafe { context.driver.register(memory.address(), memory.bytes()) }?;
+        Ok(Self { context: context.clone(), address, host: Some(Arc::new(memory)) })
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        let driver = &self.context.driver;
+        // SAFETY: the memory is this region's, and the device is idle.
+        self.context.destroy_when_idle(|| unsafe {
+            self.host.as_ref().map_or_else(|| driver.free(self.address), |memory| driver.unregister(memory.address()))
+        });
+    }
+}
+
+pub struct OwnedStream {
+    context: Arc<Context>,
+    pub handle: Handle,
+}
+
+impl OwnedStream {
+    pub fn new(context: &Arc<Context>, urgent: bool) -> Result<Self> {
+        Ok(Self { context: context.clone(), handle: context.driver.create_stream(urgent)? })
+    }
+
+    pub fn record(&self) -> Result<OwnedEvent> {
+        // SAFETY: the stream is alive.
+        Ok(OwnedEvent { context: self.context.clone(), handle: unsafe { self.context.driver.record(self.handle) }? })
+    }
+
+    pub fn order_after(&self, event: &OwnedEvent) -> Result<()> {
+        // SAFETY: the stream and the event are alive.
+        unsafe { self.context.driver.order_after(self.handle, event.handle) }
+    }
+}
+
+impl Drop for OwnedStream {
+    fn drop(&mut self) {
+        // SAFETY: the stream is this one's.
+        self.context.destroy_when_idle(|| unsafe { self.context.driver.destroy_stream(self.handle) });
+    }
+}
+
+pub struct OwnedEvent {
+    context: Arc<Context>,
+    handle: Handle,
+}
+
+impl OwnedEvent {
+    pub fn is_done(&self) -> Result<bool> {
+        // SAFETY: the event is alive.
+        unsafe { self.context.driver.is_done(self.handle) }
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: the event is alive.
+        unsafe { self.context.driver.wait(self.handle) }?;
+        self.context.failure.check()
+    }
+}
+
+impl Drop for OwnedEvent {
+    fn drop(&mut self) {
+        // SAFETY: the event is this one's.
+        if let Err(error) = unsafe { self.context.driver.destroy_event(self.handle) } {
+            self.context.failure.set(error);
+        }
+    }
+}
+
+pub struct OwnedModule {
+    context: Arc<Context>,
+    handle: Handle,
+}
+
+impl OwnedModule {
+    /// # Safety
+    /// `image` came from the driver's compiler.
+    pub unsafe fn load(context: &Arc<Context>, image: &[u8]) -> Result<Self> {
+        // SAFETY: the caller vouches for the image.
+        Ok(Self { context: context.clone(), handle: unsafe { context.driver.load(image) }? })
+    }
+
+    pub fn function(&self, name: &str) -> Result<Handle> {
+        // SAFETY: the module is alive.
+        unsafe { self.context.driver.function(self.handle, name) }
+    }
+}
+
+impl Drop for OwnedModule {
+    fn drop(&mut self) {
+        // SAFETY: the module is this one's, and the device is idle.
+        self.context.destroy_when_idle(|| unsafe { self.context.driver.unload(self.handle) });
+    }
+}

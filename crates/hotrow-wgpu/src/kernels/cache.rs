@@ -1,0 +1,127 @@
+use hotrow_backend::{
+    Result,
+    kernel::{BatchIndex, CollectDirty, Directory, FindRows, PlanCache, Release},
+    records,
+    records::TALLY_WORKING_BYTES,
+};
+use hotrow_shaders::wgsl;
+
+use super::{Binding, Queue, whole};
+use crate::shader::Module;
+
+pub const CACHE: Module = Module { name: "cache", files: &[wgsl::DIRECTORY, wgsl::CACHE] };
+
+records! {
+    pub struct CacheParams {
+        first_key: u64,
+        group: u32,
+        ways: u32,
+        set_count: u32,
+        first_set: u32,
+        end_set: u32,
+        near_entries: u32,
+        bucket_count: u32,
+        trained: u32,
+        first_slot: u32,
+        end_slot: u32,
+    }
+}
+
+/// Launches on one directory.
+struct Launches<'a, 'b, 'c> {
+    queue: &'a Queue<'b, 'c>,
+    directory: &'a Directory,
+    params: CacheParams,
+    bindings: Vec<(&'a str, Binding<'a>)>,
+}
+
+impl<'a, 'b, 'c> Launches<'a, 'b, 'c> {
+    fn new(queue: &'a Queue<'b, 'c>, directory: &'a Directory, index: Option<&'a BatchIndex>) -> Result<Self> {
+        let params = CacheParams {
+            first_key: directory.first_key,
+            group: directory.group as u32,
+            ways: directory.ways,
+            set_count: directory.sets,
+            near_entries: directory.near_entries,
+            bucket_count: directory.bucket_count,
+            ..CacheParams::default()
+        };
+        let mut bindings = vec![
+            ("overflow", whole(&directory.overflow)?),
+            ("buckets", whole(&directory.buckets)?),
+            ("free", whole(&directory.free)?),
+            ("tally", whole(&directory.tally)?),
+        ];
+        if let Some(BatchIndex { runs, group_runs, verdict, .. }) = index {
+            bindings.extend([
+                ("runs", whole(runs)?),
+                ("group_runs", whole(group_runs)?),
+                ("verdict_kind", whole(verdict)?),
+            ]);
+        }
+        Ok(Self { queue, directory, params, bindings })
+    }
+
+    fn once(&self, entry: &'static str, threads: usize) -> Result<()> {
+        self.queue.threads((CACHE, entry), threads, &self.params, &self.bindings)
+    }
+
+    fn for_each_page(&self, entry: &'static str, threads: usize) -> Result<()> {
+        self.directory.pages.iter().try_for_each(|(sets, page)| {
+            let params = CacheParams { first_set: sets.start, end_set: sets.end, ..self.params };
+            self.queue.threads(
+                (CACHE, entry),
+                threads,
+                &params,
+                &[&self.bindings[..], &[("sets", whole(page)?)]].concat(),
+            )
+        })
+    }
+
+    fn index_overflow(&self) -> Result<()> {
+        self.queue.clear(&self.directory.buckets, 4 * self.directory.bucket_count as usize)?;
+        self.once("index_overflow", self.directory.overflow_entries as usize)
+    }
+}
+
+pub(super) fn plan_cache(
+    queue: &Queue<'_, '_>,
+    PlanCache { directory, index, misses, victims }: &PlanCache,
+) -> Result<()> {
+    let mut launches = Launches::new(queue, directory, Some(index))?;
+    launches.bindings.extend([("misses", whole(&misses.buffer)?), ("victims", whole(&victims.buffer)?)]);
+    queue.clear(&misses.buffer, 4)?;
+    queue.clear(&victims.buffer, 4)?;
+    queue.clear(&directory.tally, TALLY_WORKING_BYTES)?;
+    launches.index_overflow()?;
+    launches.for_each_page("probe", misses.capacity)?;
+    launches.for_each_page("admit", misses.capacity)?;
+    launches.once("sweep", directory.overflow_entries as usize)?;
+    launches.once("place", misses.capacity)?;
+    launches.once("tally_plan", 1)
+}
+
+pub(super) fn release(queue: &Queue<'_, '_>, Release { directory, index, trained }: &Release) -> Result<()> {
+    let mut launches = Launches::new(queue, directory, Some(index))?;
+    launches.params.trained = (*trained).into();
+    launches.for_each_page("release", index.ids)
+}
+
+pub(super) fn collect_dirty(
+    queue: &Queue<'_, '_>,
+    CollectDirty { directory, slots, victims }: &CollectDirty,
+) -> Result<()> {
+    let mut launches = Launches::new(queue, directory, None)?;
+    (launches.params.first_slot, launches.params.end_slot) = (slots.start, slots.end);
+    launches.bindings.push(("victims", whole(&victims.buffer)?));
+    queue.clear(&victims.buffer, 4)?;
+    launches.for_each_page("collect_dirty", slots.len())?;
+    launches.once("tally_dirty", 1)
+}
+
+pub(super) fn find_rows(queue: &Queue<'_, '_>, FindRows { directory, moves }: &FindRows) -> Result<()> {
+    let mut launches = Launches::new(queue, directory, None)?;
+    launches.bindings.push(("misses", whole(&moves.buffer)?));
+    launches.index_overflow()?;
+    launches.for_each_page("find_rows", moves.capacity)
+}

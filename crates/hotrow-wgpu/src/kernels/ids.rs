@@ -1,0 +1,137 @@
+use hotrow_backend::{
+    Result,
+    kernel::{CheckIds, GroupIds, Integers, Locate},
+    records, sort,
+};
+use hotrow_shaders::wgsl;
+
+use super::{Binding, Queue, part, whole};
+use crate::shader::Module;
+
+pub const CHECK: Module = Module { name: "check_ids", files: &[wgsl::CHECK_IDS] };
+pub const GROUP: Module = Module { name: "group_ids", files: &[wgsl::GROUP_IDS] };
+
+/// Items that one block sorts.
+pub const TILE: usize = 1024;
+pub const DIGIT_BITS: u32 = 7;
+
+records! {
+    pub struct CheckParams {
+        end_key: u64,
+        batch: u64,
+        id_count: u32,
+        bags: u32,
+        samples: u32,
+        output_width: u32,
+        wide_ids: u32,
+        wide_offsets: u32,
+        mean: u32,
+        for_sorting: u32,
+        source: u32,
+        bags_per_id: f32,
+    }
+
+    pub struct GroupParams {
+        id_count: u32,
+        tiles: u32,
+        source: u32,
+        shift: u32,
+        bits: u32,
+        groups: u32,
+        wide_keys: u32,
+    }
+}
+
+fn integers(integers: &Integers, count: usize) -> Result<Binding<'_>> {
+    part(&integers.buffer, 0..count.max(1) * if integers.wide { 8 } else { 4 })
+}
+
+pub(super) fn check_ids(queue: &Queue<'_, '_>, step: &CheckIds) -> Result<()> {
+    let (layout, index) = (&step.layout, &step.index);
+    let bags = layout.grouped.len() * index.samples;
+    let params = CheckParams {
+        end_key: layout.end_key,
+        batch: step.report.batch,
+        id_count: index.ids as u32,
+        bags: bags as u32,
+        samples: index.samples as u32,
+        output_width: layout.output_width as u32,
+        wide_ids: step.ids.wide.into(),
+        wide_offsets: step.offsets.wide.into(),
+        mean: layout.mean.into(),
+        for_sorting: step.for_sorting.into(),
+        source: step.report.source,
+        bags_per_id: bags as f32 / index.ids.max(1) as f32,
+    };
+    let bindings = [
+        ("ids", integers(&step.ids, index.ids)?),
+        ("offsets", integers(&step.offsets, bags + 1)?),
+        ("features", whole(&layout.features)?),
+        ("verdict", whole(&index.verdict)?),
+        ("fault", whole(&step.report.fault)?),
+        ("own_offsets", whole(&index.offsets)?),
+        ("slots", whole(&index.slots)?),
+        ("keys", whole(&index.keys)?),
+        ("terms", whole(&index.terms)?),
+    ];
+    queue.threads((CHECK, "check_ids"), index.ids.max(bags + 1), &params, &bindings)?;
+    queue.threads((CHECK, "report_ids"), 1, &params, &bindings)
+}
+
+pub(super) fn group_ids(queue: &mut Queue<'_, '_>, GroupIds { layout, index }: &GroupIds) -> Result<()> {
+    let tiles = index.ids.div_ceil(TILE);
+    let mut scratch = |number, words: usize| queue.launch.scratch(number, 4 * words);
+    let words = [scratch(0, index.ids)?, scratch(1, index.ids)?];
+    let positions = [index.positions.clone(), scratch(2, index.ids)?];
+    let (counts, totals) = (scratch(3, tiles << DIGIT_BITS)?, scratch(4, 1 << DIGIT_BITS)?);
+    // With `passes_left`, the last pass writes side 0, whose positions are the index's own.
+    let bindings = |passes_left: usize| -> Result<_> {
+        let (side, other) = (passes_left % 2, 1 - passes_left % 2);
+        Ok([
+            ("keys", whole(&index.keys)?),
+            ("words", whole(&words[side])?),
+            ("positions", whole(&positions[side])?),
+            ("next_words", whole(&words[other])?),
+            ("next_positions", whole(&positions[other])?),
+            ("counts", whole(&counts)?),
+            ("totals", whole(&totals)?),
+            ("slots", whole(&index.slots)?),
+            ("terms", whole(&index.terms)?),
+            ("sorted_terms", whole(&index.sorted_terms)?),
+            ("run_of", whole(&index.run_of)?),
+            ("runs", whole(&index.runs)?),
+            ("group_keys", whole(&layout.group_keys)?),
+            ("group_runs", whole(&index.group_runs)?),
+        ])
+    };
+    let params = GroupParams {
+        id_count: index.ids as u32,
+        tiles: tiles as u32,
+        groups: layout.groups as u32,
+        wide_keys: (layout.end_key > u64::from(u32::MAX)).into(),
+        ..GroupParams::default()
+    };
+    let passes = sort::passes(layout.end_key, DIGIT_BITS);
+    for (done, &sort::Pass { source, shift, bits }) in passes.iter().enumerate() {
+        let (params, bindings) = (GroupParams { source, shift, bits, ..params }, bindings(passes.len() - done)?);
+        queue.blocks((GROUP, "count_digits"), tiles, &params, &bindings)?;
+        queue.blocks((GROUP, "scan_counts"), 1 << bits, &params, &bindings)?;
+        queue.blocks((GROUP, "scatter_digits"), tiles, &params, &bindings)?;
+    }
+    let bindings = bindings(0)?;
+    queue.blocks((GROUP, "count_runs"), tiles, &params, &bindings)?;
+    queue.blocks((GROUP, "scan_counts"), 1, &params, &bindings)?;
+    queue.blocks((GROUP, "write_runs"), tiles, &params, &bindings)?;
+    queue.threads((GROUP, "find_groups"), index.ids, &params, &bindings)
+}
+
+pub(super) fn locate(queue: &Queue<'_, '_>, Locate { index }: &Locate) -> Result<()> {
+    let bindings = [
+        ("slots", whole(&index.slots)?),
+        ("positions", whole(&index.positions)?),
+        ("run_of", whole(&index.run_of)?),
+        ("runs", whole(&index.runs)?),
+    ];
+    let params = GroupParams { id_count: index.ids as u32, ..GroupParams::default() };
+    queue.threads((GROUP, "locate"), index.ids, &params, &bindings)
+}

@@ -1,0 +1,170 @@
+//! Each kernel as launches of `shaders/wgsl`. What does not fit one binding takes a launch for each page or window.
+
+mod cache;
+mod calibration;
+mod ids;
+mod pool;
+#[cfg(test)]
+mod tests;
+mod transfer;
+mod update;
+
+use std::ops::Range;
+
+use hotrow_backend::{Buffer, Error, Kernel, Launch, Result, kernel::Layout, records::Record};
+
+use crate::{WgpuBackend, shader::Module};
+
+/// Threads in every block.
+const BLOCK: usize = 128;
+/// Blocks in a launch that strides.
+const MOST_BLOCKS: usize = 16384;
+/// The largest alignment that a storage binding can demand.
+const BINDING_ALIGNMENT: usize = 256;
+/// Mesa's software Vulkan ends a thread's loops, silently, after 65,535 rounds in all. There, a batch with more ids
+/// than this is gathered in stretches of this many, which bounds every loop.
+const SOFTWARE_STRETCH: usize = 16384;
+
+/// The bytes of a buffer that a launch sees.
+type Binding<'a> = (&'a wgpu::Buffer, Range<usize>);
+
+fn part(buffer: &Buffer, bytes: Range<usize>) -> Result<Binding<'_>> {
+    Ok((buffer.handle()?, bytes))
+}
+
+fn whole(buffer: &Buffer) -> Result<Binding<'_>> {
+    part(buffer, 0..buffer.bytes())
+}
+
+/// Whole rows of a tensor that one binding can hold.
+struct Window {
+    rows: Range<usize>,
+    /// The bytes to bind, which may start before the first row.
+    bytes: Range<usize>,
+}
+
+/// Columns that a thread takes. It must not depend on placement, since it decides the order of a row's sum of squares.
+fn chunk_columns(layout: &Layout) -> usize {
+    if layout.grouped.iter().all(|feature| feature.width.is_multiple_of(4)) { 4 } else { 1 }
+}
+
+/// Queues the launches of one kernel.
+struct Queue<'a, 'b> {
+    backend: &'a WgpuBackend,
+    launch: &'a mut Launch<'b>,
+}
+
+impl Queue<'_, '_> {
+    fn binding_bytes(&self) -> usize {
+        self.backend.info.limits.binding_bytes
+    }
+
+    /// Covers a tensor of `rows` with windows.
+    fn windows(&self, rows: usize, row_bytes: usize) -> Vec<Window> {
+        let fits = rows * row_bytes <= self.binding_bytes();
+        let each = if fits { rows } else { (self.binding_bytes() - BINDING_ALIGNMENT) / row_bytes }.max(1);
+        let window = |first: usize| {
+            let end = rows.min(first + each);
+            Window {
+                rows: first..end,
+                bytes: first * row_bytes / BINDING_ALIGNMENT * BINDING_ALIGNMENT..end * row_bytes,
+            }
+        };
+        (0..rows).step_by(each).map(window).collect()
+    }
+
+    /// Whether a batch must be gathered for its length alone.
+    fn is_too_long(&self, ids: usize) -> bool {
+        self.backend.software && ids > SOFTWARE_STRETCH
+    }
+
+    /// Splits `ids` into stretches whose gathered rows fit a binding.
+    fn stretches(&self, ids: usize, row_bytes: usize) -> Vec<Range<usize>> {
+        let most = if self.backend.software { SOFTWARE_STRETCH } else { usize::MAX };
+        let each = (self.binding_bytes().min(128 << 20) / row_bytes).clamp(1, most);
+        (0..ids.max(1)).step_by(each).map(|first| first..ids.min(first + each)).collect()
+    }
+
+    /// Launches `entry` with those of `bindings` that it uses. The first of a name counts.
+    fn blocks(
+        &self,
+        (module, entry): (Module, &'static str),
+        blocks: usize,
+        params: &impl Record,
+        bindings: &[(&str, Binding<'_>)],
+    ) -> Result<()> {
+        if !self.launch.admit(entry, blocks, BLOCK)? {
+            return Ok(());
+        }
+        let gpu = &self.backend.gpu;
+        let pipeline = self.backend.pipelines.get(&gpu.device, module, entry)?;
+        gpu.dispatch(&pipeline.pipeline, blocks as u32, bytemuck::bytes_of(params), |params| {
+            let entries = pipeline.bindings.iter().map(|(name, binding)| {
+                let bound = if name == "p" { params.clone() } else { self.bind(name, bindings)? };
+                Ok(wgpu::BindGroupEntry { binding: *binding, resource: wgpu::BindingResource::Buffer(bound) })
+            });
+            let entries = &entries.collect::<Result<Vec<_>>>()?;
+            Ok(gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
+                label: Some(entry),
+                layout: &pipeline.layout,
+                entries,
+            }))
+        })
+    }
+
+    fn bind<'c>(&'c self, name: &str, bindings: &[(&str, Binding<'c>)]) -> Result<wgpu::BufferBinding<'c>> {
+        let found = bindings.iter().find(|(given, _)| *given == name);
+        let (_, (buffer, bytes)) = found.ok_or_else(|| Error::Device(format!("nothing is bound to `{name}`")))?;
+        if bytes.len() > self.binding_bytes() {
+            let (needed, limit) = (bytes.len(), self.binding_bytes());
+            return Err(Error::Limit(format!(
+                "`{name}` needs {needed} bytes, and this device allows {limit} a binding"
+            )));
+        }
+        Ok(match wgpu::BufferSize::new(bytes.len() as u64) {
+            None => self.backend.placeholder.as_entire_buffer_binding(),
+            size => wgpu::BufferBinding { buffer, offset: bytes.start as u64, size },
+        })
+    }
+
+    /// Launches a kernel that strides over at most `threads` items.
+    fn threads(
+        &self,
+        entry: (Module, &'static str),
+        threads: usize,
+        params: &impl Record,
+        bindings: &[(&str, Binding<'_>)],
+    ) -> Result<()> {
+        self.blocks(entry, threads.div_ceil(BLOCK).min(MOST_BLOCKS), params, bindings)
+    }
+
+    /// Zeroes the first `bytes` of a buffer.
+    fn clear(&self, buffer: &Buffer, bytes: usize) -> Result<()> {
+        self.launch.admit("clear", 1, 1)?;
+        let buffer = buffer.handle()?;
+        self.backend.gpu.encode(|encoder| encoder.clear_buffer(buffer, 0, Some(bytes as u64)));
+        Ok(())
+    }
+}
+
+pub fn run(backend: &WgpuBackend, launch: &mut Launch<'_>, kernel: &Kernel) -> Result<()> {
+    let queue = &mut Queue { backend, launch };
+    match kernel {
+        Kernel::CheckIds(step) => ids::check_ids(queue, step),
+        Kernel::GroupIds(step) => ids::group_ids(queue, step),
+        Kernel::Locate(step) => ids::locate(queue, step),
+        Kernel::Pool(step) => pool::pool(queue, step),
+        Kernel::Update(step) => update::update(queue, step),
+        Kernel::PlanCache(step) => cache::plan_cache(queue, step),
+        Kernel::Release(step) => cache::release(queue, step),
+        Kernel::CollectDirty(step) => cache::collect_dirty(queue, step),
+        Kernel::FindRows(step) => cache::find_rows(queue, step),
+        Kernel::InitRows(step) => transfer::init_rows(queue, step),
+        Kernel::MoveRows(step) => transfer::move_rows(queue, step),
+        Kernel::PublishMoves(step) => transfer::publish_moves(queue, step),
+        Kernel::CopyBytes(step) => transfer::copy_bytes(queue, step),
+        Kernel::CountBins(step) => calibration::count_bins(queue, step),
+        Kernel::PrepareBins(step) => calibration::prepare_bins(queue, step),
+        Kernel::Calibrate(step) => calibration::calibrate(queue, step),
+    }
+}

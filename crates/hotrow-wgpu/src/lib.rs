@@ -1,0 +1,136 @@
+//! Internal to `hotrow`, and free to change: the backend for Vulkan, Metal and DirectX 12, through wgpu.
+//!
+//! wgpu has one queue, so streams promise order and not overlap, and a step's work is collected into one submit.
+//! The queue cannot wait for the host: ordering a stream after a host job blocks the caller, and is counted.
+
+mod adapter;
+mod kernels;
+mod queue;
+mod readback;
+mod shader;
+
+use std::sync::Arc;
+
+pub use adapter::Options;
+use hotrow_backend::{
+    Allocation, Backend, Buffer, Counters, Download, Event, HostAccess, HostJob, Info, Kernel, Launch, Memory, Result,
+    Stream, Ticket, Worker,
+};
+use queue::{Gpu, Submission};
+use readback::CopyingView;
+use shader::Pipelines;
+use wgpu::BufferUsages;
+
+/// A GPU behind wgpu.
+pub struct WgpuBackend {
+    info: Info,
+    /// Whether a CPU runs the shaders.
+    software: bool,
+    gpu: Arc<Gpu>,
+    pipelines: Pipelines,
+    /// Stands in for a binding that a launch does not touch.
+    placeholder: wgpu::Buffer,
+    host_jobs: Worker,
+}
+
+/// What an [`Event`] stands for here.
+enum Point {
+    Queue(Arc<Submission>),
+    HostJobs(Ticket),
+}
+
+impl WgpuBackend {
+    /// Opens the most capable adapter.
+    pub fn open(options: Options) -> Result<Self> {
+        let adapter::Opened { device, queue, info, software } = adapter::open(options)?;
+        let gpu = Arc::new(Gpu::new(device, queue)?);
+        Ok(Self {
+            info,
+            software,
+            pipelines: Pipelines::default(),
+            placeholder: gpu.create_buffer(256, BufferUsages::STORAGE)?,
+            host_jobs: Worker::start("hotrow-Host", gpu.failure.clone())?,
+            gpu,
+        })
+    }
+}
+
+impl Backend for WgpuBackend {
+    fn info(&self) -> &Info {
+        &self.info
+    }
+
+    fn counters(&self) -> &Arc<Counters> {
+        &self.gpu.counters
+    }
+
+    fn allocate(&self, bytes: usize, memory: Memory) -> Result<Allocation> {
+        // Asking to read a buffer is what puts it in host memory. It is never mapped.
+        let on_host = memory == Memory::HostVisible && self.info.host_access == HostAccess::Kernels;
+        let placement = if on_host { BufferUsages::MAP_READ } else { BufferUsages::UNIFORM };
+        if on_host || self.info.uses_host_memory {
+            hotrow_backend::host::check_fits(bytes)?;
+        }
+        let usage = placement | BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
+        Ok(Allocation { handle: Arc::new(self.gpu.create_buffer(bytes, usage)?), host: None })
+    }
+
+    fn upload(&self, buffer: &Buffer, offset: usize, data: &[u8]) -> Result<()> {
+        self.gpu.upload(buffer.handle()?, offset, data)
+    }
+
+    fn download(&self, ranges: &mut [Download<'_>]) -> Result<()> {
+        self.gpu.download(ranges)
+    }
+
+    fn run(&self, launch: &mut Launch<'_>, kernel: Kernel) -> Result<()> {
+        kernels::run(self, launch, &kernel)
+    }
+
+    fn run_on_host(&self, buffers: Vec<Buffer>, job: HostJob) -> Result<()> {
+        // The job's copies join the queue behind all that is on it now, which is the order that it needs.
+        self.gpu.submit()?;
+        let view = CopyingView { gpu: self.gpu.clone(), buffers };
+        self.host_jobs.push(move || job(&view))
+    }
+
+    fn submit(&self) -> Result<()> {
+        self.gpu.submit().map(drop)
+    }
+
+    fn record(&self, stream: Stream) -> Result<Event> {
+        Ok(Event(Arc::new(match stream {
+            Stream::Host => Point::HostJobs(self.host_jobs.ticket()),
+            _ => Point::Queue(self.gpu.latest()),
+        })))
+    }
+
+    fn order_after(&self, stream: Stream, event: &Event) -> Result<()> {
+        if let Point::HostJobs(ticket) = event.handle()?
+            && stream != Stream::Host
+            && !ticket.is_done()
+        {
+            self.gpu.counters.waits.add(1);
+            ticket.wait();
+        }
+        self.gpu.failure.check()
+    }
+
+    fn is_done(&self, event: &Event) -> Result<bool> {
+        match event.handle()? {
+            Point::Queue(submission) => self.gpu.is_done(submission),
+            Point::HostJobs(ticket) => Ok(ticket.is_done()),
+        }
+    }
+
+    fn wait(&self, event: &Event) -> Result<()> {
+        match event.handle()? {
+            Point::Queue(submission) => self.gpu.wait(submission),
+            Point::HostJobs(ticket) => {
+                ticket.wait();
+                // What the jobs uploaded is part of them.
+                self.gpu.wait(&self.gpu.latest())
+            }
+        }
+    }
+}

@@ -1,0 +1,216 @@
+//! The device's one queue, and the commands being collected for it.
+
+use std::sync::{
+    Arc, OnceLock,
+    atomic::{AtomicBool, Ordering},
+};
+
+use hotrow_backend::{Counters, Error, Failure, Result};
+use parking_lot::Mutex;
+use wgpu::{BufferSize, BufferUsages, util::StagingBelt};
+
+/// Room for one launch's parameters: the largest alignment that a uniform binding can demand.
+const PARAMS_BYTES: usize = 256;
+const LAUNCHES_A_SUBMIT: usize = 256;
+const UPLOAD_PIECE_BYTES: usize = 4 << 20;
+/// Uploads run at most twice this far ahead of the device, which bounds their staging memory.
+const UPLOAD_ROUND_BYTES: usize = 64 << 20;
+
+/// The commands of one submit, which may not have happened yet.
+#[derive(Default)]
+pub struct Submission {
+    index: OnceLock<Option<wgpu::SubmissionIndex>>,
+    done: AtomicBool,
+}
+
+pub struct Gpu {
+    pub device: wgpu::Device,
+    pub counters: Arc<Counters>,
+    pub failure: Failure,
+    /// Where downloads land, made on first use.
+    pub readback: Mutex<Option<wgpu::Buffer>>,
+    queue: wgpu::Queue,
+    params: wgpu::Buffer,
+    recording: Mutex<Recording>,
+}
+
+struct Recording {
+    /// Declared before the encoder that it locks, so that it is dropped first.
+    pass: Option<wgpu::ComputePass<'static>>,
+    encoder: Option<wgpu::CommandEncoder>,
+    params: Vec<u8>,
+    /// That of `encoder`, or else the last one.
+    latest: Arc<Submission>,
+    belt: StagingBelt,
+    round_bytes: usize,
+    last_round: Option<Arc<Submission>>,
+}
+
+impl Recording {
+    /// The encoder, outside any pass.
+    fn encoder(&mut self, device: &wgpu::Device) -> (&mut wgpu::CommandEncoder, &mut StagingBelt) {
+        self.pass = None;
+        let start = || {
+            self.latest = Arc::default();
+            device.create_command_encoder(&Default::default())
+        };
+        (self.encoder.get_or_insert_with(start), &mut self.belt)
+    }
+}
+
+/// Runs `create`, and returns what wgpu had against it instead of losing the device to it.
+pub fn scoped<T>(device: &wgpu::Device, create: impl FnOnce() -> T) -> Result<T> {
+    use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
+    let scopes = [Internal, Validation, OutOfMemory].map(|filter| device.push_error_scope(filter));
+    let created = create();
+    let errors: Vec<_> = scopes.into_iter().rev().filter_map(|scope| pollster::block_on(scope.pop())).collect();
+    errors.into_iter().next().map_or(Ok(created), |error| Err(convert(&error)))
+}
+
+fn convert(error: &wgpu::Error) -> Error {
+    match error {
+        wgpu::Error::OutOfMemory { .. } => Error::OutOfMemory("the adapter has no room".into()),
+        other => Error::Device(format!("wgpu: {other}")),
+    }
+}
+
+fn create_buffer(device: &wgpu::Device, bytes: usize, usage: BufferUsages) -> Result<wgpu::Buffer> {
+    let descriptor = wgpu::BufferDescriptor { label: None, size: bytes as u64, usage, mapped_at_creation: false };
+    scoped(device, || device.create_buffer(&descriptor)).map_err(|error| error.during(format_args!("{bytes} bytes")))
+}
+
+impl Gpu {
+    pub fn new(device: wgpu::Device, queue: wgpu::Queue) -> Result<Self> {
+        let failure = Failure::default();
+        let (on_error, on_loss) = (failure.clone(), failure.clone());
+        device.on_uncaptured_error(Arc::new(move |error| on_error.set(convert(&error))));
+        device
+            .set_device_lost_callback(move |_, why| on_loss.set(Error::Device(format!("the device was lost: {why}"))));
+        let recording = Recording {
+            pass: None,
+            encoder: None,
+            params: Vec::new(),
+            latest: Arc::new(Submission { index: None.into(), done: true.into() }),
+            belt: StagingBelt::new(device.clone(), UPLOAD_PIECE_BYTES as u64),
+            round_bytes: 0,
+            last_round: None,
+        };
+        let params =
+            create_buffer(&device, LAUNCHES_A_SUBMIT * PARAMS_BYTES, BufferUsages::UNIFORM | BufferUsages::COPY_DST)?;
+        let (counters, readback) = Default::default();
+        Ok(Self { device, counters, failure, readback, queue, params, recording: Mutex::new(recording) })
+    }
+
+    pub fn create_buffer(&self, bytes: usize, usage: BufferUsages) -> Result<wgpu::Buffer> {
+        self.failure.check()?;
+        create_buffer(&self.device, bytes, usage)
+    }
+
+    /// Adds a copy or a clear.
+    pub fn encode(&self, command: impl FnOnce(&mut wgpu::CommandEncoder)) {
+        command(self.recording.lock().encoder(&self.device).0);
+    }
+
+    /// Adds a launch. `bind` is given the binding that will hold `params`.
+    pub fn dispatch(
+        &self,
+        pipeline: &wgpu::ComputePipeline,
+        blocks: u32,
+        params: &[u8],
+        bind: impl FnOnce(wgpu::BufferBinding<'_>) -> Result<wgpu::BindGroup>,
+    ) -> Result<()> {
+        let recording = &mut *self.recording.lock();
+        if recording.params.len() == LAUNCHES_A_SUBMIT * PARAMS_BYTES {
+            self.submit_locked(recording);
+        }
+        let offset = recording.params.len();
+        let size = BufferSize::new(PARAMS_BYTES as u64);
+        let group = bind(wgpu::BufferBinding { buffer: &self.params, offset: offset as u64, size })?;
+        recording.params.extend_from_slice(params);
+        recording.params.resize(offset + PARAMS_BYTES, 0);
+        let begin =
+            |encoder: &mut wgpu::CommandEncoder| encoder.begin_compute_pass(&Default::default()).forget_lifetime();
+        let mut pass = recording.pass.take().unwrap_or_else(|| begin(recording.encoder(&self.device).0));
+        pass.set_pipeline(pipeline);
+        pass.set_bind_group(0, &group, &[]);
+        pass.dispatch_workgroups(blocks, 1, 1);
+        recording.pass = Some(pass);
+        self.failure.check()
+    }
+
+    /// Adds a copy from the host, in order with the commands around it.
+    pub fn upload(&self, buffer: &wgpu::Buffer, offset: usize, data: &[u8]) -> Result<()> {
+        for (piece, offset) in data.chunks(UPLOAD_PIECE_BYTES).zip((offset as u64..).step_by(UPLOAD_PIECE_BYTES)) {
+            self.failure.check()?;
+            let Some(size) = BufferSize::new(piece.len() as u64) else { continue };
+            let mut recording = self.recording.lock();
+            let (encoder, belt) = recording.encoder(&self.device);
+            // The belt panics if it cannot allocate, after telling the device why.
+            self.failure.attempt(|| {
+                belt.write_buffer(encoder, buffer, offset, size).copy_from_slice(piece);
+                Ok(())
+            });
+            recording.round_bytes += piece.len();
+            if recording.round_bytes < UPLOAD_ROUND_BYTES {
+                continue;
+            }
+            recording.round_bytes = 0;
+            let round = self.submit_locked(&mut recording);
+            let earlier = recording.last_round.replace(round);
+            drop(recording);
+            if let Some(earlier) = earlier
+                && !self.is_done(&earlier)?
+            {
+                self.counters.stalls.add(1);
+                self.wait(&earlier)?;
+            }
+        }
+        self.failure.check()
+    }
+
+    /// The submission that holds the last command so far.
+    pub fn latest(&self) -> Arc<Submission> {
+        self.recording.lock().latest.clone()
+    }
+
+    pub fn submit(&self) -> Result<Arc<Submission>> {
+        let submission = self.submit_locked(&mut self.recording.lock());
+        self.failure.check().map(|()| submission)
+    }
+
+    fn submit_locked(&self, recording: &mut Recording) -> Arc<Submission> {
+        recording.pass = None;
+        if let Some(encoder) = recording.encoder.take() {
+            // This write lands after earlier submits and before this one.
+            self.queue.write_buffer(&self.params, 0, &recording.params);
+            recording.params.clear();
+            recording.belt.finish_and_recall_on_submit(&encoder);
+            let submission = recording.latest.clone();
+            let index = self.queue.submit([encoder.finish()]);
+            submission.index.get_or_init(|| index);
+            self.queue.on_submitted_work_done(move || submission.done.store(true, Ordering::Release));
+        }
+        recording.latest.clone()
+    }
+
+    pub fn is_done(&self, submission: &Submission) -> Result<bool> {
+        if !submission.done.load(Ordering::Acquire) {
+            self.poll(wgpu::PollType::Poll)?;
+        }
+        Ok(submission.done.load(Ordering::Acquire))
+    }
+
+    pub fn wait(&self, submission: &Submission) -> Result<()> {
+        if submission.index.get().is_none() {
+            self.submit()?;
+        }
+        self.poll(wgpu::PollType::Wait { submission_index: submission.index.get().cloned().flatten(), timeout: None })
+    }
+
+    fn poll(&self, how: wgpu::PollType) -> Result<()> {
+        // wgpu panics when it polls a device that is lost.
+        self.failure
+            .attempt(|| self.device.poll(how).map(drop).map_err(|error| Error::Device(format!("wgpu: {error}"))));
+        self.failure.check()
+    }
+}

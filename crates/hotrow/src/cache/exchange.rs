@@ -1,0 +1,140 @@
+//! The lasting lists and parcels through which one plan's rows leave and arrive. They have room for the worst case,
+//! but only what is listed is ever copied.
+
+use std::ops::Range;
+
+use hotrow_backend::{
+    Buffer, Event, HostView, Launcher, Memory, RowFormat, RowOrder, Rows, Slots, Stream,
+    kernel::{Direction, FarIndex, MoveList, MoveRows, PublishMoves},
+    records::{Move, move_list_bytes},
+};
+use hotrow_store::MemoryStore;
+
+use super::Home;
+use crate::{Result, error::error};
+
+const MOVE_WORDS: usize = size_of::<Move>() / 4;
+
+/// A list and its rows, in host-visible memory.
+struct Parcel {
+    list: Buffer,
+    rows: Rows,
+}
+
+impl Parcel {
+    fn new(launcher: &Launcher, format: RowFormat, room: usize) -> Result<Self> {
+        let what = "a parcel of rows on the move";
+        Ok(Self {
+            list: launcher.allocate(what, move_list_bytes(room), Memory::HostVisible)?,
+            rows: launcher.allocate_rows(what, room as u64, format, RowOrder::Packed, Memory::HostVisible)?,
+        })
+    }
+
+    /// Publishes `moves`, and has a worker call `handle` with each page's share of them, its buffer and its words.
+    /// Returns when that will be done.
+    fn hand_to_worker(
+        &self,
+        launcher: &Launcher,
+        moves: &MoveList,
+        handle: impl Fn(&dyn HostView, &[Move], usize, Range<usize>) -> hotrow_backend::Result<()> + Send + 'static,
+    ) -> Result<Event> {
+        launcher.run(Stream::Plan, PublishMoves { moves: moves.clone(), to: self.list.clone() })?;
+        launcher.follow(Stream::Host, Stream::Plan)?;
+        let (page_rows, pitch) = (self.rows.pages[0].rows as usize, self.rows.format.packed_pitch());
+        let counters = launcher.counters().clone();
+        let job = move |view: &dyn HostView| {
+            let count = view.read(0, 0..1)?[0] as usize;
+            counters.bytes_downloaded.add(move_list_bytes(count));
+            let moves: Vec<Move> = bytemuck::pod_collect_to_vec(&view.read(0, MOVE_WORDS..MOVE_WORDS * (count + 1))?);
+            let mut pages = moves.chunks(page_rows).zip(1..);
+            pages.try_for_each(|(moves, buffer)| handle(view, moves, buffer, 0..moves.len() * pitch))
+        };
+        let buffers = [&self.list].into_iter().chain(self.rows.pages.iter().map(|page| &page.buffer));
+        launcher.run_on_host(buffers.cloned().collect(), Box::new(job))?;
+        Ok(launcher.record(Stream::Host)?)
+    }
+}
+
+pub struct Exchange {
+    pub misses: MoveList,
+    pub victims: MoveList,
+    /// The most misses and victims that it can take.
+    room: (usize, usize),
+    outbox: Option<Parcel>,
+    inbox: Option<Parcel>,
+    /// When its readers on other streams will be done.
+    readers: Vec<Event>,
+}
+
+fn present(parcel: Option<&Parcel>) -> Result<&Parcel> {
+    parcel.ok_or_else(|| error!(Device, "an exchange lacks the parcel that its path needs"))
+}
+
+impl Exchange {
+    pub fn new(launcher: &Launcher, home: &Home, format: RowFormat, room: (usize, usize)) -> Result<Self> {
+        let list = |room| {
+            let buffer = launcher.allocate("a list of rows on the move", move_list_bytes(room), Memory::Device);
+            buffer.map(|buffer| MoveList { buffer, capacity: 0 })
+        };
+        let parcel = |needed: bool, room| needed.then(|| Parcel::new(launcher, format, room)).transpose();
+        Ok(Self {
+            misses: list(room.0)?,
+            victims: list(room.1)?,
+            room,
+            outbox: parcel(!matches!(home, Home::KernelsOnly(_)), room.1)?,
+            inbox: parcel(matches!(home, Home::Staged(_)), room.0)?,
+            readers: Vec::new(),
+        })
+    }
+
+    pub fn room(&self) -> (usize, usize) {
+        self.room
+    }
+
+    /// Hands the lists to the plan stream, for at most so many moves.
+    pub fn begin(&mut self, launcher: &Launcher, misses: usize, victims: usize) -> Result<()> {
+        (self.misses.capacity, self.victims.capacity) = (misses, victims);
+        Ok(self.readers.drain(..).try_for_each(|reader| launcher.order_after(Stream::Plan, &reader))?)
+    }
+
+    /// Returns when the victims will be home.
+    pub fn ship_victims(&mut self, launcher: &Launcher, slots: &Slots, store: &MemoryStore) -> Result<Event> {
+        let outbox = present(self.outbox.as_ref())?;
+        let (moves, slots, far) = (self.victims.clone(), slots.clone(), outbox.rows.clone());
+        let step =
+            MoveRows { moves, slots, far, far_index: FarIndex::Place, direction: Direction::Out, with_state: true };
+        launcher.run(Stream::Plan, step)?;
+        let (store, format, counters) = (store.clone(), outbox.rows.format, launcher.counters().clone());
+        let home = outbox.hand_to_worker(launcher, &self.victims, move |view, moves, buffer, words| {
+            counters.bytes_downloaded.add(4 * words.len());
+            store.scatter(moves, &view.read(buffer, words)?, format)
+        })?;
+        self.readers.push(home.clone());
+        Ok(home)
+    }
+
+    /// Returns when the misses will be in the inbox. The worker puts earlier victims home first.
+    pub fn pack_misses(&self, launcher: &Launcher, store: &MemoryStore) -> Result<Event> {
+        let inbox = present(self.inbox.as_ref())?;
+        let (store, format, counters) = (store.clone(), inbox.rows.format, launcher.counters().clone());
+        inbox.hand_to_worker(launcher, &self.misses, move |view, moves, buffer, words| {
+            counters.bytes_uploaded.add(4 * words.len());
+            view.write(buffer, words, &mut |parcel| store.gather(moves, parcel, format))
+        })
+    }
+
+    pub fn unpack_misses(&mut self, launcher: &Launcher, slots: &Slots) -> Result<()> {
+        self.fetch(launcher, slots, present(self.inbox.as_ref())?.rows.clone(), FarIndex::Place)
+    }
+
+    /// Copies the misses to their slots, on the refill stream.
+    pub fn fetch(&mut self, launcher: &Launcher, slots: &Slots, far: Rows, far_index: FarIndex) -> Result<()> {
+        let (moves, slots) = (self.misses.clone(), slots.clone());
+        launcher.run(
+            Stream::Refill,
+            MoveRows { moves, slots, far, far_index, direction: Direction::In, with_state: true },
+        )?;
+        self.readers.push(launcher.record(Stream::Refill)?);
+        Ok(())
+    }
+}

@@ -1,0 +1,273 @@
+//! The device cache over one group of host tables.
+//!
+//! A prefetch plans on [`Stream::Plan`], ships the victims there, lets a worker put them home on [`Stream::Host`], and
+//! fetches the misses on [`Stream::Refill`]. Three orders keep a row from being lost or read stale:
+//!
+//! - A victim is shipped after the backward passes that changed it, and before a fetch overwrites its slot.
+//! - A fetch runs after the write-backs of all earlier plans. Those of its own plan are other rows, so they overlap.
+//! - A plan reuses an exchange's lists and parcels only after their last readers.
+
+mod budget;
+mod directory;
+mod exchange;
+mod home;
+mod stats;
+
+use std::{ops::Range, sync::Arc};
+
+pub use budget::share_budget;
+use exchange::Exchange;
+use home::Home;
+use hotrow_backend::{
+    Event, Launcher, Memory, RowFormat, RowOrder, Slots, Stream,
+    init::Initializer,
+    kernel::{
+        BatchIndex, CollectDirty, Direction, Directory, FarIndex, FindRows, MoveList, MoveRows, PlanCache, Release,
+    },
+    records::{Move, Overflow, WAYS},
+};
+pub use stats::CacheStats;
+
+use crate::{Result, error::ensure, tables::Tuning};
+
+/// The least of an overflow area that is in device memory.
+const LEAST_NEAR_OVERFLOW_BYTES: u64 = 1 << 20;
+/// A flush ships at least this much at a time.
+const LEAST_PARCEL_BYTES: usize = 4 << 20;
+/// With the most ways, this keeps slots within 32 bits.
+const MOST_OVERFLOW_ENTRIES: usize = 1 << 30;
+
+/// A table's rows among its group's, and their initial values.
+pub type TableRows = (Range<u64>, Initializer);
+
+#[derive(Clone, Copy)]
+pub struct CacheShape {
+    pub group: usize,
+    pub first_key: u64,
+    /// The rows of the group's tables.
+    pub rows: u64,
+    pub format: RowFormat,
+    pub ways: u32,
+    /// The ids that the group is expected to have in flight.
+    pub usual_pins: u64,
+}
+
+/// What a plan may have to cope with. The host knows only ids, which bound the distinct rows among them.
+#[derive(Clone, Copy, Default)]
+pub struct Demand {
+    /// In the batch being planned.
+    pub ids: usize,
+    /// In all live batches, that one included.
+    pub pinned_ids: usize,
+    /// In the batches released since the last plan.
+    pub released_ids: usize,
+}
+
+/// The most moves and overflow entries that a [`Demand`] can lead to.
+#[derive(Clone, Copy)]
+struct Bounds {
+    misses: usize,
+    victims: usize,
+    overflow_entries: usize,
+}
+
+/// A quarter more than `count`, so that batches of uneven size settle quickly, as far as a binding allows.
+pub fn with_headroom(launcher: &Launcher, count: usize, element_bytes: usize) -> usize {
+    (count + count / 4).min(launcher.info().limits.binding_bytes / element_bytes - 1).max(count)
+}
+
+impl CacheShape {
+    /// Whether every row has a way of its own.
+    fn is_complete(&self) -> bool {
+        u64::from(self.ways) >= self.rows.next_multiple_of(WAYS.into())
+    }
+
+    fn bounds(&self, demand: Demand) -> Bounds {
+        let rows = self.rows as usize;
+        let displaceable = if self.is_complete() { 0 } else { rows };
+        Bounds {
+            misses: demand.ids.min(rows),
+            victims: (demand.ids.min(self.ways as usize) + demand.released_ids).min(displaceable),
+            overflow_entries: demand.pinned_ids.min(displaceable),
+        }
+    }
+
+    /// Misses are a fraction of a batch's ids, so room for the worst case would mostly lie idle.
+    fn near_overflow_rows(&self, launcher: &Launcher, tuning: Tuning) -> u64 {
+        let least = LEAST_NEAR_OVERFLOW_BYTES / self.format.bytes() as u64;
+        let wanted = tuning.near_overflow_rows.unwrap_or(least.max(u64::from(self.ways) / 8).max(self.usual_pins / 4));
+        let most = (launcher.info().limits.binding_bytes / size_of::<Overflow>()).min(MOST_OVERFLOW_ENTRIES);
+        if self.is_complete() { 0 } else { wanted.min(self.rows).min(most as u64) }
+    }
+}
+
+pub struct Cache {
+    shape: CacheShape,
+    directory: Arc<Directory>,
+    slots: Slots,
+    home: Home,
+    /// Used in turn, the current one first.
+    exchanges: Vec<Exchange>,
+    /// When the last victims will be home.
+    written_back: Option<Event>,
+    /// On the staged path, when the current exchange's misses will be packed.
+    packed: Option<Event>,
+}
+
+impl Cache {
+    pub fn new(
+        launcher: &Launcher,
+        name: &str,
+        shape: CacheShape,
+        tables: &[TableRows],
+        tuning: Tuning,
+    ) -> Result<Self> {
+        let near_entries = shape.near_overflow_rows(launcher, tuning);
+        let (what, near_rows) = (format!("the cache of {name}"), u64::from(shape.ways) + near_entries);
+        let near = launcher.allocate_rows(&what, near_rows, shape.format, RowOrder::Planar, Memory::Device)?;
+        Ok(Self {
+            shape,
+            directory: Arc::new(directory::create(launcher, &shape, near_entries as usize)?),
+            slots: near.into(),
+            home: Home::new(launcher, name, &shape, tables, tuning.staged)?,
+            exchanges: Vec::new(),
+            written_back: None,
+            packed: None,
+        })
+    }
+
+    pub fn group(&self) -> usize {
+        self.shape.group
+    }
+
+    pub fn slots(&self) -> &Slots {
+        &self.slots
+    }
+
+    pub fn home(&self) -> &Home {
+        &self.home
+    }
+
+    pub fn is_staged(&self) -> bool {
+        matches!(self.home, Home::Staged(_))
+    }
+
+    /// Grows what `demand` could overrun. If that fails, the cache is still whole.
+    pub fn reserve(&mut self, launcher: &Launcher, demand: Demand, headroom: bool) -> Result<()> {
+        let Bounds { misses, victims, overflow_entries } = self.shape.bounds(demand);
+        let rows = self.shape.rows as usize;
+        let roomy = |count| if headroom { with_headroom(launcher, count, size_of::<Move>()).min(rows) } else { count };
+        if overflow_entries > self.directory.overflow_entries as usize {
+            let pinned = demand.pinned_ids;
+            ensure!(
+                overflow_entries <= MOST_OVERFLOW_ENTRIES,
+                Limit,
+                "{pinned} ids are in flight, and the limit is {MOST_OVERFLOW_ENTRIES}"
+            );
+            let (directory, spill) =
+                directory::grow(launcher, &self.directory, &self.slots.spill, roomy(overflow_entries))?;
+            (self.directory, self.slots.spill) = (Arc::new(directory), spill);
+        }
+
+        let for_flush = (LEAST_PARCEL_BYTES / self.shape.format.bytes()).min(launcher.info().limits.binding_bytes / 32);
+        let (had_misses, had_victims) = self.exchanges.first().map_or((0, 0), Exchange::room);
+        let victims = victims.max(for_flush.min(rows));
+        if misses > had_misses || victims > had_victims {
+            let grown = |needed, had| if needed > had { roomy(needed) } else { had };
+            let room = (grown(misses.max(1), had_misses), grown(victims, had_victims));
+            let exchanges =
+                (0..self.home.exchanges()).map(|_| Exchange::new(launcher, &self.home, self.shape.format, room));
+            let exchanges = exchanges.collect::<Result<_>>()?;
+            launcher.wait_idle()?;
+            self.exchanges = exchanges;
+        }
+        Ok(())
+    }
+
+    /// Gives the batch's rows their slots. [`Self::reserve`] must have seen `demand`.
+    pub fn plan(&mut self, launcher: &Launcher, index: &Arc<BatchIndex>, demand: Demand) -> Result<()> {
+        let (bounds, directory) = (self.shape.bounds(demand), self.directory.clone());
+        let exchange = self.next_exchange(launcher, bounds.misses, bounds.victims)?;
+        let (misses, victims) = (exchange.misses.clone(), exchange.victims.clone());
+        Ok(launcher.run(Stream::Plan, PlanCache { directory, index: index.clone(), misses, victims })?)
+    }
+
+    /// Starts the copies of the last plan.
+    pub fn exchange(&mut self, launcher: &Launcher) -> Result<()> {
+        let earlier_victims_home = self.written_back.clone();
+        self.write_back(launcher)?;
+        let exchange = &mut self.exchanges[0];
+        match &self.home {
+            Home::Staged(store) => self.packed = Some(exchange.pack_misses(launcher, store)?),
+            Home::Shared(rows, _) | Home::KernelsOnly(rows) => {
+                launcher.follow(Stream::Refill, Stream::Plan)?;
+                launcher.order_after(Stream::Refill, &earlier_victims_home)?;
+                exchange.fetch(launcher, &self.slots, rows.clone(), FarIndex::Row)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Finishes a staged exchange. It is put off until needed, because on wgpu it waits for the worker.
+    pub fn deliver(&mut self, launcher: &Launcher) -> Result<()> {
+        let Some(packed) = self.packed.take() else { return Ok(()) };
+        launcher.order_after(Stream::Refill, &packed)?;
+        self.exchanges[0].unpack_misses(launcher, &self.slots)
+    }
+
+    pub fn release(&self, launcher: &Launcher, index: &Arc<BatchIndex>, trained: bool) -> Result<()> {
+        Ok(launcher.run(Stream::Plan, Release { directory: self.directory.clone(), index: index.clone(), trained })?)
+    }
+
+    /// Starts to send every dirty row home. No backward pass may be queued.
+    pub fn flush(&mut self, launcher: &Launcher) -> Result<()> {
+        let (slots, each) = (self.slots.count() as u32, self.exchanges[0].room().1 as u32);
+        for first in (0..slots).step_by(each as usize) {
+            let (slots, directory) = (first..first + each.min(slots - first), self.directory.clone());
+            let victims = self.next_exchange(launcher, 0, slots.len())?.victims.clone();
+            launcher.run(Stream::Plan, CollectDirty { directory, slots, victims })?;
+            self.write_back(launcher)?;
+        }
+        Ok(())
+    }
+
+    /// Looks up the listed rows' slots, on the compute stream. The other streams must be idle.
+    pub fn find_rows(&self, launcher: &Launcher, moves: MoveList) -> Result<()> {
+        Ok(launcher.run(Stream::Compute, FindRows { directory: self.directory.clone(), moves })?)
+    }
+
+    fn next_exchange(&mut self, launcher: &Launcher, misses: usize, victims: usize) -> Result<&Exchange> {
+        self.exchanges.rotate_left(1);
+        self.exchanges[0].begin(launcher, misses, victims)?;
+        Ok(&self.exchanges[0])
+    }
+
+    fn write_back(&mut self, launcher: &Launcher) -> Result<()> {
+        let exchange = &mut self.exchanges[0];
+        match &self.home {
+            _ if exchange.victims.capacity == 0 => {}
+            Home::Shared(_, store) | Home::Staged(store) => {
+                self.written_back = Some(exchange.ship_victims(launcher, &self.slots, store)?);
+            }
+            Home::KernelsOnly(rows) => {
+                let (moves, slots, far) = (exchange.victims.clone(), self.slots.clone(), rows.clone());
+                let step = MoveRows {
+                    moves,
+                    slots,
+                    far,
+                    far_index: FarIndex::Row,
+                    direction: Direction::Out,
+                    with_state: true,
+                };
+                launcher.run(Stream::Plan, step)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// How many pins the directory holds.
+    #[cfg(feature = "internals")]
+    pub fn pins(&self, device: &crate::Device) -> Result<u64> {
+        directory::pins(device, &self.directory)
+    }
+}

@@ -1,0 +1,185 @@
+use std::{fmt, str::FromStr, sync::Arc};
+
+use hotrow_backend::{Backend, Launcher};
+
+use crate::{Error, Result, error::error, fault::Faults, tensor::BufferPool};
+
+/// A way to run hotrow's kernels. It parses from, and displays as, its name in lower case.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum BackendKind {
+    /// The host's processors.
+    Cpu,
+    /// Any GPU, through Vulkan, Metal or DirectX 12.
+    Wgpu,
+    /// An NVIDIA GPU.
+    Cuda,
+}
+
+impl BackendKind {
+    const ALL: [Self; 3] = [Self::Cpu, Self::Wgpu, Self::Cuda];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Cpu => "cpu",
+            Self::Wgpu => "wgpu",
+            Self::Cuda => "cuda",
+        }
+    }
+
+    /// With `hardware_only`, a GPU that the CPU emulates does not count.
+    #[cfg_attr(not(feature = "wgpu"), expect(unused_variables))]
+    fn open(self, hardware_only: bool) -> hotrow_backend::Result<Arc<dyn Backend>> {
+        Ok(match self {
+            Self::Cpu => Arc::new(hotrow_cpu::CpuBackend::open(hotrow_cpu::Isa::best())?),
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu => {
+                Arc::new(hotrow_wgpu::WgpuBackend::open(hotrow_wgpu::Options { hardware_only, ..Default::default() })?)
+            }
+            #[cfg(feature = "cuda")]
+            Self::Cuda => Arc::new(hotrow_cuda::open()?),
+            #[cfg(not(all(feature = "wgpu", feature = "cuda")))]
+            _ => {
+                return Err(hotrow_backend::Error::Unavailable(format!(
+                    "hotrow was built without its `{self}` feature"
+                )));
+            }
+        })
+    }
+}
+
+impl fmt::Display for BackendKind {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(self.name())
+    }
+}
+
+impl FromStr for BackendKind {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let found = Self::ALL.into_iter().find(|kind| kind.name().eq_ignore_ascii_case(name.trim()));
+        found.ok_or_else(|| {
+            error!(InvalidInput, "{name:?} is not a backend; use one of {}", Self::ALL.map(Self::name).join(", "))
+        })
+    }
+}
+
+/// A GPU, or the CPU. Clones share it, and any thread may use it.
+#[derive(Clone)]
+pub struct Device(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    kind: BackendKind,
+    pub launcher: Launcher,
+    pub buffers: BufferPool,
+    pub faults: Faults,
+}
+
+impl Device {
+    /// Opens a native GPU backend, or else wgpu on a real GPU, or else the CPU. Why one was passed over is logged
+    /// through `tracing`. The environment variable `HOTROW_BACKEND` overrides the choice.
+    ///
+    /// # Errors
+    /// If `HOTROW_BACKEND` names something that cannot be opened.
+    pub fn best() -> Result<Self> {
+        if let Some(name) = std::env::var_os("HOTROW_BACKEND").filter(|name| !name.is_empty()) {
+            let chosen = name.to_string_lossy().parse().and_then(Self::open);
+            return chosen.map_err(|error| Error::new(error.kind(), format!("HOTROW_BACKEND: {error}")));
+        }
+        for kind in [BackendKind::Cuda, BackendKind::Wgpu] {
+            match kind.open(true) {
+                Ok(backend) => return Self::over(kind, backend),
+                Err(error) => tracing::info!("passing over the {kind} backend: {error}"),
+            }
+        }
+        Self::open(BackendKind::Cpu)
+    }
+
+    /// Opens one backend's best device.
+    ///
+    /// # Errors
+    /// [`crate::ErrorKind::Unavailable`], naming the library or device that is missing.
+    pub fn open(kind: BackendKind) -> Result<Self> {
+        Self::over(
+            kind,
+            kind.open(false).map_err(|error| error.during(format_args!("cannot open the {kind} backend")))?,
+        )
+    }
+
+    pub(crate) fn over(kind: BackendKind, backend: Arc<dyn Backend>) -> Result<Self> {
+        let launcher = Launcher::new(backend);
+        Ok(Self(Arc::new(Shared { kind, faults: Faults::new(&launcher)?, launcher, buffers: BufferPool::default() })))
+    }
+
+    /// The backend that it runs on.
+    pub fn backend(&self) -> BackendKind {
+        self.0.kind
+    }
+
+    /// A description for people.
+    pub fn name(&self) -> &str {
+        &self.launcher().info().name
+    }
+
+    /// Waits for all queued work, write-backs included.
+    ///
+    /// # Errors
+    /// The first bad input that the device has found since one was last returned, or a failure of the device.
+    pub fn wait(&self) -> Result<()> {
+        self.launcher().wait_idle()?;
+        self.read(Vec::new())
+    }
+
+    /// What it has been asked to do since it was opened.
+    pub fn counters(&self) -> Counters {
+        let counters = self.launcher().counters();
+        Counters {
+            launches: counters.launches.get(),
+            waits: counters.waits.get(),
+            stalls: counters.stalls.get(),
+            allocations: counters.allocations.get(),
+            bytes_uploaded: counters.bytes_uploaded.get(),
+            bytes_downloaded: counters.bytes_downloaded.get(),
+            device_bytes: counters.device_bytes.get(),
+            peak_device_bytes: counters.peak_device_bytes.get(),
+        }
+    }
+
+    pub(crate) fn launcher(&self) -> &Launcher {
+        &self.0.launcher
+    }
+
+    /// Downloads the ranges, and returns any bad input that the work before them found.
+    pub(crate) fn read(&self, ranges: Vec<hotrow_backend::Download<'_>>) -> Result<()> {
+        self.0.faults.download(self.launcher(), ranges)
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Device").field("backend", &self.backend()).field("name", &self.name()).finish()
+    }
+}
+
+/// A [`Device`]'s totals.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Kernel launches, copies and clears.
+    pub launches: u64,
+    /// Times a caller waited for the device or a worker.
+    pub waits: u64,
+    /// Times a caller was held back because it had run a full pipeline ahead of the device.
+    pub stalls: u64,
+    /// Buffers allocated, in device or host-visible memory.
+    pub allocations: u64,
+    /// Bytes that the host handed to the device.
+    pub bytes_uploaded: u64,
+    /// Bytes that the host took from the device. [`crate::CacheStats`] counts rows that kernels move by themselves.
+    pub bytes_downloaded: u64,
+    /// Bytes of device memory held now.
+    pub device_bytes: u64,
+    /// The most that `device_bytes` has been.
+    pub peak_device_bytes: u64,
+}

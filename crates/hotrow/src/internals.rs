@@ -1,0 +1,30 @@
+//! Hooks for the conformance suite. Not part of the public API.
+
+use std::sync::Arc;
+
+use hotrow_backend::Backend;
+
+pub use crate::tables::Tuning;
+use crate::{BackendKind, Device, Result, Tables, TablesBuilder};
+
+/// A device over any backend, such as one wrapped to watch or hold its work.
+pub fn device_over(kind: BackendKind, backend: Arc<dyn Backend>) -> Result<Device> {
+    Device::over(kind, backend)
+}
+
+/// Changes what tables otherwise choose for themselves.
+pub fn tuned(mut builder: TablesBuilder, tuning: Tuning) -> TablesBuilder {
+    builder.tuning = tuning;
+    builder
+}
+
+/// Reads rows as their home has them, whatever the cache holds.
+pub fn read_home(tables: &mut Tables, table: &str, ids: impl IntoIterator<Item = u64>) -> Result<Vec<f32>> {
+    tables.read(table, ids, false)
+}
+
+/// How many pins the caches' directories hold.
+pub fn pins(tables: &mut Tables) -> Result<u64> {
+    tables.settle()?;
+    tables.caches.iter().map(|cache| cache.pins(&tables.device)).sum()
+}

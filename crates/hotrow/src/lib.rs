@@ -1,0 +1,45 @@
+//! Embedding tables that are larger than GPU memory, on any vendor's GPU.
+//!
+//! ```
+//! use hotrow::{Batch, Device, Placement, RowwiseAdagrad, Table, Tables, Tensor};
+//!
+//! let device = Device::best()?;
+//! let mut tables = Tables::builder(&device)
+//!     .table(Table::new("item", 100_000, 16).placement(Placement::Host))
+//!     .cache_bytes(1 << 20)
+//!     .optimizer(RowwiseAdagrad::new(0.01))
+//!     .build()?;
+//!
+//! // Two samples, whose bags are [7, 42] and [7].
+//! let ids = Tensor::upload(&device, &[7, 42, 7], &[3])?;
+//! let offsets = Tensor::upload(&device, &[0, 2, 3], &[3])?;
+//! let batch = tables.prefetch(&Batch::new(2, &ids, &offsets))?;
+//! let pooled = tables.forward(&batch)?;
+//! assert_eq!(pooled.shape(), [2, 16]);
+//! tables.backward(batch, &Tensor::upload(&device, &[0.5; 32], &[2, 16])?)?;
+//! tables.flush()?;
+//! # Ok::<(), hotrow::Error>(())
+//! ```
+//!
+//! Calls queue work and return. So bad input that only the device can see, such as an id outside its table, is
+//! returned by the next call that waits: [`Device::wait`], [`Tables::flush`], or any read. It changes no row.
+
+#![forbid(unsafe_code)]
+
+mod cache;
+mod calibration;
+mod device;
+mod error;
+mod fault;
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod internals;
+mod tables;
+mod tensor;
+
+pub use cache::CacheStats;
+pub use calibration::{Calibrator, CalibratorBuilder};
+pub use device::{BackendKind, Counters, Device};
+pub use error::{Error, ErrorKind, Result};
+pub use tables::{Batch, Optimizer, Placement, Pooling, Prefetched, RowwiseAdagrad, Sgd, Table, Tables, TablesBuilder};
+pub use tensor::{Element, Integer, Tensor};

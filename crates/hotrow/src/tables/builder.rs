@@ -1,0 +1,189 @@
+use std::sync::Arc;
+
+use hotrow_backend::{
+    Launcher, Memory, RowOrder, Slots, Stream,
+    init::Initializer,
+    kernel::{Group, InitRows},
+};
+
+use super::{
+    Optimizer, Placement, Pooling, Table, Tables,
+    batch::MOST_IDS,
+    catalog::{Catalog, GroupShape},
+    workspace::Workspaces,
+};
+use crate::{
+    Device, Result,
+    cache::{self, Cache, CacheShape, Demand},
+    error::{ensure, error},
+};
+
+const MOST_IN_FLIGHT: usize = 1024;
+
+/// The settings of a set of [`Tables`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct TablesBuilder {
+    device: Device,
+    tables: Vec<Table>,
+    features: Vec<String>,
+    pooling: Pooling,
+    optimizer: Option<Optimizer>,
+    seed: u64,
+    cache_bytes: Option<u64>,
+    ids_per_batch: usize,
+    batches_in_flight: usize,
+    pub(crate) tuning: Tuning,
+}
+
+/// Choices that only tests make.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tuning {
+    /// Stage rows, even where kernels could read host memory.
+    pub staged: bool,
+    /// The rows of each overflow area that are in device memory.
+    pub near_overflow_rows: Option<u64>,
+    /// Added to every key, so that small tables have keys of any size.
+    pub key_shift: u64,
+}
+
+impl TablesBuilder {
+    pub(super) fn new(device: &Device) -> Self {
+        Self {
+            device: device.clone(),
+            tables: Vec::new(),
+            features: Vec::new(),
+            pooling: Pooling::default(),
+            optimizer: None,
+            seed: 0,
+            cache_bytes: None,
+            ids_per_batch: 0,
+            batches_in_flight: 2,
+            tuning: Tuning::default(),
+        }
+    }
+
+    /// Adds a table.
+    pub fn table(mut self, table: Table) -> Self {
+        self.tables.push(table);
+        self
+    }
+
+    /// Adds a feature that reads the table called `table`. Features may share a table, and every table needs one.
+    /// If none is added, each table has one, in the order in which the tables were added.
+    pub fn feature(mut self, table: impl Into<String>) -> Self {
+        self.features.push(table.into());
+        self
+    }
+
+    /// How bags are pooled. The default is [`Pooling::Sum`].
+    pub fn pooling(self, pooling: Pooling) -> Self {
+        Self { pooling, ..self }
+    }
+
+    /// The optimizer. Without one the tables can be looked up and written, but not trained.
+    pub fn optimizer(self, optimizer: impl Into<Optimizer>) -> Self {
+        Self { optimizer: Some(optimizer.into()), ..self }
+    }
+
+    /// The seed of the initial weights. The default is 0.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// The most device memory for cached rows, their optimizer state included. Host tables need it set; 0 works.
+    /// The cache's directory and its overflow area come on top.
+    pub fn cache_bytes(self, bytes: u64) -> Self {
+        Self { cache_bytes: Some(bytes), ..self }
+    }
+
+    /// The usual number of ids in a batch, so that buffers are sized once. They grow when a batch needs more.
+    pub fn ids_per_batch(self, ids: usize) -> Self {
+        Self { ids_per_batch: ids, ..self }
+    }
+
+    /// The usual number of prefetched batches that are alive at once. The default is 2. Buffers grow for more.
+    pub fn batches_in_flight(self, batches: usize) -> Self {
+        Self { batches_in_flight: batches, ..self }
+    }
+
+    /// Allocates the tables and writes their initial weights.
+    ///
+    /// # Errors
+    /// If a setting is wrong or passes a limit, or the tables do not fit.
+    pub fn build(self) -> Result<Tables> {
+        let Self { ids_per_batch: ids, batches_in_flight: in_flight, .. } = self;
+        ensure!(ids <= MOST_IDS, Limit, "`ids_per_batch` is {ids}, and the limit is {MOST_IDS}");
+        let plausible = (1..=MOST_IN_FLIGHT).contains(&in_flight);
+        ensure!(plausible, InvalidInput, "`batches_in_flight` is {in_flight}, and must be from 1 to {MOST_IN_FLIGHT}");
+        let catalog = Arc::new(Catalog::new(self.tables.clone(), self.features.clone(), self.optimizer)?);
+        let mut ways = self.share_budget(&catalog)?.into_iter();
+
+        let launcher = self.device.launcher();
+        self.device.0.buffers.empty();
+        let (mut groups, mut caches) = (Vec::new(), Vec::new());
+        for (number, shape) in catalog.groups.iter().enumerate() {
+            let entries = &catalog.entries[shape.tables.clone()];
+            let initializer = |table: &Table| Initializer::new(self.seed, &table.name, table.initial_bound);
+            let tables: Vec<_> = entries.iter().map(|entry| (entry.rows.clone(), initializer(&entry.table))).collect();
+            let name = match entries {
+                [only] => format!("table {:?}", only.table.name),
+                _ => format!("table {:?} and the others of its width", entries[0].table.name),
+            };
+            let slots = if shape.placement == Placement::Device {
+                device_rows(launcher, &name, shape, &tables)?
+            } else {
+                let cache_shape = CacheShape {
+                    group: number,
+                    first_key: shape.keys.start + self.tuning.key_shift,
+                    rows: shape.rows(),
+                    format: shape.format,
+                    ways: ways.next().unwrap_or(0),
+                    usual_pins: (ids * in_flight * shape.features.len() / catalog.features.len()) as u64,
+                };
+                let mut cache = Cache::new(launcher, &name, cache_shape, &tables, self.tuning)?;
+                cache.reserve(launcher, Demand { ids, pinned_ids: ids * in_flight, released_ids: ids }, false)?;
+                let slots = cache.slots().clone();
+                caches.push(cache);
+                slots
+            };
+            groups.push(Group { tables: shape.tables.clone(), features: shape.features.clone(), slots });
+        }
+        let learning_rate = self.optimizer.map_or(0.0, |optimizer| optimizer.learning_rate);
+        let described = catalog.clone();
+        let tables = Tables {
+            layout: Arc::new(catalog.upload(launcher, self.pooling, learning_rate, self.tuning.key_shift)?),
+            groups: groups.into(),
+            caches,
+            rule: self.optimizer.map(|optimizer| optimizer.rule),
+            steps: launcher.allocate("the step counter", size_of::<u64>(), Memory::Device)?,
+            source: self.device.0.faults.register(move |fault| described.describe(fault)),
+            workspaces: Workspaces::new(ids, catalog.groups.len()),
+            finished: Arc::default(),
+            demand: Demand::default(),
+            undelivered: None,
+            broken: None,
+            catalog,
+            device: self.device.clone(),
+        };
+        launcher.wait_idle()?;
+        Ok(tables)
+    }
+
+    /// The ways of each host group's cache.
+    fn share_budget(&self, catalog: &Catalog) -> Result<Vec<u32>> {
+        let hosted = catalog.groups.iter().filter(|group| group.placement == Placement::Host);
+        let sizes: Vec<_> = hosted.map(|group| (group.rows(), group.format.bytes() as u64)).collect();
+        let budget = self.cache_bytes.or(sizes.is_empty().then_some(0));
+        let budget = budget.ok_or_else(|| error!(InvalidInput, "tables in host memory need `cache_bytes`"))?;
+        Ok(cache::share_budget(budget, &sizes))
+    }
+}
+
+fn device_rows(launcher: &Launcher, name: &str, shape: &GroupShape, tables: &[cache::TableRows]) -> Result<Slots> {
+    let rows = launcher.allocate_rows(name, shape.rows(), shape.format, RowOrder::Planar, Memory::Device)?;
+    for (table, initializer) in tables.iter().cloned() {
+        launcher.run(Stream::Compute, InitRows { rows: rows.clone(), table, initializer })?;
+    }
+    Ok(rows.into())
+}

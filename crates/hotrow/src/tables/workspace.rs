@@ -1,0 +1,69 @@
+//! The buffers of batches, kept from one batch to the next.
+
+use hotrow_backend::{
+    Buffer, Event, Launcher, Memory, Stream,
+    kernel::BatchIndex,
+    records::{Run, Term, Verdict},
+};
+
+use crate::{Result, cache::with_headroom};
+
+pub struct Workspaces {
+    /// Each with the event after which no other stream uses it.
+    idle: Vec<(BatchIndex, Option<Event>)>,
+    /// The ids that a new workspace has room for.
+    ids: usize,
+    groups: usize,
+}
+
+impl Workspaces {
+    pub fn new(usual_ids: usize, groups: usize) -> Self {
+        Self { idle: Vec::new(), ids: usual_ids, groups }
+    }
+
+    /// A workspace that the compute stream may write. One that is not `for_sorting` needs room for slots alone.
+    pub fn take(
+        &mut self,
+        launcher: &Launcher,
+        samples: usize,
+        bags: usize,
+        ids: usize,
+        for_sorting: bool,
+    ) -> Result<BatchIndex> {
+        let room = if ids > self.ids { with_headroom(launcher, ids, size_of::<Run>()) } else { self.ids };
+        let (old, free_after) = self.idle.pop().unzip();
+        launcher.order_after(Stream::Compute, &free_after.flatten())?;
+        // Keeps a buffer that has room for one more than is needed, which is where lists keep their end.
+        let fit = |field: fn(&BatchIndex) -> &Buffer, element_bytes: usize, (needed, room): (usize, usize)| {
+            let kept = old.as_ref().map(field).filter(|buffer| buffer.bytes() >= (needed + 1) * element_bytes);
+            let allocate =
+                || launcher.allocate("the index of a batch's ids", (room + 1) * element_bytes, Memory::Device);
+            kept.cloned().map_or_else(allocate, Ok)
+        };
+        let sorted = if for_sorting { (ids, room) } else { (0, 0) };
+        let index = BatchIndex {
+            samples,
+            ids,
+            verdict: fit(|old| &old.verdict, size_of::<Verdict>(), (0, 0))?,
+            offsets: fit(
+                |old| &old.offsets,
+                size_of::<u32>(),
+                (bags, with_headroom(launcher, bags, size_of::<i64>())),
+            )?,
+            slots: fit(|old| &old.slots, size_of::<u32>(), (ids, room))?,
+            keys: fit(|old| &old.keys, size_of::<u64>(), sorted)?,
+            terms: fit(|old| &old.terms, size_of::<Term>(), sorted)?,
+            positions: fit(|old| &old.positions, size_of::<u32>(), sorted)?,
+            run_of: fit(|old| &old.run_of, size_of::<u32>(), sorted)?,
+            sorted_terms: fit(|old| &old.sorted_terms, size_of::<Term>(), sorted)?,
+            runs: fit(|old| &old.runs, size_of::<Run>(), sorted)?,
+            group_runs: fit(|old| &old.group_runs, size_of::<u32>(), (self.groups + 1, self.groups + 1))?,
+        };
+        self.ids = room;
+        Ok(index)
+    }
+
+    pub fn give_back(&mut self, index: &BatchIndex, free_after: Option<Event>) {
+        self.idle.push((index.clone(), free_after));
+    }
+}

@@ -1,0 +1,147 @@
+use std::{collections::HashMap, fmt, marker::PhantomData, sync::Arc};
+
+use hotrow_backend::{Buffer, Download, Launcher};
+use parking_lot::Mutex;
+
+use crate::{
+    Device, Result,
+    error::{ensure, error},
+};
+
+mod sealed {
+    pub trait Sealed: bytemuck::Pod {}
+}
+
+/// A type that a [`Tensor`] can hold: `f32`, `i32` or `i64`.
+pub trait Element: sealed::Sealed {}
+
+/// A type of ids and offsets: `i32` or `i64`.
+pub trait Integer: Element {}
+
+impl sealed::Sealed for f32 {}
+impl sealed::Sealed for i32 {}
+impl sealed::Sealed for i64 {}
+impl Element for f32 {}
+impl Element for i32 {}
+impl Element for i64 {}
+impl Integer for i32 {}
+impl Integer for i64 {}
+
+/// An array on a device, in row-major order. It never changes, and clones share it.
+/// Its memory goes back to a pool when the last clone is dropped, so a warm step allocates none.
+#[derive(Clone)]
+pub struct Tensor<T: Element> {
+    pub(crate) storage: Arc<Storage>,
+    element: PhantomData<T>,
+}
+
+/// A tensor without its type.
+pub(crate) struct Storage {
+    device: Device,
+    pub buffer: Buffer,
+    pub shape: Vec<usize>,
+    pub len: usize,
+    pub element_bytes: usize,
+}
+
+impl Storage {
+    /// The buffer, for use on `device`. `name` is the argument's.
+    pub fn buffer_on(&self, device: &Device, name: &str) -> Result<Buffer> {
+        ensure!(Arc::ptr_eq(&self.device.0, &device.0), InvalidInput, "`{name}` belongs to another `Device`");
+        Ok(self.buffer.clone())
+    }
+}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        self.device.0.buffers.give_back(self.buffer.clone());
+    }
+}
+
+fn element_count(shape: &[usize]) -> Option<usize> {
+    shape.iter().try_fold(1usize, |count, &length| count.checked_mul(length))
+}
+
+impl<T: Element> Tensor<T> {
+    /// Copies `values` to the device, without waiting for it.
+    ///
+    /// # Errors
+    /// If `shape` does not describe `values`, or the device has no room.
+    pub fn upload(device: &Device, values: &[T], shape: &[usize]) -> Result<Self> {
+        let count = values.len();
+        ensure!(element_count(shape) == Some(count), InvalidInput, "shape {shape:?} does not describe {count} values");
+        let tensor = Self::unwritten(device, shape)?;
+        device.launcher().upload(&tensor.storage.buffer, 0, values)?;
+        Ok(tensor)
+    }
+
+    /// A tensor for a kernel to fill. Until then it holds whatever its memory last did.
+    pub(crate) fn unwritten(device: &Device, shape: &[usize]) -> Result<Self> {
+        let len = element_count(shape).filter(|&len| len < isize::MAX as usize / 16);
+        let len = len.ok_or_else(|| error!(Limit, "a tensor of shape {shape:?} is too large"))?;
+        let buffer = device.0.buffers.take(device.launcher(), len * size_of::<T>())?;
+        let storage =
+            Storage { device: device.clone(), buffer, shape: shape.into(), len, element_bytes: size_of::<T>() };
+        Ok(Self { storage: Arc::new(storage), element: PhantomData })
+    }
+
+    /// The length of each dimension.
+    pub fn shape(&self) -> &[usize] {
+        &self.storage.shape
+    }
+
+    /// Waits for the values and copies them to the host.
+    ///
+    /// # Errors
+    /// As for [`Device::wait`]. After bad input has been returned, reading again gives the values.
+    pub fn read(&self) -> Result<Vec<T>> {
+        let Storage { device, buffer, len, .. } = &*self.storage;
+        let mut values = zeroed(*len)?;
+        device.read(vec![Download { buffer, offset: 0, into: bytemuck::cast_slice_mut(&mut values) }])?;
+        Ok(values)
+    }
+}
+
+impl<T: Element> fmt::Debug for Tensor<T> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Tensor<{}>{:?}", std::any::type_name::<T>(), self.shape())
+    }
+}
+
+/// Host memory for a result whose size the caller chose.
+pub(crate) fn zeroed<T: bytemuck::Pod>(count: usize) -> Result<Vec<T>> {
+    hotrow_backend::host::check_fits(count.saturating_mul(size_of::<T>()))?;
+    bytemuck::try_zeroed_vec(count).map_err(|()| error!(OutOfMemory, "out of memory: {count} values on the host"))
+}
+
+/// Buffers of dropped tensors, by size. Only the compute stream touches tensors, so one can be reused at once.
+#[derive(Default)]
+pub(crate) struct BufferPool(Mutex<HashMap<usize, Vec<Buffer>>>);
+
+impl BufferPool {
+    fn take(&self, launcher: &Launcher, bytes: usize) -> Result<Buffer> {
+        // Four sizes for each doubling, so that batches of uneven size share buffers.
+        let size = bytes.max(1).next_multiple_of((bytes.next_power_of_two() / 8).max(256));
+        let size = size.min(launcher.info().limits.buffer_bytes).max(bytes);
+        if let Some(buffer) = self.0.lock().get_mut(&size).and_then(Vec::pop) {
+            return Ok(buffer);
+        }
+        match launcher.allocate_spanning(size) {
+            Err(hotrow_backend::Error::OutOfMemory(_)) => {
+                self.empty();
+                Ok(launcher.allocate_spanning(size)?)
+            }
+            other => Ok(other?),
+        }
+    }
+
+    fn give_back(&self, buffer: Buffer) {
+        self.0.lock().entry(buffer.bytes()).or_default().push(buffer);
+    }
+
+    /// Frees the idle buffers.
+    pub fn empty(&self) {
+        let idle = std::mem::take(&mut *self.0.lock());
+        drop(idle);
+    }
+}

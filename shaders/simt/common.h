@@ -1,0 +1,51 @@
+// Helpers for every kernel. A block has BLOCK threads.
+#pragma once
+#include "records.h"
+
+constexpr u32 WAVES = BLOCK / WAVE;
+
+DEVICE u64 thread_number() { return u64(blockIdx.x) * BLOCK + threadIdx.x; }
+DEVICE u64 thread_count() { return u64(gridDim.x) * BLOCK; }
+
+// Shares the items from `first` up to `end` among all threads of the launch.
+#define FOR_EACH(item, first, end) for (u64 item = (first) + thread_number(); item < (end); item += thread_count())
+
+DEVICE u32 mix(u32 bits) {
+  bits = (bits ^ (bits >> 16)) * 0x85ebca6bu;
+  bits = (bits ^ (bits >> 13)) * 0xc2b2ae35u;
+  return bits ^ (bits >> 16);
+}
+
+// The first index from `first` up to `end` at which `below` is false; it must be true only for a prefix.
+template <class Below> DEVICE u32 partition_point(u32 first, u32 end, Below below) {
+  while (first < end) {
+    u32 middle = first + (end - first) / 2;
+    if (below(middle)) first = middle + 1; else end = middle;
+  }
+  return first;
+}
+
+// Keeps the lowest index seen, inverted. Looking first keeps an input that is all bad from queueing on one atomic.
+DEVICE void note_first(u32* inverted, u32 index) {
+  if (*static_cast<volatile u32*>(inverted) < ~index) atomicMax(inverted, ~index);
+}
+
+// The sum of `value` over the earlier threads of the block. Every thread must call it.
+DEVICE u32 block_scan(u32 value, u32& total) {
+  __shared__ u32 wave_totals[WAVES];
+  u32 lane = threadIdx.x % WAVE, wave = threadIdx.x / WAVE, inclusive = value;
+  for (u32 distance = 1; distance < WAVE; distance *= 2) {
+    u32 earlier = wave_up(inclusive, distance);
+    if (lane >= distance) inclusive += earlier;
+  }
+  if (lane == WAVE - 1) wave_totals[wave] = inclusive;
+  __syncthreads();
+  u32 before = 0;
+  total = 0;
+  for (u32 other = 0; other < WAVES; other++) {
+    if (other < wave) before += wave_totals[other];
+    total += wave_totals[other];
+  }
+  __syncthreads();
+  return before + inclusive - value;
+}

@@ -1,0 +1,69 @@
+// One cache's directory. hotrow-backend's kernel/cache.rs describes it.
+#pragma once
+#include "common.h"
+
+struct CacheParams {
+  Set* sets;
+  Overflow* overflow;
+  u32 *buckets, *free;
+  Tally* tally;
+  Run* runs;
+  const u32* group_runs;
+  const Verdict* verdict;
+  MoveList *misses, *victims;
+  u64 first_key;
+  u32 group, ways, set_count, near_entries, bucket_count, trained, first_slot, end_slot;
+};
+
+DEVICE u32 hash_of(u64 row) { return mix(u32(row) ^ mix(u32(row >> 32))); }
+
+DEVICE u32 set_of(const CacheParams& p, u64 row) {
+  u32 low = u32(row), turn = mix(low / p.set_count ^ mix(u32(row >> 32)));
+  return (low % p.set_count + turn % p.set_count) % p.set_count;
+}
+
+DEVICE u32& state_of(const CacheParams& p, u32 slot) {
+  return slot < p.ways ? p.sets[slot % p.set_count].state[slot / p.set_count] : p.overflow[slot - p.ways].state;
+}
+
+DEVICE u64 row_in(const Set& set, u32 way) { return u64(set.high[way]) << 32 | set.low[way]; }
+
+// The row's slot, or NONE. The buckets must be current.
+DEVICE u32 find_slot(const CacheParams& p, u64 row, u32 set_number) {
+  const Set& set = p.sets[set_number];
+  u32 low = u32(row), matches = 0;
+#pragma unroll
+  for (u32 way = 0; way < WAYS; way += 4) {
+    uint4 lows = *reinterpret_cast<const uint4*>(set.low + way);
+    matches |= ((lows.x == low) | (lows.y == low) << 1 | (lows.z == low) << 2 | (lows.w == low) << 3) << way;
+  }
+  for (u32 way = 0; matches >> way != 0; way++)
+    if (matches >> way & 1 && set.high[way] == row >> 32 && set.state[way] & VALID) return way * p.set_count + set_number;
+  for (u32 link = p.buckets[hash_of(row) & (p.bucket_count - 1)]; link != 0; link = p.overflow[link - 1].next)
+    if (p.overflow[link - 1].row == row) return p.ways + link - 1;
+  return NONE;
+}
+
+// Which of a sketch's 4-bit counts is the row's `which`th.
+DEVICE u32 sketch_cell(u64 row, u32 which) { return (hash_of(row) >> (10 * which) & 1023) * (8 * SKETCH_WORDS) >> 10; }
+
+DEVICE u32 sketch_count(const Set& set, u32 cell) { return set.sketch[cell / 8] >> (cell % 8 * 4) & COUNT_MASK; }
+
+DEVICE u32 estimate(const Set& set, u64 row) {
+  u32 count = COUNT_MASK;
+  for (u32 which = 0; which < SKETCH_HASHES; which++) count = min(count, sketch_count(set, sketch_cell(row, which)));
+  return count;
+}
+
+DEVICE void remember(Set& set, u64 row, u32 count) {
+  for (u32 which = 0; which < SKETCH_HASHES; which++) {
+    u32 cell = sketch_cell(row, which), known = sketch_count(set, cell);
+    if (known < count) set.sketch[cell / 8] += (count - known) << (cell % 8 * 4);
+  }
+}
+
+DEVICE void age(Set& set) {
+  for (u32 word = 0; word < SKETCH_WORDS; word++) set.sketch[word] = set.sketch[word] >> 1 & 0x77777777u;
+  for (u32 way = 0; way < WAYS; way++) set.state[way] = (set.state[way] & ~COUNT_MASK) | (set.state[way] & COUNT_MASK) >> 1;
+  set.clock = 0;
+}

@@ -1,0 +1,171 @@
+// A stable radix sort of positions by key, then the runs of equal keys. A block takes a tile of TILE items, and no
+// block waits for another.
+//
+// count_digits: reads words; writes how often each digit is in each tile, digit after digit.
+// scan_counts: a block a digit. Turns its counts into offsets, and writes their total.
+// scatter_digits: reads words, positions and offsets; writes words and positions in digit order.
+// count_runs, write_runs: the same two steps for the items that start a run.
+// find_groups: a thread a group. Writes where each group's runs start.
+// locate: a thread an item. Writes the slot of its run at its position.
+#include "common.h"
+
+constexpr u32 DIGITS = 1 << DIGIT_BITS, ITEMS = TILE / BLOCK;
+static_assert(DIGITS == BLOCK, "a thread a digit");
+
+struct GroupParams {
+  const u64* keys;
+  const u32 *words, *positions;
+  u32 *next_words, *next_positions, *counts, *totals, *slots;
+  const Term* terms;
+  Term* sorted_terms;
+  u32* run_of;
+  Run* runs;
+  const u64* group_keys;
+  u32* group_runs;
+  u32 id_count, tiles, source, shift, bits, groups, wide_keys, padding;
+};
+
+DEVICE u32 position_at(const GroupParams& p, u32 item) { return p.source == FROM_LOW_WORDS ? item : p.positions[item]; }
+
+DEVICE u32 word_at(const GroupParams& p, u32 item) {
+  if (p.source == FROM_LAST_PASS) return p.words[item];
+  return p.source == FROM_LOW_WORDS ? u32(p.keys[item]) : u32(p.keys[p.positions[item]] >> 32);
+}
+
+DEVICE u32 digit_of(const GroupParams& p, u32 word) { return (word >> p.shift) & ((1u << p.bits) - 1); }
+
+KERNEL(count_digits, GroupParams) {
+  __shared__ u32 counts[DIGITS];
+  counts[threadIdx.x] = 0;
+  __syncthreads();
+  u32 words[ITEMS], first = blockIdx.x * TILE + threadIdx.x;
+#pragma unroll
+  for (u32 k = 0; k < ITEMS; k++) words[k] = word_at(p, min(first + k * BLOCK, p.id_count - 1));
+#pragma unroll
+  for (u32 k = 0; k < ITEMS; k++)
+    if (first + k * BLOCK < p.id_count) atomicAdd(&counts[digit_of(p, words[k])], 1u);
+  __syncthreads();
+  if (threadIdx.x >> p.bits == 0) p.counts[threadIdx.x * p.tiles + blockIdx.x] = counts[threadIdx.x];
+}
+
+KERNEL(scan_counts, GroupParams) {
+  u32* counts = p.counts + blockIdx.x * p.tiles;
+  u32 share = (p.tiles + BLOCK - 1) / BLOCK, first = threadIdx.x * share, end = min(first + share, p.tiles);
+  u32 sum = 0, total;
+  for (u32 tile = first; tile < end; tile++) sum += counts[tile];
+  u32 offset = block_scan(sum, total);
+  for (u32 tile = first; tile < end; tile++) {
+    u32 count = counts[tile];
+    counts[tile] = offset;
+    offset += count;
+  }
+  if (threadIdx.x == 0) p.totals[blockIdx.x] = total;
+}
+
+// The live lanes of this wave that hold the same digit.
+DEVICE WaveMask lanes_with(u32 digit, u32 bits, bool live) {
+  WaveMask lanes = wave_ballot(live);
+  for (u32 bit = 0; bit < bits; bit++) {
+    bool set = digit >> bit & 1;
+    WaveMask votes = wave_ballot(set);
+    lanes &= set ? votes : ~votes;
+  }
+  return lanes;
+}
+
+KERNEL(scatter_digits, GroupParams) {
+  __shared__ u32 wave_counts[WAVES][DIGITS], destinations[DIGITS], tile_words[TILE], tile_positions[TILE];
+  u32 lane = threadIdx.x % WAVE, wave = threadIdx.x / WAVE;
+  for (u32 other = 0; other < WAVES; other++) wave_counts[other][threadIdx.x] = 0;
+  __syncthreads();
+
+  // Each wave ranks its own stretch of the tile.
+  u32 words[ITEMS], positions[ITEMS], ranks[ITEMS], first = blockIdx.x * TILE + wave * WAVE * ITEMS + lane;
+#pragma unroll
+  for (u32 k = 0; k < ITEMS; k++) {
+    u32 item = min(first + k * WAVE, p.id_count - 1);
+    words[k] = word_at(p, item);
+    positions[k] = position_at(p, item);
+  }
+#pragma unroll
+  for (u32 k = 0; k < ITEMS; k++) {
+    bool live = first + k * WAVE < p.id_count;
+    u32 digit = digit_of(p, words[k]);
+    WaveMask peers = lanes_with(digit, p.bits, live);
+    u32 earlier_peers = wave_count(peers & ((WaveMask(1) << lane) - 1));
+    ranks[k] = wave_counts[wave][digit] + earlier_peers;
+    wave_barrier();
+    if (live && earlier_peers == 0) wave_counts[wave][digit] += wave_count(peers);
+    wave_barrier();
+  }
+  __syncthreads();
+
+  // Each thread works out where its digit starts, in the tile and in the whole.
+  u32 in_tile = 0, unused;
+  for (u32 other = 0; other < WAVES; other++) in_tile += wave_counts[other][threadIdx.x];
+  bool in_use = threadIdx.x >> p.bits == 0;
+  u32 tile_start = block_scan(in_tile, unused), whole_start = block_scan(in_use ? p.totals[threadIdx.x] : 0, unused);
+  if (in_use) destinations[threadIdx.x] = whole_start + p.counts[threadIdx.x * p.tiles + blockIdx.x] - tile_start;
+  for (u32 other = 0; other < WAVES; other++) {
+    u32 count = wave_counts[other][threadIdx.x];
+    wave_counts[other][threadIdx.x] = tile_start;
+    tile_start += count;
+  }
+  __syncthreads();
+
+  // Ordering the tile in shared memory first makes the writes consecutive.
+#pragma unroll
+  for (u32 k = 0; k < ITEMS; k++) {
+    if (first + k * WAVE >= p.id_count) continue;
+    u32 place = wave_counts[wave][digit_of(p, words[k])] + ranks[k];
+    tile_words[place] = words[k];
+    tile_positions[place] = positions[k];
+  }
+  __syncthreads();
+  for (u32 place = threadIdx.x; place < min(TILE, p.id_count - blockIdx.x * TILE); place += BLOCK) {
+    u32 word = tile_words[place], destination = destinations[digit_of(p, word)] + place;
+    p.next_words[destination] = word;
+    p.next_positions[destination] = tile_positions[place];
+  }
+}
+
+DEVICE u64 sorted_key(const GroupParams& p, u32 item) { return p.wide_keys ? p.keys[p.positions[item]] : p.words[item]; }
+
+DEVICE bool starts_run(const GroupParams& p, u32 item) {
+  return item < p.id_count && (item == 0 || sorted_key(p, item) != sorted_key(p, item - 1));
+}
+
+KERNEL(count_runs, GroupParams) {
+  u32 starts = 0, total;
+#pragma unroll
+  for (u32 k = 0; k < ITEMS; k++) starts += starts_run(p, blockIdx.x * TILE + k * BLOCK + threadIdx.x);
+  block_scan(starts, total);
+  if (threadIdx.x == 0) p.counts[blockIdx.x] = total;
+}
+
+KERNEL(write_runs, GroupParams) {
+  u32 earlier_runs = p.counts[blockIdx.x];
+  for (u32 k = 0; k < ITEMS; k++) {
+    u32 item = blockIdx.x * TILE + k * BLOCK + threadIdx.x, position = p.positions[min(item, p.id_count - 1)], total;
+    Term term = p.terms[position];
+    bool starts = starts_run(p, item);
+    u32 run = earlier_runs + block_scan(starts, total) + starts - 1;
+    earlier_runs += total;
+    if (item >= p.id_count) continue;
+    p.run_of[item] = run;
+    p.sorted_terms[item] = term;
+    if (starts) p.runs[run] = {sorted_key(p, item), item, p.slots[position]};
+    if (item == p.id_count - 1) p.runs[run + 1] = {~0ull, p.id_count, NONE};
+  }
+}
+
+KERNEL(find_groups, GroupParams) {
+  u32 runs = p.totals[0];
+  FOR_EACH(group, 0, p.groups + 1)
+    p.group_runs[group] = partition_point(0, runs, [&](u32 run) { return p.runs[run].key < p.group_keys[group]; });
+  if (thread_number() == 0) p.group_runs[p.groups + 1] = runs;
+}
+
+KERNEL(locate, GroupParams) {
+  FOR_EACH(item, 0, p.id_count) p.slots[p.positions[item]] = p.runs[p.run_of[item]].slot;
+}

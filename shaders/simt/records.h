@@ -1,0 +1,23 @@
+// What kernels keep in buffers. hotrow-backend's records.rs explains each field and defines the constants.
+#pragma once
+#include "vendor.h"
+
+struct Feature { u64 first_key, rows; u32 first_slot, column, width, group, first_chunk, index; };
+struct TableEntry { u64 first_key; float learning_rate; u32 padding; };
+struct Verdict { u32 kind, first_bad_offset, first_bad_item, padding; };
+struct Fault { u64 batch, value; u32 source, kind, position, bag, samples, ids; };
+struct alignas(8) Term { u32 cell; float scale; };
+struct alignas(16) Run { u64 key; u32 start, slot; };
+struct alignas(16) Move { u64 row; u32 slot, run; };
+struct alignas(16) Set { u32 low[WAYS], high[WAYS], state[WAYS], bids[WAYS], sketch[SKETCH_WORDS], clock; };
+struct alignas(16) Overflow { u64 row; u32 state, next; };
+struct Tally {
+  u32 placed, free_near, free_spill, evicted, high_water, swept;
+  u64 requests, misses, admissions, evictions, write_backs;
+};
+struct Bin { u64 examples, positives, examples_needed; float loaded_examples, loaded_positives; };
+
+struct MoveList {
+  u32 count, padding[3];
+  DEVICE Move* moves(MoveList* list) { return reinterpret_cast<Move*>(list + 1); }
+};

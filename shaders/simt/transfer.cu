@@ -1,0 +1,49 @@
+// move_rows: a thread a chunk of a listed row. Copies between its slot and the far side.
+// publish_moves: a thread a move. Copies a list, header included.
+// init_rows: a thread a weight. Writes one table's initial values.
+#include "chunk.h"
+
+// Rows in any order. Pitches count words.
+struct RowsView {
+  float *weights, *state;
+  u32 pitch, state_pitch;
+};
+
+struct TransferParams {
+  RowsView near, spill, far;
+  MoveList *list, *published;
+  u64 rows;
+  u32 near_slots, width, state, by_row, inward, row_key, column_key;
+  float step;
+};
+
+KERNEL(move_rows, TransferParams) {
+  u32 weight_chunks = (p.width + 3) / 4, chunks = weight_chunks + (p.state + 3) / 4;
+  FOR_EACH(number, 0, u64(p.list->count) * chunks) {
+    u32 place = number / chunks, chunk = number % chunks;
+    Move move = MoveList::moves(p.list)[place];
+    if (move.slot == NONE) continue;
+    bool is_weights = chunk < weight_chunks, is_near = move.slot < p.near_slots;
+    u32 column = 4 * (is_weights ? chunk : chunk - weight_chunks), left = (is_weights ? p.width : p.state) - column;
+    auto address = [&](const RowsView& rows, u64 row) {
+      return column + (is_weights ? rows.weights + row * rows.pitch : rows.state + row * rows.state_pitch);
+    };
+    float* slot = is_near ? address(p.near, move.slot) : address(p.spill, move.slot - p.near_slots);
+    float* far = address(p.far, p.by_row ? move.row : place);
+    bool aligned = is_weights && p.width % 4 == 0;
+    store_chunk(p.inward ? slot : far, load_chunk(p.inward ? far : slot, left, aligned), left, aligned);
+  }
+}
+
+KERNEL(publish_moves, TransferParams) {
+  FOR_EACH(place, 0, p.list->count + 1) reinterpret_cast<Move*>(p.published)[place] = reinterpret_cast<Move*>(p.list)[place];
+}
+
+KERNEL(init_rows, TransferParams) {
+  FOR_EACH(number, 0, p.rows * p.width) {
+    u64 row = number / p.width;
+    u32 column = number % p.width, row_hash = mix(mix(u32(row) ^ p.row_key) + u32(row >> 32));
+    int steps = int(mix(row_hash ^ mix(column + p.column_key))) >> 8;
+    p.far.weights[row * p.far.pitch + column] = p.step == 0 ? 0 : steps * p.step;
+  }
+}

@@ -1,0 +1,58 @@
+//! Internal to `hotrow`, and free to change: the source text of its GPU kernels.
+
+/// One source file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct File {
+    /// Its name within its folder.
+    pub name: &'static str,
+    /// Its text.
+    pub text: &'static str,
+}
+
+macro_rules! files {
+    ($folder:literal: $($constant:ident = $name:literal,)*) => {
+        $(
+            #[doc = concat!("`", $name, "`.")]
+            pub const $constant: super::File =
+                super::File { name: $name, text: include_str!(concat!("../", $folder, "/", $name)) };
+        )*
+        /// Every file of the folder.
+        pub const ALL: &[super::File] = &[$($constant),*];
+    };
+}
+
+/// Kernels for CUDA and HIP: `.cu` modules, and the headers that they include.
+pub mod simt {
+    files! { "simt":
+        CACHE = "cache.cu",
+        CALIBRATION = "calibration.cu",
+        CHECK_IDS = "check_ids.cu",
+        CHUNK = "chunk.h",
+        COMMON = "common.h",
+        DIRECTORY = "directory.h",
+        GROUP_IDS = "group_ids.cu",
+        POOL = "pool.cu",
+        RECORDS = "records.h",
+        TRANSFER = "transfer.cu",
+        UPDATE = "update.cu",
+        VENDOR = "vendor.h",
+    }
+}
+
+/// Kernels for wgpu. WGSL has no includes, so a module is several of these joined.
+pub mod wgsl {
+    files! { "wgsl":
+        CACHE = "cache.wgsl",
+        CALIBRATION = "calibration.wgsl",
+        CHECK_IDS = "check_ids.wgsl",
+        CHUNK1 = "chunk1.wgsl",
+        CHUNK4 = "chunk4.wgsl",
+        COMMON = "common.wgsl",
+        DIRECTORY = "directory.wgsl",
+        GROUP_IDS = "group_ids.wgsl",
+        POOL = "pool.wgsl",
+        RECORDS = "records.wgsl",
+        TRANSFER = "transfer.wgsl",
+        UPDATE = "update.wgsl",
+    }
+}

@@ -1,0 +1,117 @@
+// check_ids: a thread an offset, then a thread an id. Reads the caller's ids and offsets. Writes the batch's own
+// offsets, slots, keys and terms, and notes the first bad value.
+// report_ids: one thread. Turns that note into the batch's verdict and, if there is none yet, the device's fault.
+
+struct CheckParams {
+    end_key: Wide,
+    batch: Wide,
+    id_count: u32,
+    bags: u32,
+    samples: u32,
+    output_width: u32,
+    wide_ids: u32,
+    wide_offsets: u32,
+    mean: u32,
+    for_sorting: u32,
+    source: u32,
+    bags_per_id: f32,
+}
+
+@group(0) @binding(0) var<uniform> p: CheckParams;
+@group(0) @binding(1) var<storage> ids: array<u32>;
+@group(0) @binding(2) var<storage> offsets: array<u32>;
+@group(0) @binding(3) var<storage> features: array<Feature>;
+@group(0) @binding(4) var<storage, read_write> verdict: Verdict;
+@group(0) @binding(5) var<storage, read_write> fault: Fault;
+@group(0) @binding(6) var<storage, read_write> own_offsets: array<u32>;
+@group(0) @binding(7) var<storage, read_write> slots: array<u32>;
+@group(0) @binding(8) var<storage, read_write> keys: array<Wide>;
+@group(0) @binding(9) var<storage, read_write> terms: array<Term>;
+
+fn sign_extended(word: u32) -> Wide { return Wide(word, u32(bitcast<i32>(word) >> 31u)); }
+
+fn id_at(position: u32) -> Wide {
+    if p.wide_ids != 0u { return Wide(ids[2u * position], ids[2u * position + 1u]); }
+    return sign_extended(ids[position]);
+}
+
+fn wide_offset(index: u32) -> Wide {
+    if p.wide_offsets != 0u { return Wide(offsets[2u * index], offsets[2u * index + 1u]); }
+    return sign_extended(offsets[index]);
+}
+
+// Negative and huge offsets all read as past the end.
+fn offset(index: u32) -> u32 {
+    let value = wide_offset(index);
+    return select(NONE, value.x, value.y == 0u);
+}
+
+// The bag that holds a position, or `bags` for padding. Stays in bounds whatever the offsets are.
+fn bag_of(position: u32) -> u32 {
+    if p.bags == 0u { return 0u; }
+    // Exact when bags are equally long.
+    let guess = min(u32((f32(position) + 0.5) * p.bags_per_id), p.bags - 1u);
+    if offset(guess) <= position && position < offset(guess + 1u) { return guess; }
+    var first = 0u;
+    var end = p.bags;
+    while first < end {
+        let middle = (first + end) / 2u;
+        if offset(middle + 1u) <= position { first = middle + 1u; } else { end = middle; }
+    }
+    return first;
+}
+
+@compute @workgroup_size(BLOCK)
+fn check_ids(thread: Thread) {
+    for (var index = thread.number.x; index <= p.bags; index += thread_count(thread)) {
+        let value = offset(index);
+        let in_order = select(value >= offset(max(index, 1u) - 1u), value == 0u, index == 0u);
+        if (!in_order || value > p.id_count) && atomicLoad(&verdict.first_bad_offset) < ~index {
+            atomicMax(&verdict.first_bad_offset, ~index);
+        }
+        own_offsets[index] = value;
+    }
+    for (var position = thread.number.x; position < p.id_count; position += thread_count(thread)) {
+        let bag = bag_of(position);
+        var slot = NONE;
+        var key = p.end_key;
+        var term = Term(0u, 0.0);
+        if bag < p.bags {
+            let feature = features[bag / p.samples];
+            let id = id_at(position);
+            if wide_below(id, feature.rows) {
+                key = wide_add(feature.first_key, id);
+                if feature.first_slot != NONE { slot = feature.first_slot + id.x; }
+                term = Term(bag % p.samples * p.output_width + feature.column, 1.0);
+                if p.mean != 0u { term.scale = 1.0 / f32(offset(bag + 1u) - offset(bag)); }
+            } else if atomicLoad(&verdict.first_bad_item) < ~position {
+                atomicMax(&verdict.first_bad_item, ~position);
+            }
+        }
+        slots[position] = slot;
+        if p.for_sorting != 0u {
+            keys[position] = key;
+            terms[position] = term;
+        }
+    }
+}
+
+@compute @workgroup_size(1)
+fn report_ids() {
+    let bad_offset = atomicExchange(&verdict.first_bad_offset, 0u);
+    let bad_id = atomicExchange(&verdict.first_bad_item, 0u);
+    var found = Fault(p.batch, Wide(), p.source, SOUND, 0u, 0u, p.samples, p.id_count);
+    if bad_offset != 0u {
+        found.kind = BAD_OFFSET;
+        found.position = ~bad_offset;
+        found.bag = max(found.position, 1u) - 1u;
+        found.value = wide_offset(found.position);
+    } else if bad_id != 0u {
+        found.kind = BAD_ID;
+        found.position = ~bad_id;
+        found.bag = bag_of(found.position);
+        found.value = id_at(found.position);
+    }
+    verdict.kind = found.kind;
+    if found.kind != SOUND && fault.kind == SOUND { fault = found; }
+}

@@ -1,0 +1,22 @@
+// Helpers for every kernel. Nothing here or in any kernel needs an optional feature.
+
+// Threads in a block, which WGSL calls a workgroup.
+const BLOCK = 128u;
+
+struct Thread {
+    @builtin(global_invocation_id) number: vec3<u32>,
+    @builtin(num_workgroups) blocks: vec3<u32>,
+}
+
+fn thread_count(thread: Thread) -> u32 { return thread.blocks.x * BLOCK; }
+
+fn wide(value: u32) -> Wide { return Wide(value, 0u); }
+fn wide_below(a: Wide, b: Wide) -> bool { return a.y < b.y || (a.y == b.y && a.x < b.x); }
+fn wide_add(a: Wide, b: Wide) -> Wide { return Wide(a.x + b.x, a.y + b.y + u32(a.x + b.x < a.x)); }
+fn wide_sub(a: Wide, b: Wide) -> Wide { return Wide(a.x - b.x, a.y - b.y - u32(a.x < b.x)); }
+
+fn mix_bits(input: u32) -> u32 {
+    var bits = (input ^ (input >> 16u)) * 0x85ebca6bu;
+    bits = (bits ^ (bits >> 13u)) * 0xc2b2ae35u;
+    return bits ^ (bits >> 16u);
+}

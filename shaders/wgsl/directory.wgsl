@@ -1,0 +1,102 @@
+// One cache's directory, seen one page of sets at a time. hotrow-backend's kernel/cache.rs describes it.
+
+struct CacheParams {
+    first_key: Wide,
+    group: u32,
+    ways: u32,
+    set_count: u32,
+    first_set: u32,
+    end_set: u32,
+    near_entries: u32,
+    bucket_count: u32,
+    trained: u32,
+    first_slot: u32,
+    end_slot: u32,
+}
+
+struct GrowingList { count: atomic<u32>, @align(16) moves: array<Move> }
+
+@group(0) @binding(0) var<uniform> p: CacheParams;
+@group(0) @binding(1) var<uniform> verdict_kind: u32;
+@group(0) @binding(2) var<storage, read_write> sets: array<Set>;
+@group(0) @binding(3) var<storage, read_write> overflow: array<Overflow>;
+@group(0) @binding(4) var<storage, read_write> buckets: array<atomic<u32>>;
+@group(0) @binding(5) var<storage, read_write> free: array<u32>;
+@group(0) @binding(6) var<storage, read_write> tally: Tally;
+@group(0) @binding(7) var<storage, read_write> runs: array<Run>;
+@group(0) @binding(8) var<storage> group_runs: array<u32>;
+@group(0) @binding(9) var<storage, read_write> misses: GrowingList;
+@group(0) @binding(10) var<storage, read_write> victims: GrowingList;
+
+fn hash_of(row: Wide) -> u32 { return mix_bits(row.x ^ mix_bits(row.y)); }
+
+fn in_page(set_number: u32) -> u32 {
+    return select(NONE, set_number - p.first_set, set_number >= p.first_set && set_number < p.end_set);
+}
+
+// The row's set within this page, or NONE. Every `home` below is such a number.
+fn home_of(row: Wide) -> u32 {
+    let turn = mix_bits((row.x / p.set_count) ^ mix_bits(row.y));
+    return in_page((row.x % p.set_count + turn % p.set_count) % p.set_count);
+}
+
+fn slot_of(home: u32, way: u32) -> u32 { return way * p.set_count + p.first_set + home; }
+
+fn row_in(home: u32, way: u32) -> Wide { return Wide(sets[home].low[way], sets[home].high[way]); }
+
+// Whether this page's launch looks after a slot. The first page's looks after the overflow area.
+fn owns(slot: u32) -> bool { return select(p.first_set == 0u, in_page(slot % p.set_count) != NONE, slot < p.ways); }
+
+fn state_of(slot: u32) -> u32 {
+    if slot >= p.ways { return overflow[slot - p.ways].state; }
+    return sets[slot % p.set_count - p.first_set].state[slot / p.set_count];
+}
+
+fn set_state(slot: u32, state: u32) {
+    if slot >= p.ways {
+        overflow[slot - p.ways].state = state;
+    } else {
+        sets[slot % p.set_count - p.first_set].state[slot / p.set_count] = state;
+    }
+}
+
+// The row's slot, or NONE. The buckets must be current.
+fn find_slot(row: Wide, home: u32) -> u32 {
+    for (var way = 0u; way < WAYS; way++) {
+        if sets[home].low[way] == row.x {
+            if sets[home].high[way] == row.y && (sets[home].state[way] & VALID) != 0u { return slot_of(home, way); }
+        }
+    }
+    for (var link = atomicLoad(&buckets[hash_of(row) & (p.bucket_count - 1u)]); link != 0u; link = overflow[link - 1u].next) {
+        if all(overflow[link - 1u].row == row) { return p.ways + link - 1u; }
+    }
+    return NONE;
+}
+
+// Which of a sketch's 4-bit counts is the row's `which`th.
+fn sketch_cell(row: Wide, which: u32) -> u32 { return (((hash_of(row) >> (10u * which)) & 1023u) * 8u * SKETCH_WORDS) >> 10u; }
+
+fn sketch_count(home: u32, cell: u32) -> u32 { return (sets[home].sketch[cell / 8u] >> (cell % 8u * 4u)) & COUNT_MASK; }
+
+fn estimate(home: u32, row: Wide) -> u32 {
+    var count = COUNT_MASK;
+    for (var which = 0u; which < SKETCH_HASHES; which++) { count = min(count, sketch_count(home, sketch_cell(row, which))); }
+    return count;
+}
+
+fn remember(home: u32, row: Wide, count: u32) {
+    for (var which = 0u; which < SKETCH_HASHES; which++) {
+        let cell = sketch_cell(row, which);
+        let known = sketch_count(home, cell);
+        if known < count { sets[home].sketch[cell / 8u] += (count - known) << (cell % 8u * 4u); }
+    }
+}
+
+fn age(home: u32) {
+    for (var word = 0u; word < SKETCH_WORDS; word++) { sets[home].sketch[word] = (sets[home].sketch[word] >> 1u) & 0x77777777u; }
+    for (var way = 0u; way < WAYS; way++) {
+        let state = sets[home].state[way];
+        sets[home].state[way] = (state & ~COUNT_MASK) | ((state & COUNT_MASK) >> 1u);
+    }
+    sets[home].clock = 0u;
+}

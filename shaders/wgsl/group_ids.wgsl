@@ -1,0 +1,190 @@
+// A stable radix sort of positions by key, then the runs of equal keys. A block takes a tile of TILE items, and no
+// block waits for another.
+//
+// count_digits: reads words; writes how often each digit is in each tile, digit after digit.
+// scan_counts: a block a digit. Turns its counts into offsets, and writes their total.
+// scatter_digits: reads words, positions and offsets; writes words and positions in digit order.
+// count_runs, write_runs: the same two steps for the items that start a run.
+// find_groups: a thread a group, then a thread an item. Writes where each group's runs start, and the sorted terms.
+// locate: a thread an item. Writes the slot of its run at its position.
+
+// A thread a digit.
+const DIGIT_BITS = 7u;
+const TILE = 1024u;
+const MASK_WORDS = BLOCK / 32u;
+
+struct GroupParams { id_count: u32, tiles: u32, source: u32, shift: u32, bits: u32, groups: u32, wide_keys: u32 }
+
+@group(0) @binding(0) var<uniform> p: GroupParams;
+@group(0) @binding(1) var<storage> keys: array<Wide>;
+@group(0) @binding(2) var<storage> words: array<u32>;
+@group(0) @binding(3) var<storage> positions: array<u32>;
+@group(0) @binding(4) var<storage, read_write> next_words: array<u32>;
+@group(0) @binding(5) var<storage, read_write> next_positions: array<u32>;
+@group(0) @binding(6) var<storage, read_write> counts: array<u32>;
+@group(0) @binding(7) var<storage, read_write> totals: array<u32>;
+@group(0) @binding(8) var<storage, read_write> slots: array<u32>;
+@group(0) @binding(9) var<storage> terms: array<Term>;
+@group(0) @binding(10) var<storage, read_write> sorted_terms: array<Term>;
+@group(0) @binding(11) var<storage, read_write> run_of: array<u32>;
+@group(0) @binding(12) var<storage, read_write> runs: array<Run>;
+@group(0) @binding(13) var<storage> group_keys: array<Wide>;
+@group(0) @binding(14) var<storage, read_write> group_runs: array<u32>;
+
+var<workgroup> scanned: array<u32, BLOCK>;
+var<workgroup> tile_counts: array<atomic<u32>, BLOCK>;
+// For each digit, one bit for each thread that holds it.
+var<workgroup> holders: array<array<atomic<u32>, MASK_WORDS>, BLOCK>;
+
+// The sum of `value` over the earlier threads of the block. Every thread must call it.
+fn block_scan(thread: u32, value: u32) -> u32 {
+    var sum = value;
+    for (var distance = 1u; distance < BLOCK; distance *= 2u) {
+        scanned[thread] = sum;
+        workgroupBarrier();
+        if thread >= distance { sum += scanned[thread - distance]; }
+        workgroupBarrier();
+    }
+    return sum - value;
+}
+
+fn tile_end(tile: u32) -> u32 { return min((tile + 1u) * TILE, p.id_count); }
+
+fn word_at(item: u32) -> u32 {
+    if p.source == FROM_LAST_PASS { return words[item]; }
+    if p.source == FROM_LOW_WORDS { return keys[item].x; }
+    return keys[positions[item]].y;
+}
+
+fn digit_of(word: u32) -> u32 { return (word >> p.shift) & ((1u << p.bits) - 1u); }
+
+@compute @workgroup_size(BLOCK)
+fn count_digits(@builtin(workgroup_id) tile: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    atomicStore(&tile_counts[thread], 0u);
+    workgroupBarrier();
+    for (var item = tile.x * TILE + thread; item < tile_end(tile.x); item += BLOCK) {
+        atomicAdd(&tile_counts[digit_of(word_at(item))], 1u);
+    }
+    workgroupBarrier();
+    if (thread >> p.bits) == 0u { counts[thread * p.tiles + tile.x] = atomicLoad(&tile_counts[thread]); }
+}
+
+@compute @workgroup_size(BLOCK)
+fn scan_counts(@builtin(workgroup_id) digit: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let share = (p.tiles + BLOCK - 1u) / BLOCK;
+    let first = digit.x * p.tiles + thread * share;
+    let end = min(first + share, (digit.x + 1u) * p.tiles);
+    var sum = 0u;
+    for (var at = first; at < end; at++) { sum += counts[at]; }
+    var offset = block_scan(thread, sum);
+    for (var at = first; at < end; at++) {
+        let count = counts[at];
+        counts[at] = offset;
+        offset += count;
+    }
+    if thread == BLOCK - 1u { totals[digit.x] = offset; }
+}
+
+// How many of the threads below `end` hold `digit`.
+fn holders_below(digit: u32, end: u32) -> u32 {
+    var count = 0u;
+    for (var word = 0u; word * 32u < end; word++) {
+        let below = select((1u << (end % 32u)) - 1u, NONE, word < end / 32u);
+        count += countOneBits(atomicLoad(&holders[digit][word]) & below);
+    }
+    return count;
+}
+
+@compute @workgroup_size(BLOCK)
+fn scatter_digits(@builtin(workgroup_id) tile: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    var total = 0u;
+    var earlier_tiles = 0u;
+    if (thread >> p.bits) == 0u {
+        total = totals[thread];
+        earlier_tiles = counts[thread * p.tiles + tile.x];
+    }
+    var destination = block_scan(thread, total) + earlier_tiles;
+    for (var first = tile.x * TILE; first < tile_end(tile.x); first += BLOCK) {
+        scanned[thread] = destination;
+        for (var word = 0u; word < MASK_WORDS; word++) { atomicStore(&holders[thread][word], 0u); }
+        workgroupBarrier();
+        let item = first + thread;
+        let word = word_at(min(item, p.id_count - 1u));
+        let digit = digit_of(word);
+        if item < p.id_count { atomicOr(&holders[digit][thread / 32u], 1u << (thread % 32u)); }
+        workgroupBarrier();
+        if item < p.id_count {
+            let place = scanned[digit] + holders_below(digit, thread);
+            next_words[place] = word;
+            var position = item;
+            if p.source != FROM_LOW_WORDS { position = positions[item]; }
+            next_positions[place] = position;
+        }
+        destination += holders_below(thread, BLOCK);
+        workgroupBarrier();
+    }
+}
+
+fn sorted_key(item: u32) -> Wide {
+    if p.wide_keys != 0u { return keys[positions[item]]; }
+    return wide(words[item]);
+}
+
+fn starts_run(item: u32) -> bool { return item == 0u || any(sorted_key(item) != sorted_key(max(item, 1u) - 1u)); }
+
+// The consecutive items of a tile that one thread looks at, as first and end.
+fn share_of(tile: u32, thread: u32) -> vec2<u32> {
+    let first = tile * TILE + thread * (TILE / BLOCK);
+    return vec2(first, min(first + TILE / BLOCK, p.id_count));
+}
+
+fn runs_starting_in(items: vec2<u32>) -> u32 {
+    var starts = 0u;
+    for (var item = items.x; item < items.y; item++) { starts += u32(starts_run(item)); }
+    return starts;
+}
+
+@compute @workgroup_size(BLOCK)
+fn count_runs(@builtin(workgroup_id) tile: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let starts = runs_starting_in(share_of(tile.x, thread));
+    let earlier = block_scan(thread, starts);
+    if thread == BLOCK - 1u { counts[tile.x] = earlier + starts; }
+}
+
+@compute @workgroup_size(BLOCK)
+fn write_runs(@builtin(workgroup_id) tile: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let items = share_of(tile.x, thread);
+    var started = counts[tile.x] + block_scan(thread, runs_starting_in(items));
+    for (var item = items.x; item < items.y; item++) {
+        if starts_run(item) {
+            runs[started] = Run(sorted_key(item), item, slots[positions[item]]);
+            started++;
+        }
+        run_of[item] = started - 1u;
+        if item == p.id_count - 1u { runs[started] = Run(Wide(NONE), p.id_count, NONE); }
+    }
+}
+
+@compute @workgroup_size(BLOCK)
+fn find_groups(thread: Thread) {
+    for (var group = thread.number.x; group <= p.groups; group += thread_count(thread)) {
+        var first = 0u;
+        var end = totals[0];
+        while first < end {
+            let middle = (first + end) / 2u;
+            if wide_below(runs[middle].key, group_keys[group]) { first = middle + 1u; } else { end = middle; }
+        }
+        group_runs[group] = first;
+    }
+    if thread.number.x == 0u { group_runs[p.groups + 1u] = totals[0]; }
+    for (var item = thread.number.x; item < p.id_count; item += thread_count(thread)) {
+        sorted_terms[item] = terms[positions[item]];
+    }
+}
+
+@compute @workgroup_size(BLOCK)
+fn locate(thread: Thread) {
+    for (var item = thread.number.x; item < p.id_count; item += thread_count(thread)) {
+        slots[positions[item]] = runs[run_of[item]].slot;
+    }
+}

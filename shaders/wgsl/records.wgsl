@@ -1,0 +1,60 @@
+// What kernels keep in buffers. hotrow-backend's records.rs explains each field.
+
+// A 64-bit integer: the low word, then the high one.
+alias Wide = vec2<u32>;
+
+const NONE = 0xffffffffu;
+const SEGMENT = 128u;
+const SOUND = 0u;
+const BAD_ID = 1u;
+const BAD_OFFSET = 2u;
+const BAD_EXAMPLE = 3u;
+const WAYS = 16u;
+const SKETCH_WORDS = 31u;
+const SKETCH_HASHES = 3u;
+const AGE_AFTER = 256u;
+const BID_SHIFT = 28u;
+const COUNT_MASK = 15u;
+const VALID = 16u;
+const DIRTY = 32u;
+const PIN = 64u;
+const FROM_LOW_WORDS = 0u;
+const FROM_LAST_PASS = 1u;
+const FROM_HIGH_WORDS = 2u;
+
+struct Feature { first_key: Wide, rows: Wide, first_slot: u32, column: u32, width: u32, group: u32, first_chunk: u32, index: u32 }
+struct TableEntry { first_key: Wide, learning_rate: f32, padding: u32 }
+struct Verdict { kind: u32, first_bad_offset: atomic<u32>, first_bad_item: atomic<u32>, padding: u32 }
+struct Fault { batch: Wide, value: Wide, source: u32, kind: u32, position: u32, bag: u32, samples: u32, ids: u32 }
+struct Term { cell: u32, scale: f32 }
+struct Run { key: Wide, start: u32, slot: u32 }
+struct Move { row: Wide, slot: u32, run: u32 }
+struct Set {
+    low: array<u32, WAYS>,
+    high: array<u32, WAYS>,
+    state: array<u32, WAYS>,
+    bids: array<atomic<u32>, WAYS>,
+    sketch: array<u32, SKETCH_WORDS>,
+    clock: u32,
+}
+struct Overflow { row: Wide, state: u32, next: u32 }
+struct Tally {
+    placed: atomic<u32>,
+    free_near: atomic<u32>,
+    free_spill: atomic<u32>,
+    evicted: atomic<u32>,
+    high_water: u32,
+    swept: u32,
+    requests: Wide,
+    misses: Wide,
+    admissions: Wide,
+    evictions: Wide,
+    write_backs: Wide,
+}
+struct Bin {
+    examples: array<atomic<u32>, 2>,
+    positives: array<atomic<u32>, 2>,
+    examples_needed: Wide,
+    loaded_examples: f32,
+    loaded_positives: f32,
+}

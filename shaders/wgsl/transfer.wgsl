@@ -1,0 +1,76 @@
+// move_rows: a team of `lanes` threads a listed row. Copies it if its slot and its far row are in these two pages.
+// publish_moves: a thread a move. Copies a list, header included.
+// init_rows: a thread a weight. Writes the initial values of the part of a table that is in one page.
+
+// One page of rows in any order. Offsets count words.
+struct PageView { first_row: Wide, rows: u32, pitch: u32, state_start: u32, state_pitch: u32, padding: Wide }
+
+struct TransferParams {
+    near: PageView,
+    far: PageView,
+    width: u32,
+    state: u32,
+    lanes: u32,
+    by_row: u32,
+    inward: u32,
+    row_key: u32,
+    column_key: u32,
+    step: f32,
+    // The table's row at which `init_rows` starts, its place in the page, and how many it writes.
+    first_id: Wide,
+    first_in_page: u32,
+    rows: u32,
+}
+
+struct MoveList { count: u32, @align(16) moves: array<Move> }
+
+@group(0) @binding(0) var<uniform> p: TransferParams;
+@group(0) @binding(1) var<storage> list: MoveList;
+@group(0) @binding(2) var<storage, read_write> published: MoveList;
+@group(0) @binding(3) var<storage, read_write> near: array<u32>;
+@group(0) @binding(4) var<storage, read_write> far: array<u32>;
+
+// The row's place in the page, or NONE.
+fn place_in(page: PageView, row: Wide) -> u32 {
+    let place = wide_sub(row, page.first_row);
+    return select(NONE, place.x, wide_below(place, wide(page.rows)));
+}
+
+fn word_of(page: PageView, row: u32, word: u32) -> u32 {
+    return select(page.state_start + row * page.state_pitch + word - p.width, row * page.pitch + word, word < p.width);
+}
+
+@compute @workgroup_size(BLOCK)
+fn move_rows(thread: Thread) {
+    for (var place = thread.number.x / p.lanes; place < list.count; place += thread_count(thread) / p.lanes) {
+        let listed = list.moves[place];
+        let near_row = place_in(p.near, wide(listed.slot));
+        let far_row = place_in(p.far, select(wide(place), listed.row, p.by_row != 0u));
+        if near_row == NONE || far_row == NONE { continue; }
+        for (var word = thread.number.x % p.lanes; word < p.width + p.state; word += p.lanes) {
+            let near_word = word_of(p.near, near_row, word);
+            let far_word = word_of(p.far, far_row, word);
+            if p.inward != 0u { near[near_word] = far[far_word]; } else { far[far_word] = near[near_word]; }
+        }
+    }
+}
+
+@compute @workgroup_size(BLOCK)
+fn publish_moves(thread: Thread) {
+    if thread.number.x == 0u { published.count = list.count; }
+    for (var place = thread.number.x; place < list.count; place += thread_count(thread)) {
+        published.moves[place] = list.moves[place];
+    }
+}
+
+@compute @workgroup_size(BLOCK)
+fn init_rows(thread: Thread) {
+    for (var number = thread.number.x; number < p.rows * p.width; number += thread_count(thread)) {
+        let id = wide_add(p.first_id, wide(number / p.width));
+        let column = number % p.width;
+        let row_hash = mix_bits(mix_bits(id.x ^ p.row_key) + id.y);
+        let steps = bitcast<i32>(mix_bits(row_hash ^ mix_bits(column + p.column_key))) >> 8u;
+        let bits = select(bitcast<u32>(f32(steps) * p.step), 0u, p.step == 0.0);
+        far[word_of(p.far, p.first_in_page + number / p.width, column)] = bits;
+    }
+}
