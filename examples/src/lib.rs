@@ -1,1 +1,8 @@
+//! What the example programs share: reading a click log, and scoring predictions. None of it uses hotrow.
 
+pub mod dataset;
+pub mod dump;
+pub mod generate;
+pub mod log;
+pub mod metrics;
+pub mod random;

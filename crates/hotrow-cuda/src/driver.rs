@@ -67,7 +67,16 @@ impl CudaDriver {
         };
         let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
         let compiler = Nvrtc::open(10 * major + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?)?;
-        let mut context = ptr::null_mut();
+        let (mut context, mut version) = (ptr::null_mut(), 0);
+        // SAFETY: as above.
+        unsafe { cuda!(cuDriverGetVersion(&mut version)) }?;
+        let (driver_major, compiler_major) = (version / 1000, compiler.major_version());
+        if driver_major < compiler_major {
+            return Err(Error::Unavailable(format!(
+                "libnvrtc is from CUDA {compiler_major} and the driver only runs CUDA {driver_major}; \
+                 update the driver, or put an older NVRTC on the library path"
+            )));
+        }
         // SAFETY: as above.
         unsafe { cuda!(cuDevicePrimaryCtxRetain(&mut context, device)) }?;
         Ok(Self { device, context: Handle(context as usize), properties, compiler })

@@ -58,6 +58,10 @@ impl Nvrtc {
         Ok(Self { version: [major, minor], architecture, through_ptx: architecture != capability })
     }
 
+    pub(crate) fn major_version(&self) -> c_int {
+        self.version[0]
+    }
+
     fn options(&self) -> [String; 3] {
         let target = if self.through_ptx { "compute" } else { "sm" };
         [format!("--gpu-architecture={target}_{}", self.architecture), "--std=c++17".into(), "-lineinfo".into()]

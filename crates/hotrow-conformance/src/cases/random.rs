@@ -58,7 +58,7 @@ fn every_instruction_set_gives_the_same_bits(rig: &Rig) -> Outcome {
             Ok(backend) => {
                 scenario.run_checked(&Rig::new(target::CPU, backend)?)?.assert_same_bits(&best, &isa.to_string())
             }
-            Err(error) if !isa.is_available() => eprint!("(SKIPPED: {error}) "),
+            Err(error) if !isa.is_available() => eprintln!("SKIPPED {isa}: {error}"),
             Err(error) => return Err(error.into()),
         }
     }

@@ -1,0 +1,36 @@
+//! Timing, and random inputs.
+
+use std::time::Instant;
+
+use anyhow::Result;
+use fastrand::Rng;
+use hotrow::{BackendKind, Device};
+
+pub const ROUNDS: usize = 5;
+
+/// Named measurements.
+pub type Figures = Vec<(&'static str, f64)>;
+
+/// The median, least and most wall time a call over the rounds. Each round ends with one wait.
+pub fn measure(device: &Device, calls: usize, mut call: impl FnMut() -> Result<()>) -> Result<Figures> {
+    let mut rounds = [0.0; ROUNDS];
+    for micros in &mut rounds {
+        device.wait()?;
+        let start = Instant::now();
+        (0..calls).try_for_each(|_| call())?;
+        device.wait()?;
+        *micros = start.elapsed().as_secs_f64() * 1e6 / calls as f64;
+    }
+    rounds.sort_by(f64::total_cmp);
+    Ok(vec![("wall_us", rounds[ROUNDS / 2]), ("min_us", rounds[0]), ("max_us", rounds[ROUNDS - 1])])
+}
+
+pub fn warm_and_measure(device: &Device, mut call: impl FnMut() -> Result<()>) -> Result<Figures> {
+    (0..3).try_for_each(|_| call())?;
+    measure(device, if device.backend() == BackendKind::Cpu { 4 } else { 40 }, call)
+}
+
+/// Standard normal values.
+pub fn normal(rng: &mut Rng, count: usize) -> Vec<f32> {
+    (0..count).map(|_| (-2.0 * (1.0 - rng.f32()).ln()).sqrt() * (std::f32::consts::TAU * rng.f32()).cos()).collect()
+}

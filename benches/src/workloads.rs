@@ -1,0 +1,72 @@
+//! The cases of `workloads.json`.
+
+use anyhow::{Result, bail};
+use hotrow::{BackendKind, Device};
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::{bags, calibration, timing::Figures};
+
+#[derive(Deserialize)]
+struct Shared {
+    dtype: String,
+    optimizer: Option<String>,
+    #[serde(default)]
+    cpu: bool,
+}
+
+enum Work {
+    Calibration(calibration::Shape),
+    Bags(bags::Shape),
+    Select,
+}
+
+pub struct Case {
+    shared: Shared,
+    work: Work,
+}
+
+pub fn all() -> Result<Vec<(String, Case)>> {
+    let families: Map<String, Value> = serde_json::from_str(include_str!("../workloads.json"))?;
+    let mut cases = Vec::new();
+    for (family, members) in families {
+        for (name, fields) in Map::deserialize(members)? {
+            let work = match family.as_str() {
+                "hbc" => Work::Calibration(Deserialize::deserialize(&fields)?),
+                "bag" => Work::Bags(Deserialize::deserialize(&fields)?),
+                "select" => Work::Select,
+                other => bail!("unknown family of cases {other:?}"),
+            };
+            cases.push((name, Case { shared: Shared::deserialize(&fields)?, work }));
+        }
+    }
+    Ok(cases)
+}
+
+impl Case {
+    pub fn skip_reason(&self, backend: BackendKind) -> Option<String> {
+        let Shared { dtype, optimizer, cpu } = &self.shared;
+        let lacking = [
+            matches!(self.work, Work::Select).then_some("grouped index select"),
+            (dtype != "f32").then_some(dtype.as_str()),
+            optimizer.as_deref(),
+        ];
+        let not_for_cpus = || (backend == BackendKind::Cpu && !cpu).then(|| "the case is for GPUs".into());
+        lacking.into_iter().flatten().next().map(|feature| format!("hotrow has no {feature}")).or_else(not_for_cpus)
+    }
+
+    /// The figures of each variant.
+    pub fn run(&self, device: &Device) -> Result<Vec<(&'static str, Figures)>> {
+        match &self.work {
+            Work::Calibration(shape) => calibration::run(device, shape),
+            Work::Bags(shape) => bags::run(device, shape),
+            Work::Select => bail!("hotrow has no grouped index select"),
+        }
+    }
+}
+
+#[test]
+fn the_cpu_runs_the_cases_marked_for_it() {
+    let runnable = all().unwrap().into_iter().filter(|(_, case)| case.skip_reason(BackendKind::Cpu).is_none());
+    assert_eq!(runnable.map(|(name, _)| name).collect::<Vec<_>>(), ["hbc-1m-f32", "bag-small", "bag-cpu-zipf"]);
+}

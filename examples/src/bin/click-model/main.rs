@@ -1,0 +1,166 @@
+//! Trains a factorization machine on a click log, with its tables behind hotrow's cache, and calibrates it.
+
+mod model;
+
+use std::{num::NonZeroUsize, path::PathBuf, time::Instant};
+
+use anyhow::{Result, ensure};
+use clap::Parser;
+use hotrow::{BackendKind, Calibrator, Device, Placement, Tensor};
+use hotrow_examples::{
+    dataset::Dataset,
+    dump,
+    generate::generate,
+    log::LogArguments,
+    metrics::{Metrics, sigmoid},
+};
+use indicatif::{ProgressBar, ProgressStyle};
+use model::Model;
+
+/// Trains a factorization machine on a click log, with its tables behind hotrow's cache, and calibrates it.
+#[derive(Parser)]
+#[command(name = "click-model")]
+struct Arguments {
+    #[command(flatten)]
+    log: LogArguments,
+    /// Factors for each token
+    #[arg(long, default_value = "16")]
+    dim: NonZeroUsize,
+    /// Passes over the training rows
+    #[arg(long, default_value_t = 3)]
+    epochs: usize,
+    /// Rows in a step
+    #[arg(long, default_value = "256")]
+    batch: NonZeroUsize,
+    /// The learning rate of the factors
+    #[arg(long, default_value_t = 0.2)]
+    lr: f32,
+    /// The learning rate of the linear weights and the bias
+    #[arg(long, default_value_t = 0.3)]
+    linear_lr: f32,
+    /// Tokens that training sees less often than this share one id
+    #[arg(long, default_value_t = 1)]
+    min_count: u32,
+    /// The share of non-clicks to train on. Calibration undoes the bias
+    #[arg(long, default_value_t = 1.0, value_parser = share)]
+    keep_negatives: f64,
+    /// Calibration bins
+    #[arg(long, default_value_t = 20)]
+    bins: usize,
+    /// Decides the split, the sampling and the initial factors
+    #[arg(long, default_value_t = 0, allow_negative_numbers = true, value_parser = |seed: &str| seed.parse::<i128>().map(|seed| seed as u64))]
+    seed: u64,
+    /// Write the test rows' labels, logits and calibrated probabilities to this CSV file
+    #[arg(long, value_name = "FILE")]
+    dump: Option<PathBuf>,
+    /// cpu, wgpu or cuda [default: the best that is there]
+    #[arg(long)]
+    backend: Option<BackendKind>,
+    /// Where the tables live
+    #[arg(long, value_enum, default_value = "host")]
+    placement: Home,
+    /// The device cache for host tables, such as 64KiB or 2GB
+    #[arg(long, default_value = "1MiB", value_parser = |size: &str| parse_size::parse_size(size))]
+    cache_size: u64,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Home {
+    Device,
+    Host,
+}
+
+impl From<Home> for Placement {
+    fn from(home: Home) -> Self {
+        match home {
+            Home::Device => Self::Device,
+            Home::Host => Self::Host,
+        }
+    }
+}
+
+fn share(text: &str) -> Result<f64> {
+    let share = text.parse()?;
+    ensure!(share > 0.0 && share <= 1.0, "it must be above 0 and at most 1");
+    Ok(share)
+}
+
+fn main() -> std::process::ExitCode {
+    run(&Arguments::parse()).map_or_else(
+        |error| {
+            eprintln!("error: {error:#}");
+            std::process::ExitCode::FAILURE
+        },
+        |()| std::process::ExitCode::SUCCESS,
+    )
+}
+
+fn run(arguments: &Arguments) -> Result<()> {
+    let device = arguments.backend.map_or_else(Device::best, Device::open)?;
+    println!("backend    {} ({})", device.backend(), device.name());
+    let builder = Calibrator::builder(&device, arguments.bins).positive_weight(arguments.keep_negatives);
+    let mut calibrator = builder.in_use_above(20).bin_weight(0.9995).build()?;
+    let data = load(arguments)?;
+    arguments.dump.iter().try_for_each(|path| dump::check(path, arguments.log.file.as_deref()))?;
+
+    let mut model = Model::new(&device, &data, arguments)?;
+    train(&mut model, &data, arguments)?;
+
+    let mut logits_of = |rows: &[usize]| -> Result<_> {
+        let logits =
+            rows.chunks(arguments.batch.get()).map(|rows| model.logits(rows)).collect::<Result<Vec<_>, _>>()?.concat();
+        ensure!(logits.iter().all(|logit| logit.is_finite()), "training diverged; lower --lr and --linear-lr");
+        Ok(logits)
+    };
+    let upload = |values: &[f32]| Tensor::upload(&device, values, &[values.len()]);
+    let fit_labels: Vec<_> = data.labels_of(&data.fit).into_iter().map(f32::from).collect();
+    calibrator.accumulate(&upload(&logits_of(&data.fit)?)?, &upload(&fit_labels)?)?;
+    let (logits, labels) = (logits_of(&data.test)?, data.labels_of(&data.test));
+    let calibrated = calibrator.apply(&upload(&logits)?)?.read()?;
+
+    let raw: Vec<_> = logits.iter().map(|&logit| sigmoid(logit.into())).collect();
+    println!("raw        {}", Metrics::new(&labels, &raw));
+    println!("calibrated {}", Metrics::new(&labels, &calibrated.iter().copied().map(f64::from).collect::<Vec<_>>()));
+    arguments.dump.iter().try_for_each(|path| dump::write(path, &data.test, &labels, &logits, &calibrated))
+}
+
+fn load(arguments: &Arguments) -> Result<Dataset> {
+    let (log, origin) = match &arguments.log.file {
+        Some(path) => (arguments.log.read(path)?, path.display().to_string()),
+        None => (generate(arguments.seed), "generated, since no file was given".into()),
+    };
+    let data = Dataset::new(log, arguments.seed, arguments.keep_negatives, arguments.min_count)?;
+    let ids: u64 = data.id_counts.iter().copied().map(u64::from).sum();
+    println!("log        {origin}: {} rows, {} columns, {ids} ids", data.labels.len(), data.ids.len());
+    Ok(data)
+}
+
+fn train(model: &mut Model<'_>, data: &Dataset, arguments: &Arguments) -> Result<()> {
+    let (epochs, start) = (arguments.epochs, Instant::now());
+    let style = ProgressStyle::with_template("epoch {msg} {wide_bar} {pos}/{len} steps, {eta} left")?;
+    for epoch in 1..=epochs {
+        let batches = data.train.chunks(arguments.batch.get());
+        let bar =
+            ProgressBar::new(batches.len() as u64).with_style(style.clone()).with_message(format!("{epoch}/{epochs}"));
+        model.train(bar.wrap_iter(batches))?;
+        bar.finish_and_clear();
+        eprintln!("epoch {epoch}/{epochs} done after {:.1} s", start.elapsed().as_secs_f64());
+    }
+    model.tables.flush()?;
+    println!(
+        "speed      {:.0} samples a second",
+        epochs as f64 * data.train.len() as f64 / start.elapsed().as_secs_f64()
+    );
+    let stats = model.tables.cache_stats()?;
+    match stats.hit_rate() {
+        Some(rate) => println!(
+            "hit rate   {:.1}% ({} hits, {} misses, {} evictions)",
+            100.0 * rate,
+            stats.hits,
+            stats.misses,
+            stats.evictions
+        ),
+        None => println!("hit rate   none: no row went through the cache"),
+    }
+    Ok(())
+}

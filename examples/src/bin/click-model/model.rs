@@ -1,0 +1,93 @@
+//! A factorization machine on hotrow's tables: `logit = bias + sum of w + sum over pairs of columns of dot(v, v')`.
+
+use hotrow::{Batch, Device, Placement, Prefetched, Result, RowwiseAdagrad, Table, Tables, Tensor};
+use hotrow_examples::{dataset::Dataset, metrics::sigmoid, random::uniform};
+
+use crate::Arguments;
+
+pub struct Model<'a> {
+    device: &'a Device,
+    data: &'a Dataset,
+    dim: usize,
+    pub tables: Tables,
+}
+
+impl<'a> Model<'a> {
+    /// A table of factors `v` for each column, then one of linear weights `w` for each, then the bias.
+    pub fn new(device: &'a Device, data: &'a Dataset, arguments: &Arguments) -> Result<Self> {
+        let (dim, placement) = (arguments.dim.get(), Placement::from(arguments.placement));
+        let table =
+            |name, rows: u32, width| Table::new(name, rows.into(), width).placement(placement).initial_bound(0.0);
+        let columns = || data.id_counts.iter().copied().enumerate();
+        let factors =
+            columns().map(|(column, rows)| table(format!("v{column}"), rows, dim).learning_rate(arguments.lr));
+        let linear = columns().map(|(column, rows)| table(format!("w{column}"), rows, 1));
+        let builder = Tables::builder(device)
+            .optimizer(RowwiseAdagrad::new(arguments.linear_lr).epsilon(1.0))
+            .cache_bytes(arguments.cache_size);
+        let all = factors.chain(linear).chain([table("bias".into(), 1, 1)]);
+        let mut tables = all.fold(builder, |builder, table| builder.table(table)).build()?;
+
+        // Tables can seed themselves. These start from the same numbers as the NumPy reference does.
+        for (column, rows) in columns() {
+            let initial = |index| ((2.0 * uniform(arguments.seed, 16 + column as u64, index) - 1.0) / 100.0) as f32;
+            let weights: Vec<_> = (0..rows as usize * dim).map(initial).collect();
+            tables.write_rows(&format!("v{column}"), 0..rows.into(), &weights)?;
+        }
+        Ok(Self { device, data, dim, tables })
+    }
+
+    /// Trains on each batch of rows in turn.
+    pub fn train<'b>(&mut self, batches: impl Iterator<Item = &'b [usize]>) -> Result<()> {
+        let mut waiting = None;
+        for rows in batches {
+            // This batch's table rows are fetched while the one before it computes.
+            if let Some((batch, rows)) = waiting.replace((self.prefetch(rows)?, rows)) {
+                self.step(batch, rows)?;
+            }
+        }
+        waiting.map_or(Ok(()), |(batch, rows)| self.step(batch, rows))
+    }
+
+    pub fn logits(&mut self, rows: &[usize]) -> Result<Vec<f32>> {
+        let pooled = self.tables.lookup(&self.batch(rows)?)?;
+        Ok(pooled.read()?.chunks(pooled.shape()[1]).map(|sample| self.logit(sample).0).collect())
+    }
+
+    /// Every bag holds one id. Bags go feature after feature, in the order of the tables.
+    fn batch(&self, rows: &[usize]) -> Result<Batch> {
+        let of_columns = self.data.ids.iter().flat_map(|column| rows.iter().map(|&row| i64::from(column[row])));
+        let ids: Vec<_> = of_columns.clone().chain(of_columns).chain(rows.iter().map(|_| 0)).collect();
+        let offsets: Vec<_> = (0..=ids.len() as i64).collect();
+        let upload = |values: &[i64]| Tensor::upload(self.device, values, &[values.len()]);
+        Ok(Batch::new(rows.len(), &upload(&ids)?, &upload(&offsets)?))
+    }
+
+    fn prefetch(&mut self, rows: &[usize]) -> Result<Prefetched> {
+        self.tables.prefetch(&self.batch(rows)?)
+    }
+
+    /// The dense part is small, so it runs on the host. It turns each pooled value into its gradient.
+    fn step(&mut self, batch: Prefetched, rows: &[usize]) -> Result<()> {
+        let pooled = self.tables.forward(&batch)?;
+        let mut values = pooled.read()?;
+        for (sample, &row) in values.chunks_mut(pooled.shape()[1]).zip(rows) {
+            let (logit, sums) = self.logit(sample);
+            let error = sigmoid(logit.into()) as f32 - f32::from(self.data.labels[row]);
+            let (factors, linear) = sample.split_at_mut(self.data.ids.len() * self.dim);
+            factors.iter_mut().zip(sums.iter().cycle()).for_each(|(factor, sum)| *factor = error * (sum - *factor));
+            linear.fill(error);
+        }
+        self.tables.backward(batch, &Tensor::upload(self.device, &values, pooled.shape())?)
+    }
+
+    /// One sample's logit, and the sum of its columns' factors.
+    fn logit(&self, sample: &[f32]) -> (f32, Vec<f32>) {
+        let (factors, linear) = sample.split_at(self.data.ids.len() * self.dim);
+        let across = |dimension: usize| factors[dimension..].iter().step_by(self.dim);
+        let sums: Vec<f32> = (0..self.dim).map(|dimension| across(dimension).sum()).collect();
+        let pairs =
+            |(dimension, sum): (usize, &f32)| sum * sum - across(dimension).map(|factor| factor * factor).sum::<f32>();
+        (linear.iter().sum::<f32>() + sums.iter().enumerate().map(pairs).sum::<f32>() / 2.0, sums)
+    }
+}

@@ -1,0 +1,59 @@
+//! From a log to ids: the split, the sampling of negatives, and a dictionary for each column.
+
+use anyhow::{Result, ensure};
+
+use crate::{log::Log, random::uniform};
+
+/// So that each part of the split has a row.
+const FEWEST_ROWS: usize = 10;
+
+/// A log that is ready to train on. Rows are numbered as in the log.
+pub struct Dataset {
+    /// Whether each row is a click.
+    pub labels: Vec<bool>,
+    /// Each column's id for each row. Rare and unseen tokens have id 0.
+    pub ids: Vec<Vec<u32>>,
+    /// How many ids each column has.
+    pub id_counts: Vec<u32>,
+    /// Four fifths of the rows, shuffled, less the negatives that were dropped.
+    pub train: Vec<usize>,
+    /// Half of the other rows, to fit the calibrator on.
+    pub fit: Vec<usize>,
+    /// The rest.
+    pub test: Vec<usize>,
+}
+
+impl Dataset {
+    /// Keeps a share of the training negatives, and gives an id to each token that is then seen `min_count` times.
+    pub fn new(Log { labels, columns: mut ids }: Log, seed: u64, keep_negatives: f64, min_count: u32) -> Result<Self> {
+        let rows = labels.len();
+        ensure!(rows >= FEWEST_ROWS, "the log has {rows} rows, and splitting it takes at least {FEWEST_ROWS}");
+        let mut train: Vec<_> = (0..rows).collect();
+        train.sort_by_cached_key(|&row| uniform(seed, 1, row).to_bits());
+        let mut fit = train.split_off(rows * 4 / 5);
+        let test = fit.split_off(fit.len() / 2);
+        train.retain(|&row| labels[row] || uniform(seed, 2, row) < keep_negatives);
+        ensure!(!train.is_empty(), "--keep-negatives leaves no row to train on");
+        let id_counts = ids.iter_mut().map(|column| encode(column, &train, min_count)).collect();
+        Ok(Self { labels, ids, id_counts, train, fit, test })
+    }
+
+    /// The labels of `rows`.
+    pub fn labels_of(&self, rows: &[usize]) -> Vec<bool> {
+        rows.iter().map(|&row| self.labels[row]).collect()
+    }
+}
+
+/// Replaces tokens with ids, numbered from 1 as training first sees them. Returns how many ids there are.
+fn encode(column: &mut [u32], train: &[usize], min_count: u32) -> u32 {
+    let tokens = column.iter().max().map_or(0, |&last| last as usize + 1);
+    let (mut seen, mut ids, mut count) = (vec![0; tokens], vec![0; tokens], 1);
+    train.iter().for_each(|&row| seen[column[row] as usize] += 1);
+    for token in train.iter().map(|&row| column[row] as usize) {
+        if ids[token] == 0 && seen[token] >= min_count {
+            (ids[token], count) = (count, count + 1);
+        }
+    }
+    column.iter_mut().for_each(|token| *token = ids[*token as usize]);
+    count
+}

@@ -1,0 +1,60 @@
+//! The file of test predictions.
+
+use std::{
+    fs::{File, OpenOptions},
+    io::{BufWriter, Write},
+    path::Path,
+};
+
+use anyhow::{Context, Result, ensure};
+
+/// Finds out before a long run that `path` cannot be written, or is the input. An earlier dump stays as it is.
+pub fn check(path: &Path, input: Option<&Path>) -> Result<()> {
+    OpenOptions::new()
+        .create(true)
+        .append(true)
+        .open(path)
+        .with_context(|| format!("cannot write {}", path.display()))?;
+    let is_input =
+        input.is_some_and(|input| input.canonicalize().is_ok_and(|input| path.canonicalize().ok() == Some(input)));
+    ensure!(!is_input, "--dump would overwrite the log itself");
+    Ok(())
+}
+
+/// Writes each row's number in the log, label, logit and calibrated probability.
+pub fn write(path: &Path, rows: &[usize], labels: &[bool], logits: &[f32], calibrated: &[f32]) -> Result<()> {
+    let write = || {
+        let mut file = BufWriter::new(File::create(path)?);
+        writeln!(file, "row,label,logit,calibrated")?;
+        for (index, row) in rows.iter().enumerate() {
+            writeln!(
+                file,
+                "{row},{},{},{}",
+                u8::from(labels[index]),
+                nine_digits(logits[index]),
+                nine_digits(calibrated[index])
+            )?;
+        }
+        file.flush()
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// C's `%.9g`, which is enough to tell any two `f32`s apart.
+fn nine_digits(value: f32) -> String {
+    let trimmed = |digits: &str| {
+        if digits.contains('.') { digits.trim_end_matches('0').trim_end_matches('.') } else { digits }.to_owned()
+    };
+    let scientific = format!("{value:.8e}");
+    match scientific.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
+        Some((_, exponent @ -4..9)) => trimmed(&format!("{value:.*}", (8 - exponent) as usize)),
+        Some((digits, exponent)) => format!("{}e{exponent:+03}", trimmed(digits)),
+        None => scientific,
+    }
+}
+
+#[test]
+fn numbers_are_written_as_c_writes_them() {
+    let written = [0.0, 0.1, -2.5, 100.0, 1.5e-5, 123_456_792.0, 1e9].map(nine_digits);
+    assert_eq!(written, ["0", "0.100000001", "-2.5", "100", "1.49999996e-05", "123456792", "1e+09"]);
+}
