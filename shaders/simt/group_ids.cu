@@ -5,7 +5,7 @@
 // scan_counts: a block a digit. Turns its counts into offsets, and writes their total.
 // scatter_digits: reads words, positions and offsets; writes words and positions in digit order.
 // count_runs, write_runs: the same two steps for the items that start a run.
-// find_groups: a thread a group. Writes where each group's runs start.
+// find_groups: a thread a group. Writes where each group's runs start. A batch with bad offsets has none.
 // locate: a thread an item. Writes the slot of its run at its position.
 #include "common.h"
 
@@ -22,6 +22,7 @@ struct GroupParams {
   Run* runs;
   const u64* group_keys;
   u32* group_runs;
+  const Verdict* verdict;
   u32 id_count, tiles, source, shift, bits, groups, wide_keys, padding;
 };
 
@@ -160,7 +161,7 @@ KERNEL(write_runs, GroupParams) {
 }
 
 KERNEL(find_groups, GroupParams) {
-  u32 runs = p.totals[0];
+  u32 runs = p.verdict->kind == BAD_OFFSET ? 0 : p.totals[0];
   FOR_EACH(group, 0, p.groups + 1)
     p.group_runs[group] = partition_point(0, runs, [&](u32 run) { return p.runs[run].key < p.group_keys[group]; });
   if (thread_number() == 0) p.group_runs[p.groups + 1] = runs;

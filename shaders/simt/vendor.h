@@ -11,6 +11,7 @@ typedef long long i64;
 
 // One bit a lane. Every lane of a wave must reach each of these calls.
 typedef u32 WaveMask;
+static_assert(sizeof(WaveMask) * 8 == WAVE, "a bit for each lane");
 DEVICE WaveMask wave_ballot(bool vote) { return __ballot_sync(~0u, vote); }
 DEVICE u32 wave_count(WaveMask lanes) { return __popc(lanes); }
 DEVICE float wave_xor(float value, u32 lanes) { return __shfl_xor_sync(~0u, value, lanes); }

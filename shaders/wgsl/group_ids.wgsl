@@ -30,6 +30,7 @@ struct GroupParams { id_count: u32, tiles: u32, source: u32, shift: u32, bits: u
 @group(0) @binding(12) var<storage, read_write> runs: array<Run>;
 @group(0) @binding(13) var<storage> group_keys: array<Wide>;
 @group(0) @binding(14) var<storage, read_write> group_runs: array<u32>;
+@group(0) @binding(15) var<uniform> verdict_kind: u32;
 
 var<workgroup> scanned: array<u32, BLOCK>;
 var<workgroup> tile_counts: array<atomic<u32>, BLOCK>;
@@ -167,16 +168,17 @@ fn write_runs(@builtin(workgroup_id) tile: vec3<u32>, @builtin(local_invocation_
 
 @compute @workgroup_size(BLOCK)
 fn find_groups(thread: Thread) {
+    let run_count = select(totals[0], 0u, verdict_kind == BAD_OFFSET);
     for (var group = thread.number.x; group <= p.groups; group += thread_count(thread)) {
         var first = 0u;
-        var end = totals[0];
+        var end = run_count;
         while first < end {
             let middle = (first + end) / 2u;
             if wide_below(runs[middle].key, group_keys[group]) { first = middle + 1u; } else { end = middle; }
         }
         group_runs[group] = first;
     }
-    if thread.number.x == 0u { group_runs[p.groups + 1u] = totals[0]; }
+    if thread.number.x == 0u { group_runs[p.groups + 1u] = run_count; }
     for (var item = thread.number.x; item < p.id_count; item += thread_count(thread)) {
         sorted_terms[item] = terms[positions[item]];
     }

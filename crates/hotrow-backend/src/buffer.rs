@@ -1,4 +1,10 @@
-use std::{any::Any, sync::Arc};
+use std::{
+    any::Any,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
 
 use crate::{Counters, Error, Result, host::HostMemory};
 
@@ -25,6 +31,7 @@ pub struct Allocation {
 pub struct Buffer(Arc<Owner>);
 
 struct Owner {
+    id: u64,
     allocation: Allocation,
     bytes: usize,
     charged_to: Option<Arc<Counters>>,
@@ -36,7 +43,13 @@ impl Buffer {
         if let Some(counters) = &charged_to {
             counters.hold(bytes);
         }
-        Self(Arc::new(Owner { allocation, bytes, charged_to }))
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        Self(Arc::new(Owner { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), allocation, bytes, charged_to }))
+    }
+
+    /// A number that only its clones share.
+    pub fn id(&self) -> u64 {
+        self.0.id
     }
 
     /// The size in bytes.

@@ -79,6 +79,13 @@ impl Worker {
         Ok(())
     }
 
+    /// Runs `work` on this thread if nothing is queued, and lets nothing be queued meanwhile.
+    pub fn run_if_idle<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
+        let queue = self.queue.lock();
+        let is_idle = *self.progress.finished.lock() == queue.1;
+        is_idle.then(work)
+    }
+
     /// The present end of the queue.
     pub fn ticket(&self) -> Ticket {
         Ticket { progress: self.progress.clone(), number: self.queue.lock().1 }

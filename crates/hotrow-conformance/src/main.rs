@@ -1,10 +1,12 @@
 //! One list of cases, run on every backend and path, one at a time.
 //!
 //! A backend that cannot be opened is printed and its cases are ignored, unless `HOTROW_REQUIRE` lists it
-//! (`cpu,wgpu,cuda,nvrtc`): then they fail.
+//! (`cpu,wgpu,cuda,nvrtc`): then they fail. `large` there adds the cases that need much memory.
 
 mod cases;
+mod gate;
 mod nvrtc;
+mod order;
 mod reference;
 mod scenario;
 mod target;
@@ -35,7 +37,8 @@ fn trials_of(target: Target) -> Vec<Trial> {
     };
     eprintln!("{}: {}", target.name, backend.info().name);
     let traits = target.traits(backend.info());
-    let applicable = cases::all().filter(|case| (case.applies)(traits));
+    let large = cases::LARGE.iter().filter(|_| is_required("large"));
+    let applicable = cases::all().chain(large).filter(|case| (case.applies)(traits));
     let trial = |case: &'static cases::Case| {
         let backend = backend.clone();
         Trial::test(format!("{}::{}", target.name, case.name), move || {
@@ -51,6 +54,9 @@ fn main() -> std::process::ExitCode {
     let mut arguments = Arguments::from_args();
     // Cases read their device's counters, and some hold its worker.
     arguments.test_threads = Some(1);
+    if !is_required("large") {
+        eprintln!("SKIPPED tables of over 2^32 rows: they need 16 GiB of host memory; add `large` to HOTROW_REQUIRE");
+    }
     let trials = target::ALL.iter().copied().flat_map(trials_of).chain(nvrtc::trials()).collect();
     libtest_mimic::run(&arguments, trials).exit_code()
 }

@@ -83,7 +83,9 @@ pub struct Rig {
 
 impl Rig {
     pub fn new(target: Target, backend: Arc<dyn Backend>) -> Outcome<Self> {
-        let (traits, watched) = (target.traits(backend.info()), Arc::new(Watched::new(backend)));
+        // A sanitizer needs to see the true end of each buffer.
+        let with_guards = std::env::var_os("HOTROW_NO_GUARDS").is_none();
+        let (traits, watched) = (target.traits(backend.info()), Arc::new(Watched::new(backend, with_guards)));
         Ok(Self {
             device: internals::device_over(target.kind, watched.clone())?,
             watched,

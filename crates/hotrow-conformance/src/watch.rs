@@ -1,4 +1,5 @@
-//! A backend around another, which guards buffers, poisons outputs, fails on request, and holds host jobs at a gate.
+//! A backend around another. It guards buffers, poisons outputs, checks the order of streams, fails on request, and
+//! holds host jobs at a gate.
 
 use std::sync::Arc;
 
@@ -6,9 +7,13 @@ use hotrow_backend::{
     Allocation, Backend, Buffer, Counters, Download, Error, Event, HostAccess, HostJob, Info, Kernel, Launch, Memory,
     Result, Stream,
 };
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 
-use crate::Outcome;
+use crate::{
+    Outcome,
+    gate::Gate,
+    order::{Clock, Order},
+};
 
 /// As floats these are NaN, and as integers -1.
 const POISON: u8 = 0xff;
@@ -16,84 +21,26 @@ const GUARD: [u8; 256] = [0xa5; 256];
 
 pub struct Watched {
     inner: Arc<dyn Backend>,
-    /// Every buffer, with its guard at the end. None under `HOTROW_NO_GUARDS`, so that a sanitizer sees the true ends.
+    /// Every buffer, with its guard at the end, if there are guards.
     guarded: Mutex<Option<Vec<Buffer>>>,
     /// How many allocations succeed before one fails.
     pub allocations_left: Mutex<Option<usize>>,
     /// The name of a kernel that fails once.
     pub failing_kernel: Mutex<Option<&'static str>>,
     pub gate: Arc<Gate>,
-}
-
-/// While it is shut, host jobs wait at it, and it tracks what is ordered after them.
-#[derive(Default)]
-pub struct Gate {
-    state: Mutex<GateState>,
-    changed: Condvar,
-}
-
-#[derive(Default)]
-struct GateState {
-    shut: bool,
-    held_streams: Vec<Stream>,
-    held_events: Vec<Event>,
-    /// Whether a caller has begun to wait for held work, or else has returned.
-    caller_is_held: Option<bool>,
-}
-
-impl Gate {
-    /// Runs `test` with the gate shut, and opens it whatever happens.
-    pub fn shut_during<T>(&self, test: impl FnOnce() -> T) -> T {
-        self.state.lock().shut = true;
-        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(test));
-        self.open();
-        outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    }
-
-    pub fn open(&self) {
-        let ended = std::mem::take(&mut *self.state.lock());
-        self.changed.notify_all();
-        drop(ended);
-    }
-
-    /// Whether work queued on `stream` now would have to wait for the gate.
-    pub fn holds(&self, stream: Stream) -> bool {
-        self.state.lock().held_streams.contains(&stream)
-    }
-
-    /// Blocks until a caller waits for held work (true), or says that it has [`Self::returned`] (false).
-    pub fn caller_is_held(&self) -> bool {
-        let mut state = self.state.lock();
-        self.changed.wait_while(&mut state, |state| state.caller_is_held.is_none());
-        state.caller_is_held == Some(true)
-    }
-
-    pub fn returned(&self) {
-        self.note_caller(false);
-    }
-
-    fn note_caller(&self, is_held: bool) {
-        let mut state = self.state.lock();
-        if state.shut {
-            state.caller_is_held.get_or_insert(is_held);
-            self.changed.notify_all();
-        }
-    }
-
-    fn holds_event(&self, event: &Event) -> bool {
-        self.state.lock().held_events.iter().any(|held| Arc::ptr_eq(&held.0, &event.0))
-    }
+    order: Mutex<Order>,
 }
 
 impl Watched {
-    pub fn new(inner: Arc<dyn Backend>) -> Self {
-        let guarded = Mutex::new(std::env::var_os("HOTROW_NO_GUARDS").is_none().then(Vec::new));
+    pub fn new(inner: Arc<dyn Backend>, with_guards: bool) -> Self {
+        let guarded = Mutex::new(with_guards.then(Vec::new));
         Self {
             inner,
             guarded,
             allocations_left: Mutex::default(),
             failing_kernel: Mutex::default(),
             gate: Arc::default(),
+            order: Mutex::default(),
         }
     }
 
@@ -153,13 +100,15 @@ impl Backend for Watched {
         if self.gate.holds(Stream::Compute) {
             self.gate.note_caller(true);
         }
-        self.inner.download(ranges)
+        let reached = self.order.lock().now(Stream::Compute);
+        self.inner.download(ranges).inspect(|()| self.order.lock().host_saw(reached))
     }
 
     fn run(&self, launch: &mut Launch<'_>, kernel: Kernel) -> Result<()> {
         if self.failing_kernel.lock().take_if(|name| *name == kernel.name()).is_some() {
             return Err(Error::Device("injected".into()));
         }
+        self.order.lock().run(launch.stream(), &kernel)?;
         match &kernel {
             Kernel::Pool(step) => self.poison(&step.output)?,
             Kernel::Calibrate(step) => {
@@ -171,19 +120,8 @@ impl Backend for Watched {
     }
 
     fn run_on_host(&self, buffers: Vec<Buffer>, job: HostJob) -> Result<()> {
-        let mut state = self.gate.state.lock();
-        if !state.shut {
-            drop(state);
-            return self.inner.run_on_host(buffers, job);
-        }
-        state.held_streams.push(Stream::Host);
-        drop(state);
-        let gate = self.gate.clone();
-        let held: HostJob = Box::new(move |view| {
-            gate.changed.wait_while(&mut gate.state.lock(), |state| state.shut);
-            job(view)
-        });
-        self.inner.run_on_host(buffers, held)
+        self.order.lock().run_on_host(&buffers)?;
+        self.inner.run_on_host(buffers, self.gate.hold_job(job))
     }
 
     fn submit(&self) -> Result<()> {
@@ -191,32 +129,34 @@ impl Backend for Watched {
     }
 
     fn record(&self, stream: Stream) -> Result<Event> {
-        let event = self.inner.record(stream)?;
-        if self.gate.holds(stream) {
-            self.gate.state.lock().held_events.push(event.clone());
-        }
+        let clock = self.order.lock().now(stream);
+        let event = Event(Arc::new((self.inner.record(stream)?, clock)));
+        self.gate.note_event(stream, &event);
         Ok(event)
     }
 
     fn order_after(&self, stream: Stream, event: &Event) -> Result<()> {
         if self.gate.holds_event(event) {
-            self.gate.state.lock().held_streams.push(stream);
+            self.gate.hold_stream(stream);
             // There, the caller does the waiting.
             if self.info().host_access != HostAccess::Shared {
                 self.gate.note_caller(true);
             }
         }
-        self.inner.order_after(stream, event)
+        let (inner, clock) = event.handle::<(Event, Clock)>()?;
+        self.order.lock().follow(stream, *clock);
+        self.inner.order_after(stream, inner)
     }
 
     fn is_done(&self, event: &Event) -> Result<bool> {
-        self.inner.is_done(event)
+        self.inner.is_done(&event.handle::<(Event, Clock)>()?.0)
     }
 
     fn wait(&self, event: &Event) -> Result<()> {
         if self.gate.holds_event(event) {
             self.gate.note_caller(true);
         }
-        self.inner.wait(event)
+        let (inner, clock) = event.handle::<(Event, Clock)>()?;
+        self.inner.wait(inner).inspect(|()| self.order.lock().host_saw(*clock))
     }
 }

@@ -77,8 +77,8 @@ impl Backend for CpuBackend {
             Ok(())
         };
         let compute = self.stream(Stream::Compute);
-        if compute.ticket().is_done() {
-            return write(buffer, data);
+        if let Some(written) = compute.run_if_idle(|| write(buffer, data)) {
+            return written;
         }
         let (buffer, data) = (buffer.clone(), data.to_vec());
         compute.push(move || write(&buffer, &data))

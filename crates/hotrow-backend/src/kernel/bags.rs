@@ -130,6 +130,7 @@ impl Step for CheckIds {
 }
 
 /// Sorts positions by key, stably, and finds the runs. A run starts with the slot that [`CheckIds`] gave it.
+/// If the offsets are bad, no group has any.
 #[derive(Clone)]
 pub struct GroupIds {
     /// The tables.

@@ -20,6 +20,7 @@ cases! {
     wrong_settings,
     tables_that_cannot_fit,
     a_batch_past_the_binding_limit if |traits| traits.small_bindings,
+    large_batches_do_not_spoil_later_ones if |traits| traits.small_bindings,
     running_out_of_memory_at_any_point_loses_nothing,
     a_failed_plan_makes_the_tables_refuse_work,
 }
@@ -99,6 +100,7 @@ fn offsets_that_fall_or_overrun(rig: &Rig) -> Outcome {
             assert_error(rig.device.wait(), InvalidInput, &[says]);
             assert_eq!(output.read()?, [0.0; 24]);
         }
+        assert_eq!(tables.cache_stats()?.misses, 0);
         tables.lookup(&rig.batch(0, &[1], &[1])?)?;
         assert_error(rig.device.wait(), InvalidInput, &["has offset 1 at position 0"]);
         assert_eq!(
@@ -180,6 +182,20 @@ fn a_batch_past_the_binding_limit(rig: &Rig) -> Outcome {
     let mut tables = small(rig, Placement::Host, &[(4, 4)])?;
     assert_error(tables.prefetch(&rig.batch(1, &[1; 5000], &[0, 5000])?), Limit, &["batch's ids", "65536"]);
     assert_eq!(tables.lookup(&rig.singles([1])?)?.read()?, pattern(0, [1], 4, 0.0));
+    Ok(())
+}
+
+fn large_batches_do_not_spoil_later_ones(rig: &Rig) -> Outcome {
+    let mut resident = patterned(rig.builder().ids_per_batch(100_000), Placement::Device, &[(4, 4)])?;
+    assert_eq!(resident.lookup(&rig.batch(1, &[0; 5000], &[0, 5000])?)?.read()?, [0.0, 5000.0, 10_000.0, 15_000.0]);
+    assert_eq!(train(rig, &mut resident, &rig.singles([1])?)?.read()?, pattern(0, [1], 4, 0.0));
+
+    // Each batch fits a binding, but the list of one's victims and another's leavers would not.
+    let mut cached = patterned(rig.builder().cache_bytes(2000 * ROW_BYTES), Placement::Host, &[(12_000, 4)])?;
+    for first in [0, 4000, 8000] {
+        train(rig, &mut cached, &rig.singles(first..first + 4000)?)?;
+    }
+    assert_eq!(cached.read_rows("t0", 0..12_000)?, pattern(0, 0..12_000, 4, -1.0));
     Ok(())
 }
 

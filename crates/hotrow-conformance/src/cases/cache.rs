@@ -1,6 +1,6 @@
 //! What the cache keeps, moves and counts.
 
-use hotrow::{CacheStats, Placement::Host, Table, Tables, internals};
+use hotrow::{CacheStats, Placement::Host, Sgd, Table, Tables, internals};
 
 use super::{ROW_BYTES, cases, pattern, patterned, small, train};
 use crate::{Outcome, target::Rig};
@@ -163,5 +163,28 @@ fn narrow_rows_do_not_pay_for_wide_ones(rig: &Rig) -> Outcome {
     tables.lookup(&rig.batch(1, &ids, &[0, 640, 1280])?)?;
     let stats = tables.cache_stats()?;
     assert_eq!((stats.misses - stats.overflows, stats.bytes_fetched), (2 * SLOTS, 640 * 400));
+    Ok(())
+}
+
+/// Rows whose low words are equal, in one set, in its overflow area, and at home. It needs 16 GiB of host memory.
+pub fn rows_past_32_bits(rig: &Rig) -> Outcome {
+    const HIGH: u64 = 1 << 32;
+    let ids = [5, HIGH + 5, HIGH - 1, HIGH, 0, HIGH + 99];
+    let table = Table::new("t", HIGH + 100, 1).placement(Host);
+    let mut tables = rig.builder().table(table).cache_bytes(4 * 4).optimizer(Sgd::new(1.0)).build()?;
+    let untouched = tables.read_rows("t", [7, HIGH + 7])?;
+    assert_ne!(untouched[0], untouched[1]);
+    tables.write_rows("t", ids, &[10.0, 20.0, 30.0, 40.0, 50.0, 60.0])?;
+    for (ids, before) in [
+        (&ids[..1], &[10.0][..]),
+        (&ids[1..2], &[20.0]),
+        (&ids, &[9.0, 19.0, 30.0, 40.0, 50.0, 60.0]),
+        (&ids, &[8.0, 18.0, 29.0, 39.0, 49.0, 59.0]),
+    ] {
+        assert_eq!(train(rig, &mut tables, &rig.singles(ids.iter().copied())?)?.read()?, before);
+    }
+    tables.flush()?;
+    assert_eq!(internals::read_home(&mut tables, "t", ids)?, [7.0, 17.0, 28.0, 38.0, 48.0, 58.0]);
+    assert_eq!(tables.read_rows("t", [7, HIGH + 7])?, untouched);
     Ok(())
 }

@@ -33,6 +33,10 @@ macro_rules! cases {
 }
 use cases;
 
+/// Cases that need more memory than a test may assume.
+pub const LARGE: &[Case] =
+    &[Case { name: "rows_past_32_bits", run: cache::rows_past_32_bits, applies: |traits| !traits.small_bindings }];
+
 pub fn all() -> impl Iterator<Item = &'static Case> {
     [bags::CASES, bad_input::CASES, cache::CASES, pipeline::CASES, calibration::CASES, recorded::CASES, random::CASES]
         .into_iter()

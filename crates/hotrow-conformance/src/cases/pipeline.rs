@@ -1,18 +1,21 @@
 //! Waits, allocations and the order of work, seen through the launcher's counters and a gate.
 
 use hotrow::{Placement, Tables, internals};
-use hotrow_backend::Stream;
+use hotrow_backend::{Backend, Buffer, Memory, Stream};
 
 use super::{PLACEMENTS, ROW_BYTES, cases, pattern, patterned, train};
-use crate::{Outcome, target::Rig};
+use crate::{Outcome, target::Rig, watch::Watched};
 
 cases! {
     a_warm_step_neither_allocates_nor_waits,
     a_flush_waits_for_a_held_write_back if |traits| traits.worker,
+    a_flush_waits_for_its_own_write_back if |traits| traits.worker,
+    finishing_several_batches_at_once_needs_no_more_room if |traits| !traits.small_bindings,
     a_row_on_its_way_out_is_not_fetched_stale if |traits| traits.worker && traits.direct,
     a_caller_far_ahead_of_the_device_is_held_back if |traits| traits.worker && traits.direct,
     buffers_grow_for_a_larger_batch_and_that_is_counted,
     two_threads_share_a_device,
+    the_guards_catch_an_overrun,
 }
 
 const ROWS: u64 = 2000;
@@ -57,21 +60,54 @@ fn warm(rig: &Rig) -> Outcome<Tables> {
     Ok(tables)
 }
 
-fn a_flush_waits_for_a_held_write_back(rig: &Rig) -> Outcome {
-    let (mut tables, gate) = (warm(rig)?, &rig.watched.gate);
-    // Two of these rows take the ways, and the others overflow. The next batch pushes all of them out.
-    train(rig, &mut tables, &rig.singles((0..IDS).map(|position| position % 10))?)?;
-    let evicting = rig.singles((0..IDS).map(|position| 10 + position % 5))?;
-    let before = tables.cache_stats()?;
+/// Shuts the gate, does `first`, and sees that a flush does not return until the gate opens.
+fn assert_flush_is_held(rig: &Rig, tables: &mut Tables, first: impl FnOnce(&mut Tables) -> Outcome) -> Outcome {
+    let gate = &rig.watched.gate;
     std::thread::scope(|scope| {
-        gate.shut_during(|| -> Outcome {
-            drop(tables.prefetch(&evicting)?);
+        gate.shut_during(|| {
+            first(tables)?;
             let flushing = scope.spawn(|| (tables.flush(), gate.returned()).0);
             assert!(gate.caller_is_held() && !flushing.is_finished(), "the flush returned with a write-back held");
             gate.open();
             Ok(flushing.join().map_err(|_| "the flush panicked")??)
         })
-    })?;
+    })
+}
+
+fn a_flush_waits_for_its_own_write_back(rig: &Rig) -> Outcome {
+    let mut tables = warm(rig)?;
+    train(rig, &mut tables, &rig.singles(0..10)?)?;
+    rig.device.wait()?;
+    assert_flush_is_held(rig, &mut tables, |_| Ok(()))?;
+    assert_eq!(internals::read_home(&mut tables, "t0", 0..10)?, pattern(0, 0..10, 4, -1.0));
+    Ok(())
+}
+
+/// The rows are wide, so that a batch is more than the smallest parcel.
+fn finishing_several_batches_at_once_needs_no_more_room(rig: &Rig) -> Outcome {
+    const WIDTH: usize = 2048;
+    let builder = rig.builder().cache_bytes(1 << 16).ids_per_batch(400).batches_in_flight(3);
+    let (mut tables, gradient) = (patterned(builder, Placement::Host, &[(2400, WIDTH)])?, rig.ones(&[400, WIDTH])?);
+    let batches = (0..6).map(|number| rig.singles(400 * number..400 * (number + 1))).collect::<Outcome<Vec<_>>>()?;
+    let mut marks = Vec::new();
+    for batches in batches.chunks(3) {
+        let handles = batches.iter().map(|batch| tables.prefetch(batch)).collect::<Result<Vec<_>, _>>()?;
+        handles.into_iter().try_for_each(|handle| tables.backward(handle, &gradient))?;
+        let counters = rig.device.counters();
+        marks.push((counters.allocations, rig.traits.direct.then_some(counters.waits)));
+    }
+    assert_eq!(marks[0], marks[1]);
+    assert!(tables.read_rows("t0", 0..2400)? == pattern(0, 0..2400, WIDTH, -1.0));
+    Ok(())
+}
+
+fn a_flush_waits_for_a_held_write_back(rig: &Rig) -> Outcome {
+    let mut tables = warm(rig)?;
+    // Two of these rows take the ways, and the others overflow. The next batch pushes all of them out.
+    train(rig, &mut tables, &rig.singles((0..IDS).map(|position| position % 10))?)?;
+    let evicting = rig.singles((0..IDS).map(|position| 10 + position % 5))?;
+    let before = tables.cache_stats()?;
+    assert_flush_is_held(rig, &mut tables, |tables| Ok(tables.prefetch(&evicting).map(drop)?))?;
     let after = tables.cache_stats()?;
     assert_eq!((after.evictions - before.evictions, after.write_backs - before.write_backs), (2, 10));
     assert_eq!(internals::read_home(&mut tables, "t0", 0..10)?, pattern(0, 0..10, 4, -10.0));
@@ -147,4 +183,12 @@ fn two_threads_share_a_device(rig: &Rig) -> Outcome {
         work(0)?;
         Ok(other.join().map_err(|_| "the other thread panicked")??)
     })
+}
+
+fn the_guards_catch_an_overrun(rig: &Rig) -> Outcome {
+    let watched = Watched::new(rig.watched.clone(), true);
+    let overlong = Buffer::new(watched.allocate(16, Memory::Device)?, 32, None);
+    watched.upload(&overlong, 16, &[0; 4])?;
+    assert!(watched.check_guards().is_err_and(|error| error.to_string().contains("16 bytes was overrun")));
+    Ok(())
 }

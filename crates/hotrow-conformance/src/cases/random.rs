@@ -31,7 +31,10 @@ fn the_cache_changes_only_speed(rig: &Rig) -> Outcome {
     let seeds = std::env::var("HOTROW_SEEDS").map_or(Ok(24), |seeds| seeds.parse())?;
     for seed in 0..seeds {
         let rng = &mut Rng::with_seed(!seed);
-        Scenario::random(seed).check(rig, &[1, 2, 3, 4].map(|depth| Setup::random(rng, depth)))?;
+        let setups = [1, 2, 3, 4].map(|depth| Setup::random(rng, depth));
+        let check = || Scenario::random(seed).check(rig, &setups);
+        // Guarded buffers are never freed, so some seeds go without.
+        if seed % 5 == 0 { rig.watched.without_guards(check) } else { check() }?;
     }
     Ok(())
 }

@@ -51,6 +51,7 @@ records! {
         runs: Address,
         group_keys: Address,
         group_runs: Address,
+        verdict: Address,
         id_count: u32,
         tiles: u32,
         source: u32,
@@ -102,6 +103,7 @@ fn index_params(index: &BatchIndex) -> Result<GroupParams> {
         run_of: address_of(&index.run_of)?,
         runs: address_of(&index.runs)?,
         group_runs: address_of(&index.group_runs)?,
+        verdict: address_of(&index.verdict)?,
         id_count: index.ids as u32,
         ..GroupParams::default()
     })

@@ -102,6 +102,7 @@ pub(super) fn group_ids(queue: &mut Queue<'_, '_>, GroupIds { layout, index }: &
             ("runs", whole(&index.runs)?),
             ("group_keys", whole(&layout.group_keys)?),
             ("group_runs", whole(&index.group_runs)?),
+            ("verdict_kind", whole(&index.verdict)?),
         ])
     };
     let params = GroupParams {

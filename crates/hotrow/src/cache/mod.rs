@@ -57,23 +57,22 @@ pub struct CacheShape {
 pub struct Demand {
     /// In the batch being planned.
     pub ids: usize,
+    /// In the largest batch so far, or expected.
+    pub largest_ids: usize,
     /// In all live batches, that one included.
     pub pinned_ids: usize,
-    /// In the batches released since the last plan.
+    /// In the batches released since the last plan or flush.
     pub released_ids: usize,
 }
 
-/// The most moves and overflow entries that a [`Demand`] can lead to.
-#[derive(Clone, Copy)]
-struct Bounds {
-    misses: usize,
-    victims: usize,
-    overflow_entries: usize,
+/// The most elements that one binding holds besides a header or an end marker.
+pub fn binding_room(launcher: &Launcher, element_bytes: usize) -> usize {
+    launcher.info().limits.binding_bytes / element_bytes - 1
 }
 
 /// A quarter more than `count`, so that batches of uneven size settle quickly, as far as a binding allows.
 pub fn with_headroom(launcher: &Launcher, count: usize, element_bytes: usize) -> usize {
-    (count + count / 4).min(launcher.info().limits.binding_bytes / element_bytes - 1).max(count)
+    (count + count / 4).min(binding_room(launcher, element_bytes)).max(count)
 }
 
 impl CacheShape {
@@ -82,14 +81,18 @@ impl CacheShape {
         u64::from(self.ways) >= self.rows.next_multiple_of(WAYS.into())
     }
 
-    fn bounds(&self, demand: Demand) -> Bounds {
-        let rows = self.rows as usize;
-        let displaceable = if self.is_complete() { 0 } else { rows };
-        Bounds {
-            misses: demand.ids.min(rows),
-            victims: (demand.ids.min(self.ways as usize) + demand.released_ids).min(displaceable),
-            overflow_entries: demand.pinned_ids.min(displaceable),
-        }
+    fn most_misses(&self, ids: usize) -> usize {
+        ids.min(self.rows as usize)
+    }
+
+    /// How many of `count` rows can be without a way, or lose theirs.
+    fn displaceable(&self, count: usize) -> usize {
+        if self.is_complete() { 0 } else { count.min(self.rows as usize) }
+    }
+
+    /// Each miss can push a row out of a way, and each released row can leave the overflow area.
+    fn most_victims(&self, ids: usize, released_ids: usize) -> usize {
+        self.displaceable(ids.min(self.ways as usize) + released_ids)
     }
 
     /// Misses are a fraction of a batch's ids, so room for the worst case would mostly lie idle.
@@ -154,7 +157,8 @@ impl Cache {
 
     /// Grows what `demand` could overrun. If that fails, the cache is still whole.
     pub fn reserve(&mut self, launcher: &Launcher, demand: Demand, headroom: bool) -> Result<()> {
-        let Bounds { misses, victims, overflow_entries } = self.shape.bounds(demand);
+        let (misses, overflow_entries) =
+            (self.shape.most_misses(demand.largest_ids), self.shape.displaceable(demand.pinned_ids));
         let rows = self.shape.rows as usize;
         let roomy = |count| if headroom { with_headroom(launcher, count, size_of::<Move>()).min(rows) } else { count };
         if overflow_entries > self.directory.overflow_entries as usize {
@@ -169,9 +173,10 @@ impl Cache {
             (self.directory, self.slots.spill) = (Arc::new(directory), spill);
         }
 
-        let for_flush = (LEAST_PARCEL_BYTES / self.shape.format.bytes()).min(launcher.info().limits.binding_bytes / 32);
+        let for_flush = (LEAST_PARCEL_BYTES / self.shape.format.bytes()).min(rows);
+        let victims = self.shape.most_victims(demand.largest_ids, demand.largest_ids).max(for_flush);
+        let victims = victims.min(binding_room(launcher, size_of::<Move>()));
         let (had_misses, had_victims) = self.exchanges.first().map_or((0, 0), Exchange::room);
-        let victims = victims.max(for_flush.min(rows));
         if misses > had_misses || victims > had_victims {
             let grown = |needed, had| if needed > had { roomy(needed) } else { had };
             let room = (grown(misses.max(1), had_misses), grown(victims, had_victims));
@@ -186,8 +191,15 @@ impl Cache {
 
     /// Gives the batch's rows their slots. [`Self::reserve`] must have seen `demand`.
     pub fn plan(&mut self, launcher: &Launcher, index: &Arc<BatchIndex>, demand: Demand) -> Result<()> {
-        let (bounds, directory) = (self.shape.bounds(demand), self.directory.clone());
-        let exchange = self.next_exchange(launcher, bounds.misses, bounds.victims)?;
+        let mut victims = self.shape.most_victims(demand.ids, demand.released_ids);
+        if victims > 0 && (demand.released_ids > demand.largest_ids || victims > self.exchanges[0].room().1) {
+            // Parcels are sized for one released batch. The rows of several go home first, in as many as they take.
+            self.clean(launcher, self.shape.ways)?;
+            launcher.follow(Stream::Compute, Stream::Plan)?;
+            victims = self.shape.most_victims(demand.ids, 0);
+        }
+        let directory = self.directory.clone();
+        let exchange = self.next_exchange(launcher, self.shape.most_misses(demand.ids), victims)?;
         let (misses, victims) = (exchange.misses.clone(), exchange.victims.clone());
         Ok(launcher.run(Stream::Plan, PlanCache { directory, index: index.clone(), misses, victims })?)
     }
@@ -219,10 +231,10 @@ impl Cache {
         Ok(launcher.run(Stream::Plan, Release { directory: self.directory.clone(), index: index.clone(), trained })?)
     }
 
-    /// Starts to send every dirty row home. No backward pass may be queued.
-    pub fn flush(&mut self, launcher: &Launcher) -> Result<()> {
+    /// Starts to send home the dirty rows in the slots from `first_slot` on. No backward pass may overlap this.
+    pub fn clean(&mut self, launcher: &Launcher, first_slot: u32) -> Result<()> {
         let (slots, each) = (self.slots.count() as u32, self.exchanges[0].room().1 as u32);
-        for first in (0..slots).step_by(each as usize) {
+        for first in (first_slot..slots).step_by(each as usize) {
             let (slots, directory) = (first..first + each.min(slots - first), self.directory.clone());
             let victims = self.next_exchange(launcher, 0, slots.len())?.victims.clone();
             launcher.run(Stream::Plan, CollectDirty { directory, slots, victims })?;

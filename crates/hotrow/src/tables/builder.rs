@@ -92,7 +92,8 @@ impl TablesBuilder {
     }
 
     /// The most device memory for cached rows, their optimizer state included. Host tables need it set; 0 works.
-    /// The cache's directory and its overflow area come on top.
+    /// The cache's directory and its overflow area come on top. So do buffers with room for every id of a few batches,
+    /// which are in host memory, except on wgpu adapters whose kernels cannot read it.
     pub fn cache_bytes(self, bytes: u64) -> Self {
         Self { cache_bytes: Some(bytes), ..self }
     }
@@ -121,6 +122,7 @@ impl TablesBuilder {
 
         let launcher = self.device.launcher();
         self.device.0.buffers.empty();
+        let usual = Demand { largest_ids: ids, ..Demand::default() };
         let (mut groups, mut caches) = (Vec::new(), Vec::new());
         for (number, shape) in catalog.groups.iter().enumerate() {
             let entries = &catalog.entries[shape.tables.clone()];
@@ -142,7 +144,7 @@ impl TablesBuilder {
                     usual_pins: (ids * in_flight * shape.features.len() / catalog.features.len()) as u64,
                 };
                 let mut cache = Cache::new(launcher, &name, cache_shape, &tables, self.tuning)?;
-                cache.reserve(launcher, Demand { ids, pinned_ids: ids * in_flight, released_ids: ids }, false)?;
+                cache.reserve(launcher, Demand { pinned_ids: ids * in_flight, ..usual }, false)?;
                 let slots = cache.slots().clone();
                 caches.push(cache);
                 slots
@@ -160,7 +162,7 @@ impl TablesBuilder {
             source: self.device.0.faults.register(move |fault| described.describe(fault)),
             workspaces: Workspaces::new(ids, catalog.groups.len()),
             finished: Arc::default(),
-            demand: Demand::default(),
+            demand: usual,
             undelivered: None,
             broken: None,
             catalog,

@@ -64,7 +64,8 @@ impl Tables {
     pub fn prefetch(&mut self, batch: &Batch) -> Result<Prefetched> {
         self.guarded(Self::catch_up)?;
         let ids = batch.ids.len;
-        let demand = Demand { ids, pinned_ids: self.demand.pinned_ids + ids, ..self.demand };
+        let (largest_ids, pinned_ids) = (self.demand.largest_ids.max(ids), self.demand.pinned_ids + ids);
+        let demand = Demand { ids, largest_ids, pinned_ids, ..self.demand };
         let index = self.check_ids(batch, Some(demand))?;
         let launcher = self.device.launcher();
         // This also puts the backward passes of the batches just released ahead of any write-back of their rows.
@@ -133,7 +134,8 @@ impl Tables {
     /// As for [`Device::wait`]. The flush is complete even if it returns bad input.
     pub fn flush(&mut self) -> Result<()> {
         self.settle()?;
-        self.guarded(|tables| tables.caches.iter_mut().try_for_each(|cache| cache.flush(tables.device.launcher())))?;
+        self.guarded(|tables| tables.caches.iter_mut().try_for_each(|cache| cache.clean(tables.device.launcher(), 0)))?;
+        self.demand.released_ids = 0;
         self.device.wait()
     }
 

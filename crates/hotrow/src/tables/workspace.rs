@@ -6,12 +6,15 @@ use hotrow_backend::{
     records::{Run, Term, Verdict},
 };
 
-use crate::{Result, cache::with_headroom};
+use crate::{
+    Result,
+    cache::{binding_room, with_headroom},
+};
 
 pub struct Workspaces {
     /// Each with the event after which no other stream uses it.
     idle: Vec<(BatchIndex, Option<Event>)>,
-    /// The ids that a new workspace has room for.
+    /// The ids that a new workspace has room to sort.
     ids: usize,
     groups: usize,
 }
@@ -36,8 +39,8 @@ impl Workspaces {
         // Keeps a buffer that has room for one more than is needed, which is where lists keep their end.
         let fit = |field: fn(&BatchIndex) -> &Buffer, element_bytes: usize, (needed, room): (usize, usize)| {
             let kept = old.as_ref().map(field).filter(|buffer| buffer.bytes() >= (needed + 1) * element_bytes);
-            let allocate =
-                || launcher.allocate("the index of a batch's ids", (room + 1) * element_bytes, Memory::Device);
+            let bytes = (room.min(binding_room(launcher, element_bytes)).max(needed) + 1) * element_bytes;
+            let allocate = || launcher.allocate("the index of a batch's ids", bytes, Memory::Device);
             kept.cloned().map_or_else(allocate, Ok)
         };
         let sorted = if for_sorting { (ids, room) } else { (0, 0) };
@@ -59,7 +62,7 @@ impl Workspaces {
             runs: fit(|old| &old.runs, size_of::<Run>(), sorted)?,
             group_runs: fit(|old| &old.group_runs, size_of::<u32>(), (self.groups + 1, self.groups + 1))?,
         };
-        self.ids = room;
+        self.ids = self.ids.max(sorted.1);
         Ok(index)
     }
 
