@@ -6,3 +6,7 @@ pub mod generate;
 pub mod log;
 pub mod metrics;
 pub mod random;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;

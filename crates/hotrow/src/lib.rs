@@ -43,3 +43,9 @@ pub use device::{BackendKind, Counters, Device};
 pub use error::{Error, ErrorKind, Result};
 pub use tables::{Batch, Optimizer, Placement, Pooling, Prefetched, RowwiseAdagrad, Sgd, Table, Tables, TablesBuilder};
 pub use tensor::{Element, Integer, Tensor};
+
+// Users may rely on these, so losing one must not compile.
+const _: () = {
+    const fn shared<T: Send + Sync>() {}
+    shared::<(Device, Tensor<f32>, Batch, Prefetched, Tables, TablesBuilder, Calibrator, Error)>();
+};
