@@ -51,19 +51,24 @@ fn number(cell: &str) -> Option<f64> {
     cell.parse().ok().filter(|value: &f64| value.is_finite())
 }
 
+/// The token of a count above 2. Smaller counts and empty cells are their own tokens.
+fn bucket(cell: &str) -> Result<Option<String>> {
+    if cell.is_empty() {
+        return Ok(None);
+    }
+    let count = number(cell).with_context(|| format!("{cell:?} is not a number, so --bucket cannot take it"))?;
+    Ok((count > 2.0).then(|| format!("b{}", count.ln().powi(2) as u64)))
+}
+
 impl Column {
     fn push(&mut self, cell: &str) -> Result<()> {
-        let count = (self.bucketed && !cell.is_empty()).then(|| number(cell));
-        let count =
-            count.map(|count| count.with_context(|| format!("{cell:?} is not a number, so --bucket cannot take it")));
-        let bucket =
-            count.transpose()?.filter(|&count| count > 2.0).map(|count| format!("b{}", count.ln().powi(2) as u64));
-        let token = bucket.as_deref().unwrap_or(cell);
-        let known = self.numbers.get(token).copied();
-        self.tokens.push(known.unwrap_or(self.numbers.len() as u32));
-        if known.is_none() {
-            self.numbers.insert(token.into(), self.numbers.len() as u32);
+        let bucket = if self.bucketed { bucket(cell)? } else { None };
+        let (token, next) = (bucket.as_deref().unwrap_or(cell), self.numbers.len() as u32);
+        let number = self.numbers.get(token).copied().unwrap_or(next);
+        if number == next {
+            self.numbers.insert(token.into(), number);
         }
+        self.tokens.push(number);
         Ok(())
     }
 }
