@@ -164,7 +164,6 @@ KERNEL(find_groups, GroupParams) {
   u32 runs = p.verdict->kind == BAD_OFFSET ? 0 : p.totals[0];
   FOR_EACH(group, 0, p.groups + 1)
     p.group_runs[group] = partition_point(0, runs, [&](u32 run) { return p.runs[run].key < p.group_keys[group]; });
-  if (thread_number() == 0) p.group_runs[p.groups + 1] = runs;
 }
 
 KERNEL(locate, GroupParams) {

@@ -178,7 +178,6 @@ fn find_groups(thread: Thread) {
         }
         group_runs[group] = first;
     }
-    if thread.number.x == 0u { group_runs[p.groups + 1u] = run_count; }
     for (var item = thread.number.x; item < p.id_count; item += thread_count(thread)) {
         sorted_terms[item] = terms[positions[item]];
     }

@@ -55,6 +55,18 @@ pub struct Limits {
     pub block_threads: usize,
 }
 
+impl Limits {
+    /// The most elements that one binding holds besides a header or an end marker.
+    pub fn binding_room(self, element_bytes: usize) -> usize {
+        self.binding_bytes / element_bytes - 1
+    }
+
+    /// A quarter more than `count`, so that batches of uneven size settle quickly, as far as a binding allows.
+    pub fn with_headroom(self, count: usize, element_bytes: usize) -> usize {
+        (count + count / 4).min(self.binding_room(element_bytes)).max(count)
+    }
+}
+
 /// What a device is and can do.
 #[derive(Clone, Debug)]
 pub struct Info {

@@ -235,8 +235,7 @@ impl Launch<'_> {
         if let Some(buffer) = self.scratch[number].take().filter(|buffer| buffer.bytes() >= bytes) {
             return Ok(self.scratch[number].insert(buffer).clone());
         }
-        // Headroom, so that batches of uneven size settle quickly.
-        let roomy = (bytes + bytes / 4).min(self.launcher.info().limits.binding_bytes).max(bytes);
+        let roomy = self.launcher.info().limits.with_headroom(bytes, 1);
         Ok(self.scratch[number].insert(self.launcher.allocate("scratch space", roomy, Memory::Device)?).clone())
     }
 }

@@ -99,11 +99,10 @@ fn write_runs(step: &GroupIds, sorted: &[Item], key_at: impl Fn(usize) -> u64 + 
     });
     *runs.at(run_count) = Run { key: u64::MAX, start: index.ids as u32, slot: NONE };
 
-    let group_runs = view::write::<u32>(&index.group_runs, layout.groups + 2)?;
+    let group_runs = view::write::<u32>(&index.group_runs, layout.groups + 1)?;
     for (first_run, &key) in group_runs.iter_mut().zip(view::read::<u64>(&layout.group_keys, layout.groups + 1)?) {
         *first_run = runs.slice(0..run_count).partition_point(|run| run.key < key) as u32;
     }
-    group_runs[layout.groups + 1] = run_count as u32;
     Ok(())
 }
 

@@ -64,7 +64,7 @@ pub struct BatchIndex {
     pub sorted_terms: Buffer,
     /// The [`Run`]s in key order, then one that starts at `ids`.
     pub runs: Buffer,
-    /// As `u32`: each group's first run, then the end of the last group's runs, then the number of runs.
+    /// As `u32`: each group's first run, then the end of the last group's runs.
     pub group_runs: Buffer,
 }
 
@@ -145,7 +145,7 @@ impl Step for GroupIds {
     }
 
     fn check(&self) -> Result<()> {
-        holds::<u32>("group_runs", &self.index.group_runs, self.layout.groups + 2)?;
+        holds::<u32>("group_runs", &self.index.group_runs, self.layout.groups + 1)?;
         self.index.check_runs()
     }
 }

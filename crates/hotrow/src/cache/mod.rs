@@ -65,16 +65,6 @@ pub struct Demand {
     pub released_ids: usize,
 }
 
-/// The most elements that one binding holds besides a header or an end marker.
-pub fn binding_room(launcher: &Launcher, element_bytes: usize) -> usize {
-    launcher.info().limits.binding_bytes / element_bytes - 1
-}
-
-/// A quarter more than `count`, so that batches of uneven size settle quickly, as far as a binding allows.
-pub fn with_headroom(launcher: &Launcher, count: usize, element_bytes: usize) -> usize {
-    (count + count / 4).min(binding_room(launcher, element_bytes)).max(count)
-}
-
 impl CacheShape {
     /// Whether every row has a way of its own.
     fn is_complete(&self) -> bool {
@@ -159,8 +149,8 @@ impl Cache {
     pub fn reserve(&mut self, launcher: &Launcher, demand: Demand, headroom: bool) -> Result<()> {
         let (misses, overflow_entries) =
             (self.shape.most_misses(demand.largest_ids), self.shape.displaceable(demand.pinned_ids));
-        let rows = self.shape.rows as usize;
-        let roomy = |count| if headroom { with_headroom(launcher, count, size_of::<Move>()).min(rows) } else { count };
+        let (rows, limits) = (self.shape.rows as usize, launcher.info().limits);
+        let roomy = |count| if headroom { limits.with_headroom(count, size_of::<Move>()).min(rows) } else { count };
         if overflow_entries > self.directory.overflow_entries as usize {
             let pinned = demand.pinned_ids;
             ensure!(
@@ -175,7 +165,7 @@ impl Cache {
 
         let for_flush = (LEAST_PARCEL_BYTES / self.shape.format.bytes()).min(rows);
         let victims = self.shape.most_victims(demand.largest_ids, demand.largest_ids).max(for_flush);
-        let victims = victims.min(binding_room(launcher, size_of::<Move>()));
+        let victims = victims.min(limits.binding_room(size_of::<Move>()));
         let (had_misses, had_victims) = self.exchanges.first().map_or((0, 0), Exchange::room);
         if misses > had_misses || victims > had_victims {
             let grown = |needed, had| if needed > had { roomy(needed) } else { had };

@@ -6,10 +6,7 @@ use hotrow_backend::{
     records::{Run, Term, Verdict},
 };
 
-use crate::{
-    Result,
-    cache::{binding_room, with_headroom},
-};
+use crate::Result;
 
 pub struct Workspaces {
     /// Each with the event after which no other stream uses it.
@@ -33,13 +30,14 @@ impl Workspaces {
         ids: usize,
         for_sorting: bool,
     ) -> Result<BatchIndex> {
-        let room = if ids > self.ids { with_headroom(launcher, ids, size_of::<Run>()) } else { self.ids };
+        let limits = launcher.info().limits;
+        let room = if ids > self.ids { limits.with_headroom(ids, size_of::<Run>()) } else { self.ids };
         let (old, free_after) = self.idle.pop().unzip();
         launcher.order_after(Stream::Compute, &free_after.flatten())?;
         // Keeps a buffer that has room for one more than is needed, which is where lists keep their end.
         let fit = |field: fn(&BatchIndex) -> &Buffer, element_bytes: usize, (needed, room): (usize, usize)| {
             let kept = old.as_ref().map(field).filter(|buffer| buffer.bytes() >= (needed + 1) * element_bytes);
-            let bytes = (room.min(binding_room(launcher, element_bytes)).max(needed) + 1) * element_bytes;
+            let bytes = (room.min(limits.binding_room(element_bytes)).max(needed) + 1) * element_bytes;
             let allocate = || launcher.allocate("the index of a batch's ids", bytes, Memory::Device);
             kept.cloned().map_or_else(allocate, Ok)
         };
@@ -48,11 +46,7 @@ impl Workspaces {
             samples,
             ids,
             verdict: fit(|old| &old.verdict, size_of::<Verdict>(), (0, 0))?,
-            offsets: fit(
-                |old| &old.offsets,
-                size_of::<u32>(),
-                (bags, with_headroom(launcher, bags, size_of::<i64>())),
-            )?,
+            offsets: fit(|old| &old.offsets, size_of::<u32>(), (bags, limits.with_headroom(bags, size_of::<i64>())))?,
             slots: fit(|old| &old.slots, size_of::<u32>(), (ids, room))?,
             keys: fit(|old| &old.keys, size_of::<u64>(), sorted)?,
             terms: fit(|old| &old.terms, size_of::<Term>(), sorted)?,
@@ -60,7 +54,7 @@ impl Workspaces {
             run_of: fit(|old| &old.run_of, size_of::<u32>(), sorted)?,
             sorted_terms: fit(|old| &old.sorted_terms, size_of::<Term>(), sorted)?,
             runs: fit(|old| &old.runs, size_of::<Run>(), sorted)?,
-            group_runs: fit(|old| &old.group_runs, size_of::<u32>(), (self.groups + 1, self.groups + 1))?,
+            group_runs: fit(|old| &old.group_runs, size_of::<u32>(), (self.groups, self.groups))?,
         };
         self.ids = self.ids.max(sorted.1);
         Ok(index)
