@@ -17,7 +17,7 @@ use timing::Figures;
 /// Times hotrow on the cases that it shares with FBGEMM.
 #[derive(Parser)]
 struct Arguments {
-    /// cpu, wgpu or cuda [default: the best that is there]
+    /// cpu, wgpu, cuda or hip (build with `--features hip`) [default: the best that is there]
     #[arg(long)]
     backend: Option<BackendKind>,
     /// Run only the cases whose name matches
@@ -33,6 +33,7 @@ fn main() -> Result<()> {
     let device = arguments.backend.map_or_else(Device::best, Device::open)?;
     let (backend, threads) = (device.backend(), rayon::current_num_threads());
     println!("{backend} on {}, with {threads} host threads", device.name());
+    let emulated = device.is_emulated();
     let mut cases = workloads::all()?;
     cases.retain(|(name, _)| arguments.only.is_match(name));
     ensure!(!cases.is_empty(), "no case matches --only {}", arguments.only);
@@ -45,7 +46,9 @@ fn main() -> Result<()> {
         } else {
             // A device of its own, so that each case has its own peak memory.
             match case.run(&Device::open(backend)?) {
-                Ok(variants) => results.extend(variants.iter().map(|(variant, figures)| show(&name, variant, figures))),
+                Ok(variants) => {
+                    results.extend(variants.iter().map(|(variant, figures)| show(&name, variant, figures, emulated)))
+                }
                 Err(error) => {
                     println!("{name:28} FAILED: {error:#}");
                     failures += 1;
@@ -54,8 +57,8 @@ fn main() -> Result<()> {
         }
         if let Some(path) = &arguments.out {
             let report = json!({
-                "backend": backend.to_string(), "hardware": device.name(), "host_threads": threads,
-                "results": results, "skipped": skipped,
+                "backend": backend.to_string(), "hardware": device.name(), "emulated": emulated,
+                "host_threads": threads, "results": results, "skipped": skipped,
             });
             std::fs::write(path, format!("{report:#}\n"))
                 .with_context(|| format!("cannot write {}", path.display()))?;
@@ -65,10 +68,11 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-fn show(case: &str, variant: &str, figures: &Figures) -> (String, Value) {
+fn show(case: &str, variant: &str, figures: &Figures, emulated: bool) -> (String, Value) {
     let name = format!("{case}/{variant}");
+    let caveat = if emulated { " (emulated on the CPU: not a GPU's speed)" } else { "" };
     println!(
-        "{name:28} {}",
+        "{name:28} {}{caveat}",
         figures.iter().map(|(key, value)| format!("{key}={value:.1}")).collect::<Vec<_>>().join(" ")
     );
     (name, figures.iter().map(|&(key, value)| (key, (value * 10.0).round() / 10.0)).collect())

@@ -1,19 +1,53 @@
 // Everything that differs between GPU vendors. WAVE, the lanes in a wave, comes from the device.
+// A WaveMask has a bit for each lane. Every lane of a wave must reach each wave_ call.
 #pragma once
 
 typedef unsigned int u32;
 typedef unsigned long long u64;
 typedef long long i64;
 
-#define KERNEL(name, Params) \
-  extern "C" __global__ void __launch_bounds__(BLOCK) name(const __grid_constant__ Params p)
 #define DEVICE static __device__ __forceinline__
 
-// One bit a lane. Every lane of a wave must reach each of these calls.
+#ifdef __HIPCC_RTC__
+
+#define KERNEL(name, Params) extern "C" __global__ void __launch_bounds__(BLOCK) name(const Params p)
+#define OFFSET_OF(Struct, field) __builtin_offsetof(Struct, field)
+
+#if WAVE == 64
+typedef u64 WaveMask;
+#else
 typedef u32 WaveMask;
-static_assert(sizeof(WaveMask) * 8 == WAVE, "a bit for each lane");
+#endif
+#if defined(__GFX8__) || defined(__GFX9__)
+static_assert(WAVE == 64, "hiprtc compiles for 64 lanes on GCN and CDNA, and the device has other waves");
+#else
+static_assert(WAVE == 32, "hiprtc compiles for 32 lanes on RDNA, and the device has other waves");
+#endif
+
+DEVICE WaveMask wave_ballot(bool vote) { return WaveMask(__ballot(vote)); }
+DEVICE u32 wave_count(WaveMask lanes) { return __builtin_popcountll(lanes); }
+DEVICE float wave_xor(float value, u32 lanes) { return __shfl_xor(value, lanes, WAVE); }
+DEVICE u32 wave_up(u32 value, u32 lanes) { return __shfl_up(value, lanes, WAVE); }
+// Lanes run in step, so this only keeps the compiler from moving memory accesses across it.
+DEVICE void wave_barrier() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+#else
+
+#define KERNEL(name, Params) \
+  extern "C" __global__ void __launch_bounds__(BLOCK) name(const __grid_constant__ Params p)
+#define OFFSET_OF(Struct, field) __INTADDR__(&((Struct*)0)->field)
+
+typedef u32 WaveMask;
+static_assert(WAVE == 32, "a bit for each lane");
+
 DEVICE WaveMask wave_ballot(bool vote) { return __ballot_sync(~0u, vote); }
 DEVICE u32 wave_count(WaveMask lanes) { return __popc(lanes); }
 DEVICE float wave_xor(float value, u32 lanes) { return __shfl_xor_sync(~0u, value, lanes); }
 DEVICE u32 wave_up(u32 value, u32 lanes) { return __shfl_up_sync(~0u, value, lanes); }
 DEVICE void wave_barrier() { __syncwarp(); }
+
+#endif

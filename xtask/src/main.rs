@@ -1,12 +1,13 @@
-//! The workspace's chores: `cargo xtask test` and `cargo xtask bundle`.
+//! The workspace's chores: `cargo xtask --help` lists them.
 
 mod bundle;
+mod sim;
 mod test;
 mod tools;
 
 use std::{
     path::{Path, PathBuf},
-    process::Command,
+    process::{Command, ExitCode},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -18,6 +19,8 @@ use clap::Parser;
 enum Chore {
     /// Run every test that this machine can, and list what it cannot
     Test,
+    /// Run a command with a simulated AMD GPU in place of ROCm
+    Sim(sim::Arguments),
     /// Pack the test, example and benchmark executables, for a GPU host that has no Rust
     Bundle {
         /// The archive to write [default: target/hotrow-bundle.tar.xz]
@@ -26,11 +29,13 @@ enum Chore {
     },
 }
 
-fn main() -> Result<()> {
+fn main() -> Result<ExitCode> {
     match Chore::parse() {
-        Chore::Test => test::run(),
-        Chore::Bundle { out } => bundle::run(&out.unwrap_or_else(|| target().join("hotrow-bundle.tar.xz"))),
+        Chore::Test => test::run()?,
+        Chore::Sim(arguments) => return sim::run(arguments),
+        Chore::Bundle { out } => bundle::run(&out.unwrap_or_else(|| target().join("hotrow-bundle.tar.xz")))?,
     }
+    Ok(ExitCode::SUCCESS)
 }
 
 fn root() -> &'static Path {

@@ -53,9 +53,20 @@ pub struct Limits {
     pub blocks: usize,
     /// Threads in one block.
     pub block_threads: usize,
+    /// Threads in one launch.
+    pub launch_threads: usize,
 }
 
 impl Limits {
+    /// No limit but the address space.
+    pub const NONE: Self = Self {
+        buffer_bytes: isize::MAX as usize,
+        binding_bytes: isize::MAX as usize,
+        blocks: usize::MAX,
+        block_threads: usize::MAX,
+        launch_threads: usize::MAX,
+    };
+
     /// The most elements that one binding holds besides a header or an end marker.
     pub fn binding_room(self, element_bytes: usize) -> usize {
         self.binding_bytes / element_bytes - 1
@@ -72,6 +83,8 @@ impl Limits {
 pub struct Info {
     /// The name that its driver gives it.
     pub name: String,
+    /// Whether it is a GPU that the CPU emulates.
+    pub emulated: bool,
     /// Whether its "device memory" is the host's, which an allocation must then fit.
     pub uses_host_memory: bool,
     /// How rows in host memory can reach it.

@@ -4,7 +4,7 @@ use bytemuck::Pod;
 use parking_lot::Mutex;
 
 use crate::{
-    Backend, Buffer, Counters, Download, Error, Event, HostJob, Info, Kernel, Memory, Page, Result, RowFormat,
+    Backend, Buffer, Counters, Download, Error, Event, HostJob, Info, Kernel, Launch, Memory, Page, Result, RowFormat,
     RowOrder, Rows, Stream, host,
 };
 
@@ -137,6 +137,7 @@ impl Launcher {
         kernel
             .check()
             .and_then(|()| self.backend.run(&mut launch, kernel))
+            .and_then(|()| launch.settle())
             .map_err(|error| error.during(format_args!("kernel `{name}`")))
     }
 
@@ -164,6 +165,11 @@ impl Launcher {
     pub fn wait_idle(&self) -> Result<()> {
         self.counters().waits.add(1);
         Stream::ALL.into_iter().try_for_each(|stream| self.backend.wait(&self.record(stream)?))
+    }
+
+    pub(crate) fn wait_for(&self, stream: Stream) -> Result<()> {
+        self.counters().waits.add(1);
+        self.backend.wait(&self.record(stream)?)
     }
 
     /// Ends a public call that is part of a step.
@@ -199,43 +205,4 @@ fn check_range(what: &str, buffer: &Buffer, offset: usize, bytes: usize) -> Resu
         return Ok(());
     }
     Err(Error::Limit(format!("{what} of {bytes} bytes at {offset} does not fit a buffer of {}", buffer.bytes())))
-}
-
-/// What a backend has while it runs one kernel.
-pub struct Launch<'a> {
-    launcher: &'a Launcher,
-    stream: Stream,
-    scratch: &'a mut Vec<Option<Buffer>>,
-}
-
-impl Launch<'_> {
-    /// The stream to queue on.
-    pub fn stream(&self) -> Stream {
-        self.stream
-    }
-
-    /// Checks and counts one launch. False means that it is empty and must be skipped.
-    pub fn admit(&self, name: &str, blocks: usize, block_threads: usize) -> Result<bool> {
-        let limits = self.launcher.info().limits;
-        if blocks > limits.blocks || block_threads > limits.block_threads {
-            return Err(Error::Limit(format!(
-                "`{name}` needs {blocks} blocks of {block_threads} threads, and this device allows {} of {}",
-                limits.blocks, limits.block_threads
-            )));
-        }
-        self.launcher.counters().launches.add(usize::from(blocks > 0));
-        Ok(blocks > 0)
-    }
-
-    /// This stream's scratch buffer `number`, with at least `bytes`, holding whatever the last kernel left there.
-    pub fn scratch(&mut self, number: usize, bytes: usize) -> Result<Buffer> {
-        if self.scratch.len() <= number {
-            self.scratch.resize(number + 1, None);
-        }
-        if let Some(buffer) = self.scratch[number].take().filter(|buffer| buffer.bytes() >= bytes) {
-            return Ok(self.scratch[number].insert(buffer).clone());
-        }
-        let roomy = self.launcher.info().limits.with_headroom(bytes, 1);
-        Ok(self.scratch[number].insert(self.launcher.allocate("scratch space", roomy, Memory::Device)?).clone())
-    }
 }

@@ -1,7 +1,7 @@
 //! One list of cases, run on every backend and path, one at a time.
 //!
 //! A backend that cannot be opened is printed and its cases are ignored, unless `HOTROW_REQUIRE` lists it
-//! (`cpu,wgpu,cuda,nvrtc`): then they fail. `large` there adds the cases that need much memory.
+//! (`cpu,wgpu,cuda,hip,nvrtc`): then they fail. `large` there adds the cases that need much memory.
 
 mod cases;
 mod gate;
@@ -56,6 +56,9 @@ fn main() -> std::process::ExitCode {
     arguments.test_threads = Some(1);
     if !is_required("large") {
         eprintln!("SKIPPED tables of over 2^32 rows: they need 16 GiB of host memory; add `large` to HOTROW_REQUIRE");
+    }
+    if hotrow_backend::is_debugging() {
+        eprintln!("SKIPPED the cases about waits and held work: HOTROW_DEBUG waits after every launch");
     }
     let trials = target::ALL.iter().copied().flat_map(trials_of).chain(nvrtc::trials()).collect();
     libtest_mimic::run(&arguments, trials).exit_code()

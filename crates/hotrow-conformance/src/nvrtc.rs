@@ -1,20 +1,8 @@
 //! Compiles every CUDA kernel, which needs no GPU, with assertions that its structs are laid out as Rust's are.
 
-use hotrow_backend::records::SHAPES;
 use hotrow_cuda::Nvrtc;
 use hotrow_simt::{Compiler, Source};
 use libtest_mimic::{Failed, Trial};
-
-fn with_assertions(mut source: Source) -> Source {
-    for (name, size, fields) in SHAPES.iter().chain(source.shapes) {
-        source.text += &format!("static_assert(sizeof({name}) == {size}, \"{name}\");\n");
-        for (field, offset) in *fields {
-            source.text +=
-                &format!("static_assert(__INTADDR__(&(({name}*)0)->{field}) == {offset}, \"{name}.{field}\");\n");
-        }
-    }
-    source
-}
 
 fn every_module_is_compiled() -> Result<(), Failed> {
     let modules = hotrow_shaders::simt::ALL.iter().map(|file| file.name).filter(|name| name.ends_with(".cu"));
@@ -27,7 +15,7 @@ fn every_module_is_compiled() -> Result<(), Failed> {
 fn a_wrong_layout_is_caught() -> Result<(), Failed> {
     let source =
         Source { shapes: &[("Run", 16, &[("slot", 8)])], ..hotrow_simt::sources(32).next().ok_or("no module")? };
-    let error = Nvrtc::open(90)?.compile(&with_assertions(source)).err().ok_or("it compiled")?;
+    let error = Nvrtc::open(90)?.compile(&source.with_layout_checks(), &[]).err().ok_or("it compiled")?;
     assert!(error.to_string().contains("Run.slot"), "{error}");
     Ok(())
 }
@@ -39,7 +27,8 @@ pub fn trials() -> Vec<Trial> {
     let compiles = |source: Source| {
         Trial::test(format!("nvrtc::compiles_{}", source.name), move || {
             for capability in [80, 90] {
-                assert!(Nvrtc::open(capability)?.compile(&with_assertions(source.clone()))?.starts_with(b"\x7fELF"));
+                let compiled = Nvrtc::open(capability)?.compile(&source.clone().with_layout_checks(), &[])?;
+                assert!(compiled.image.starts_with(b"\x7fELF"));
             }
             Ok(())
         })

@@ -6,7 +6,7 @@ use hotrow::{
     BackendKind, Batch, Device, Element, Tables, TablesBuilder, Tensor,
     internals::{self, Tuning},
 };
-use hotrow_backend::{Backend, HostAccess, Info};
+use hotrow_backend::{Backend, HostAccess, Info, Memory};
 use hotrow_cpu::{CpuBackend, Isa};
 use hotrow_wgpu::{Options, WgpuBackend};
 
@@ -36,13 +36,21 @@ fn cuda() -> Opened {
     Ok(Arc::new(hotrow_cuda::open()?))
 }
 
+fn hip() -> Opened {
+    Ok(Arc::new(hotrow_hip::open()?))
+}
+
 pub const CPU: Target = Target { name: "cpu", kind: BackendKind::Cpu, open: || cpu(Isa::best()), staged: false };
 pub const WGPU: Target = Target { name: "wgpu", kind: BackendKind::Wgpu, open: || wgpu(false, None), staged: false };
 const CUDA: Target = Target { name: "cuda", kind: BackendKind::Cuda, open: cuda, staged: false };
+const HIP: Target = Target { name: "hip", kind: BackendKind::Hip, open: hip, staged: false };
 
 pub const ALL: &[Target] = &[
     CPU,
     Target { name: "cpu-staged", staged: true, ..CPU },
+    // Ahead of wgpu, whose drivers may load a C++ library that is too old for ROCm.
+    HIP,
+    Target { name: "hip-staged", staged: true, ..HIP },
     WGPU,
     Target { name: "wgpu-64k", open: || wgpu(false, Some(SMALL_BINDING)), ..WGPU },
     Target { name: "wgpu-baseline", open: || wgpu(true, None), ..WGPU },
@@ -83,9 +91,14 @@ pub struct Rig {
 
 impl Rig {
     pub fn new(target: Target, backend: Arc<dyn Backend>) -> Outcome<Self> {
-        // A sanitizer needs to see the true end of each buffer.
-        let with_guards = std::env::var_os("HOTROW_NO_GUARDS").is_none();
-        let (traits, watched) = (target.traits(backend.info()), Arc::new(Watched::new(backend, with_guards)));
+        // A sanitizer needs to see the true end of each buffer. So do the simulator's guard pages, which follow device
+        // memory exactly, and catch reads too.
+        let guarded: &[Memory] = match target.kind {
+            _ if std::env::var_os("HOTROW_NO_GUARDS").is_some() => &[],
+            BackendKind::Hip if backend.info().emulated => &[Memory::HostVisible],
+            _ => &[Memory::HostVisible, Memory::Device],
+        };
+        let (traits, watched) = (target.traits(backend.info()), Arc::new(Watched::new(backend, guarded)));
         Ok(Self {
             device: internals::device_over(target.kind, watched.clone())?,
             watched,

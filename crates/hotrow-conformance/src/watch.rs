@@ -21,24 +21,29 @@ const GUARD: [u8; 256] = [0xa5; 256];
 
 pub struct Watched {
     inner: Arc<dyn Backend>,
-    /// Every buffer, with its guard at the end, if there are guards.
-    guarded: Mutex<Option<Vec<Buffer>>>,
+    /// The kinds of memory that get guards.
+    to_guard: Mutex<&'static [Memory]>,
+    /// Every such buffer, with its guard at the end.
+    guarded: Mutex<Vec<Buffer>>,
     /// How many allocations succeed before one fails.
     pub allocations_left: Mutex<Option<usize>>,
     /// The name of a kernel that fails once.
     pub failing_kernel: Mutex<Option<&'static str>>,
+    /// Blocks and threads that the next kernel asks the launcher for, and does not use.
+    pub extra_launch: Mutex<Option<(usize, usize)>>,
     pub gate: Arc<Gate>,
     order: Mutex<Order>,
 }
 
 impl Watched {
-    pub fn new(inner: Arc<dyn Backend>, with_guards: bool) -> Self {
-        let guarded = Mutex::new(with_guards.then(Vec::new));
+    pub fn new(inner: Arc<dyn Backend>, to_guard: &'static [Memory]) -> Self {
         Self {
             inner,
-            guarded,
+            to_guard: Mutex::new(to_guard),
+            guarded: Mutex::default(),
             allocations_left: Mutex::default(),
             failing_kernel: Mutex::default(),
+            extra_launch: Mutex::default(),
             gate: Arc::default(),
             order: Mutex::default(),
         }
@@ -46,14 +51,14 @@ impl Watched {
 
     /// Guarded buffers are kept until the end of the case. Those that `work` allocates are not.
     pub fn without_guards<T>(&self, work: impl FnOnce() -> T) -> T {
-        let guarded = self.guarded.lock().take();
+        let to_guard = std::mem::take(&mut *self.to_guard.lock());
         let outcome = work();
-        *self.guarded.lock() = guarded;
+        *self.to_guard.lock() = to_guard;
         outcome
     }
 
     pub fn check_guards(&self) -> Outcome {
-        let buffers = self.guarded.lock().take().unwrap_or_default();
+        let buffers = std::mem::take(&mut *self.guarded.lock());
         let mut guards = vec![[0; GUARD.len()]; buffers.len()];
         let ranges = buffers.iter().zip(&mut guards);
         let ranges = ranges.map(|(buffer, into)| Download { buffer, offset: buffer.bytes() - GUARD.len(), into });
@@ -84,11 +89,13 @@ impl Backend for Watched {
             return Err(Error::OutOfMemory("injected".into()));
         }
         *left = left.map(|left| left - 1);
-        let Some(guarded) = &mut *self.guarded.lock() else { return self.inner.allocate(bytes, memory) };
+        if !self.to_guard.lock().contains(&memory) {
+            return self.inner.allocate(bytes, memory);
+        }
         let allocation = self.inner.allocate(bytes + GUARD.len(), memory)?;
         let whole = Buffer::new(allocation.clone(), bytes + GUARD.len(), None);
         self.inner.upload(&whole, bytes, &GUARD)?;
-        guarded.push(whole);
+        self.guarded.lock().push(whole);
         Ok(allocation)
     }
 
@@ -107,6 +114,9 @@ impl Backend for Watched {
     fn run(&self, launch: &mut Launch<'_>, kernel: Kernel) -> Result<()> {
         if self.failing_kernel.lock().take_if(|name| *name == kernel.name()).is_some() {
             return Err(Error::Device("injected".into()));
+        }
+        if let Some((blocks, threads)) = self.extra_launch.lock().take() {
+            launch.admit("extra", blocks, threads)?;
         }
         self.order.lock().run(launch.stream(), &kernel)?;
         match &kernel {

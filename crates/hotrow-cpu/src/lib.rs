@@ -41,12 +41,12 @@ impl CpuBackend {
         }
         let failure = Failure::default();
         let start = |stream| Worker::start(&format!("hotrow-{stream:?}"), failure.clone());
-        let unbounded = isize::MAX as usize;
         let info = Info {
             name: format!("{} threads, {isa}", host::threads()?.current_num_threads()),
+            emulated: false,
             uses_host_memory: true,
             host_access: HostAccess::Shared,
-            limits: Limits { buffer_bytes: unbounded, binding_bytes: unbounded, blocks: 1, block_threads: 1 },
+            limits: Limits::NONE,
         };
         let streams = Stream::ALL.into_iter().map(start).collect::<Result<_>>()?;
         Ok(Self { info, counters: Arc::default(), isa, streams, failure })

@@ -1,11 +1,11 @@
 use std::{
-    ffi::{CStr, CString, c_int, c_void},
+    ffi::{CStr, c_int, c_void},
     ptr,
 };
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
-use hotrow_backend::{Error, Result};
-use hotrow_simt::{Address, Compiler, Driver, Handle, HostCall, Properties};
+use hotrow_backend::{Error, Limits, Result};
+use hotrow_simt::{Address, Compiler, Driver, Handle, HostCall, Properties, c_string};
 
 use crate::Nvrtc;
 
@@ -61,8 +61,12 @@ impl CudaDriver {
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
             wave: attribute(Attribute::CU_DEVICE_ATTRIBUTE_WARP_SIZE)? as u32,
             multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
-            blocks: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X)? as usize,
-            block_threads: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK)? as usize,
+            limits: Limits {
+                blocks: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X)? as usize,
+                block_threads: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK)? as usize,
+                ..Limits::NONE
+            },
+            emulated: false,
             integrated: attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
         };
         let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
@@ -193,8 +197,7 @@ impl Driver for CudaDriver {
     }
 
     unsafe fn function(&self, module: Handle, name: &str) -> Result<Handle> {
-        let name = CString::new(name).map_err(|_| Error::Device("a kernel's name holds a NUL".into()))?;
-        let mut function = ptr::null_mut();
+        let (name, mut function) = (c_string(name)?, ptr::null_mut());
         in_context!(self, cuModuleGetFunction(&mut function, module.0 as _, name.as_ptr()))?;
         Ok(Handle(function as usize))
     }

@@ -1,11 +1,11 @@
 use std::{
-    ffi::{CString, c_char, c_int},
+    ffi::{c_char, c_int},
     ptr,
 };
 
 use cudarc::nvrtc::sys::{self, nvrtcProgram, nvrtcResult};
 use hotrow_backend::{Error, Result};
-use hotrow_simt::{Compiler, Source};
+use hotrow_simt::{CSource, Compiled, Compiler, Source};
 
 /// The kernels take their parameters as `__grid_constant__`, which came with this architecture.
 const OLDEST_ARCHITECTURE: c_int = 70;
@@ -20,10 +20,6 @@ pub struct Nvrtc {
 
 fn check(call: &str, status: nvrtcResult) -> Result<()> {
     status.result().map_err(|_| Error::Device(format!("{call} failed with {status:?}")))
-}
-
-fn c_string(text: &str) -> Result<CString> {
-    CString::new(text).map_err(|_| Error::Device("kernel source holds a NUL".into()))
 }
 
 impl Nvrtc {
@@ -100,36 +96,34 @@ impl Compiler for Nvrtc {
         format!("NVRTC {:?} {:?}", self.version, self.options())
     }
 
-    fn compile(&self, source: &Source) -> Result<Vec<u8>> {
-        let strings = |texts: &mut dyn Iterator<Item = &str>| texts.map(c_string).collect::<Result<Vec<_>>>();
-        let pointers = |strings: &[CString]| strings.iter().map(|string| string.as_ptr()).collect::<Vec<_>>();
-        let (name, text) = (c_string(source.name)?, c_string(&source.text)?);
-        let header_names = strings(&mut source.headers.iter().map(|header| header.name))?;
-        let headers = strings(&mut source.headers.iter().map(|header| header.text))?;
-        let options = strings(&mut self.options().iter().chain(&source.defines).map(String::as_str))?;
-        let mut handle = ptr::null_mut();
+    fn compile(&self, source: &Source, options: &[&str]) -> Result<Compiled> {
+        let (own, mut handle) = (self.options(), ptr::null_mut());
+        let CSource { name, text, header_names: names, headers, options } =
+            source.for_c(own.iter().map(String::as_str).chain(options.iter().copied()))?;
         // SAFETY: every pointer is to a string, or to as many as its count says, that outlives the call.
         check("nvrtcCreateProgram", unsafe {
-            let (count, headers, names) = (headers.len() as c_int, pointers(&headers), pointers(&header_names));
-            sys::nvrtcCreateProgram(&mut handle, text.as_ptr(), name.as_ptr(), count, headers.as_ptr(), names.as_ptr())
+            sys::nvrtcCreateProgram(
+                &mut handle,
+                text.as_ptr(),
+                name.as_ptr(),
+                names.count(),
+                headers.as_ptr(),
+                names.as_ptr(),
+            )
         })?;
         let program = Program(handle);
         // SAFETY: as above.
-        let status =
-            unsafe { sys::nvrtcCompileProgram(program.0, options.len() as c_int, pointers(&options).as_ptr()) };
+        let status = unsafe { sys::nvrtcCompileProgram(program.0, options.count(), options.as_ptr()) };
+        let log = program.output(sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog)?;
+        let log = String::from_utf8_lossy(&log).trim_end_matches('\0').to_owned();
         if status.result().is_err() {
-            let log = program.output(sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog)?;
-            let log = String::from_utf8_lossy(&log);
-            return Err(Error::Device(format!(
-                "compiling {} gave {status:?}: {}",
-                source.name,
-                log.trim_end_matches('\0')
-            )));
+            return Err(Error::Device(format!("compiling {} gave {status:?}: {log}", source.name)));
         }
-        if self.through_ptx {
-            program.output(sys::nvrtcGetPTXSize, sys::nvrtcGetPTX)
+        let image = if self.through_ptx {
+            program.output(sys::nvrtcGetPTXSize, sys::nvrtcGetPTX)?
         } else {
-            program.output(sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN)
-        }
+            program.output(sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN)?
+        };
+        Ok(Compiled { image, log })
     }
 }

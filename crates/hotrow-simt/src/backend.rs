@@ -5,8 +5,8 @@ use std::{
 };
 
 use hotrow_backend::{
-    Allocation, Backend, Buffer, Counters, Download, Event, Failure, HostAccess, HostJob, Info, Kernel, Launch, Limits,
-    Memory, Result, Stream, host::InPlaceView,
+    Allocation, Backend, Buffer, Counters, Download, Event, Failure, HostAccess, HostJob, Info, Kernel, Launch, Memory,
+    Result, Stream, host::InPlaceView,
 };
 use parking_lot::Mutex;
 
@@ -39,12 +39,12 @@ impl SimtBackend {
     /// Takes charge of a driver.
     pub fn open(driver: Box<dyn Driver>) -> Result<Self> {
         let device = driver.properties();
-        let (unbounded, blocks, block_threads) = (isize::MAX as usize, device.blocks, device.block_threads);
         let info = Info {
             name: device.name.clone(),
+            emulated: device.emulated,
             uses_host_memory: device.integrated,
             host_access: HostAccess::Shared,
-            limits: Limits { buffer_bytes: unbounded, binding_bytes: unbounded, blocks, block_threads },
+            limits: device.limits,
         };
         let context = Arc::new(Context { driver, counters: Arc::default(), failure: Failure::default() });
         // A cache's small kernels must not queue behind the large ones that they overlap with.
@@ -75,7 +75,7 @@ impl SimtBackend {
                 let driver = &self.context.driver;
                 let image = self.cache.image(driver.compiler(), &Source::new(module, driver.properties().wave))?;
                 // SAFETY: the image is the compiler's, fresh or under a checksum.
-                entry.insert(unsafe { OwnedModule::load(&self.context, &image) }?)
+                entry.insert(unsafe { OwnedModule::load(&self.context, image) }?)
             }
         };
         Ok(*functions.entry(name).or_insert(loaded.function(name)?))
@@ -109,7 +109,7 @@ impl Backend for SimtBackend {
             Memory::Device => {
                 let region = Region::on_device(&self.context, bytes)?;
                 // SAFETY: the range is the region's.
-                unsafe { self.context.driver.zero(self.setup_stream.handle, region.address, bytes) }?;
+                self.context.queue(|driver| unsafe { driver.zero(self.setup_stream.handle, region.address, bytes) })?;
                 self.setup_stream.record()?.wait()?;
                 region
             }
@@ -127,10 +127,10 @@ impl Backend for SimtBackend {
         let stream = self.stream(Stream::Compute);
         let queued = ranges.iter_mut().filter(|range| !range.into.is_empty()).try_for_each(|range| {
             let (to, from) = (range.into.as_mut_ptr() as Address, address_of(range.buffer)? + range.offset as Address);
-            // SAFETY: the launcher has checked the range, and the wait below comes before the borrow ends.
-            unsafe { self.context.driver.copy(stream.handle, to, from, range.into.len()) }
+            // SAFETY: the launcher has checked the range, and one of the waits below comes before the borrow ends.
+            self.context.queue(|driver| unsafe { driver.copy(stream.handle, to, from, range.into.len()) })
         });
-        queued.and(stream.record().and_then(|copied| copied.wait()))
+        queued.and_then(|()| stream.record()?.wait()).inspect_err(|_| _ = self.context.driver.synchronize())
     }
 
     fn run(&self, launch: &mut Launch<'_>, kernel: Kernel) -> Result<()> {
@@ -140,10 +140,10 @@ impl Backend for SimtBackend {
     fn run_on_host(&self, buffers: Vec<Buffer>, job: HostJob) -> Result<()> {
         let queued = QueuedJob { job, view: InPlaceView::new(&buffers)?, failure: self.context.failure.clone() };
         let data = Box::into_raw(Box::new(queued));
+        let stream = self.stream(Stream::Host).handle;
         // SAFETY: the job owns all that it touches. If the driver refuses it, the box is still ours to free.
         unsafe {
-            let outcome =
-                self.context.driver.call_on_host(self.stream(Stream::Host).handle, run_queued_job, data.cast());
+            let outcome = self.context.queue(|driver| driver.call_on_host(stream, run_queued_job, data.cast()));
             outcome.inspect_err(|_| drop(Box::from_raw(data)))
         }
     }

@@ -6,54 +6,25 @@ use std::{
     path::PathBuf,
 };
 
-use hotrow_backend::{
-    Result,
-    records::{CONSTANTS, Shape},
-};
-use hotrow_shaders::{File, simt};
+use hotrow_backend::Result;
 use sha2::{Digest, Sha256};
 
-use crate::kernels::{self, Module};
-
-/// One module, with all that it is compiled from.
-#[derive(Clone)]
-pub struct Source {
-    /// The module's file name.
-    pub name: &'static str,
-    /// Its text.
-    pub text: String,
-    /// The files that it may include.
-    pub headers: Vec<File>,
-    /// Its macros, as `-D` options.
-    pub defines: Vec<String>,
-    /// The structs that the host passes to it, besides [`hotrow_backend::records::SHAPES`].
-    pub shapes: &'static [Shape],
-}
-
-impl Source {
-    pub(crate) fn new(module: &Module, wave: u32) -> Self {
-        let constants = CONSTANTS.iter().chain(kernels::CONSTANTS).copied().chain([("WAVE", wave)]);
-        Self {
-            name: module.file.name,
-            text: module.file.text.into(),
-            headers: simt::ALL.iter().filter(|file| file.name.ends_with(".h")).copied().collect(),
-            defines: constants.map(|(name, value)| format!("-D{name}={value}u")).collect(),
-            shapes: module.shapes,
-        }
-    }
-}
-
-/// Every module, for a device whose waves have `wave` lanes.
-pub fn sources(wave: u32) -> impl Iterator<Item = Source> {
-    kernels::MODULES.iter().map(move |module| Source::new(module, wave))
-}
+use crate::Source;
 
 /// A vendor's run-time compiler, set up for one target.
 pub trait Compiler {
     /// Its version, target and options: all that decides an image besides the source.
     fn identity(&self) -> String;
-    /// Compiles a module.
-    fn compile(&self, source: &Source) -> Result<Vec<u8>>;
+    /// Compiles a module, with `options` besides its own.
+    fn compile(&self, source: &Source, options: &[&str]) -> Result<Compiled>;
+}
+
+/// What a [`Compiler`] makes.
+pub struct Compiled {
+    /// What a driver loads.
+    pub image: Vec<u8>,
+    /// What the compiler said.
+    pub log: String,
 }
 
 /// Compiled modules, each in a file named for everything that went into it, after a checksum.
@@ -82,7 +53,7 @@ impl DiskCache {
         {
             return Ok(image.to_vec());
         }
-        let image = compiler.compile(source)?;
+        let image = compiler.compile(source, &[])?.image;
         if let Err(error) = self.store(&name, &image) {
             tracing::warn!("{} will be compiled on every run; set HOTROW_CACHE_DIR: {error}", source.name);
         }
@@ -118,6 +89,7 @@ mod tests {
     use std::cell::Cell;
 
     use super::*;
+    use crate::sources;
 
     struct Counting(&'static str, Cell<u32>);
 
@@ -126,9 +98,9 @@ mod tests {
             self.0.into()
         }
 
-        fn compile(&self, source: &Source) -> Result<Vec<u8>> {
+        fn compile(&self, source: &Source, _: &[&str]) -> Result<Compiled> {
             self.1.set(self.1.get() + 1);
-            Ok(source.text.clone().into_bytes())
+            Ok(Compiled { image: source.text.clone().into_bytes(), log: String::new() })
         }
     }
 

@@ -1,6 +1,6 @@
 use std::ffi::c_void;
 
-use hotrow_backend::Result;
+use hotrow_backend::{Limits, Result};
 
 use crate::Compiler;
 
@@ -23,12 +23,12 @@ pub struct Properties {
     pub wave: u32,
     /// Its multiprocessors, or compute units.
     pub multiprocessors: usize,
-    /// The most blocks in a launch.
-    pub blocks: usize,
-    /// The most threads in a block.
-    pub block_threads: usize,
+    /// Its vendor's limits.
+    pub limits: Limits,
     /// Whether its memory is the host's.
     pub integrated: bool,
+    /// Whether the CPU plays it.
+    pub emulated: bool,
 }
 
 /// One device of one vendor's API. Any thread may call it.
@@ -76,7 +76,7 @@ pub trait Driver: Send + Sync {
     /// Queues `call(data)`.
     unsafe fn call_on_host(&self, stream: Handle, call: HostCall, data: *mut c_void) -> Result<()>;
 
-    /// Loads what [`Compiler::compile`] made.
+    /// Loads what [`Compiler::compile`] made, which must outlive the module.
     unsafe fn load(&self, image: &[u8]) -> Result<Handle>;
     /// Unloads a module.
     unsafe fn unload(&self, module: Handle) -> Result<()>;

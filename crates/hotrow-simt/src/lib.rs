@@ -7,8 +7,11 @@ mod compile;
 mod driver;
 mod kernels;
 mod resources;
+mod source;
 mod staging;
 
 pub use backend::SimtBackend;
-pub use compile::{Compiler, DiskCache, Source, sources};
+pub use compile::{Compiled, Compiler, DiskCache};
 pub use driver::{Address, Driver, Handle, HostCall, Properties};
+pub use kernels::BLOCK;
+pub use source::{CSource, CStrings, Source, c_string, sources};

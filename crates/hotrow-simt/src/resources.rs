@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hotrow_backend::{Counters, Failure, Result, host::HostMemory};
+use hotrow_backend::{Counters, Error, Failure, Result, host::HostMemory};
 
 use crate::{Address, Driver, Handle};
 
@@ -14,11 +14,25 @@ pub struct Context {
 }
 
 impl Context {
+    /// Makes a call that queues work or tracks it. If that fails, a step may be half queued or out of order, so the
+    /// device takes no more.
+    pub fn queue<T>(&self, call: impl FnOnce(&dyn Driver) -> Result<T>) -> Result<T> {
+        self.failure.check()?;
+        call(&*self.driver).map_err(|error| self.fail(error))
+    }
+
+    /// Whatever the driver called it, it is no longer something that the caller can retry.
+    fn fail(&self, error: Error) -> Error {
+        let error = Error::Device(error.to_string());
+        self.failure.set(error.clone());
+        error
+    }
+
     /// Destroys something that queued work may still use.
     fn destroy_when_idle(&self, destroy: impl FnOnce() -> Result<()>) {
         self.counters.waits.add(1);
         if let Err(error) = self.driver.synchronize().and(destroy()) {
-            self.failure.set(error);
+            self.fail(error);
         }
     }
 }
@@ -67,12 +81,13 @@ impl OwnedStream {
 
     pub fn record(&self) -> Result<OwnedEvent> {
         // SAFETY: the stream is alive.
-        Ok(OwnedEvent { context: self.context.clone(), handle: unsafe { self.context.driver.record(self.handle) }? })
+        let handle = self.context.queue(|driver| unsafe { driver.record(self.handle) })?;
+        Ok(OwnedEvent { context: self.context.clone(), handle })
     }
 
     pub fn order_after(&self, event: &OwnedEvent) -> Result<()> {
         // SAFETY: the stream and the event are alive.
-        unsafe { self.context.driver.order_after(self.handle, event.handle) }
+        self.context.queue(|driver| unsafe { driver.order_after(self.handle, event.handle) })
     }
 }
 
@@ -91,12 +106,12 @@ pub struct OwnedEvent {
 impl OwnedEvent {
     pub fn is_done(&self) -> Result<bool> {
         // SAFETY: the event is alive.
-        unsafe { self.context.driver.is_done(self.handle) }
+        self.context.queue(|driver| unsafe { driver.is_done(self.handle) })
     }
 
     pub fn wait(&self) -> Result<()> {
         // SAFETY: the event is alive.
-        unsafe { self.context.driver.wait(self.handle) }?;
+        self.context.queue(|driver| unsafe { driver.wait(self.handle) })?;
         self.context.failure.check()
     }
 }
@@ -105,7 +120,7 @@ impl Drop for OwnedEvent {
     fn drop(&mut self) {
         // SAFETY: the event is this one's.
         if let Err(error) = unsafe { self.context.driver.destroy_event(self.handle) } {
-            self.context.failure.set(error);
+            self.context.fail(error);
         }
     }
 }
@@ -113,14 +128,16 @@ impl Drop for OwnedEvent {
 pub struct OwnedModule {
     context: Arc<Context>,
     handle: Handle,
+    /// HIP does not promise to copy it.
+    _image: Vec<u8>,
 }
 
 impl OwnedModule {
     /// # Safety
     /// `image` came from the driver's compiler.
-    pub unsafe fn load(context: &Arc<Context>, image: &[u8]) -> Result<Self> {
+    pub unsafe fn load(context: &Arc<Context>, image: Vec<u8>) -> Result<Self> {
         // SAFETY: the caller vouches for the image.
-        Ok(Self { context: context.clone(), handle: unsafe { context.driver.load(image) }? })
+        Ok(Self { context: context.clone(), handle: unsafe { context.driver.load(&image) }?, _image: image })
     }
 
     pub fn function(&self, name: &str) -> Result<Handle> {

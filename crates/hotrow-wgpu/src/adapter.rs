@@ -21,7 +21,6 @@ pub struct Opened {
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
     pub info: Info,
-    pub software: bool,
 }
 
 pub fn open(options: Options) -> Result<Opened> {
@@ -54,6 +53,7 @@ pub fn open(options: Options) -> Result<Opened> {
     let binding_bytes = (required_limits.max_storage_buffer_binding_size as usize).min(buffer_bytes);
     let info = Info {
         name: format!("{} through {:?}", about.name, about.backend),
+        emulated: software,
         uses_host_memory: about.device_type != DeviceType::DiscreteGpu,
         host_access: if required_features.is_empty() { HostAccess::None } else { HostAccess::Kernels },
         limits: Limits {
@@ -61,11 +61,12 @@ pub fn open(options: Options) -> Result<Opened> {
             binding_bytes: binding_bytes.min(options.binding_bytes.unwrap_or(LARGEST_BINDING)) / 256 * 256,
             blocks: required_limits.max_compute_workgroups_per_dimension as usize,
             block_threads: required_limits.max_compute_invocations_per_workgroup as usize,
+            ..Limits::NONE
         },
     };
     let descriptor =
         wgpu::DeviceDescriptor { label: Some("hotrow"), required_features, required_limits, ..Default::default() };
     let (device, queue) = pollster::block_on(adapter.request_device(&descriptor))
         .map_err(|error| Error::Unavailable(format!("{} cannot be opened: {error}", about.name)))?;
-    Ok(Opened { device, queue, info, software })
+    Ok(Opened { device, queue, info })
 }

@@ -25,7 +25,6 @@ use wgpu::BufferUsages;
 pub struct WgpuBackend {
     info: Info,
     /// Whether a CPU runs the shaders.
-    software: bool,
     gpu: Arc<Gpu>,
     pipelines: Pipelines,
     /// Stands in for a binding that a launch does not touch.
@@ -42,11 +41,10 @@ enum Point {
 impl WgpuBackend {
     /// Opens the most capable adapter.
     pub fn open(options: Options) -> Result<Self> {
-        let adapter::Opened { device, queue, info, software } = adapter::open(options)?;
+        let adapter::Opened { device, queue, info } = adapter::open(options)?;
         let gpu = Arc::new(Gpu::new(device, queue)?);
         Ok(Self {
             info,
-            software,
             pipelines: Pipelines::default(),
             placeholder: gpu.create_buffer(256, BufferUsages::STORAGE)?,
             host_jobs: Worker::start("hotrow-Host", gpu.failure.clone())?,

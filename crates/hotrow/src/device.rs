@@ -14,20 +14,23 @@ pub enum BackendKind {
     Wgpu,
     /// An NVIDIA GPU.
     Cuda,
+    /// An AMD GPU, through ROCm. It needs the `hip` feature, which is off by default.
+    Hip,
 }
 
 impl BackendKind {
-    const ALL: [Self; 3] = [Self::Cpu, Self::Wgpu, Self::Cuda];
+    const ALL: [Self; 4] = [Self::Cpu, Self::Wgpu, Self::Cuda, Self::Hip];
 
     fn name(self) -> &'static str {
         match self {
             Self::Cpu => "cpu",
             Self::Wgpu => "wgpu",
             Self::Cuda => "cuda",
+            Self::Hip => "hip",
         }
     }
 
-    /// With `hardware_only`, a GPU that the CPU emulates does not count.
+    /// With `hardware_only`, software Vulkan does not count.
     #[cfg_attr(not(feature = "wgpu"), expect(unused_variables))]
     fn open(self, hardware_only: bool) -> hotrow_backend::Result<Arc<dyn Backend>> {
         Ok(match self {
@@ -38,7 +41,9 @@ impl BackendKind {
             }
             #[cfg(feature = "cuda")]
             Self::Cuda => Arc::new(hotrow_cuda::open()?),
-            #[cfg(not(all(feature = "wgpu", feature = "cuda")))]
+            #[cfg(feature = "hip")]
+            Self::Hip => Arc::new(hotrow_hip::open()?),
+            #[cfg(not(all(feature = "wgpu", feature = "cuda", feature = "hip")))]
             _ => {
                 return Err(hotrow_backend::Error::Unavailable(format!(
                     "hotrow was built without its `{self}` feature"
@@ -87,7 +92,7 @@ impl Device {
             let chosen = name.to_string_lossy().parse().and_then(Self::open);
             return chosen.map_err(|error| Error::new(error.kind(), format!("HOTROW_BACKEND: {error}")));
         }
-        for kind in [BackendKind::Cuda, BackendKind::Wgpu] {
+        for kind in [BackendKind::Cuda, BackendKind::Hip, BackendKind::Wgpu] {
             match kind.open(true) {
                 Ok(backend) => return Self::over(kind, backend),
                 Err(error) => tracing::info!("passing over the {kind} backend: {error}"),
@@ -120,6 +125,11 @@ impl Device {
     /// A description for people.
     pub fn name(&self) -> &str {
         &self.launcher().info().name
+    }
+
+    /// Whether it is a GPU that the CPU emulates, as software Vulkan is. Its speed then says nothing of any GPU's.
+    pub fn is_emulated(&self) -> bool {
+        self.launcher().info().emulated
     }
 
     /// Waits for all queued work, write-backs included.

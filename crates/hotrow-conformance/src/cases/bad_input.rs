@@ -20,6 +20,7 @@ cases! {
     wrong_settings,
     tables_that_cannot_fit,
     a_batch_past_the_binding_limit if |traits| traits.small_bindings,
+    a_launch_past_the_vendors_limits if |traits| traits.kind != BackendKind::Cpu,
     large_batches_do_not_spoil_later_ones if |traits| traits.small_bindings,
     running_out_of_memory_at_any_point_loses_nothing,
     a_failed_plan_makes_the_tables_refuse_work,
@@ -182,6 +183,26 @@ fn a_batch_past_the_binding_limit(rig: &Rig) -> Outcome {
     let mut tables = small(rig, Placement::Host, &[(4, 4)])?;
     assert_error(tables.prefetch(&rig.batch(1, &[1; 5000], &[0, 5000])?), Limit, &["batch's ids", "65536"]);
     assert_eq!(tables.lookup(&rig.singles([1])?)?.read()?, pattern(0, [1], 4, 0.0));
+    Ok(())
+}
+
+fn a_launch_past_the_vendors_limits(rig: &Rig) -> Outcome {
+    let (mut tables, batch) = (small(rig, Placement::Device, &[(4, 4)])?, rig.singles([1])?);
+    let mut lookup_with = |blocks, threads| {
+        *rig.watched.extra_launch.lock() = Some((blocks, threads));
+        tables.lookup(&batch)
+    };
+    assert_error(lookup_with(1, 1 << 16), Limit, &["kernel `check_ids`", "`extra` needs 65536 threads a block"]);
+    assert_error(lookup_with(1 << 32, 1), Limit, &["4294967296 blocks a launch"]);
+    match rig.traits.kind {
+        BackendKind::Hip => {
+            assert_error(lookup_with(1 << 24, 256), Limit, &["4294967296 threads a launch", "allows 4294967295"]);
+            lookup_with((1 << 24) - 1, 256)?;
+        }
+        BackendKind::Cuda => drop(lookup_with(1 << 24, 256)?),
+        _ => {}
+    }
+    assert_eq!(lookup_with(1, 256)?.read()?, pattern(0, [1], 4, 0.0));
     Ok(())
 }
 

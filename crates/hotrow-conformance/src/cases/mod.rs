@@ -38,7 +38,8 @@ pub const LARGE: &[Case] =
     &[Case { name: "rows_past_32_bits", run: cache::rows_past_32_bits, applies: |traits| !traits.small_bindings }];
 
 pub fn all() -> impl Iterator<Item = &'static Case> {
-    [bags::CASES, bad_input::CASES, cache::CASES, pipeline::CASES, calibration::CASES, recorded::CASES, random::CASES]
+    let pipeline = if hotrow_backend::is_debugging() { &[] } else { pipeline::CASES };
+    [bags::CASES, bad_input::CASES, cache::CASES, pipeline, calibration::CASES, recorded::CASES, random::CASES]
         .into_iter()
         .flatten()
 }

@@ -186,7 +186,7 @@ fn two_threads_share_a_device(rig: &Rig) -> Outcome {
 }
 
 fn the_guards_catch_an_overrun(rig: &Rig) -> Outcome {
-    let watched = Watched::new(rig.watched.clone(), true);
+    let watched = Watched::new(rig.watched.clone(), &[Memory::Device]);
     let overlong = Buffer::new(watched.allocate(16, Memory::Device)?, 32, None);
     watched.upload(&overlong, 16, &[0; 4])?;
     assert!(watched.check_guards().is_err_and(|error| error.to_string().contains("16 bytes was overrun")));

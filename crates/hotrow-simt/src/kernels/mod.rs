@@ -12,10 +12,10 @@ use hotrow_backend::{
 };
 use hotrow_shaders::File;
 
-use crate::{Address, SimtBackend, resources::Region};
+use crate::{Address, Driver, Handle, SimtBackend, resources::Region};
 
 /// Threads in every block.
-const BLOCK: usize = 256;
+pub const BLOCK: usize = 256;
 /// Blocks for each multiprocessor in a launch that strides: enough to fill it and to even out the tail.
 const BLOCKS_A_MULTIPROCESSOR: usize = 32;
 
@@ -71,16 +71,23 @@ struct Queue<'a, 'b> {
 }
 
 impl Queue<'_, '_> {
+    /// Queues one admitted launch, copy or clear.
+    fn send(&self, name: &str, call: impl FnOnce(&dyn Driver, Handle) -> Result<()>) -> Result<()> {
+        let stream = self.backend.stream(self.launch.stream()).handle;
+        let sent = self.backend.context.queue(|driver| call(driver, stream)).and_then(|()| self.launch.settle());
+        sent.map_err(|error| error.during(format_args!("launch `{name}`")))
+    }
+
     fn blocks<P: Params>(&self, name: &'static str, blocks: usize, params: &P) -> Result<()> {
         if !self.launch.admit(name, blocks, BLOCK)? {
             return Ok(());
         }
-        let (function, stream) = (self.backend.function(&P::MODULE, name)?, self.backend.stream(self.launch.stream()));
-        let (driver, params) = (&self.backend.context.driver, bytemuck::bytes_of(params));
+        let (function, params) = (self.backend.function(&P::MODULE, name)?, bytemuck::bytes_of(params));
         // SAFETY: the parameters have the kernel's layout and point into buffers whose sizes the launcher has
         // checked, and a buffer outlives the work queued on it.
-        unsafe { driver.launch(stream.handle, function, blocks as u32, BLOCK as u32, params) }
-            .map_err(|error| error.during(name))
+        self.send(name, |driver, stream| unsafe {
+            driver.launch(stream, function, blocks as u32, BLOCK as u32, params)
+        })
     }
 
     /// The blocks for a kernel that strides over at most `threads` items.
@@ -95,9 +102,9 @@ impl Queue<'_, '_> {
     /// Zeroes the first `bytes` of a buffer.
     fn clear(&self, buffer: &Buffer, bytes: usize) -> Result<()> {
         self.launch.admit("clear", 1, 1)?;
-        let stream = self.backend.stream(self.launch.stream());
+        let address = address_of(buffer)?;
         // SAFETY: the range is inside the buffer.
-        unsafe { self.backend.context.driver.zero(stream.handle, address_of(buffer)?, bytes.min(buffer.bytes())) }
+        self.send("clear", |driver, stream| unsafe { driver.zero(stream, address, bytes.min(buffer.bytes())) })
     }
 }
 

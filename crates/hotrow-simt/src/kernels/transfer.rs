@@ -87,7 +87,6 @@ pub(super) fn copy_bytes(queue: &Queue<'_, '_>, step: &CopyBytes) -> Result<()> 
     queue.launch.admit("copy_bytes", 1, 1)?;
     let from = address_of(&step.from)? + step.from_offset as Address;
     let to = address_of(&step.to)? + step.to_offset as Address;
-    let stream = queue.backend.stream(queue.launch.stream());
     // SAFETY: the launcher has checked both ranges.
-    unsafe { queue.backend.context.driver.copy(stream.handle, to, from, step.bytes) }
+    queue.send("copy_bytes", |driver, stream| unsafe { driver.copy(stream, to, from, step.bytes) })
 }

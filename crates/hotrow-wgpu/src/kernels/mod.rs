@@ -75,12 +75,12 @@ impl Queue<'_, '_> {
 
     /// Whether a batch must be gathered for its length alone.
     fn is_too_long(&self, ids: usize) -> bool {
-        self.backend.software && ids > SOFTWARE_STRETCH
+        self.backend.info.emulated && ids > SOFTWARE_STRETCH
     }
 
     /// Splits `ids` into stretches whose gathered rows fit a binding.
     fn stretches(&self, ids: usize, row_bytes: usize) -> Vec<Range<usize>> {
-        let most = if self.backend.software { SOFTWARE_STRETCH } else { usize::MAX };
+        let most = if self.backend.info.emulated { SOFTWARE_STRETCH } else { usize::MAX };
         let each = (self.binding_bytes().min(128 << 20) / row_bytes).clamp(1, most);
         (0..ids.max(1)).step_by(each).map(|first| first..ids.min(first + each)).collect()
     }

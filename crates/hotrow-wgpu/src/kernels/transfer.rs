@@ -70,7 +70,7 @@ pub(super) fn move_rows(queue: &Queue<'_, '_>, step: &MoveRows) -> Result<()> {
     let lanes = (width + state).next_power_of_two().min(32);
     let by_row = step.far_index == FarIndex::Row;
     let threads = step.moves.capacity * lanes as usize;
-    let threads = if queue.backend.software { threads } else { threads.min(LINK_THREADS) };
+    let threads = if queue.backend.info.emulated { threads } else { threads.min(LINK_THREADS) };
     for far in step.far.pages.iter().filter(|far| by_row || far.first_row < step.moves.capacity as u64) {
         for (first_slot, near) in step.slots.pages() {
             let params = TransferParams {

@@ -53,7 +53,7 @@ struct Arguments {
     /// Write the test rows' labels, logits and calibrated probabilities to this CSV file
     #[arg(long, value_name = "FILE")]
     dump: Option<PathBuf>,
-    /// cpu, wgpu or cuda [default: the best that is there]
+    /// cpu, wgpu, cuda or hip (build with `--features hip`) [default: the best that is there]
     #[arg(long)]
     backend: Option<BackendKind>,
     /// Where the tables live
@@ -104,7 +104,7 @@ fn run(arguments: &Arguments) -> Result<()> {
     arguments.dump.iter().try_for_each(|path| dump::check(path, arguments.log.file.as_deref()))?;
 
     let mut model = Model::new(&device, &data, arguments)?;
-    train(&mut model, &data, arguments)?;
+    train(&mut model, &data, arguments, device.is_emulated())?;
 
     let mut logits_of = |rows: &[usize]| -> Result<_> {
         let logits =
@@ -135,7 +135,7 @@ fn load(arguments: &Arguments) -> Result<Dataset> {
     Ok(data)
 }
 
-fn train(model: &mut Model<'_>, data: &Dataset, arguments: &Arguments) -> Result<()> {
+fn train(model: &mut Model<'_>, data: &Dataset, arguments: &Arguments, emulated: bool) -> Result<()> {
     let (epochs, start) = (arguments.epochs, Instant::now());
     let style = ProgressStyle::with_template("epoch {msg} {wide_bar} {pos}/{len} steps, {eta} left")?;
     for epoch in 1..=epochs {
@@ -147,10 +147,9 @@ fn train(model: &mut Model<'_>, data: &Dataset, arguments: &Arguments) -> Result
         eprintln!("epoch {epoch}/{epochs} done after {:.1} s", start.elapsed().as_secs_f64());
     }
     model.tables.flush()?;
-    println!(
-        "speed      {:.0} samples a second",
-        epochs as f64 * data.train.len() as f64 / start.elapsed().as_secs_f64()
-    );
+    let speed = epochs as f64 * data.train.len() as f64 / start.elapsed().as_secs_f64();
+    let caveat = if emulated { ", emulated on the CPU: not a GPU's speed" } else { "" };
+    println!("speed      {speed:.0} samples a second{caveat}");
     let stats = model.tables.cache_stats()?;
     match stats.hit_rate() {
         Some(rate) => println!(

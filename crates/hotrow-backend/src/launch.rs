@@ -1,0 +1,64 @@
+use std::{io::Write, sync::LazyLock};
+
+use crate::{Buffer, Error, Launcher, Memory, Result, Stream};
+
+/// Whether `HOTROW_DEBUG` asks for a wait after every launch.
+pub fn is_debugging() -> bool {
+    static ASKED: LazyLock<bool> =
+        LazyLock::new(|| std::env::var_os("HOTROW_DEBUG").is_some_and(|value| !value.is_empty() && value != "0"));
+    *ASKED
+}
+
+/// What a backend has while it runs one kernel.
+pub struct Launch<'a> {
+    pub(crate) launcher: &'a Launcher,
+    pub(crate) stream: Stream,
+    pub(crate) scratch: &'a mut Vec<Option<Buffer>>,
+}
+
+impl Launch<'_> {
+    /// The stream to queue on.
+    pub fn stream(&self) -> Stream {
+        self.stream
+    }
+
+    /// Checks and counts one launch. False means that it is empty and must be skipped.
+    pub fn admit(&self, name: &str, blocks: usize, block_threads: usize) -> Result<bool> {
+        let limits = self.launcher.info().limits;
+        for (needed, allowed, unit) in [
+            (block_threads, limits.block_threads, "threads a block"),
+            (blocks, limits.blocks, "blocks a launch"),
+            (blocks.saturating_mul(block_threads), limits.launch_threads, "threads a launch"),
+        ] {
+            if needed > allowed {
+                return Err(Error::Limit(format!("`{name}` needs {needed} {unit}, and this device allows {allowed}")));
+            }
+        }
+        if blocks == 0 {
+            return Ok(false);
+        }
+        // ROCm ends the process at a memory fault, which leaves only this line to name the kernel.
+        if is_debugging() {
+            _ = writeln!(std::io::stderr(), "hotrow: launching `{name}`, {blocks} x {block_threads} threads");
+        }
+        self.launcher.counters().launches.add(1);
+        Ok(true)
+    }
+
+    /// When debugging, waits for what has been launched, so that a fault is blamed on it.
+    pub fn settle(&self) -> Result<()> {
+        if is_debugging() { self.launcher.wait_for(self.stream) } else { Ok(()) }
+    }
+
+    /// This stream's scratch buffer `number`, with at least `bytes`, holding whatever the last kernel left there.
+    pub fn scratch(&mut self, number: usize, bytes: usize) -> Result<Buffer> {
+        if self.scratch.len() <= number {
+            self.scratch.resize(number + 1, None);
+        }
+        if let Some(buffer) = self.scratch[number].take().filter(|buffer| buffer.bytes() >= bytes) {
+            return Ok(self.scratch[number].insert(buffer).clone());
+        }
+        let roomy = self.launcher.info().limits.with_headroom(bytes, 1);
+        Ok(self.scratch[number].insert(self.launcher.allocate("scratch space", roomy, Memory::Device)?).clone())
+    }
+}

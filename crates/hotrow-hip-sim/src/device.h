@@ -1,0 +1,133 @@
+// What hiprtc gives a kernel, as far as hotrow's use it, for the host's compiler. block.rs is the other side.
+#define __HIPCC_RTC__ 1
+#if SIM_WAVE == 64
+#define __GFX9__ 1
+#else
+#define __GFX11__ 1
+#endif
+
+// A first pass only preprocesses, to find the kernels by these marks.
+#ifdef SIM_LISTING
+#define __global__ @kernel
+#define __launch_bounds__(threads) @threads@
+#else
+#define __global__
+#define __launch_bounds__(threads)
+#endif
+#define __device__
+#define __forceinline__ inline
+// Blocks run one at a time.
+#define __shared__ static
+
+extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];
+
+namespace sim {
+
+typedef unsigned long long Word;
+enum Meeting : unsigned { BARRIER, WAVE_BARRIER, BALLOT, SHUFFLE };
+struct Index { unsigned x; };
+
+struct Thread {
+  Index thread, block, threads, blocks;
+  Word (*meet)(Meeting, unsigned place, Word value);
+  void (*fail)(const char* what, const char* file, unsigned line);
+};
+
+struct Kernel {
+  unsigned param_bytes, most_threads;
+  void (*run)(const Thread*, const void* params);
+  void (*fill_shared)(unsigned char);
+};
+
+static const Thread* current;
+
+static inline Word meet(Meeting meeting, unsigned place = 0, Word value = 0) {
+  const Thread* self = current;
+  Word reply = self->meet(meeting, place, value);
+  current = self;
+  return reply;
+}
+
+static inline unsigned lane() { return current->thread.x % SIM_WAVE; }
+
+template <class T> T shuffle(T value, unsigned source) {
+  static_assert(sizeof(T) <= sizeof(Word));
+  Word bits = 0;
+  __builtin_memcpy(&bits, &value, sizeof value);
+  bits = meet(SHUFFLE, source, bits);
+  __builtin_memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+// Besides `current`, the module's zeroed variables are its shared memory.
+static inline void fill_shared(unsigned char byte) { __builtin_memset(__bss_start, byte, _end - __bss_start); }
+
+template <class Params> Params params_of(void (*)(Params));
+
+template <auto kernel> void run(const Thread* thread, const void* params) {
+  current = thread;
+  kernel(*static_cast<const decltype(params_of(kernel))*>(params));
+}
+
+struct Location { const char* file; unsigned line; };
+
+}  // namespace sim
+
+#define SIM_EXPORT(name, threads)                                                \
+  extern "C" __attribute__((visibility("default"))) const sim::Kernel sim_##name = { \
+      sizeof(sim::params_of(name)), threads, sim::run<name>, sim::fill_shared};
+
+// The compiler's checks for undefined behaviour call these.
+#define SIM_REPORT(check, what, ...)                                    \
+  extern "C" void __ubsan_handle_##check(void* data, __VA_ARGS__) {     \
+    const sim::Location* at = static_cast<const sim::Location*>(data);  \
+    sim::current->fail(what, at->file, at->line);                       \
+  }
+SIM_REPORT(shift_out_of_bounds, "shifted by more bits than its type has", void*, void*)
+SIM_REPORT(out_of_bounds, "indexed an array out of bounds", void*)
+SIM_REPORT(divrem_overflow, "divided by zero", void*, void*)
+SIM_REPORT(type_mismatch_v1, "used a misaligned address", void*)
+
+#define threadIdx (sim::current->thread)
+#define blockIdx (sim::current->block)
+#define blockDim (sim::current->threads)
+#define gridDim (sim::current->blocks)
+constexpr int warpSize = SIM_WAVE;
+
+#define __syncthreads() void(sim::meet(sim::BARRIER, __LINE__))
+static inline void __builtin_amdgcn_wave_barrier() { sim::meet(sim::WAVE_BARRIER); }
+static inline void __builtin_amdgcn_fence(int, const char*) {}
+static inline sim::Word __ballot(int vote) { return sim::meet(sim::BALLOT, 0, vote != 0); }
+
+// A lane whose source is outside its stretch of `width` lanes keeps its own value.
+template <class T> T __shfl_xor(T value, unsigned mask, unsigned width = warpSize) {
+  unsigned lane = sim::lane(), source = lane ^ mask;
+  return sim::shuffle(value, source < (lane / width + 1) * width ? source : lane);
+}
+
+template <class T> T __shfl_up(T value, unsigned distance, unsigned width = warpSize) {
+  unsigned lane = sim::lane();
+  return sim::shuffle(value, lane % width >= distance ? lane - distance : lane);
+}
+
+// Both arguments have one type, since vendors differ in what they make of a mixture.
+template <class T> T min(T one, T other) { return other < one ? other : one; }
+template <class T> T max(T one, T other) { return one < other ? other : one; }
+
+template <class T> T atomicExch(T* at, T value) {
+  T old = *at;
+  *at = value;
+  return old;
+}
+template <class T> T atomicAdd(T* at, T value) { return atomicExch(at, T(*at + value)); }
+template <class T> T atomicMax(T* at, T value) { return atomicExch(at, max(*at, value)); }
+
+struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+static inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
+static inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+
+extern "C" {
+float fmaf(float, float, float), sqrtf(float), expf(float);
+double ceil(double), fmin(double, double);
+}

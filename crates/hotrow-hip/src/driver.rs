@@ -1,0 +1,228 @@
+use std::{
+    ffi::{c_char, c_int, c_void},
+    ptr,
+};
+
+use hip_sys::hiprt::{self as sys, hipDeviceProp_t, hipError_t};
+use hotrow_backend::{Error, Limits, Result};
+use hotrow_simt::{Address, Compiler, Driver, Handle, HostCall, Properties, c_string};
+
+use crate::{Hiprtc, api::Status, rocm::Rocm};
+
+const DEVICE: c_int = 0;
+/// A dispatch packet counts a launch's threads, not its blocks, in 32 bits.
+const LAUNCH_THREADS: usize = u32::MAX as usize;
+const INVALID_VALUE: Status = hipError_t::hipErrorInvalidValue as Status;
+const NOT_READY: Status = hipError_t::hipErrorNotReady as Status;
+
+/// Calls the runtime, and names the call if it fails.
+macro_rules! hip {
+    ($rocm:expr, $call:ident($($argument:expr),*)) => {
+        $rocm.check(stringify!($call), ($rocm.runtime.$call)($($argument),*))
+    };
+}
+
+/// The same with the device current. The caller's `unsafe` contract covers the arguments.
+macro_rules! on_device {
+    ($driver:expr, $($call:tt)*) => {{
+        // SAFETY: the arguments are as `Driver` demands, or point to live locals.
+        $driver.with_device(|| unsafe { hip!($driver.rocm, $($call)*) })
+    }};
+}
+
+/// The same for a call that frees something, which works whichever device is current.
+macro_rules! release {
+    ($driver:expr, $($call:tt)*) => {{
+        // SAFETY: the argument is as `Driver` demands.
+        unsafe { hip!($driver.rocm, $($call)*) }
+    }};
+}
+
+/// The first visible AMD GPU.
+pub struct HipDriver {
+    rocm: &'static Rocm,
+    properties: Properties,
+    compiler: Hiprtc,
+}
+
+fn text_of(field: &[c_char]) -> String {
+    let bytes: Vec<u8> = field.iter().map(|&byte| byte as u8).take_while(|&byte| byte != 0).collect();
+    String::from_utf8_lossy(&bytes).into()
+}
+
+impl HipDriver {
+    /// Loads ROCm and finds the device.
+    pub fn open() -> Result<Self> {
+        let (rocm, mut count) = (Rocm::get()?, 0);
+        let version = rocm.version()?;
+        // SAFETY: it writes one integer. It comes first because `hipInit` fails obscurely with no device.
+        let counted = unsafe { hip!(rocm, hipGetDeviceCount(&mut count)) };
+        if counted.is_err() || count == 0 {
+            let cause = counted.err().map(|error| format!(": {error}")).unwrap_or_default();
+            return Err(Error::Unavailable(format!(
+                "HIP {version} finds no device{cause}; it needs an AMD GPU, the amdgpu driver, and access to /dev/kfd"
+            )));
+        }
+        // The unversioned call keeps HIP 5's layout. The spare room is in case a release writes more.
+        let mut room = [hipDeviceProp_t::default(); 8];
+        // SAFETY: there is room, and any bits are valid there.
+        unsafe { hip!(rocm, hipGetDeviceProperties(room.as_mut_ptr(), DEVICE)) }?;
+        let (device, name, target) = (&room[0], text_of(&room[0].name), text_of(&room[0].gcnArchName));
+        if !target.starts_with("gfx") || ![32, 64].contains(&device.warpSize) || device.multiProcessorCount < 1 {
+            return Err(Error::Unavailable(format!(
+                "HIP {version} describes {name:?} as {target:?}, with {} compute units and waves of {} lanes, \
+                 which is no AMD GPU that hotrow knows",
+                device.multiProcessorCount, device.warpSize
+            )));
+        }
+        let emulated = target.starts_with("gfx-simulator");
+        let properties = Properties {
+            // Some cards have no name, or only "AMD Radeon Graphics".
+            name: if emulated { name } else { format!("{name} {target}").trim().into() },
+            wave: device.warpSize as u32,
+            multiprocessors: device.multiProcessorCount as usize,
+            limits: Limits {
+                blocks: device.maxGridSize[0] as u32 as usize,
+                block_threads: device.maxThreadsPerBlock as usize,
+                launch_threads: LAUNCH_THREADS,
+                ..Limits::NONE
+            },
+            integrated: device.integrated != 0,
+            emulated,
+        };
+        Ok(Self { rocm, properties, compiler: Hiprtc::open(&target)? })
+    }
+
+    /// Leaves the thread's own current device as it found it.
+    fn with_device<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut own = DEVICE;
+        // SAFETY: these read and write one integer.
+        unsafe {
+            hip!(self.rocm, hipGetDevice(&mut own))?;
+            if own == DEVICE {
+                return call();
+            }
+            hip!(self.rocm, hipSetDevice(DEVICE))?;
+            let outcome = call();
+            let restored = hip!(self.rocm, hipSetDevice(own));
+            outcome.and_then(|value| restored.map(|()| value))
+        }
+    }
+}
+
+impl Driver for HipDriver {
+    fn properties(&self) -> &Properties {
+        &self.properties
+    }
+
+    fn compiler(&self) -> &dyn Compiler {
+        &self.compiler
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        on_device!(self, hipDeviceSynchronize())
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Address> {
+        let mut address = ptr::null_mut();
+        on_device!(self, hipMalloc(&mut address, bytes)).map(|()| address as Address)
+    }
+
+    unsafe fn free(&self, address: Address) -> Result<()> {
+        release!(self, hipFree(address as _))
+    }
+
+    unsafe fn register(&self, memory: *mut u8, bytes: usize) -> Result<Address> {
+        self.with_device(|| {
+            // Registered memory is fine-grained, so a host job sees what kernels wrote with no further flush.
+            // SAFETY: the caller vouches for the range.
+            let status =
+                unsafe { (self.rocm.runtime.hipHostRegister)(memory.cast(), bytes, sys::hipHostRegisterMapped) };
+            self.rocm.check("hipHostRegister", status).map_err(|error| match status {
+                // The arguments are valid. This is what ROCm says when the driver will pin no more.
+                INVALID_VALUE => Error::OutOfMemory(format!("{bytes} bytes of host memory cannot be pinned: {error}")),
+                _ => error,
+            })
+        })?;
+        let mut address = ptr::null_mut();
+        let mapped = on_device!(self, hipHostGetDevicePointer(&mut address, memory.cast(), 0));
+        mapped.map(|()| address as Address).inspect_err(|_| _ = release!(self, hipHostUnregister(memory.cast())))
+    }
+
+    unsafe fn unregister(&self, memory: *mut u8) -> Result<()> {
+        release!(self, hipHostUnregister(memory.cast()))
+    }
+
+    fn create_stream(&self, urgent: bool) -> Result<Handle> {
+        let mut stream = ptr::null_mut();
+        // Priority -1 is the highest, and 0 the usual one.
+        on_device!(self, hipStreamCreateWithPriority(&mut stream, sys::hipStreamNonBlocking, -c_int::from(urgent)))?;
+        Ok(Handle(stream as usize))
+    }
+
+    unsafe fn destroy_stream(&self, stream: Handle) -> Result<()> {
+        release!(self, hipStreamDestroy(stream.0 as _))
+    }
+
+    unsafe fn record(&self, stream: Handle) -> Result<Handle> {
+        // The host and other streams read what was written before an event, so it must flush the device's caches.
+        let (mut event, flags) = (ptr::null_mut(), sys::hipEventDisableTiming | sys::hipEventReleaseToSystem);
+        on_device!(self, hipEventCreateWithFlags(&mut event, flags))?;
+        let recorded = on_device!(self, hipEventRecord(event, stream.0 as _));
+        recorded.map(|()| Handle(event as usize)).inspect_err(|_| _ = release!(self, hipEventDestroy(event)))
+    }
+
+    unsafe fn destroy_event(&self, event: Handle) -> Result<()> {
+        release!(self, hipEventDestroy(event.0 as _))
+    }
+
+    unsafe fn order_after(&self, stream: Handle, event: Handle) -> Result<()> {
+        on_device!(self, hipStreamWaitEvent(stream.0 as _, event.0 as _, 0))
+    }
+
+    unsafe fn is_done(&self, event: Handle) -> Result<bool> {
+        // SAFETY: the caller vouches for the event.
+        self.with_device(|| match unsafe { (self.rocm.runtime.hipEventQuery)(event.0 as _) } {
+            NOT_READY => Ok(false),
+            status => self.rocm.check("hipEventQuery", status).map(|()| true),
+        })
+    }
+
+    unsafe fn wait(&self, event: Handle) -> Result<()> {
+        on_device!(self, hipEventSynchronize(event.0 as _))
+    }
+
+    unsafe fn copy(&self, stream: Handle, to: Address, from: Address, bytes: usize) -> Result<()> {
+        on_device!(self, hipMemcpyAsync(to as _, from as _, bytes, sys::hipMemcpyKind::hipMemcpyDefault, stream.0 as _))
+    }
+
+    unsafe fn zero(&self, stream: Handle, address: Address, bytes: usize) -> Result<()> {
+        on_device!(self, hipMemsetAsync(address as _, 0, bytes, stream.0 as _))
+    }
+
+    unsafe fn call_on_host(&self, stream: Handle, call: HostCall, data: *mut c_void) -> Result<()> {
+        on_device!(self, hipLaunchHostFunc(stream.0 as _, Some(call), data))
+    }
+
+    unsafe fn load(&self, image: &[u8]) -> Result<Handle> {
+        let mut module = ptr::null_mut();
+        on_device!(self, hipModuleLoadData(&mut module, image.as_ptr().cast())).map(|()| Handle(module as usize))
+    }
+
+    unsafe fn unload(&self, module: Handle) -> Result<()> {
+        release!(self, hipModuleUnload(module.0 as _))
+    }
+
+    unsafe fn function(&self, module: Handle, name: &str) -> Result<Handle> {
+        let (name, mut function) = (c_string(name)?, ptr::null_mut());
+        on_device!(self, hipModuleGetFunction(&mut function, module.0 as _, name.as_ptr()))?;
+        Ok(Handle(function as usize))
+    }
+
+    unsafe fn launch(&self, stream: Handle, function: Handle, blocks: u32, threads: u32, params: &[u8]) -> Result<()> {
+        let mut arguments = [params.as_ptr().cast_mut().cast::<c_void>()];
+        let (function, stream, arguments, extra) =
+            (function.0 as _, stream.0 as _, arguments.as_mut_ptr(), ptr::null_mut());
+        on_device!(self, hipModuleLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, extra))
+    }
+}

@@ -1,0 +1,107 @@
+use std::{ffi::c_char, ptr};
+
+use hotrow_backend::{Error, Result};
+use hotrow_simt::{CSource, Compiled, Compiler, Source};
+
+use crate::{
+    api::{self, Rtc, Status},
+    rocm::{Rocm, static_text},
+};
+
+/// AMD's run-time compiler, set up for one target. It needs no GPU.
+pub struct Hiprtc {
+    rtc: &'static Rtc,
+    version: String,
+    target: String,
+}
+
+impl Hiprtc {
+    /// Loads hiprtc, to compile for a target such as `gfx1100` or `gfx942:sramecc+:xnack-`.
+    pub fn open(target: &str) -> Result<Self> {
+        let rocm = Rocm::get()?;
+        // hiprtc's own version number is the same in every release.
+        Ok(Self { rtc: &rocm.rtc, version: rocm.version()?, target: target.into() })
+    }
+
+    /// The version of the HIP that it belongs to.
+    pub fn version(&self) -> &str {
+        &self.version
+    }
+
+    fn options(&self) -> [String; 3] {
+        [format!("--offload-arch={}", self.target), "-std=c++17".into(), "-O3".into()]
+    }
+
+    fn check(&self, call: &str, status: Status) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        // SAFETY: it takes any status, and returns a static string.
+        let name = unsafe { static_text((self.rtc.hiprtcGetErrorString)(status)) };
+        Err(Error::Device(format!("{call} failed with {name} (status {status})")))
+    }
+}
+
+struct Program<'a> {
+    compiler: &'a Hiprtc,
+    handle: api::Program,
+}
+
+impl Program<'_> {
+    /// Reads one of the program's outputs through its pair of calls.
+    fn output(
+        &self,
+        size_of: unsafe extern "C" fn(api::Program, *mut usize) -> Status,
+        read: unsafe extern "C" fn(api::Program, *mut c_char) -> Status,
+    ) -> Result<Vec<u8>> {
+        let mut size = 0;
+        // SAFETY: the program is alive, and the buffer has the size that hiprtc asked for, and room for a NUL.
+        unsafe {
+            self.compiler.check("sizing hiprtc's output", size_of(self.handle, &mut size))?;
+            let mut bytes = vec![0u8; size + 1];
+            if size > 0 {
+                self.compiler.check("reading hiprtc's output", read(self.handle, bytes.as_mut_ptr().cast()))?;
+            }
+            bytes.truncate(size);
+            Ok(bytes)
+        }
+    }
+}
+
+impl Drop for Program<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the program is this one's. The call fails only for a null one.
+        unsafe { (self.compiler.rtc.hiprtcDestroyProgram)(&mut self.handle) };
+    }
+}
+
+impl Compiler for Hiprtc {
+    fn identity(&self) -> String {
+        format!("hiprtc {} {:?}", self.version, self.options())
+    }
+
+    fn compile(&self, source: &Source, options: &[&str]) -> Result<Compiled> {
+        let (rtc, own, mut handle) = (self.rtc, self.options(), ptr::null_mut());
+        let CSource { name, text, header_names: names, headers, options } =
+            source.for_c(own.iter().map(String::as_str).chain(options.iter().copied()))?;
+        // SAFETY: every pointer is to a string, or to as many as its count says, that outlives the call.
+        self.check("hiprtcCreateProgram", unsafe {
+            (rtc.hiprtcCreateProgram)(
+                &mut handle,
+                text.as_ptr(),
+                name.as_ptr(),
+                names.count(),
+                headers.as_ptr(),
+                names.as_ptr(),
+            )
+        })?;
+        let program = Program { compiler: self, handle };
+        // SAFETY: as above.
+        let status = unsafe { (rtc.hiprtcCompileProgram)(handle, options.count(), options.as_ptr()) };
+        let log = program.output(rtc.hiprtcGetProgramLogSize, rtc.hiprtcGetProgramLog)?;
+        let log = String::from_utf8_lossy(&log).trim_end_matches('\0').to_owned();
+        self.check(&format!("compiling {} for {}", source.name, self.target), status)
+            .map_err(|error| Error::Device(format!("{error}: {log}")))?;
+        Ok(Compiled { image: program.output(rtc.hiprtcGetCodeSize, rtc.hiprtcGetCode)?, log })
+    }
+}

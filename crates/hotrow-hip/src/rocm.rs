@@ -1,0 +1,114 @@
+//! Finding and loading ROCm.
+
+use std::{
+    error::Error as _,
+    ffi::{CStr, c_char},
+    path::{Path, PathBuf},
+    sync::LazyLock,
+};
+
+use hip_sys::hiprt::hipError_t;
+use hotrow_backend::{Error, Result};
+use libloading::Library;
+
+use crate::api::{Rtc, Runtime, Status};
+
+/// The major versions whose interface is known, newest first. A library's name carries its own.
+const VERSIONS: [u32; 2] = [7, 6];
+
+/// One installation's runtime and compiler. They stay loaded, since the runtime has threads of its own.
+pub struct Rocm {
+    pub runtime: Runtime,
+    pub rtc: Rtc,
+}
+
+impl Rocm {
+    pub fn get() -> Result<&'static Self> {
+        static LOADED: LazyLock<Result<Rocm>> = LazyLock::new(Rocm::search);
+        LOADED.as_ref().map_err(Error::clone)
+    }
+
+    fn search() -> Result<Self> {
+        let chosen = std::env::var_os("ROCM_PATH").filter(|root| !root.is_empty());
+        // An empty folder leaves the search to the system's loader.
+        let usual = [PathBuf::new(), "/opt/rocm/lib".into()];
+        for folder in chosen.map(|root| Path::new(&root).join("lib")).into_iter().chain(usual) {
+            for version in VERSIONS {
+                let path = |name: &str| folder.join(format!("lib{name}.so.{version}"));
+                match load(&path("amdhip64")) {
+                    Ok(runtime) => return Self::with(runtime, &path("hiprtc")),
+                    Err(why) if is_absent(&why, &path("amdhip64")) => {}
+                    Err(why) => return Err(unusable(&path("amdhip64"), &why)),
+                }
+            }
+        }
+        Err(Error::Unavailable(
+            "libamdhip64.so.7 or libamdhip64.so.6 was not found; install ROCm 6 or 7, \
+             and set ROCM_PATH if it is neither in /opt/rocm nor on the library path"
+                .into(),
+        ))
+    }
+
+    fn with(runtime: &'static Library, compiler: &Path) -> Result<Self> {
+        let compiler = load(compiler).map_err(|why| unusable(compiler, &why))?;
+        let incomplete = |error| Error::Unavailable(format!("ROCm lacks a function: {}", reason(&error)));
+        // SAFETY: these are the libraries that the functions belong to.
+        unsafe {
+            Ok(Self {
+                runtime: Runtime::find(runtime).map_err(incomplete)?,
+                rtc: Rtc::find(compiler).map_err(incomplete)?,
+            })
+        }
+    }
+
+    /// Turns the status of a runtime call into a result that names the call.
+    pub fn check(&self, call: &str, status: Status) -> Result<()> {
+        if status == hipError_t::hipSuccess as Status {
+            return Ok(());
+        }
+        // SAFETY: both take any status, and the name is a static string.
+        let name = unsafe {
+            // Otherwise ROCm 7 keeps the error, and gives it to whoever on this thread asks next.
+            (self.runtime.hipGetLastError)();
+            static_text((self.runtime.hipGetErrorName)(status))
+        };
+        Err(if status == hipError_t::hipErrorOutOfMemory as Status {
+            Error::OutOfMemory(format!("{call} found no room"))
+        } else {
+            Error::Device(format!("{call} failed with {name} (status {status})"))
+        })
+    }
+
+    /// The runtime's version, such as 6.3.42134.
+    pub fn version(&self) -> Result<String> {
+        let mut version = 0;
+        // SAFETY: it writes one integer.
+        self.check("hipRuntimeGetVersion", unsafe { (self.runtime.hipRuntimeGetVersion)(&mut version) })?;
+        Ok(format!("{}.{}.{}", version / 10_000_000, version / 100_000 % 100, version % 100_000))
+    }
+}
+
+/// # Safety
+/// `text` is null, or a C string.
+pub unsafe fn static_text(text: *const c_char) -> String {
+    // SAFETY: the caller vouches for it.
+    if text.is_null() { "an unknown error".into() } else { unsafe { CStr::from_ptr(text) }.to_string_lossy().into() }
+}
+
+fn load(path: &Path) -> std::result::Result<&'static Library, String> {
+    // SAFETY: it is AMD's library, whose initializers may run at any time.
+    unsafe { Library::new(path) }.map(|library| &*Box::leak(Box::new(library))).map_err(|error| reason(&error))
+}
+
+fn reason(error: &libloading::Error) -> String {
+    error.source().map_or_else(|| error.to_string(), ToString::to_string)
+}
+
+/// Whether the library itself is missing, and not something that it needs. The loader begins with the file at fault.
+fn is_absent(why: &str, path: &Path) -> bool {
+    !path.exists() && (!cfg!(target_os = "linux") || why.starts_with(&*path.to_string_lossy()))
+}
+
+fn unusable(path: &Path, why: &str) -> Error {
+    Error::Unavailable(format!("ROCm's {} cannot be loaded: {why}", path.display()))
+}
