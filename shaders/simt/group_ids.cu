@@ -1,5 +1,5 @@
 // A stable radix sort of positions by key, then the runs of equal keys. A block takes a tile of TILE items, and no
-// block waits for another.
+// block waits for another. A batch of one tile needs no counts from other blocks, so it skips count_ and scan_counts.
 //
 // count_digits: reads words; writes how often each digit is in each tile, digit after digit.
 // scan_counts: a block a digit. Turns its counts into offsets, and writes their total.
@@ -90,6 +90,7 @@ KERNEL(scatter_digits, GroupParams) {
   }
 #pragma unroll
   for (u32 k = 0; k < ITEMS; k++) {
+    if (first - lane + k * WAVE >= p.id_count) break;
     bool live = first + k * WAVE < p.id_count;
     u32 digit = digit_of(p, words[k]);
     WaveMask peers = lanes_with(digit, p.bits, live);
@@ -104,9 +105,13 @@ KERNEL(scatter_digits, GroupParams) {
   // Each thread works out where its digit starts, in the tile and in the whole.
   u32 in_tile = 0, unused;
   for (u32 other = 0; other < WAVES; other++) in_tile += wave_counts[other][threadIdx.x];
-  bool in_use = threadIdx.x >> p.bits == 0;
-  u32 tile_start = block_scan(in_tile, unused), whole_start = block_scan(in_use ? p.totals[threadIdx.x] : 0, unused);
-  if (in_use) destinations[threadIdx.x] = whole_start + p.counts[threadIdx.x * p.tiles + blockIdx.x] - tile_start;
+  u32 tile_start = block_scan(in_tile, unused);
+  destinations[threadIdx.x] = 0;
+  if (p.tiles > 1) {
+    bool in_use = threadIdx.x >> p.bits == 0;
+    u32 whole_start = block_scan(in_use ? p.totals[threadIdx.x] : 0, unused);
+    if (in_use) destinations[threadIdx.x] = whole_start + p.counts[threadIdx.x * p.tiles + blockIdx.x] - tile_start;
+  }
   for (u32 other = 0; other < WAVES; other++) {
     u32 count = wave_counts[other][threadIdx.x];
     wave_counts[other][threadIdx.x] = tile_start;
@@ -145,8 +150,8 @@ KERNEL(count_runs, GroupParams) {
 }
 
 KERNEL(write_runs, GroupParams) {
-  u32 earlier_runs = p.counts[blockIdx.x];
-  for (u32 k = 0; k < ITEMS; k++) {
+  u32 earlier_runs = p.tiles > 1 ? p.counts[blockIdx.x] : 0;
+  for (u32 k = 0; k < ITEMS && blockIdx.x * TILE + k * BLOCK < p.id_count; k++) {
     u32 item = blockIdx.x * TILE + k * BLOCK + threadIdx.x, position = p.positions[min(item, p.id_count - 1)], total;
     Term term = p.terms[position];
     bool starts = starts_run(p, item);
@@ -156,12 +161,14 @@ KERNEL(write_runs, GroupParams) {
     p.run_of[item] = run;
     p.sorted_terms[item] = term;
     if (starts) p.runs[run] = {sorted_key(p, item), item, p.slots[position]};
-    if (item == p.id_count - 1) p.runs[run + 1] = {~0ull, p.id_count, NONE};
+    if (item < p.id_count - 1) continue;
+    p.runs[run + 1] = {~0ull, p.id_count, NONE};
+    p.totals[0] = run + 1;
   }
 }
 
 KERNEL(find_groups, GroupParams) {
-  u32 runs = p.verdict->kind == BAD_OFFSET ? 0 : p.totals[0];
+  u32 runs = p.id_count == 0 || p.verdict->kind == BAD_OFFSET ? 0 : p.totals[0];
   FOR_EACH(group, 0, p.groups + 1)
     p.group_runs[group] = partition_point(0, runs, [&](u32 run) { return p.runs[run].key < p.group_keys[group]; });
 }

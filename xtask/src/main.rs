@@ -1,6 +1,7 @@
 //! The workspace's chores: `cargo xtask --help` lists them.
 
 mod bundle;
+mod kernels;
 mod sim;
 mod test;
 mod tools;
@@ -21,6 +22,12 @@ enum Chore {
     Test,
     /// Run a command with a simulated AMD GPU in place of ROCm
     Sim(sim::Arguments),
+    /// Compile every GPU kernel for AMD and NVIDIA, and fail if one uses more than its budget
+    Kernels {
+        /// Rewrite the budgets with what the kernels use now
+        #[arg(long)]
+        bless: bool,
+    },
     /// Pack the test, example and benchmark executables, for a GPU host that has no Rust
     Bundle {
         /// The archive to write [default: target/hotrow-bundle.tar.xz]
@@ -33,6 +40,7 @@ fn main() -> Result<ExitCode> {
     match Chore::parse() {
         Chore::Test => test::run()?,
         Chore::Sim(arguments) => return sim::run(arguments),
+        Chore::Kernels { bless } => return kernels::run(bless),
         Chore::Bundle { out } => bundle::run(&out.unwrap_or_else(|| target().join("hotrow-bundle.tar.xz")))?,
     }
     Ok(ExitCode::SUCCESS)

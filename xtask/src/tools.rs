@@ -5,9 +5,14 @@ use std::{
     process::Command,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::{succeed, target};
+
+// The kernels' budgets hold for these releases alone.
+const NVRTC_RELEASE: &str = "13.0.88";
+const ROCM_RELEASE: &str = "6.3.3";
+const ROCM_COMPANIONS: [&str; 2] = ["rocm-device-libs=6.4.3", "libllvm19=19.1.7"];
 
 /// Gives `tests` the tools that the system lacks. Returns why any could not be fetched.
 pub fn provide(tests: &mut Command) -> Result<Vec<String>> {
@@ -16,9 +21,9 @@ pub fn provide(tests: &mut Command) -> Result<Vec<String>> {
         return Ok(failures);
     }
     if !["libnvrtc.so.13", "libnvrtc.so.12"].into_iter().any(system_has) {
-        match fetched("nvrtc", fetch_nvrtc) {
-            Ok(folder) => libraries.push(folder.join("nvidia/cu13/lib")),
-            Err(error) => failures.push(format!("fetching NVRTC with pip: {error:#}")),
+        match nvrtc() {
+            Ok(folder) => libraries.push(folder),
+            Err(error) => failures.push(format!("{error:#}")),
         }
     }
     if !has_vulkan() {
@@ -30,9 +35,26 @@ pub fn provide(tests: &mut Command) -> Result<Vec<String>> {
             Err(error) => failures.push(format!("fetching software Vulkan with micromamba: {error:#}")),
         }
     }
-    libraries.extend(std::env::var_os("LD_LIBRARY_PATH").iter().flat_map(std::env::split_paths));
-    tests.env("LD_LIBRARY_PATH", std::env::join_paths(libraries)?);
+    search_first(tests, libraries)?;
     Ok(failures)
+}
+
+/// Gives `command` the pinned ROCm and NVRTC, ahead of any that the system has.
+pub fn provide_compilers(command: &mut Command) -> Result<()> {
+    ensure!(cfg!(all(target_os = "linux", target_arch = "x86_64")), "ROCm is fetched for x86-64 Linux only");
+    let rocm = fetched(&format!("rocm-{ROCM_RELEASE}"), fetch_rocm).context("fetching ROCm with micromamba")?;
+    search_first(command.env("ROCM_PATH", rocm), vec![nvrtc()?])
+}
+
+fn search_first(command: &mut Command, mut folders: Vec<PathBuf>) -> Result<()> {
+    folders.extend(std::env::var_os("LD_LIBRARY_PATH").iter().flat_map(std::env::split_paths));
+    command.env("LD_LIBRARY_PATH", std::env::join_paths(folders)?);
+    Ok(())
+}
+
+fn nvrtc() -> Result<PathBuf> {
+    let folder = fetched(&format!("nvrtc-{NVRTC_RELEASE}"), fetch_nvrtc).context("fetching NVRTC with pip")?;
+    Ok(folder.join("nvidia/cu13/lib"))
 }
 
 fn system_has(library: &str) -> bool {
@@ -64,13 +86,21 @@ fn fetched(name: &str, fetch: fn(&Path) -> Result<()>) -> Result<PathBuf> {
 
 fn fetch_nvrtc(folder: &Path) -> Result<()> {
     let options = ["-m", "pip", "install", "--quiet", "--no-deps", "--only-binary=:all:", "--retries=1", "--target"];
-    succeed(Command::new("python3").args(options).arg(folder).arg("nvidia-cuda-nvrtc==13.0.*"))
+    succeed(Command::new("python3").args(options).arg(folder).arg(format!("nvidia-cuda-nvrtc=={NVRTC_RELEASE}")))
+}
+
+fn from_conda_forge(folder: &Path, packages: &[&str]) -> Result<()> {
+    let options = ["create", "--yes", "--quiet", "--override-channels", "--channel=conda-forge", "--prefix"];
+    succeed(Command::new("micromamba").args(options).arg(folder).args(packages))
+}
+
+fn fetch_rocm(folder: &Path) -> Result<()> {
+    let [runtime, compiler] = ["hip-runtime-amd", "rocm-comgr"].map(|name| format!("{name}={ROCM_RELEASE}"));
+    from_conda_forge(folder, &[[runtime.as_str(), &compiler], ROCM_COMPANIONS].concat())
 }
 
 fn fetch_lavapipe(folder: &Path) -> Result<()> {
-    let options =
-        ["create", "--yes", "--quiet", "--channel=conda-forge", "mesa-lavapipe", "libvulkan-loader", "--prefix"];
-    succeed(Command::new("micromamba").args(options).arg(folder))?;
+    from_conda_forge(folder, &["mesa-lavapipe", "libvulkan-loader"])?;
     // The loader alone goes on the library path, so that the environment's other libraries shadow nothing.
     std::fs::create_dir(folder.join("loader"))?;
     std::fs::copy(folder.join("lib/libvulkan.so.1"), folder.join("loader/libvulkan.so.1"))

@@ -57,11 +57,6 @@ impl Nvrtc {
     pub(crate) fn major_version(&self) -> c_int {
         self.version[0]
     }
-
-    fn options(&self) -> [String; 3] {
-        let target = if self.through_ptx { "compute" } else { "sm" };
-        [format!("--gpu-architecture={target}_{}", self.architecture), "--std=c++17".into(), "-lineinfo".into()]
-    }
 }
 
 struct Program(nvrtcProgram);
@@ -92,8 +87,13 @@ impl Drop for Program {
 }
 
 impl Compiler for Nvrtc {
-    fn identity(&self) -> String {
-        format!("NVRTC {:?} {:?}", self.version, self.options())
+    fn release(&self) -> String {
+        format!("NVRTC {}.{}", self.version[0], self.version[1])
+    }
+
+    fn options(&self) -> Vec<String> {
+        let target = if self.through_ptx { "compute" } else { "sm" };
+        vec![format!("--gpu-architecture={target}_{}", self.architecture), "--std=c++17".into(), "-lineinfo".into()]
     }
 
     fn compile(&self, source: &Source, options: &[&str]) -> Result<Compiled> {

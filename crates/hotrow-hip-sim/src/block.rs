@@ -16,7 +16,7 @@ use crate::{
     call::{Fault, ILLEGAL_ADDRESS, LAUNCH_FAILURE, OUT_OF_MEMORY},
     memory::GARBAGE,
     settings::{self, WAVE},
-    trap,
+    trap::{self, Wrong},
 };
 
 pub const MOST_THREADS: usize = 1024;
@@ -39,13 +39,13 @@ struct Thread {
     block: u32,
     threads: u32,
     blocks: u32,
-    meet: extern "C" fn(Meeting, u32, u64) -> u64,
+    meet: extern "C" fn(Stop) -> u64,
     fail: unsafe extern "C" fn(*const c_char, *const c_char, u32) -> !,
 }
 
 /// `sim::Meeting` of device.h.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[repr(u32)]
+#[repr(u8)]
 #[expect(dead_code, reason = "kernels make them")]
 pub enum Meeting {
     Barrier,
@@ -53,31 +53,30 @@ pub enum Meeting {
     Ballot,
     Shuffle,
     End,
+    /// The fiber did wrong, and `trap` knows how.
+    Trap,
 }
 
-/// Why a fiber has stopped.
+/// Why a fiber has stopped. It fits a register, because there is one for every lane of every wave operation.
 #[derive(Clone, Copy)]
-pub enum Stop {
-    /// `place` is the line of a barrier, or the lane that a shuffle reads.
-    Meet {
-        meeting: Meeting,
-        place: u32,
-        value: u64,
-    },
-    BadAddress(usize),
-    Undefined {
-        what: *const c_char,
-        file: *const c_char,
-        line: u32,
-    },
+#[repr(C, align(8))]
+pub struct Stop {
+    pub meeting: Meeting,
+    /// The lane that a shuffle reads.
+    pub source: u8,
+    /// The line of a barrier.
+    pub line: u16,
+    pub value: u32,
 }
 
-extern "C" fn meet(meeting: Meeting, place: u32, value: u64) -> u64 {
-    trap::suspend(Stop::Meet { meeting, place, value })
+extern "C" fn meet(stop: Stop) -> u64 {
+    trap::suspend(stop)
 }
 
 unsafe extern "C" fn fail(what: *const c_char, file: *const c_char, line: u32) -> ! {
-    trap::abandon(Stop::Undefined { what, file, line })
+    // SAFETY: the texts are constants of the module, which is loaded.
+    let [what, file] = [what, file].map(|text| unsafe { CStr::from_ptr(text) }.to_string_lossy());
+    trap::abandon(Wrong::Undefined(format!("{what} at {file}:{line}")))
 }
 
 /// Stacks whose tops all began a page would fight for the same few cache sets.
@@ -132,7 +131,7 @@ pub fn run_all(kernel: Kernel, blocks: u32, threads: u32, params: &[u128]) -> Re
 }
 
 /// A meeting, with its line if it is a barrier.
-type Site = (Meeting, u32);
+type Site = (Meeting, u16);
 
 fn run_block(fibers: &mut [Fiber<'_>], chance: &mut Rng) -> Result<(), Fault> {
     let mut waves: Vec<_> = fibers.chunks_mut(*WAVE).enumerate().collect();
@@ -157,11 +156,13 @@ fn run_wave(lanes: &mut [Fiber<'_>], first_thread: usize, chance: &mut Rng) -> R
         for lane in (0..wave).map(|turn| turn ^ twist).filter(|&lane| lane < count) {
             let site = match lanes[lane].resume(replies[lane]) {
                 CoroutineResult::Return(()) => (Meeting::End, 0),
-                CoroutineResult::Yield(Stop::Meet { meeting, place, value }) => {
-                    (values[lane], sources[lane]) = (value, place as usize % wave);
-                    (meeting, if meeting == Meeting::Barrier { place } else { 0 })
+                CoroutineResult::Yield(Stop { meeting: Meeting::Trap, .. }) => {
+                    return Err(fault_of(first_thread + lane));
                 }
-                CoroutineResult::Yield(stop) => return Err(fault_of(stop, first_thread + lane)),
+                CoroutineResult::Yield(Stop { meeting, source, line, value }) => {
+                    (values[lane], sources[lane]) = (u64::from(value), usize::from(source) & (wave - 1));
+                    (meeting, line)
+                }
             };
             agree(&mut reached, site, "the lanes of a wave")?;
         }
@@ -191,13 +192,10 @@ fn disagreement(one: Site, other: Site, who: &str) -> Fault {
 }
 
 #[cold]
-fn fault_of(stop: Stop, thread: usize) -> Fault {
-    // SAFETY: the texts are constants of the module, which is loaded.
-    let text = |text| unsafe { CStr::from_ptr(text) }.to_string_lossy();
-    let (status, did) = match stop {
-        Stop::BadAddress(address) => (ILLEGAL_ADDRESS, format!("touched {address:#x}, which is out of bounds")),
-        Stop::Undefined { what, file, line } => (LAUNCH_FAILURE, format!("{} at {}:{line}", text(what), text(file))),
-        Stop::Meet { meeting, .. } => (LAUNCH_FAILURE, format!("stopped at a {meeting:?}")),
+fn fault_of(thread: usize) -> Fault {
+    let (status, did) = match trap::take() {
+        Wrong::BadAddress(address) => (ILLEGAL_ADDRESS, format!("touched {address:#x}, which is out of bounds")),
+        Wrong::Undefined(what) => (LAUNCH_FAILURE, what),
     };
     Fault { status, why: format!("thread {thread} {did}") }
 }

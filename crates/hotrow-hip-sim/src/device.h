@@ -24,12 +24,13 @@ extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];
 namespace sim {
 
 typedef unsigned long long Word;
-enum Meeting : unsigned { BARRIER, WAVE_BARRIER, BALLOT, SHUFFLE };
+enum Meeting : unsigned char { BARRIER, WAVE_BARRIER, BALLOT, SHUFFLE };
+struct alignas(8) Stop { Meeting meeting; unsigned char source; unsigned short line; unsigned value; };
 struct Index { unsigned x; };
 
 struct Thread {
   Index thread, block, threads, blocks;
-  Word (*meet)(Meeting, unsigned place, Word value);
+  Word (*meet)(Stop);
   void (*fail)(const char* what, const char* file, unsigned line);
 };
 
@@ -41,9 +42,9 @@ struct Kernel {
 
 static const Thread* current;
 
-static inline Word meet(Meeting meeting, unsigned place = 0, Word value = 0) {
+static inline Word meet(Stop stop) {
   const Thread* self = current;
-  Word reply = self->meet(meeting, place, value);
+  Word reply = self->meet(stop);
   current = self;
   return reply;
 }
@@ -51,12 +52,9 @@ static inline Word meet(Meeting meeting, unsigned place = 0, Word value = 0) {
 static inline unsigned lane() { return current->thread.x % SIM_WAVE; }
 
 template <class T> T shuffle(T value, unsigned source) {
-  static_assert(sizeof(T) <= sizeof(Word));
-  Word bits = 0;
-  __builtin_memcpy(&bits, &value, sizeof value);
-  bits = meet(SHUFFLE, source, bits);
-  __builtin_memcpy(&value, &bits, sizeof value);
-  return value;
+  struct Halves { unsigned each[sizeof(T) / 4]; } halves = __builtin_bit_cast(Halves, value);
+  for (unsigned& half : halves.each) half = meet({SHUFFLE, static_cast<unsigned char>(source), 0, half});
+  return __builtin_bit_cast(T, halves);
 }
 
 // Besides `current`, the module's zeroed variables are its shared memory.
@@ -94,10 +92,10 @@ SIM_REPORT(type_mismatch_v1, "used a misaligned address", void*)
 #define gridDim (sim::current->blocks)
 constexpr int warpSize = SIM_WAVE;
 
-#define __syncthreads() void(sim::meet(sim::BARRIER, __LINE__))
-static inline void __builtin_amdgcn_wave_barrier() { sim::meet(sim::WAVE_BARRIER); }
+#define __syncthreads() void(sim::meet({sim::BARRIER, 0, __LINE__, 0}))
+static inline void __builtin_amdgcn_wave_barrier() { sim::meet({sim::WAVE_BARRIER, 0, 0, 0}); }
 static inline void __builtin_amdgcn_fence(int, const char*) {}
-static inline sim::Word __ballot(int vote) { return sim::meet(sim::BALLOT, 0, vote != 0); }
+static inline sim::Word __ballot(int vote) { return sim::meet({sim::BALLOT, 0, 0, vote != 0}); }
 
 // A lane whose source is outside its stretch of `width` lanes keeps its own value.
 template <class T> T __shfl_xor(T value, unsigned mask, unsigned width = warpSize) {

@@ -10,8 +10,17 @@ use std::{
 };
 
 use corosensei::Yielder;
+use parking_lot::Mutex;
 
-use crate::block::Stop;
+use crate::block::{Meeting, Stop};
+
+/// What a fiber did.
+pub enum Wrong {
+    BadAddress(usize),
+    Undefined(String),
+}
+
+static WRONG: Mutex<Wrong> = Mutex::new(Wrong::BadAddress(0));
 
 /// Kernels run one at a time, so these are the one running fiber and its thread, or 0.
 static RUNNING: AtomicPtr<Yielder<u64, Stop>> = AtomicPtr::new(ptr::null_mut());
@@ -62,16 +71,22 @@ pub fn suspend(stop: Stop) -> u64 {
 }
 
 /// Stops a fiber that is never resumed.
-pub fn abandon(stop: Stop) -> ! {
-    suspend(stop);
+pub fn abandon(wrong: Wrong) -> ! {
+    *WRONG.lock() = wrong;
+    suspend(Stop { meeting: Meeting::Trap, source: 0, line: 0, value: 0 });
     std::process::abort()
+}
+
+/// Why the last fiber was abandoned.
+pub fn take() -> Wrong {
+    std::mem::replace(&mut WRONG.lock(), Wrong::BadAddress(0))
 }
 
 unsafe extern "C" fn on_fault(signal: c_int, details: *mut libc::siginfo_t, _: *mut c_void) {
     // SAFETY: the system passes the details. A fault that is not a kernel's happens again, under the earlier handler.
     unsafe {
         if RUNNER.load(Relaxed) == this_thread() {
-            abandon(Stop::BadAddress((*details).si_addr() as usize));
+            abandon(Wrong::BadAddress((*details).si_addr() as usize));
         }
         libc::sigaction(signal, &EARLIER_HANDLER.get().copied().unwrap_or(std::mem::zeroed()), ptr::null_mut());
     }

@@ -23,15 +23,6 @@ impl Hiprtc {
         Ok(Self { rtc: &rocm.rtc, version: rocm.version()?, target: target.into() })
     }
 
-    /// The version of the HIP that it belongs to.
-    pub fn version(&self) -> &str {
-        &self.version
-    }
-
-    fn options(&self) -> [String; 3] {
-        [format!("--offload-arch={}", self.target), "-std=c++17".into(), "-O3".into()]
-    }
-
     fn check(&self, call: &str, status: Status) -> Result<()> {
         if status == 0 {
             return Ok(());
@@ -76,8 +67,12 @@ impl Drop for Program<'_> {
 }
 
 impl Compiler for Hiprtc {
-    fn identity(&self) -> String {
-        format!("hiprtc {} {:?}", self.version, self.options())
+    fn release(&self) -> String {
+        format!("hiprtc of HIP {}", self.version)
+    }
+
+    fn options(&self) -> Vec<String> {
+        vec![format!("--offload-arch={}", self.target), "-std=c++17".into(), "-O3".into()]
     }
 
     fn compile(&self, source: &Source, options: &[&str]) -> Result<Compiled> {

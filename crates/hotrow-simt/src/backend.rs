@@ -1,6 +1,5 @@
 use std::{
     collections::{HashMap, hash_map::Entry},
-    ffi::c_void,
     sync::Arc,
 };
 
@@ -12,6 +11,7 @@ use parking_lot::Mutex;
 
 use crate::{
     Address, DiskCache, Driver, Handle, Source,
+    host_jobs::HostJobs,
     kernels::{self, Module, address_of},
     resources::{Context, OwnedEvent, OwnedModule, OwnedStream, Region},
     staging::Staging,
@@ -24,6 +24,8 @@ pub struct SimtBackend {
     streams: Vec<OwnedStream>,
     /// Zeroes new memory, without waiting behind queued work.
     setup_stream: OwnedStream,
+    /// After the streams, so that it is dropped once they have run dry.
+    host_jobs: HostJobs,
     staging: Mutex<Staging>,
     cache: DiskCache,
     loaded: Mutex<Loaded>,
@@ -53,6 +55,7 @@ impl SimtBackend {
             info,
             streams: streams.collect::<Result<_>>()?,
             setup_stream: OwnedStream::new(&context, true)?,
+            host_jobs: HostJobs::new(&context),
             staging: Mutex::new(Staging::new(&context)?),
             cache: DiskCache::standard(),
             loaded: Mutex::default(),
@@ -80,18 +83,6 @@ impl SimtBackend {
         };
         Ok(*functions.entry(name).or_insert(loaded.function(name)?))
     }
-}
-
-struct QueuedJob {
-    job: HostJob,
-    view: InPlaceView,
-    failure: Failure,
-}
-
-unsafe extern "C" fn run_queued_job(data: *mut c_void) {
-    // SAFETY: `run_on_host` made `data` from a box, and the driver calls once.
-    let QueuedJob { job, view, failure } = *unsafe { Box::from_raw(data.cast::<QueuedJob>()) };
-    failure.attempt(|| job(&view));
 }
 
 impl Backend for SimtBackend {
@@ -138,14 +129,7 @@ impl Backend for SimtBackend {
     }
 
     fn run_on_host(&self, buffers: Vec<Buffer>, job: HostJob) -> Result<()> {
-        let queued = QueuedJob { job, view: InPlaceView::new(&buffers)?, failure: self.context.failure.clone() };
-        let data = Box::into_raw(Box::new(queued));
-        let stream = self.stream(Stream::Host).handle;
-        // SAFETY: the job owns all that it touches. If the driver refuses it, the box is still ours to free.
-        unsafe {
-            let outcome = self.context.queue(|driver| driver.call_on_host(stream, run_queued_job, data.cast()));
-            outcome.inspect_err(|_| drop(Box::from_raw(data)))
-        }
+        self.host_jobs.queue(self.stream(Stream::Host), job, InPlaceView::new(&buffers)?)
     }
 
     fn submit(&self) -> Result<()> {

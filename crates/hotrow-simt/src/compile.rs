@@ -13,8 +13,10 @@ use crate::Source;
 
 /// A vendor's run-time compiler, set up for one target.
 pub trait Compiler {
-    /// Its version, target and options: all that decides an image besides the source.
-    fn identity(&self) -> String;
+    /// Its name and version.
+    fn release(&self) -> String;
+    /// The options that it always takes, its target among them.
+    fn options(&self) -> Vec<String>;
     /// Compiles a module, with `options` besides its own.
     fn compile(&self, source: &Source, options: &[&str]) -> Result<Compiled>;
 }
@@ -72,9 +74,9 @@ impl DiskCache {
 }
 
 fn file_name(compiler: &dyn Compiler, source: &Source) -> String {
-    let (mut hasher, identity) = (Sha256::new(), compiler.identity());
-    let texts = source.headers.iter().map(|header| header.text).chain([source.text.as_str(), &identity]);
-    for text in texts.chain(source.defines.iter().map(String::as_str)) {
+    let (mut hasher, release, options) = (Sha256::new(), compiler.release(), compiler.options());
+    let texts = source.headers.iter().map(|header| header.text).chain([source.text.as_str(), &release]);
+    for text in texts.chain(options.iter().chain(&source.defines).map(String::as_str)) {
         hasher.update(text);
         hasher.update([0]);
     }
@@ -91,11 +93,16 @@ mod tests {
     use super::*;
     use crate::sources;
 
-    struct Counting(&'static str, Cell<u32>);
+    /// Its release and its one option, and how often it has compiled.
+    struct Counting([&'static str; 2], Cell<u32>);
 
     impl Compiler for Counting {
-        fn identity(&self) -> String {
-            self.0.into()
+        fn release(&self) -> String {
+            self.0[0].into()
+        }
+
+        fn options(&self) -> Vec<String> {
+            vec![self.0[1].into()]
         }
 
         fn compile(&self, source: &Source, _: &[&str]) -> Result<Compiled> {
@@ -107,7 +114,7 @@ mod tests {
     #[test]
     fn compiles_again_only_for_new_inputs_or_a_damaged_file() {
         let folder = tempfile::tempdir().unwrap();
-        let (cache, compiler) = (DiskCache::new(folder.path().into()), Counting("one", Cell::new(0)));
+        let (cache, compiler) = (DiskCache::new(folder.path().into()), Counting(["1", "-a"], Cell::new(0)));
         let compilations = |compiler: &Counting, wave| {
             let source = sources(wave).next().unwrap();
             assert_eq!(cache.image(compiler, &source).unwrap(), source.text.as_bytes());
@@ -121,14 +128,16 @@ mod tests {
         assert_eq!([compilations(&compiler, 32), compilations(&compiler, 32)], [1, 0]);
 
         assert_eq!(compilations(&compiler, 64), 1);
-        assert_eq!(compilations(&Counting("two", Cell::new(0)), 32), 1);
+        for other in [["2", "-a"], ["1", "-b"]] {
+            assert_eq!(compilations(&Counting(other, Cell::new(0)), 32), 1);
+        }
     }
 
     #[test]
     fn works_when_the_folder_cannot_be_written() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let source = sources(32).next().unwrap();
-        let image = DiskCache::new(file.path().into()).image(&Counting("one", Cell::new(0)), &source).unwrap();
+        let image = DiskCache::new(file.path().into()).image(&Counting(["1", "-a"], Cell::new(0)), &source).unwrap();
         assert_eq!(image, source.text.as_bytes());
     }
 }

@@ -18,6 +18,7 @@ cases! {
     every_instruction_set_gives_the_same_bits if |traits| traits.kind == BackendKind::Cpu,
     small_bindings_give_the_same_bits if |traits| traits.small_bindings,
     runs_of_every_length_around_a_segment,
+    batches_of_every_size_around_a_tile,
     many_different_widths,
     a_large_skewed_batch if |traits| !traits.small_bindings,
     a_very_long_bag_and_run if |traits| !traits.small_bindings,
@@ -102,6 +103,17 @@ fn runs_of_every_length_around_a_segment(rig: &Rig) -> Outcome {
             .check(rig, &[Setup::cached(0, 2)])?;
     }
     Ok(())
+}
+
+/// The sort takes another path for one tile, and leaves early where a wave or a block has no items.
+fn batches_of_every_size_around_a_tile(rig: &Rig) -> Outcome {
+    let rng = &mut Rng::with_seed(10);
+    let batches = [2049, 1, 64, 65, 256, 257, 513, 2047, 4097, 0, 2048, 4096].map(|count| {
+        let ids: Vec<_> = (0..count).map(|_| skewed(rng, 900)).collect();
+        vec![ids.chunks(50).map(<[u64]>::to_vec).collect()]
+    });
+    let shifted = |key_shift| Setup { tuning: Tuning { key_shift, ..Tuning::default() }, ..Setup::cached(4000, 2) };
+    Scenario::training(vec![(900, 4)], vec![0], batches.to_vec()).check(rig, &[0, (1 << 32) - 450].map(shifted))
 }
 
 fn many_different_widths(rig: &Rig) -> Outcome {

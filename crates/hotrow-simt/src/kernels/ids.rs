@@ -135,13 +135,17 @@ pub(super) fn group_ids(queue: &mut Queue<'_, '_>, GroupIds { layout, index }: &
     }
     for pass in passes {
         (params.source, params.shift, params.bits) = (pass.source, pass.shift, pass.bits);
-        queue.blocks("count_digits", tiles, &params)?;
-        queue.blocks("scan_counts", 1 << pass.bits, &params)?;
+        if tiles > 1 {
+            queue.blocks("count_digits", tiles, &params)?;
+            queue.blocks("scan_counts", 1 << pass.bits, &params)?;
+        }
         queue.blocks("scatter_digits", tiles, &params)?;
         swap_sides(&mut params);
     }
-    queue.blocks("count_runs", tiles, &params)?;
-    queue.blocks("scan_counts", 1, &params)?;
+    if tiles > 1 {
+        queue.blocks("count_runs", tiles, &params)?;
+        queue.blocks("scan_counts", 1, &params)?;
+    }
     queue.blocks("write_runs", tiles, &params)?;
     queue.threads("find_groups", layout.groups + 1, &params)
 }

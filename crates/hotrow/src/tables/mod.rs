@@ -166,7 +166,8 @@ impl Tables {
         if let Some(cause) = &self.broken {
             return Err(error!(Device, "these tables are unusable after an earlier failure: {cause}"));
         }
-        change(self).inspect_err(|error| self.broken = Some(error.clone()))
+        // The other kinds promise that nothing was changed.
+        change(self).map_err(|cause| self.broken.insert(error!(Device, "{cause}")).clone())
     }
 
     /// Does what earlier calls put off: delivering staged rows, and unpinning finished batches.

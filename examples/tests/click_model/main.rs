@@ -1,5 +1,7 @@
 //! Runs `click-model` as a user would.
 
+mod hip;
+
 use std::{
     io::Write,
     path::{Path, PathBuf},
@@ -9,8 +11,10 @@ use std::{
 use approx::assert_abs_diff_eq;
 use hotrow::{BackendKind, Device};
 
-const LOG: &str = include_str!("data/log.csv");
+const LOG: &str = include_str!("../data/log.csv");
 const ARGUMENTS: &str = "--label stars --positive-at 4 --ignore when --bucket 4 --min-count 2 --keep-negatives 0.7 --bins 3 --batch 64 --seed 5";
+const NO_GPUS: [(&str, &str); 3] =
+    [("CUDA_VISIBLE_DEVICES", ""), ("HIP_VISIBLE_DEVICES", "-1"), ("WGPU_BACKEND", "noop")];
 
 /// In a bundle, the program is beside this test.
 fn program() -> PathBuf {
@@ -43,15 +47,15 @@ fn train(log: &str, arguments: &str) -> Result<(String, String), String> {
 fn matches_the_reference_with_any_cache(backend: BackendKind) {
     if let Err(error) = Device::open(backend) {
         let required = std::env::var("HOTROW_REQUIRE").unwrap_or_default();
-        assert!(!required.contains(&backend.to_string()), "{error}");
+        assert!(required.split(',').all(|name| name.trim() != backend.to_string()), "{error}");
         // Written directly, since the harness hides what a passing test prints.
         return std::io::stderr().write_all(format!("SKIPPED click-model on {backend}: {error}\n").as_bytes()).unwrap();
     }
     let run = |placement: &str| train(LOG, &format!("{ARGUMENTS} --backend {backend} {placement}")).unwrap();
     let (printed, dump) = run("--placement device");
     assert!(printed.starts_with(&format!("backend    {backend}")), "{printed}");
-    assert!(printed.ends_with(include_str!("data/expected.txt")), "{printed}");
-    let expected = include_str!("data/expected.csv");
+    assert!(printed.ends_with(include_str!("../data/expected.txt")), "{printed}");
+    let expected = include_str!("../data/expected.csv");
     assert_eq!((dump.lines().next(), dump.lines().count()), (expected.lines().next(), expected.lines().count()));
     let numbers = |text: &str| {
         text.lines().skip(1).flat_map(|line| line.split(',')).map(|cell| cell.parse().unwrap()).collect::<Vec<f64>>()
@@ -85,7 +89,7 @@ fn on_cuda() {
 fn without_a_gpu_it_generates_a_log_and_trains_on_the_cpu() {
     let without_gpus = |arguments: &str, backend: &str| {
         let mut command = command(Path::new("."), arguments);
-        outcome(command.env("CUDA_VISIBLE_DEVICES", "").env("WGPU_BACKEND", "noop").env("HOTROW_BACKEND", backend))
+        outcome(command.envs(NO_GPUS).env("HOTROW_BACKEND", backend))
     };
     let printed = without_gpus("--epochs 1 --batch 2048", "").unwrap();
     assert!(printed.starts_with("backend    cpu") && printed.contains("generated"), "{printed}");

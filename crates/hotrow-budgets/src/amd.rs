@@ -1,0 +1,28 @@
+//! hiprtc's report. Spills are in registers, scratch in bytes a lane, and occupancy in waves a SIMD.
+
+use hotrow_hip::Hiprtc;
+
+use crate::vendor::{Target, Vendor, figure, optional_figure};
+
+pub const AMD: Vendor = Vendor {
+    name: "amd",
+    targets: &[
+        Target { name: "gfx90a", wave: 64 },
+        Target { name: "gfx942", wave: 64 },
+        Target { name: "gfx1100", wave: 32 },
+        Target { name: "gfx1201", wave: 32 },
+    ],
+    open: |target| Ok(Box::new(Hiprtc::open(target.name)?)),
+    options: &["-Rpass-analysis=kernel-resource-usage"],
+    heading: "Function Name: ",
+    columns: &[
+        // Only CDNA has accumulation registers, and it overflows into them before it spills.
+        ("registers", |log, _| Ok(figure(log, "VGPRs: #")? + optional_figure(log, "AGPRs: #")?.unwrap_or(0))),
+        ("scalar_registers", |log, _| figure(log, "SGPRs: #")),
+        ("spills", |log, _| figure(log, "VGPRs Spill: #")),
+        ("scalar_spills", |log, _| figure(log, "SGPRs Spill: #")),
+        ("scratch", |log, _| figure(log, r"ScratchSize \[bytes/lane\]: #")),
+        ("shared", |log, _| figure(log, r"LDS Size \[bytes/block\]: #")),
+        ("occupancy", |log, _| figure(log, r"Occupancy \[waves/SIMD\]: #")),
+    ],
+};

@@ -1,0 +1,47 @@
+//! NVRTC's report. Spills and scratch are in bytes a lane, and occupancy in waves a multiprocessor.
+
+use anyhow::{Result, bail};
+use hotrow_cuda::Nvrtc;
+use hotrow_simt::BLOCK;
+
+use crate::vendor::{Target, Vendor, figure, optional_figure};
+
+pub const NVIDIA: Vendor = Vendor {
+    name: "nvidia",
+    targets: &[Target { name: "sm_80", wave: 32 }, Target { name: "sm_90", wave: 32 }],
+    open: |target| Ok(Box::new(Nvrtc::open(target.name.trim_start_matches("sm_").parse()?)?)),
+    // A result from NVRTC's own cache would come with no report.
+    options: &["--ptxas-options=-v", "--no-cache"],
+    heading: "Compiling entry function '",
+    columns: &[
+        ("registers", |log, _| registers(log)),
+        ("spills", |log, _| Ok(figure(log, "# bytes spill stores")? + figure(log, "# bytes spill loads")?)),
+        ("scratch", |log, _| figure(log, "# bytes stack frame")),
+        ("shared", |log, _| shared(log)),
+        ("occupancy", |log, target| occupancy(target, registers(log)?, shared(log)?)),
+    ],
+};
+
+fn registers(log: &str) -> Result<u32> {
+    figure(log, "Used # registers")
+}
+
+fn shared(log: &str) -> Result<u32> {
+    Ok(optional_figure(log, "# bytes smem")?.unwrap_or(0))
+}
+
+/// The compiler does not say, so this follows how a multiprocessor shares out its registers and memory.
+pub fn occupancy(target: &Target, registers: u32, shared: u32) -> Result<u32> {
+    const MOST_WAVES: u32 = 64;
+    const QUARTER_REGISTERS: u32 = 16 << 10;
+    const RESERVED_BYTES_A_BLOCK: u32 = 1 << 10;
+    let shared_bytes = match target.name {
+        "sm_80" => 164 << 10,
+        "sm_90" => 228 << 10,
+        other => bail!("the shared memory of {other} is not known"),
+    };
+    let block_waves = BLOCK as u32 / target.wave;
+    let by_registers = 4 * (QUARTER_REGISTERS / (registers.max(1).next_multiple_of(8) * target.wave));
+    let by_shared = shared_bytes / (shared + RESERVED_BYTES_A_BLOCK).next_multiple_of(128);
+    Ok((by_registers.min(MOST_WAVES) / block_waves).min(by_shared) * block_waves)
+}

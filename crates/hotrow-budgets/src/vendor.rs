@@ -1,0 +1,70 @@
+//! Measuring: a vendor's compiler says what each kernel uses in its log.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, ensure};
+use hotrow_simt::{Compiler, Source};
+use regex::Regex;
+
+use crate::sheet::{Key, Sheet};
+
+/// One architecture.
+pub struct Target {
+    pub name: &'static str,
+    pub wave: u32,
+}
+
+/// A column of the budget, and how to get it from one kernel's part of the log.
+pub type Column = (&'static str, fn(&str, &Target) -> Result<u32>);
+
+pub struct Vendor {
+    /// The name of its budget.
+    pub name: &'static str,
+    pub targets: &'static [Target],
+    pub open: fn(&Target) -> Result<Box<dyn Compiler>>,
+    /// What makes the compiler report.
+    pub options: &'static [&'static str],
+    /// What comes before a kernel's name, where its part of the log begins.
+    pub heading: &'static str,
+    pub columns: &'static [Column],
+}
+
+impl Vendor {
+    pub fn measure(&self, sources: &dyn Fn(u32) -> Vec<Source>) -> Result<Sheet> {
+        let columns = self.columns.iter().map(|(name, _)| name.to_string()).collect();
+        let mut sheet = Sheet { compiler: String::new(), columns, rows: BTreeMap::new() };
+        for target in self.targets {
+            let compiler = (self.open)(target)?;
+            sheet.compiler = compiler.release();
+            for source in sources(target.wave) {
+                let module = source.name;
+                let measured = self.measure_module(&*compiler, target, source);
+                sheet.rows.extend(measured.with_context(|| format!("{module} on {}", target.name))?);
+            }
+        }
+        Ok(sheet)
+    }
+
+    fn measure_module(&self, compiler: &dyn Compiler, target: &Target, source: Source) -> Result<Vec<(Key, Vec<u32>)>> {
+        let module = source.name;
+        let log = compiler.compile(&source.with_layout_checks(), self.options)?.log;
+        let row = |part: &str| {
+            let kernel = part.chars().take_while(|&letter| letter.is_alphanumeric() || letter == '_').collect();
+            let figures = self.columns.iter().map(|(_, read)| read(part, target)).collect::<Result<_>>()?;
+            Ok((Key { module: module.into(), kernel, target: target.name.into() }, figures))
+        };
+        let rows = log.split(self.heading).skip(1).map(row).collect::<Result<Vec<_>>>()?;
+        ensure!(!rows.is_empty(), "the compiler reported no kernel: {log}");
+        Ok(rows)
+    }
+}
+
+/// The number that `#` stands for in a pattern, where the log may leave it out.
+pub fn optional_figure(log: &str, pattern: &str) -> Result<Option<u32>> {
+    let found = Regex::new(&pattern.replace('#', r"(\d+)"))?.captures(log);
+    Ok(found.map(|found| found[1].parse()).transpose()?)
+}
+
+pub fn figure(log: &str, pattern: &str) -> Result<u32> {
+    optional_figure(log, pattern)?.with_context(|| format!("the compiler's report has no `{pattern}`: {log}"))
+}

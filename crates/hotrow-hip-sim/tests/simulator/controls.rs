@@ -1,0 +1,71 @@
+//! The simulator's own entry points, and the few of HIP's that a program around hotrow might call.
+
+use std::{
+    ffi::{CStr, CString, c_char, c_int},
+    path::Path,
+    sync::LazyLock,
+};
+
+use libloading::Library;
+
+macro_rules! call {
+    ($name:literal ($($argument:expr => $type:ty),*) -> $result:ty) => {
+        // SAFETY: the simulator exports it with this signature.
+        unsafe { SIMULATOR.get::<unsafe extern "C" fn($($type),*) -> $result>($name).unwrap()($($argument),*) }
+    };
+}
+
+static SIMULATOR: LazyLock<Library> = LazyLock::new(|| {
+    let root = std::env::var_os("ROCM_PATH").expect("run this under `cargo xtask sim`");
+    // SAFETY: it is the library that the backend loads.
+    unsafe { Library::new(Path::new(&root).join("lib/libamdhip64.so.7")) }.unwrap()
+});
+
+pub fn reset() {
+    seed(0);
+    disarm();
+    take_fault();
+}
+
+pub fn seed(seed: u64) {
+    call!("hotrowSimSeed"(seed => u64) -> ())
+}
+
+fn set_failure(text: String) -> bool {
+    let text = CString::new(text).unwrap();
+    call!("hotrowSimFail"(text.as_ptr() => *const c_char) -> bool)
+}
+
+/// Lets a call or a kernel succeed `skip` times, and then fail once.
+pub fn fail(name: &str, skip: u32, status: u32) {
+    set_failure(format!("{name}:{skip}:{status}"));
+}
+
+/// Returns whether the failure was still to come.
+pub fn disarm() -> bool {
+    set_failure(String::new())
+}
+
+/// How many allocations, streams, events, modules and programs there are.
+pub fn live() -> usize {
+    call!("hotrowSimLive"() -> usize)
+}
+
+/// Revives the device, and says what stopped it.
+pub fn take_fault() -> Option<String> {
+    let text = call!("hotrowSimTakeFault"() -> *const c_char);
+    // SAFETY: it is a C string that is never freed.
+    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into())
+}
+
+pub fn last_error() -> u32 {
+    call!("hipGetLastError"() -> u32)
+}
+
+/// Makes a device current on this thread, and returns the one that was.
+pub fn swap_device(device: c_int) -> c_int {
+    let mut before = -1;
+    assert_eq!(call!("hipGetDevice"(&mut before => *mut c_int) -> u32), 0);
+    assert_eq!(call!("hipSetDevice"(device => c_int) -> u32), 0);
+    before
+}
