@@ -3,32 +3,121 @@
 use std::{
     collections::BTreeSet,
     io::{BufRead, BufReader},
-    process::Stdio,
+    process::Command,
 };
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{cargo, tools};
+use crate::{cargo, sim::Simulator, tools};
 
 /// What a machine with no GPU can run. Under CI, skipping any of it is a failure.
-const REQUIRED_IN_CI: &str = "cpu,wgpu,nvrtc";
+const REQUIRED_IN_CI: &str = "cpu,wgpu,nvrtc,rocm,sim";
+const WITH_REAL_COMPILERS: &str = "--bin=hotrow-budgets --test=click_model -- --ignored with_real_compilers";
+const SIMULATED: [&str; 3] = [
+    "--test=conformance -- hip",
+    "--test=click_model -- --include-ignored --skip=with_real_compilers hip::",
+    "--test=simulator",
+];
+
+#[derive(Default)]
+struct Report {
+    skipped: BTreeSet<String>,
+    failed: Vec<String>,
+}
 
 pub fn run() -> Result<()> {
-    let mut command = cargo();
-    command.args(["test", "--workspace", "--no-fail-fast"]).stderr(Stdio::piped());
-    let mut skipped = BTreeSet::from_iter(tools::provide(&mut command)?);
-    if std::env::var_os("CI").is_some() && std::env::var_os("HOTROW_REQUIRE").is_none() {
-        command.env("HOTROW_REQUIRE", REQUIRED_IN_CI);
+    let default = if std::env::var_os("CI").is_some() { REQUIRED_IN_CI } else { "" };
+    let required = std::env::var("HOTROW_REQUIRE").unwrap_or(default.into());
+    let mut report = Report::default();
+
+    let mut everything = tests("");
+    report.skipped.extend(tools::provide(&mut everything)?);
+    everything.env("HOTROW_REQUIRE", &required);
+    report.add("the workspace", read(everything, "")?);
+
+    let mut compiling = tests(WITH_REAL_COMPILERS);
+    match tools::provide_compilers(&mut compiling) {
+        Ok(()) => report.add_chosen("real compilers", read(compiling, "")?),
+        Err(error) => report.lacks("rocm", &required, error),
     }
-    let mut tests = command.spawn().context("cannot run cargo")?;
-    for line in BufReader::new(tests.stderr.take().context("cargo has no error stream")?).split(b'\n') {
-        let line = String::from_utf8_lossy(&line?).into_owned();
-        eprintln!("{line}");
-        skipped.extend(line.split_once("SKIPPED ").map(|(_, what)| what.to_owned()));
+
+    match Simulator::check_needs() {
+        Ok(()) => run_simulated(&Simulator::build()?, &mut report)?,
+        Err(error) => report.lacks("sim", &required, error),
     }
-    let status = tests.wait()?;
-    println!("\nSkipped on this machine:{}", if skipped.is_empty() { " nothing" } else { "" });
-    skipped.iter().for_each(|what| println!("  {what}"));
-    ensure!(status.success(), "some tests failed");
+
+    println!("\nSkipped on this machine:{}", if report.skipped.is_empty() { " nothing" } else { "" });
+    report.skipped.iter().for_each(|what| println!("  {what}"));
+    ensure!(report.failed.is_empty(), "tests failed: {}", report.failed.join("; "));
     Ok(())
+}
+
+/// The simulator uses one core, so both widths run at once.
+fn run_simulated(simulator: &Simulator, report: &mut Report) -> Result<()> {
+    let at_width = |wave| {
+        SIMULATED.map(|selection| {
+            let mut command = tests(selection);
+            simulator.serve(command.env("HOTROW_REQUIRE", "hip"), wave);
+            let name = format!("wave {wave} {selection}");
+            (name, read(command, &format!("[wave {wave}] ")))
+        })
+    };
+    let outputs = std::thread::scope(|scope| {
+        [64, 32].map(|wave| scope.spawn(move || at_width(wave))).map(|thread| thread.join().ok())
+    });
+    for outputs in outputs {
+        for (name, output) in outputs.context("running the simulated tests panicked")? {
+            report.add_chosen(&name, output?);
+        }
+    }
+    Ok(())
+}
+
+/// Every selection is made from the whole workspace, so that all share one build.
+fn tests(selection: &str) -> Command {
+    let mut command = cargo();
+    command.args(["test", "--workspace", "--features=hip", "--no-fail-fast"]).args(selection.split_whitespace());
+    command
+}
+
+struct Output {
+    succeeded: bool,
+    lines: Vec<String>,
+}
+
+/// Runs a command, and shows each line of its output after `label`.
+fn read(mut command: Command, label: &str) -> Result<Output> {
+    let (reader, writer) = std::io::pipe()?;
+    let mut child = command.stdout(writer.try_clone()?).stderr(writer).spawn().context("cannot run cargo")?;
+    // The pipe ends only when the command has let go of it too.
+    drop(command);
+    let show = |line: Vec<u8>| {
+        let line = String::from_utf8_lossy(&line).into_owned();
+        println!("{label}{line}");
+        line
+    };
+    let lines = BufReader::new(reader).split(b'\n').map(|line| line.map(show)).collect::<Result<_, _>>()?;
+    Ok(Output { succeeded: child.wait()?.success(), lines })
+}
+
+impl Report {
+    fn add(&mut self, name: &str, output: Output) {
+        self.skipped.extend(output.lines.iter().filter_map(|line| Some(line.split_once("SKIPPED ")?.1.to_owned())));
+        self.failed.extend((!output.succeeded).then(|| name.to_owned()));
+    }
+
+    /// For tests that were picked by name, where finding none is a failure. What they skip is listed already.
+    fn add_chosen(&mut self, name: &str, output: Output) {
+        let found_none = output.lines.iter().any(|line| line.contains("test result: ok. 0 passed"));
+        self.failed.extend((found_none || !output.succeeded).then(|| name.to_owned()));
+    }
+
+    fn lacks(&mut self, name: &str, required: &str, why: anyhow::Error) {
+        let what = format!("{name}: {why:#}");
+        if required.split(',').any(|required| required.trim() == name) {
+            self.failed.push(what);
+        } else {
+            self.skipped.insert(what);
+        }
+    }
 }

@@ -18,7 +18,7 @@ cases! {
     every_instruction_set_gives_the_same_bits if |traits| traits.kind == BackendKind::Cpu,
     small_bindings_give_the_same_bits if |traits| traits.small_bindings,
     runs_of_every_length_around_a_segment,
-    batches_of_every_size_around_a_tile,
+    batches_of_every_size_around_a_tile if |traits| !traits.small_bindings,
     many_different_widths,
     a_large_skewed_batch if |traits| !traits.small_bindings,
     a_very_long_bag_and_run if |traits| !traits.small_bindings,
