@@ -35,6 +35,10 @@ pub fn run() -> Result<()> {
     everything.env("HOTROW_REQUIRE", &required);
     report.add("the workspace", read(everything, "")?);
 
+    let mut debugging = tests("--test=conformance -- cpu::");
+    debugging.env("HOTROW_DEBUG", "1");
+    report.add_chosen("HOTROW_DEBUG", read(debugging, "")?);
+
     let mut compiling = tests(WITH_REAL_COMPILERS);
     match tools::provide_compilers(&mut compiling) {
         Ok(()) => report.add_chosen("real compilers", read(compiling, "")?),
@@ -93,7 +97,10 @@ fn read(mut command: Command, label: &str) -> Result<Output> {
     drop(command);
     let show = |line: Vec<u8>| {
         let line = String::from_utf8_lossy(&line).into_owned();
-        println!("{label}{line}");
+        // HOTROW_DEBUG prints these by the hundred thousand.
+        if !line.starts_with("hotrow: launching") {
+            println!("{label}{line}");
+        }
         line
     };
     let lines = BufReader::new(reader).split(b'\n').map(|line| line.map(show)).collect::<Result<_, _>>()?;

@@ -3,6 +3,7 @@
 use std::{
     cell::Cell,
     ffi::{CStr, CString, c_char},
+    num::NonZero,
     str::FromStr,
     sync::LazyLock,
 };
@@ -86,12 +87,25 @@ impl FromStr for Injection {
 
     fn from_str(text: &str) -> Result<Self, ()> {
         let [name, skip, status] = text.split(':').collect::<Vec<_>>()[..] else { return Err(()) };
-        Ok(Self { name: name.into(), skip: skip.parse().map_err(drop)?, status: status.parse().map_err(drop)? })
+        let status = status.parse::<NonZero<Status>>().map_err(drop)?.get();
+        Ok(Self { name: name.into(), skip: skip.parse().map_err(drop)?, status })
     }
 }
 
-static INJECTION: LazyLock<Mutex<Option<Injection>>> =
-    LazyLock::new(|| Mutex::new(settings::variable("HOTROW_SIM_FAIL")));
+static INJECTION: LazyLock<Mutex<Option<Injection>>> = LazyLock::new(|| {
+    // This comes first, because it exits on a bad value, and the report would then wait for it.
+    let injection = settings::variable("HOTROW_SIM_FAIL");
+    // SAFETY: the function may run at any time.
+    unsafe { libc::atexit(report_unused) };
+    Mutex::new(injection)
+});
+
+/// Otherwise a misspelt name would look like a failure that the program survived.
+extern "C" fn report_unused() {
+    if let Some(Injection { name, .. }) = &*INJECTION.lock() {
+        eprintln!("HIP simulator: the failure of `{name}` never came: it was not called that often");
+    }
+}
 
 /// Fails if it is the turn of this call or kernel.
 pub fn injected(name: &str) -> Outcome {

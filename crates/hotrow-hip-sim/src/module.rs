@@ -1,12 +1,15 @@
 //! Compiled modules, and launches of their kernels.
 
-use std::{io::Write, sync::Arc};
+use std::{
+    io::Write,
+    sync::{Arc, Weak},
+};
 
 use libloading::Library;
 
 use crate::{
     block::{self, Kernel},
-    call::{self, Fault, INVALID_IMAGE, NOT_FOUND, OUT_OF_MEMORY, Outcome, require},
+    call::{self, Fault, ILLEGAL_ADDRESS, INVALID_IMAGE, NOT_FOUND, OUT_OF_MEMORY, Outcome, require},
 };
 
 const MAGIC: [u8; 8] = *b"hotrwsim";
@@ -34,9 +37,9 @@ impl Module {
     }
 
     pub fn function(self: &Arc<Self>, name: &str) -> Outcome<Function> {
-        // SAFETY: `SIM_EXPORT` makes such a symbol a `Kernel`, and the function keeps the library loaded.
+        // SAFETY: `SIM_EXPORT` makes such a symbol a `Kernel`, which is run only while the library is loaded.
         let kernel = unsafe { **self.0.get::<*const Kernel>(format!("sim_{name}").as_str()).map_err(|_| NOT_FOUND)? };
-        Ok(Function { name: name.into(), kernel, _module: self.clone() })
+        Ok(Function { name: name.into(), kernel, module: Arc::downgrade(self) })
     }
 }
 
@@ -44,7 +47,7 @@ impl Module {
 pub struct Function {
     name: Arc<str>,
     kernel: Kernel,
-    _module: Arc<Module>,
+    module: Weak<Module>,
 }
 
 impl Function {
@@ -65,7 +68,12 @@ impl Function {
     pub fn run(&self, blocks: u32, threads: u32, params: &[u128]) -> Result<(), Fault> {
         call::injected(&self.name)
             .map_err(|status| Fault { status, why: "an injected fault".into() })
-            .and_then(|()| block::run_all(self.kernel, blocks, threads, params))
+            .and_then(|()| {
+                self.module
+                    .upgrade()
+                    .ok_or_else(|| Fault { status: ILLEGAL_ADDRESS, why: "its module was unloaded".into() })
+            })
+            .and_then(|_loaded| block::run_all(self.kernel, blocks, threads, params))
             .map_err(|Fault { status, why }| Fault { status, why: format!("kernel `{}`: {why}", self.name) })
     }
 }

@@ -38,6 +38,18 @@ macro_rules! release {
     }};
 }
 
+/// The same for a call that writes what it makes through its first argument, and the call that frees that.
+macro_rules! create {
+    ($driver:expr, $call:ident(_ $(, $argument:expr)*), $undo:ident) => {{
+        let make = || {
+            let mut made = ptr::null_mut();
+            // SAFETY: as for `on_device`.
+            unsafe { hip!($driver.rocm, $call(&mut made $(, $argument)*)) }.map(|()| made)
+        };
+        $driver.create(make, |made| release!($driver, $undo(made)))
+    }};
+}
+
 /// The first visible AMD GPU.
 pub struct HipDriver {
     rocm: &'static Rocm,
@@ -87,7 +99,8 @@ impl HipDriver {
                 launch_threads: LAUNCH_THREADS,
                 ..Limits::NONE
             },
-            integrated: device.integrated != 0,
+            // This layout's `integrated` is left at 0, and ROCm puts the same fact in the other field.
+            integrated: device.integrated != 0 || device.pageableMemoryAccessUsesHostPageTables != 0,
             emulated,
         };
         Ok(Self { rocm, properties, compiler: Hiprtc::open(&target)? })
@@ -108,6 +121,12 @@ impl HipDriver {
             outcome.and_then(|value| restored.map(|()| value))
         }
     }
+
+    /// The same for a call that makes something, which is undone if the thread's own device cannot be put back.
+    fn create<T: Copy>(&self, make: impl FnOnce() -> Result<T>, undo: impl FnOnce(T) -> Result<()>) -> Result<T> {
+        let mut made = None;
+        self.with_device(|| make().inspect(|&value| made = Some(value))).inspect_err(|_| _ = made.map(undo))
+    }
 }
 
 impl Driver for HipDriver {
@@ -124,8 +143,7 @@ impl Driver for HipDriver {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Address> {
-        let mut address = ptr::null_mut();
-        on_device!(self, hipMalloc(&mut address, bytes)).map(|()| address as Address)
+        create!(self, hipMalloc(_, bytes), hipFree).map(|address| address as Address)
     }
 
     unsafe fn free(&self, address: Address) -> Result<()> {
@@ -133,7 +151,8 @@ impl Driver for HipDriver {
     }
 
     unsafe fn register(&self, memory: *mut u8, bytes: usize) -> Result<Address> {
-        self.with_device(|| {
+        let unregister = |()| release!(self, hipHostUnregister(memory.cast()));
+        let register = || {
             // Registered memory is fine-grained, so a host job sees what kernels wrote with no further flush.
             // SAFETY: the caller vouches for the range.
             let status =
@@ -143,10 +162,11 @@ impl Driver for HipDriver {
                 INVALID_VALUE => Error::OutOfMemory(format!("{bytes} bytes of host memory cannot be pinned: {error}")),
                 _ => error,
             })
-        })?;
+        };
+        self.create(register, unregister)?;
         let mut address = ptr::null_mut();
         let mapped = on_device!(self, hipHostGetDevicePointer(&mut address, memory.cast(), 0));
-        mapped.map(|()| address as Address).inspect_err(|_| _ = release!(self, hipHostUnregister(memory.cast())))
+        mapped.map(|()| address as Address).inspect_err(|_| _ = unregister(()))
     }
 
     unsafe fn unregister(&self, memory: *mut u8) -> Result<()> {
@@ -154,9 +174,9 @@ impl Driver for HipDriver {
     }
 
     fn create_stream(&self, urgent: bool) -> Result<Handle> {
-        let mut stream = ptr::null_mut();
         // Priority -1 is the highest, and 0 the usual one.
-        on_device!(self, hipStreamCreateWithPriority(&mut stream, sys::hipStreamNonBlocking, -c_int::from(urgent)))?;
+        let (flags, priority) = (sys::hipStreamNonBlocking, -c_int::from(urgent));
+        let stream = create!(self, hipStreamCreateWithPriority(_, flags, priority), hipStreamDestroy)?;
         Ok(Handle(stream as usize))
     }
 
@@ -166,8 +186,8 @@ impl Driver for HipDriver {
 
     unsafe fn record(&self, stream: Handle) -> Result<Handle> {
         // The host and other streams read what was written before an event, so it must flush the device's caches.
-        let (mut event, flags) = (ptr::null_mut(), sys::hipEventDisableTiming | sys::hipEventReleaseToSystem);
-        on_device!(self, hipEventCreateWithFlags(&mut event, flags))?;
+        let flags = sys::hipEventDisableTiming | sys::hipEventReleaseToSystem;
+        let event = create!(self, hipEventCreateWithFlags(_, flags), hipEventDestroy)?;
         let recorded = on_device!(self, hipEventRecord(event, stream.0 as _));
         recorded.map(|()| Handle(event as usize)).inspect_err(|_| _ = release!(self, hipEventDestroy(event)))
     }
@@ -205,8 +225,8 @@ impl Driver for HipDriver {
     }
 
     unsafe fn load(&self, image: &[u8]) -> Result<Handle> {
-        let mut module = ptr::null_mut();
-        on_device!(self, hipModuleLoadData(&mut module, image.as_ptr().cast())).map(|()| Handle(module as usize))
+        create!(self, hipModuleLoadData(_, image.as_ptr().cast()), hipModuleUnload)
+            .map(|module| Handle(module as usize))
     }
 
     unsafe fn unload(&self, module: Handle) -> Result<()> {

@@ -24,7 +24,6 @@ use wgpu::BufferUsages;
 /// A GPU behind wgpu.
 pub struct WgpuBackend {
     info: Info,
-    /// Whether a CPU runs the shaders.
     gpu: Arc<Gpu>,
     pipelines: Pipelines,
     /// Stands in for a binding that a launch does not touch.

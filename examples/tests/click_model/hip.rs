@@ -35,6 +35,14 @@ fn simulated_speed_is_not_passed_off_as_a_gpus() {
 
 #[test]
 #[ignore = "needs `cargo xtask sim`"]
+fn a_simulated_failure_that_cannot_happen_is_reported() {
+    let complaint = |failure| run("--backend hip --lr NaN", &[("HOTROW_SIM_FAIL", failure)]).unwrap_err();
+    assert!(complaint("hipMaloc:0:2").contains("the failure of `hipMaloc` never came"));
+    assert!(complaint("hipMalloc:0:0").contains("HOTROW_SIM_FAIL is not valid"));
+}
+
+#[test]
+#[ignore = "needs `cargo xtask sim`"]
 fn simulated_faults_name_their_kernel_when_debugging() {
     let last_line = |debug| {
         let variables = [("HOTROW_SIM_FAIL", "sum_segments:2:700"), ("HOTROW_DEBUG", debug)];

@@ -69,7 +69,8 @@ fn fitting_and_applying_match_the_reference(rig: &Rig) -> Outcome {
         calibrator.accumulate(&rig.vector(logits)?, &rig.vector(labels)?)?;
     }
     let predictions = calibrator.apply(&Tensor::upload(&rig.device, &logits, &[100, 300])?)?;
-    assert_eq!((rig.device.counters().waits, predictions.shape()), (waits, &[100, 300][..]));
+    assert_eq!(rig.device.counters().waits > waits, hotrow_backend::is_debugging());
+    assert_eq!(predictions.shape(), [100, 300]);
 
     for (&logit, &label) in logits.iter().zip(&labels) {
         examples[bin_of(logit)] += 1.0;

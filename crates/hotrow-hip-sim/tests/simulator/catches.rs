@@ -158,6 +158,16 @@ pub fn a_use_after_free() {
         bench.read(bench.buffers[1])
     };
     assert_faults(&each_thread(|thread| thread + 1), work, &["hipErrorIllegalAddress", "`increment`"]);
+
+    let work = |bench: &mut Bench, flawed| {
+        bench.launch(0, "increment", bench.buffers[0], bench.buffers[1], false);
+        if flawed {
+            // SAFETY: the simulator traps the use.
+            unsafe { DRIVER.unload(std::mem::replace(&mut bench.module, DRIVER.load(&IMAGE).unwrap())) }.unwrap();
+        }
+        bench.read(bench.buffers[1])
+    };
+    assert_faults(&each_thread(|thread| thread + 1), work, &["`increment`", "unloaded"]);
 }
 
 pub fn a_missing_wait_between_streams() {

@@ -25,6 +25,7 @@ pub fn reset() {
     seed(0);
     disarm();
     take_fault();
+    swap_device(0);
 }
 
 pub fn seed(seed: u64) {

@@ -6,6 +6,7 @@ use hotrow_simt::{Driver, Source};
 
 use crate::{controls, heap};
 
+const INVALID_VALUE: u32 = 1;
 const OUT_OF_MEMORY: u32 = 2;
 const ILLEGAL_ADDRESS: u32 = 700;
 /// No ROCm has it.
@@ -67,8 +68,10 @@ fn sweep(mut attempt: impl FnMut(u32) -> bool) -> u32 {
 }
 
 pub fn any_call_may_fail() {
-    for status in [OUT_OF_MEMORY, UNKNOWN] {
+    // With another device current, the calls that switch to hotrow's and back can fail too.
+    for (status, current) in [(OUT_OF_MEMORY, 0), (UNKNOWN, 1)] {
         let calls = sweep(|skip| {
+            controls::swap_device(current);
             controls::fail("*", skip, status);
             let outcome = whole_run();
             let failed = !controls::disarm();
@@ -139,9 +142,9 @@ fn retrying<T>(mut call: impl FnMut() -> Result<T>) -> T {
 }
 
 pub fn running_out_of_memory_loses_nothing() {
-    for name in ["hipMalloc", "hipHostRegister"] {
+    for (name, status) in [("hipMalloc", OUT_OF_MEMORY), ("hipHostRegister", INVALID_VALUE)] {
         let allocations = sweep(|skip| {
-            controls::fail(name, skip, OUT_OF_MEMORY);
+            controls::fail(name, skip, status);
             let device = retrying(open);
             let mut tables = retrying(|| build(&device));
             (0..STEPS).for_each(|step| retrying(|| train(&device, &mut tables, step)));

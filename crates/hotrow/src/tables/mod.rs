@@ -29,7 +29,7 @@ use crate::{
 
 /// A set of embedding tables that are looked up and trained together. The [crate] page has an example.
 ///
-/// On one backend, results have the same bits whatever the placement, the size of the cache and the number of batches
+/// On one device, results have the same bits whatever the placement, the size of the cache and the number of batches
 /// in flight. They follow the order of the calls to [`Self::forward`] and [`Self::backward`].
 pub struct Tables {
     pub(crate) device: Device,
