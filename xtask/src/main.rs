@@ -40,7 +40,7 @@ fn main() -> Result<ExitCode> {
     match Chore::parse() {
         Chore::Test => test::run()?,
         Chore::Sim(arguments) => return sim::run(arguments),
-        Chore::Kernels { bless } => return kernels::run(bless),
+        Chore::Kernels { bless } => kernels::run(bless)?,
         Chore::Bundle { out } => bundle::run(&out.unwrap_or_else(|| target().join("hotrow-bundle.tar.xz")))?,
     }
     Ok(ExitCode::SUCCESS)

@@ -5,7 +5,7 @@ use std::{
 
 use cudarc::nvrtc::sys::{self, nvrtcProgram, nvrtcResult};
 use hotrow_backend::{Error, Result};
-use hotrow_simt::{CSource, Compiled, Compiler, Source};
+use hotrow_simt::{CSource, Compiled, Compiler, Source, log_text};
 
 /// The kernels take their parameters as `__grid_constant__`, which came with this architecture.
 const OLDEST_ARCHITECTURE: c_int = 70;
@@ -97,9 +97,8 @@ impl Compiler for Nvrtc {
     }
 
     fn compile(&self, source: &Source, options: &[&str]) -> Result<Compiled> {
-        let (own, mut handle) = (self.options(), ptr::null_mut());
-        let CSource { name, text, header_names: names, headers, options } =
-            source.for_c(own.iter().map(String::as_str).chain(options.iter().copied()))?;
+        let mut handle = ptr::null_mut();
+        let CSource { name, text, header_names: names, headers, options } = source.for_c(self, options)?;
         // SAFETY: every pointer is to a string, or to as many as its count says, that outlives the call.
         check("nvrtcCreateProgram", unsafe {
             sys::nvrtcCreateProgram(
@@ -114,8 +113,7 @@ impl Compiler for Nvrtc {
         let program = Program(handle);
         // SAFETY: as above.
         let status = unsafe { sys::nvrtcCompileProgram(program.0, options.count(), options.as_ptr()) };
-        let log = program.output(sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog)?;
-        let log = String::from_utf8_lossy(&log).trim_end_matches('\0').to_owned();
+        let log = log_text(&program.output(sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog)?);
         if status.result().is_err() {
             return Err(Error::Device(format!("compiling {} gave {status:?}: {log}", source.name)));
         }

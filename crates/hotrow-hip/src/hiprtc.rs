@@ -1,7 +1,7 @@
 use std::{ffi::c_char, ptr};
 
 use hotrow_backend::{Error, Result};
-use hotrow_simt::{CSource, Compiled, Compiler, Source};
+use hotrow_simt::{CSource, Compiled, Compiler, Source, log_text};
 
 use crate::{
     api::{self, Rtc, Status},
@@ -76,9 +76,8 @@ impl Compiler for Hiprtc {
     }
 
     fn compile(&self, source: &Source, options: &[&str]) -> Result<Compiled> {
-        let (rtc, own, mut handle) = (self.rtc, self.options(), ptr::null_mut());
-        let CSource { name, text, header_names: names, headers, options } =
-            source.for_c(own.iter().map(String::as_str).chain(options.iter().copied()))?;
+        let (rtc, mut handle) = (self.rtc, ptr::null_mut());
+        let CSource { name, text, header_names: names, headers, options } = source.for_c(self, options)?;
         // SAFETY: every pointer is to a string, or to as many as its count says, that outlives the call.
         self.check("hiprtcCreateProgram", unsafe {
             (rtc.hiprtcCreateProgram)(
@@ -93,8 +92,7 @@ impl Compiler for Hiprtc {
         let program = Program { compiler: self, handle };
         // SAFETY: as above.
         let status = unsafe { (rtc.hiprtcCompileProgram)(handle, options.count(), options.as_ptr()) };
-        let log = program.output(rtc.hiprtcGetProgramLogSize, rtc.hiprtcGetProgramLog)?;
-        let log = String::from_utf8_lossy(&log).trim_end_matches('\0').to_owned();
+        let log = log_text(&program.output(rtc.hiprtcGetProgramLogSize, rtc.hiprtcGetProgramLog)?);
         self.check(&format!("compiling {} for {}", source.name, self.target), status)
             .map_err(|error| Error::Device(format!("{error}: {log}")))?;
         Ok(Compiled { image: program.output(rtc.hiprtcGetCodeSize, rtc.hiprtcGetCode)?, log })

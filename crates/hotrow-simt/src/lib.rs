@@ -15,4 +15,4 @@ pub use backend::SimtBackend;
 pub use compile::{Compiled, Compiler, DiskCache};
 pub use driver::{Address, Driver, Handle, HostCall, Properties};
 pub use kernels::BLOCK;
-pub use source::{CSource, CStrings, Source, c_string, sources};
+pub use source::{CSource, CStrings, Source, c_string, log_text, sources};

@@ -8,7 +8,10 @@ use hotrow_backend::{
 };
 use hotrow_shaders::{File, simt};
 
-use crate::kernels::{self, Module};
+use crate::{
+    Compiler,
+    kernels::{self, Module},
+};
 
 /// One module, with all that it is compiled from.
 #[derive(Clone)]
@@ -48,14 +51,16 @@ impl Source {
         self
     }
 
-    /// As NVRTC and hiprtc take it, with `options` ahead of its macros.
-    pub fn for_c<'a>(&'a self, options: impl IntoIterator<Item = &'a str>) -> Result<CSource> {
+    /// As NVRTC and hiprtc take it, with the compiler's own options and then `more` ahead of its macros.
+    pub fn for_c(&self, compiler: &dyn Compiler, more: &[&str]) -> Result<CSource> {
+        let own = compiler.options();
+        let options = own.iter().map(String::as_str).chain(more.iter().copied());
         Ok(CSource {
             name: c_string(self.name)?,
             text: c_string(&self.text)?,
             header_names: CStrings::new(self.headers.iter().map(|header| header.name))?,
             headers: CStrings::new(self.headers.iter().map(|header| header.text))?,
-            options: CStrings::new(options.into_iter().chain(self.defines.iter().map(String::as_str)))?,
+            options: CStrings::new(options.chain(self.defines.iter().map(String::as_str)))?,
         })
     }
 }
@@ -101,4 +106,9 @@ impl CStrings {
 /// Kernel text, or a kernel's name, for a vendor's library.
 pub fn c_string(text: &str) -> Result<CString> {
     CString::new(text).map_err(|_| Error::Device("kernel source holds a NUL".into()))
+}
+
+/// A compiler's log, without the NUL that it may end in.
+pub fn log_text(log: &[u8]) -> String {
+    String::from_utf8_lossy(log).trim_end_matches('\0').into()
 }
