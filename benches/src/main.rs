@@ -2,6 +2,8 @@
 
 mod bags;
 mod calibration;
+mod floats;
+mod select;
 mod timing;
 mod workloads;
 

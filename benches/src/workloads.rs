@@ -1,11 +1,11 @@
 //! The cases of `workloads.json`.
 
 use anyhow::{Result, bail};
-use hotrow::{BackendKind, Device};
+use hotrow::{BackendKind, Device, f16};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::{bags, calibration, timing::Figures};
+use crate::{bags, calibration, select, timing::Figures};
 
 #[derive(Deserialize)]
 struct Shared {
@@ -18,7 +18,7 @@ struct Shared {
 enum Work {
     Calibration(calibration::Shape),
     Bags(bags::Shape),
-    Select,
+    Select(select::Shape),
 }
 
 pub struct Case {
@@ -34,7 +34,7 @@ pub fn all() -> Result<Vec<(String, Case)>> {
             let work = match family.as_str() {
                 "hbc" => Work::Calibration(Deserialize::deserialize(&fields)?),
                 "bag" => Work::Bags(Deserialize::deserialize(&fields)?),
-                "select" => Work::Select,
+                "select" => Work::Select(Deserialize::deserialize(&fields)?),
                 other => bail!("unknown family of cases {other:?}"),
             };
             cases.push((name, Case { shared: Shared::deserialize(&fields)?, work }));
@@ -47,9 +47,8 @@ impl Case {
     pub fn skip_reason(&self, backend: BackendKind) -> Option<String> {
         let Shared { dtype, optimizer, cpu } = &self.shared;
         let lacking = [
-            matches!(self.work, Work::Select).then_some("grouped index select"),
-            (dtype != "f32").then_some(dtype.as_str()),
-            optimizer.as_deref(),
+            (matches!(self.work, Work::Bags(_)) && dtype != "f32").then(|| format!("{dtype} tables")),
+            optimizer.clone(),
         ];
         let not_for_cpus = || (backend == BackendKind::Cpu && !cpu).then(|| "the case is for GPUs".into());
         lacking.into_iter().flatten().next().map(|feature| format!("hotrow has no {feature}")).or_else(not_for_cpus)
@@ -57,10 +56,13 @@ impl Case {
 
     /// The figures of each variant.
     pub fn run(&self, device: &Device) -> Result<Vec<(&'static str, Figures)>> {
-        match &self.work {
-            Work::Calibration(shape) => calibration::run(device, shape),
-            Work::Bags(shape) => bags::run(device, shape),
-            Work::Select => bail!("hotrow has no grouped index select"),
+        match (&self.work, self.shared.dtype.as_str()) {
+            (Work::Calibration(shape), "f32") => calibration::run::<f32>(device, shape),
+            (Work::Calibration(shape), "f16") => calibration::run::<f16>(device, shape),
+            (Work::Select(shape), "f32") => select::run::<f32>(device, shape),
+            (Work::Select(shape), "f16") => select::run::<f16>(device, shape),
+            (Work::Bags(shape), "f32") => bags::run(device, shape),
+            (_, dtype) => bail!("unknown dtype {dtype:?}"),
         }
     }
 }
@@ -68,5 +70,8 @@ impl Case {
 #[test]
 fn the_cpu_runs_the_cases_marked_for_it() {
     let runnable = all().unwrap().into_iter().filter(|(_, case)| case.skip_reason(BackendKind::Cpu).is_none());
-    assert_eq!(runnable.map(|(name, _)| name).collect::<Vec<_>>(), ["hbc-1m-f32", "bag-small", "bag-cpu-zipf"]);
+    assert_eq!(
+        runnable.map(|(name, _)| name).collect::<Vec<_>>(),
+        ["hbc-1m-f32", "select-wide", "bag-small", "bag-cpu-zipf"]
+    );
 }

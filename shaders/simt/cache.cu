@@ -49,7 +49,7 @@ KERNEL(probe, CacheParams) {
       }
     }
     // A block lists its misses together and in key order, which the fetch rewards.
-    u32 total, earlier = block_scan(missed, total);
+    u32 total, earlier = block_scan(u32(missed), total);
     if (threadIdx.x == 0) first_listed = atomicAdd(&p.misses->count, total);
     __syncthreads();
     if (missed) MoveList::moves(p.misses)[first_listed + earlier] = {row, NONE, run};

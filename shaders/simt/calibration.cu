@@ -1,68 +1,196 @@
-// check_examples: a thread an example. Notes the first bad one.
-// report_examples: one thread. Turns that note into the verdict and, if there is none yet, the device's fault.
-// count_bins: a thread an example. Adds it to its bin, unless the verdict is bad.
+// A block takes a stretch of logits, a tile at a time, and a thread takes pairs of them, so that a pair's bin ids are
+// one 16-byte store. No block waits for another, so the segment lengths are summed in a pass before.
+//
+// sum_lengths: reads lengths; writes each stretch's total.
+// check_examples: notes the first bad example, and reports a bad length.
+// report_examples: one thread. Turns those into the verdict and, if there is none yet, the device's fault.
+// count_bins: adds each example to its bin, unless the verdict is bad.
 // prepare_bins: a thread a bin. Reads its counts; writes its rate.
-// calibrate: a thread a logit. Reads its bin's rate; writes the prediction and the bin.
-#include "common.h"
+// calibrate: reads logits, segments and rates; writes predictions and bins. Reports a bad length.
+#include "binning.h"
+
+constexpr u32 ITEMS = TILE / BLOCK, PAIRS = ITEMS / 2;
 
 struct CalibrationParams {
-  const float *logits, *labels;
+  const void *logits, *values, *lengths;
+  const float *labels, *edges;
+  u32* totals;
   Bin* bins;
-  float *rates, *predictions;
+  float* rates;
+  void* predictions;
   i64* bin_ids;
   Verdict* verdict;
   Fault* fault;
   u64 batch;
-  double shift, lower, step, bin_weight;
-  u32 count, bin_count, source, padding;
+  double bin_weight;
+  Binning binning;
+  float raw_weight;
+  u32 count, stretch, format, value_count, wide_values, wide_lengths, source;
 };
 
-DEVICE double probability(const CalibrationParams& p, float logit) { return 1 / (1 + double(expf(-float(logit + p.shift)))); }
+#define FOR_EACH_TILE(tile) \
+  for (u32 tile = blockIdx.x * p.stretch; tile < min((blockIdx.x + 1) * p.stretch, p.count); tile += TILE)
 
-DEVICE u32 bin_of(const CalibrationParams& p, double probability) {
-  double bin = ceil((probability - p.lower) / p.step) - 1;
-  return bin > 0 ? u32(fmin(bin, p.bin_count - 1.0)) : 0;
+// The position of the thread's `k`th logit of a tile.
+DEVICE u32 position_in(u32 tile, u32 k) { return tile + (k / 2 * BLOCK + threadIdx.x) * 2 + k % 2; }
+
+// Any sum of lengths past the values is as bad as another, so this keeps sums from overflowing.
+DEVICE u32 capped(const CalibrationParams& p, u64 length) { return min(length, p.value_count + 1ull); }
+
+// Loads ITEMS consecutive lengths, and returns their sum.
+DEVICE u64 load_lengths(const CalibrationParams& p, u32 first, u32 (&lengths)[ITEMS]) {
+  u64 sum = 0;
+  auto take = [&](auto pack) {
+#pragma unroll
+    for (u32 k = 0; k < ITEMS; k++) sum += lengths[k] = capped(p, i64(pack.each[k]));
+  };
+  if (p.wide_lengths) take(load_pack<i64, ITEMS>(p.lengths, first, p.count));
+  else take(load_pack<int, ITEMS>(p.lengths, first, p.count));
+  return sum;
+}
+
+KERNEL(sum_lengths, CalibrationParams) {
+  u32 lengths[ITEMS];
+  u64 sum = 0, total;
+  FOR_EACH_TILE(tile) sum += load_lengths(p, tile + threadIdx.x * ITEMS, lengths);
+  block_scan(sum, total);
+  if (threadIdx.x == 0) p.totals[blockIdx.x] = capped(p, total);
+}
+
+DEVICE u64 values_before_stretch(const CalibrationParams& p) {
+  u64 sum = 0, total = 0;
+  if (!p.lengths) return 0;
+  for (u32 block = threadIdx.x; block < blockIdx.x; block += BLOCK) sum += p.totals[block];
+  block_scan(sum, total);
+  return total;
+}
+
+// One thread of a launch at most gets here.
+DEVICE void report_length(const CalibrationParams& p, u32 position) {
+  if (p.verdict) p.verdict->first_bad_offset = ~position;
+  if (p.fault->kind != SOUND) return;
+  *p.fault = {p.batch, integer_at(p.lengths, p.wide_lengths, position), p.source, BAD_LENGTH, position, 0, 0, p.value_count};
+}
+
+// Where the value of each of the thread's logits is, or NONE. `before` counts the values before the tile, and moves on.
+DEVICE void find_places(const CalibrationParams& p, u32 tile, u64& before, u32 (&places)[ITEMS]) {
+  __shared__ u32 tile_places[TILE];
+  u32 lengths[ITEMS], first = threadIdx.x * ITEMS, first_bad = NONE;
+  u64 total, place = before + block_scan(load_lengths(p, tile + first, lengths), total);
+  before += total;
+#pragma unroll
+  for (u32 k = 0; k < ITEMS; k++) {
+    tile_places[first + k] = lengths[k] == 1 && place < p.value_count ? u32(place) : NONE;
+    if (place <= p.value_count && place + lengths[k] > p.value_count) first_bad = first + k;
+    place += lengths[k];
+  }
+  if (first_bad != NONE) report_length(p, tile + first_bad);
+  __syncthreads();
+#pragma unroll
+  for (u32 k = 0; k < ITEMS; k++) places[k] = tile_places[position_in(0, k)];
+}
+
+// The first bin of the segment of each of the thread's logits. Every thread must call it.
+DEVICE void find_segments(const CalibrationParams& p, u32 tile, u64& before, u32 (&bins)[ITEMS]) {
+#pragma unroll
+  for (u32 k = 0; k < ITEMS; k++) bins[k] = p.values && position_in(tile, k) < p.count ? position_in(tile, k) : NONE;
+  if (p.lengths) find_places(p, tile, before, bins);
+  u64 values[ITEMS];
+#pragma unroll
+  for (u32 k = 0; k < ITEMS; k++) values[k] = bins[k] == NONE ? ~0ull : integer_at(p.values, p.wide_values, bins[k]);
+#pragma unroll
+  for (u32 k = 0; k < ITEMS; k++) bins[k] = values[k] < p.binning.segments ? (u32(values[k]) + 1) * p.binning.bins : 0;
+}
+
+DEVICE float logit_at(const CalibrationParams& p, u32 position) {
+  float logit;
+  with_format(p.format, [&](auto format) {
+    logit = format.widen(static_cast<const typename decltype(format)::Stored*>(p.logits)[position]);
+  });
+  return logit;
+}
+
+// The probability and bin of each of the thread's logits. Each stage's loads are in flight together.
+template <class F>
+DEVICE void place_logits(const CalibrationParams& p, u32 tile, u64& before, float (&raws)[ITEMS], u32 (&bins)[ITEMS]) {
+  Pack<typename F::Stored, 2> logits[PAIRS];
+#pragma unroll
+  for (u32 k = 0; k < PAIRS; k++) logits[k] = load_pack<typename F::Stored, 2>(p.logits, position_in(tile, 2 * k), p.count);
+  find_segments(p, tile, before, bins);
+  float shifted[ITEMS];
+  Guess guesses[ITEMS];
+#pragma unroll
+  for (u32 k = 0; k < ITEMS; k++) {
+    shifted[k] = shifted_logit<F>(p.binning, F::widen(logits[k / 2].each[k % 2]));
+    raws[k] = probability_of(shifted[k]);
+    guesses[k] = guess_bin(p.binning, p.edges, shifted[k], raws[k]);
+  }
+#pragma unroll
+  for (u32 k = 0; k < ITEMS; k++) bins[k] += find_bin(guesses[k], p.edges, shifted[k]);
 }
 
 KERNEL(check_examples, CalibrationParams) {
-  FOR_EACH(index, 0, p.count) {
-    float logit = p.logits[index], label = p.labels[index];
-    if (logit != logit || (label != 0 && label != 1)) note_first(&p.verdict->first_bad_item, index);
+  u64 before = values_before_stretch(p);
+  FOR_EACH_TILE(tile) {
+    u32 places[ITEMS];
+    if (p.lengths) find_places(p, tile, before, places);
+    for (u32 position = tile + threadIdx.x; position < min(tile + TILE, p.count); position += BLOCK) {
+      float logit = logit_at(p, position), label = p.labels[position];
+      if (logit != logit || (label != 0 && label != 1)) note_first(&p.verdict->first_bad_item, position);
+    }
   }
 }
 
 KERNEL(report_examples, CalibrationParams) {
   if (thread_number() != 0) return;
-  u32 found = p.verdict->first_bad_item, index = ~found;
-  *p.verdict = {found == 0 ? SOUND : BAD_EXAMPLE, 0, 0, 0};
+  u32 found = p.verdict->first_bad_item, position = ~found;
+  *p.verdict = {p.verdict->first_bad_offset != 0 ? BAD_LENGTH : found != 0 ? BAD_EXAMPLE : SOUND, 0, 0, 0};
   if (found == 0 || p.fault->kind != SOUND) return;
-  u64 bits = u64(__float_as_uint(p.labels[index])) << 32 | __float_as_uint(p.logits[index]);
-  *p.fault = {p.batch, bits, p.source, BAD_EXAMPLE, index, 0, p.count, 0};
+  u64 bits = u64(__float_as_uint(p.labels[position])) << 32 | __float_as_uint(logit_at(p, position));
+  *p.fault = {p.batch, bits, p.source, BAD_EXAMPLE, position, 0, 0, 0};
 }
 
 KERNEL(count_bins, CalibrationParams) {
   if (p.verdict->kind != SOUND) return;
-  FOR_EACH(index, 0, p.count) {
-    Bin& bin = p.bins[bin_of(p, probability(p, p.logits[index]))];
-    atomicAdd(&bin.examples, 1ull);
-    if (p.labels[index] == 1) atomicAdd(&bin.positives, 1ull);
+  u64 before = values_before_stretch(p);
+  FOR_EACH_TILE(tile) {
+    float raws[ITEMS];
+    u32 bins[ITEMS];
+    with_format(p.format, [&](auto format) { place_logits<decltype(format)>(p, tile, before, raws, bins); });
+#pragma unroll
+    for (u32 k = 0; k < ITEMS; k++) {
+      if (position_in(tile, k) >= p.count) continue;
+      atomicAdd(&p.bins[bins[k]].examples, 1ull);
+      if (p.labels[position_in(tile, k)] == 1) atomicAdd(&p.bins[bins[k]].positives, 1ull);
+    }
   }
 }
 
 KERNEL(prepare_bins, CalibrationParams) {
-  FOR_EACH(index, 0, p.bin_count) {
+  FOR_EACH(index, 0, p.count) {
     Bin bin = p.bins[index];
     double rate = (double(bin.positives) + bin.loaded_positives) / (double(bin.examples) + bin.loaded_examples);
-    p.rates[index] = bin.examples >= bin.examples_needed ? rate : -1;
+    p.rates[index] = bin.examples >= bin.examples_needed ? rate * p.bin_weight : -1;
+  }
+}
+
+template <class F> DEVICE void calibrate_tile(const CalibrationParams& p, u32 tile, u64& before) {
+  float raws[ITEMS], rates[ITEMS];
+  u32 bins[ITEMS];
+  place_logits<F>(p, tile, before, raws, bins);
+#pragma unroll
+  for (u32 k = 0; k < ITEMS; k++) rates[k] = p.rates[bins[k]];
+  auto prediction = [&](u32 k) { return F::narrow(rates[k] < 0 ? raws[k] : fmaf(raws[k], p.raw_weight, rates[k])); };
+#pragma unroll
+  for (u32 k = 0; k < ITEMS; k += 2) {
+    if (position_in(tile, k) >= p.count) continue;
+    u32 pair = position_in(tile, k) / 2;
+    static_cast<Pack<typename F::Stored, 2>*>(p.predictions)[pair] = {{prediction(k), prediction(k + 1)}};
+    if (p.bin_ids) store_once(reinterpret_cast<uint4*>(p.bin_ids) + pair, make_uint4(bins[k], 0, bins[k + 1], 0));
   }
 }
 
 KERNEL(calibrate, CalibrationParams) {
-  FOR_EACH(index, 0, p.count) {
-    double raw = probability(p, p.logits[index]);
-    u32 bin = bin_of(p, raw);
-    float rate = p.rates[bin];
-    p.predictions[index] = rate < 0 ? raw : rate * p.bin_weight + raw * (1 - p.bin_weight);
-    if (p.bin_ids) p.bin_ids[index] = bin;
-  }
+  u64 before = values_before_stretch(p);
+  with_format(p.format, [&](auto format) { FOR_EACH_TILE(tile) calibrate_tile<decltype(format)>(p, tile, before); });
 }

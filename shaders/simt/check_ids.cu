@@ -16,11 +16,7 @@ struct CheckParams {
   float bags_per_id;
 };
 
-DEVICE i64 integer(const void* values, u32 wide, u32 index) {
-  return wide ? static_cast<const i64*>(values)[index] : static_cast<const int*>(values)[index];
-}
-
-DEVICE i64 offset(const CheckParams& p, u32 index) { return integer(p.offsets, p.wide_offsets, index); }
+DEVICE i64 offset(const CheckParams& p, u32 index) { return integer_at(p.offsets, p.wide_offsets, index); }
 
 // The bag that holds a position, or `bags` for padding. Stays in bounds whatever the offsets are.
 DEVICE u32 bag_of(const CheckParams& p, u32 position) {
@@ -44,7 +40,7 @@ KERNEL(check_ids, CheckParams) {
     Term term = {0, 0};
     if (bag < p.bags) {
       const Feature& feature = p.features[bag / p.samples];
-      u64 id = integer(p.ids, p.wide_ids, position);
+      u64 id = integer_at(p.ids, p.wide_ids, position);
       if (id < feature.rows) {
         key = feature.first_key + id;
         if (feature.first_slot != NONE) slot = feature.first_slot + u32(id);
@@ -75,7 +71,7 @@ KERNEL(report_ids, CheckParams) {
     fault.kind = BAD_ID;
     fault.position = ~found.first_bad_item;
     fault.bag = bag_of(p, fault.position);
-    fault.value = integer(p.ids, p.wide_ids, fault.position);
+    fault.value = integer_at(p.ids, p.wide_ids, fault.position);
   }
   *p.verdict = {fault.kind, 0, 0, 0};
   if (fault.kind != SOUND && p.fault->kind == SOUND) *p.fault = fault;

@@ -25,22 +25,28 @@ template <class Below> DEVICE u32 partition_point(u32 first, u32 end, Below belo
   return first;
 }
 
+// One of a caller's i32 or i64 values. A negative one comes out huge.
+DEVICE u64 integer_at(const void* values, bool wide, u32 index) {
+  return wide ? static_cast<const i64*>(values)[index] : static_cast<const int*>(values)[index];
+}
+
 // Keeps the lowest index seen, inverted. Looking first keeps an input that is all bad from queueing on one atomic.
 DEVICE void note_first(u32* inverted, u32 index) {
   if (*static_cast<volatile u32*>(inverted) < ~index) atomicMax(inverted, ~index);
 }
 
 // The sum of `value` over the earlier threads of the block. Every thread must call it.
-DEVICE u32 block_scan(u32 value, u32& total) {
-  __shared__ u32 wave_totals[WAVES];
-  u32 lane = threadIdx.x % WAVE, wave = threadIdx.x / WAVE, inclusive = value;
+template <class T> DEVICE T block_scan(T value, T& total) {
+  __shared__ T wave_totals[WAVES];
+  u32 lane = threadIdx.x % WAVE, wave = threadIdx.x / WAVE;
+  T inclusive = value;
   for (u32 distance = 1; distance < WAVE; distance *= 2) {
-    u32 earlier = wave_up(inclusive, distance);
+    T earlier = wave_up(inclusive, distance);
     if (lane >= distance) inclusive += earlier;
   }
   if (lane == WAVE - 1) wave_totals[wave] = inclusive;
   __syncthreads();
-  u32 before = 0;
+  T before = 0;
   total = 0;
   for (u32 other = 0; other < WAVES; other++) {
     if (other < wave) before += wave_totals[other];

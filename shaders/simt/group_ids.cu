@@ -1,5 +1,6 @@
 // A stable radix sort of positions by key, then the runs of equal keys. A block takes a tile of TILE items, and no
 // block waits for another. A batch of one tile needs no counts from other blocks, so it skips count_ and scan_counts.
+// Given `spans`, the three kernels of a pass sort many lists at once.
 //
 // count_digits: reads words; writes how often each digit is in each tile, digit after digit.
 // scan_counts: a block a digit. Turns its counts into offsets, and writes their total.
@@ -23,8 +24,14 @@ struct GroupParams {
   const u64* group_keys;
   u32* group_runs;
   const Verdict* verdict;
+  const TileSpan* spans;
   u32 id_count, tiles, source, shift, bits, groups, wide_keys, padding;
 };
+
+DEVICE TileSpan own_span(const GroupParams& p) {
+  if (p.spans) return p.spans[blockIdx.x];
+  return {blockIdx.x * TILE, min((blockIdx.x + 1) * TILE, p.id_count), 0, p.tiles};
+}
 
 DEVICE u32 position_at(const GroupParams& p, u32 item) { return p.source == FROM_LOW_WORDS ? item : p.positions[item]; }
 
@@ -39,12 +46,13 @@ KERNEL(count_digits, GroupParams) {
   __shared__ u32 counts[DIGITS];
   counts[threadIdx.x] = 0;
   __syncthreads();
-  u32 words[ITEMS], first = blockIdx.x * TILE + threadIdx.x;
+  TileSpan span = own_span(p);
+  u32 words[ITEMS], first = span.first + threadIdx.x;
 #pragma unroll
-  for (u32 k = 0; k < ITEMS; k++) words[k] = word_at(p, min(first + k * BLOCK, p.id_count - 1));
+  for (u32 k = 0; k < ITEMS; k++) words[k] = word_at(p, min(first + k * BLOCK, span.end - 1));
 #pragma unroll
   for (u32 k = 0; k < ITEMS; k++)
-    if (first + k * BLOCK < p.id_count) atomicAdd(&counts[digit_of(p, words[k])], 1u);
+    if (first + k * BLOCK < span.end) atomicAdd(&counts[digit_of(p, words[k])], 1u);
   __syncthreads();
   if (threadIdx.x >> p.bits == 0) p.counts[threadIdx.x * p.tiles + blockIdx.x] = counts[threadIdx.x];
 }
@@ -81,17 +89,18 @@ KERNEL(scatter_digits, GroupParams) {
   __syncthreads();
 
   // Each wave ranks its own stretch of the tile.
-  u32 words[ITEMS], positions[ITEMS], ranks[ITEMS], first = blockIdx.x * TILE + wave * WAVE * ITEMS + lane;
+  TileSpan span = own_span(p);
+  u32 words[ITEMS], positions[ITEMS], ranks[ITEMS], first = span.first + wave * WAVE * ITEMS + lane;
 #pragma unroll
   for (u32 k = 0; k < ITEMS; k++) {
-    u32 item = min(first + k * WAVE, p.id_count - 1);
+    u32 item = min(first + k * WAVE, span.end - 1);
     words[k] = word_at(p, item);
     positions[k] = position_at(p, item);
   }
 #pragma unroll
   for (u32 k = 0; k < ITEMS; k++) {
-    if (first - lane + k * WAVE >= p.id_count) break;
-    bool live = first + k * WAVE < p.id_count;
+    if (first - lane + k * WAVE >= span.end) break;
+    bool live = first + k * WAVE < span.end;
     u32 digit = digit_of(p, words[k]);
     WaveMask peers = lanes_with(digit, p.bits, live);
     u32 earlier_peers = wave_count(peers & ((WaveMask(1) << lane) - 1));
@@ -102,16 +111,21 @@ KERNEL(scatter_digits, GroupParams) {
   }
   __syncthreads();
 
-  // Each thread works out where its digit starts, in the tile and in the whole.
+  // Each thread works out where its digit starts, in the tile and in its list.
   u32 in_tile = 0, unused;
   for (u32 other = 0; other < WAVES; other++) in_tile += wave_counts[other][threadIdx.x];
   u32 tile_start = block_scan(in_tile, unused);
-  destinations[threadIdx.x] = 0;
-  if (p.tiles > 1) {
-    bool in_use = threadIdx.x >> p.bits == 0;
-    u32 whole_start = block_scan(in_use ? p.totals[threadIdx.x] : 0, unused);
-    if (in_use) destinations[threadIdx.x] = whole_start + p.counts[threadIdx.x * p.tiles + blockIdx.x] - tile_start;
+  u32 destination = span.first - (blockIdx.x - span.first_tile) * TILE;
+  if (span.end_tile - span.first_tile > 1) {
+    u32 in_list = 0;
+    if (threadIdx.x >> p.bits == 0) {
+      const u32* offsets = p.counts + threadIdx.x * p.tiles;
+      in_list = (span.end_tile < p.tiles ? offsets[span.end_tile] : p.totals[threadIdx.x]) - offsets[span.first_tile];
+      destination += offsets[blockIdx.x] - offsets[span.first_tile] - tile_start;
+    }
+    destination += block_scan(in_list, unused);
   }
+  destinations[threadIdx.x] = destination;
   for (u32 other = 0; other < WAVES; other++) {
     u32 count = wave_counts[other][threadIdx.x];
     wave_counts[other][threadIdx.x] = tile_start;
@@ -122,16 +136,16 @@ KERNEL(scatter_digits, GroupParams) {
   // Ordering the tile in shared memory first makes the writes consecutive.
 #pragma unroll
   for (u32 k = 0; k < ITEMS; k++) {
-    if (first + k * WAVE >= p.id_count) continue;
+    if (first + k * WAVE >= span.end) continue;
     u32 place = wave_counts[wave][digit_of(p, words[k])] + ranks[k];
     tile_words[place] = words[k];
     tile_positions[place] = positions[k];
   }
   __syncthreads();
-  for (u32 place = threadIdx.x; place < min(TILE, p.id_count - blockIdx.x * TILE); place += BLOCK) {
-    u32 word = tile_words[place], destination = destinations[digit_of(p, word)] + place;
-    p.next_words[destination] = word;
-    p.next_positions[destination] = tile_positions[place];
+  for (u32 place = threadIdx.x; place < span.end - span.first; place += BLOCK) {
+    u32 word = tile_words[place], item = destinations[digit_of(p, word)] + place;
+    p.next_words[item] = word;
+    p.next_positions[item] = tile_positions[place];
   }
 }
 
@@ -155,7 +169,7 @@ KERNEL(write_runs, GroupParams) {
     u32 item = blockIdx.x * TILE + k * BLOCK + threadIdx.x, position = p.positions[min(item, p.id_count - 1)], total;
     Term term = p.terms[position];
     bool starts = starts_run(p, item);
-    u32 run = earlier_runs + block_scan(starts, total) + starts - 1;
+    u32 run = earlier_runs + block_scan(u32(starts), total) + starts - 1;
     earlier_runs += total;
     if (item >= p.id_count) continue;
     p.run_of[item] = run;

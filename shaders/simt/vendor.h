@@ -2,6 +2,7 @@
 // A WaveMask has a bit for each lane. Every lane of a wave must reach each wave_ call.
 #pragma once
 
+typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
 typedef long long i64;
@@ -27,13 +28,17 @@ static_assert(WAVE == 32, "hiprtc compiles for 32 lanes on RDNA, and the device 
 DEVICE WaveMask wave_ballot(bool vote) { return WaveMask(__ballot(vote)); }
 DEVICE u32 wave_count(WaveMask lanes) { return __builtin_popcountll(lanes); }
 DEVICE float wave_xor(float value, u32 lanes) { return __shfl_xor(value, lanes, WAVE); }
-DEVICE u32 wave_up(u32 value, u32 lanes) { return __shfl_up(value, lanes, WAVE); }
+template <class T> DEVICE T wave_up(T value, u32 lanes) { return __shfl_up(value, lanes, WAVE); }
 // Lanes run in step, so this only keeps the compiler from moving memory accesses across it.
 DEVICE void wave_barrier() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
   __builtin_amdgcn_wave_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
+
+DEVICE float f16_to_float(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
+DEVICE u16 float_to_f16(float value) { return __builtin_bit_cast(u16, _Float16(value)); }
+template <class T> DEVICE void store_once(T* at, T value) { *at = value; }
 
 #else
 
@@ -47,7 +52,20 @@ static_assert(WAVE == 32, "a bit for each lane");
 DEVICE WaveMask wave_ballot(bool vote) { return __ballot_sync(~0u, vote); }
 DEVICE u32 wave_count(WaveMask lanes) { return __popc(lanes); }
 DEVICE float wave_xor(float value, u32 lanes) { return __shfl_xor_sync(~0u, value, lanes); }
-DEVICE u32 wave_up(u32 value, u32 lanes) { return __shfl_up_sync(~0u, value, lanes); }
+template <class T> DEVICE T wave_up(T value, u32 lanes) { return __shfl_up_sync(~0u, value, lanes); }
 DEVICE void wave_barrier() { __syncwarp(); }
+
+DEVICE float f16_to_float(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+DEVICE u16 float_to_f16(float value) {
+  u16 bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+// For output that would only push the input out of the cache.
+template <class T> DEVICE void store_once(T* at, T value) { __stcs(at, value); }
 
 #endif

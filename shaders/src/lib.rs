@@ -24,15 +24,20 @@ macro_rules! files {
 /// Kernels for CUDA and HIP: `.cu` modules, and the headers that they include.
 pub mod simt {
     files! { "simt":
+        BINNING = "binning.h",
         CACHE = "cache.cu",
         CALIBRATION = "calibration.cu",
         CHECK_IDS = "check_ids.cu",
         CHUNK = "chunk.h",
         COMMON = "common.h",
         DIRECTORY = "directory.h",
+        FLOATS = "floats.h",
         GROUP_IDS = "group_ids.cu",
         POOL = "pool.cu",
         RECORDS = "records.h",
+        SELECT = "select.h",
+        SELECT_ROWS = "select_rows.cu",
+        SUM_PICKS = "sum_picks.cu",
         TRANSFER = "transfer.cu",
         UPDATE = "update.cu",
         VENDOR = "vendor.h",
@@ -49,10 +54,15 @@ pub mod wgsl {
         CHUNK4 = "chunk4.wgsl",
         COMMON = "common.wgsl",
         DIRECTORY = "directory.wgsl",
+        FLOATS = "floats.wgsl",
         GROUP_IDS = "group_ids.wgsl",
         POOL = "pool.wgsl",
         RECORDS = "records.wgsl",
+        SEGMENTS = "segments.wgsl",
+        SELECT = "select.wgsl",
         TRANSFER = "transfer.wgsl",
+        UNITS4 = "units4.wgsl",
+        UNITS16 = "units16.wgsl",
         UPDATE = "update.wgsl",
     }
 }

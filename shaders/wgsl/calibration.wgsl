@@ -1,55 +1,96 @@
-// Each launch sees one window of the caller's tensors: `count` elements from `first`.
+// Each launch sees one window of the caller's tensors: `count` elements from `first`. Each logit has one segment value
+// or none has: segments.wgsl does away with lengths. records.rs explains the edges and the guide.
 //
 // check_examples: a thread an example. Notes the first bad one.
 // report_examples: one thread, for each window. If the note is in it, makes it the device's fault, unless it has one.
 // count_bins: a thread an example. Adds it to its bin, unless there is a note.
 // prepare_bins: a thread a bin. Reads its counts; writes its rate.
-// calibrate: a thread a logit. Reads its bin's rate; writes the prediction and the bin.
+// calibrate, calibrate_short: a thread a pair of logits, of 32 bits or 16. Reads rates; writes predictions and bins.
 
 struct CalibrationParams {
+    binning: Binning,
     batch: Wide,
-    shift: f32,
-    lower: f32,
-    bins_per_unit: f32,
     bin_weight: f32,
+    raw_weight: f32,
     first: u32,
     count: u32,
-    total: u32,
-    bin_count: u32,
+    format: u32,
+    wide_values: u32,
     source: u32,
     with_bin_ids: u32,
+    zero: u32,
+    padding: u32,
 }
 
 @group(0) @binding(0) var<uniform> p: CalibrationParams;
 @group(0) @binding(1) var<storage> logits: array<u32>;
-@group(0) @binding(2) var<storage> labels: array<u32>;
-@group(0) @binding(3) var<storage, read_write> bins: array<Bin>;
-@group(0) @binding(4) var<storage, read_write> rates: array<f32>;
-@group(0) @binding(5) var<storage, read_write> predictions: array<u32>;
-@group(0) @binding(6) var<storage, read_write> bin_ids: array<Wide>;
-@group(0) @binding(7) var<storage, read_write> verdict: Verdict;
-@group(0) @binding(8) var<storage, read_write> fault: Fault;
+@group(0) @binding(2) var<storage> values: array<u32>;
+@group(0) @binding(3) var<storage> labels: array<u32>;
+@group(0) @binding(4) var<storage> edges: array<u32>;
+@group(0) @binding(5) var<storage> rates: array<f32>;
+@group(0) @binding(6) var<storage, read_write> bins: array<Bin>;
+@group(0) @binding(7) var<storage, read_write> new_rates: array<f32>;
+@group(0) @binding(8) var<storage, read_write> predictions: array<vec2<u32>>;
+@group(0) @binding(9) var<storage, read_write> short_predictions: array<u32>;
+@group(0) @binding(10) var<storage, read_write> bin_ids: array<vec4<u32>>;
+@group(0) @binding(11) var<storage, read_write> verdict: Verdict;
+@group(0) @binding(12) var<storage, read_write> fault: Fault;
 
 const ONE_BITS = 0x3f800000u;
-const MAGNITUDE_BITS = 0x7fffffffu;
 
-// Drivers may assume that no float is NaN or infinite, so those are told by their bits.
-fn is_nan(bits: u32) -> bool { return (bits & MAGNITUDE_BITS) > 0x7f800000u; }
+// As f32 bits.
+fn logit_at(format: u32, index: u32) -> u32 {
+    if format == FORMAT_F32 { return logits[index]; }
+    return widen(format, logits[index / 2u] >> (index % 2u * 16u));
+}
 
-fn probability(logit: u32) -> f32 {
-    let finite = bitcast<f32>((logit & ~MAGNITUDE_BITS) | min(logit & MAGNITUDE_BITS, bitcast<u32>(1e30f)));
-    let shifted = finite + p.shift;
+// Keeps a driver from simplifying the sums around it, which would drop what they are there to recover.
+fn as_computed(value: f32) -> f32 { return bitcast<f32>(bitcast<u32>(value) ^ p.zero); }
+
+// logit + shift, rounded once to f32 and then to the logit's format.
+fn shifted_logit(format: u32, bits: u32) -> f32 {
+    let logit = bitcast<f32>((bits & ~MAGNITUDE_BITS) | min(bits & MAGNITUDE_BITS, bitcast<u32>(1e4f)));
+    let sum = as_computed(logit + p.binning.shift);
+    let shift_taken = as_computed(sum - logit);
+    let lost = as_computed(logit - as_computed(sum - shift_taken)) + as_computed(p.binning.shift - shift_taken);
+    let shifted = clamp(sum + as_computed(as_computed(lost) + p.binning.shift_rest), -f32(LOGIT_LIMIT), f32(LOGIT_LIMIT));
+    if format == FORMAT_F32 { return shifted; }
+    return bitcast<f32>(widen(format, narrow(format, bitcast<u32>(shifted))));
+}
+
+fn probability_of(shifted: f32) -> f32 {
     return select(1.0 / (1.0 + exp(-clamp(shifted, -87.0, 87.0))), 0.0, shifted < -87.0);
 }
 
-fn bin_of(raw: f32) -> u32 {
-    return u32(clamp(ceil((raw - p.lower) * p.bins_per_unit) - 1.0, 0.0, f32(p.bin_count - 1u)));
+fn index_of(value: f32, most: u32) -> u32 { return u32(clamp(value, 0.0, f32(most))); }
+
+fn find_bin(shifted: f32, probability: f32) -> u32 {
+    let binning = p.binning;
+    var first = index_of((probability - binning.origin - binning.margin) * binning.scale, binning.bins - 1u);
+    var last = index_of((probability - binning.origin + binning.margin) * binning.scale, binning.bins - 1u);
+    if binning.cells != 0u {
+        let entry = edges[binning.bins - 1u + index_of(trunc(shifted * binning.scale) - binning.origin, binning.cells - 1u)];
+        first = entry & ((1u << GUIDE_SHIFT) - 1u);
+        last = select(first + (entry >> GUIDE_SHIFT), binning.bins - 1u, (entry >> GUIDE_SHIFT) == GUIDE_FULL);
+    }
+    while first < last {
+        let middle = (first + last) / 2u;
+        if bitcast<f32>(edges[middle]) < shifted { first = middle + 1u; } else { last = middle; }
+    }
+    return first;
+}
+
+fn first_bin_of_segment(index: u32) -> u32 {
+    if p.binning.segments == 0u { return 0u; }
+    var value = wide(values[index << p.wide_values]);
+    if p.wide_values != 0u { value.y = values[2u * index + 1u]; }
+    return select(0u, (value.x + 1u) * p.binning.bins, wide_below(value, wide(p.binning.segments)));
 }
 
 @compute @workgroup_size(BLOCK)
 fn check_examples(thread: Thread) {
     for (var index = thread.number.x; index < p.count; index += thread_count(thread)) {
-        let bad = is_nan(logits[index]) || (labels[index] != ONE_BITS && (labels[index] & MAGNITUDE_BITS) != 0u);
+        let bad = is_nan(logit_at(p.format, index)) || (labels[index] != ONE_BITS && (labels[index] & MAGNITUDE_BITS) != 0u);
         let note = ~(p.first + index);
         if bad && atomicLoad(&verdict.first_bad_item) < note { atomicMax(&verdict.first_bad_item, note); }
     }
@@ -60,15 +101,16 @@ fn report_examples() {
     let position = ~atomicLoad(&verdict.first_bad_item);
     let index = position - p.first;
     if index < p.count && fault.kind == SOUND {
-        fault = Fault(p.batch, Wide(logits[index], labels[index]), p.source, BAD_EXAMPLE, position, 0u, p.total, 0u);
+        fault = Fault(p.batch, Wide(logit_at(p.format, index), labels[index]), p.source, BAD_EXAMPLE, position, 0u, 0u, 0u);
     }
 }
 
 @compute @workgroup_size(BLOCK)
 fn count_bins(thread: Thread) {
-    if atomicLoad(&verdict.first_bad_item) != 0u { return; }
+    if (atomicLoad(&verdict.first_bad_item) | atomicLoad(&verdict.first_bad_offset)) != 0u { return; }
     for (var index = thread.number.x; index < p.count; index += thread_count(thread)) {
-        let bin = bin_of(probability(logits[index]));
+        let shifted = shifted_logit(p.format, logit_at(p.format, index));
+        let bin = first_bin_of_segment(index) + find_bin(shifted, probability_of(shifted));
         if atomicAdd(&bins[bin].examples[0], 1u) == NONE { atomicAdd(&bins[bin].examples[1], 1u); }
         if labels[index] != ONE_BITS { continue; }
         if atomicAdd(&bins[bin].positives[0], 1u) == NONE { atomicAdd(&bins[bin].positives[1], 1u); }
@@ -79,26 +121,49 @@ fn to_float(value: Wide) -> f32 { return f32(value.y) * 4294967296.0 + f32(value
 
 @compute @workgroup_size(BLOCK)
 fn prepare_bins(thread: Thread) {
-    for (var bin = thread.number.x; bin < p.bin_count; bin += thread_count(thread)) {
+    for (var bin = thread.number.x; bin < p.count; bin += thread_count(thread)) {
         let examples = Wide(atomicLoad(&bins[bin].examples[0]), atomicLoad(&bins[bin].examples[1]));
         let positives = Wide(atomicLoad(&bins[bin].positives[0]), atomicLoad(&bins[bin].positives[1]));
         var rate = -1.0;
         if !wide_below(examples, bins[bin].examples_needed) {
-            rate = (to_float(positives) + bins[bin].loaded_positives) / (to_float(examples) + bins[bin].loaded_examples);
+            let share = (to_float(positives) + bins[bin].loaded_positives) / (to_float(examples) + bins[bin].loaded_examples);
+            rate = min(share, 1.0) * p.bin_weight;
         }
-        rates[bin] = rate;
+        new_rates[bin] = rate;
     }
+}
+
+// The f32 bits of a prediction, and its bin.
+fn predict(format: u32, logit: u32, first_bin: u32) -> vec2<u32> {
+    let shifted = shifted_logit(format, logit);
+    let raw = probability_of(shifted);
+    let bin = first_bin + select(find_bin(shifted, raw), 0u, is_nan(logit));
+    let rate = rates[bin];
+    return vec2(select(bitcast<u32>(select(rate + raw * p.raw_weight, raw, rate < 0.0)), logit, is_nan(logit)), bin);
+}
+
+// Writes a pair's bins, and returns its predictions.
+fn predict_pair(format: u32, pair: u32) -> vec2<u32> {
+    let indices = vec2(2u * pair, min(2u * pair + 1u, p.count - 1u));
+    let both = vec2(logit_at(format, indices.x), logit_at(format, indices.y));
+    let first_bins = vec2(first_bin_of_segment(indices.x), first_bin_of_segment(indices.y));
+    let one = predict(format, both.x, first_bins.x);
+    let other = predict(format, both.y, first_bins.y);
+    if p.with_bin_ids != 0u { bin_ids[pair] = vec4(one.y, 0u, other.y, 0u); }
+    return vec2(one.x, other.x);
 }
 
 @compute @workgroup_size(BLOCK)
 fn calibrate(thread: Thread) {
-    for (var index = thread.number.x; index < p.count; index += thread_count(thread)) {
-        let logit = logits[index];
-        let raw = probability(logit);
-        let bin = select(bin_of(raw), 0u, is_nan(logit));
-        let rate = rates[bin];
-        let blended = select(rate * p.bin_weight + raw * (1.0 - p.bin_weight), raw, rate < 0.0);
-        predictions[index] = select(bitcast<u32>(blended), logit, is_nan(logit));
-        if p.with_bin_ids != 0u { bin_ids[index] = wide(bin); }
+    for (var pair = thread.number.x; 2u * pair < p.count; pair += thread_count(thread)) {
+        predictions[pair] = predict_pair(FORMAT_F32, pair);
+    }
+}
+
+@compute @workgroup_size(BLOCK)
+fn calibrate_short(thread: Thread) {
+    for (var pair = thread.number.x; 2u * pair < p.count; pair += thread_count(thread)) {
+        let both = predict_pair(p.format, pair);
+        short_predictions[pair] = narrow(p.format, both.x) | (narrow(p.format, both.y) << 16u);
     }
 }

@@ -28,8 +28,6 @@ struct CheckParams {
 @group(0) @binding(8) var<storage, read_write> keys: array<Wide>;
 @group(0) @binding(9) var<storage, read_write> terms: array<Term>;
 
-fn sign_extended(word: u32) -> Wide { return Wide(word, u32(bitcast<i32>(word) >> 31u)); }
-
 fn id_at(position: u32) -> Wide {
     if p.wide_ids != 0u { return Wide(ids[2u * position], ids[2u * position + 1u]); }
     return sign_extended(ids[position]);

@@ -11,6 +11,7 @@ struct Thread {
 fn thread_count(thread: Thread) -> u32 { return thread.blocks.x * BLOCK; }
 
 fn wide(value: u32) -> Wide { return Wide(value, 0u); }
+fn sign_extended(word: u32) -> Wide { return Wide(word, u32(bitcast<i32>(word) >> 31u)); }
 fn wide_below(a: Wide, b: Wide) -> bool { return a.y < b.y || (a.y == b.y && a.x < b.x); }
 fn wide_add(a: Wide, b: Wide) -> Wide { return Wide(a.x + b.x, a.y + b.y + u32(a.x + b.x < a.x)); }
 fn wide_sub(a: Wide, b: Wide) -> Wide { return Wide(a.x - b.x, a.y - b.y - u32(a.x < b.x)); }

@@ -9,6 +9,13 @@ const SOUND = 0u;
 const BAD_ID = 1u;
 const BAD_OFFSET = 2u;
 const BAD_EXAMPLE = 3u;
+const BAD_LENGTH = 4u;
+const FORMAT_F32 = 0u;
+const FORMAT_F16 = 1u;
+const FORMAT_BF16 = 2u;
+const LOGIT_LIMIT = 128u;
+const GUIDE_SHIFT = 24u;
+const GUIDE_FULL = 255u;
 const WAYS = 16u;
 const SKETCH_WORDS = 31u;
 const SKETCH_HASHES = 3u;
@@ -51,6 +58,7 @@ struct Tally {
     evictions: Wide,
     write_backs: Wide,
 }
+struct Binning { shift: f32, shift_rest: f32, bins: u32, segments: u32, cells: u32, origin: f32, scale: f32, margin: f32 }
 struct Bin {
     examples: array<atomic<u32>, 2>,
     positives: array<atomic<u32>, 2>,

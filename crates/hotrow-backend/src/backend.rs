@@ -87,6 +87,8 @@ pub struct Info {
     pub emulated: bool,
     /// Whether its "device memory" is the host's, which an allocation must then fit.
     pub uses_host_memory: bool,
+    /// Whether the caller also queues work on it, so that ours must be on the queue when a call returns.
+    pub shared_queue: bool,
     /// How rows in host memory can reach it.
     pub host_access: HostAccess,
     /// Its limits.
@@ -99,7 +101,7 @@ pub struct Download<'a> {
     pub buffer: &'a Buffer,
     /// The first byte, a multiple of 4.
     pub offset: usize,
-    /// The destination, a multiple of 4 bytes long.
+    /// The destination.
     pub into: &'a mut [u8],
 }
 

@@ -33,6 +33,7 @@ pub struct Buffer(Arc<Owner>);
 struct Owner {
     id: u64,
     allocation: Allocation,
+    start: usize,
     bytes: usize,
     charged_to: Option<Arc<Counters>>,
 }
@@ -43,8 +44,22 @@ impl Buffer {
         if let Some(counters) = &charged_to {
             counters.hold(bytes);
         }
+        Self::within(allocation, 0, bytes, charged_to)
+    }
+
+    /// Wraps `bytes` of a caller's own memory, from byte `start` of what `handle` stands for. Kernels only read it.
+    pub fn adopted(handle: Arc<dyn Any + Send + Sync>, start: usize, bytes: usize) -> Self {
+        Self::within(Allocation { handle, host: None }, start, bytes, None)
+    }
+
+    fn within(allocation: Allocation, start: usize, bytes: usize, charged_to: Option<Arc<Counters>>) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        Self(Arc::new(Owner { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), allocation, bytes, charged_to }))
+        Self(Arc::new(Owner { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), allocation, start, bytes, charged_to }))
+    }
+
+    /// Where it starts in its handle: 0, unless it was adopted.
+    pub fn start(&self) -> usize {
+        self.0.start
     }
 
     /// A number that only its clones share.

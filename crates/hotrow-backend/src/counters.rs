@@ -21,6 +21,8 @@ impl Counter {
 pub struct Counters {
     /// Kernel launches, copies and clears.
     pub launches: Counter,
+    /// Batches of commands handed to a queue, where a backend collects them.
+    pub submits: Counter,
     /// Times the calling thread waited for a result.
     pub waits: Counter,
     /// Times the calling thread waited because it was a full pipeline ahead of the device.

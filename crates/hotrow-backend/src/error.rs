@@ -4,6 +4,9 @@ pub enum Error {
     /// A driver, compiler or device is missing.
     #[error("{0}")]
     Unavailable(String),
+    /// A caller's own buffer or stream cannot be used.
+    #[error("{0}")]
+    Unfit(String),
     /// An allocation cannot fit.
     #[error("out of memory: {0}")]
     OutOfMemory(String),
@@ -18,7 +21,11 @@ pub enum Error {
 impl Error {
     /// Says what was being done when this happened.
     pub fn during(mut self, context: impl std::fmt::Display) -> Self {
-        let (Self::Unavailable(text) | Self::OutOfMemory(text) | Self::Limit(text) | Self::Device(text)) = &mut self;
+        let (Self::Unavailable(text)
+        | Self::Unfit(text)
+        | Self::OutOfMemory(text)
+        | Self::Limit(text)
+        | Self::Device(text)) = &mut self;
         *text = format!("{context}: {text}");
         self
     }

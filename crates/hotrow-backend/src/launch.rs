@@ -50,6 +50,13 @@ impl Launch<'_> {
         if is_debugging() { self.launcher.wait_for(self.stream) } else { Ok(()) }
     }
 
+    /// This stream's scratch buffer `number`, starting with `values`. The stream must be [`Stream::Compute`].
+    pub fn scratch_from<T: bytemuck::Pod>(&mut self, number: usize, values: &[T]) -> Result<Buffer> {
+        debug_assert_eq!(self.stream, Stream::Compute);
+        let buffer = self.scratch(number, size_of_val(values))?;
+        self.launcher.upload(&buffer, 0, values).map(|()| buffer)
+    }
+
     /// This stream's scratch buffer `number`, with at least `bytes`, holding whatever the last kernel left there.
     pub fn scratch(&mut self, number: usize, bytes: usize) -> Result<Buffer> {
         if self.scratch.len() <= number {

@@ -105,15 +105,21 @@ impl Launcher {
         Ok(Rows { format, pages: (0..count).step_by(page_rows).map(page).collect::<Result<_>>()? })
     }
 
-    /// Queues a copy of `values` to byte `offset` of a buffer, on [`Stream::Compute`].
+    /// Queues a copy of `values` to byte `offset` of a buffer, on [`Stream::Compute`]. Zeros fill its last word.
     pub fn upload<T: Pod>(&self, buffer: &Buffer, offset: usize, values: &[T]) -> Result<()> {
         let data: &[u8] = bytemuck::cast_slice(values);
-        check_range("upload", buffer, offset, data.len())?;
-        if data.is_empty() {
+        check_range("upload", buffer, offset, data.len().next_multiple_of(4))?;
+        self.counters().bytes_uploaded.add(data.len());
+        let (words, rest) = data.split_at(data.len() / 4 * 4);
+        if !words.is_empty() {
+            self.backend.upload(buffer, offset, words)?;
+        }
+        if rest.is_empty() {
             return Ok(());
         }
-        self.counters().bytes_uploaded.add(data.len());
-        self.backend.upload(buffer, offset, data)
+        let mut last_word = [0; 4];
+        last_word[..rest.len()].copy_from_slice(rest);
+        self.backend.upload(buffer, offset + words.len(), &last_word)
     }
 
     /// Waits for [`Stream::Compute`] and reads the ranges back.
@@ -174,6 +180,21 @@ impl Launcher {
 
     /// Ends a public call that is part of a step.
     pub fn end_call(&self) -> Result<()> {
+        if self.info().shared_queue { self.end_operator() } else { self.count_call() }
+    }
+
+    /// Ends a public call that no other need follow, and starts its work.
+    pub fn end_operator(&self) -> Result<()> {
+        self.submit()?;
+        self.count_call()
+    }
+
+    /// See [`Backend::submit`].
+    pub fn submit(&self) -> Result<()> {
+        self.backend.submit()
+    }
+
+    fn count_call(&self) -> Result<()> {
         let mut pipeline = self.pipeline.lock();
         pipeline.calls += 1;
         let enough = pipeline.calls >= CALLS_PER_STEP;
@@ -201,7 +222,7 @@ impl Launcher {
 }
 
 fn check_range(what: &str, buffer: &Buffer, offset: usize, bytes: usize) -> Result<()> {
-    if offset.checked_add(bytes).is_some_and(|end| end <= buffer.bytes()) && (offset | bytes).is_multiple_of(4) {
+    if offset.checked_add(bytes).is_some_and(|end| end <= buffer.bytes()) && offset.is_multiple_of(4) {
         return Ok(());
     }
     Err(Error::Limit(format!("{what} of {bytes} bytes at {offset} does not fit a buffer of {}", buffer.bytes())))

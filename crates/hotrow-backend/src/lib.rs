@@ -13,6 +13,7 @@ mod backend;
 mod buffer;
 mod counters;
 mod error;
+mod format;
 pub mod host;
 pub mod init;
 pub mod kernel;
@@ -27,6 +28,7 @@ pub use backend::{Backend, Download, Event, HostAccess, HostJob, HostView, Info,
 pub use buffer::{Allocation, Buffer, Memory};
 pub use counters::{Counter, Counters};
 pub use error::{Error, Result};
+pub use format::Format;
 pub use kernel::Kernel;
 pub use launch::{Launch, is_debugging};
 pub use launcher::Launcher;

@@ -55,6 +55,22 @@ constants! {
     BAD_OFFSET = 2;
     /// A calibration example has a NaN logit, or a label other than 0 and 1. Its batch is not counted.
     BAD_EXAMPLE = 3;
+    /// A segment length is negative or runs past the values. Its logit and all after it are in segment 0.
+    BAD_LENGTH = 4;
+
+    /// [`crate::Format::F32`].
+    FORMAT_F32 = 0;
+    /// [`crate::Format::F16`].
+    FORMAT_F16 = 1;
+    /// [`crate::Format::Bf16`].
+    FORMAT_BF16 = 2;
+
+    /// Shifted logits are held to plus or minus this, past which their probability is exactly 0 or 1.
+    LOGIT_LIMIT = 128;
+    /// A guide entry is a cell's first bin, and from this bit up the number of edges in the cell.
+    GUIDE_SHIFT = 24;
+    /// A cell with this many edges may have more.
+    GUIDE_FULL = 255;
 
     /// Ways in a set.
     WAYS = 16;
@@ -124,19 +140,19 @@ records! {
     pub struct Fault {
         /// The number of the batch.
         batch: u64,
-        /// The bad id or offset; for an example, the bits of its logit and, above them, of its label.
+        /// The bad id, offset or length; for an example, the bits of its logit and, above them, of its label.
         value: u64,
-        /// Which tables or calibrator the batch went to.
+        /// Which tables, calibrator or operator the batch went to.
         source: u32,
         /// [`SOUND`] if there is none, or what is wrong.
         kind: u32,
         /// The index of the bad value.
         position: u32,
-        /// The bag that it belongs to.
+        /// The bag, or the member of a grouped select, that it belongs to.
         bag: u32,
-        /// Samples in the batch.
+        /// Samples in the batch, or rows in that member.
         samples: u32,
-        /// Ids in the batch.
+        /// Ids or segment values in the batch.
         ids: u32,
     }
 
@@ -220,6 +236,31 @@ records! {
         write_backs: u64,
     }
 
+    /// How a logit finds its bin, with no `f64` and no division by the bins' width.
+    ///
+    /// A calibrator's *edges* are `bins - 1` shifted logits, and a logit's bin is the number of them below its own.
+    /// A guess narrows that search to a few, and most often to none. For even bins it comes from the probability.
+    /// For others it comes from a *guide*, which follows the edges and has an entry for each cell of shifted logits.
+    pub struct Binning {
+        /// The logarithm of the positive weight, rounded.
+        shift: f32,
+        /// What that rounding lost.
+        shift_rest: f32,
+        /// Bins in a segment.
+        bins: u32,
+        /// Segments besides segment 0.
+        segments: u32,
+        /// Entries in the guide; 0 for even bins.
+        cells: u32,
+        /// Even bins: the probability at which they start. Otherwise the shifted logit `z` is in cell
+        /// `trunc(z * scale) - origin`, clamped.
+        origin: f32,
+        /// Even bins: how many there are for a unit of probability. Otherwise a power of two, so that cells are exact.
+        scale: f32,
+        /// More than any device's probability is off by.
+        margin: f32,
+    }
+
     /// What the device has counted in one calibration bin, and what the host knew before.
     pub struct Bin {
         /// Examples counted on the device.
@@ -263,5 +304,6 @@ pub const SHAPES: &[Shape] = &[
     shape::<Set>(),
     shape::<Overflow>(),
     shape::<Tally>(),
+    shape::<Binning>(),
     shape::<Bin>(),
 ];

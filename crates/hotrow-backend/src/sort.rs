@@ -18,6 +18,11 @@ pub struct Pass {
     pub bits: u32,
 }
 
+/// [`passes`] over words and positions that are already written, as if by a pass before.
+pub fn passes_over_words(largest_word: u32, digit_bits: u32) -> Vec<Pass> {
+    passes(largest_word.into(), digit_bits).into_iter().map(|pass| Pass { source: FROM_LAST_PASS, ..pass }).collect()
+}
+
 /// The fewest passes, of at most `digit_bits` each, that sort keys up to and including `largest_key`.
 pub fn passes(largest_key: u64, digit_bits: u32) -> Vec<Pass> {
     let key_bits = largest_key.max(1).ilog2() + 1;

@@ -3,7 +3,9 @@
 //! A backend that cannot be opened is printed and its cases are ignored, unless `HOTROW_REQUIRE` lists it
 //! (`cpu,wgpu,cuda,hip,nvrtc`): then they fail. `large` there adds the cases that need much memory.
 
+mod binning;
 mod cases;
+mod floats;
 mod gate;
 mod nvrtc;
 mod order;
@@ -55,7 +57,9 @@ fn main() -> std::process::ExitCode {
     // Cases read their device's counters, and some hold its worker.
     arguments.test_threads = Some(1);
     if !is_required("large") {
-        eprintln!("SKIPPED tables of over 2^32 rows: they need 16 GiB of host memory; add `large` to HOTROW_REQUIRE");
+        eprintln!(
+            "SKIPPED the largest tables and tensors: they need 16 GiB of host memory; add `large` to HOTROW_REQUIRE"
+        );
     }
     if hotrow_backend::is_debugging() {
         eprintln!("SKIPPED the cases about waits and held work: HOTROW_DEBUG waits after every launch");

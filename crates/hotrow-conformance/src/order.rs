@@ -68,7 +68,13 @@ fn accesses(kernel: &Kernel) -> (Vec<&Buffer>, Vec<&Buffer>) {
             let parcel = step.far.pages.iter().filter(|_| step.far_index == FarIndex::Place).map(|page| &page.buffer);
             (vec![&step.moves.buffer], parcel.collect())
         }
-        Kernel::InitRows(_) | Kernel::CountBins(_) | Kernel::PrepareBins(_) | Kernel::Calibrate(_) => (vec![], vec![]),
+        // These run on the compute stream, and touch nothing that another stream does.
+        Kernel::InitRows(_)
+        | Kernel::CountBins(_)
+        | Kernel::PrepareBins(_)
+        | Kernel::Calibrate(_)
+        | Kernel::SelectRows(_)
+        | Kernel::SumPicks(_) => (vec![], vec![]),
     }
 }
 

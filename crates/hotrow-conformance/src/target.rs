@@ -68,6 +68,8 @@ pub struct Traits {
     /// A worker thread puts victims home.
     pub worker: bool,
     pub small_bindings: bool,
+    /// The backend as users get it. A case that opens its own device runs only there.
+    pub as_shipped: bool,
 }
 
 impl Target {
@@ -77,6 +79,7 @@ impl Target {
             direct: !self.staged && info.host_access != HostAccess::None,
             worker: self.staged || info.host_access != HostAccess::Kernels,
             small_bindings: info.limits.binding_bytes <= SMALL_BINDING,
+            as_shipped: self.name == self.kind.to_string(),
         }
     }
 }

@@ -124,6 +124,8 @@ impl Backend for Watched {
             Kernel::Calibrate(step) => {
                 step.bin_ids.iter().chain([&step.predictions]).try_for_each(|output| self.poison(output))?
             }
+            Kernel::SelectRows(step) => step.0.members.iter().try_for_each(|member| self.poison(&member.by_pick))?,
+            Kernel::SumPicks(step) => step.0.members.iter().try_for_each(|member| self.poison(&member.by_row))?,
             _ => {}
         }
         self.inner.run(launch, kernel)

@@ -1,40 +1,51 @@
 use hotrow_backend::{
     Result,
-    kernel::{Binning, Calibrate, CountBins, PrepareBins},
+    kernel::{Calibrate, CountBins, PrepareBins},
     records::{BAD_EXAMPLE, Bin, Fault},
 };
 use rayon::prelude::*;
 
-use crate::view::{self, View};
+use crate::{
+    binning::{BLOCK, Placed, Placer},
+    floats::narrow,
+    vector::Isa,
+    view::{self, View},
+};
 
-/// Logits in one task.
-const TASK_LOGITS: usize = 4096;
-
-/// The probability and its bin.
-fn place(binning: &Binning, logit: f32) -> (f64, usize) {
-    let shifted = (f64::from(logit) + binning.shift) as f32;
-    let probability = 1.0 / (1.0 + f64::from((-shifted).exp()));
-    // The cast takes NaN and negative numbers to 0.
-    let edge_above = ((probability - binning.lower) / binning.step).ceil() as usize;
-    (probability, edge_above.clamp(1, binning.bins as usize) - 1)
+fn first_bad_example(placer: &Placer<'_>, labels: &[f32]) -> Option<Fault> {
+    labels.par_chunks(BLOCK).enumerate().with_min_len(32).find_map_first(|(block, labels)| {
+        let (positions, mut room) = (block * BLOCK..block * BLOCK + labels.len(), [0.0; BLOCK]);
+        let mut examples = placer.logits_at(&positions, &mut room).iter().zip(labels).zip(positions);
+        let ((logit, label), position) =
+            examples.find(|&((logit, &label), _)| logit.is_nan() || (label != 0.0 && label != 1.0))?;
+        let value = u64::from(label.to_bits()) << 32 | u64::from(logit.to_bits());
+        Some(Fault { kind: BAD_EXAMPLE, position: position as u32, value, ..Fault::default() })
+    })
 }
 
-pub fn count_bins(step: &CountBins) -> Result<()> {
-    let examples =
-        view::read::<f32>(&step.logits, step.count)?.iter().zip(view::read::<f32>(&step.labels, step.count)?);
-    let bad =
-        examples.clone().enumerate().find(|&(_, (logit, &label))| logit.is_nan() || (label != 0.0 && label != 1.0));
-    if let Some((position, (logit, label))) = bad {
-        let value = u64::from(label.to_bits()) << 32 | u64::from(logit.to_bits());
-        let (position, samples) = (position as u32, step.count as u32);
-        return view::report(&step.report, Fault { kind: BAD_EXAMPLE, position, value, samples, ..Fault::default() });
+pub fn count_bins(step: &CountBins, isa: Isa) -> Result<()> {
+    let (placer, labels) = (Placer::new(&step.logits)?, view::read::<f32>(&step.labels, step.logits.count)?);
+    if placer.first_bad_length.is_some() {
+        return Ok(());
     }
-    let bins = view::write::<Bin>(&step.bins, step.binning.bins as usize)?;
-    for (&logit, &label) in examples {
-        let bin = &mut bins[place(&step.binning, logit).1];
-        bin.examples += 1;
-        bin.positives += u64::from(label == 1.0);
+    if let Some(fault) = first_bad_example(&placer, labels) {
+        return view::report(&step.logits.report, fault);
     }
+    let counts = parking_lot::Mutex::new(view::write::<Bin>(&step.bins, step.logits.all_bins())?);
+    placer.stretches().for_each(|stretch| {
+        let mut bins = Vec::with_capacity(stretch.len());
+        placer.place(
+            isa,
+            stretch.clone(),
+            #[inline(always)]
+            |placed| bins.extend_from_slice(placed.bins),
+        );
+        let mut counts = counts.lock();
+        for (bin, &label) in bins.into_iter().zip(&labels[stretch]) {
+            counts[bin as usize].examples += 1;
+            counts[bin as usize].positives += u64::from(label == 1.0);
+        }
+    });
     Ok(())
 }
 
@@ -43,24 +54,35 @@ pub fn prepare_bins(step: &PrepareBins) -> Result<()> {
     for (rate, bin) in view::write::<f32>(&step.rates, bins.len())?.iter_mut().zip(bins) {
         let positives = bin.positives as f64 + f64::from(bin.loaded_positives);
         let examples = bin.examples as f64 + f64::from(bin.loaded_examples);
-        *rate = if bin.examples >= bin.examples_needed { (positives / examples) as f32 } else { -1.0 };
+        *rate =
+            if bin.examples >= bin.examples_needed { (positives / examples * step.bin_weight) as f32 } else { -1.0 };
     }
     Ok(())
 }
 
-pub fn calibrate(step: &Calibrate) -> Result<()> {
-    let rates = view::read::<f32>(&step.rates, step.binning.bins as usize)?;
+pub fn calibrate(step: &Calibrate, isa: Isa) -> Result<()> {
+    let (placer, format) = (Placer::new(&step.logits)?, step.logits.format);
+    let rates = view::read::<f32>(&step.rates, step.logits.all_bins())?;
+    let predictions = View::<u8>::of(&step.predictions)?;
     let bin_ids = step.bin_ids.as_ref().map(View::<i64>::of).transpose()?;
-    let logits = view::read::<f32>(&step.logits, step.count)?.par_iter().with_min_len(TASK_LOGITS);
-    logits.zip(view::write::<f32>(&step.predictions, step.count)?).enumerate().for_each(
-        |(index, (&logit, prediction))| {
-            let (raw, bin) = place(&step.binning, logit);
-            let rate = f64::from(rates[bin]);
-            *prediction = if rate < 0.0 { raw } else { rate * step.bin_weight + raw * (1.0 - step.bin_weight) } as f32;
-            if let Some(bin_ids) = bin_ids {
-                *bin_ids.at(index) = bin as i64;
-            }
-        },
-    );
+    placer.stretches().for_each(|stretch| {
+        placer.place(
+            isa,
+            stretch,
+            #[inline(always)]
+            |Placed { positions, probabilities, bins }| {
+                let blended = &mut [0.0; BLOCK][..bins.len()];
+                blended.iter_mut().zip(bins).for_each(|(rate, &bin)| *rate = rates[bin as usize]);
+                for (rate, &raw) in blended.iter_mut().zip(probabilities) {
+                    *rate = if *rate < 0.0 { raw } else { *rate + raw * step.raw_weight };
+                }
+                let bytes = positions.start * format.bytes()..positions.end * format.bytes();
+                narrow(format, blended, predictions.slice_mut(bytes));
+                if let Some(bin_ids) = bin_ids {
+                    bin_ids.slice_mut(positions).iter_mut().zip(bins).for_each(|(id, &bin)| *id = bin.into());
+                }
+            },
+        );
+    });
     Ok(())
 }

@@ -3,12 +3,15 @@
 //! Each stream is a thread, so work is queued and ordered exactly as on a GPU. Kernels spread over rayon threads and
 //! use the vector instructions that the processor has. Every [`Isa`] gives the same bits.
 
+mod binning;
 mod cache;
 mod calibration;
 mod check_ids;
 mod directory;
+mod floats;
 mod group_ids;
 mod pool;
+mod select;
 mod transfer;
 mod update;
 mod vector;
@@ -45,6 +48,7 @@ impl CpuBackend {
             name: format!("{} threads, {isa}", host::threads()?.current_num_threads()),
             emulated: false,
             uses_host_memory: true,
+            shared_queue: false,
             host_access: HostAccess::Shared,
             limits: Limits::NONE,
         };
@@ -106,6 +110,7 @@ impl Backend for CpuBackend {
         launch.admit(kernel.name(), 1, 1)?;
         let scratch = match &kernel {
             Kernel::GroupIds(step) => Some(launch.scratch(0, group_ids::scratch_bytes(step))?),
+            Kernel::SumPicks(step) => Some(launch.scratch(0, select::scratch_bytes(step))?),
             _ => None,
         };
         let (isa, threads) = (self.isa, host::threads()?);
@@ -150,9 +155,10 @@ impl Backend for CpuBackend {
 }
 
 fn execute(kernel: &Kernel, isa: Isa, scratch: Option<&Buffer>) -> Result<()> {
+    let scratch = || scratch.ok_or_else(|| Error::Device("no scratch".into()));
     match kernel {
         Kernel::CheckIds(step) => check_ids::check_ids(step),
-        Kernel::GroupIds(step) => group_ids::group_ids(step, scratch.ok_or(Error::Device("no scratch".into()))?),
+        Kernel::GroupIds(step) => group_ids::group_ids(step, scratch()?),
         Kernel::Locate(step) => group_ids::locate(step),
         Kernel::Pool(step) => pool::pool(step, isa),
         Kernel::Update(step) => update::update(step, isa),
@@ -164,8 +170,10 @@ fn execute(kernel: &Kernel, isa: Isa, scratch: Option<&Buffer>) -> Result<()> {
         Kernel::MoveRows(step) => transfer::move_rows(step),
         Kernel::PublishMoves(step) => transfer::publish_moves(step),
         Kernel::CopyBytes(step) => transfer::copy_bytes(step),
-        Kernel::CountBins(step) => calibration::count_bins(step),
+        Kernel::CountBins(step) => calibration::count_bins(step, isa),
         Kernel::PrepareBins(step) => calibration::prepare_bins(step),
-        Kernel::Calibrate(step) => calibration::calibrate(step),
+        Kernel::Calibrate(step) => calibration::calibrate(step, isa),
+        Kernel::SelectRows(step) => select::select_rows(step),
+        Kernel::SumPicks(step) => select::sum_picks(step, isa, scratch()?),
     }
 }

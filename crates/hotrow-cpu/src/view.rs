@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use hotrow_backend::{
     Buffer, Result, Rows, Slots,
     host::{self, HostMemory},
-    kernel::{MoveList, Report},
+    kernel::{Integers, MoveList, Report},
     records::{Fault, Move, SOUND},
 };
 
@@ -88,6 +88,34 @@ pub fn write<T: Pod>(buffer: &Buffer, count: usize) -> Result<&mut [T]> {
 /// The one `T` that a buffer holds.
 pub fn only<T: Pod>(buffer: &Buffer) -> Result<&mut T> {
     Ok(View::of(buffer)?.at(0))
+}
+
+/// A caller's ids, offsets or lengths.
+#[derive(Clone, Copy)]
+pub enum IntegersView<'a> {
+    Narrow(&'a [i32]),
+    Wide(&'a [i64]),
+}
+
+impl<'a> IntegersView<'a> {
+    pub fn of(Integers { buffer, wide }: &'a Integers, count: usize) -> Result<Self> {
+        if *wide { read(buffer, count).map(Self::Wide) } else { read(buffer, count).map(Self::Narrow) }
+    }
+
+    pub fn len(self) -> usize {
+        match self {
+            Self::Narrow(values) => values.len(),
+            Self::Wide(values) => values.len(),
+        }
+    }
+
+    #[inline(always)]
+    pub fn get(self, index: usize) -> i64 {
+        match self {
+            Self::Narrow(values) => values[index].into(),
+            Self::Wide(values) => values[index],
+        }
+    }
 }
 
 /// Makes `found` the device's fault, unless it has one.

@@ -30,6 +30,7 @@ fn check(call: &str, status: CUresult) -> Result<()> {
     }
 }
 
+/// An NVIDIA GPU.
 pub struct CudaDriver {
     device: sys::CUdevice,
     context: Handle,
@@ -38,7 +39,8 @@ pub struct CudaDriver {
 }
 
 impl CudaDriver {
-    pub fn open() -> Result<Self> {
+    /// Loads the driver and NVRTC, and finds the visible device number `ordinal`.
+    pub fn open(ordinal: u16) -> Result<Self> {
         // SAFETY: this only loads NVIDIA's library.
         if !unsafe { sys::is_culib_present() } {
             let library = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
@@ -48,10 +50,10 @@ impl CudaDriver {
         // SAFETY: the library is there, and each call writes only what it is given room for.
         let found = unsafe {
             cuda!(cuInit(0))
-                .and_then(|()| cuda!(cuDeviceGet(&mut device, 0)))
+                .and_then(|()| cuda!(cuDeviceGet(&mut device, ordinal.into())))
                 .and_then(|()| cuda!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int, device)))
         };
-        found.map_err(|error| Error::Unavailable(format!("the NVIDIA driver offers no device: {error}")))?;
+        found.map_err(|error| Error::Unavailable(format!("the NVIDIA driver offers no device {ordinal}: {error}")))?;
         let attribute = |attribute| {
             let mut value = 0;
             // SAFETY: as above.

@@ -6,11 +6,12 @@
 mod driver;
 mod nvrtc;
 
+pub use driver::CudaDriver;
 use hotrow_backend::Result;
 use hotrow_simt::SimtBackend;
 pub use nvrtc::Nvrtc;
 
 /// Opens the first visible CUDA device.
 pub fn open() -> Result<SimtBackend> {
-    SimtBackend::open(Box::new(driver::CudaDriver::open()?))
+    SimtBackend::open(Box::new(CudaDriver::open(0)?))
 }

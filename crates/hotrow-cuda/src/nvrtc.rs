@@ -93,7 +93,12 @@ impl Compiler for Nvrtc {
 
     fn options(&self) -> Vec<String> {
         let target = if self.through_ptx { "compute" } else { "sm" };
-        vec![format!("--gpu-architecture={target}_{}", self.architecture), "--std=c++17".into(), "-lineinfo".into()]
+        // Without the last, NVRTC takes a generic lambda for host code.
+        let fixed = ["--std=c++17", "-lineinfo", "--device-as-default-execution-space"];
+        [format!("--gpu-architecture={target}_{}", self.architecture)]
+            .into_iter()
+            .chain(fixed.map(Into::into))
+            .collect()
     }
 
     fn compile(&self, source: &Source, options: &[&str]) -> Result<Compiled> {

@@ -123,9 +123,10 @@ template <class T> T atomicMax(T* at, T value) { return atomicExch(at, max(*at, 
 struct alignas(16) float4 { float x, y, z, w; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 static inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
+static inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
+static inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 static inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 
 extern "C" {
-float fmaf(float, float, float), sqrtf(float), expf(float);
-double ceil(double), fmin(double, double);
+float fmaf(float, float, float), sqrtf(float), expf(float), truncf(float), fminf(float, float), fmaxf(float, float);
 }

@@ -36,10 +36,16 @@ impl Stream {
     }
 }
 
-#[derive(Default)]
 struct State {
     streams: BTreeMap<usize, Stream>,
     queued: u64,
+}
+
+impl Default for State {
+    /// The default stream is always there. It is like any other, since hotrow's own are not ordered with it.
+    fn default() -> Self {
+        Self { streams: [(0, Stream::default())].into(), queued: 0 }
+    }
 }
 
 #[derive(Default)]
@@ -83,7 +89,7 @@ impl State {
 
 impl Streams {
     pub fn count(&self) -> usize {
-        self.state.lock().streams.len()
+        self.state.lock().streams.range(1..).count()
     }
 
     pub fn create(&self, handle: usize) {

@@ -9,7 +9,6 @@ use hotrow_simt::{Address, Compiler, Driver, Handle, HostCall, Properties, c_str
 
 use crate::{Hiprtc, api::Status, rocm::Rocm};
 
-const DEVICE: c_int = 0;
 /// A dispatch packet counts a launch's threads, not its blocks, in 32 bits.
 const LAUNCH_THREADS: usize = u32::MAX as usize;
 const INVALID_VALUE: Status = hipError_t::hipErrorInvalidValue as Status;
@@ -50,8 +49,9 @@ macro_rules! create {
     }};
 }
 
-/// The first visible AMD GPU.
+/// An AMD GPU.
 pub struct HipDriver {
+    ordinal: c_int,
     rocm: &'static Rocm,
     properties: Properties,
     compiler: Hiprtc,
@@ -63,9 +63,9 @@ fn text_of(field: &[c_char]) -> String {
 }
 
 impl HipDriver {
-    /// Loads ROCm and finds the device.
-    pub fn open() -> Result<Self> {
-        let (rocm, mut count) = (Rocm::get()?, 0);
+    /// Loads ROCm and finds the visible device number `ordinal`.
+    pub fn open(ordinal: u16) -> Result<Self> {
+        let (rocm, mut count, ordinal) = (Rocm::get()?, 0, c_int::from(ordinal));
         let version = rocm.version()?;
         // SAFETY: it writes one integer. It comes first because `hipInit` fails obscurely with no device.
         let counted = unsafe { hip!(rocm, hipGetDeviceCount(&mut count)) };
@@ -75,10 +75,13 @@ impl HipDriver {
                 "HIP {version} finds no device{cause}; it needs an AMD GPU, the amdgpu driver, and access to /dev/kfd"
             )));
         }
+        if ordinal >= count {
+            return Err(Error::Unavailable(format!("HIP {version} offers no device {ordinal}: it finds {count}")));
+        }
         // The unversioned call keeps HIP 5's layout. The spare room is in case a release writes more.
         let mut room = [hipDeviceProp_t::default(); 8];
         // SAFETY: there is room, and any bits are valid there.
-        unsafe { hip!(rocm, hipGetDeviceProperties(room.as_mut_ptr(), DEVICE)) }?;
+        unsafe { hip!(rocm, hipGetDeviceProperties(room.as_mut_ptr(), ordinal)) }?;
         let (device, name, target) = (&room[0], text_of(&room[0].name), text_of(&room[0].gcnArchName));
         if !target.starts_with("gfx") || ![32, 64].contains(&device.warpSize) || device.multiProcessorCount < 1 {
             return Err(Error::Unavailable(format!(
@@ -103,19 +106,19 @@ impl HipDriver {
             integrated: device.integrated != 0 || device.pageableMemoryAccessUsesHostPageTables != 0,
             emulated,
         };
-        Ok(Self { rocm, properties, compiler: Hiprtc::open(&target)? })
+        Ok(Self { ordinal, rocm, properties, compiler: Hiprtc::open(&target)? })
     }
 
     /// Leaves the thread's own current device as it found it.
     fn with_device<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
-        let mut own = DEVICE;
+        let mut own = self.ordinal;
         // SAFETY: these read and write one integer.
         unsafe {
             hip!(self.rocm, hipGetDevice(&mut own))?;
-            if own == DEVICE {
+            if own == self.ordinal {
                 return call();
             }
-            hip!(self.rocm, hipSetDevice(DEVICE))?;
+            hip!(self.rocm, hipSetDevice(self.ordinal))?;
             let outcome = call();
             let restored = hip!(self.rocm, hipSetDevice(own));
             outcome.and_then(|value| restored.map(|()| value))

@@ -15,5 +15,5 @@ use hotrow_simt::SimtBackend;
 
 /// Opens the first visible HIP device.
 pub fn open() -> Result<SimtBackend> {
-    SimtBackend::open(Box::new(HipDriver::open()?))
+    SimtBackend::open(Box::new(HipDriver::open(0)?))
 }

@@ -34,23 +34,37 @@ pub struct SimtBackend {
 #[derive(Default)]
 struct Loaded {
     modules: HashMap<&'static str, OwnedModule>,
-    functions: HashMap<&'static str, Handle>,
+    functions: HashMap<(&'static str, &'static str), Handle>,
 }
 
 impl SimtBackend {
     /// Takes charge of a driver.
     pub fn open(driver: Box<dyn Driver>) -> Result<Self> {
+        // SAFETY: no stream is given.
+        unsafe { Self::on_stream(driver, None) }
+    }
+
+    /// The same, with a caller's stream, if one is given, as [`Stream::Compute`].
+    ///
+    /// # Safety
+    /// The stream belongs to the driver's device, and outlives the backend.
+    pub unsafe fn on_stream(driver: Box<dyn Driver>, compute: Option<Handle>) -> Result<Self> {
         let device = driver.properties();
         let info = Info {
             name: device.name.clone(),
             emulated: device.emulated,
             uses_host_memory: device.integrated,
+            shared_queue: compute.is_some(),
             host_access: HostAccess::Shared,
             limits: device.limits,
         };
         let context = Arc::new(Context { driver, counters: Arc::default(), failure: Failure::default() });
         // A cache's small kernels must not queue behind the large ones that they overlap with.
-        let streams = Stream::ALL.into_iter().map(|stream| OwnedStream::new(&context, stream != Stream::Compute));
+        let streams = Stream::ALL.into_iter().map(|stream| match (stream, compute) {
+            // SAFETY: the caller vouches for it.
+            (Stream::Compute, Some(handle)) => Ok(unsafe { OwnedStream::adopted(&context, handle) }),
+            _ => OwnedStream::new(&context, stream != Stream::Compute),
+        });
         Ok(Self {
             info,
             streams: streams.collect::<Result<_>>()?,
@@ -69,7 +83,7 @@ impl SimtBackend {
 
     pub(crate) fn function(&self, module: &Module, name: &'static str) -> Result<Handle> {
         let Loaded { modules, functions } = &mut *self.loaded.lock();
-        if let Some(&function) = functions.get(name) {
+        if let Some(&function) = functions.get(&(module.file.name, name)) {
             return Ok(function);
         }
         let loaded = match modules.entry(module.file.name) {
@@ -81,8 +95,16 @@ impl SimtBackend {
                 entry.insert(unsafe { OwnedModule::load(&self.context, image) }?)
             }
         };
-        Ok(*functions.entry(name).or_insert(loaded.function(name)?))
+        Ok(*functions.entry((module.file.name, name)).or_insert(loaded.function(name)?))
     }
+}
+
+/// A caller's device memory as a buffer.
+///
+/// # Safety
+/// The range stays allocated, on the device of whichever backend is given the buffer, until the work on it has run.
+pub unsafe fn adopt_memory(address: Address, bytes: usize) -> Buffer {
+    Buffer::adopted(Arc::new(Region::adopted(address)), 0, bytes)
 }
 
 impl Backend for SimtBackend {

@@ -11,8 +11,8 @@ mod resources;
 mod source;
 mod staging;
 
-pub use backend::SimtBackend;
+pub use backend::{SimtBackend, adopt_memory};
 pub use compile::{Compiled, Compiler, DiskCache};
 pub use driver::{Address, Driver, Handle, HostCall, Properties};
-pub use kernels::BLOCK;
+pub use kernels::{BLOCK, address_of};
 pub use source::{CSource, CStrings, Source, c_string, log_text, sources};

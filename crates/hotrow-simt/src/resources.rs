@@ -39,15 +39,20 @@ impl Context {
 
 /// Device memory, or registered host memory.
 pub struct Region {
-    context: Arc<Context>,
+    /// Who frees it; nobody, if it is the caller's.
+    context: Option<Arc<Context>>,
     pub address: Address,
     pub host: Option<Arc<HostMemory>>,
 }
 
 impl Region {
+    pub fn adopted(address: Address) -> Self {
+        Self { context: None, address, host: None }
+    }
+
     pub fn on_device(context: &Arc<Context>, bytes: usize) -> Result<Self> {
         let address = context.driver.allocate(bytes).map_err(|error| error.during(format_args!("{bytes} bytes")))?;
-        Ok(Self { context: context.clone(), address, host: None })
+        Ok(Self { context: Some(context.clone()), address, host: None })
     }
 
     pub fn on_host(context: &Arc<Context>, bytes: usize) -> Result<Self> {
@@ -55,15 +60,16 @@ impl Region {
         memory.touch()?;
         // SAFETY: the range is that of `memory`, which the region keeps until it has unregistered it.
         let address = unsafe { context.driver.register(memory.address(), memory.bytes()) }?;
-        Ok(Self { context: context.clone(), address, host: Some(Arc::new(memory)) })
+        Ok(Self { context: Some(context.clone()), address, host: Some(Arc::new(memory)) })
     }
 }
 
 impl Drop for Region {
     fn drop(&mut self) {
-        let driver = &self.context.driver;
+        let Some(context) = &self.context else { return };
+        let driver = &context.driver;
         // SAFETY: the memory is this region's, and the device is idle.
-        self.context.destroy_when_idle(|| unsafe {
+        context.destroy_when_idle(|| unsafe {
             self.host.as_ref().map_or_else(|| driver.free(self.address), |memory| driver.unregister(memory.address()))
         });
     }
@@ -72,11 +78,19 @@ impl Drop for Region {
 pub struct OwnedStream {
     context: Arc<Context>,
     pub handle: Handle,
+    /// Whether it is the caller's, and so outlives this.
+    adopted: bool,
 }
 
 impl OwnedStream {
+    /// # Safety
+    /// The stream is the device's, and outlives this.
+    pub unsafe fn adopted(context: &Arc<Context>, handle: Handle) -> Self {
+        Self { context: context.clone(), handle, adopted: true }
+    }
+
     pub fn new(context: &Arc<Context>, urgent: bool) -> Result<Self> {
-        Ok(Self { context: context.clone(), handle: context.driver.create_stream(urgent)? })
+        Ok(Self { context: context.clone(), handle: context.driver.create_stream(urgent)?, adopted: false })
     }
 
     pub fn record(&self) -> Result<OwnedEvent> {
@@ -94,7 +108,8 @@ impl OwnedStream {
 impl Drop for OwnedStream {
     fn drop(&mut self) {
         // SAFETY: the stream is this one's.
-        self.context.destroy_when_idle(|| unsafe { self.context.driver.destroy_stream(self.handle) });
+        let destroy = || unsafe { self.context.driver.destroy_stream(self.handle) };
+        self.context.destroy_when_idle(|| if self.adopted { Ok(()) } else { destroy() });
     }
 }
 

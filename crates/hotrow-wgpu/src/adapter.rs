@@ -17,13 +17,7 @@ pub struct Options {
     pub binding_bytes: Option<usize>,
 }
 
-pub struct Opened {
-    pub device: wgpu::Device,
-    pub queue: wgpu::Queue,
-    pub info: Info,
-}
-
-pub fn open(options: Options) -> Result<Opened> {
+pub fn open(options: Options) -> Result<(wgpu::Device, wgpu::Queue)> {
     let descriptor = wgpu::InstanceDescriptor::new_without_display_handle_from_env();
     let backends = descriptor.backends;
     let adapters = pollster::block_on(wgpu::Instance::new(descriptor).enumerate_adapters(backends));
@@ -37,36 +31,43 @@ pub fn open(options: Options) -> Result<Opened> {
         )
     })?;
     let about = adapter.get_info();
-    let software = about.device_type == DeviceType::Cpu;
-    if software && options.hardware_only {
+    if about.device_type == DeviceType::Cpu && options.hardware_only {
         return Err(Error::Unavailable(format!("the only adapter is {}, which runs on the CPU", about.name)));
     }
-
     let (required_features, required_limits) = if options.baseline {
         (Features::empty(), wgpu::Limits::default())
     } else {
-        // DirectX 12 cannot bind its readback heap as storage.
-        let usable = if about.backend == wgpu::Backend::Dx12 { Features::empty() } else { adapter.features() };
-        (usable & Features::MAPPABLE_PRIMARY_BUFFERS, adapter.limits())
-    };
-    let buffer_bytes = required_limits.max_buffer_size as usize / 256 * 256;
-    let binding_bytes = (required_limits.max_storage_buffer_binding_size as usize).min(buffer_bytes);
-    let info = Info {
-        name: format!("{} through {:?}", about.name, about.backend),
-        emulated: software,
-        uses_host_memory: about.device_type != DeviceType::DiscreteGpu,
-        host_access: if required_features.is_empty() { HostAccess::None } else { HostAccess::Kernels },
-        limits: Limits {
-            buffer_bytes,
-            binding_bytes: binding_bytes.min(options.binding_bytes.unwrap_or(LARGEST_BINDING)) / 256 * 256,
-            blocks: required_limits.max_compute_workgroups_per_dimension as usize,
-            block_threads: required_limits.max_compute_invocations_per_workgroup as usize,
-            ..Limits::NONE
-        },
+        (usable(&about, adapter.features()), adapter.limits())
     };
     let descriptor =
         wgpu::DeviceDescriptor { label: Some("hotrow"), required_features, required_limits, ..Default::default() };
-    let (device, queue) = pollster::block_on(adapter.request_device(&descriptor))
-        .map_err(|error| Error::Unavailable(format!("{} cannot be opened: {error}", about.name)))?;
-    Ok(Opened { device, queue, info })
+    let opened = pollster::block_on(adapter.request_device(&descriptor));
+    opened.map_err(|error| Error::Unavailable(format!("{} cannot be opened: {error}", about.name)))
+}
+
+/// Those of `features` that hotrow has a use for.
+fn usable(about: &wgpu::AdapterInfo, features: Features) -> Features {
+    // DirectX 12 cannot bind its readback heap as storage.
+    if about.backend == wgpu::Backend::Dx12 { Features::empty() } else { features & Features::MAPPABLE_PRIMARY_BUFFERS }
+}
+
+/// What a device is, with bindings of at most `binding_bytes` if that is given.
+pub fn describe(device: &wgpu::Device, binding_bytes: Option<usize>) -> Info {
+    let (about, limits) = (device.adapter_info(), device.limits());
+    let buffer_bytes = limits.max_buffer_size as usize / 256 * 256;
+    let allowed = (limits.max_storage_buffer_binding_size as usize).min(buffer_bytes);
+    Info {
+        name: format!("{} through {:?}", about.name, about.backend),
+        emulated: about.device_type == DeviceType::Cpu,
+        uses_host_memory: about.device_type != DeviceType::DiscreteGpu,
+        shared_queue: false,
+        host_access: if usable(&about, device.features()).is_empty() { HostAccess::None } else { HostAccess::Kernels },
+        limits: Limits {
+            buffer_bytes,
+            binding_bytes: allowed.min(binding_bytes.unwrap_or(LARGEST_BINDING)) / 256 * 256,
+            blocks: limits.max_compute_workgroups_per_dimension as usize,
+            block_threads: limits.max_compute_invocations_per_workgroup as usize,
+            ..Limits::NONE
+        },
+    }
 }

@@ -4,6 +4,7 @@
 //! The queue cannot wait for the host: ordering a stream after a host job blocks the caller, and is counted.
 
 mod adapter;
+pub mod interop;
 mod kernels;
 mod queue;
 mod readback;
@@ -19,6 +20,7 @@ use hotrow_backend::{
 use queue::{Gpu, Submission};
 use readback::CopyingView;
 use shader::Pipelines;
+pub use wgpu;
 use wgpu::BufferUsages;
 
 /// A GPU behind wgpu.
@@ -40,8 +42,18 @@ enum Point {
 impl WgpuBackend {
     /// Opens the most capable adapter.
     pub fn open(options: Options) -> Result<Self> {
-        let adapter::Opened { device, queue, info } = adapter::open(options)?;
-        let gpu = Arc::new(Gpu::new(device, queue)?);
+        let (device, queue) = adapter::open(options)?;
+        Self::over(adapter::describe(&device, options.binding_bytes), device, queue)
+    }
+
+    /// Works on a caller's device and its queue.
+    pub fn adopt(device: &wgpu::Device, queue: &wgpu::Queue) -> Result<Self> {
+        interop::check_device(device, queue)?;
+        Self::over(Info { shared_queue: true, ..adapter::describe(device, None) }, device.clone(), queue.clone())
+    }
+
+    fn over(info: Info, device: wgpu::Device, queue: wgpu::Queue) -> Result<Self> {
+        let gpu = Arc::new(Gpu::new(device, queue, info.shared_queue));
         Ok(Self {
             info,
             pipelines: Pipelines::default(),
@@ -81,7 +93,7 @@ impl Backend for WgpuBackend {
     }
 
     fn run(&self, launch: &mut Launch<'_>, kernel: Kernel) -> Result<()> {
-        kernels::run(self, launch, &kernel)
+        self.gpu.add_kernel(|| kernels::run(self, launch, &kernel))
     }
 
     fn run_on_host(&self, buffers: Vec<Buffer>, job: HostJob) -> Result<()> {

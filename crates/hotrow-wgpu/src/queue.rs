@@ -11,7 +11,9 @@ use wgpu::{BufferSize, BufferUsages, util::StagingBelt};
 
 /// Room for one launch's parameters: the largest alignment that a uniform binding can demand.
 const PARAMS_BYTES: usize = 256;
-const LAUNCHES_A_SUBMIT: usize = 256;
+/// Launches that one buffer holds the parameters of. Past this many, the next kernel starts a new submit.
+const LAUNCHES_A_BLOCK: usize = 256;
+const BLOCK_BYTES: usize = LAUNCHES_A_BLOCK * PARAMS_BYTES;
 const UPLOAD_PIECE_BYTES: usize = 4 << 20;
 /// Uploads run at most twice this far ahead of the device, which bounds their staging memory.
 const UPLOAD_ROUND_BYTES: usize = 64 << 20;
@@ -30,7 +32,8 @@ pub struct Gpu {
     /// Where downloads land, made on first use.
     pub readback: Mutex<Option<wgpu::Buffer>>,
     queue: wgpu::Queue,
-    params: wgpu::Buffer,
+    /// Whether the device is a caller's, whose handlers of errors are not ours to replace.
+    adopted: bool,
     recording: Mutex<Recording>,
 }
 
@@ -39,6 +42,8 @@ struct Recording {
     pass: Option<wgpu::ComputePass<'static>>,
     encoder: Option<wgpu::CommandEncoder>,
     params: Vec<u8>,
+    /// Where `params` go. It grows so that no kernel is split between submits.
+    params_blocks: Vec<wgpu::Buffer>,
     /// That of `encoder`, or else the last one.
     latest: Arc<Submission>,
     belt: StagingBelt,
@@ -80,30 +85,52 @@ fn create_buffer(device: &wgpu::Device, bytes: usize, usage: BufferUsages) -> Re
 }
 
 impl Gpu {
-    pub fn new(device: wgpu::Device, queue: wgpu::Queue) -> Result<Self> {
+    pub fn new(device: wgpu::Device, queue: wgpu::Queue, adopted: bool) -> Self {
         let failure = Failure::default();
-        let (on_error, on_loss) = (failure.clone(), failure.clone());
-        device.on_uncaptured_error(Arc::new(move |error| on_error.set(convert(&error))));
-        device
-            .set_device_lost_callback(move |_, why| on_loss.set(Error::Device(format!("the device was lost: {why}"))));
+        if !adopted {
+            let (on_error, on_loss) = (failure.clone(), failure.clone());
+            device.on_uncaptured_error(Arc::new(move |error| on_error.set(convert(&error))));
+            device.set_device_lost_callback(move |_, why| {
+                on_loss.set(Error::Device(format!("the device was lost: {why}")))
+            });
+        }
         let recording = Recording {
             pass: None,
             encoder: None,
             params: Vec::new(),
+            params_blocks: Vec::new(),
             latest: Arc::new(Submission { index: None.into(), done: true.into() }),
             belt: StagingBelt::new(device.clone(), UPLOAD_PIECE_BYTES as u64),
             round_bytes: 0,
             last_round: None,
         };
-        let params =
-            create_buffer(&device, LAUNCHES_A_SUBMIT * PARAMS_BYTES, BufferUsages::UNIFORM | BufferUsages::COPY_DST)?;
         let (counters, readback) = Default::default();
-        Ok(Self { device, counters, failure, readback, queue, params, recording: Mutex::new(recording) })
+        Self { queue, device, counters, failure, readback, adopted, recording: Mutex::new(recording) }
+    }
+
+    /// Makes calls to wgpu so that what it has against them is our failure, and never reaches a caller's handler.
+    pub fn watching(&self, calls: impl FnOnce()) {
+        if !self.adopted {
+            return calls();
+        }
+        if let Err(error) = scoped(&self.device, calls) {
+            self.failure.set(error);
+        }
     }
 
     pub fn create_buffer(&self, bytes: usize, usage: BufferUsages) -> Result<wgpu::Buffer> {
         self.failure.check()?;
         create_buffer(&self.device, bytes, usage)
+    }
+
+    /// Runs `kernel`, which adds the commands of one. They go in one submit.
+    pub fn add_kernel(&self, kernel: impl FnOnce() -> Result<()>) -> Result<()> {
+        if self.recording.lock().params.len() >= BLOCK_BYTES {
+            self.submit()?;
+        }
+        let mut outcome = Ok(());
+        self.watching(|| outcome = kernel());
+        self.failure.check().and(outcome)
     }
 
     /// Adds a copy or a clear.
@@ -120,12 +147,14 @@ impl Gpu {
         bind: impl FnOnce(wgpu::BufferBinding<'_>) -> Result<wgpu::BindGroup>,
     ) -> Result<()> {
         let recording = &mut *self.recording.lock();
-        if recording.params.len() == LAUNCHES_A_SUBMIT * PARAMS_BYTES {
-            self.submit_locked(recording);
-        }
         let offset = recording.params.len();
-        let size = BufferSize::new(PARAMS_BYTES as u64);
-        let group = bind(wgpu::BufferBinding { buffer: &self.params, offset: offset as u64, size })?;
+        if recording.params_blocks.len() == offset / BLOCK_BYTES {
+            recording
+                .params_blocks
+                .push(self.create_buffer(BLOCK_BYTES, BufferUsages::UNIFORM | BufferUsages::COPY_DST)?);
+        }
+        let (buffer, size) = (&recording.params_blocks[offset / BLOCK_BYTES], BufferSize::new(PARAMS_BYTES as u64));
+        let group = bind(wgpu::BufferBinding { buffer, offset: (offset % BLOCK_BYTES) as u64, size })?;
         recording.params.extend_from_slice(params);
         recording.params.resize(offset + PARAMS_BYTES, 0);
         let begin =
@@ -146,9 +175,11 @@ impl Gpu {
             let mut recording = self.recording.lock();
             let (encoder, belt) = recording.encoder(&self.device);
             // The belt panics if it cannot allocate, after telling the device why.
-            self.failure.attempt(|| {
-                belt.write_buffer(encoder, buffer, offset, size).copy_from_slice(piece);
-                Ok(())
+            self.watching(|| {
+                self.failure.attempt(|| {
+                    belt.write_buffer(encoder, buffer, offset, size).copy_from_slice(piece);
+                    Ok(())
+                });
             });
             recording.round_bytes += piece.len();
             if recording.round_bytes < UPLOAD_ROUND_BYTES {
@@ -179,17 +210,21 @@ impl Gpu {
     }
 
     fn submit_locked(&self, recording: &mut Recording) -> Arc<Submission> {
-        recording.pass = None;
-        if let Some(encoder) = recording.encoder.take() {
-            // This write lands after earlier submits and before this one.
-            self.queue.write_buffer(&self.params, 0, &recording.params);
+        let Some(encoder) = recording.encoder.take() else { return recording.latest.clone() };
+        self.counters.submits.add(1);
+        self.watching(|| {
+            recording.pass = None;
+            // These writes land after earlier submits and before this one.
+            for (block, params) in recording.params_blocks.iter().zip(recording.params.chunks(BLOCK_BYTES)) {
+                self.queue.write_buffer(block, 0, params);
+            }
             recording.params.clear();
             recording.belt.finish_and_recall_on_submit(&encoder);
             let submission = recording.latest.clone();
             let index = self.queue.submit([encoder.finish()]);
             submission.index.get_or_init(|| index);
             self.queue.on_submitted_work_done(move || submission.done.store(true, Ordering::Release));
-        }
+        });
         recording.latest.clone()
     }
 

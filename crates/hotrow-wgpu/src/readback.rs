@@ -16,19 +16,26 @@ fn failed(error: impl std::fmt::Display) -> Error {
 impl Gpu {
     /// Waits for the queue and reads the ranges, in as few rounds through one lasting buffer as they fit.
     pub fn download(&self, ranges: &mut [Download<'_>]) -> Result<()> {
+        for range in ranges.iter().filter(|range| !range.into.is_empty()) {
+            if !range.buffer.handle::<wgpu::Buffer>()?.usage().contains(BufferUsages::COPY_SRC) {
+                return Err(Error::Unfit("a buffer cannot be read back without the usage COPY_SRC".into()));
+            }
+        }
         let mut lasting = self.readback.lock();
         let create = || self.create_buffer(READBACK_BYTES, BufferUsages::MAP_READ | BufferUsages::COPY_DST);
         let readback = lasting.take().map_or_else(create, Ok)?;
         let readback = &*lasting.insert(readback);
         let (mut round, mut used) = (Vec::new(), 0);
         for Download { buffer, offset, into } in ranges {
-            for (piece, offset) in into.chunks_mut(READBACK_BYTES).zip((*offset as u64..).step_by(READBACK_BYTES)) {
-                if used + piece.len() > READBACK_BYTES {
+            let offsets = ((buffer.start() + *offset) as u64..).step_by(READBACK_BYTES);
+            for (piece, offset) in into.chunks_mut(READBACK_BYTES).zip(offsets) {
+                let bytes = piece.len().next_multiple_of(4);
+                if used + bytes > READBACK_BYTES {
                     self.collect(readback, std::mem::take(&mut used), std::mem::take(&mut round))?;
                 }
-                let (source, bytes) = (buffer.handle()?, piece.len() as u64);
-                self.encode(|encoder| encoder.copy_buffer_to_buffer(source, offset, readback, used as u64, bytes));
-                used += piece.len();
+                let (source, to) = (buffer.handle()?, used as u64);
+                self.encode(|encoder| encoder.copy_buffer_to_buffer(source, offset, readback, to, bytes as u64));
+                used += bytes;
                 round.push(piece);
             }
         }
@@ -39,14 +46,14 @@ impl Gpu {
         let submission = self.submit()?;
         let (sender, mapped) = std::sync::mpsc::channel();
         let range = ..bytes.max(4) as u64;
-        readback.map_async(wgpu::MapMode::Read, range, move |outcome| _ = sender.send(outcome));
+        self.watching(|| readback.map_async(wgpu::MapMode::Read, range, move |outcome| _ = sender.send(outcome)));
         self.wait(&submission)?;
         // Another thread's poll may be the one that runs the callback.
         mapped.recv().map_err(failed)?.map_err(failed)?;
         let view = readback.get_mapped_range(range).map_err(failed)?;
         pieces.into_iter().fold(0, |start, piece| {
             piece.copy_from_slice(&view[start..start + piece.len()]);
-            start + piece.len()
+            start + piece.len().next_multiple_of(4)
         });
         drop(view);
         readback.unmap();

@@ -2,7 +2,12 @@ use std::{fmt, str::FromStr, sync::Arc};
 
 use hotrow_backend::{Backend, Launcher};
 
-use crate::{Error, Result, error::error, fault::Faults, tensor::BufferPool};
+use crate::{
+    Error, Result,
+    error::error,
+    fault::{Faults, Source},
+    tensor::BufferPool,
+};
 
 /// A way to run hotrow's kernels. It parses from, and displays as, its name in lower case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -79,6 +84,11 @@ pub(crate) struct Shared {
     pub launcher: Launcher,
     pub buffers: BufferPool,
     pub faults: Faults,
+    /// Numbers the calls of grouped select.
+    pub selects: Source,
+    /// The caller's own, if it was adopted.
+    #[cfg(all(feature = "interop", feature = "wgpu"))]
+    pub wgpu: std::sync::OnceLock<hotrow_wgpu::wgpu::Device>,
 }
 
 impl Device {
@@ -90,7 +100,7 @@ impl Device {
     pub fn best() -> Result<Self> {
         if let Some(name) = std::env::var_os("HOTROW_BACKEND").filter(|name| !name.is_empty()) {
             let chosen = name.to_string_lossy().parse().and_then(Self::open);
-            return chosen.map_err(|error| Error::new(error.kind(), format!("HOTROW_BACKEND: {error}")));
+            return chosen.map_err(|error| error.during("HOTROW_BACKEND"));
         }
         for kind in [BackendKind::Cuda, BackendKind::Hip, BackendKind::Wgpu] {
             match kind.open(true) {
@@ -114,7 +124,16 @@ impl Device {
 
     pub(crate) fn over(kind: BackendKind, backend: Arc<dyn Backend>) -> Result<Self> {
         let launcher = Launcher::new(backend);
-        Ok(Self(Arc::new(Shared { kind, faults: Faults::new(&launcher)?, launcher, buffers: BufferPool::default() })))
+        let faults = Faults::new(&launcher)?;
+        Ok(Self(Arc::new(Shared {
+            kind,
+            launcher,
+            buffers: BufferPool::default(),
+            selects: faults.register(crate::select::describe),
+            faults,
+            #[cfg(all(feature = "interop", feature = "wgpu"))]
+            wgpu: Default::default(),
+        })))
     }
 
     /// The backend that it runs on.

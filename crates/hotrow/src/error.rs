@@ -20,6 +20,8 @@ pub enum ErrorKind {
     Unavailable,
     /// The driver or the device failed.
     Device,
+    /// A file cannot be read or written. What was stored before is still there.
+    Io,
 }
 
 /// The result of a call.
@@ -28,6 +30,11 @@ pub type Result<T> = std::result::Result<T, Error>;
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: String) -> Self {
         Self { kind, message }
+    }
+
+    /// Says what was being done when this happened.
+    pub(crate) fn during(self, context: impl std::fmt::Display) -> Self {
+        Self::new(self.kind, format!("{context}: {}", self.message))
     }
 
     /// Its class.
@@ -41,6 +48,7 @@ impl From<hotrow_backend::Error> for Error {
     fn from(error: hotrow_backend::Error) -> Self {
         let kind = match error {
             hotrow_backend::Error::Unavailable(_) => ErrorKind::Unavailable,
+            hotrow_backend::Error::Unfit(_) => ErrorKind::InvalidInput,
             hotrow_backend::Error::OutOfMemory(_) => ErrorKind::OutOfMemory,
             hotrow_backend::Error::Limit(_) => ErrorKind::Limit,
             hotrow_backend::Error::Device(_) => ErrorKind::Device,

@@ -1,6 +1,12 @@
 //! Bad input that only the device can see: keeping the first case, and putting it into words.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
 
 use hotrow_backend::{
     Buffer, Download, Launcher, Memory,
@@ -25,19 +31,18 @@ struct Sources {
     next: u32,
 }
 
-/// One set of tables or calibrator, as a sender of batches.
+/// One set of tables, calibrator or operator, as a sender of batches.
 pub struct Source {
-    next: Report,
+    first: Report,
+    batches: AtomicU64,
     /// Keeps its entry from being forgotten.
     _describe: Describe,
 }
 
 impl Source {
     /// The label of the next batch.
-    pub fn next_batch(&mut self) -> Report {
-        let report = self.next.clone();
-        self.next.batch += 1;
-        report
+    pub fn next_batch(&self) -> Report {
+        Report { batch: self.batches.fetch_add(1, Ordering::Relaxed), ..self.first.clone() }
     }
 }
 
@@ -52,7 +57,11 @@ impl Faults {
         let source = sources.next;
         sources.next = source.wrapping_add(1);
         sources.describers.insert(source, describe.clone());
-        Source { next: Report { fault: self.buffer.clone(), source, batch: 0 }, _describe: describe }
+        Source {
+            first: Report { fault: self.buffer.clone(), source, batch: 0 },
+            batches: 0.into(),
+            _describe: describe,
+        }
     }
 
     /// Downloads the ranges and the fault in one wait, and returns the fault once.

@@ -24,7 +24,7 @@
 //! Calls queue work and return. So bad input that only the device can see, such as an id outside its table, is
 //! returned by the next call that waits: [`Device::wait`], [`Tables::flush`], or any read. It changes no row.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod cache;
 mod calibration;
@@ -34,15 +34,20 @@ mod fault;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals;
+#[cfg(feature = "interop")]
+pub mod interop;
+mod select;
 mod tables;
 mod tensor;
 
 pub use cache::CacheStats;
-pub use calibration::{Calibrator, CalibratorBuilder};
+pub use calibration::{CalibrationReport, Calibrator, CalibratorBuilder, Logits, ReliabilityRow, Scores};
 pub use device::{BackendKind, Counters, Device};
 pub use error::{Error, ErrorKind, Result};
+pub use half::{bf16, f16};
+pub use select::{group_index_select, group_index_select_backward, group_index_select_shapes};
 pub use tables::{Batch, Optimizer, Placement, Pooling, Prefetched, RowwiseAdagrad, Sgd, Table, Tables, TablesBuilder};
-pub use tensor::{Element, Integer, Tensor};
+pub use tensor::{Element, Float, Integer, Tensor};
 
 // Users may rely on these, so losing one must not compile.
 const _: () = {

@@ -1,6 +1,7 @@
 use std::{collections::HashMap, fmt, marker::PhantomData, sync::Arc};
 
-use hotrow_backend::{Buffer, Download, Launcher};
+use half::{bf16, f16};
+use hotrow_backend::{Buffer, Download, Format, Launcher, kernel::Integers};
 use parking_lot::Mutex;
 
 use crate::{
@@ -9,23 +10,40 @@ use crate::{
 };
 
 mod sealed {
-    pub trait Sealed: bytemuck::Pod {}
+    pub trait Sealed: bytemuck::Pod + Send + Sync {}
+
+    pub trait Formatted: Into<f32> {
+        const FORMAT: hotrow_backend::Format;
+    }
 }
 
-/// A type that a [`Tensor`] can hold: `f32`, `i32` or `i64`.
+/// A type that a [`Tensor`] can hold: a [`Float`] or an [`Integer`].
 pub trait Element: sealed::Sealed {}
+
+/// A type of logits and rows: `f32`, [`f16`](struct@f16) or [`bf16`].
+pub trait Float: Element + sealed::Formatted {}
 
 /// A type of ids and offsets: `i32` or `i64`.
 pub trait Integer: Element {}
 
-impl sealed::Sealed for f32 {}
-impl sealed::Sealed for i32 {}
-impl sealed::Sealed for i64 {}
-impl Element for f32 {}
-impl Element for i32 {}
-impl Element for i64 {}
-impl Integer for i32 {}
-impl Integer for i64 {}
+macro_rules! elements {
+    ($($type:ty: $kind:ident $(in $format:ident)?,)*) => {$(
+        impl sealed::Sealed for $type {}
+        impl Element for $type {}
+        impl $kind for $type {}
+        $(impl sealed::Formatted for $type {
+            const FORMAT: Format = Format::$format;
+        })?
+    )*};
+}
+
+elements! {
+    f32: Float in F32,
+    f16: Float in F16,
+    bf16: Float in Bf16,
+    i32: Integer,
+    i64: Integer,
+}
 
 /// An array on a device, in row-major order. It never changes, and clones share it.
 /// Its memory goes back to a pool when the last clone is dropped, so a warm step allocates none.
@@ -37,28 +55,41 @@ pub struct Tensor<T: Element> {
 
 /// A tensor without its type.
 pub(crate) struct Storage {
-    device: Device,
+    pub device: Device,
     pub buffer: Buffer,
     pub shape: Vec<usize>,
     pub len: usize,
-    pub element_bytes: usize,
+    element_bytes: usize,
+    /// Whether the buffer goes back to the pool, which a caller's own does not.
+    pooled: bool,
 }
 
 impl Storage {
     /// The buffer, for use on `device`. `name` is the argument's.
-    pub fn buffer_on(&self, device: &Device, name: &str) -> Result<Buffer> {
+    pub fn buffer_on(&self, device: &Device, name: impl fmt::Display) -> Result<Buffer> {
         ensure!(Arc::ptr_eq(&self.device.0, &device.0), InvalidInput, "`{name}` belongs to another `Device`");
         Ok(self.buffer.clone())
+    }
+
+    /// The same for a tensor of an [`Integer`].
+    pub fn integers_on(&self, device: &Device, name: impl fmt::Display) -> Result<Integers> {
+        Ok(Integers { buffer: self.buffer_on(device, name)?, wide: self.element_bytes == 8 })
     }
 }
 
 impl Drop for Storage {
     fn drop(&mut self) {
-        self.device.0.buffers.give_back(self.buffer.clone());
+        if self.pooled {
+            self.device.0.buffers.give_back(self.buffer.clone());
+        }
     }
 }
 
-fn element_count(shape: &[usize]) -> Option<usize> {
+/// Nothing if it overflows. A length of 0 anywhere makes it 0.
+pub(crate) fn element_count(shape: &[usize]) -> Option<usize> {
+    if shape.contains(&0) {
+        return Some(0);
+    }
     shape.iter().try_fold(1usize, |count, &length| count.checked_mul(length))
 }
 
@@ -77,11 +108,29 @@ impl<T: Element> Tensor<T> {
 
     /// A tensor for a kernel to fill. Until then it holds whatever its memory last did.
     pub(crate) fn unwritten(device: &Device, shape: &[usize]) -> Result<Self> {
+        Self::over(device, shape, true, |bytes| device.0.buffers.take(device.launcher(), bytes))
+    }
+
+    /// A tensor in a caller's own memory, which `adopt` is asked for by its bytes. An empty one needs none.
+    #[cfg(all(feature = "interop", any(feature = "wgpu", feature = "cuda", feature = "hip")))]
+    pub(crate) fn adopted(
+        device: &Device,
+        shape: &[usize],
+        adopt: impl FnOnce(usize) -> Result<Buffer>,
+    ) -> Result<Self> {
+        if shape.contains(&0) { Self::unwritten(device, shape) } else { Self::over(device, shape, false, adopt) }
+    }
+
+    fn over(
+        device: &Device,
+        shape: &[usize],
+        pooled: bool,
+        buffer: impl FnOnce(usize) -> Result<Buffer>,
+    ) -> Result<Self> {
         let len = element_count(shape).filter(|&len| len < isize::MAX as usize / 16);
         let len = len.ok_or_else(|| error!(Limit, "a tensor of shape {shape:?} is too large"))?;
-        let buffer = device.0.buffers.take(device.launcher(), len * size_of::<T>())?;
-        let storage =
-            Storage { device: device.clone(), buffer, shape: shape.into(), len, element_bytes: size_of::<T>() };
+        let (buffer, element_bytes) = (buffer(len * size_of::<T>())?, size_of::<T>());
+        let storage = Storage { device: device.clone(), buffer, shape: shape.into(), len, element_bytes, pooled };
         Ok(Self { storage: Arc::new(storage), element: PhantomData })
     }
 

@@ -94,7 +94,12 @@ pub struct Integers {
 }
 
 impl Integers {
-    fn check(&self, name: &str, count: usize) -> Result<()> {
+    /// The size of one.
+    pub fn bytes(&self) -> usize {
+        if self.wide { 8 } else { 4 }
+    }
+
+    pub(super) fn check(&self, name: &str, count: usize) -> Result<()> {
         holds::<u32>(name, &self.buffer, count << usize::from(self.wide))
     }
 }

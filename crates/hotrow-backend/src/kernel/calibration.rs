@@ -1,47 +1,76 @@
-use super::{Report, Step, holds};
-use crate::{Buffer, Result, records::Bin};
+use super::{Integers, Report, Step, holds};
+use crate::{
+    Buffer, Format, Result,
+    records::{Bin, Binning},
+};
 
-/// How a logit finds its bin: `ceil((sigmoid(logit + shift) - lower) / step) - 1`, clamped. NaN goes to bin 0.
-#[derive(Clone, Copy, Debug)]
-pub struct Binning {
-    /// The logarithm of the positive weight.
-    pub shift: f64,
-    /// The lower edge of bin 0.
-    pub lower: f64,
-    /// The width of a bin.
-    pub step: f64,
-    /// How many bins there are.
-    pub bins: u32,
+/// Which segment each logit is in: one more than its value, or 0 unless it has exactly one, within the segments.
+#[derive(Clone)]
+pub struct Segments {
+    /// The values, logit after logit.
+    pub values: Integers,
+    /// How many there are.
+    pub value_count: usize,
+    /// How many values each logit has, if not one.
+    pub lengths: Option<Integers>,
 }
 
-/// Adds examples to their bins, unless one of them is bad.
+/// Logits, and all that decides their bins.
+#[derive(Clone)]
+pub struct Logits {
+    /// The logits.
+    pub buffer: Buffer,
+    /// Their type.
+    pub format: Format,
+    /// How many there are.
+    pub count: usize,
+    /// Their segments, if they are not all in segment 0.
+    pub segments: Option<Segments>,
+    /// The bins.
+    pub binning: Binning,
+    /// The bins' edges, and then any guide.
+    pub edges: Buffer,
+    /// Where bad input is reported.
+    pub report: Report,
+}
+
+impl Logits {
+    /// The bins of all segments.
+    pub fn all_bins(&self) -> usize {
+        self.binning.bins as usize * (self.binning.segments as usize + 1)
+    }
+
+    fn check(&self) -> Result<()> {
+        holds::<u8>("logits", &self.buffer, self.count * self.format.bytes())?;
+        holds::<u32>("edges", &self.edges, (self.binning.bins - 1 + self.binning.cells) as usize)?;
+        let Some(Segments { values, value_count, lengths }) = &self.segments else { return Ok(()) };
+        values.check("segment values", if lengths.is_some() { *value_count } else { self.count })?;
+        lengths.iter().try_for_each(|lengths| lengths.check("segment lengths", self.count))
+    }
+}
+
+/// Adds examples to their bins, unless one of them or of their lengths is bad.
 #[derive(Clone)]
 pub struct CountBins {
-    /// The bins' edges.
-    pub binning: Binning,
-    /// How many examples there are.
-    pub count: usize,
     /// Their logits.
-    pub logits: Buffer,
-    /// Their labels.
+    pub logits: Logits,
+    /// Their labels, as `f32`.
     pub labels: Buffer,
     /// The [`Bin`]s.
     pub bins: Buffer,
     /// Scratch: one [`crate::records::Verdict`].
     pub verdict: Buffer,
-    /// Where bad input is reported.
-    pub report: Report,
 }
 
 impl Step for CountBins {
     fn is_empty(&self) -> bool {
-        self.count == 0
+        self.logits.count == 0
     }
 
     fn check(&self) -> Result<()> {
-        holds::<f32>("logits", &self.logits, self.count)?;
-        holds::<f32>("labels", &self.labels, self.count)?;
-        holds::<Bin>("bins", &self.bins, self.binning.bins as usize)
+        self.logits.check()?;
+        holds::<f32>("labels", &self.labels, self.logits.count)?;
+        holds::<Bin>("bins", &self.bins, self.logits.all_bins())
     }
 }
 
@@ -50,9 +79,11 @@ impl Step for CountBins {
 pub struct PrepareBins {
     /// How many bins there are.
     pub count: u32,
+    /// The share of a bin in a prediction.
+    pub bin_weight: f64,
     /// The [`Bin`]s.
     pub bins: Buffer,
-    /// Gets each bin's share of positives as an `f32`, or -1 if it is not in use.
+    /// Gets `bin_weight` times each bin's share of positives as an `f32`, or -1 if it is not in use.
     pub rates: Buffer,
 }
 
@@ -67,20 +98,16 @@ impl Step for PrepareBins {
     }
 }
 
-/// Blends each probability with the rate of its bin.
+/// Blends each probability with the rate of its bin. NaN gives NaN, and the first bin of its segment.
 #[derive(Clone)]
 pub struct Calibrate {
-    /// The bins' edges.
-    pub binning: Binning,
-    /// The share of the rate in the blend.
-    pub bin_weight: f64,
-    /// How many logits there are.
-    pub count: usize,
     /// The logits.
-    pub logits: Buffer,
+    pub logits: Logits,
     /// What [`PrepareBins`] wrote.
     pub rates: Buffer,
-    /// Gets the predictions.
+    /// The share of the probability in the blend.
+    pub raw_weight: f32,
+    /// Gets the predictions, in the logits' format.
     pub predictions: Buffer,
     /// Gets the bins, as `i64`.
     pub bin_ids: Option<Buffer>,
@@ -88,13 +115,16 @@ pub struct Calibrate {
 
 impl Step for Calibrate {
     fn is_empty(&self) -> bool {
-        self.count == 0
+        self.logits.count == 0
     }
 
     fn check(&self) -> Result<()> {
-        holds::<f32>("logits", &self.logits, self.count)?;
-        holds::<f32>("rates", &self.rates, self.binning.bins as usize)?;
-        holds::<f32>("predictions", &self.predictions, self.count)?;
-        self.bin_ids.iter().try_for_each(|bin_ids| holds::<i64>("bin_ids", bin_ids, self.count))
+        let Logits { count, format, .. } = self.logits;
+        self.logits.check()?;
+        holds::<f32>("rates", &self.rates, self.logits.all_bins())?;
+        // Kernels write whole pairs.
+        let count = count.next_multiple_of(2);
+        holds::<u8>("predictions", &self.predictions, count * format.bytes())?;
+        self.bin_ids.iter().try_for_each(|bin_ids| holds::<i64>("bin_ids", bin_ids, count))
     }
 }

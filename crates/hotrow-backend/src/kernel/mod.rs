@@ -3,11 +3,13 @@
 mod bags;
 mod cache;
 mod calibration;
+mod select;
 mod transfer;
 
 pub use bags::{BatchIndex, CheckIds, Group, GroupIds, Integers, Layout, Locate, Pool, Rule, Update};
 pub use cache::{CollectDirty, Directory, FindRows, PlanCache, Release};
-pub use calibration::{Binning, Calibrate, CountBins, PrepareBins};
+pub use calibration::{Calibrate, CountBins, Logits, PrepareBins, Segments};
+pub use select::{Member, SelectRows, Selection, SumPicks};
 pub use transfer::{CopyBytes, Direction, FarIndex, InitRows, MoveList, MoveRows, PublishMoves};
 
 use crate::{Buffer, Error, Result};
@@ -17,7 +19,7 @@ use crate::{Buffer, Error, Result};
 pub struct Report {
     /// The device's one `Fault`.
     pub fault: Buffer,
-    /// Which tables or calibrator the input went to.
+    /// Which tables, calibrator or operator the input went to.
     pub source: u32,
     /// The number of the batch.
     pub batch: u64,
@@ -82,6 +84,8 @@ kernels! {
     CountBins = "count_bins",
     PrepareBins = "prepare_bins",
     Calibrate = "calibrate",
+    SelectRows = "select_rows",
+    SumPicks = "sum_picks",
 }
 
 impl Kernel {

@@ -1,118 +1,202 @@
-//! Histogram binning calibration.
+//! Applying histogram bins: the three operators, in each format.
 
-use hotrow::{Calibrator, CalibratorBuilder, ErrorKind::InvalidInput, Tensor};
+use hotrow::{
+    Calibrator, CalibratorBuilder,
+    ErrorKind::{InvalidInput, Limit},
+    Logits, Tensor, bf16, f16,
+};
 
 use super::{assert_error, cases};
-use crate::{Outcome, reference::assert_close, target::Rig};
+use crate::{
+    Outcome,
+    binning::{Model, segments_of},
+    floats::{Real, Whole, every, integers, narrowed, widened},
+    target::Rig,
+};
 
 cases! {
     saturated_logits_stay_in_their_bins,
     edges_ranges_and_nan,
-    fitting_and_applying_match_the_reference,
-    a_bin_is_in_use_only_above_its_threshold,
-    a_bad_example_spoils_only_its_batch,
+    logits_beside_an_edge_find_the_exact_bin,
+    every_16_bit_logit_finds_the_exact_bin,
+    segments_match_the_reference,
+    empty_logits_and_values,
+    a_bad_length_is_named_and_reads_no_value,
     wrong_calibration_settings,
+    wrong_segments,
 }
 
-/// Ten examples a bin, of which as many are positive as the bin's number, up to ten.
-fn staircase(builder: CalibratorBuilder, bins: usize) -> Outcome<Calibrator> {
+/// Ten examples a bin, of which as many are positive as the bin's number in its segment, up to ten.
+fn staircase(builder: CalibratorBuilder) -> Outcome<Calibrator> {
     let mut calibrator = builder.in_use_above(0).bin_weight(1.0).build()?;
-    calibrator.set_counts(&vec![10.0; bins], &(0..bins).map(|bin| bin.min(10) as f64).collect::<Vec<_>>())?;
+    let (bins, all) = (calibrator.bins(), calibrator.bins() * (calibrator.segments() + 1));
+    calibrator.set_counts(&vec![10.0; all], &(0..all).map(|bin| (bin % bins).min(10) as f64).collect::<Vec<_>>())?;
     Ok(calibrator)
 }
 
-fn apply(rig: &Rig, calibrator: &Calibrator, logits: &[f32]) -> Outcome<(Vec<f32>, Vec<i64>)> {
-    let (predictions, bins) = calibrator.apply_with_bins(&rig.vector(logits)?)?;
+pub fn apply<'a, T: Real>(calibrator: &Calibrator, logits: impl Into<Logits<'a, T>>) -> Outcome<(Vec<T>, Vec<i64>)> {
+    let (predictions, bins) = calibrator.apply_with_bins(logits)?;
     Ok((predictions.read()?, bins.read()?))
 }
 
-fn saturated_logits_stay_in_their_bins(rig: &Rig) -> Outcome {
-    let calibrator = staircase(Calibrator::builder(&rig.device, 10), 10)?;
-    let (predictions, bins) =
-        apply(rig, &calibrator, &[-1000.0, 0.0, 1000.0, f32::NEG_INFINITY, f32::INFINITY, -89.0, 37.0])?;
-    assert_eq!(bins, [0, 4, 9, 0, 9, 0, 9]);
-    assert_close("predictions", &predictions, &[0.0, 0.4, 0.9, 0.0, 0.9, 0.0, 0.9]);
-    assert_eq!(apply(rig, &calibrator, &[])?, (vec![], vec![]));
+/// Applies `bins` bins with each operator and format. Those with segments must give the same, two segments on.
+fn assert_all_give(rig: &Rig, (bins, lower, upper): (usize, f64, f64), logits: &[f32], expected: &[i64]) -> Outcome {
+    fn check<T: Real>(rig: &Rig, calibrator: &Calibrator, logits: &[f32], expected: &[i64]) -> Outcome {
+        let (tensor, ones) = (rig.vector(&narrowed::<T>(logits))?, rig.vector(&vec![1; logits.len()])?);
+        let (given, first) = match calibrator.segments() {
+            0 => (Logits::from(&tensor), 0),
+            _ => (Logits::with_jagged_segments(&tensor, &ones, &ones), 2 * calibrator.bins() as i64),
+        };
+        let (predictions, bins) = apply(calibrator, given)?;
+        assert_eq!(bins, expected.iter().map(|bin| first + bin).collect::<Vec<_>>());
+        for ((got, logit), bin) in widened(&predictions).into_iter().zip(logits).zip(expected) {
+            let expected: f32 = T::nearest(*bin.min(&10) as f32 / 10.0).into();
+            assert!(if logit.is_nan() { got.is_nan() } else { (got - expected).abs() < 1e-6 }, "{logit} gave {got}");
+        }
+        Ok(())
+    }
+    let boundaries: Vec<_> = (1..bins).map(|bin| lower + (upper - lower) * bin as f64 / bins as f64).collect();
+    let builder = || Calibrator::builder(&rig.device, bins);
+    for builder in [
+        builder().range(lower, upper),
+        builder().range(lower, upper).segments(2),
+        builder().boundaries(&boundaries).segments(2),
+    ] {
+        let calibrator = staircase(builder)?;
+        [check::<f32>, check::<f16>, check::<bf16>]
+            .iter()
+            .try_for_each(|check| check(rig, &calibrator, logits, expected))?;
+    }
     Ok(())
+}
+
+fn saturated_logits_stay_in_their_bins(rig: &Rig) -> Outcome {
+    let logits = [-1000.0, 0.0, 1000.0, f32::NEG_INFINITY, f32::INFINITY, -89.0, 37.0, f32::MAX, f32::MIN];
+    assert_all_give(rig, (10, 0.0, 1.0), &logits, &[0, 4, 9, 0, 9, 0, 9, 9, 0])
 }
 
 fn edges_ranges_and_nan(rig: &Rig) -> Outcome {
-    assert_eq!(apply(rig, &staircase(Calibrator::builder(&rig.device, 49), 49)?, &[40.0])?.1, [48]);
-    let calibrator = staircase(Calibrator::builder(&rig.device, 10).range(0.2, 0.8), 10)?;
-    let logit = |probability: f32| (probability / (1.0 - probability)).ln();
-    let (predictions, bins) = apply(rig, &calibrator, &[logit(0.7), logit(0.95), logit(0.1), f32::NAN])?;
-    assert_eq!(bins, [8, 9, 0, 0]);
-    assert_close("predictions", &predictions[..3], &[0.8, 0.9, 0.0]);
-    assert!(predictions[3].is_nan());
+    assert_all_give(rig, (49, 0.0, 1.0), &[40.0], &[48])?;
+    let [high, higher, low] = [0.7f32, 0.95, 0.1].map(|probability| (probability / (1.0 - probability)).ln());
+    assert_all_give(rig, (10, 0.2, 0.8), &[high, higher, low, f32::NAN, -f32::NAN], &[8, 9, 0, 0, 0])
+}
+
+fn assert_matches<T: Real>(rig: &Rig, model: &Model, logits: &[T]) -> Outcome {
+    model.assert_gives(logits, &vec![0; logits.len()], apply(&model.calibrator(&rig.device)?, &rig.vector(logits)?)?);
     Ok(())
 }
 
-fn fitting_and_applying_match_the_reference(rig: &Rig) -> Outcome {
-    const BINS: usize = 200;
-    let probability = |logit: f32| 1.0 / (1.0 + (-f64::from(logit)).exp() / 0.3);
-    let bin_of = |logit| (probability(logit) * BINS as f64) as usize;
-    // Backends may differ within 1e-6 of an edge, so no logit is near one.
-    let mut rng = fastrand::Rng::with_seed(5);
-    let logits = std::iter::repeat_with(|| rng.f32() * 9.0 - 6.0);
-    let logits: Vec<_> = logits
-        .filter(|&logit| (0.001..0.999).contains(&(probability(logit) * BINS as f64).fract()))
-        .take(30_000)
-        .collect();
-    let labels: Vec<_> = logits.iter().map(|&logit| f32::from(rng.f64() < probability(logit).sqrt())).collect();
-    let (mut examples, mut positives) = (vec![0.5; BINS], vec![0.25; BINS]);
-
-    let mut calibrator =
-        Calibrator::builder(&rig.device, BINS).positive_weight(0.3).in_use_above(80).bin_weight(0.9).build()?;
-    calibrator.set_counts(&examples, &positives)?;
-    let waits = rig.device.counters().waits;
-    for (logits, labels) in logits.chunks(20_001).zip(labels.chunks(20_001)) {
-        calibrator.accumulate(&rig.vector(logits)?, &rig.vector(labels)?)?;
-    }
-    let predictions = calibrator.apply(&Tensor::upload(&rig.device, &logits, &[100, 300])?)?;
-    assert_eq!(rig.device.counters().waits > waits, hotrow_backend::is_debugging());
-    assert_eq!(predictions.shape(), [100, 300]);
-
-    for (&logit, &label) in logits.iter().zip(&labels) {
-        examples[bin_of(logit)] += 1.0;
-        positives[bin_of(logit)] += f64::from(label);
-    }
-    assert!(examples.iter().any(|&count| count > 80.0) && examples.iter().any(|count| (1.0..80.0).contains(count)));
-    let expected = logits.iter().map(|&logit| match (bin_of(logit), probability(logit)) {
-        (bin, raw) if examples[bin] > 80.0 => 0.9 * positives[bin] / examples[bin] + 0.1 * raw,
-        (_, raw) => raw,
-    });
-    assert_close("predictions", &predictions.read()?, &expected.collect::<Vec<_>>());
-    assert_eq!(
-        apply(rig, &calibrator, &logits)?.1,
-        logits.iter().map(|&logit| bin_of(logit) as i64).collect::<Vec<_>>()
-    );
-    assert_eq!(calibrator.counts()?, (examples, positives));
-    Ok(())
+/// Spread out, crowded into one cell of the guide, equal, and at both ends.
+fn awkward_boundaries() -> Vec<f64> {
+    let mut rng = fastrand::Rng::with_seed(3);
+    let mut boundaries = vec![0.0, 0.0, 1e-30, 1e-12, 0.5, 0.5, 0.5, 1.0 - 1e-12, 1.0];
+    boundaries.extend((0..400).map(|_| rng.f64().powi(3)));
+    boundaries.extend((0..300).map(|_| 0.01 + 1e-6 * rng.f64()));
+    boundaries
 }
 
-fn a_bin_is_in_use_only_above_its_threshold(rig: &Rig) -> Outcome {
-    // An f32 cannot tell these counts apart.
-    let threshold = 1 << 40;
-    let mut calibrator = Calibrator::builder(&rig.device, 1).in_use_above(threshold).bin_weight(1.0).build()?;
-    calibrator.set_counts(&[threshold as f64 - 1.0], &[0.0])?;
-    let zero = rig.vector(&[0.0])?;
-    for expected in [0.5, 0.0] {
-        calibrator.accumulate(&zero, &zero)?;
-        assert_close("prediction", &calibrator.apply(&zero)?.read()?, &[expected]);
+fn logits_beside_an_edge_find_the_exact_bin(rig: &Rig) -> Outcome {
+    for model in [
+        Model::new(1000, 0),
+        Model { positive_weight: 1.0, ..Model::new(49, 0) },
+        Model { positive_weight: 1e-20, range: (0.25, 0.2501), ..Model::new(300, 0) },
+        Model { range: (0.0, 1e-9), ..Model::new(20, 0) },
+        Model::with_boundaries(awkward_boundaries(), 0),
+        Model::with_boundaries(vec![0.3], 0),
+        Model::with_boundaries(vec![], 0),
+    ] {
+        let mut logits = vec![-200.0, -88.0, 0.0, 1e-9, -1e-40, 200.0];
+        for edge in model.edges() {
+            let logit = ((edge / (1.0 - edge)).ln() - model.positive_weight.ln()) as f32;
+            logits.extend((-4..=4).map(|steps| logit + steps as f32 * f32::EPSILON / 2.0 * logit.abs().max(0.5)));
+        }
+        assert_matches(rig, &model, &logits)?;
     }
     Ok(())
 }
 
-fn a_bad_example_spoils_only_its_batch(rig: &Rig) -> Outcome {
-    let mut calibrator = Calibrator::builder(&rig.device, 1).build()?;
-    for (logit, label, says) in [(f32::NAN, 1.0, "logit NaN"), (0.0, 0.5, "label 0.5"), (0.0, f32::NAN, "label NaN")] {
-        let (mut logits, mut labels) = (vec![0.0; 20_000], vec![1.0; 20_000]);
-        (logits[15_000], labels[15_000], labels[19_000]) = (logit, label, 2.0);
-        calibrator.accumulate(&rig.vector(&logits)?, &rig.vector(&labels)?)?;
-        calibrator.accumulate(&rig.vector(&[0.0, 0.0])?, &rig.vector(&[1.0, -0.0])?)?;
-        assert_error(calibrator.counts(), InvalidInput, &["position 15000", says]);
+fn every_16_bit_logit_finds_the_exact_bin(rig: &Rig) -> Outcome {
+    for model in
+        [Model::new(2000, 0), Model { positive_weight: 0.013, ..Model::with_boundaries(awkward_boundaries(), 0) }]
+    {
+        assert_matches(rig, &model, &every::<f16>())?;
+        assert_matches(rig, &model, &every::<bf16>())?;
     }
-    assert_eq!(calibrator.counts()?, (vec![6.0], vec![3.0]));
+    Ok(())
+}
+
+/// Logits, segment values with some padding, and lengths.
+pub fn jagged<T: Real>(count: usize, seed: u64) -> (Vec<T>, Vec<i64>, Vec<i64>) {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let lengths: Vec<i64> =
+        (0..count).map(|at| if at == count / 3 { 9000 } else { [0, 1, 1, 1, 2][rng.usize(..5)] }).collect();
+    let values =
+        (0..lengths.iter().sum::<i64>() + 3).map(|_| [0, 1, 2, 3, 4, 5, -1, 1 << 32][rng.usize(..8)]).collect();
+    ((0..count).map(|_| T::nearest(rng.f32() * 9.0 - 4.0)).collect(), values, lengths)
+}
+
+fn check_segments<T: Real, V: Whole, L: Whole>(rig: &Rig, model: &Model, count: usize) -> Outcome {
+    let (calibrator, (logits, values, lengths)) = (model.calibrator(&rig.device)?, jagged::<T>(count, 1));
+    let (tensor, all_values) = (Tensor::upload(&rig.device, &logits, &[1, count])?, integers::<V>(rig, &values)?);
+    let segment_lengths = integers::<L>(rig, &lengths)?;
+    let given = Logits::with_jagged_segments(&tensor, &all_values, &segment_lengths);
+    let (results, alone) = (apply(&calibrator, given)?, calibrator.apply(given)?);
+    assert_eq!((alone.shape(), widened(&alone.read()?)), (&[1, count][..], widened(&results.0)));
+    model.assert_gives(&logits, &segments_of(&values, &lengths, model.segments), results);
+
+    let results = apply(&calibrator, Logits::with_segments(&tensor, &integers::<V>(rig, &values[..count])?))?;
+    model.assert_gives(&logits, &segments_of(&values, &vec![1; count], model.segments), results);
+    Ok(())
+}
+
+fn segments_match_the_reference(rig: &Rig) -> Outcome {
+    let (even, uneven) = (Model::new(50, 5), Model::with_boundaries(vec![0.01, 0.02, 0.2, 0.21, 0.9], 5));
+    check_segments::<f32, i64, i64>(rig, &even, 20_001)?;
+    check_segments::<f16, i32, i64>(rig, &uneven, 8193)?;
+    check_segments::<bf16, i64, i32>(rig, &even, 2048)?;
+    check_segments::<f32, i32, i32>(rig, &uneven, 3)
+}
+
+/// So many that a block takes several tiles.
+pub fn millions_of_segments_match_the_reference(rig: &Rig) -> Outcome {
+    check_segments::<f16, i32, i64>(rig, &Model::new(50, 5), 17_000_001)
+}
+
+fn empty_logits_and_values(rig: &Rig) -> Outcome {
+    let mut calibrator = staircase(Calibrator::builder(&rig.device, 10).segments(1))?;
+    let (none, no_values) = (Tensor::<f16>::upload(&rig.device, &[], &[3, 0])?, rig.vector::<i64>(&[])?);
+    for logits in
+        [Logits::with_segments(&none, &no_values), Logits::with_jagged_segments(&none, &no_values, &no_values)]
+    {
+        assert_eq!((apply(&calibrator, logits)?, calibrator.apply(logits)?.shape()), ((vec![], vec![]), &[3, 0][..]));
+        calibrator.accumulate(logits, &rig.ones(&[3, 0])?)?;
+    }
+    let (logits, lengths) = (rig.vector(&[0.0, 9.0])?, rig.vector(&[0, 0])?);
+    assert_eq!(apply(&calibrator, Logits::with_jagged_segments(&logits, &no_values, &lengths))?.1, [4, 9]);
+    assert_eq!(calibrator.counts()?.0, [10.0; 20]);
+    Ok(())
+}
+
+fn a_bad_length_is_named_and_reads_no_value(rig: &Rig) -> Outcome {
+    const COUNT: usize = 10_000;
+    let mut calibrator = staircase(Calibrator::builder(&rig.device, 1).segments(1))?;
+    let (logits, values) = (rig.ones(&[COUNT])?, rig.vector(&[0; COUNT])?);
+    // The last of these is too much only in sum, and the one before is 1 in its low word.
+    for (position, length, first_bad) in
+        [(0, -1, 0), (2500, i64::MAX, 2500), (8200, (1 << 32) + 1, 8200), (7, 4, COUNT - 3)]
+    {
+        let mut lengths = vec![1; COUNT];
+        (lengths[position], lengths[COUNT - 1]) = (length, i64::MIN);
+        let (tensor, says) = (rig.vector(&lengths)?, format!("have {} at position {first_bad},", lengths[first_bad]));
+        let given = Logits::with_jagged_segments(&logits, &values, &tensor);
+        let bins = calibrator.apply_with_bins(given)?.1;
+        assert_error(bins.read(), InvalidInput, &["`lengths`", &says, "10000 `values`"]);
+        assert!(bins.read()?.into_iter().eq((0..COUNT).map(|at| i64::from(at < first_bad && at != position))));
+        calibrator.accumulate(given, &logits)?;
+        assert_error(calibrator.counts(), InvalidInput, &[&says]);
+    }
+    calibrator.accumulate(Logits::with_jagged_segments(&logits, &values, &rig.vector(&[1; COUNT])?), &logits)?;
+    assert_eq!(calibrator.counts()?.0, [10.0, 10.0 + COUNT as f64]);
     Ok(())
 }
 
@@ -124,14 +208,42 @@ fn wrong_calibration_settings(rig: &Rig) -> Outcome {
         (builder(2).range(0.5, 0.5), "`range`"),
         (builder(2).range(0.0, f64::NAN), "`range`"),
         (builder(2).bin_weight(1.5), "`bin_weight`"),
+        (builder(4).boundaries(&[0.1, 0.3, 0.2]), "`boundaries` has 0.2 at position 2"),
+        (builder(2).boundaries(&[f64::NAN]), "`boundaries` has NaN"),
+        (builder(2).boundaries(&[-2.0]), "`boundaries` has -2"),
+        (builder(3).boundaries(&[0.5]), "1 `boundaries`, and 3 `bins` need 2"),
+        (builder(2).range(0.0, 0.5).boundaries(&[0.1]), "`range` and `boundaries`"),
+        (builder(2).equal_counts::<f32>(&[]), "`equal_counts` is empty"),
+        (builder(2).equal_counts(&[0.0, f32::NAN]), "NaN at position 1"),
     ] {
         assert_error(builder.build(), InvalidInput, &[says]);
     }
-    assert_error(builder(usize::MAX).build(), hotrow::ErrorKind::Limit, &["`bins`"]);
-    let mut calibrator = staircase(builder(2), 2)?;
+    assert_error(builder(usize::MAX).build(), Limit, &["`bins`"]);
+    assert_error(builder(2).segments(usize::MAX).build(), Limit, &["`segments`"]);
+    let mut calibrator = staircase(builder(2))?;
     assert_error(calibrator.set_counts(&[1.0; 2], &[1.0; 3]), InvalidInput, &["`positives` has 3 counts for 2 bins"]);
     assert_error(calibrator.set_counts(&[1.0; 2], &[1.0, 2.0]), InvalidInput, &["bin 1"]);
     assert_error(calibrator.accumulate(&rig.ones(&[2])?, &rig.ones(&[3])?), InvalidInput, &["`logits`", "`labels`"]);
+    assert_error(calibrator.decay(1.5), InvalidInput, &["`factor`"]);
     assert_eq!(calibrator.counts()?, (vec![10.0; 2], vec![0.0, 1.0]));
+    Ok(())
+}
+
+fn wrong_segments(rig: &Rig) -> Outcome {
+    let mut calibrator = staircase(Calibrator::builder(&rig.device, 2).segments(3))?;
+    let (logits, values) = (rig.ones(&[4])?, rig.vector(&[0; 4])?);
+    for count in [3, 5] {
+        let other = rig.vector(&vec![1; count])?;
+        let jagged = calibrator.apply(Logits::with_jagged_segments(&logits, &values, &other));
+        assert_error(jagged, InvalidInput, &[&format!("{count} segment `lengths` for 4 `logits`")]);
+        let counted = calibrator.accumulate(Logits::with_segments(&logits, &other), &logits);
+        assert_error(counted, InvalidInput, &[&format!("{count} segment `values` for 4 `logits`")]);
+    }
+    let too_small = calibrator.set_counts(&[1.0; 6], &[1.0; 6]);
+    assert_error(too_small, InvalidInput, &["`examples` has 6 counts for 8 bins", "3 `segments`"]);
+    assert_error(calibrator.apply(&logits), InvalidInput, &["3 `segments`, and `logits` has none"]);
+    let plain = Calibrator::builder(&rig.device, 2).build()?;
+    assert_error(plain.apply(Logits::with_segments(&logits, &values)), InvalidInput, &["has no `segments`"]);
+    assert_eq!(calibrator.counts()?.0, [10.0; 8]);
     Ok(())
 }

@@ -4,9 +4,13 @@ mod bad_input;
 mod bags;
 mod cache;
 mod calibration;
+mod calibrator_files;
+mod fitting;
+mod interop;
 mod pipeline;
 mod random;
 mod recorded;
+mod select;
 
 use hotrow::{Batch, ErrorKind, Placement, Sgd, Table, Tables, TablesBuilder};
 
@@ -34,14 +38,21 @@ macro_rules! cases {
 use cases;
 
 /// Cases that need more memory than a test may assume.
-pub const LARGE: &[Case] =
-    &[Case { name: "rows_past_32_bits", run: cache::rows_past_32_bits, applies: |traits| !traits.small_bindings }];
+pub const LARGE: &[Case] = &[
+    large("rows_past_32_bits", cache::rows_past_32_bits),
+    large("millions_of_segments_match_the_reference", calibration::millions_of_segments_match_the_reference),
+    Case { applies: |traits| traits.as_shipped, ..large("members_of_gigabytes", select::members_of_gigabytes) },
+];
+
+const fn large(name: &'static str, run: fn(&Rig) -> Outcome) -> Case {
+    Case { name, run, applies: |traits| !traits.small_bindings }
+}
 
 pub fn all() -> impl Iterator<Item = &'static Case> {
     let pipeline = if hotrow_backend::is_debugging() { &[] } else { pipeline::CASES };
-    [bags::CASES, bad_input::CASES, cache::CASES, pipeline, calibration::CASES, recorded::CASES, random::CASES]
-        .into_iter()
-        .flatten()
+    let tables = [bags::CASES, bad_input::CASES, cache::CASES, pipeline, random::CASES];
+    let operators = [calibration::CASES, fitting::CASES, calibrator_files::CASES, select::CASES];
+    tables.into_iter().chain(operators).chain([recorded::CASES, interop::CASES]).flatten()
 }
 
 const PLACEMENTS: [Placement; 2] = [Placement::Device, Placement::Host];

@@ -1,11 +1,16 @@
 //! FBGEMM's recorded results.
 
-use hotrow::{Calibrator, Optimizer, Pooling, RowwiseAdagrad, Sgd, Table, Tensor};
+use hotrow::{Calibrator, Logits, Optimizer, Pooling, RowwiseAdagrad, Sgd, Table, Tensor, bf16, f16};
 use safetensors::SafeTensors;
 use serde_json::Value;
 
 use super::{PLACEMENTS, cases};
-use crate::{Outcome, reference::assert_close, target::Rig};
+use crate::{
+    Outcome,
+    floats::{Real, widened},
+    reference::assert_close,
+    target::Rig,
+};
 
 cases! {
     recorded_sgd,
@@ -88,16 +93,34 @@ fn replay(rig: &Rig, bytes: &'static [u8]) -> Outcome {
 }
 
 fn recorded_calibration(rig: &Rig) -> Outcome {
-    let recording = Recording::open(include_bytes!("../../vectors/hbc-f32.safetensors"))?;
-    let bins = recording.number("bins")? as usize;
-    let mut calibrator = Calibrator::builder(&rig.device, bins)
+    recalibrate::<f32>(rig, include_bytes!("../../vectors/hbc-f32.safetensors"))?;
+    recalibrate::<f16>(rig, include_bytes!("../../vectors/hbc-f16.safetensors"))?;
+    recalibrate::<bf16>(rig, include_bytes!("../../vectors/hbc-bf16.safetensors"))
+}
+
+fn recalibrate<T: Real>(rig: &Rig, bytes: &'static [u8]) -> Outcome {
+    let recording = Recording::open(bytes)?;
+    let (bins, segments) = (recording.number("bins")? as usize, recording.number("segments")? as usize);
+    let builder = Calibrator::builder(&rig.device, bins)
         .positive_weight(recording.number("positive_weight")?)
         .in_use_above(recording.number("use_after")? as u64)
-        .bin_weight(recording.number("bin_weight")?)
-        .build()?;
-    calibrator.set_counts(&recording.values("examples")?[..bins], &recording.values("positives")?[..bins])?;
-    let (predictions, bin_ids) = calibrator.apply_with_bins(&rig.vector(&recording.values("logits")?)?)?;
-    assert_eq!(bin_ids.read()?, recording.values::<i64>("plain.bins")?);
-    assert_close("predictions", &predictions.read()?, &recording.values::<f32>("plain.predictions")?);
+        .bin_weight(recording.number("bin_weight")?);
+    let logits = rig.vector(&recording.values::<T>("logits")?)?;
+    let values = rig.vector(&recording.values::<i64>("segment_values")?)?;
+    let lengths = rig.vector(&recording.values::<i64>("segment_lengths")?)?;
+    let by_feature = Logits::with_jagged_segments(&logits, &values, &lengths);
+    for (variant, builder, logits) in [
+        ("plain", builder.clone(), Logits::from(&logits)),
+        ("by_feature", builder.clone().segments(segments), by_feature),
+        ("generic", builder.segments(segments).boundaries(&recording.values("boundaries")?), by_feature),
+    ] {
+        let mut calibrator = builder.build()?;
+        let counts = bins * (calibrator.segments() + 1);
+        calibrator.set_counts(&recording.values("examples")?[..counts], &recording.values("positives")?[..counts])?;
+        let (predictions, bin_ids) = calibrator.apply_with_bins(logits)?;
+        assert_eq!(bin_ids.read()?, recording.values::<i64>(&format!("{variant}.bins"))?, "{variant}");
+        let expected = recording.values::<T>(&format!("{variant}.predictions"))?;
+        assert_close(variant, &widened(&predictions.read()?), &widened(&expected));
+    }
     Ok(())
 }

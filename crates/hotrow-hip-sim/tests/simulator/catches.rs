@@ -10,7 +10,7 @@ use crate::controls;
 
 const BYTES: usize = 4 * BLOCK;
 
-static DRIVER: LazyLock<HipDriver> = LazyLock::new(|| HipDriver::open().unwrap());
+static DRIVER: LazyLock<HipDriver> = LazyLock::new(|| HipDriver::open(0).unwrap());
 static IMAGE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let any = hotrow_simt::sources(wave()).next().unwrap();
     let source = Source { name: "flaws.cu", text: include_str!("flaws.cu").into(), ..any };

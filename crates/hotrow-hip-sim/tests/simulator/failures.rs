@@ -106,7 +106,7 @@ pub fn any_call_of_the_teardown_may_fail() {
 }
 
 pub fn any_call_of_the_compiler_may_fail() {
-    let driver = HipDriver::open().unwrap();
+    let driver = HipDriver::open(0).unwrap();
     let any = hotrow_simt::sources(driver.properties().wave).next().unwrap();
     let source = Source { text: "#warning so that there is a log".into(), ..any };
     let calls = sweep(|skip| {

@@ -1,16 +1,24 @@
 use hotrow_backend::{
     Result,
-    kernel::{Binning, Calibrate, CountBins, PrepareBins},
+    kernel::{Calibrate, CountBins, Logits, PrepareBins, Segments},
     records,
+    records::Binning,
 };
 
-use super::{Queue, address_of};
+use super::{Queue, address_of, ids::TILE};
 use crate::Address;
+
+/// With lengths, each block adds up the totals of the stretches before its own, so there are not many.
+const MOST_SUMMED_STRETCHES: usize = 4096;
 
 records! {
     pub struct CalibrationParams {
         logits: Address,
+        values: Address,
+        lengths: Address,
         labels: Address,
+        edges: Address,
+        totals: Address,
         bins: Address,
         rates: Address,
         predictions: Address,
@@ -18,51 +26,76 @@ records! {
         verdict: Address,
         fault: Address,
         batch: u64,
-        shift: f64,
-        lower: f64,
-        step: f64,
         bin_weight: f64,
+        binning: Binning,
+        raw_weight: f32,
         count: u32,
-        bin_count: u32,
+        stretch: u32,
+        format: u32,
+        value_count: u32,
+        wide_values: u32,
+        wide_lengths: u32,
         source: u32,
-        padding: u32,
     }
 }
 
-fn binning_params(Binning { shift, lower, step, bins }: Binning, count: usize) -> CalibrationParams {
-    CalibrationParams { shift, lower, step, bin_count: bins, count: count as u32, ..CalibrationParams::default() }
+/// Sums any lengths, and returns the parameters and blocks of a launch over the logits.
+fn begin(queue: &mut Queue<'_, '_>, logits: &Logits) -> Result<(CalibrationParams, usize)> {
+    let mut params = CalibrationParams {
+        logits: address_of(&logits.buffer)?,
+        edges: address_of(&logits.edges)?,
+        fault: address_of(&logits.report.fault)?,
+        batch: logits.report.batch,
+        binning: logits.binning,
+        count: logits.count as u32,
+        stretch: TILE as u32,
+        format: logits.format as u32,
+        source: logits.report.source,
+        ..CalibrationParams::default()
+    };
+    let blocks = |params: &CalibrationParams| params.count.div_ceil(params.stretch) as usize;
+    if let Some(Segments { values, value_count, lengths }) = &logits.segments {
+        (params.values, params.wide_values) = (address_of(&values.buffer)?, values.wide.into());
+        if let Some(lengths) = lengths {
+            (params.lengths, params.wide_lengths) = (address_of(&lengths.buffer)?, lengths.wide.into());
+            params.value_count = *value_count as u32;
+            params.stretch = logits.count.div_ceil(MOST_SUMMED_STRETCHES).next_multiple_of(TILE) as u32;
+            params.totals = queue.scratch(0, MOST_SUMMED_STRETCHES)?;
+            // No block needs the last total.
+            queue.blocks("sum_lengths", blocks(&params) - 1, &params)?;
+        }
+    }
+    Ok((params, blocks(&params)))
 }
 
-pub(super) fn count_bins(queue: &Queue<'_, '_>, step: &CountBins) -> Result<()> {
+pub(super) fn count_bins(queue: &mut Queue<'_, '_>, step: &CountBins) -> Result<()> {
+    let (params, blocks) = begin(queue, &step.logits)?;
     let params = CalibrationParams {
-        logits: address_of(&step.logits)?,
         labels: address_of(&step.labels)?,
         bins: address_of(&step.bins)?,
         verdict: address_of(&step.verdict)?,
-        fault: address_of(&step.report.fault)?,
-        batch: step.report.batch,
-        source: step.report.source,
-        ..binning_params(step.binning, step.count)
+        ..params
     };
-    queue.threads("check_examples", step.count, &params)?;
+    queue.blocks("check_examples", blocks, &params)?;
     queue.threads("report_examples", 1, &params)?;
-    queue.threads("count_bins", step.count, &params)
+    queue.blocks("count_bins", blocks, &params)
 }
 
 pub(super) fn prepare_bins(queue: &Queue<'_, '_>, step: &PrepareBins) -> Result<()> {
-    let (bins, rates) = (address_of(&step.bins)?, address_of(&step.rates)?);
-    let params = CalibrationParams { bins, rates, bin_count: step.count, ..CalibrationParams::default() };
+    let (bins, rates, PrepareBins { count, bin_weight, .. }) =
+        (address_of(&step.bins)?, address_of(&step.rates)?, step);
+    let params = CalibrationParams { bins, rates, count: *count, bin_weight: *bin_weight, ..Default::default() };
     queue.threads("prepare_bins", step.count as usize, &params)
 }
 
-pub(super) fn calibrate(queue: &Queue<'_, '_>, step: &Calibrate) -> Result<()> {
+pub(super) fn calibrate(queue: &mut Queue<'_, '_>, step: &Calibrate) -> Result<()> {
+    let (params, blocks) = begin(queue, &step.logits)?;
     let params = CalibrationParams {
-        logits: address_of(&step.logits)?,
         rates: address_of(&step.rates)?,
         predictions: address_of(&step.predictions)?,
         bin_ids: step.bin_ids.as_ref().map_or(Ok(0), address_of)?,
-        bin_weight: step.bin_weight,
-        ..binning_params(step.binning, step.count)
+        raw_weight: step.raw_weight,
+        ..params
     };
-    queue.threads("calibrate", step.count, &params)
+    queue.blocks("calibrate", blocks, &params)
 }

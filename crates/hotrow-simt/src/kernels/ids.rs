@@ -52,6 +52,7 @@ records! {
         group_keys: Address,
         group_runs: Address,
         verdict: Address,
+        spans: Address,
         id_count: u32,
         tiles: u32,
         source: u32,
@@ -109,39 +110,52 @@ fn index_params(index: &BatchIndex) -> Result<GroupParams> {
     })
 }
 
+impl GroupParams {
+    /// The same with scratch buffers 0 to 4, for a sort of `items` in `tiles`.
+    pub(super) fn with_room(self, queue: &mut Queue<'_, '_>, items: usize, tiles: usize) -> Result<Self> {
+        Ok(Self {
+            words: queue.scratch(0, items)?,
+            next_words: queue.scratch(1, items)?,
+            next_positions: queue.scratch(2, items)?,
+            counts: queue.scratch(3, tiles << DIGIT_BITS)?,
+            totals: queue.scratch(4, 1 << DIGIT_BITS)?,
+            tiles: tiles as u32,
+            ..self
+        })
+    }
+
+    fn swap_sides(&mut self) {
+        std::mem::swap(&mut self.words, &mut self.next_words);
+        std::mem::swap(&mut self.positions, &mut self.next_positions);
+    }
+
+    /// Runs one pass, after which `words` and `positions` are what it wrote.
+    pub(super) fn sort(&mut self, queue: &Queue<'_, '_>, pass: sort::Pass, longest_list: usize) -> Result<()> {
+        (self.source, self.shift, self.bits) = (pass.source, pass.shift, pass.bits);
+        if longest_list > TILE {
+            queue.blocks("count_digits", self.tiles as usize, self)?;
+            queue.blocks("scan_counts", 1 << pass.bits, self)?;
+        }
+        queue.blocks("scatter_digits", self.tiles as usize, self)?;
+        self.swap_sides();
+        Ok(())
+    }
+}
+
 pub(super) fn group_ids(queue: &mut Queue<'_, '_>, GroupIds { layout, index }: &GroupIds) -> Result<()> {
     let tiles = index.ids.div_ceil(TILE);
-    let mut scratch = |number, words: usize| address_of(&queue.launch.scratch(number, 4 * words)?);
     let mut params = GroupParams {
-        words: scratch(0, index.ids)?,
-        next_words: scratch(1, index.ids)?,
-        next_positions: scratch(2, index.ids)?,
-        counts: scratch(3, tiles << DIGIT_BITS)?,
-        totals: scratch(4, 1 << DIGIT_BITS)?,
         group_keys: address_of(&layout.group_keys)?,
-        tiles: tiles as u32,
         groups: layout.groups as u32,
         wide_keys: (layout.end_key > u64::from(u32::MAX)).into(),
-        ..index_params(index)?
-    };
-    let swap_sides = |params: &mut GroupParams| {
-        std::mem::swap(&mut params.words, &mut params.next_words);
-        std::mem::swap(&mut params.positions, &mut params.next_positions);
+        ..index_params(index)?.with_room(queue, index.ids, tiles)?
     };
     let passes = sort::passes(layout.end_key, DIGIT_BITS);
     // So that the last pass writes the index's own positions.
     if passes.len() % 2 == 1 {
-        swap_sides(&mut params);
+        params.swap_sides();
     }
-    for pass in passes {
-        (params.source, params.shift, params.bits) = (pass.source, pass.shift, pass.bits);
-        if tiles > 1 {
-            queue.blocks("count_digits", tiles, &params)?;
-            queue.blocks("scan_counts", 1 << pass.bits, &params)?;
-        }
-        queue.blocks("scatter_digits", tiles, &params)?;
-        swap_sides(&mut params);
-    }
+    passes.into_iter().try_for_each(|pass| params.sort(queue, pass, index.ids))?;
     if tiles > 1 {
         queue.blocks("count_runs", tiles, &params)?;
         queue.blocks("scan_counts", 1, &params)?;

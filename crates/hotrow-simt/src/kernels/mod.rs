@@ -4,6 +4,7 @@ mod bags;
 mod cache;
 mod calibration;
 mod ids;
+mod select;
 mod transfer;
 
 use hotrow_backend::{
@@ -12,6 +13,11 @@ use hotrow_backend::{
 };
 use hotrow_shaders::File;
 
+use self::{
+    bags::GroupView,
+    select::{MemberView, Members},
+    transfer::RowsView,
+};
 use crate::{Address, Driver, Handle, SimtBackend, resources::Region};
 
 /// Threads in every block.
@@ -25,6 +31,8 @@ pub const CONSTANTS: &[(&str, u32)] = &[
     ("TILE", ids::TILE as u32),
     ("DIGIT_BITS", ids::DIGIT_BITS),
     ("GROUPS_A_LAUNCH", bags::GROUPS_A_LAUNCH as u32),
+    ("SELECT_TILE", select::TILE as u32),
+    ("RECIPROCAL_BITS", select::RECIPROCAL_BITS),
 ];
 
 /// A source file, and the structs that its kernels take.
@@ -39,11 +47,11 @@ trait Params: Record {
 }
 
 macro_rules! modules {
-    ($($params:ty => $file:ident $(+ $nested:ty)?,)*) => {
+    ($($params:ty => $file:ident $(+ $nested:ident)*,)*) => {
         $(impl Params for $params {
             const MODULE: Module = Module {
                 file: hotrow_shaders::simt::$file,
-                shapes: &[hotrow_backend::records::shape::<Self>() $(, hotrow_backend::records::shape::<$nested>())?],
+                shapes: &[hotrow_backend::records::shape::<Self>() $(, hotrow_backend::records::shape::<$nested>())*],
             };
         })*
         pub const MODULES: &[Module] = &[$(<$params>::MODULE),*];
@@ -53,13 +61,16 @@ macro_rules! modules {
 modules! {
     ids::CheckParams => CHECK_IDS,
     ids::GroupParams => GROUP_IDS,
-    bags::PoolParams => POOL + bags::GroupView,
+    bags::PoolParams => POOL + GroupView,
     bags::UpdateParams => UPDATE,
     cache::CacheParams => CACHE,
-    transfer::TransferParams => TRANSFER + transfer::RowsView,
+    transfer::TransferParams => TRANSFER + RowsView,
     calibration::CalibrationParams => CALIBRATION,
+    select::SelectParams => SELECT_ROWS + Members + MemberView,
+    select::SumParams => SUM_PICKS,
 }
 
+/// Where kernels find a buffer.
 pub fn address_of(buffer: &Buffer) -> Result<Address> {
     Ok(buffer.handle::<Region>()?.address)
 }
@@ -99,6 +110,11 @@ impl Queue<'_, '_> {
         self.blocks(name, self.blocks_for(threads), params)
     }
 
+    /// The address of scratch buffer `number`, with room for `words` of 32 bits.
+    fn scratch(&mut self, number: usize, words: usize) -> Result<Address> {
+        address_of(&self.launch.scratch(number, 4 * words)?)
+    }
+
     /// Zeroes the first `bytes` of a buffer.
     fn clear(&self, buffer: &Buffer, bytes: usize) -> Result<()> {
         self.launch.admit("clear", 1, 1)?;
@@ -127,5 +143,7 @@ pub fn run(backend: &SimtBackend, launch: &mut Launch<'_>, kernel: &Kernel) -> R
         Kernel::CountBins(step) => calibration::count_bins(queue, step),
         Kernel::PrepareBins(step) => calibration::prepare_bins(queue, step),
         Kernel::Calibrate(step) => calibration::calibrate(queue, step),
+        Kernel::SelectRows(step) => select::select_rows(queue, step),
+        Kernel::SumPicks(step) => select::sum_picks(queue, step),
     }
 }

@@ -1,99 +1,191 @@
 use std::ops::Range;
 
 use hotrow_backend::{
-    Buffer, Result,
-    kernel::{Binning, Calibrate, CountBins, PrepareBins},
+    Buffer, Format, Result,
+    kernel::{Calibrate, CountBins, Integers, Logits, PrepareBins, Segments},
     records,
+    records::Binning,
 };
 use hotrow_shaders::wgsl;
 
 use super::{BINDING_ALIGNMENT, Binding, Queue, part, whole};
 use crate::shader::Module;
 
-pub const CALIBRATION: Module = Module { name: "calibration", files: &[wgsl::CALIBRATION] };
+pub const CALIBRATION: Module = Module { name: "calibration", files: &[wgsl::FLOATS, wgsl::CALIBRATION] };
+pub const SEGMENTS: Module = Module { name: "segments", files: &[wgsl::SEGMENTS] };
+
+/// Lengths that a block scans at a time.
+pub const SEGMENT_TILE: usize = 1024;
+/// Each block adds up the totals of the stretches before its own, so there are not many.
+const MOST_STRETCHES: usize = 4096;
 
 records! {
     pub struct CalibrationParams {
+        binning: Binning,
         batch: u64,
-        shift: f32,
-        lower: f32,
-        bins_per_unit: f32,
         bin_weight: f32,
+        raw_weight: f32,
         first: u32,
         count: u32,
-        total: u32,
-        bin_count: u32,
+        format: u32,
+        wide_values: u32,
         source: u32,
         with_bin_ids: u32,
+        zero: u32,
+        padding: u32,
+    }
+
+    pub struct SegmentParams {
+        batch: u64,
+        first: u32,
+        count: u32,
+        stretch: u32,
+        value_count: u32,
+        first_value: u32,
+        end_value: u32,
+        wide_values: u32,
+        wide_lengths: u32,
+        side: u32,
+        source: u32,
     }
 }
 
-/// Splits `total` elements so that each part fits a binding, even as 8-byte bin ids.
-fn windows(
-    queue: &Queue<'_, '_>,
-    binning: Binning,
-    total: usize,
-) -> impl Iterator<Item = (Range<usize>, CalibrationParams)> {
+/// Splits `total` elements so that each part fits a binding, even at 8 bytes each. There is at least one.
+fn windows(queue: &Queue<'_, '_>, total: usize) -> impl Iterator<Item = Range<usize>> + use<> {
     let each = queue.binding_bytes() / 8 / BINDING_ALIGNMENT * BINDING_ALIGNMENT;
-    (0..total).step_by(each).map(move |first| {
-        let count = each.min(total - first);
-        let params = CalibrationParams {
-            shift: binning.shift as f32,
-            lower: binning.lower as f32,
-            bins_per_unit: binning.step.recip() as f32,
-            first: first as u32,
-            count: count as u32,
-            total: total as u32,
-            bin_count: binning.bins,
-            ..CalibrationParams::default()
+    (0..total.max(1)).step_by(each).map(move |first| first..total.min(first + each))
+}
+
+fn elements<'a>(buffer: &'a Buffer, range: &Range<usize>, bytes: usize) -> Result<Binding<'a>> {
+    part(buffer, range.start * bytes..range.end * bytes)
+}
+
+fn params_of(logits: &Logits, window: &Range<usize>) -> CalibrationParams {
+    CalibrationParams {
+        binning: Binning {
+            segments: logits.segments.as_ref().map_or(0, |_| logits.binning.segments),
+            ..logits.binning
+        },
+        batch: logits.report.batch,
+        first: window.start as u32,
+        count: window.len() as u32,
+        format: logits.format as u32,
+        source: logits.report.source,
+        ..CalibrationParams::default()
+    }
+}
+
+/// One segment value for each logit of a window, and which of them. Windows must come in order, from the first.
+fn values_of(
+    queue: &mut Queue<'_, '_>,
+    logits: &Logits,
+    (number, window): (usize, &Range<usize>),
+    verdict: Option<&Buffer>,
+) -> Result<(Integers, Range<usize>)> {
+    let (values, value_count, lengths) = match &logits.segments {
+        // They are not read, so any buffer will do.
+        None => return Ok((Integers { buffer: logits.edges.clone(), wide: false }, 0..1)),
+        Some(Segments { values, lengths: None, .. }) => return Ok((values.clone(), window.clone())),
+        Some(Segments { values, value_count, lengths: Some(lengths) }) => (values, *value_count, lengths),
+    };
+    let stretch = window.len().div_ceil(MOST_STRETCHES).next_multiple_of(SEGMENT_TILE);
+    let blocks = window.len().div_ceil(stretch);
+    let totals = queue.launch.scratch(0, 4 * (2 + MOST_STRETCHES))?;
+    let found = queue.launch.scratch(1, 4 * window.len())?;
+    for seen in windows(queue, value_count) {
+        let params = SegmentParams {
+            batch: logits.report.batch,
+            first: window.start as u32,
+            count: window.len() as u32,
+            stretch: stretch as u32,
+            value_count: value_count as u32,
+            first_value: seen.start as u32,
+            end_value: seen.end as u32,
+            wide_values: values.wide.into(),
+            wide_lengths: lengths.wide.into(),
+            side: number as u32 % 2,
+            source: logits.report.source,
         };
-        (first..first + count, params)
-    })
-}
-
-fn elements<'a, T>(buffer: &'a Buffer, range: &Range<usize>) -> Result<Binding<'a>> {
-    part(buffer, range.start * size_of::<T>()..range.end * size_of::<T>())
-}
-
-pub(super) fn count_bins(queue: &Queue<'_, '_>, step: &CountBins) -> Result<()> {
-    queue.clear(&step.verdict, step.verdict.bytes())?;
-    for (entry, single) in [("check_examples", false), ("report_examples", true), ("count_bins", false)] {
-        for (range, params) in windows(queue, step.binning, step.count) {
-            let params = CalibrationParams { batch: step.report.batch, source: step.report.source, ..params };
-            let bindings = [
-                ("logits", elements::<f32>(&step.logits, &range)?),
-                ("labels", elements::<f32>(&step.labels, &range)?),
-                ("bins", whole(&step.bins)?),
-                ("verdict", whole(&step.verdict)?),
-                ("fault", whole(&step.report.fault)?),
-            ];
-            queue.threads((CALIBRATION, entry), if single { 1 } else { range.len() }, &params, &bindings)?;
+        let bindings = [
+            ("lengths", elements(&lengths.buffer, window, lengths.bytes())?),
+            ("values", elements(&values.buffer, &(seen.start..seen.end.max(1)), values.bytes())?),
+            ("totals", whole(&totals)?),
+            ("found", whole(&found)?),
+            ("verdict", verdict.map_or_else(|| part(&totals, 0..0), whole)?),
+            ("fault", whole(&logits.report.fault)?),
+        ];
+        if seen.start == 0 {
+            // No block needs the last total.
+            queue.blocks((SEGMENTS, "sum_lengths"), blocks - 1, &params, &bindings)?;
         }
+        queue.blocks((SEGMENTS, "find_segments"), blocks, &params, &bindings)?;
+    }
+    Ok((Integers { buffer: found, wide: false }, 0..window.len()))
+}
+
+pub(super) fn count_bins(queue: &mut Queue<'_, '_>, step: &CountBins) -> Result<()> {
+    let logits = &step.logits;
+    let bindings = |window: &Range<usize>| -> Result<_> {
+        Ok([
+            ("logits", elements(&logits.buffer, window, logits.format.bytes())?),
+            ("labels", elements(&step.labels, window, 4)?),
+            ("edges", whole(&logits.edges)?),
+            ("bins", whole(&step.bins)?),
+            ("verdict", whole(&step.verdict)?),
+            ("fault", whole(&logits.report.fault)?),
+        ])
+    };
+    let windows: Vec<_> = windows(queue, logits.count).collect();
+    queue.clear(&step.verdict, step.verdict.bytes())?;
+    // Every length and example is checked before any is counted.
+    let mut checked = None;
+    for (number, window) in windows.iter().enumerate() {
+        checked = Some(values_of(queue, logits, (number, window), Some(&step.verdict))?);
+        queue.threads((CALIBRATION, "check_examples"), window.len(), &params_of(logits, window), &bindings(window)?)?;
+    }
+    for (number, window) in windows.iter().enumerate() {
+        queue.threads((CALIBRATION, "report_examples"), 1, &params_of(logits, window), &bindings(window)?)?;
+        let still_there = checked.take().filter(|_| windows.len() == 1);
+        let (values, range) = still_there.map_or_else(|| values_of(queue, logits, (number, window), None), Ok)?;
+        let params = CalibrationParams { wide_values: values.wide.into(), ..params_of(logits, window) };
+        let bindings =
+            [&bindings(window)?[..], &[("values", elements(&values.buffer, &range, values.bytes())?)]].concat();
+        queue.threads((CALIBRATION, "count_bins"), window.len(), &params, &bindings)?;
     }
     Ok(())
 }
 
 pub(super) fn prepare_bins(queue: &Queue<'_, '_>, step: &PrepareBins) -> Result<()> {
-    let params = CalibrationParams { bin_count: step.count, ..CalibrationParams::default() };
-    let bindings = [("bins", whole(&step.bins)?), ("rates", whole(&step.rates)?)];
+    let params = CalibrationParams { count: step.count, bin_weight: step.bin_weight as f32, ..Default::default() };
+    let bindings = [("bins", whole(&step.bins)?), ("new_rates", whole(&step.rates)?)];
     queue.threads((CALIBRATION, "prepare_bins"), step.count as usize, &params, &bindings)
 }
 
-pub(super) fn calibrate(queue: &Queue<'_, '_>, step: &Calibrate) -> Result<()> {
-    for (range, params) in windows(queue, step.binning, step.count) {
+pub(super) fn calibrate(queue: &mut Queue<'_, '_>, step: &Calibrate) -> Result<()> {
+    let logits = &step.logits;
+    let (entry, output) = match logits.format {
+        Format::F32 => ("calibrate", "predictions"),
+        Format::F16 | Format::Bf16 => ("calibrate_short", "short_predictions"),
+    };
+    for (number, window) in windows(queue, logits.count).enumerate() {
+        let (values, range) = values_of(queue, logits, (number, &window), None)?;
         let params = CalibrationParams {
-            bin_weight: step.bin_weight as f32,
+            raw_weight: step.raw_weight,
+            wide_values: values.wide.into(),
             with_bin_ids: step.bin_ids.is_some().into(),
-            ..params
+            ..params_of(logits, &window)
         };
+        let pairs = window.start / 2..window.end.div_ceil(2);
         let unused = || part(&step.predictions, 0..0);
         let bindings = [
-            ("logits", elements::<f32>(&step.logits, &range)?),
+            ("logits", elements(&logits.buffer, &window, logits.format.bytes())?),
+            ("values", elements(&values.buffer, &range, values.bytes())?),
+            ("edges", whole(&logits.edges)?),
             ("rates", whole(&step.rates)?),
-            ("predictions", elements::<f32>(&step.predictions, &range)?),
-            ("bin_ids", step.bin_ids.as_ref().map_or_else(unused, |bin_ids| elements::<i64>(bin_ids, &range))?),
+            (output, elements(&step.predictions, &pairs, 2 * logits.format.bytes())?),
+            ("bin_ids", step.bin_ids.as_ref().map_or_else(unused, |bin_ids| elements(bin_ids, &pairs, 16))?),
         ];
-        queue.threads((CALIBRATION, "calibrate"), range.len(), &params, &bindings)?;
+        queue.threads((CALIBRATION, entry), pairs.len(), &params, &bindings)?;
     }
     Ok(())
 }

@@ -1,5 +1,5 @@
 use hotrow_backend::{
-    Result,
+    Buffer, Result,
     kernel::{CheckIds, GroupIds, Integers, Locate},
     records, sort,
 };
@@ -43,7 +43,7 @@ records! {
 }
 
 fn integers(integers: &Integers, count: usize) -> Result<Binding<'_>> {
-    part(&integers.buffer, 0..count.max(1) * if integers.wide { 8 } else { 4 })
+    part(&integers.buffer, 0..count.max(1) * integers.bytes())
 }
 
 pub(super) fn check_ids(queue: &Queue<'_, '_>, step: &CheckIds) -> Result<()> {
@@ -78,48 +78,77 @@ pub(super) fn check_ids(queue: &Queue<'_, '_>, step: &CheckIds) -> Result<()> {
     queue.threads((CHECK, "report_ids"), 1, &params, &bindings)
 }
 
-pub(super) fn group_ids(queue: &mut Queue<'_, '_>, GroupIds { layout, index }: &GroupIds) -> Result<()> {
-    let tiles = index.ids.div_ceil(TILE);
-    let mut scratch = |number, words: usize| queue.launch.scratch(number, 4 * words);
-    let words = [scratch(0, index.ids)?, scratch(1, index.ids)?];
-    let positions = [index.positions.clone(), scratch(2, index.ids)?];
-    let (counts, totals) = (scratch(3, tiles << DIGIT_BITS)?, scratch(4, 1 << DIGIT_BITS)?);
-    // With `passes_left`, the last pass writes side 0, whose positions are the index's own.
-    let bindings = |passes_left: usize| -> Result<_> {
-        let (side, other) = (passes_left % 2, 1 - passes_left % 2);
-        Ok([
-            ("keys", whole(&index.keys)?),
-            ("words", whole(&words[side])?),
-            ("positions", whole(&positions[side])?),
-            ("next_words", whole(&words[other])?),
-            ("next_positions", whole(&positions[other])?),
-            ("counts", whole(&counts)?),
-            ("totals", whole(&totals)?),
-            ("slots", whole(&index.slots)?),
-            ("terms", whole(&index.terms)?),
-            ("sorted_terms", whole(&index.sorted_terms)?),
-            ("run_of", whole(&index.run_of)?),
-            ("runs", whole(&index.runs)?),
-            ("group_keys", whole(&layout.group_keys)?),
-            ("group_runs", whole(&index.group_runs)?),
-            ("verdict_kind", whole(&index.verdict)?),
-        ])
-    };
-    let params = GroupParams {
-        id_count: index.ids as u32,
-        tiles: tiles as u32,
-        groups: layout.groups as u32,
-        wide_keys: (layout.end_key > u64::from(u32::MAX)).into(),
-        ..GroupParams::default()
-    };
-    let passes = sort::passes(layout.end_key, DIGIT_BITS);
-    for (done, &sort::Pass { source, shift, bits }) in passes.iter().enumerate() {
-        let (params, bindings) = (GroupParams { source, shift, bits, ..params }, bindings(passes.len() - done)?);
-        queue.blocks((GROUP, "count_digits"), tiles, &params, &bindings)?;
-        queue.blocks((GROUP, "scan_counts"), 1 << bits, &params, &bindings)?;
-        queue.blocks((GROUP, "scatter_digits"), tiles, &params, &bindings)?;
+/// The two sides that a sort goes back and forth between. It uses scratch buffers 0 to 4.
+pub(super) struct Sorter {
+    words: [Buffer; 2],
+    positions: [Buffer; 2],
+    counts: Buffer,
+    totals: Buffer,
+    params: GroupParams,
+}
+
+impl Sorter {
+    /// The last pass will write `sorted_positions`.
+    pub fn new(queue: &mut Queue<'_, '_>, items: usize, sorted_positions: Buffer) -> Result<Self> {
+        let tiles = items.div_ceil(TILE);
+        let mut scratch = |number, words: usize| queue.launch.scratch(number, 4 * words);
+        Ok(Self {
+            words: [scratch(0, items)?, scratch(1, items)?],
+            positions: [sorted_positions, scratch(2, items)?],
+            counts: scratch(3, tiles << DIGIT_BITS)?,
+            totals: scratch(4, 1 << DIGIT_BITS)?,
+            params: GroupParams { id_count: items as u32, tiles: tiles as u32, ..GroupParams::default() },
+        })
     }
-    let bindings = bindings(0)?;
+
+    /// The words and positions, with `passes_left` to go.
+    pub fn side(&self, passes_left: usize) -> (&Buffer, &Buffer) {
+        (&self.words[passes_left % 2], &self.positions[passes_left % 2])
+    }
+
+    fn bindings<'a>(&'a self, passes_left: usize, keys: &'a Buffer) -> Result<[(&'static str, Binding<'a>); 7]> {
+        let (this, next) = (self.side(passes_left), self.side(passes_left + 1));
+        Ok([
+            ("keys", whole(keys)?),
+            ("words", whole(this.0)?),
+            ("positions", whole(this.1)?),
+            ("next_words", whole(next.0)?),
+            ("next_positions", whole(next.1)?),
+            ("counts", whole(&self.counts)?),
+            ("totals", whole(&self.totals)?),
+        ])
+    }
+
+    pub fn sort(&self, queue: &Queue<'_, '_>, passes: &[sort::Pass], keys: &Buffer) -> Result<()> {
+        let tiles = self.params.tiles as usize;
+        for (done, &sort::Pass { source, shift, bits }) in passes.iter().enumerate() {
+            let params = GroupParams { source, shift, bits, ..self.params };
+            let bindings = self.bindings(passes.len() - done, keys)?;
+            queue.blocks((GROUP, "count_digits"), tiles, &params, &bindings)?;
+            queue.blocks((GROUP, "scan_counts"), 1 << bits, &params, &bindings)?;
+            queue.blocks((GROUP, "scatter_digits"), tiles, &params, &bindings)?;
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn group_ids(queue: &mut Queue<'_, '_>, GroupIds { layout, index }: &GroupIds) -> Result<()> {
+    let sorter = Sorter::new(queue, index.ids, index.positions.clone())?;
+    sorter.sort(queue, &sort::passes(layout.end_key, DIGIT_BITS), &index.keys)?;
+    let runs = [
+        ("slots", whole(&index.slots)?),
+        ("terms", whole(&index.terms)?),
+        ("sorted_terms", whole(&index.sorted_terms)?),
+        ("run_of", whole(&index.run_of)?),
+        ("runs", whole(&index.runs)?),
+        ("group_keys", whole(&layout.group_keys)?),
+        ("group_runs", whole(&index.group_runs)?),
+        ("verdict_kind", whole(&index.verdict)?),
+    ];
+    let bindings = [&sorter.bindings(0, &index.keys)?[..], &runs].concat();
+    let wide_keys = (layout.end_key > u64::from(u32::MAX)).into();
+    let params = GroupParams { groups: layout.groups as u32, wide_keys, ..sorter.params };
+    let tiles = params.tiles as usize;
     queue.blocks((GROUP, "count_runs"), tiles, &params, &bindings)?;
     queue.blocks((GROUP, "scan_counts"), 1, &params, &bindings)?;
     queue.blocks((GROUP, "write_runs"), tiles, &params, &bindings)?;

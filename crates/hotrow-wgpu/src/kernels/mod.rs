@@ -4,6 +4,7 @@ mod cache;
 mod calibration;
 mod ids;
 mod pool;
+mod select;
 #[cfg(test)]
 mod tests;
 mod transfer;
@@ -28,8 +29,9 @@ const SOFTWARE_STRETCH: usize = 16384;
 /// The bytes of a buffer that a launch sees.
 type Binding<'a> = (&'a wgpu::Buffer, Range<usize>);
 
+/// Whole words, so a range of 16-bit values may reach a little further.
 fn part(buffer: &Buffer, bytes: Range<usize>) -> Result<Binding<'_>> {
-    Ok((buffer.handle()?, bytes))
+    Ok((buffer.handle()?, buffer.start() + bytes.start..buffer.start() + bytes.end.next_multiple_of(4)))
 }
 
 fn whole(buffer: &Buffer) -> Result<Binding<'_>> {
@@ -41,6 +43,12 @@ struct Window {
     rows: Range<usize>,
     /// The bytes to bind, which may start before the first row.
     bytes: Range<usize>,
+}
+
+impl Window {
+    fn of(rows: Range<usize>, row_bytes: usize) -> Self {
+        Self { bytes: rows.start * row_bytes / BINDING_ALIGNMENT * BINDING_ALIGNMENT..rows.end * row_bytes, rows }
+    }
 }
 
 /// Columns that a thread takes. It must not depend on placement, since it decides the order of a row's sum of squares.
@@ -63,14 +71,7 @@ impl Queue<'_, '_> {
     fn windows(&self, rows: usize, row_bytes: usize) -> Vec<Window> {
         let fits = rows * row_bytes <= self.binding_bytes();
         let each = if fits { rows } else { (self.binding_bytes() - BINDING_ALIGNMENT) / row_bytes }.max(1);
-        let window = |first: usize| {
-            let end = rows.min(first + each);
-            Window {
-                rows: first..end,
-                bytes: first * row_bytes / BINDING_ALIGNMENT * BINDING_ALIGNMENT..end * row_bytes,
-            }
-        };
-        (0..rows).step_by(each).map(window).collect()
+        (0..rows).step_by(each).map(|first| Window::of(first..rows.min(first + each), row_bytes)).collect()
     }
 
     /// Whether a batch must be gathered for its length alone.
@@ -166,5 +167,7 @@ pub fn run(backend: &WgpuBackend, launch: &mut Launch<'_>, kernel: &Kernel) -> R
         Kernel::CountBins(step) => calibration::count_bins(queue, step),
         Kernel::PrepareBins(step) => calibration::prepare_bins(queue, step),
         Kernel::Calibrate(step) => calibration::calibrate(queue, step),
+        Kernel::SelectRows(step) => select::select_rows(queue, step),
+        Kernel::SumPicks(step) => select::sum_picks(queue, step),
     }
 }

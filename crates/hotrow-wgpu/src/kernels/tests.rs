@@ -15,6 +15,9 @@ const MODULES: &[(Module, &[Shape])] = &[
     (cache::CACHE, &[shape::<cache::CacheParams>()]),
     (transfer::TRANSFER, &[shape::<transfer::TransferParams>(), shape::<transfer::PageView>()]),
     (calibration::CALIBRATION, &[shape::<calibration::CalibrationParams>()]),
+    (calibration::SEGMENTS, &[shape::<calibration::SegmentParams>()]),
+    (select::BY_WORDS, &[shape::<select::SelectParams>(), shape::<select::RowWindow>()]),
+    (select::BY_FOURS, &[shape::<select::SelectParams>()]),
 ];
 
 fn analyzed(module: Module) -> (naga::Module, naga::valid::ModuleInfo) {
@@ -55,14 +58,15 @@ fn structs_have_the_layout_that_rust_gives_them() {
 
 #[test]
 fn constants_have_the_values_that_rust_gives_them() {
-    let (parsed, _) = analyzed(ids::GROUP);
-    let own = [("BLOCK", BLOCK as u32), ("TILE", ids::TILE as u32), ("DIGIT_BITS", ids::DIGIT_BITS)];
-    for &(name, value) in CONSTANTS.iter().chain(&own) {
-        let (_, found) = parsed.constants.iter().find(|(_, found)| found.name.as_deref() == Some(name)).expect(name);
-        assert_eq!(
-            parsed.global_expressions[found.init],
-            naga::Expression::Literal(naga::Literal::U32(value)),
-            "{name}"
-        );
+    let sorting = [("BLOCK", BLOCK as u32), ("TILE", ids::TILE as u32), ("DIGIT_BITS", ids::DIGIT_BITS)];
+    let scanning = [("SEGMENT_TILE", calibration::SEGMENT_TILE as u32)];
+    for (module, own) in [(ids::GROUP, &sorting[..]), (calibration::SEGMENTS, &scanning)] {
+        let (parsed, _) = analyzed(module);
+        for &(name, value) in CONSTANTS.iter().chain(own) {
+            let (_, found) =
+                parsed.constants.iter().find(|(_, found)| found.name.as_deref() == Some(name)).expect(name);
+            let literal = naga::Expression::Literal(naga::Literal::U32(value));
+            assert_eq!(parsed.global_expressions[found.init], literal, "{name}");
+        }
     }
 }

@@ -44,10 +44,7 @@ impl Batch {
         ensure!(ids <= MOST_IDS, Limit, "the batch has {ids} ids, and the limit is {MOST_IDS}");
         let fits = samples.saturating_mul(width) <= MOST_OUTPUTS;
         ensure!(fits, Limit, "the output is {samples} by {width}, and the limit is {MOST_OUTPUTS} elements");
-        let integers = |storage: &Storage, name| {
-            storage.buffer_on(device, name).map(|buffer| Integers { buffer, wide: storage.element_bytes == 8 })
-        };
-        Ok((integers(&self.ids, "ids")?, integers(&self.offsets, "offsets")?))
+        Ok((self.ids.integers_on(device, "ids")?, self.offsets.integers_on(device, "offsets")?))
     }
 }
 

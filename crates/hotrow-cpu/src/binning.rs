@@ -1,0 +1,239 @@
+//! From logits to probabilities and bins, a block at a time, in loops that vectorize.
+
+use std::ops::Range;
+
+use hotrow_backend::{
+    Format, Result,
+    kernel::{Logits, Segments},
+    records::{BAD_LENGTH, Binning, Fault, GUIDE_FULL, GUIDE_SHIFT, LOGIT_LIMIT},
+};
+use rayon::prelude::*;
+
+use crate::{
+    floats::{narrow, widen},
+    vector::Isa,
+    view::{self, IntegersView},
+};
+
+/// Logits that go through each stage together.
+pub const BLOCK: usize = 256;
+/// Logits in one task.
+const STRETCH: usize = 32 * BLOCK;
+
+/// `e^x` within two units in the last place, and infinite where that overflows. `x` is within [`LOGIT_LIMIT`].
+#[inline(always)]
+fn exp(x: f32) -> f32 {
+    // Adding this rounds to an integer, and leaves it in the low bits.
+    const ROUNDER: f32 = (3 << 22) as f32;
+    // Its first part has few bits, so that multiples of it are exact.
+    const LN_2: (f32, f32) = (710.0 / 1024.0, (std::f64::consts::LN_2 - 710.0 / 1024.0) as f32);
+    let rounded = x * std::f32::consts::LOG2_E + ROUNDER;
+    let (whole, twos) = (rounded - ROUNDER, rounded.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32);
+    let rest = x - whole * LN_2.0 - whole * LN_2.1;
+    let mut series = 1.0 / 5040.0;
+    for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
+        series = series * rest + 1.0 / factorial;
+    }
+    // In two steps, since the whole power of two may be no normal number.
+    let power = |twos: i32| f32::from_bits((twos.wrapping_add(127) as u32) << 23);
+    series * power(twos >> 1) * power(twos.wrapping_sub(twos >> 1))
+}
+
+/// `logit + shift`, rounded once. NaN stays NaN.
+#[inline(always)]
+fn shifted(binning: &Binning, logit: f32) -> f32 {
+    let logit = logit.clamp(-1e4, 1e4);
+    let sum = logit + binning.shift;
+    let shift_taken = sum - logit;
+    let lost = (logit - (sum - shift_taken)) + (binning.shift - shift_taken);
+    (sum + (lost + binning.shift_rest)).clamp(-(LOGIT_LIMIT as f32), LOGIT_LIMIT as f32)
+}
+
+/// The whole part of `value`, held to `0..=most`. NaN gives 0.
+#[inline(always)]
+fn index_of(value: f32, most: u32) -> u32 {
+    let above_zero = if value > 0.0 { value } else { 0.0 };
+    let held = if above_zero < most as f32 { above_zero } else { most as f32 };
+    // SAFETY: it is a number within the range of the type. The checked cast does not vectorize.
+    unsafe { held.to_int_unchecked::<i32>() as u32 }
+}
+
+/// Some consecutive logits.
+pub struct Placed<'a> {
+    pub positions: Range<usize>,
+    pub probabilities: &'a [f32],
+    pub bins: &'a [u32],
+}
+
+/// A batch of logits, ready to be placed.
+pub struct Placer<'a> {
+    logits: &'a Logits,
+    bytes: &'a [u8],
+    edges: &'a [f32],
+    guide: &'a [u32],
+    values: Option<IntegersView<'a>>,
+    lengths: Option<IntegersView<'a>>,
+    /// With lengths: where each stretch's values start.
+    first_values: Vec<usize>,
+    /// With lengths: the position of the first bad one, if any.
+    pub first_bad_length: Option<usize>,
+}
+
+impl<'a> Placer<'a> {
+    /// Reports a bad length.
+    pub fn new(logits: &'a Logits) -> Result<Self> {
+        let (Binning { bins, cells, .. }, count) = (logits.binning, logits.count);
+        let (edges, guide) = view::read::<u32>(&logits.edges, (bins - 1 + cells) as usize)?.split_at(bins as usize - 1);
+        let mut placer = Self {
+            logits,
+            bytes: view::read(&logits.buffer, count * logits.format.bytes())?,
+            edges: bytemuck::cast_slice(edges),
+            guide,
+            values: None,
+            lengths: None,
+            first_values: Vec::new(),
+            first_bad_length: None,
+        };
+        if let Some(Segments { values, value_count, lengths }) = &logits.segments {
+            placer.values = Some(IntegersView::of(values, *value_count)?);
+            if let Some(lengths) = lengths {
+                placer.sum_lengths(IntegersView::of(lengths, count)?, *value_count)?;
+            }
+        }
+        Ok(placer)
+    }
+
+    fn sum_lengths(&mut self, lengths: IntegersView<'a>, value_count: usize) -> Result<()> {
+        // A negative length becomes a huge one.
+        let length = |position| (lengths.get(position) as usize).min(value_count + 1);
+        let totals: Vec<usize> = self.stretches().map(|stretch| stretch.map(length).sum()).collect();
+        let mut before = 0;
+        for (number, total) in totals.into_iter().enumerate() {
+            self.first_values.push(before);
+            if self.first_bad_length.is_none() && before + total > value_count {
+                let mut reached = before;
+                self.first_bad_length = (number * STRETCH..).find(|&position| {
+                    reached += length(position);
+                    reached > value_count
+                });
+            }
+            before += total;
+        }
+        self.lengths = Some(lengths);
+        let Some(position) = self.first_bad_length else { return Ok(()) };
+        let (value, position, ids) = (lengths.get(position) as u64, position as u32, value_count as u32);
+        view::report(&self.logits.report, Fault { kind: BAD_LENGTH, value, position, ids, ..Fault::default() })
+    }
+
+    /// The positions of each task.
+    pub fn stretches(&self) -> impl IndexedParallelIterator<Item = Range<usize>> + use<> {
+        let count = self.logits.count;
+        (0..count).into_par_iter().step_by(STRETCH).map(move |first| first..count.min(first + STRETCH))
+    }
+
+    /// The logits at `positions`, which are at most a block.
+    #[inline(always)]
+    pub fn logits_at<'b>(&'b self, positions: &Range<usize>, room: &'b mut [f32; BLOCK]) -> &'b [f32] {
+        let size = self.logits.format.bytes();
+        widen(self.logits.format, &self.bytes[positions.start * size..positions.end * size], room)
+    }
+
+    /// Passes each block of one of [`Self::stretches`] to `visit`, which must be `#[inline(always)]`.
+    #[inline(always)]
+    pub fn place(&self, isa: Isa, stretch: Range<usize>, mut visit: impl FnMut(Placed<'_>)) {
+        isa.run(
+            #[inline(always)]
+            || {
+                let mut next_value = self.first_values.get(stretch.start / STRETCH).copied().unwrap_or(0);
+                let (mut shifts, mut probabilities, mut bins) = ([0.0; BLOCK], [0.0; BLOCK], [0; BLOCK]);
+                for first in stretch.clone().step_by(BLOCK) {
+                    let positions = first..stretch.end.min(first + BLOCK);
+                    let count = positions.len();
+                    self.shift(&positions, &mut shifts);
+                    for (probability, shift) in probabilities.iter_mut().zip(&shifts) {
+                        *probability = 1.0 / (1.0 + exp(-shift));
+                    }
+                    self.find_bins(&shifts, &probabilities, &mut bins);
+                    self.add_segments(&positions, &mut next_value, &mut bins[..count]);
+                    visit(Placed { positions, probabilities: &probabilities[..count], bins: &bins[..count] });
+                }
+            },
+        );
+    }
+
+    #[inline(always)]
+    fn shift(&self, positions: &Range<usize>, shifts: &mut [f32; BLOCK]) {
+        let (Logits { format, binning, .. }, mut room) = (self.logits, [0.0; BLOCK]);
+        for (shift, &logit) in shifts.iter_mut().zip(self.logits_at(positions, &mut room)) {
+            *shift = shifted(binning, logit);
+        }
+        if *format != Format::F32 {
+            let mut rounded = [0u16; BLOCK];
+            narrow(*format, shifts, bytemuck::cast_slice_mut(&mut rounded));
+            widen(*format, bytemuck::cast_slice(&rounded), shifts);
+        }
+    }
+
+    #[inline(always)]
+    fn find_bins(&self, shifts: &[f32; BLOCK], probabilities: &[f32; BLOCK], bins: &mut [u32; BLOCK]) {
+        let Binning { bins: count, cells, origin, scale, margin, .. } = self.logits.binning;
+        let mut lasts = [0; BLOCK];
+        if cells == 0 {
+            for ((first, last), probability) in bins.iter_mut().zip(&mut lasts).zip(probabilities) {
+                *first = index_of((probability - origin - margin) * scale, count - 1);
+                *last = index_of((probability - origin + margin) * scale, count - 1);
+            }
+        } else {
+            for (cell, shift) in lasts.iter_mut().zip(shifts) {
+                *cell = index_of((shift * scale).trunc() - origin, cells - 1);
+            }
+            for (first, last) in bins.iter_mut().zip(&mut lasts) {
+                let entry = self.guide[*last as usize];
+                *first = entry & ((1 << GUIDE_SHIFT) - 1);
+                *last = if entry >> GUIDE_SHIFT == GUIDE_FULL { count - 1 } else { *first + (entry >> GUIDE_SHIFT) };
+            }
+        }
+        // Listing the undecided first avoids a branch that cannot be predicted.
+        let (mut undecided, mut listed) = ([0u8; BLOCK], 0);
+        for index in 0..BLOCK {
+            undecided[listed % BLOCK] = index as u8;
+            listed += usize::from(bins[index] != lasts[index]);
+        }
+        for index in undecided[..listed].iter().map(|&index| usize::from(index)) {
+            let edges = &self.edges[bins[index] as usize..lasts[index] as usize];
+            bins[index] += edges.partition_point(|&edge| edge < shifts[index]) as u32;
+        }
+    }
+
+    #[inline(always)]
+    fn add_segments(&self, positions: &Range<usize>, next_value: &mut usize, bins: &mut [u32]) {
+        let (Some(values), binning) = (self.values, &self.logits.binning) else { return };
+        let first_bin = |value: i64, is_single: bool| {
+            let segment =
+                (value as u32).wrapping_add(1) * u32::from(is_single & ((value as u64) < binning.segments.into()));
+            segment * binning.bins
+        };
+        let Some(lengths) = self.lengths else {
+            return positions
+                .clone()
+                .zip(bins)
+                .for_each(|(position, bin)| *bin += first_bin(values.get(position), true));
+        };
+        let Some(last_value) = values.len().checked_sub(1) else { return };
+        let end = self.first_bad_length.map_or(positions.end, |bad| bad.min(positions.end));
+        for (position, bin) in (positions.start..end).zip(bins) {
+            let length = lengths.get(position);
+            *bin += first_bin(values.get(last_value.min(*next_value)), length == 1);
+            *next_value += length as usize;
+        }
+    }
+}
+
+#[test]
+fn exp_is_within_two_units_and_overflows_where_it_should() {
+    for x in (-8700..=8870).map(|hundredths| hundredths as f32 / 100.0 + 0.003) {
+        assert!(exp(x).to_bits().abs_diff((f64::from(x).exp() as f32).to_bits()) <= 2, "{x}");
+    }
+    assert_eq!([exp(0.0), exp(88.73), exp(128.0), exp(-128.0)], [1.0, f32::INFINITY, f32::INFINITY, 0.0]);
+    assert!(exp(f32::NAN).is_nan());
+}

@@ -1,0 +1,61 @@
+//! A caller's own device and buffers.
+
+use std::sync::Arc;
+
+use hotrow_backend::{Buffer, Error, Result};
+
+use crate::queue::scoped;
+
+/// Refuses a device that was opened with less than the kernels need, which is within WebGPU's defaults.
+pub(crate) fn check_device(device: &wgpu::Device, queue: &wgpu::Queue) -> Result<()> {
+    if device.queue() != *queue {
+        return Err(Error::Unfit("`queue` belongs to another device".into()));
+    }
+    let (limits, least) = (device.limits(), wgpu::Limits::default());
+    macro_rules! check {
+        ($($limit:ident)*) => {$(
+            if limits.$limit < least.$limit {
+                let (name, given, needed) = (stringify!($limit), limits.$limit, least.$limit);
+                return Err(Error::Unfit(format!("the device's `{name}` is {given}, and hotrow needs {needed}")));
+            }
+        )*};
+    }
+    check! {
+        max_storage_buffers_per_shader_stage max_compute_invocations_per_workgroup max_compute_workgroup_size_x
+        max_compute_workgroup_storage_size max_compute_workgroups_per_dimension
+    }
+    let (binding, alignment) = (limits.max_storage_buffer_binding_size, limits.min_storage_buffer_offset_alignment);
+    if binding.min(limits.max_buffer_size) < 64 << 10 || alignment.max(limits.min_uniform_buffer_offset_alignment) > 256
+    {
+        return Err(Error::Unfit("hotrow needs bindings of 64 KiB, at any multiple of 256 bytes".into()));
+    }
+    Ok(())
+}
+
+/// The first `bytes` of a slice, which are not 0, as a buffer of a backend that has adopted `device`.
+pub fn adopt_slice(device: &wgpu::Device, slice: wgpu::BufferSlice<'_>, bytes: usize) -> Result<Buffer> {
+    let (buffer, offset, words) = (slice.buffer(), slice.offset(), bytes.next_multiple_of(4) as u64);
+    if slice.size() < bytes as u64 || buffer.size() - offset < words {
+        return Err(Error::Unfit(format!("the slice has {} bytes, and its shape needs {words}", slice.size())));
+    }
+    // A trial binding finds a wrong usage or offset, or another device's buffer, before they can spoil a submit.
+    let trial = || {
+        let ty = wgpu::BufferBindingType::Storage { read_only: true };
+        let ty = wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None };
+        let entries =
+            &[wgpu::BindGroupLayoutEntry { binding: 0, visibility: wgpu::ShaderStages::COMPUTE, ty, count: None }];
+        let layout = &device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries });
+        let resource =
+            wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer, offset, size: wgpu::BufferSize::new(4) });
+        let entries = &[wgpu::BindGroupEntry { binding: 0, resource }];
+        device.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout, entries })
+    };
+    scoped(device, trial).map_err(|error| Error::Unfit(format!("the slice cannot be bound as storage: {error}")))?;
+    Ok(Buffer::adopted(Arc::new(buffer.clone()), offset as usize, words as usize))
+}
+
+/// The first `bytes` of a buffer, as whole words and at least one.
+pub fn slice_of(buffer: &Buffer, bytes: usize) -> Result<wgpu::BufferSlice<'_>> {
+    let start = buffer.start() as u64;
+    Ok(buffer.handle::<wgpu::Buffer>()?.slice(start..start + bytes.max(1).next_multiple_of(4) as u64))
+}

@@ -1,0 +1,230 @@
+//! Grouped index select: a few launches for each member, and one sort for them all.
+
+use hotrow_backend::{
+    Buffer, Result,
+    kernel::{Member, SelectRows, Selection, SumPicks},
+    records,
+    records::SEGMENT,
+    sort,
+};
+use hotrow_shaders::wgsl;
+
+use super::{
+    Binding, Queue, Window,
+    ids::{self, Sorter},
+    part, whole,
+};
+use crate::shader::Module;
+
+pub const BY_WORDS: Module = Module { name: "select by words", files: &[wgsl::FLOATS, wgsl::UNITS4, wgsl::SELECT] };
+pub const BY_FOURS: Module = Module { name: "select by fours", files: &[wgsl::FLOATS, wgsl::UNITS16, wgsl::SELECT] };
+
+const NOTES_HEADER_BYTES: usize = 16;
+/// The most that the sums of a unit take, in either module.
+const WIDEST_SUMS_BYTES: usize = 32;
+
+/// The scratch buffers that follow those of the sort.
+enum Scratch {
+    Notes = 5,
+    Positions,
+    Starts,
+    Partials,
+    Carried,
+}
+
+records! {
+    pub struct RowWindow {
+        first: u32,
+        end: u32,
+        skip: u32,
+        padding: u32,
+    }
+
+    pub struct SelectParams {
+        reads: RowWindow,
+        writes: RowWindow,
+        batch: u64,
+        source: u32,
+        member: u32,
+        rows: u32,
+        picks: u32,
+        wide_ids: u32,
+        format: u32,
+        unit_bytes: u32,
+        units: u32,
+        first_pick: u32,
+        first_start: u32,
+        first_partial: u32,
+        one: f32,
+    }
+}
+
+/// A member, as launches take it.
+struct Task<'a> {
+    member: &'a Member,
+    module: Module,
+    params: SelectParams,
+    units: usize,
+    row_bytes: usize,
+    /// The bytes of a unit's sums.
+    sums_bytes: usize,
+    /// How many sums of segments it needs room for.
+    partials: usize,
+}
+
+impl<'a> Task<'a> {
+    fn ids(&self) -> Result<Binding<'a>> {
+        part(&self.member.ids.buffer, 0..self.member.picks * self.member.ids.bytes())
+    }
+
+    /// A window of one of its tensors.
+    fn bind(&self, buffer: &'a Buffer, window: &Window) -> Result<(RowWindow, Binding<'a>)> {
+        let Window { rows, bytes } = window;
+        let skip = (rows.start * self.row_bytes - bytes.start) / self.params.unit_bytes as usize;
+        // The placeholder for an empty binding cannot be read and written at once, and an empty tensor has some room.
+        let bytes = if bytes.is_empty() { 0..16 } else { bytes.clone() };
+        Ok((
+            RowWindow { first: rows.start as u32, end: rows.end as u32, skip: skip as u32, padding: 0 },
+            part(buffer, bytes)?,
+        ))
+    }
+
+    /// The windows of a tensor that is read, of which there is at least one.
+    fn windows_to_read(&self, queue: &Queue<'_, '_>, rows: usize) -> Vec<Window> {
+        if rows == 0 { vec![Window { rows: 0..0, bytes: 0..0 }] } else { queue.windows(rows, self.row_bytes) }
+    }
+}
+
+/// The members, the parameters of a member after the last, and the bytes of all their sums of segments.
+fn tasks_of(selection: &Selection) -> (Vec<Task<'_>>, SelectParams, usize) {
+    let (batch, source) = (selection.report.batch, selection.report.source);
+    let mut next = SelectParams { batch, source, format: selection.format as u32, one: 1.0, ..SelectParams::default() };
+    let mut partial_bytes = 0;
+    let tasks = selection.members.iter().map(|member| {
+        let (unit_bytes, units) = selection.units_of(member);
+        let (module, sums_bytes) = if unit_bytes == 16 { (BY_FOURS, WIDEST_SUMS_BYTES) } else { (BY_WORDS, 8) };
+        let params = SelectParams {
+            rows: member.rows as u32,
+            picks: member.picks as u32,
+            wide_ids: member.ids.wide.into(),
+            unit_bytes: unit_bytes as u32,
+            units: units as u32,
+            first_partial: (partial_bytes / sums_bytes) as u32,
+            ..next
+        };
+        let has_segments = member.picks > SEGMENT as usize;
+        let partials = if has_segments { member.picks.div_ceil(SEGMENT as usize) * units } else { 0 };
+        partial_bytes += (partials * sums_bytes).next_multiple_of(WIDEST_SUMS_BYTES);
+        next.member += 1;
+        next.first_pick += member.picks as u32;
+        next.first_start += member.rows as u32 + 1;
+        Task { member, module, params, units, row_bytes: units * unit_bytes, sums_bytes, partials }
+    });
+    (tasks.collect(), next, partial_bytes)
+}
+
+/// Runs `check`, whose launches note bad ids in the buffer that it is given, and reports the first.
+fn checking_ids(
+    queue: &mut Queue<'_, '_>,
+    selection: &Selection,
+    totals: &SelectParams,
+    check: impl FnOnce(&Queue<'_, '_>, &Buffer) -> Result<()>,
+) -> Result<()> {
+    let most_picks = selection.members.iter().map(|member| member.picks).max().unwrap_or(0);
+    let notes = queue.launch.scratch(Scratch::Notes as usize, NOTES_HEADER_BYTES + 8 * most_picks.max(1))?;
+    queue.clear(&notes, NOTES_HEADER_BYTES)?;
+    check(queue, &notes)?;
+    let bindings = [("notes", whole(&notes)?), ("fault", whole(&selection.report.fault)?)];
+    queue.threads((BY_FOURS, "report_picks"), 1, totals, &bindings)
+}
+
+pub(super) fn select_rows(queue: &mut Queue<'_, '_>, SelectRows(selection): &SelectRows) -> Result<()> {
+    let (tasks, totals, _) = tasks_of(selection);
+    checking_ids(queue, selection, &totals, |queue, notes| {
+        for task @ Task { member, .. } in &tasks {
+            for written in queue.windows(member.picks, task.row_bytes) {
+                let (writes, output) = task.bind(&member.by_pick, &written)?;
+                for read in task.windows_to_read(queue, member.rows) {
+                    let (reads, input) = task.bind(&member.by_row, &read)?;
+                    let bindings =
+                        [("ids", task.ids()?), ("notes", whole(notes)?), ("input", input), ("output", output.clone())];
+                    let (threads, params) =
+                        (written.rows.len() * task.units.max(1), SelectParams { reads, writes, ..task.params });
+                    queue.threads((task.module, "select_rows"), threads, &params, &bindings)?;
+                }
+            }
+        }
+        Ok(())
+    })
+}
+
+pub(super) fn sum_picks(queue: &mut Queue<'_, '_>, SumPicks(selection): &SumPicks) -> Result<()> {
+    let (tasks, totals, partial_bytes) = tasks_of(selection);
+    let (picks, start_count) = (totals.first_pick as usize, totals.first_start as usize);
+    let positions = queue.launch.scratch(Scratch::Positions as usize, 4 * picks)?;
+    let starts = queue.launch.scratch(Scratch::Starts as usize, 4 * start_count)?;
+    let partials = queue.launch.scratch(Scratch::Partials as usize, partial_bytes.max(WIDEST_SUMS_BYTES))?;
+    let passes = sort::passes_over_words(totals.first_start - 1, ids::DIGIT_BITS);
+    let sorter = Sorter::new(queue, picks, positions)?;
+    checking_ids(queue, selection, &totals, |queue, notes| {
+        let (keys, positions) = sorter.side(passes.len());
+        tasks.iter().try_for_each(|task| {
+            let bindings = [
+                ("ids", task.ids()?),
+                ("notes", whole(notes)?),
+                ("new_keys", whole(keys)?),
+                ("new_positions", whole(positions)?),
+            ];
+            queue.threads((BY_FOURS, "number_picks"), task.member.picks, &task.params, &bindings)
+        })
+    })?;
+    // No pass reads keys, so any buffer will do for them.
+    sorter.sort(queue, &passes, &starts)?;
+    let (keys, positions) = sorter.side(0);
+    let sorted = [
+        ("keys", whole(keys)?),
+        ("positions", whole(positions)?),
+        ("starts", whole(&starts)?),
+        ("new_starts", whole(&starts)?),
+        ("partials", whole(&partials)?),
+    ];
+    queue.threads((BY_FOURS, "find_starts"), start_count, &totals, &sorted)?;
+    for task in &tasks {
+        for read in task.windows_to_read(queue, task.member.picks) {
+            let (reads, input) = task.bind(&task.member.by_pick, &read)?;
+            let bindings = [&sorted[..], &[("input", input), ("new_sums", whole(&partials)?)]].concat();
+            queue.threads(
+                (task.module, "sum_long_picks"),
+                task.partials,
+                &SelectParams { reads, ..task.params },
+                &bindings,
+            )?;
+        }
+    }
+    tasks.iter().filter(|task| task.units > 0).try_for_each(|task| sum_rows(queue, task, &sorted))
+}
+
+fn sum_rows(queue: &mut Queue<'_, '_>, task: &Task<'_>, sorted: &[(&str, Binding<'_>)]) -> Result<()> {
+    let (member, read) = (task.member, task.windows_to_read(queue, task.member.picks));
+    // Between windows of the gradient, a row's sums are kept, and take more room than the row.
+    let carried_bytes = if read.len() > 1 { task.units * task.sums_bytes } else { 0 };
+    for written in queue.windows(member.rows, task.row_bytes.max(carried_bytes)) {
+        let written = Window::of(written.rows, task.row_bytes);
+        let bytes = (written.rows.len() * carried_bytes).max(WIDEST_SUMS_BYTES);
+        let carried = queue.launch.scratch(Scratch::Carried as usize, bytes)?;
+        let (writes, output) = task.bind(&member.by_row, &written)?;
+        for window in &read {
+            let (reads, input) = task.bind(&member.by_pick, window)?;
+            let own = [
+                ("input", input),
+                ("output", output.clone()),
+                ("carried", whole(&carried)?),
+                ("new_sums", whole(&carried)?),
+            ];
+            let entry = if window.rows.end == member.picks { "sum_picks" } else { "carry_picks" };
+            let params = SelectParams { reads, writes, ..task.params };
+            queue.threads((task.module, entry), written.rows.len() * task.units, &params, &[sorted, &own].concat())?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,127 @@
+//! Where bins begin and end. FBGEMM's formula is solved here, once, for the shifted logit at each edge, so that kernels
+//! only compare, and every backend finds the same bin.
+
+use hotrow_backend::{
+    Format,
+    records::{Binning, GUIDE_FULL, GUIDE_SHIFT, LOGIT_LIMIT},
+};
+
+const LIMIT: f32 = LOGIT_LIMIT as f32;
+/// WGSL's bounds on `exp` and division allow a probability to be off by under 1e-6.
+const MARGIN: f32 = 2e-6;
+/// Shifted logits further out than this share the guide's first or last cell.
+const GUIDED_LIMIT: f32 = 20.0;
+/// Up to this, every shifted logit times the scale is within the integers that an `f32` holds exactly.
+const LARGEST_SCALE: f32 = 65536.0;
+const MOST_CELLS_A_BIN: f32 = 4.0;
+
+/// How the bins of a segment divide the probabilities.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Spacing {
+    Even { lower: f64, upper: f64 },
+    Boundaries(Vec<f64>),
+}
+
+/// The probability of a logit, rounded at each step as FBGEMM rounds it.
+pub fn probability(logit: f32, format: Format, positive_weight: f64) -> f64 {
+    sigmoid(format.round((f64::from(logit) + positive_weight.ln()) as f32))
+}
+
+fn sigmoid(shifted: f32) -> f64 {
+    1.0 / (1.0 + f64::from(f64::from(-shifted).exp() as f32))
+}
+
+/// Boundaries that put about as many of `probabilities` in each of `bins`. Equal values make for fewer.
+pub fn equal_count_boundaries(mut probabilities: Vec<f64>, bins: usize) -> Vec<f64> {
+    probabilities.sort_unstable_by(f64::total_cmp);
+    let (count, mut boundaries, mut first) = (probabilities.len(), Vec::new(), 0);
+    // What is left is shared out again each time, so that a value that fills many bins costs only one.
+    for bins_left in (2..=bins).rev() {
+        let last = probabilities[first + ((count - first) / bins_left).max(1) - 1];
+        let equal =
+            probabilities.partition_point(|&other| other < last)..probabilities.partition_point(|&other| other <= last);
+        let end = if equal.end == count { equal.start } else { equal.end };
+        if end <= first {
+            break;
+        }
+        let (below, above) = (probabilities[end - 1], probabilities[end]);
+        boundaries.push(below.midpoint(above).min(above.next_down()));
+        first = end;
+    }
+    boundaries
+}
+
+/// Floats as integers, in the same order.
+fn ordinal(value: f32) -> i64 {
+    let magnitude = i64::from(value.abs().to_bits());
+    if value < 0.0 { -magnitude } else { magnitude }
+}
+
+fn from_ordinal(ordinal: i64) -> f32 {
+    f32::from_bits(ordinal.unsigned_abs() as u32).copysign(ordinal as f32)
+}
+
+/// The largest shifted logit whose probability is not `past` an edge that lies at about `near`.
+fn solve(near: f64, past: impl Fn(f64) -> bool) -> f32 {
+    let (least, most) = (ordinal(-LIMIT) - 1, ordinal(LIMIT) + 1);
+    let is_past = |at: i64| at >= most || (at > least && past(sigmoid(from_ordinal(at))));
+    let near = near.clamp(0.0, 1.0);
+    let guess = ordinal(((near / (1.0 - near)).ln() as f32).clamp(-LIMIT, LIMIT));
+    let (mut below, mut above, mut step) = (guess, guess + 1, 1);
+    while is_past(below) {
+        (below, above, step) = (least.max(below - step), below, 2 * step);
+    }
+    while !is_past(above) {
+        (below, above, step) = (above, most.min(above + step), 2 * step);
+    }
+    while above - below > 1 {
+        let middle = below.midpoint(above);
+        *(if is_past(middle) { &mut above } else { &mut below }) = middle;
+    }
+    from_ordinal(below)
+}
+
+/// Sets up `binning` for a guide to `edges`, and returns that.
+fn guide_to(edges: &[f32], binning: &mut Binning) -> Vec<u32> {
+    let [first, last] =
+        [edges.first(), edges.last()].map(|edge| edge.map_or(0.0, |edge| edge.clamp(-GUIDED_LIMIT, GUIDED_LIMIT)));
+    let finest = (MOST_CELLS_A_BIN * binning.bins as f32 / (last - first)).min(LARGEST_SCALE);
+    let scale = f32::from_bits(finest.to_bits() >> 23 << 23);
+    let origin = (first * scale).trunc();
+    let last_cell = (last * scale).trunc() - origin;
+    let mut guide = vec![0; last_cell as usize + 1];
+    edges.iter().for_each(|edge| guide[((edge * scale).trunc() - origin).clamp(0.0, last_cell) as usize] += 1);
+    guide
+        .iter_mut()
+        .fold(0, |before, entry| before + std::mem::replace(entry, before | GUIDE_FULL.min(*entry) << GUIDE_SHIFT));
+    (binning.origin, binning.scale, binning.cells) = (origin, scale, guide.len() as u32);
+    guide
+}
+
+/// What kernels need to find bins: the record, and the words of the edges and any guide.
+pub fn prepare(spacing: &Spacing, bins: usize, segments: usize, positive_weight: f64) -> (Binning, Vec<u32>) {
+    let shift = positive_weight.ln();
+    let mut binning = Binning {
+        shift: shift as f32,
+        shift_rest: (shift - f64::from(shift as f32)) as f32,
+        bins: bins as u32,
+        segments: segments as u32,
+        margin: MARGIN,
+        ..Binning::default()
+    };
+    let words = match *spacing {
+        Spacing::Even { lower, upper } => {
+            let step = (upper - lower) / bins as f64;
+            (binning.origin, binning.scale) = (lower as f32, step.recip() as f32);
+            let edge = |bin: f64| solve(lower + bin * step, |probability| (probability - lower) / step > bin);
+            (1..bins).map(|bin| edge(bin as f64).to_bits()).collect()
+        }
+        Spacing::Boundaries(ref boundaries) => {
+            let edges: Vec<_> =
+                boundaries.iter().map(|&boundary| solve(boundary, |probability| probability > boundary)).collect();
+            let guide = guide_to(&edges, &mut binning);
+            edges.into_iter().map(f32::to_bits).chain(guide).collect()
+        }
+    };
+    (binning, words)
+}

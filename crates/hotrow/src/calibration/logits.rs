@@ -1,0 +1,72 @@
+use std::fmt;
+
+use hotrow_backend::kernel::Segments;
+
+use crate::{Device, Float, Integer, Result, Tensor, error::ensure, tensor::Storage};
+
+/// Kernels number logits and segment values with 31 bits.
+const MOST: usize = i32::MAX as usize;
+
+/// Logits with their segments, for a calibrator that has [`segments`](crate::CalibratorBuilder::segments). One that
+/// has none takes a `&Tensor` as it is.
+///
+/// A logit whose one value `v` is from 0 up to the calibrator's segments uses the bins of segment `v + 1`. Any other
+/// uses those of segment 0.
+#[derive(Clone, Copy)]
+pub struct Logits<'a, T: Float> {
+    pub(super) tensor: &'a Tensor<T>,
+    values: Option<&'a Storage>,
+    lengths: Option<&'a Storage>,
+}
+
+impl<'a, T: Float> Logits<'a, T> {
+    /// Logits with one segment value each.
+    pub fn with_segments(logits: &'a Tensor<T>, values: &'a Tensor<impl Integer>) -> Self {
+        Self { values: Some(&values.storage), ..logits.into() }
+    }
+
+    /// Logits with as many values each as `lengths` says, one logit's after another's. Values past those are padding.
+    pub fn with_jagged_segments(
+        logits: &'a Tensor<T>,
+        values: &'a Tensor<impl Integer>,
+        lengths: &'a Tensor<impl Integer>,
+    ) -> Self {
+        Self { lengths: Some(&lengths.storage), ..Self::with_segments(logits, values) }
+    }
+
+    /// Checks all that the host can see, for a calibrator with `segments`.
+    pub(super) fn checked_segments(&self, device: &Device, segments: usize) -> Result<Option<Segments>> {
+        let count = self.tensor.storage.len;
+        ensure!(count <= MOST, Limit, "`logits` has {count} values, and the limit is {MOST}");
+        let Some(values) = self.values else {
+            ensure!(
+                segments == 0,
+                InvalidInput,
+                "the calibrator has {segments} `segments`, and `logits` has none; see `Logits`"
+            );
+            return Ok(None);
+        };
+        ensure!(segments > 0, InvalidInput, "`logits` has segment values, and the calibrator has no `segments`");
+        ensure!(values.len <= MOST, Limit, "there are {} segment `values`, and the limit is {MOST}", values.len);
+        let (name, each) = self.lengths.map_or(("values", values), |lengths| ("lengths", lengths));
+        ensure!(each.len == count, InvalidInput, "there are {} segment `{name}` for {count} `logits`", each.len);
+        Ok(Some(Segments {
+            values: values.integers_on(device, "values")?,
+            value_count: values.len,
+            lengths: self.lengths.map(|lengths| lengths.integers_on(device, "lengths")).transpose()?,
+        }))
+    }
+}
+
+impl<'a, T: Float> From<&'a Tensor<T>> for Logits<'a, T> {
+    fn from(tensor: &'a Tensor<T>) -> Self {
+        Self { tensor, values: None, lengths: None }
+    }
+}
+
+impl<T: Float> fmt::Debug for Logits<'_, T> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let values = self.values.map(|values| values.len);
+        formatter.debug_struct("Logits").field("logits", self.tensor).field("segment_values", &values).finish()
+    }
+}

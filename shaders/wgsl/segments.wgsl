@@ -1,0 +1,144 @@
+// From segment values with lengths to one value a logit, for one window of `count` logits from `first`. A block takes
+// a stretch of them, a tile at a time.
+//
+// sum_lengths: reads lengths; writes each stretch's total.
+// find_segments: once for each window of the values. Reads lengths, totals and those values; writes `found`, which is
+//   NONE for a logit that has not exactly one. Reports a bad length.
+
+const SEGMENT_TILE = 1024u;
+const ITEMS = SEGMENT_TILE / BLOCK;
+
+struct SegmentParams {
+    batch: Wide,
+    first: u32,
+    count: u32,
+    stretch: u32,
+    value_count: u32,
+    first_value: u32,
+    end_value: u32,
+    wide_values: u32,
+    wide_lengths: u32,
+    // Which of `carried` counts the values before this window. The other is written for the next.
+    side: u32,
+    source: u32,
+}
+
+struct Totals { carried: array<u32, 2>, stretches: array<u32> }
+
+@group(0) @binding(0) var<uniform> p: SegmentParams;
+@group(0) @binding(1) var<storage> lengths: array<u32>;
+@group(0) @binding(2) var<storage> values: array<u32>;
+@group(0) @binding(3) var<storage, read_write> totals: Totals;
+@group(0) @binding(4) var<storage, read_write> found: array<u32>;
+@group(0) @binding(5) var<storage, read_write> verdict: Verdict;
+@group(0) @binding(6) var<storage, read_write> fault: Fault;
+
+var<workgroup> scanned: array<u32, BLOCK>;
+// A tile's lengths, and then the place of each value. A word is left out after every 32, against bank conflicts.
+var<workgroup> tile_words: array<u32, SEGMENT_TILE + SEGMENT_TILE / 32u>;
+
+fn spread(index: u32) -> u32 { return index + index / 32u; }
+
+// Any sum past the values is as bad as another, so this stops there and cannot overflow.
+fn add_capped(sum: u32, more: u32) -> u32 { return sum + min(more, p.value_count + 1u - sum); }
+
+fn wide_length(index: u32) -> Wide {
+    if p.wide_lengths != 0u { return Wide(lengths[2u * index], lengths[2u * index + 1u]); }
+    return sign_extended(lengths[index]);
+}
+
+// A negative or huge one reads as NONE, and one past the window as 0.
+fn length_at(index: u32) -> u32 {
+    let value = wide_length(min(index, p.count - 1u));
+    return select(select(NONE, value.x, value.y == 0u), 0u, index >= p.count);
+}
+
+// The capped sums of `value` over the earlier threads of the block, and over all. Every thread must call it.
+fn scan_capped(thread: u32, value: u32) -> vec2<u32> {
+    var sum = value;
+    for (var distance = 1u; distance < BLOCK; distance *= 2u) {
+        scanned[thread] = sum;
+        workgroupBarrier();
+        if thread >= distance { sum = add_capped(sum, scanned[thread - distance]); }
+        workgroupBarrier();
+    }
+    scanned[thread] = sum;
+    workgroupBarrier();
+    let sums = vec2(select(scanned[max(thread, 1u) - 1u], 0u, thread == 0u), scanned[BLOCK - 1u]);
+    workgroupBarrier();
+    return sums;
+}
+
+fn stretch_end(block: u32) -> u32 { return min((block + 1u) * p.stretch, p.count); }
+
+@compute @workgroup_size(BLOCK)
+fn sum_lengths(@builtin(workgroup_id) block: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    var sum = 0u;
+    for (var index = block.x * p.stretch + thread; index < stretch_end(block.x); index += 4u * BLOCK) {
+        let four = vec4(length_at(index), length_at(index + BLOCK), length_at(index + 2u * BLOCK), length_at(index + 3u * BLOCK));
+        sum = add_capped(add_capped(add_capped(add_capped(sum, four.x), four.y), four.z), four.w);
+    }
+    let total = scan_capped(thread, sum).y;
+    if thread == 0u { totals.stretches[block.x] = total; }
+}
+
+// One thread of a launch at most gets here.
+fn report_length(index: u32) {
+    atomicStore(&verdict.first_bad_offset, ~(p.first + index));
+    if fault.kind == SOUND {
+        fault = Fault(p.batch, wide_length(index), p.source, BAD_LENGTH, p.first + index, 0u, 0u, p.value_count);
+    }
+}
+
+fn value_at(place: u32) -> u32 {
+    let first_word = select(0u, place - p.first_value, is_in_window(place)) << p.wide_values;
+    let fits = (values[first_word + p.wide_values] * p.wide_values) == 0u;
+    return select(NONE, values[first_word], fits && is_in_window(place));
+}
+
+fn is_in_window(place: u32) -> bool { return place >= p.first_value && place < p.end_value; }
+
+// Loads and stores take four of a thread's items at once, so that they are in flight together.
+fn four_from(first: u32) -> vec4<u32> { return first + vec4(0u, 1u, 2u, 3u) * BLOCK; }
+
+@compute @workgroup_size(BLOCK)
+fn find_segments(@builtin(workgroup_id) block: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    var before = 0u;
+    if thread == 0u && p.first > 0u { before = totals.carried[p.side]; }
+    for (var earlier = thread; earlier < block.x; earlier += BLOCK) { before = add_capped(before, totals.stretches[earlier]); }
+    before = scan_capped(thread, before).y;
+
+    for (var tile = block.x * p.stretch; tile < stretch_end(block.x); tile += SEGMENT_TILE) {
+        for (var first = thread; first < SEGMENT_TILE; first += 4u * BLOCK) {
+            let at = four_from(tile + first);
+            let four = vec4(length_at(at.x), length_at(at.y), length_at(at.z), length_at(at.w));
+            for (var k = 0u; k < 4u; k++) { tile_words[spread(first + k * BLOCK)] = four[k]; }
+        }
+        workgroupBarrier();
+
+        let own = spread(thread * ITEMS);
+        var sum = 0u;
+        for (var k = 0u; k < ITEMS; k++) { sum = add_capped(sum, tile_words[own + k]); }
+        let sums = scan_capped(thread, sum);
+        var place = add_capped(before, sums.x);
+        before = add_capped(before, sums.y);
+        for (var k = 0u; k < ITEMS; k++) {
+            let length = tile_words[own + k];
+            let next = add_capped(place, length);
+            tile_words[own + k] = select(NONE, place, length == 1u);
+            if place <= p.value_count && next > p.value_count { report_length(tile + thread * ITEMS + k); }
+            place = next;
+        }
+        workgroupBarrier();
+
+        for (var first = thread; first < SEGMENT_TILE; first += 4u * BLOCK) {
+            let at = four_from(first);
+            let places = vec4(tile_words[spread(at.x)], tile_words[spread(at.y)], tile_words[spread(at.z)], tile_words[spread(at.w)]);
+            let four = vec4(value_at(places.x), value_at(places.y), value_at(places.z), value_at(places.w));
+            for (var k = 0u; k < 4u; k++) {
+                if tile + at[k] < p.count && (p.first_value == 0u || is_in_window(places[k])) { found[tile + at[k]] = four[k]; }
+            }
+        }
+    }
+    if thread == 0u && stretch_end(block.x) == p.count { totals.carried[1u - p.side] = before; }
+}

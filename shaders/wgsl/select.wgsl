@@ -1,0 +1,206 @@
+// Grouped index select. A launch sees one member, and one window each of what it reads and writes.
+//
+// select_rows: a thread a unit of the output. Reads ids and the rows in the window; notes a bad id.
+// report_picks: one thread. Makes the first bad id the device's fault, unless it has one.
+//
+// Backward, group_ids.wgsl sorts the picks of all members by key: a row, or for a bad id the row count, plus
+// `first_start`.
+// number_picks: a thread a pick. Reads its id; writes its key and position; notes a bad id.
+// find_starts: a thread a key. Writes where its picks start.
+// sum_long_picks: a thread a unit of every SEGMENT sorted picks. At most one segment that is not its row's first starts
+//   among those: it adds to that one's sum.
+// carry_picks: a thread a unit of a row, for each window of the gradient but the last. Adds to its first segment's sum.
+// sum_picks: the same for the last window. Then adds the other segments' sums, and writes the result.
+
+// Rows `first` up to `end` of a tensor. `first` is `skip` units into the binding.
+struct RowWindow { first: u32, end: u32, skip: u32, padding: u32 }
+
+struct SelectParams {
+    reads: RowWindow,
+    writes: RowWindow,
+    batch: Wide,
+    source: u32,
+    member: u32,
+    rows: u32,
+    picks: u32,
+    wide_ids: u32,
+    format: u32,
+    unit_bytes: u32,
+    units: u32,
+    first_pick: u32,
+    first_start: u32,
+    first_partial: u32,
+    one: f32,
+}
+
+// The inverted number of the first member with a bad id, and its bad ids by position.
+struct Notes { member: atomic<u32>, position: atomic<u32>, rows: atomic<u32>, padding: u32, ids: array<Wide> }
+
+// The sums of a unit's words, or of their low and high halves.
+struct Sums { low: vec4<f32>, high: vec4<f32> }
+
+@group(0) @binding(0) var<uniform> p: SelectParams;
+@group(0) @binding(1) var<storage> ids: array<u32>;
+@group(0) @binding(2) var<storage, read_write> notes: Notes;
+@group(0) @binding(3) var<storage, read_write> fault: Fault;
+// What a launch only reads is bound as such, so that members need not wait for each other.
+@group(0) @binding(4) var<storage> keys: array<u32>;
+@group(0) @binding(5) var<storage> positions: array<u32>;
+@group(0) @binding(6) var<storage> starts: array<u32>;
+@group(0) @binding(7) var<storage> partials: array<StoredSums>;
+@group(0) @binding(8) var<storage> carried: array<StoredSums>;
+@group(0) @binding(9) var<storage, read_write> new_keys: array<u32>;
+@group(0) @binding(10) var<storage, read_write> new_positions: array<u32>;
+@group(0) @binding(11) var<storage, read_write> new_starts: array<u32>;
+@group(0) @binding(12) var<storage, read_write> new_sums: array<StoredSums>;
+
+// The row of a pick, or the row count for a bad id.
+fn checked_row(position: u32) -> u32 {
+    var id = sign_extended(ids[position << p.wide_ids]);
+    if p.wide_ids != 0u { id.y = ids[2u * position + 1u]; }
+    if wide_below(id, wide(p.rows)) { return id.x; }
+    if atomicLoad(&notes.member) <= ~p.member && atomicLoad(&notes.position) < ~position {
+        atomicStore(&notes.member, ~p.member);
+        atomicStore(&notes.rows, p.rows);
+        atomicMax(&notes.position, ~position);
+        notes.ids[position] = id;
+    }
+    return p.rows;
+}
+
+fn is_read(row: u32) -> bool { return row >= p.reads.first && row < p.reads.end; }
+
+fn read_unit(row: u32, unit: u32) -> vec4<u32> {
+    if !is_read(row) { return vec4(0u); }
+    return load_unit(p.reads.skip + (row - p.reads.first) * p.units + unit);
+}
+
+@compute @workgroup_size(BLOCK)
+fn select_rows(thread: Thread) {
+    // Ids are checked even if rows are empty.
+    let units = max(p.units, 1u);
+    for (var number = thread.number.x; number < (p.writes.end - p.writes.first) * units; number += thread_count(thread)) {
+        let row = checked_row(p.writes.first + number / units);
+        if p.units != 0u && (is_read(row) || row == p.rows) { store_unit(p.writes.skip + number, read_unit(row, number % units)); }
+    }
+}
+
+@compute @workgroup_size(1)
+fn report_picks() {
+    let member = atomicLoad(&notes.member);
+    if member == 0u || fault.kind != SOUND { return; }
+    let position = ~atomicLoad(&notes.position);
+    fault = Fault(p.batch, notes.ids[position], p.source, BAD_ID, position, ~member, atomicLoad(&notes.rows), 0u);
+}
+
+@compute @workgroup_size(BLOCK)
+fn number_picks(thread: Thread) {
+    for (var position = thread.number.x; position < p.picks; position += thread_count(thread)) {
+        new_keys[p.first_pick + position] = p.first_start + checked_row(position);
+        new_positions[p.first_pick + position] = position;
+    }
+}
+
+// Here `first_pick` and `first_start` are those of a member after the last.
+@compute @workgroup_size(BLOCK)
+fn find_starts(thread: Thread) {
+    for (var key = thread.number.x; key < p.first_start; key += thread_count(thread)) {
+        var first = 0u;
+        var end = p.first_pick;
+        while first < end {
+            let middle = (first + end) / 2u;
+            if keys[middle] < key { first = middle + 1u; } else { end = middle; }
+        }
+        new_starts[key] = first;
+    }
+}
+
+fn widen_four(shorts: vec4<u32>) -> vec4<f32> {
+    return bitcast<vec4<f32>>(vec4(widen(p.format, shorts.x), widen(p.format, shorts.y), widen(p.format, shorts.z), widen(p.format, shorts.w)));
+}
+
+fn narrow_four(values: vec4<f32>) -> vec4<u32> {
+    let bits = bitcast<vec4<u32>>(values);
+    return vec4(narrow(p.format, bits.x), narrow(p.format, bits.y), narrow(p.format, bits.z), narrow(p.format, bits.w));
+}
+
+// Drivers may regroup a chain of plain additions, which would make a sum depend on where a window begins.
+fn add_sums(sums: Sums, more: Sums) -> Sums {
+    return Sums(fma(more.low, vec4(p.one), sums.low), fma(more.high, vec4(p.one), sums.high));
+}
+
+fn add_unit(sums: Sums, unit: vec4<u32>) -> Sums {
+    if p.format == FORMAT_F32 { return Sums(fma(bitcast<vec4<f32>>(unit), vec4(p.one), sums.low), sums.high); }
+    return add_sums(sums, Sums(widen_four(unit), widen_four(unit >> vec4(16u))));
+}
+
+// Adds what the window has of the segment that starts at the sorted pick `first`, of a row whose picks end at `row_end`.
+fn add_segment(so_far: Sums, first: u32, row_end: u32, unit: u32) -> Sums {
+    var sums = so_far;
+    let end = min(row_end, first + SEGMENT);
+    for (var item = first; item < end; item += 2u) {
+        let rows = vec2(positions[item], select(NONE, positions[min(item + 1u, end - 1u)], item + 1u < end));
+        let one = read_unit(rows.x, unit);
+        let other = read_unit(rows.y, unit);
+        sums = add_unit(add_unit(sums, one), other);
+    }
+    return sums;
+}
+
+fn partial_of(item: u32, unit: u32) -> u32 { return p.first_partial + (item - p.first_pick) / SEGMENT * p.units + unit; }
+
+@compute @workgroup_size(BLOCK)
+fn sum_long_picks(thread: Thread) {
+    for (var number = thread.number.x; number < (p.picks + SEGMENT - 1u) / SEGMENT * p.units; number += thread_count(thread)) {
+        let offset = number / p.units * SEGMENT;
+        let key = keys[p.first_pick + offset];
+        if key == p.first_start + p.rows { continue; }
+        let first = p.first_pick + offset + (starts[key] - p.first_pick) % SEGMENT;
+        if first <= starts[key] || first >= starts[key + 1u] { continue; }
+        var sums = Sums();
+        if p.reads.first > 0u { sums = from_stored(new_sums[p.first_partial + number]); }
+        new_sums[p.first_partial + number] = to_stored(add_segment(sums, first, starts[key + 1u], number % p.units));
+    }
+}
+
+// The sorted picks of the row that a unit of the output is in, as first and end.
+fn picks_of(number: u32) -> vec2<u32> {
+    let key = p.first_start + p.writes.first + number / p.units;
+    return vec2(starts[key], starts[key + 1u]);
+}
+
+@compute @workgroup_size(BLOCK)
+fn carry_picks(thread: Thread) {
+    for (var number = thread.number.x; number < (p.writes.end - p.writes.first) * p.units; number += thread_count(thread)) {
+        let picks = picks_of(number);
+        var sums = Sums();
+        if p.reads.first > 0u { sums = from_stored(new_sums[number]); }
+        new_sums[number] = to_stored(add_segment(sums, picks.x, picks.y, number % p.units));
+    }
+}
+
+fn partial_before(item: u32, end: u32, unit: u32) -> Sums {
+    if item >= end { return Sums(); }
+    return from_stored(partials[partial_of(item, unit)]);
+}
+
+@compute @workgroup_size(BLOCK)
+fn sum_picks(thread: Thread) {
+    for (var number = thread.number.x; number < (p.writes.end - p.writes.first) * p.units; number += thread_count(thread)) {
+        let picks = picks_of(number);
+        let unit = number % p.units;
+        var sums = Sums();
+        if p.reads.first > 0u { sums = from_stored(carried[number]); }
+        sums = add_segment(sums, picks.x, picks.y, unit);
+        // Four at a time also keeps the longest row within the rounds that software Vulkan allows a thread.
+        for (var item = picks.x + SEGMENT; item < picks.y; item += 4u * SEGMENT) {
+            sums = add_sums(sums, partial_before(item, picks.y, unit));
+            sums = add_sums(sums, partial_before(item + SEGMENT, picks.y, unit));
+            sums = add_sums(sums, partial_before(item + 2u * SEGMENT, picks.y, unit));
+            sums = add_sums(sums, partial_before(item + 3u * SEGMENT, picks.y, unit));
+        }
+        var result = bitcast<vec4<u32>>(sums.low);
+        if p.format != FORMAT_F32 { result = narrow_four(sums.low) | (narrow_four(sums.high) << vec4(16u)); }
+        store_unit(p.writes.skip + number, result);
+    }
+}

@@ -1,0 +1,11 @@
+// A thread takes 16 bytes of a row, when rows are a multiple of that.
+
+alias StoredSums = Sums;
+
+@group(0) @binding(20) var<storage> input: array<vec4<u32>>;
+@group(0) @binding(21) var<storage, read_write> output: array<vec4<u32>>;
+
+fn load_unit(index: u32) -> vec4<u32> { return input[index]; }
+fn store_unit(index: u32, unit: vec4<u32>) { output[index] = unit; }
+fn to_stored(sums: Sums) -> StoredSums { return sums; }
+fn from_stored(sums: StoredSums) -> Sums { return sums; }
