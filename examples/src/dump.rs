@@ -6,7 +6,7 @@ use std::{
     path::Path,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 /// Finds out before a long run that `path` cannot be written, or is the input. An earlier dump stays as it is.
 pub fn check(path: &Path, input: Option<&Path>) -> Result<()> {
@@ -15,10 +15,7 @@ pub fn check(path: &Path, input: Option<&Path>) -> Result<()> {
         .append(true)
         .open(path)
         .with_context(|| format!("cannot write {}", path.display()))?;
-    let is_input =
-        input.is_some_and(|input| input.canonicalize().is_ok_and(|input| path.canonicalize().ok() == Some(input)));
-    ensure!(!is_input, "--dump would overwrite the log itself");
-    Ok(())
+    input.into_iter().try_for_each(|input| crate::program::check_output("--dump", path, input))
 }
 
 /// Writes each row's number in the log, label, logit and calibrated probability.

@@ -1,10 +1,12 @@
-//! What the example programs share: reading a click log, and scoring predictions. None of it uses hotrow.
+//! What the example programs share: reading delimited files and click logs, and scoring predictions. None of it uses hotrow.
 
 pub mod dataset;
+pub mod delimited;
 pub mod dump;
 pub mod generate;
 pub mod log;
 pub mod metrics;
+pub mod program;
 pub mod random;
 
 #[cfg(doctest)]

@@ -1,39 +1,22 @@
 //! Runs `click-model` as a user would.
 
 mod hip;
+#[path = "../programs/mod.rs"]
+mod programs;
 
-use std::{
-    io::Write,
-    path::{Path, PathBuf},
-    process::Command,
-};
+use std::{path::Path, process::Command};
 
 use approx::assert_abs_diff_eq;
-use hotrow::{BackendKind, Device};
+use hotrow::BackendKind;
+use programs::outcome;
 
 const LOG: &str = include_str!("../data/log.csv");
 const ARGUMENTS: &str = "--label stars --positive-at 4 --ignore when --bucket 4 --min-count 2 --keep-negatives 0.7 --bins 3 --batch 64 --seed 5";
 const NO_GPUS: [(&str, &str); 3] =
     [("CUDA_VISIBLE_DEVICES", ""), ("HIP_VISIBLE_DEVICES", "-1"), ("WGPU_BACKEND", "noop")];
 
-/// In a bundle, the program is beside this test.
-fn program() -> PathBuf {
-    let beside = std::env::current_exe().unwrap().with_file_name("click-model");
-    if beside.exists() { beside } else { env!("CARGO_BIN_EXE_click-model").into() }
-}
-
 fn command(folder: &Path, arguments: &str) -> Command {
-    let mut command = Command::new(program());
-    command.current_dir(folder).args(arguments.split_whitespace()).env_remove("HOTROW_BACKEND");
-    command
-}
-
-/// What it printed, or what it complained of.
-fn outcome(command: &mut Command) -> Result<String, String> {
-    let output = command.output().unwrap();
-    let complaint = String::from_utf8(output.stderr).unwrap();
-    assert!(matches!(output.status.code(), Some(0..=2)) && !complaint.contains("panicked"), "{complaint}");
-    if output.status.success() { Ok(String::from_utf8(output.stdout).unwrap()) } else { Err(complaint) }
+    programs::command(env!("CARGO_BIN_EXE_click-model"), folder, arguments)
 }
 
 /// What it printed, and its dump.
@@ -45,11 +28,8 @@ fn train(log: &str, arguments: &str) -> Result<(String, String), String> {
 }
 
 fn matches_the_reference_with_any_cache(backend: BackendKind) {
-    if let Err(error) = Device::open(backend) {
-        let required = std::env::var("HOTROW_REQUIRE").unwrap_or_default();
-        assert!(required.split(',').all(|name| name.trim() != backend.to_string()), "{error}");
-        // Written directly, since the harness hides what a passing test prints.
-        return std::io::stderr().write_all(format!("SKIPPED click-model on {backend}: {error}\n").as_bytes()).unwrap();
+    if !programs::can_open(backend, "click-model") {
+        return;
     }
     let run = |placement: &str| train(LOG, &format!("{ARGUMENTS} --backend {backend} {placement}")).unwrap();
     let (printed, dump) = run("--placement device");

@@ -86,13 +86,7 @@ fn share(text: &str) -> Result<f64> {
 }
 
 fn main() -> std::process::ExitCode {
-    run(&Arguments::parse()).map_or_else(
-        |error| {
-            eprintln!("error: {error:#}");
-            std::process::ExitCode::FAILURE
-        },
-        |()| std::process::ExitCode::SUCCESS,
-    )
+    hotrow_examples::program::exit_code(run(&Arguments::parse()))
 }
 
 fn run(arguments: &Arguments) -> Result<()> {

@@ -1,0 +1,62 @@
+//! The reliability diagram.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use hotrow::CalibrationReport;
+use plotters::prelude::*;
+
+const FONT: &str = "sans-serif";
+/// From Okabe and Ito's palette, which colour-blind readers can tell apart.
+const COLOURS: [RGBColor; 3] = [RGBColor(213, 94, 0), RGBColor(0, 158, 115), RGBColor(0, 114, 178)];
+/// The radius of a point that holds every row.
+const LARGEST_POINT: f64 = 16.0;
+
+pub fn write(path: &Path, report: &CalibrationReport) -> Result<()> {
+    let mut svg = String::new();
+    draw(&SVGBackend::with_string(&mut svg, (680, 700)).into_drawing_area(), report)?;
+    std::fs::write(path, svg).with_context(|| format!("cannot write {}", path.display()))
+}
+
+fn draw(page: &DrawingArea<SVGBackend<'_>, plotters::coord::Shift>, report: &CalibrationReport) -> Result<()> {
+    // Without a shift, its line would hide the raw one.
+    let lines = match report.raw == report.shifted {
+        true => vec![("raw (no shift)", &report.raw, COLOURS[0])],
+        false => vec![("raw", &report.raw, COLOURS[0]), ("shift", &report.shifted, COLOURS[1])],
+    };
+    let lines = [lines, vec![("bins", &report.binned, COLOURS[2])]].concat();
+    let rows = || lines.iter().flat_map(|(_, scores, _)| &scores.reliability);
+    let top = (1.1 * rows().map(|row| row.predicted.max(row.observed)).fold(0.01, f64::max)).min(1.0);
+
+    page.fill(&WHITE)?;
+    let mut chart = ChartBuilder::on(page)
+        .caption("Reliability on held-out rows (larger points have more)", (FONT, 22))
+        .margin(20)
+        .x_label_area_size(50)
+        .y_label_area_size(65)
+        .build_cartesian_2d(0.0..top, 0.0..top)?;
+    let mut mesh = chart.configure_mesh();
+    mesh.max_light_lines(0).bold_line_style(BLACK.mix(0.1)).label_style((FONT, 16));
+    mesh.x_desc("Mean predicted probability").y_desc("Observed share of positives").draw()?;
+
+    let key = |colour: RGBAColor| move |(x, y)| PathElement::new([(x, y), (x + 20, y)], colour.stroke_width(2));
+    let grey = BLACK.mix(0.4);
+    chart.draw_series(LineSeries::new([(0.0, 0.0), (top, top)], grey))?.label("perfect").legend(key(grey));
+    for &(name, scores, colour) in &lines {
+        let total: u64 = scores.reliability.iter().map(|row| row.examples).sum();
+        let points = scores.reliability.iter().map(|row| (row.predicted, row.observed));
+        let label =
+            format!("{name}: log loss {:.4}, calibration error {:.4}", scores.log_loss, scores.calibration_error);
+        chart
+            .draw_series(LineSeries::new(points.clone(), colour.stroke_width(2)))?
+            .label(label)
+            .legend(key(colour.into()));
+        chart.draw_series(points.zip(&scores.reliability).map(|(point, row)| {
+            let radius = (LARGEST_POINT * (row.examples as f64 / total as f64).sqrt()).max(2.0);
+            Circle::new(point, radius, colour.mix(0.8).filled())
+        }))?;
+    }
+    let mut legend = chart.configure_series_labels();
+    legend.position(SeriesLabelPosition::UpperLeft).background_style(WHITE.mix(0.8)).label_font((FONT, 16)).draw()?;
+    Ok(page.present()?)
+}

@@ -1,0 +1,31 @@
+//! Running the example programs.
+
+use std::{io::Write, path::Path, process::Command};
+
+use hotrow::{BackendKind, Device};
+
+/// `built` is where Cargo put the program. In a bundle, it is beside the test.
+pub fn command(built: &str, folder: &Path, arguments: &str) -> Command {
+    let beside = std::env::current_exe().unwrap().with_file_name(Path::new(built).file_name().unwrap());
+    let mut command = Command::new(if beside.exists() { &beside } else { Path::new(built) });
+    command.current_dir(folder).args(arguments.split_whitespace()).env_remove("HOTROW_BACKEND");
+    command
+}
+
+/// What it printed, or what it complained of.
+pub fn outcome(command: &mut Command) -> Result<String, String> {
+    let output = command.output().unwrap();
+    let complaint = String::from_utf8(output.stderr).unwrap();
+    assert!(matches!(output.status.code(), Some(0..=2)) && !complaint.contains("panicked"), "{complaint}");
+    if output.status.success() { Ok(String::from_utf8(output.stdout).unwrap()) } else { Err(complaint) }
+}
+
+/// If not, says that `program` is skipped, or fails if the backend is required.
+pub fn can_open(backend: BackendKind, program: &str) -> bool {
+    let Err(error) = Device::open(backend) else { return true };
+    let required = std::env::var("HOTROW_REQUIRE").unwrap_or_default();
+    assert!(required.split(',').all(|name| name.trim() != backend.to_string()), "{error}");
+    // Written directly, since the harness hides what a passing test prints.
+    std::io::stderr().write_all(format!("SKIPPED {program} on {backend}: {error}\n").as_bytes()).unwrap();
+    false
+}
