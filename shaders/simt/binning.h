@@ -2,6 +2,9 @@
 #pragma once
 #include "floats.h"
 
+// The error of expf, and the roundings of a guess, add up to under 5e-7 of probability.
+constexpr float MARGIN = 7e-7f;
+
 // NaN stays NaN.
 DEVICE float held_to(float value, float limit) { return value > limit ? limit : value < -limit ? -limit : value; }
 
@@ -24,8 +27,8 @@ DEVICE Guess guess_bin(const Binning& binning, const float* edges, float shifted
   u32 last_bin = binning.bins - 1;
   if (binning.cells == 0) {
     float along = probability - binning.origin;
-    return {index_of((along - binning.margin) * binning.scale, last_bin),
-            index_of((along + binning.margin) * binning.scale, last_bin)};
+    return {index_of((along - MARGIN) * binning.scale, last_bin),
+            index_of((along + MARGIN) * binning.scale, last_bin)};
   }
   const u32* guide = reinterpret_cast<const u32*>(edges + last_bin);
   u32 entry = guide[index_of(truncf(shifted * binning.scale) - binning.origin, binning.cells - 1)];
@@ -33,6 +36,21 @@ DEVICE Guess guess_bin(const Binning& binning, const float* edges, float shifted
   return {first, in_cell == GUIDE_FULL ? last_bin : first + in_cell};
 }
 
-DEVICE u32 find_bin(Guess guess, const float* edges, float shifted) {
-  return partition_point(guess.first, guess.last, [&](u32 edge) { return edges[edge] < shifted; });
+// Narrows each guess to its bin. The N searches go in step, so that their loads are in flight together.
+template <u32 N> DEVICE void settle_guesses(Guess (&guesses)[N], const float* edges, const float (&shifted)[N]) {
+  while (true) {
+    u32 open = 0;
+#pragma unroll
+    for (u32 k = 0; k < N; k++) open |= guesses[k].first ^ guesses[k].last;
+    if (open == 0) return;
+    float middles[N];
+#pragma unroll
+    for (u32 k = 0; k < N; k++)
+      middles[k] = guesses[k].first < guesses[k].last ? edges[(guesses[k].first + guesses[k].last) / 2] : 2 * LOGIT_LIMIT;
+#pragma unroll
+    for (u32 k = 0; k < N; k++) {
+      u32 middle = (guesses[k].first + guesses[k].last) / 2;
+      if (middles[k] < shifted[k]) guesses[k].first = middle + 1; else guesses[k].last = middle;
+    }
+  }
 }

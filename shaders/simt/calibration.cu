@@ -6,7 +6,8 @@
 // report_examples: one thread. Turns those into the verdict and, if there is none yet, the device's fault.
 // count_bins: adds each example to its bin, unless the verdict is bad.
 // prepare_bins: a thread a bin. Reads its counts; writes its rate.
-// calibrate: reads logits, segments and rates; writes predictions and bins. Reports a bad length.
+// calibrate: a block a tile. Reads logits and rates; writes predictions and bins.
+// calibrate_segments: the same with segments, which take more registers. Reports a bad length.
 #include "binning.h"
 
 constexpr u32 ITEMS = TILE / BLOCK, PAIRS = ITEMS / 2;
@@ -44,8 +45,8 @@ DEVICE u64 load_lengths(const CalibrationParams& p, u32 first, u32 (&lengths)[IT
 #pragma unroll
     for (u32 k = 0; k < ITEMS; k++) sum += lengths[k] = capped(p, i64(pack.each[k]));
   };
-  if (p.wide_lengths) take(load_pack<i64, ITEMS>(p.lengths, first, p.count));
-  else take(load_pack<int, ITEMS>(p.lengths, first, p.count));
+  if (p.wide_lengths) take(load_pack<i64, ITEMS>(p.lengths, first, p.count, first + ITEMS <= p.count));
+  else take(load_pack<int, ITEMS>(p.lengths, first, p.count, first + ITEMS <= p.count));
   return sum;
 }
 
@@ -95,11 +96,14 @@ DEVICE void find_segments(const CalibrationParams& p, u32 tile, u64& before, u32
 #pragma unroll
   for (u32 k = 0; k < ITEMS; k++) bins[k] = p.values && position_in(tile, k) < p.count ? position_in(tile, k) : NONE;
   if (p.lengths) find_places(p, tile, before, bins);
-  u64 values[ITEMS];
+  auto look_up = [&](auto none) {
+    decltype(none) values[ITEMS];
 #pragma unroll
-  for (u32 k = 0; k < ITEMS; k++) values[k] = bins[k] == NONE ? ~0ull : integer_at(p.values, p.wide_values, bins[k]);
+    for (u32 k = 0; k < ITEMS; k++) values[k] = bins[k] == NONE ? none : static_cast<const decltype(none)*>(p.values)[bins[k]];
 #pragma unroll
-  for (u32 k = 0; k < ITEMS; k++) bins[k] = values[k] < p.binning.segments ? (u32(values[k]) + 1) * p.binning.bins : 0;
+    for (u32 k = 0; k < ITEMS; k++) bins[k] = values[k] < p.binning.segments ? (u32(values[k]) + 1) * p.binning.bins : 0;
+  };
+  if (p.wide_values) look_up(~0ull); else look_up(~0u);
 }
 
 DEVICE float logit_at(const CalibrationParams& p, u32 position) {
@@ -111,12 +115,16 @@ DEVICE float logit_at(const CalibrationParams& p, u32 position) {
 }
 
 // The probability and bin of each of the thread's logits. Each stage's loads are in flight together.
-template <class F>
+template <class F, bool SEGMENTED>
 DEVICE void place_logits(const CalibrationParams& p, u32 tile, u64& before, float (&raws)[ITEMS], u32 (&bins)[ITEMS]) {
   Pack<typename F::Stored, 2> logits[PAIRS];
+  auto load = [&](bool whole) {
 #pragma unroll
-  for (u32 k = 0; k < PAIRS; k++) logits[k] = load_pack<typename F::Stored, 2>(p.logits, position_in(tile, 2 * k), p.count);
-  find_segments(p, tile, before, bins);
+    for (u32 k = 0; k < PAIRS; k++)
+      logits[k] = load_pack<typename F::Stored, 2>(p.logits, position_in(tile, 2 * k), p.count, whole);
+  };
+  if (tile + TILE <= p.count) load(true); else load(false);
+  if (SEGMENTED) find_segments(p, tile, before, bins);
   float shifted[ITEMS];
   Guess guesses[ITEMS];
 #pragma unroll
@@ -125,8 +133,9 @@ DEVICE void place_logits(const CalibrationParams& p, u32 tile, u64& before, floa
     raws[k] = probability_of(shifted[k]);
     guesses[k] = guess_bin(p.binning, p.edges, shifted[k], raws[k]);
   }
+  settle_guesses(guesses, p.edges, shifted);
 #pragma unroll
-  for (u32 k = 0; k < ITEMS; k++) bins[k] += find_bin(guesses[k], p.edges, shifted[k]);
+  for (u32 k = 0; k < ITEMS; k++) bins[k] = (SEGMENTED ? bins[k] : 0) + guesses[k].first;
 }
 
 KERNEL(check_examples, CalibrationParams) {
@@ -156,7 +165,7 @@ KERNEL(count_bins, CalibrationParams) {
   FOR_EACH_TILE(tile) {
     float raws[ITEMS];
     u32 bins[ITEMS];
-    with_format(p.format, [&](auto format) { place_logits<decltype(format)>(p, tile, before, raws, bins); });
+    with_format(p.format, [&](auto format) { place_logits<decltype(format), true>(p, tile, before, raws, bins); });
 #pragma unroll
     for (u32 k = 0; k < ITEMS; k++) {
       if (position_in(tile, k) >= p.count) continue;
@@ -174,10 +183,10 @@ KERNEL(prepare_bins, CalibrationParams) {
   }
 }
 
-template <class F> DEVICE void calibrate_tile(const CalibrationParams& p, u32 tile, u64& before) {
+template <class F, bool SEGMENTED> DEVICE void calibrate_tile(const CalibrationParams& p, u32 tile, u64& before) {
   float raws[ITEMS], rates[ITEMS];
   u32 bins[ITEMS];
-  place_logits<F>(p, tile, before, raws, bins);
+  place_logits<F, SEGMENTED>(p, tile, before, raws, bins);
 #pragma unroll
   for (u32 k = 0; k < ITEMS; k++) rates[k] = p.rates[bins[k]];
   auto prediction = [&](u32 k) { return F::narrow(rates[k] < 0 ? raws[k] : fmaf(raws[k], p.raw_weight, rates[k])); };
@@ -191,6 +200,11 @@ template <class F> DEVICE void calibrate_tile(const CalibrationParams& p, u32 ti
 }
 
 KERNEL(calibrate, CalibrationParams) {
+  u64 unused = 0;
+  with_format(p.format, [&](auto format) { calibrate_tile<decltype(format), false>(p, blockIdx.x * TILE, unused); });
+}
+
+KERNEL(calibrate_segments, CalibrationParams) {
   u64 before = values_before_stretch(p);
-  with_format(p.format, [&](auto format) { FOR_EACH_TILE(tile) calibrate_tile<decltype(format)>(p, tile, before); });
+  with_format(p.format, [&](auto format) { FOR_EACH_TILE(tile) calibrate_tile<decltype(format), true>(p, tile, before); });
 }

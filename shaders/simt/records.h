@@ -15,7 +15,7 @@ struct Tally {
   u32 placed, free_near, free_spill, evicted, high_water, swept;
   u64 requests, misses, admissions, evictions, write_backs;
 };
-struct Binning { float shift, shift_rest; u32 bins, segments, cells; float origin, scale, margin; };
+struct Binning { float shift, shift_rest; u32 bins, segments, cells; float origin, scale; u32 padding; };
 struct Bin { u64 examples, positives, examples_needed; float loaded_examples, loaded_positives; };
 
 // The items of one tile of a sort, and the tiles of the list that it is part of. Each list is sorted by itself.

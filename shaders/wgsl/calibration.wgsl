@@ -37,6 +37,8 @@ struct CalibrationParams {
 @group(0) @binding(12) var<storage, read_write> fault: Fault;
 
 const ONE_BITS = 0x3f800000u;
+// WGSL's bounds on exp and division, and the roundings of a guess, add up to under 1e-6 of probability.
+const MARGIN = 1.5e-6f;
 
 // As f32 bits.
 fn logit_at(format: u32, index: u32) -> u32 {
@@ -66,8 +68,8 @@ fn index_of(value: f32, most: u32) -> u32 { return u32(clamp(value, 0.0, f32(mos
 
 fn find_bin(shifted: f32, probability: f32) -> u32 {
     let binning = p.binning;
-    var first = index_of((probability - binning.origin - binning.margin) * binning.scale, binning.bins - 1u);
-    var last = index_of((probability - binning.origin + binning.margin) * binning.scale, binning.bins - 1u);
+    var first = index_of((probability - binning.origin - MARGIN) * binning.scale, binning.bins - 1u);
+    var last = index_of((probability - binning.origin + MARGIN) * binning.scale, binning.bins - 1u);
     if binning.cells != 0u {
         let entry = edges[binning.bins - 1u + index_of(trunc(shifted * binning.scale) - binning.origin, binning.cells - 1u)];
         first = entry & ((1u << GUIDE_SHIFT) - 1u);

@@ -58,7 +58,7 @@ struct Tally {
     evictions: Wide,
     write_backs: Wide,
 }
-struct Binning { shift: f32, shift_rest: f32, bins: u32, segments: u32, cells: u32, origin: f32, scale: f32, margin: f32 }
+struct Binning { shift: f32, shift_rest: f32, bins: u32, segments: u32, cells: u32, origin: f32, scale: f32, padding: u32 }
 struct Bin {
     examples: array<atomic<u32>, 2>,
     positives: array<atomic<u32>, 2>,

@@ -170,7 +170,8 @@ impl Launcher {
     /// Blocks until every stream has run all that is now queued.
     pub fn wait_idle(&self) -> Result<()> {
         self.counters().waits.add(1);
-        Stream::ALL.into_iter().try_for_each(|stream| self.backend.wait(&self.record(stream)?))
+        // All are recorded first, so that an idle stream's event has happened by the time it is waited for.
+        Stream::ALL.map(|stream| self.record(stream)).into_iter().try_for_each(|end| self.backend.wait(&end?))
     }
 
     pub(crate) fn wait_for(&self, stream: Stream) -> Result<()> {

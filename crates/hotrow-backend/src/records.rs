@@ -239,8 +239,9 @@ records! {
     /// How a logit finds its bin, with no `f64` and no division by the bins' width.
     ///
     /// A calibrator's *edges* are `bins - 1` shifted logits, and a logit's bin is the number of them below its own.
-    /// A guess narrows that search to a few, and most often to none. For even bins it comes from the probability.
-    /// For others it comes from a *guide*, which follows the edges and has an entry for each cell of shifted logits.
+    /// A guess narrows that search to a few, and most often to none. For even bins it comes from the probability,
+    /// give or take a margin for the backend's rounding. For others it comes from a *guide*,
+    /// which follows the edges and has an entry for each cell of shifted logits.
     pub struct Binning {
         /// The logarithm of the positive weight, rounded.
         shift: f32,
@@ -257,8 +258,8 @@ records! {
         origin: f32,
         /// Even bins: how many there are for a unit of probability. Otherwise a power of two, so that cells are exact.
         scale: f32,
-        /// More than any device's probability is off by.
-        margin: f32,
+        /// Unused.
+        padding: u32,
     }
 
     /// What the device has counted in one calibration bin, and what the host knew before.

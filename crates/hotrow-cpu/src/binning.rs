@@ -19,6 +19,8 @@ use crate::{
 pub const BLOCK: usize = 256;
 /// Logits in one task.
 const STRETCH: usize = 32 * BLOCK;
+/// The error of [`exp`], and the roundings of a guess, add up to under 5e-7 of probability.
+const MARGIN: f32 = 7e-7;
 
 /// `e^x` within two units in the last place, and infinite where that overflows. `x` is within [`LOGIT_LIMIT`].
 #[inline(always)]
@@ -176,12 +178,12 @@ impl<'a> Placer<'a> {
 
     #[inline(always)]
     fn find_bins(&self, shifts: &[f32; BLOCK], probabilities: &[f32; BLOCK], bins: &mut [u32; BLOCK]) {
-        let Binning { bins: count, cells, origin, scale, margin, .. } = self.logits.binning;
+        let Binning { bins: count, cells, origin, scale, .. } = self.logits.binning;
         let mut lasts = [0; BLOCK];
         if cells == 0 {
             for ((first, last), probability) in bins.iter_mut().zip(&mut lasts).zip(probabilities) {
-                *first = index_of((probability - origin - margin) * scale, count - 1);
-                *last = index_of((probability - origin + margin) * scale, count - 1);
+                *first = index_of((probability - origin - MARGIN) * scale, count - 1);
+                *last = index_of((probability - origin + MARGIN) * scale, count - 1);
             }
         } else {
             for (cell, shift) in lasts.iter_mut().zip(shifts) {

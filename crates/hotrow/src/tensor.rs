@@ -1,4 +1,4 @@
-use std::{collections::HashMap, fmt, marker::PhantomData, sync::Arc};
+use std::{collections::BTreeMap, fmt, marker::PhantomData, sync::Arc};
 
 use half::{bf16, f16};
 use hotrow_backend::{Buffer, Download, Format, Launcher, kernel::Integers};
@@ -165,7 +165,7 @@ pub(crate) fn zeroed<T: bytemuck::Pod>(count: usize) -> Result<Vec<T>> {
 
 /// Buffers of dropped tensors, by size. Only the compute stream touches tensors, so one can be reused at once.
 #[derive(Default)]
-pub(crate) struct BufferPool(Mutex<HashMap<usize, Vec<Buffer>>>);
+pub(crate) struct BufferPool(Mutex<BTreeMap<usize, Vec<Buffer>>>);
 
 impl BufferPool {
     fn take(&self, launcher: &Launcher, bytes: usize) -> Result<Buffer> {

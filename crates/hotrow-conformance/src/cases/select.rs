@@ -124,6 +124,11 @@ fn members_larger_than_a_small_binding(rig: &Rig) -> Outcome {
 
 /// Each tensor is over 2^32 bytes, or as large as the device's buffers allow.
 pub fn members_of_gigabytes(rig: &Rig) -> Outcome {
+    // A guard would not fit after a buffer of the largest size.
+    rig.watched.without_guards(|| reverse_and_restore(rig))
+}
+
+fn reverse_and_restore(rig: &Rig) -> Outcome {
     const WIDTH: usize = 1 << 12;
     let rows = (rig.watched.info().limits.buffer_bytes - 1024).min(4100 << 20) / (4 * WIDTH);
     let (ids, shape): (Vec<_>, _) = ((0..rows as i64).rev().collect(), [rows, WIDTH]);

@@ -97,5 +97,5 @@ pub(super) fn calibrate(queue: &mut Queue<'_, '_>, step: &Calibrate) -> Result<(
         raw_weight: step.raw_weight,
         ..params
     };
-    queue.blocks("calibrate", blocks, &params)
+    queue.blocks(if step.logits.segments.is_some() { "calibrate_segments" } else { "calibrate" }, blocks, &params)
 }

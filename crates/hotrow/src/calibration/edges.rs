@@ -7,8 +7,6 @@ use hotrow_backend::{
 };
 
 const LIMIT: f32 = LOGIT_LIMIT as f32;
-/// WGSL's bounds on `exp` and division allow a probability to be off by under 1e-6.
-const MARGIN: f32 = 2e-6;
 /// Shifted logits further out than this share the guide's first or last cell.
 const GUIDED_LIMIT: f32 = 20.0;
 /// Up to this, every shifted logit times the scale is within the integers that an `f32` holds exactly.
@@ -106,7 +104,6 @@ pub fn prepare(spacing: &Spacing, bins: usize, segments: usize, positive_weight:
         shift_rest: (shift - f64::from(shift as f32)) as f32,
         bins: bins as u32,
         segments: segments as u32,
-        margin: MARGIN,
         ..Binning::default()
     };
     let words = match *spacing {

@@ -25,6 +25,9 @@ use crate::{Device, ErrorKind, Float, Result, Tensor, error::ensure, fault::Sour
 const FEWEST_EXAMPLES: f64 = 1e-20;
 const MOST_EXAMPLES: f64 = 1e30;
 
+/// Each bin's examples, and its positives.
+type Counts = (Vec<f64>, Vec<f64>);
+
 /// Histogram binning calibration: moves each predicted probability to the share of positives seen in its bin.
 ///
 /// A logit has the probability `p = sigmoid(logit + ln(positive_weight))`. A probability on an edge goes to the lower
@@ -48,7 +51,7 @@ pub struct Calibrator {
     settings: Settings,
     source: Source,
     /// The examples and positives given to [`Self::set_counts`], at full precision.
-    loaded: (Vec<f64>, Vec<f64>),
+    loaded: Counts,
     binning: Binning,
     edges: Buffer,
     bins: Buffer,
@@ -252,7 +255,7 @@ impl Calibrator {
     }
 
     /// The counts, and whether the input queued so far was good.
-    fn download_counts(&self) -> Result<((Vec<f64>, Vec<f64>), Result<()>)> {
+    fn download_counts(&self) -> Result<(Counts, Result<()>)> {
         let mut bins = zeroed::<Bin>(self.settings.all_bins())?;
         let into = bytemuck::cast_slice_mut(&mut bins);
         let input = match self.device.read(vec![Download { buffer: &self.bins, offset: 0, into }]) {
