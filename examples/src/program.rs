@@ -1,17 +1,37 @@
 //! What a command-line program owes its user.
 
-use std::{path::Path, process::ExitCode};
+use std::{
+    io,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
 use anyhow::{Result, ensure};
 
-/// Prints an error with its causes, on one line.
+/// Prints an error with its causes, on one line. A reader such as `head` that has had enough is no error.
 pub fn exit_code(outcome: Result<()>) -> ExitCode {
-    outcome.inspect_err(|error| eprintln!("error: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    match outcome {
+        Err(error)
+            if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) =>
+        {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}
+
+/// One spelling for each file, which need not exist yet.
+pub fn resolved(path: &Path) -> PathBuf {
+    let in_folder = || {
+        let path = std::path::absolute(path).ok()?;
+        Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?))
+    };
+    path.canonicalize().ok().or_else(in_folder).unwrap_or_else(|| path.into())
 }
 
 /// Refuses to let the option `flag` write over the input.
 pub fn check_output(flag: &str, output: &Path, input: &Path) -> Result<()> {
-    let is_input = input.canonicalize().is_ok_and(|input| output.canonicalize().ok() == Some(input));
-    ensure!(!is_input, "{flag} would overwrite the log itself");
+    ensure!(resolved(output) != resolved(input), "{flag} would overwrite the log itself");
     Ok(())
 }

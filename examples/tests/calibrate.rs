@@ -63,7 +63,7 @@ fn the_shift_the_bins_and_the_segments_each_help_on_every_backend() {
         let svg = std::fs::read_to_string(folder.path().join(format!("{backend}.svg"))).unwrap();
         assert!(
             svg.starts_with("<svg")
-                && svg.contains(&format!("raw: log loss {raw:.4}"))
+                && svg.contains(&format!("raw: log loss {raw:.5}"))
                 && svg.matches("<circle").count() > 20
         );
         let saved = Calibrator::load(&Device::open(BackendKind::Cpu).unwrap(), folder.path().join(backend.to_string()))
@@ -108,6 +108,7 @@ fn bad_input_is_named() {
         (good, "--held-out 1", "--held-out"),
         (good, "--bins 0", "`bins`"),
         (good, "--save ./scores.csv", "would overwrite"),
+        (good, "--plot a.svg --save ./a.svg", "the same file"),
         (good, "--plot a.png", "must end in .svg"),
         (good, "--plot missing/a.svg", "cannot write missing/a.svg"),
     ] {

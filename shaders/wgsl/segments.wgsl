@@ -33,10 +33,7 @@ struct Totals { carried: array<u32, 2>, stretches: array<u32> }
 @group(0) @binding(5) var<storage, read_write> verdict: Verdict;
 @group(0) @binding(6) var<storage, read_write> fault: Fault;
 
-// A scan takes the threads in rows of this many, which needs only two barriers.
-const ROW = 16u;
-var<workgroup> scanned: array<u32, BLOCK + BLOCK / 32u>;
-var<workgroup> row_totals: array<u32, BLOCK / ROW>;
+var<workgroup> scanned: array<u32, BLOCK>;
 // A tile's lengths, and then the place of each value. A word is left out after every 32, against bank conflicts.
 var<workgroup> tile_words: array<u32, SEGMENT_TILE + SEGMENT_TILE / 32u>;
 
@@ -58,23 +55,17 @@ fn length_at(index: u32) -> u32 {
 
 // The capped sums of `value` over the earlier threads of the block, and over all. Every thread must call it.
 fn scan_capped(thread: u32, value: u32) -> vec2<u32> {
-    scanned[spread(thread)] = value;
-    workgroupBarrier();
-    if thread < BLOCK / ROW {
-        var sum = 0u;
-        for (var k = 0u; k < ROW; k++) {
-            let more = scanned[spread(thread * ROW + k)];
-            scanned[spread(thread * ROW + k)] = sum;
-            sum = add_capped(sum, more);
-        }
-        row_totals[thread] = sum;
+    var sum = value;
+    for (var distance = 1u; distance < BLOCK; distance *= 2u) {
+        scanned[thread] = sum;
+        workgroupBarrier();
+        if thread >= distance { sum = add_capped(sum, scanned[thread - distance]); }
+        workgroupBarrier();
     }
+    scanned[thread] = sum;
     workgroupBarrier();
-    var sums = vec2(scanned[spread(thread)], 0u);
-    for (var row = 0u; row < BLOCK / ROW; row++) {
-        if row == thread / ROW { sums.x = add_capped(sums.x, sums.y); }
-        sums.y = add_capped(sums.y, row_totals[row]);
-    }
+    let sums = vec2(select(scanned[max(thread, 1u) - 1u], 0u, thread == 0u), scanned[BLOCK - 1u]);
+    workgroupBarrier();
     return sums;
 }
 

@@ -1,7 +1,7 @@
 use std::{
     any::Any,
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicU64, Ordering},
     },
 };
@@ -30,6 +30,16 @@ pub struct Allocation {
 #[derive(Clone)]
 pub struct Buffer(Arc<Owner>);
 
+/// A [`Buffer`] that may be gone.
+pub struct WeakBuffer(Weak<Owner>);
+
+impl WeakBuffer {
+    /// The buffer, if it is still there.
+    pub fn upgrade(&self) -> Option<Buffer> {
+        self.0.upgrade().map(Buffer)
+    }
+}
+
 struct Owner {
     id: u64,
     allocation: Allocation,
@@ -55,6 +65,11 @@ impl Buffer {
     fn within(allocation: Allocation, start: usize, bytes: usize, charged_to: Option<Arc<Counters>>) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Self(Arc::new(Owner { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), allocation, start, bytes, charged_to }))
+    }
+
+    /// The same, without keeping it alive.
+    pub fn downgrade(&self) -> WeakBuffer {
+        WeakBuffer(Arc::downgrade(&self.0))
     }
 
     /// Where it starts in its handle: 0, unless it was adopted.

@@ -140,9 +140,11 @@ impl Launcher {
         }
         let name = kernel.name();
         let mut launch = Launch { launcher: self, stream, scratch: &mut self.scratch[stream as usize].lock() };
-        kernel
-            .check()
-            .and_then(|()| self.backend.run(&mut launch, kernel))
+        let queued = kernel.check().and_then(|()| self.backend.run(&mut launch, kernel));
+        // The caller may change or destroy its own buffers as soon as a call returns, even with an error.
+        let started = if self.info().shared_queue && stream == Stream::Compute { self.submit() } else { Ok(()) };
+        queued
+            .and(started)
             .and_then(|()| launch.settle())
             .map_err(|error| error.during(format_args!("kernel `{name}`")))
     }
@@ -181,26 +183,22 @@ impl Launcher {
 
     /// Ends a public call that is part of a step.
     pub fn end_call(&self) -> Result<()> {
-        if self.info().shared_queue { self.end_operator() } else { self.count_call() }
-    }
-
-    /// Ends a public call that no other need follow, and starts its work.
-    pub fn end_operator(&self) -> Result<()> {
-        self.submit()?;
-        self.count_call()
-    }
-
-    /// See [`Backend::submit`].
-    pub fn submit(&self) -> Result<()> {
-        self.backend.submit()
-    }
-
-    fn count_call(&self) -> Result<()> {
         let mut pipeline = self.pipeline.lock();
         pipeline.calls += 1;
         let enough = pipeline.calls >= CALLS_PER_STEP;
         drop(pipeline);
         if enough { self.end_step() } else { Ok(()) }
+    }
+
+    /// Ends a public call that no other need follow, and starts its work.
+    pub fn end_operator(&self) -> Result<()> {
+        self.submit()?;
+        self.end_call()
+    }
+
+    /// See [`Backend::submit`].
+    pub fn submit(&self) -> Result<()> {
+        self.backend.submit()
     }
 
     /// Starts the step's work, and holds back a caller that is a full pipeline ahead, which bounds every queue.

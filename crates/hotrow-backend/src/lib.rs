@@ -25,7 +25,7 @@ pub mod sort;
 mod worker;
 
 pub use backend::{Backend, Download, Event, HostAccess, HostJob, HostView, Info, Limits, Stream};
-pub use buffer::{Allocation, Buffer, Memory};
+pub use buffer::{Allocation, Buffer, Memory, WeakBuffer};
 pub use counters::{Counter, Counters};
 pub use error::{Error, Result};
 pub use format::Format;

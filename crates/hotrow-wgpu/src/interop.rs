@@ -1,8 +1,9 @@
 //! A caller's own device and buffers.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
-use hotrow_backend::{Buffer, Error, Result};
+use hotrow_backend::{Buffer, Error, Result, WeakBuffer};
+use parking_lot::Mutex;
 
 use crate::queue::scoped;
 
@@ -32,26 +33,56 @@ pub(crate) fn check_device(device: &wgpu::Device, queue: &wgpu::Queue) -> Result
     Ok(())
 }
 
-/// The first `bytes` of a slice, which are not 0, as a buffer of a backend that has adopted `device`.
-pub fn adopt_slice(device: &wgpu::Device, slice: wgpu::BufferSlice<'_>, bytes: usize) -> Result<Buffer> {
-    let (buffer, offset, words) = (slice.buffer(), slice.offset(), bytes.next_multiple_of(4) as u64);
-    if slice.size() < bytes as u64 || buffer.size() - offset < words {
-        return Err(Error::Unfit(format!("the slice has {} bytes, and its shape needs {words}", slice.size())));
+/// The passing of buffers between a caller and the backend that has adopted its device.
+pub struct Exchange {
+    device: wgpu::Device,
+    /// Those of the backend's buffers that the caller has seen, by id.
+    lent: Mutex<HashMap<u64, WeakBuffer>>,
+}
+
+impl Exchange {
+    /// For a device that has been adopted.
+    pub fn new(device: &wgpu::Device) -> Self {
+        Self { device: device.clone(), lent: Mutex::default() }
     }
-    // A trial binding finds a wrong usage or offset, or another device's buffer, before they can spoil a submit.
-    let trial = || {
-        let ty = wgpu::BufferBindingType::Storage { read_only: true };
-        let ty = wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None };
-        let entries =
-            &[wgpu::BindGroupLayoutEntry { binding: 0, visibility: wgpu::ShaderStages::COMPUTE, ty, count: None }];
-        let layout = &device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries });
-        let resource =
-            wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer, offset, size: wgpu::BufferSize::new(4) });
-        let entries = &[wgpu::BindGroupEntry { binding: 0, resource }];
-        device.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout, entries })
-    };
-    scoped(device, trial).map_err(|error| Error::Unfit(format!("the slice cannot be bound as storage: {error}")))?;
-    Ok(Buffer::adopted(Arc::new(buffer.clone()), offset as usize, words as usize))
+
+    /// The first `bytes` of a slice, which are not 0, as a buffer.
+    pub fn adopt(&self, slice: wgpu::BufferSlice<'_>, bytes: usize) -> Result<Buffer> {
+        let (buffer, offset, words) = (slice.buffer(), slice.offset(), bytes.next_multiple_of(4) as u64);
+        let is_ours = |lent: Buffer| lent.handle::<wgpu::Buffer>().is_ok_and(|lent| lent == buffer);
+        if self.lent.lock().values().filter_map(WeakBuffer::upgrade).any(is_ours) {
+            return Err(Error::Unfit(
+                "the slice is of one of hotrow's own buffers, which it reuses; pass that tensor instead".into(),
+            ));
+        }
+        let device = &self.device;
+        if slice.size() < bytes as u64 || buffer.size() - offset < words {
+            return Err(Error::Unfit(format!("the slice has {} bytes, and its shape needs {words}", slice.size())));
+        }
+        // A trial binding finds a wrong usage or offset, or another device's buffer, before they can spoil a submit.
+        let trial = || {
+            let ty = wgpu::BufferBindingType::Storage { read_only: true };
+            let ty = wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None };
+            let entries =
+                &[wgpu::BindGroupLayoutEntry { binding: 0, visibility: wgpu::ShaderStages::COMPUTE, ty, count: None }];
+            let layout = &device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries });
+            let resource =
+                wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer, offset, size: wgpu::BufferSize::new(4) });
+            let entries = &[wgpu::BindGroupEntry { binding: 0, resource }];
+            device.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout, entries })
+        };
+        scoped(device, trial)
+            .map_err(|error| Error::Unfit(format!("the slice cannot be bound as storage: {error}")))?;
+        Ok(Buffer::adopted(Arc::new(buffer.clone()), offset as usize, words as usize))
+    }
+
+    /// Notes that the caller is given a slice of one of the backend's own buffers.
+    pub fn lend(&self, buffer: &Buffer) {
+        let mut lent = self.lent.lock();
+        if lent.insert(buffer.id(), buffer.downgrade()).is_none() {
+            lent.retain(|_, lent| lent.upgrade().is_some());
+        }
+    }
 }
 
 /// The first `bytes` of a buffer, as whole words and at least one.

@@ -86,9 +86,9 @@ pub(crate) struct Shared {
     pub faults: Faults,
     /// Numbers the calls of grouped select.
     pub selects: Source,
-    /// The caller's own, if it was adopted.
+    /// Set if it is a caller's own wgpu device.
     #[cfg(all(feature = "interop", feature = "wgpu"))]
-    pub wgpu: std::sync::OnceLock<hotrow_wgpu::wgpu::Device>,
+    pub wgpu: std::sync::OnceLock<hotrow_wgpu::interop::Exchange>,
 }
 
 impl Device {

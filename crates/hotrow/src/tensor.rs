@@ -13,6 +13,7 @@ mod sealed {
     pub trait Sealed: bytemuck::Pod + Send + Sync {}
 
     pub trait Formatted: Into<f32> {
+        #[doc(hidden)]
         const FORMAT: hotrow_backend::Format;
     }
 }
@@ -45,7 +46,7 @@ elements! {
     i64: Integer,
 }
 
-/// An array on a device, in row-major order. It never changes, and clones share it.
+/// An array on a device, in row-major order. No call changes it, and clones share it.
 /// Its memory goes back to a pool when the last clone is dropped, so a warm step allocates none.
 #[derive(Clone)]
 pub struct Tensor<T: Element> {
@@ -61,7 +62,7 @@ pub(crate) struct Storage {
     pub len: usize,
     element_bytes: usize,
     /// Whether the buffer goes back to the pool, which a caller's own does not.
-    pooled: bool,
+    pub pooled: bool,
 }
 
 impl Storage {

@@ -92,6 +92,14 @@ fn a_save_loses_nothing(rig: &Rig) -> Outcome {
     calibrator.accumulate(&one, &two)?;
     assert_error(calibrator.save(&path), InvalidInput, &["label 2"]);
     assert_eq!(Calibrator::load(&rig.device, &path)?.counts()?, (vec![1.0], vec![1.0]));
+    #[cfg(unix)]
+    for (target, outcome) in [("not there yet", Ok(true)), ("bins", Ok(true)), ("link", Err(Io))] {
+        let link = folder.path().join("link");
+        std::os::unix::fs::symlink(target, &link)?;
+        assert_eq!(calibrator.save(&link).map(|()| link.is_file()).map_err(|error| error.kind()), outcome);
+        assert!(link.is_symlink());
+        std::fs::remove_file(link)?;
+    }
     calibrator.accumulate(&one, &two)?;
     assert_error(calibrator.save(path.join("under a file")), Io, &["cannot save", "label 2"]);
     Ok(())

@@ -24,6 +24,7 @@ cases! {
     equal_counts_fill_the_bins_evenly,
     the_report_has_the_right_figures,
     the_report_says_when_bins_hurt,
+    the_report_sees_errors_at_low_click_rates,
 }
 
 fn counting_matches_the_reference_and_does_not_wait(rig: &Rig) -> Outcome {
@@ -125,7 +126,7 @@ fn equal_counts_fill_the_bins_evenly(rig: &Rig) -> Outcome {
         .collect();
     assert_eq!(counts(rig, 8, &skewed)?, [125.0; 8]);
     // The shift leaves 16-bit logits this close together equal.
-    assert_eq!(counts(rig, 3, &narrowed::<bf16>(&[0.001, 0.002, 0.003, 1.0, 2.0, 3.0]))?, [3.0, 1.0, 2.0]);
+    assert_eq!(counts(rig, 3, &narrowed::<bf16>(&[0.001, 0.002, 0.003, 1.0, 2.0, 3.0]))?, [3.0, 2.0, 1.0]);
     assert_eq!(counts(rig, 4, &[[-1.0; 6], [0.0, 1.0, 2.0, 3.0, 4.0, 5.0]].concat())?, [6.0, 2.0, 2.0, 2.0]);
     assert_eq!(counts(rig, 2, &[0.0, 5.0, 5.0, 5.0, 5.0])?, [1.0, 4.0]);
     assert_eq!(counts(rig, 50, &[f32::NEG_INFINITY, 0.0, f32::INFINITY])?, [1.0; 3]);
@@ -146,7 +147,7 @@ fn the_report_has_the_right_figures(rig: &Rig) -> Outcome {
         assert_abs_diff_eq!(scores.calibration_error, predicted - 0.25, epsilon = 1e-4);
         let [row] = scores.reliability[..] else { panic!("{scores:?}") };
         assert_eq!((row.examples, row.observed), (4, 0.25));
-        assert!((row.lower..row.upper).contains(&row.predicted) && (row.predicted - predicted).abs() < 1e-4, "{row:?}");
+        assert!([row.lower, row.upper] == [row.predicted; 2] && (row.predicted - predicted).abs() < 1e-4, "{row:?}");
     }
     // The four changes in loss are ln 3, once upwards and three times downwards.
     assert_abs_diff_eq!(report.standard_error, 3f64.ln() / 2.0, epsilon = 1e-4);
@@ -171,5 +172,16 @@ fn the_report_says_when_bins_hurt(rig: &Rig) -> Outcome {
     assert!(report.bins_hurt() && report.binned.log_loss > 2.0 * report.shifted.log_loss, "{report}");
     assert!(report.to_string().contains("The bins make things worse") && !report.to_string().contains("noise"));
     assert_eq!(report.raw, report.shifted);
+    Ok(())
+}
+
+/// The predictions are right on average, and the wrong way round.
+fn the_report_sees_errors_at_low_click_rates(rig: &Rig) -> Outcome {
+    let logits = rig.vector(&[[-(99f32.ln()); 100], [-(19f32.ln()); 100]].concat())?;
+    let labels = rig.vector(&(0..200).map(|at| f32::from(at < 5 || at == 199)).collect::<Vec<_>>())?;
+    let report = Calibrator::builder(&rig.device, 1).positive_weight(0.01).build()?.report(&logits, &labels)?;
+    assert_abs_diff_eq!(report.raw.calibration_error, 0.04, epsilon = 1e-6);
+    assert_eq!(report.raw.reliability.iter().map(|row| row.observed).collect::<Vec<_>>(), [0.05, 0.01]);
+    assert!(report.to_string().contains("The shift makes things worse"), "{report}");
     Ok(())
 }

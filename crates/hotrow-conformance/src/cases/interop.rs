@@ -21,6 +21,7 @@ use crate::{
 cases! {
     an_adopted_wgpu_device_shares_buffers_and_order if on_wgpu,
     unfit_wgpu_slices_are_refused if on_wgpu,
+    a_refused_call_leaves_no_work_on_a_buffer if on_wgpu,
     a_destroyed_buffer_is_an_error_and_no_panic if on_wgpu,
     an_adopted_stream_shares_memory_and_order if on_streams,
     unfit_streams_and_pointers_are_refused if on_streams,
@@ -120,12 +121,26 @@ fn unfit_wgpu_slices_are_refused(rig: &Rig) -> Outcome {
     assert_error(adopt(storage.slice(..), 16)?.read(), InvalidInput, &["COPY_SRC"]);
     assert_error(interop::adopt_wgpu_slice::<f32>(&rig.device, storage.slice(..), &[1]), InvalidInput, &["not from"]);
     assert_error(interop::wgpu_slice(&rig.ones(&[1])?), InvalidInput, &["not from"]);
+    let result = Tensor::upload(&device, &[1.0], &[1])?;
+    assert_error(adopt(interop::wgpu_slice(&result)?, 1), InvalidInput, &["hotrow's own"]);
     assert!(adopt(storage.slice(..), 0)?.read()?.is_empty());
     assert_eq!(
         group_index_select(&[adopt(storage.slice(..), 16)?], &[Tensor::upload(&device, &[15], &[1])?])?[0].read()?,
         [0.0]
     );
     Ok(())
+}
+
+fn a_refused_call_leaves_no_work_on_a_buffer(_: &Rig) -> Outcome {
+    let limits = wgpu::Limits { max_storage_buffer_binding_size: 64 << 10, ..Default::default() };
+    let (own, queue) = own_device(&own_instance(), limits)?;
+    let (device, buffer) = (interop::adopt_wgpu_device(&own, &queue)?, own_buffer(&own, &[0; 64], Usages::STORAGE));
+    let too_wide = Tensor::upload(&device, &[0.0; 20_000], &[1, 20_000])?;
+    let inputs = [interop::adopt_wgpu_slice::<f32>(&device, buffer.slice(..), &[16])?, too_wide];
+    let ids = Tensor::upload(&device, &[0], &[1])?;
+    assert_error(group_index_select(&inputs, &[ids.clone(), ids]), ErrorKind::Limit, &["member 1", "65536"]);
+    buffer.destroy();
+    Ok(device.wait()?)
 }
 
 fn a_destroyed_buffer_is_an_error_and_no_panic(_: &Rig) -> Outcome {

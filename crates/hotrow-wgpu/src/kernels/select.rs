@@ -77,6 +77,10 @@ impl<'a> Task<'a> {
         part(&self.member.ids.buffer, 0..self.member.picks * self.member.ids.bytes())
     }
 
+    fn named(&self, outcome: Result<()>) -> Result<()> {
+        outcome.map_err(|error| error.during(format_args!("member {}", self.params.member)))
+    }
+
     /// A window of one of its tensors.
     fn bind(&self, buffer: &'a Buffer, window: &Window) -> Result<(RowWindow, Binding<'a>)> {
         let Window { rows, bytes } = window;
@@ -141,21 +145,24 @@ fn checking_ids(
 pub(super) fn select_rows(queue: &mut Queue<'_, '_>, SelectRows(selection): &SelectRows) -> Result<()> {
     let (tasks, totals, _) = tasks_of(selection);
     checking_ids(queue, selection, &totals, |queue, notes| {
-        for task @ Task { member, .. } in &tasks {
-            for written in queue.windows(member.picks, task.row_bytes) {
-                let (writes, output) = task.bind(&member.by_pick, &written)?;
-                for read in task.windows_to_read(queue, member.rows) {
-                    let (reads, input) = task.bind(&member.by_row, &read)?;
-                    let bindings =
-                        [("ids", task.ids()?), ("notes", whole(notes)?), ("input", input), ("output", output.clone())];
-                    let (threads, params) =
-                        (written.rows.len() * task.units.max(1), SelectParams { reads, writes, ..task.params });
-                    queue.threads((task.module, "select_rows"), threads, &params, &bindings)?;
-                }
-            }
-        }
-        Ok(())
+        tasks.iter().try_for_each(|task| task.named(copy_rows(queue, task, notes)))
     })
+}
+
+fn copy_rows(queue: &Queue<'_, '_>, task: &Task<'_>, notes: &Buffer) -> Result<()> {
+    let member = task.member;
+    for written in queue.windows(member.picks, task.row_bytes) {
+        let (writes, output) = task.bind(&member.by_pick, &written)?;
+        for read in task.windows_to_read(queue, member.rows) {
+            let (reads, input) = task.bind(&member.by_row, &read)?;
+            let bindings =
+                [("ids", task.ids()?), ("notes", whole(notes)?), ("input", input), ("output", output.clone())];
+            let (threads, params) =
+                (written.rows.len() * task.units.max(1), SelectParams { reads, writes, ..task.params });
+            queue.threads((task.module, "select_rows"), threads, &params, &bindings)?;
+        }
+    }
+    Ok(())
 }
 
 pub(super) fn sum_picks(queue: &mut Queue<'_, '_>, SumPicks(selection): &SumPicks) -> Result<()> {
@@ -201,7 +208,7 @@ pub(super) fn sum_picks(queue: &mut Queue<'_, '_>, SumPicks(selection): &SumPick
             )?;
         }
     }
-    tasks.iter().filter(|task| task.units > 0).try_for_each(|task| sum_rows(queue, task, &sorted))
+    tasks.iter().filter(|task| task.units > 0).try_for_each(|task| task.named(sum_rows(queue, task, &sorted)))
 }
 
 fn sum_rows(queue: &mut Queue<'_, '_>, task: &Task<'_>, sorted: &[(&str, Binding<'_>)]) -> Result<()> {

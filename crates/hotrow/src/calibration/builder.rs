@@ -106,8 +106,8 @@ impl CalibratorBuilder {
         self
     }
 
-    /// Chooses boundaries that put about as many of a sample of logits in each bin. A sample with too few distinct
-    /// values gives fewer bins than were asked for: see [`Calibrator::bins`].
+    /// Chooses boundaries that put about as many of a sample of logits in each bin. Equal logits share a bin, which may
+    /// leave fewer bins than were asked for: see [`Calibrator::bins`].
     pub fn equal_counts<T: Float>(mut self, sample: &[T]) -> Self {
         self.sample = Some((sample.iter().map(|&logit| logit.into()).collect(), T::FORMAT));
         self.spaced_by.push("equal_counts");
@@ -152,7 +152,7 @@ impl CalibratorBuilder {
             );
             let probabilities =
                 sample.into_iter().map(|logit| edges::probability(logit, format, settings.positive_weight));
-            let boundaries = edges::equal_count_boundaries(probabilities.collect(), settings.bins);
+            let boundaries = super::quantiles::equal_count_boundaries(probabilities.collect(), settings.bins);
             (settings.bins, settings.spacing) = (boundaries.len() + 1, Spacing::Boundaries(boundaries));
         }
         let zeros = crate::tensor::zeroed(settings.all_bins())?;

@@ -29,26 +29,6 @@ fn sigmoid(shifted: f32) -> f64 {
     1.0 / (1.0 + f64::from(f64::from(-shifted).exp() as f32))
 }
 
-/// Boundaries that put about as many of `probabilities` in each of `bins`. Equal values make for fewer.
-pub fn equal_count_boundaries(mut probabilities: Vec<f64>, bins: usize) -> Vec<f64> {
-    probabilities.sort_unstable_by(f64::total_cmp);
-    let (count, mut boundaries, mut first) = (probabilities.len(), Vec::new(), 0);
-    // What is left is shared out again each time, so that a value that fills many bins costs only one.
-    for bins_left in (2..=bins).rev() {
-        let last = probabilities[first + ((count - first) / bins_left).max(1) - 1];
-        let equal =
-            probabilities.partition_point(|&other| other < last)..probabilities.partition_point(|&other| other <= last);
-        let end = if equal.end == count { equal.start } else { equal.end };
-        if end <= first {
-            break;
-        }
-        let (below, above) = (probabilities[end - 1], probabilities[end]);
-        boundaries.push(below.midpoint(above).min(above.next_down()));
-        first = end;
-    }
-    boundaries
-}
-
 /// Floats as integers, in the same order.
 fn ordinal(value: f32) -> i64 {
     let magnitude = i64::from(value.abs().to_bits());

@@ -1,6 +1,10 @@
 //! A calibrator's file. docs/calibration.md describes the format.
 
-use std::{fs::File, io::Write, path::Path};
+use std::{
+    fs::File,
+    io::Write,
+    path::{Path, PathBuf},
+};
 
 use bytemuck::{Pod, bytes_of, cast_slice};
 use safetensors::{Dtype, SafeTensors, tensor::TensorView};
@@ -15,6 +19,7 @@ use crate::{
 const KIND: &str = "hotrow.calibrator";
 const VERSION: u32 = 1;
 const CHECKSUM: &str = "crc32";
+const MOST_LINKS: usize = 40;
 
 // Values are written as memory has them.
 const _: () = assert!(cfg!(target_endian = "little"));
@@ -63,7 +68,10 @@ pub fn write(path: &Path, settings: &Settings, examples: &[f64], positives: &[f6
 /// Makes `bytes` the file's contents, durably, or else leaves it as it was.
 fn replace(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
     // A link stays a link, and nothing but a file is replaced.
-    let path = &path.canonicalize().or_else(|_| std::path::absolute(path))?;
+    let target = |link: &PathBuf| Some(link.parent()?.join(link.read_link().ok()?));
+    let path = std::iter::successors(Some(std::path::absolute(path)?), target).take(MOST_LINKS).last();
+    let path =
+        &path.filter(|path| !path.is_symlink()).ok_or_else(|| std::io::Error::other("its links go in a circle"))?;
     let earlier = path.metadata().ok();
     let folder = path.parent().filter(|_| earlier.as_ref().is_none_or(|earlier| earlier.is_file()));
     let folder = folder.ok_or_else(|| std::io::Error::other("it is not a regular file"))?;

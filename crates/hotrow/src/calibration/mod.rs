@@ -4,6 +4,7 @@ mod builder;
 mod edges;
 mod file;
 mod logits;
+mod quantiles;
 mod report;
 
 use std::{fmt, path::Path};
@@ -228,7 +229,8 @@ impl Calibrator {
     }
 
     /// Waits, and scores the raw probabilities, the shift alone, and the bins. The examples should be held out from
-    /// those that were counted: on its own examples, a calibrator always looks good.
+    /// those that were counted: on its own examples, a calibrator always looks good. All three are rounded to `T`,
+    /// as predictions are, and `bf16` holds nothing between 0.996 and 1.
     ///
     /// # Errors
     /// If there is no example or a bad one, or as for [`Self::apply`] and [`Device::wait`].

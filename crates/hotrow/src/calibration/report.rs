@@ -2,19 +2,21 @@
 
 use std::fmt;
 
+use super::quantiles::part_ends;
+
 const ROWS: usize = 10;
 /// Log loss takes no probability for less than this.
 const LEAST_PROBABILITY: f64 = 1e-7;
 
-/// The examples whose prediction is in one tenth of the range from 0 to 1.
+/// Some examples whose predictions are close together.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ReliabilityRow {
-    /// Where the tenth starts.
+    /// Their lowest prediction.
     pub lower: f64,
-    /// Where it ends.
+    /// Their highest.
     pub upper: f64,
-    /// How many examples it has; at least one.
+    /// How many there are; at least one.
     pub examples: u64,
     /// Their mean prediction.
     pub predicted: f64,
@@ -30,7 +32,7 @@ pub struct Scores {
     pub log_loss: f64,
     /// The gap between `predicted` and `observed`, averaged over the rows by their examples.
     pub calibration_error: f64,
-    /// The tenths that have examples, in order.
+    /// The examples in order of prediction, in rows of about equal size. Equal predictions share a row.
     pub reliability: Vec<ReliabilityRow>,
 }
 
@@ -55,27 +57,30 @@ fn loss(label: f32, prediction: f32) -> f64 {
 
 impl Scores {
     fn new(labels: &[f32], predictions: &[f32]) -> Self {
-        let (mut sums, mut total_loss) = ([(0, 0.0, 0.0); ROWS], 0.0);
-        for (&label, &prediction) in labels.iter().zip(predictions) {
-            let (examples, predicted, observed) =
-                &mut sums[((f64::from(prediction) * ROWS as f64) as usize).min(ROWS - 1)];
-            *examples += 1;
-            *predicted += f64::from(prediction);
-            *observed += f64::from(label);
-            total_loss += loss(label, prediction);
-        }
-        let row = |(row, (examples, predicted, observed)): (usize, (u64, f64, f64))| ReliabilityRow {
-            lower: row as f64 / ROWS as f64,
-            upper: (row + 1) as f64 / ROWS as f64,
-            examples,
-            predicted: predicted / examples as f64,
-            observed: observed / examples as f64,
+        let mut examples: Vec<_> = predictions.iter().copied().zip(labels.iter().copied()).collect();
+        examples.sort_unstable_by(|one, other| one.0.total_cmp(&other.0).then(one.1.total_cmp(&other.1)));
+        let mean = |examples: &[(f32, f32)], of: fn(&(f32, f32)) -> f64| {
+            examples.iter().map(of).sum::<f64>() / examples.len() as f64
         };
-        let gaps: f64 = sums.iter().map(|(_, predicted, observed)| (predicted - observed).abs()).sum();
+        let mut first = 0;
+        let row = |end: usize| {
+            let own = &examples[std::mem::replace(&mut first, end)..end];
+            ReliabilityRow {
+                lower: own[0].0.into(),
+                upper: own[own.len() - 1].0.into(),
+                examples: own.len() as u64,
+                predicted: mean(own, |example| example.0.into()),
+                observed: mean(own, |example| example.1.into()),
+            }
+        };
+        // Rows of equal width would put all of a usual click log in the first.
+        let ends = part_ends(&examples.iter().map(|example| example.0).collect::<Vec<_>>(), ROWS);
+        let reliability: Vec<_> = ends.into_iter().map(row).collect();
+        let gaps: f64 = reliability.iter().map(|row| row.examples as f64 * (row.predicted - row.observed).abs()).sum();
         Self {
-            log_loss: total_loss / labels.len() as f64,
+            log_loss: mean(&examples, |&(prediction, label)| loss(label, prediction)),
             calibration_error: gaps / labels.len() as f64,
-            reliability: sums.into_iter().enumerate().filter(|(_, sums)| sums.0 > 0).map(row).collect(),
+            reliability,
         }
     }
 }
@@ -98,7 +103,7 @@ impl CalibrationReport {
 
     fn write_verdict(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.binned == self.shifted {
-            return write!(formatter, "The bins change nothing: none that these examples fall in is in use.");
+            return write!(formatter, "The bins change nothing for these examples.");
         }
         let (change, error) = ((self.binned.log_loss - self.shifted.log_loss).abs(), self.standard_error);
         let (verdict, side) = if self.bins_hurt() { ("make things worse", "above") } else { ("help", "below") };
@@ -107,9 +112,6 @@ impl CalibrationReport {
         write!(formatter, "The standard error is {error:.5}{noise}.")?;
         if self.bins_hurt() {
             write!(formatter, "\nUse the shift alone, fewer bins, or more examples for each.")?;
-        }
-        if self.shifted.log_loss > self.raw.log_loss {
-            write!(formatter, "\nThe shift makes things worse than the raw scores: check the positive weight.")?;
         }
         Ok(())
     }
@@ -120,18 +122,22 @@ impl fmt::Display for CalibrationReport {
         let all = [("raw", &self.raw), ("shift", &self.shifted), ("bins", &self.binned)];
         writeln!(formatter, "{:10} log loss  calibration error", "")?;
         for (name, Scores { log_loss, calibration_error, .. }) in all {
-            writeln!(formatter, "{name:10} {log_loss:8.4}  {calibration_error:17.4}")?;
+            writeln!(formatter, "{name:10} {log_loss:8.5}  {calibration_error:17.5}")?;
         }
-        writeln!(formatter, "\n{:10}{}", "", all.map(|(name, _)| format!("{name:>32}")).concat())?;
-        writeln!(formatter, "prediction{}", "    examples predicted  observed".repeat(all.len()))?;
-        for lower in (0..ROWS).map(|row| row as f64 / ROWS as f64) {
-            let cells = all.map(|(_, scores)| match scores.reliability.iter().find(|row| row.lower == lower) {
-                Some(row) => format!("{:12}{:10.4}{:10.4}", row.examples, row.predicted, row.observed),
-                None => format!("{:12}{:>10}{:>10}", 0, "-", "-"),
+        writeln!(formatter, "\n{:4}{}", "", all.map(|(name, _)| format!("{name:>32}")).concat())?;
+        writeln!(formatter, "rank{}", "    examples predicted  observed".repeat(all.len()))?;
+        for rank in 0..all.iter().map(|(_, scores)| scores.reliability.len()).max().unwrap_or(0) {
+            let cells = all.map(|(_, scores)| match scores.reliability.get(rank) {
+                Some(row) => format!("{:12}{:10.5}{:10.5}", row.examples, row.predicted, row.observed),
+                None => format!("{:>12}{:>10}{:>10}", "-", "-", "-"),
             });
-            writeln!(formatter, "{lower:.1} to {:.1}{}", lower + 1.0 / ROWS as f64, cells.concat())?;
+            writeln!(formatter, "{:4}{}", rank + 1, cells.concat())?;
         }
         writeln!(formatter)?;
-        self.write_verdict(formatter)
+        self.write_verdict(formatter)?;
+        if self.shifted.log_loss > self.raw.log_loss {
+            write!(formatter, "\nThe shift makes things worse than the raw scores: check the positive weight.")?;
+        }
+        Ok(())
     }
 }

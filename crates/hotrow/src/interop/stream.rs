@@ -51,7 +51,8 @@ fn check_adopted(device: &Device) -> Result<()> {
 ///
 /// # Safety
 /// `pointer` is to as many values as `shape` has, in row-major order, on the device's GPU. They stay allocated until
-/// the work of the last call that takes the tensor has run, and no other stream writes them meanwhile.
+/// the work of the last call that takes the tensor has run, and no other stream writes them meanwhile. So if
+/// they are one of hotrow's own results, hold its tensor for that long.
 pub unsafe fn adopt_pointer<T: Element>(device: &Device, pointer: *const T, shape: &[usize]) -> Result<Tensor<T>> {
     check_adopted(device)?;
     Tensor::adopted(device, shape, |bytes| {

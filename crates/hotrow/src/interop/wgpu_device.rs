@@ -11,11 +11,11 @@ use crate::{BackendKind, Device, Element, Result, Tensor, error::error};
 /// If `queue` is another device's, or the device's limits for compute shaders are below WebGPU's defaults.
 pub fn adopt_wgpu_device(device: &wgpu::Device, queue: &wgpu::Queue) -> Result<Device> {
     let adopted = Device::over(BackendKind::Wgpu, Arc::new(WgpuBackend::adopt(device, queue)?))?;
-    adopted.0.wgpu.get_or_init(|| device.clone());
+    adopted.0.wgpu.get_or_init(|| interop::Exchange::new(device));
     Ok(adopted)
 }
 
-fn adopted_from(device: &Device) -> Result<&wgpu::Device> {
+fn exchange_of(device: &Device) -> Result<&interop::Exchange> {
     device.0.wgpu.get().ok_or_else(|| error!(InvalidInput, "the `Device` is not from `adopt_wgpu_device`"))
 }
 
@@ -25,14 +25,15 @@ fn adopted_from(device: &Device) -> Result<&wgpu::Device> {
 /// when a call takes the tensor: the device would fail.
 ///
 /// # Errors
-/// If the slice is too short for `shape` in whole 4-byte words, or cannot be bound as storage on this device.
+/// If the slice is too short for `shape` in whole 4-byte words, cannot be bound as storage on this device, or is
+/// one of hotrow's own results.
 pub fn adopt_wgpu_slice<T: Element>(
     device: &Device,
     slice: wgpu::BufferSlice<'_>,
     shape: &[usize],
 ) -> Result<Tensor<T>> {
-    let own = adopted_from(device)?;
-    Tensor::adopted(device, shape, |bytes| Ok(interop::adopt_slice(own, slice, bytes)?))
+    let exchange = exchange_of(device)?;
+    Tensor::adopted(device, shape, |bytes| Ok(exchange.adopt(slice, bytes)?))
 }
 
 /// Where a tensor's values are, to bind as storage or to copy from. It is whole 4-byte words, and at least one.
@@ -42,7 +43,10 @@ pub fn adopt_wgpu_slice<T: Element>(
 /// If the tensor's device is not from [`adopt_wgpu_device`].
 pub fn wgpu_slice<T: Element>(tensor: &Tensor<T>) -> Result<wgpu::BufferSlice<'_>> {
     let storage = &*tensor.storage;
-    adopted_from(&storage.device)?;
+    let exchange = exchange_of(&storage.device)?;
+    if storage.pooled {
+        exchange.lend(&storage.buffer);
+    }
     // An upload is collected until a later call.
     storage.device.launcher().submit()?;
     Ok(interop::slice_of(&storage.buffer, storage.len * size_of::<T>())?)

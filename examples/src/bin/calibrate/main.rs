@@ -3,7 +3,7 @@
 mod plot;
 mod scored;
 
-use std::path::PathBuf;
+use std::{io::Write, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
@@ -90,7 +90,8 @@ fn run(arguments: &Arguments) -> Result<()> {
     for (flag, output) in [("--plot", &arguments.plot), ("--save", &arguments.save)] {
         output.iter().try_for_each(|output| program::check_output(flag, output, file))?;
     }
-    ensure!(arguments.plot.is_none() || arguments.plot != arguments.save, "--plot and --save name the same file");
+    let [plot, save] = [&arguments.plot, &arguments.save].map(|path| path.as_deref().map(program::resolved));
+    ensure!(plot.is_none() || plot != save, "--plot and --save name the same file");
     let is_svg = |path: &PathBuf| path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("svg"));
     ensure!(arguments.plot.iter().all(is_svg), "--plot writes SVG, so its file must end in .svg");
     let Scored { rows, segments } =
@@ -111,20 +112,23 @@ fn run(arguments: &Arguments) -> Result<()> {
     calibrator.accumulate(parts.0.logits(), &parts.0.labels)?;
     let report = calibrator.report(parts.1.logits(), &parts.1.labels)?;
 
-    println!("backend    {} ({})", device.backend(), device.name());
-    println!("rows       {} to fit the bins, {} held out", fit.len(), held_out.len());
+    arguments.save.iter().try_for_each(|path| calibrator.save(path))?;
+    arguments.plot.iter().try_for_each(|path| plot::write(path, &report))?;
+
+    let out = &mut std::io::stdout().lock();
+    writeln!(out, "backend    {} ({})", device.backend(), device.name())?;
+    writeln!(out, "rows       {} to fit the bins, {} held out", fit.len(), held_out.len())?;
     if !segments.is_empty() {
         // Whoever loads the calibrator needs every segment's number.
         let shown = if arguments.save.is_some() { usize::MAX } else { 10 };
         let numbered = segments.iter().take(shown).enumerate().map(|(number, name)| format!("{number}={name:?}"));
         let more = if segments.len() > shown { " ..." } else { "" };
-        println!("segments   {}: {}{more}", segments.len(), numbered.collect::<Vec<_>>().join(" "));
+        writeln!(out, "segments   {}: {}{more}", segments.len(), numbered.collect::<Vec<_>>().join(" "))?;
     }
     let examples = calibrator.counts()?.0;
     let in_use = examples.iter().filter(|&&examples| examples > arguments.in_use_above as f64).count();
-    println!("in use     {in_use} of {} bins\n\n{report}", examples.len());
-    arguments.save.iter().try_for_each(|path| calibrator.save(path))?;
-    arguments.plot.iter().try_for_each(|path| plot::write(path, &report))
+    writeln!(out, "in use     {in_use} of {} bins\n\n{report}", examples.len())?;
+    Ok(())
 }
 
 /// The rows to fit on, and those to hold out.

@@ -26,11 +26,11 @@ fn draw(page: &DrawingArea<SVGBackend<'_>, plotters::coord::Shift>, report: &Cal
     };
     let lines = [lines, vec![("bins", &report.binned, COLOURS[2])]].concat();
     let rows = || lines.iter().flat_map(|(_, scores, _)| &scores.reliability);
-    let top = (1.1 * rows().map(|row| row.predicted.max(row.observed)).fold(0.01, f64::max)).min(1.0);
+    let top = (1.1 * rows().map(|row| row.predicted.max(row.observed)).fold(1e-6, f64::max)).min(1.0);
 
     page.fill(&WHITE)?;
     let mut chart = ChartBuilder::on(page)
-        .caption("Reliability on held-out rows (larger points have more)", (FONT, 22))
+        .caption("Reliability on held-out rows", (FONT, 22))
         .margin(20)
         .x_label_area_size(50)
         .y_label_area_size(65)
@@ -46,7 +46,7 @@ fn draw(page: &DrawingArea<SVGBackend<'_>, plotters::coord::Shift>, report: &Cal
         let total: u64 = scores.reliability.iter().map(|row| row.examples).sum();
         let points = scores.reliability.iter().map(|row| (row.predicted, row.observed));
         let label =
-            format!("{name}: log loss {:.4}, calibration error {:.4}", scores.log_loss, scores.calibration_error);
+            format!("{name}: log loss {:.5}, calibration error {:.5}", scores.log_loss, scores.calibration_error);
         chart
             .draw_series(LineSeries::new(points.clone(), colour.stroke_width(2)))?
             .label(label)
