@@ -17,6 +17,8 @@ use crate::{
 
 /// Logits that go through each stage together.
 pub const BLOCK: usize = 256;
+/// Guesses that are tested at once for being sure.
+const GROUP: usize = 16;
 /// Logits in one task.
 const STRETCH: usize = 32 * BLOCK;
 /// The error of [`exp`], and the roundings of a guess, add up to under 5e-7 of probability.
@@ -197,9 +199,14 @@ impl<'a> Placer<'a> {
         }
         // Listing the undecided first avoids a branch that cannot be predicted.
         let (mut undecided, mut listed) = ([0u8; BLOCK], 0);
-        for index in 0..BLOCK {
-            undecided[listed % BLOCK] = index as u8;
-            listed += usize::from(bins[index] != lasts[index]);
+        for group in (0..BLOCK).step_by(GROUP).map(|first| first..first + GROUP) {
+            if group.clone().fold(0, |open, index| open | (bins[index] ^ lasts[index])) == 0 {
+                continue;
+            }
+            for index in group {
+                undecided[listed % BLOCK] = index as u8;
+                listed += usize::from(bins[index] != lasts[index]);
+            }
         }
         for index in undecided[..listed].iter().map(|&index| usize::from(index)) {
             let edges = &self.edges[bins[index] as usize..lasts[index] as usize];
@@ -209,7 +216,7 @@ impl<'a> Placer<'a> {
 
     #[inline(always)]
     fn add_segments(&self, positions: &Range<usize>, next_value: &mut usize, bins: &mut [u32]) {
-        let (Some(values), binning) = (self.values, &self.logits.binning) else { return };
+        let (Some(values), binning) = (self.values, self.logits.binning) else { return };
         let first_bin = |value: i64, is_single: bool| {
             let segment =
                 (value as u32).wrapping_add(1) * u32::from(is_single & ((value as u64) < binning.segments.into()));
@@ -223,10 +230,17 @@ impl<'a> Placer<'a> {
         };
         let Some(last_value) = values.len().checked_sub(1) else { return };
         let end = self.first_bad_length.map_or(positions.end, |bad| bad.min(positions.end));
-        for (position, bin) in (positions.start..end).zip(bins) {
-            let length = lengths.get(position);
+        let mut add = |length: i64, bin: &mut u32| {
             *bin += first_bin(values.get(last_value.min(*next_value)), length == 1);
             *next_value += length as usize;
+        };
+        match lengths {
+            IntegersView::Narrow(all) => {
+                all[..end].iter().skip(positions.start).zip(bins).for_each(|(&length, bin)| add(length.into(), bin))
+            }
+            IntegersView::Wide(all) => {
+                all[..end].iter().skip(positions.start).zip(bins).for_each(|(&length, bin)| add(length, bin))
+            }
         }
     }
 }

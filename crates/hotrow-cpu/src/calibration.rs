@@ -73,8 +73,10 @@ pub fn calibrate(step: &Calibrate, isa: Isa) -> Result<()> {
             |Placed { positions, probabilities, bins }| {
                 let blended = &mut [0.0; BLOCK][..bins.len()];
                 blended.iter_mut().zip(bins).for_each(|(rate, &bin)| *rate = rates[bin as usize]);
+                // Read in the loop, it would be gathered again for every lane.
+                let raw_weight = step.raw_weight;
                 for (rate, &raw) in blended.iter_mut().zip(probabilities) {
-                    *rate = if *rate < 0.0 { raw } else { *rate + raw * step.raw_weight };
+                    *rate = if *rate < 0.0 { raw } else { *rate + raw * raw_weight };
                 }
                 let bytes = positions.start * format.bytes()..positions.end * format.bytes();
                 narrow(format, blended, predictions.slice_mut(bytes));
