@@ -73,7 +73,8 @@ template <class F, u32 N> struct Summer {
     u32 from = spot.row * SEGMENT;
     const u32* starts = p.starts + member.first_start + p.rows[member.first_pick + from];
     u32 first = from + starts[0] % SEGMENT;
-    if (first > starts[0] && first < starts[1]) *partial(p, member, first, spot.unit) = segment(p, member, first, starts[1], spot.unit);
+    if (first <= starts[0] || first >= starts[1]) return;
+    *partial(p, member, first, spot.unit) = segment(p, member, first, starts[1], spot.unit);
   }
 
   DEVICE void sum_row(const SumParams& p, const MemberView& member, Spot spot) {
@@ -121,6 +122,7 @@ KERNEL(sum_long_picks, SumParams) {
 KERNEL(sum_picks, SumParams) {
   for (u32 tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
     const MemberView member = member_with(p.members, &MemberView::first_tile, tile);
-    for_each_spot(p, member, tile - member.first_tile, member.rows, [&](auto summer, Spot spot) { summer.sum_row(p, member, spot); });
+    for_each_spot(p, member, tile - member.first_tile, member.rows,
+                  [&](auto summer, Spot spot) { summer.sum_row(p, member, spot); });
   }
 }

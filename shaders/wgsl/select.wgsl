@@ -81,7 +81,9 @@ fn select_rows(thread: Thread) {
     let units = max(p.units, 1u);
     for (var number = thread.number.x; number < (p.writes.end - p.writes.first) * units; number += thread_count(thread)) {
         let row = checked_row(p.writes.first + number / units);
-        if p.units != 0u && (is_read(row) || row == p.rows) { store_unit(p.writes.skip + number, read_unit(row, number % units)); }
+        if p.units != 0u && (is_read(row) || row == p.rows) {
+            store_unit(p.writes.skip + number, read_unit(row, number % units));
+        }
     }
 }
 
@@ -116,7 +118,8 @@ fn find_starts(thread: Thread) {
 }
 
 fn widen_four(shorts: vec4<u32>) -> vec4<f32> {
-    return bitcast<vec4<f32>>(vec4(widen(p.format, shorts.x), widen(p.format, shorts.y), widen(p.format, shorts.z), widen(p.format, shorts.w)));
+    let bits = vec4(widen(p.format, shorts.x), widen(p.format, shorts.y), widen(p.format, shorts.z), widen(p.format, shorts.w));
+    return bitcast<vec4<f32>>(bits);
 }
 
 fn narrow_four(values: vec4<f32>) -> vec4<u32> {
