@@ -1,16 +1,18 @@
 // A plan is these launches in order. They read and write the directory, the runs' slots and the two lists.
 //
 // index_overflow: a thread an overflow entry. Chains those in use into buckets.
-// probe: a thread a run. Pins a hit; lists a miss and bids for a way.
+// probe: a thread a run. Pins a hit, and lists it if it needs its state; lists a miss and bids for a way.
 // admit: a thread a miss. The one with a set's best bid serves all of that set's bids.
 // sweep: a thread an overflow entry. Frees those with no pins.
 // place: a thread a miss. Gives it an overflow entry if it has no way.
+// tally_plan: a thread a table. Counts its runs.
 //
 // The others stand alone: release (a thread a run), collect_dirty (a thread a slot) and find_rows (a thread a move).
 #include "directory.h"
 
 DEVICE void list_victim(const CacheParams& p, u64 row, u32 slot) {
   MoveList::moves(p.victims)[atomicAdd(&p.victims->count, 1u)] = {row, slot, 0};
+  note(p, row, WRITTEN_BACK);
 }
 
 KERNEL(index_overflow, CacheParams) {
@@ -34,27 +36,33 @@ KERNEL(probe, CacheParams) {
   u32 end_run = p.group_runs[p.group + 1];
   for (u32 first = p.group_runs[p.group] + blockIdx.x * BLOCK; first < end_run; first += gridDim.x * BLOCK) {
     u32 run = first + threadIdx.x;
-    u64 row = 0;
-    bool missed = false;
+    Move move = {0, NONE, run};
+    bool listed = false;
     if (run < end_run) {
-      row = p.runs[run].key - p.first_key;
-      u32 uses = p.runs[run + 1].start - p.runs[run].start, set = set_of(p, row), slot = find_slot(p, row, set);
-      p.runs[run].slot = slot;
-      missed = slot == NONE;
-      if (!missed) {
-        u32& state = state_of(p, slot);
-        state += PIN + min(uses, COUNT_MASK - (state & COUNT_MASK));
+      move.row = p.runs[run].key - p.first_key;
+      u32 uses = p.runs[run + 1].start - p.runs[run].start, set = set_of(p, move.row);
+      p.runs[run].slot = move.slot = find_slot(p, move.row, set);
+      listed = move.slot == NONE;
+      if (!listed) {
+        u32& state = state_of(p, move.slot);
+        listed = state & BARE && !p.bare;
+        state += PIN + min(uses, COUNT_MASK - (state & COUNT_MASK)) - (listed ? BARE : 0);
+        move.run = STATE_ONLY;
+        if (p.lru && move.slot < p.ways) p.sets[set].sketch[move.slot / p.set_count] = p.number;
       } else if (p.ways > 0) {
-        place_bid(p.sets[set], min(estimate(p.sets[set], row) + uses, COUNT_MASK) << BID_SHIFT | bidder(run));
+        u32 count = p.lru ? COUNT_MASK : min(estimate(p.sets[set], move.row) + uses, COUNT_MASK);
+        place_bid(p.sets[set], count << BID_SHIFT | bidder(run));
       }
     }
     // A block lists its misses together and in key order, which the fetch rewards.
-    u32 total, earlier = block_scan(u32(missed), total);
+    u32 total, earlier = block_scan(u32(listed), total);
     if (threadIdx.x == 0) first_listed = atomicAdd(&p.misses->count, total);
     __syncthreads();
-    if (missed) MoveList::moves(p.misses)[first_listed + earlier] = {row, NONE, run};
+    if (listed) MoveList::moves(p.misses)[first_listed + earlier] = move;
   }
 }
+
+DEVICE u32 new_state(const CacheParams& p) { return PIN | VALID | (p.bare ? BARE : 0); }
 
 DEVICE void serve_bid(const CacheParams& p, u32 set_number, u32 bid) {
   Set& set = p.sets[set_number];
@@ -62,18 +70,26 @@ DEVICE void serve_bid(const CacheParams& p, u32 set_number, u32 bid) {
   u64 row = p.runs[run].key - p.first_key;
   for (u32 way = 0; way < WAYS && way * p.set_count + set_number < p.ways; way++) {
     u32 state = set.state[way], heat = state & (VALID | COUNT_MASK);
+    if (p.lru && state & VALID) heat = ~(p.number - set.sketch[way]);
     if (state < PIN && heat < lowest) coldest = way, lowest = heat;
   }
-  if (lowest > (VALID | count)) return remember(set, row, count);
+  if (p.lru) {
+    if (coldest == NONE) return;
+    set.sketch[coldest] = p.number;
+  } else {
+    watch(set, row);
+    if (lowest > (VALID | count)) return remember(set, row, count);
+  }
   u32 slot = coldest * p.set_count + set_number, state = set.state[coldest];
   if (state & VALID) {
-    remember(set, row_in(set, coldest), state & COUNT_MASK);
-    atomicAdd(&p.tally->evicted, 1u);
-    if (state & DIRTY) list_victim(p, row_in(set, coldest), slot);
+    u64 victim = row_in(set, coldest);
+    if (!p.lru) remember(set, victim, state & COUNT_MASK);
+    note(p, victim, EVICTED);
+    if (state & DIRTY) list_victim(p, victim, slot);
   }
   set.low[coldest] = u32(row);
   set.high[coldest] = u32(row >> 32);
-  set.state[coldest] = PIN | VALID | count;
+  set.state[coldest] = new_state(p) | count;
   p.runs[run].slot = slot;
 }
 
@@ -87,9 +103,8 @@ KERNEL(admit, CacheParams) {
     for (u32 cell = 0; cell < WAYS && set.bids[cell] != 0; cell++) {
       serve_bid(p, set_number, set.bids[cell]);
       set.bids[cell] = 0;
-      set.clock++;
     }
-    if (set.clock >= AGE_AFTER) age(set);
+    age_if_due(set);
   }
 }
 
@@ -115,26 +130,31 @@ DEVICE u32 take_entry(const CacheParams& p) {
 KERNEL(place, CacheParams) {
   FOR_EACH(place, 0, p.misses->count) {
     Move& miss = MoveList::moves(p.misses)[place];
+    if (miss.run == STATE_ONLY) {
+      note(p, miss.row, COMPLETED);
+      continue;
+    }
     u32& slot = p.runs[miss.run].slot;
+    note(p, miss.row, (slot == NONE ? OVERFLOWED : ADMITTED) + p.bare);
     if (slot == NONE) {
       u32 number = take_entry(p);
-      p.overflow[number] = {miss.row, PIN | VALID, 0};
+      p.overflow[number] = {miss.row, new_state(p), 0};
       slot = p.ways + number;
     }
     miss.slot = slot;
   }
 }
 
-// One thread, after a plan.
+DEVICE u32 first_run_of(const CacheParams& p, u32 table) {
+  if (table == p.tables) return p.group_runs[p.group + 1];
+  u64 key = p.first_key + table_tallies(p)[table].first_row;
+  return partition_point(p.group_runs[p.group], p.group_runs[p.group + 1], [&](u32 run) { return p.runs[run].key < key; });
+}
+
 KERNEL(tally_plan, CacheParams) {
-  if (thread_number() != 0) return;
   Tally& tally = *p.tally;
-  tally.high_water += tally.placed - min(tally.placed, tally.free_near + tally.free_spill);
-  tally.requests += p.group_runs[p.group + 1] - p.group_runs[p.group];
-  tally.misses += p.misses->count;
-  tally.admissions += p.misses->count - tally.placed;
-  tally.evictions += tally.evicted;
-  tally.write_backs += p.victims->count;
+  if (thread_number() == 0) tally.high_water += tally.placed - min(tally.placed, tally.free_near + tally.free_spill);
+  FOR_EACH(table, 0, p.tables) table_tallies(p)[table].counts[REQUESTED] += first_run_of(p, table + 1) - first_run_of(p, table);
 }
 
 KERNEL(release, CacheParams) {
@@ -154,14 +174,10 @@ KERNEL(collect_dirty, CacheParams) {
   }
 }
 
-// One thread, after collect_dirty.
-KERNEL(tally_dirty, CacheParams) {
-  if (thread_number() == 0) p.tally->write_backs += p.victims->count;
-}
-
 KERNEL(find_rows, CacheParams) {
   FOR_EACH(place, 0, p.misses->count) {
     Move& move = MoveList::moves(p.misses)[place];
     move.slot = find_slot(p, move.row, set_of(p, move.row));
+    if (move.slot != NONE && state_of(p, move.slot) & BARE && !p.bare) move.slot = NONE;
   }
 }

@@ -12,8 +12,17 @@ struct CacheParams {
   const Verdict* verdict;
   MoveList *misses, *victims;
   u64 first_key;
-  u32 group, ways, set_count, near_entries, bucket_count, trained, first_slot, end_slot;
+  u32 group, ways, set_count, near_entries, bucket_count, trained, first_slot, end_slot, tables, lru, number, bare;
 };
+
+DEVICE TableTally* table_tallies(const CacheParams& p) { return reinterpret_cast<TableTally*>(p.tally + 1); }
+
+// Adds one to a count of the row's table.
+DEVICE void note(const CacheParams& p, u64 row, u32 which) {
+  TableTally* tables = table_tallies(p);
+  u32 table = partition_point(1, p.tables, [&](u32 table) { return tables[table].first_row <= row; }) - 1;
+  atomicAdd(&tables[table].counts[which], 1ull);
+}
 
 DEVICE u32 hash_of(u64 row) { return mix(u32(row) ^ mix(u32(row >> 32))); }
 
@@ -62,8 +71,16 @@ DEVICE void remember(Set& set, u64 row, u32 count) {
   }
 }
 
-DEVICE void age(Set& set) {
+DEVICE void watch(Set& set, u64 row) {
+  if (set.watched == hash_of(row)) set.clock |= CAME_BACK;
+  if (set.clock % WATCH_FOR == 0) set.watched = hash_of(row);
+  set.clock++;
+}
+
+DEVICE void age_if_due(Set& set) {
+  if ((set.clock & ~CAME_BACK) < AGE_AFTER) return;
   for (u32 word = 0; word < SKETCH_WORDS; word++) set.sketch[word] = set.sketch[word] >> 1 & 0x77777777u;
-  for (u32 way = 0; way < WAYS; way++) set.state[way] = (set.state[way] & ~COUNT_MASK) | (set.state[way] & COUNT_MASK) >> 1;
+  for (u32 way = 0; way < WAYS && set.clock & CAME_BACK; way++)
+    set.state[way] = (set.state[way] & ~COUNT_MASK) | (set.state[way] & COUNT_MASK) >> 1;
   set.clock = 0;
 }

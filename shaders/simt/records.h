@@ -9,12 +9,10 @@ struct Fault { u64 batch, value; u32 source, kind, position, bag, samples, ids; 
 struct alignas(8) Term { u32 cell; float scale; };
 struct alignas(16) Run { u64 key; u32 start, slot; };
 struct alignas(16) Move { u64 row; u32 slot, run; };
-struct alignas(16) Set { u32 low[WAYS], high[WAYS], state[WAYS], bids[WAYS], sketch[SKETCH_WORDS], clock; };
+struct alignas(16) Set { u32 low[WAYS], high[WAYS], state[WAYS], bids[WAYS], sketch[SKETCH_WORDS], watched, clock; };
 struct alignas(16) Overflow { u64 row; u32 state, next; };
-struct Tally {
-  u32 placed, free_near, free_spill, evicted, high_water, swept;
-  u64 requests, misses, admissions, evictions, write_backs;
-};
+struct Tally { u32 placed, free_near, free_spill, high_water, swept, padding; };
+struct TableTally { u64 first_row, counts[TABLE_COUNTS]; };
 struct Binning { float shift, shift_rest; u32 bins, segments, cells; float origin, scale; u32 padding; };
 struct Bin { u64 examples, positives, examples_needed; float loaded_examples, loaded_positives; };
 

@@ -22,15 +22,15 @@ KERNEL(move_rows, TransferParams) {
   FOR_EACH(number, 0, u64(p.list->count) * chunks) {
     u32 place = number / chunks, chunk = number % chunks;
     Move move = MoveList::moves(p.list)[place];
-    if (move.slot == NONE) continue;
     bool is_weights = chunk < weight_chunks, is_near = move.slot < p.near_slots;
+    if (move.slot == NONE || (is_weights && move.run == STATE_ONLY)) continue;
     u32 column = 4 * (is_weights ? chunk : chunk - weight_chunks), left = (is_weights ? p.width : p.state) - column;
     auto address = [&](const RowsView& rows, u64 row) {
       return column + (is_weights ? rows.weights + row * rows.pitch : rows.state + row * rows.state_pitch);
     };
     float* slot = is_near ? address(p.near, move.slot) : address(p.spill, move.slot - p.near_slots);
     float* far = address(p.far, p.by_row ? move.row : place);
-    bool aligned = is_weights && p.width % 4 == 0;
+    bool aligned = (p.width | (is_weights ? 0 : p.state)) % 4 == 0;
     store_chunk(p.inward ? slot : far, load_chunk(p.inward ? far : slot, left, aligned), left, aligned);
   }
 }

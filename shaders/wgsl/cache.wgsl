@@ -1,19 +1,23 @@
 // A plan is these launches in order. They read and write the directory, the runs' slots and the two lists.
 //
 // index_overflow: a thread an overflow entry. Chains those in use into buckets.
-// probe: a thread a run, for each page. Pins a hit; lists a miss and bids for a way.
+// probe: a thread a run, for each page. Pins a hit, and lists it if it needs its state; lists a miss and bids.
 // admit: a thread a miss, for each page. The one with a set's best bid serves all of that set's bids.
 // sweep: a thread an overflow entry. Frees those with no pins.
 // place: a thread a miss. Gives it an overflow entry if it has no way.
+// tally_plan: a thread a table. Counts its runs.
 //
 // The others stand alone: release (a thread a run), collect_dirty (a thread a slot) and find_rows (a thread a move).
 
-fn list_victim(row: Wide, slot: u32) { victims.moves[atomicAdd(&victims.count, 1u)] = Move(row, slot, 0u); }
+fn list_victim(row: Wide, slot: u32) {
+    victims.moves[atomicAdd(&victims.count, 1u)] = Move(row, slot, 0u);
+    note(row, WRITTEN_BACK);
+}
 
 @compute @workgroup_size(BLOCK)
 fn index_overflow(thread: Thread) {
-    if thread.number.x == 0u { tally.swept = tally.high_water; }
-    for (var number = thread.number.x; number < tally.high_water; number += thread_count(thread)) {
+    if thread.number.x == 0u { tally.area.swept = tally.area.high_water; }
+    for (var number = thread.number.x; number < tally.area.high_water; number += thread_count(thread)) {
         let entry = overflow[number];
         if (entry.state & VALID) != 0u {
             overflow[number].next = atomicExchange(&buckets[hash_of(entry.row) & (p.bucket_count - 1u)], number + 1u);
@@ -41,13 +45,19 @@ fn probe(thread: Thread) {
         runs[run].slot = slot;
         if slot != NONE {
             let state = state_of(slot);
-            set_state(slot, state + PIN + min(uses, COUNT_MASK - (state & COUNT_MASK)));
+            let lacking = select(state & BARE, 0u, p.bare != 0u);
+            set_state(slot, state + PIN + min(uses, COUNT_MASK - (state & COUNT_MASK)) - lacking);
+            if lacking != 0u { misses.moves[atomicAdd(&misses.count, 1u)] = Move(row, slot, STATE_ONLY); }
+            if p.lru != 0u && slot < p.ways { sets[home].sketch[slot / p.set_count] = p.number; }
             continue;
         }
         misses.moves[atomicAdd(&misses.count, 1u)] = Move(row, NONE, run);
-        if p.ways > 0u { place_bid(home, (min(estimate(home, row) + uses, COUNT_MASK) << BID_SHIFT) | bidder(run)); }
+        let count = select(min(estimate(home, row) + uses, COUNT_MASK), COUNT_MASK, p.lru != 0u);
+        if p.ways > 0u { place_bid(home, (count << BID_SHIFT) | bidder(run)); }
     }
 }
+
+fn new_state() -> u32 { return PIN | VALID | (p.bare * BARE); }
 
 fn serve_bid(home: u32, bid: u32) {
     let run = bidder(bid);
@@ -57,25 +67,33 @@ fn serve_bid(home: u32, bid: u32) {
     var lowest = NONE;
     for (var way = 0u; way < WAYS && slot_of(home, way) < p.ways; way++) {
         let state = sets[home].state[way];
-        let heat = state & (VALID | COUNT_MASK);
+        var heat = state & (VALID | COUNT_MASK);
+        if p.lru != 0u && heat != 0u { heat = ~(p.number - sets[home].sketch[way]); }
         if state < PIN && heat < lowest {
             coldest = way;
             lowest = heat;
         }
     }
-    if lowest > (VALID | count) {
-        remember(home, row, count);
-        return;
+    if p.lru != 0u {
+        if coldest == NONE { return; }
+        sets[home].sketch[coldest] = p.number;
+    } else {
+        watch(home, row);
+        if lowest > (VALID | count) {
+            remember(home, row, count);
+            return;
+        }
     }
     let state = sets[home].state[coldest];
     if (state & VALID) != 0u {
-        remember(home, row_in(home, coldest), state & COUNT_MASK);
-        atomicAdd(&tally.evicted, 1u);
-        if (state & DIRTY) != 0u { list_victim(row_in(home, coldest), slot_of(home, coldest)); }
+        let victim = row_in(home, coldest);
+        if p.lru == 0u { remember(home, victim, state & COUNT_MASK); }
+        note(victim, EVICTED);
+        if (state & DIRTY) != 0u { list_victim(victim, slot_of(home, coldest)); }
     }
     sets[home].low[coldest] = row.x;
     sets[home].high[coldest] = row.y;
-    sets[home].state[coldest] = PIN | VALID | count;
+    sets[home].state[coldest] = new_state() | count;
     runs[run].slot = slot_of(home, coldest);
 }
 
@@ -92,35 +110,34 @@ fn admit(thread: Thread) {
             let bid = atomicExchange(&sets[home].bids[cell], 0u);
             if bid == 0u { break; }
             serve_bid(home, bid);
-            sets[home].clock++;
         }
-        if sets[home].clock >= AGE_AFTER { age(home); }
+        age_if_due(home);
     }
 }
 
 @compute @workgroup_size(BLOCK)
 fn sweep(thread: Thread) {
-    for (var number = thread.number.x; number < tally.swept; number += thread_count(thread)) {
+    for (var number = thread.number.x; number < tally.area.swept; number += thread_count(thread)) {
         let entry = overflow[number];
         if entry.state >= PIN { continue; }
         if (entry.state & DIRTY) != 0u { list_victim(entry.row, p.ways + number); }
         overflow[number].state = 0u;
         if number < p.near_entries {
-            free[atomicAdd(&tally.free_near, 1u)] = number;
+            free[atomicAdd(&tally.area.free_near, 1u)] = number;
         } else {
-            free[p.near_entries + atomicAdd(&tally.free_spill, 1u)] = number;
+            free[p.near_entries + atomicAdd(&tally.area.free_spill, 1u)] = number;
         }
     }
 }
 
 // Free entries in device memory go first, then other free ones, then those never used.
 fn take_entry() -> u32 {
-    let ticket = atomicAdd(&tally.placed, 1u);
-    let near = atomicLoad(&tally.free_near);
-    let spill = atomicLoad(&tally.free_spill);
+    let ticket = atomicAdd(&tally.area.placed, 1u);
+    let near = atomicLoad(&tally.area.free_near);
+    let spill = atomicLoad(&tally.area.free_spill);
     if ticket < near { return free[ticket]; }
     if ticket < near + spill { return free[p.near_entries + ticket - near]; }
-    return tally.swept + ticket - near - spill;
+    return tally.area.swept + ticket - near - spill;
 }
 
 @compute @workgroup_size(BLOCK)
@@ -128,26 +145,41 @@ fn place(thread: Thread) {
     let count = atomicLoad(&misses.count);
     for (var number = thread.number.x; number < count; number += thread_count(thread)) {
         let miss = misses.moves[number];
+        if miss.run == STATE_ONLY {
+            note(miss.row, COMPLETED);
+            continue;
+        }
+        note(miss.row, select(ADMITTED, OVERFLOWED, runs[miss.run].slot == NONE) + p.bare);
         if runs[miss.run].slot == NONE {
             let entry = take_entry();
-            overflow[entry] = Overflow(miss.row, PIN | VALID, 0u);
+            overflow[entry] = Overflow(miss.row, new_state(), 0u);
             runs[miss.run].slot = p.ways + entry;
         }
         misses.moves[number].slot = runs[miss.run].slot;
     }
 }
 
-// After a plan.
-@compute @workgroup_size(1)
-fn tally_plan() {
-    let placed = atomicLoad(&tally.placed);
-    let missed = atomicLoad(&misses.count);
-    tally.high_water += placed - min(placed, atomicLoad(&tally.free_near) + atomicLoad(&tally.free_spill));
-    tally.requests = wide_add(tally.requests, wide(group_runs[p.group + 1u] - group_runs[p.group]));
-    tally.misses = wide_add(tally.misses, wide(missed));
-    tally.admissions = wide_add(tally.admissions, wide(missed - placed));
-    tally.evictions = wide_add(tally.evictions, wide(atomicLoad(&tally.evicted)));
-    tally.write_backs = wide_add(tally.write_backs, wide(atomicLoad(&victims.count)));
+fn first_run_of(table: u32) -> u32 {
+    var first = group_runs[p.group];
+    var end = group_runs[p.group + 1u];
+    if table == p.tables { return end; }
+    let key = wide_add(p.first_key, tally.tables[table].first_row);
+    while first < end {
+        let middle = (first + end) / 2u;
+        if wide_below(runs[middle].key, key) { first = middle + 1u; } else { end = middle; }
+    }
+    return first;
+}
+
+@compute @workgroup_size(BLOCK)
+fn tally_plan(thread: Thread) {
+    if thread.number.x == 0u {
+        let placed = atomicLoad(&tally.area.placed);
+        tally.area.high_water += placed - min(placed, atomicLoad(&tally.area.free_near) + atomicLoad(&tally.area.free_spill));
+    }
+    for (var table = thread.number.x; table < p.tables; table += thread_count(thread)) {
+        add_count(table, REQUESTED, first_run_of(table + 1u) - first_run_of(table));
+    }
 }
 
 @compute @workgroup_size(BLOCK)
@@ -174,16 +206,15 @@ fn collect_dirty(thread: Thread) {
     }
 }
 
-// After collect_dirty.
-@compute @workgroup_size(1)
-fn tally_dirty() { tally.write_backs = wide_add(tally.write_backs, wide(atomicLoad(&victims.count))); }
-
 @compute @workgroup_size(BLOCK)
 fn find_rows(thread: Thread) {
     let count = atomicLoad(&misses.count);
     for (var number = thread.number.x; number < count; number += thread_count(thread)) {
         let row = misses.moves[number].row;
         let home = home_of(row);
-        if home != NONE { misses.moves[number].slot = find_slot(row, home); }
+        if home == NONE { continue; }
+        var slot = find_slot(row, home);
+        if slot != NONE && p.bare == 0u && (state_of(slot) & BARE) != 0u { slot = NONE; }
+        misses.moves[number].slot = slot;
     }
 }

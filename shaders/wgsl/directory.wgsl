@@ -12,9 +12,14 @@ struct CacheParams {
     trained: u32,
     first_slot: u32,
     end_slot: u32,
+    tables: u32,
+    lru: u32,
+    number: u32,
+    bare: u32,
 }
 
 struct GrowingList { count: atomic<u32>, @align(16) moves: array<Move> }
+struct Tallies { area: Tally, tables: array<TableTally> }
 
 @group(0) @binding(0) var<uniform> p: CacheParams;
 @group(0) @binding(1) var<uniform> verdict_kind: u32;
@@ -22,11 +27,28 @@ struct GrowingList { count: atomic<u32>, @align(16) moves: array<Move> }
 @group(0) @binding(3) var<storage, read_write> overflow: array<Overflow>;
 @group(0) @binding(4) var<storage, read_write> buckets: array<atomic<u32>>;
 @group(0) @binding(5) var<storage, read_write> free: array<u32>;
-@group(0) @binding(6) var<storage, read_write> tally: Tally;
+@group(0) @binding(6) var<storage, read_write> tally: Tallies;
 @group(0) @binding(7) var<storage, read_write> runs: array<Run>;
 @group(0) @binding(8) var<storage> group_runs: array<u32>;
 @group(0) @binding(9) var<storage, read_write> misses: GrowingList;
 @group(0) @binding(10) var<storage, read_write> victims: GrowingList;
+
+fn add_count(table: u32, which: u32, amount: u32) {
+    if atomicAdd(&tally.tables[table].counts[which][0], amount) > ~amount {
+        atomicAdd(&tally.tables[table].counts[which][1], 1u);
+    }
+}
+
+// Adds one to a count of the row's table.
+fn note(row: Wide, which: u32) {
+    var first = 1u;
+    var end = p.tables;
+    while first < end {
+        let middle = (first + end) / 2u;
+        if wide_below(row, tally.tables[middle].first_row) { end = middle; } else { first = middle + 1u; }
+    }
+    add_count(first - 1u, which, 1u);
+}
 
 fn hash_of(row: Wide) -> u32 { return mix_bits(row.x ^ mix_bits(row.y)); }
 
@@ -92,9 +114,16 @@ fn remember(home: u32, row: Wide, count: u32) {
     }
 }
 
-fn age(home: u32) {
+fn watch(home: u32, row: Wide) {
+    if sets[home].watched == hash_of(row) { sets[home].clock |= CAME_BACK; }
+    if sets[home].clock % WATCH_FOR == 0u { sets[home].watched = hash_of(row); }
+    sets[home].clock++;
+}
+
+fn age_if_due(home: u32) {
+    if (sets[home].clock & ~CAME_BACK) < AGE_AFTER { return; }
     for (var word = 0u; word < SKETCH_WORDS; word++) { sets[home].sketch[word] = (sets[home].sketch[word] >> 1u) & 0x77777777u; }
-    for (var way = 0u; way < WAYS; way++) {
+    for (var way = 0u; way < WAYS && sets[home].clock >= CAME_BACK; way++) {
         let state = sets[home].state[way];
         sets[home].state[way] = (state & ~COUNT_MASK) | ((state & COUNT_MASK) >> 1u);
     }

@@ -17,14 +17,25 @@ const LOGIT_LIMIT = 128u;
 const GUIDE_SHIFT = 24u;
 const GUIDE_FULL = 255u;
 const WAYS = 16u;
-const SKETCH_WORDS = 31u;
+const SKETCH_WORDS = 30u;
 const SKETCH_HASHES = 3u;
 const AGE_AFTER = 256u;
+const WATCH_FOR = 64u;
+const CAME_BACK = 0x80000000u;
 const BID_SHIFT = 28u;
 const COUNT_MASK = 15u;
 const VALID = 16u;
 const DIRTY = 32u;
-const PIN = 64u;
+const BARE = 64u;
+const PIN = 128u;
+const STATE_ONLY = 0xffffffffu;
+const REQUESTED = 0u;
+const ADMITTED = 1u;
+const OVERFLOWED = 3u;
+const COMPLETED = 5u;
+const EVICTED = 6u;
+const WRITTEN_BACK = 7u;
+const TABLE_COUNTS = 8u;
 const FROM_LOW_WORDS = 0u;
 const FROM_LAST_PASS = 1u;
 const FROM_HIGH_WORDS = 2u;
@@ -42,6 +53,7 @@ struct Set {
     state: array<u32, WAYS>,
     bids: array<atomic<u32>, WAYS>,
     sketch: array<u32, SKETCH_WORDS>,
+    watched: u32,
     clock: u32,
 }
 struct Overflow { row: Wide, state: u32, next: u32 }
@@ -49,15 +61,11 @@ struct Tally {
     placed: atomic<u32>,
     free_near: atomic<u32>,
     free_spill: atomic<u32>,
-    evicted: atomic<u32>,
     high_water: u32,
     swept: u32,
-    requests: Wide,
-    misses: Wide,
-    admissions: Wide,
-    evictions: Wide,
-    write_backs: Wide,
+    padding: u32,
 }
+struct TableTally { first_row: Wide, counts: array<array<atomic<u32>, 2>, TABLE_COUNTS> }
 struct Binning { shift: f32, shift_rest: f32, bins: u32, segments: u32, cells: u32, origin: f32, scale: f32, padding: u32 }
 struct Bin {
     examples: array<atomic<u32>, 2>,

@@ -47,7 +47,8 @@ fn move_rows(thread: Thread) {
         let near_row = place_in(p.near, wide(listed.slot));
         let far_row = place_in(p.far, select(wide(place), listed.row, p.by_row != 0u));
         if near_row == NONE || far_row == NONE { continue; }
-        for (var word = thread.number.x % p.lanes; word < p.width + p.state; word += p.lanes) {
+        let first_word = select(0u, p.width, listed.run == STATE_ONLY);
+        for (var word = first_word + thread.number.x % p.lanes; word < p.width + p.state; word += p.lanes) {
             let near_word = word_of(p.near, near_row, word);
             let far_word = word_of(p.far, far_row, word);
             if p.inward != 0u { near[near_word] = far[far_word]; } else { far[far_word] = near[near_word]; }

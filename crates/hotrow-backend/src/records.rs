@@ -75,11 +75,15 @@ constants! {
     /// Ways in a set.
     WAYS = 16;
     /// Words of 4-bit counts that a set keeps for rows that it does not hold.
-    SKETCH_WORDS = 31;
+    SKETCH_WORDS = 30;
     /// Counts in a set's sketch for each row.
     SKETCH_HASHES = 3;
-    /// A set halves its counts after this many bids.
+    /// A set halves its sketch after this many bids, and its ways' counts too if a watched row has come back.
     AGE_AFTER = 256;
+    /// A set watches one bidder for this many bids.
+    WATCH_FOR = 64;
+    /// The bit of a set's clock that says a watched row has bid again, which no row of a scan does.
+    CAME_BACK = 1 << 31;
     /// A bid is a count above this many bits of inverted run number, so the hottest and earliest is the largest.
     BID_SHIFT = 28;
 
@@ -89,8 +93,27 @@ constants! {
     VALID = 16;
     /// The bit of a state word that says the row is newer than its home.
     DIRTY = 32;
+    /// The bit of a state word that says the row came without its optimizer state. Such a row is never dirty.
+    BARE = 64;
     /// One pin. The bits of a state word from here up count the batches that use the row.
-    PIN = 64;
+    PIN = 128;
+    /// In place of a move's run: a bare row gets its state, and keeps its weights.
+    STATE_ONLY = u32::MAX;
+
+    /// A table's count of the distinct rows asked for, batch by batch.
+    REQUESTED = 0;
+    /// Rows that were fetched into a way. The next count is of bare ones.
+    ADMITTED = 1;
+    /// Rows that were fetched into an overflow entry. The next count is of bare ones.
+    OVERFLOWED = 3;
+    /// Bare rows whose state was fetched.
+    COMPLETED = 5;
+    /// Rows pushed out of a way.
+    EVICTED = 6;
+    /// Dirty rows sent home.
+    WRITTEN_BACK = 7;
+    /// How many counts a table has.
+    TABLE_COUNTS = 8;
 }
 
 records! {
@@ -180,7 +203,7 @@ records! {
         row: u64,
         /// Its slot, or [`NONE`] to leave it out.
         slot: u32,
-        /// The run that missed it.
+        /// The run that missed it, or [`STATE_ONLY`].
         run: u32,
     }
 
@@ -194,9 +217,11 @@ records! {
         state: [u32; WAYS as usize],
         /// While a plan runs, the best bids for a way, in falling order. Otherwise 0.
         bids: [u32; WAYS as usize],
-        /// A count-min sketch of rows that were refused or evicted.
+        /// A count-min sketch of rows that were refused or evicted. Under LRU, the plan that last used each way.
         sketch: [u32; SKETCH_WORDS as usize],
-        /// Bids since the counts were last halved.
+        /// The hash of the bidder that is being watched.
+        watched: u32,
+        /// Bids since the sketch was last halved, and [`CAME_BACK`].
         clock: u32,
     }
 
@@ -210,7 +235,7 @@ records! {
         next: u32,
     }
 
-    /// A cache's totals, and the working counts of its current plan.
+    /// The use of a cache's overflow area. A [`TableTally`] for each of its tables follows it.
     pub struct Tally {
         /// Rows of this plan that took an overflow entry.
         placed: u32,
@@ -218,22 +243,20 @@ records! {
         free_near: u32,
         /// Free overflow entries in host-visible memory.
         free_spill: u32,
-        /// Rows that this plan pushed out of a way.
-        evicted: u32,
         /// Overflow entries that were ever used.
         high_water: u32,
         /// `high_water` before this plan.
         swept: u32,
-        /// Distinct rows asked for, batch by batch.
-        requests: u64,
-        /// Those that were fetched.
-        misses: u64,
-        /// Those that then took a way.
-        admissions: u64,
-        /// Rows pushed out of a way.
-        evictions: u64,
-        /// Dirty rows sent home.
-        write_backs: u64,
+        /// Unused.
+        padding: u32,
+    }
+
+    /// What a cache has done for one table.
+    pub struct TableTally {
+        /// The table's first row in its group.
+        first_row: u64,
+        /// [`REQUESTED`] and the counts after it.
+        counts: [u64; TABLE_COUNTS as usize],
     }
 
     /// How a logit finds its bin, with no `f64` and no division by the bins' width.
@@ -305,6 +328,7 @@ pub const SHAPES: &[Shape] = &[
     shape::<Set>(),
     shape::<Overflow>(),
     shape::<Tally>(),
+    shape::<TableTally>(),
     shape::<Binning>(),
     shape::<Bin>(),
 ];

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use fastrand::Rng;
 use hotrow::{
-    Batch, CacheStats, Placement, Pooling, Prefetched, RowwiseAdagrad, Sgd, Table, Tables, Tensor,
+    Batch, CachePolicy, CacheStats, Placement, Pooling, Prefetched, RowwiseAdagrad, Sgd, Table, Tables, Tensor,
     internals::{self, Tuning},
 };
 
@@ -48,6 +48,7 @@ pub struct Setup {
     /// A bit for each table that is in host memory, repeating after 64.
     pub hosted: u64,
     pub cache_bytes: u64,
+    pub policy: CachePolicy,
     pub depth: usize,
     pub tuning: Tuning,
 }
@@ -58,7 +59,7 @@ impl Setup {
     }
 
     pub fn cached(cache_bytes: u64, depth: usize) -> Self {
-        Self { hosted: u64::MAX, cache_bytes, depth, tuning: Tuning::default() }
+        Self { hosted: u64::MAX, cache_bytes, policy: CachePolicy::Frequency, depth, tuning: Tuning::default() }
     }
 
     pub fn random(rng: &mut Rng, depth: usize) -> Self {
@@ -69,7 +70,8 @@ impl Setup {
             ..Tuning::default()
         };
         let cache_bytes = [0, rng.u64(..2000), rng.u64(..20_000), rng.u64(..200_000), 1 << 30][rng.usize(..5)];
-        Self { hosted: if rng.bool() { u64::MAX } else { rng.u64(..) }, cache_bytes, depth, tuning }
+        let policy = if rng.bool() { CachePolicy::Frequency } else { CachePolicy::Lru };
+        Self { hosted: if rng.bool() { u64::MAX } else { rng.u64(..) }, cache_bytes, policy, depth, tuning }
     }
 }
 
@@ -163,7 +165,8 @@ impl Scenario {
     }
 
     fn build(&self, rig: &Rig, setup: Setup) -> Outcome<Tables> {
-        let mut builder = rig.tuned(setup.tuning).seed(self.seed).cache_bytes(setup.cache_bytes);
+        let mut builder =
+            rig.tuned(setup.tuning).seed(self.seed).cache_bytes(setup.cache_bytes).cache_policy(setup.policy);
         for (number, &(rows, width)) in self.tables.iter().enumerate() {
             let placement = if setup.hosted >> (number % 64) & 1 == 1 { Placement::Host } else { Placement::Device };
             let table = Table::new(number.to_string(), rows, width).placement(placement).initial_bound(0.1);
@@ -318,7 +321,14 @@ impl Ahead<'_> {
         // The furthest first, so that batches are not always used in the order of their prefetches.
         let end = (batch + self.depth).min(self.scenario.batches.len());
         for later in (self.next.max(batch)..end).rev() {
-            self.handles.insert(later, tables.prefetch(&self.scenario.upload(self.rig, later)?)?);
+            let only_read =
+                |step: &Step| matches!(*step, Step::Evaluate(batch) | Step::Lookup(batch) if batch == later);
+            let prefetch = if self.scenario.steps.iter().any(only_read) {
+                Tables::prefetch_forward_only
+            } else {
+                Tables::prefetch
+            };
+            self.handles.insert(later, prefetch(tables, &self.scenario.upload(self.rig, later)?)?);
         }
         self.next = self.next.max(end);
         self.handles.retain(|&number, _| number >= batch);

@@ -5,7 +5,10 @@ use std::ops::Range;
 use hotrow_backend::{
     Result,
     kernel::{BatchIndex, CollectDirty, Directory, FindRows, PlanCache, Release},
-    records::{AGE_AFTER, BID_SHIFT, COUNT_MASK, DIRTY, NONE, Overflow, PIN, Run, SOUND, VALID, Verdict, WAYS},
+    records::{
+        ADMITTED, BARE, BID_SHIFT, COMPLETED, COUNT_MASK, DIRTY, EVICTED, NONE, OVERFLOWED, Overflow, PIN, REQUESTED,
+        Run, SOUND, STATE_ONLY, VALID, Verdict, WAYS, WRITTEN_BACK,
+    },
 };
 
 use crate::{
@@ -24,6 +27,8 @@ fn bidder(bid: u32) -> u32 {
 
 struct Plan<'a> {
     cache: DirectoryView<'a>,
+    number: u32,
+    bare: bool,
     runs: View<'a, Run>,
     misses: GrowingList<'a>,
     victims: GrowingList<'a>,
@@ -32,6 +37,8 @@ struct Plan<'a> {
 pub fn plan_cache(step: &PlanCache) -> Result<()> {
     let mut plan = Plan {
         cache: DirectoryView::of(&step.directory)?,
+        number: step.number,
+        bare: step.bare,
         runs: View::of(&step.index.runs)?,
         misses: GrowingList::start(&step.misses)?,
         victims: GrowingList::start(&step.victims)?,
@@ -41,8 +48,7 @@ pub fn plan_cache(step: &PlanCache) -> Result<()> {
     (0..plan.misses.moves().len()).for_each(|miss| plan.admit(miss));
     let free = plan.sweep(view::write(&step.directory.free, step.directory.overflow_entries as usize)?);
     plan.place(free);
-    plan.cache.tally.misses += plan.misses.moves().len() as u64;
-    plan.cache.tally.write_backs += plan.victims.moves().len() as u64;
+    plan.victims.moves().iter().for_each(|victim| plan.cache.note(victim.row, WRITTEN_BACK));
     Ok(())
 }
 
@@ -56,16 +62,25 @@ impl Plan<'_> {
         let set_number = self.cache.set_of(row);
         let slot = self.cache.find_slot(row, set_number);
         self.runs.at(run).slot = slot;
-        self.cache.tally.requests += 1;
+        self.cache.note(row, REQUESTED);
+        let &Directory { ways, sets, lru, .. } = self.cache.shape;
         if slot != NONE {
             let (_, state) = self.cache.entry(slot);
             *state += PIN + uses.min(COUNT_MASK - (*state & COUNT_MASK));
+            if *state & BARE != 0 && !self.bare {
+                *state &= !BARE;
+                self.misses.push(row, slot, STATE_ONLY);
+            }
+            if lru && slot < ways {
+                self.cache.sets[set_number].sketch[(slot / sets) as usize] = self.number;
+            }
             return;
         }
         self.misses.push(row, NONE, run as u32);
-        if self.cache.shape.ways > 0 {
+        if ways > 0 {
             let set = &mut self.cache.sets[set_number];
-            let mut bid = (directory::estimate(set, row) + uses).min(COUNT_MASK) << BID_SHIFT | bidder(run as u32);
+            let count = if lru { COUNT_MASK } else { (directory::estimate(set, row) + uses).min(COUNT_MASK) };
+            let mut bid = count << BID_SHIFT | bidder(run as u32);
             set.bids.iter_mut().for_each(|cell| (*cell, bid) = (bid.max(*cell), bid.min(*cell)));
         }
     }
@@ -75,35 +90,51 @@ impl Plan<'_> {
         let set_number = self.cache.set_of(self.misses.moves()[miss].row);
         for bid in std::mem::take(&mut self.cache.sets[set_number].bids).into_iter().take_while(|&bid| bid != 0) {
             self.serve_bid(set_number, bid);
-            self.cache.sets[set_number].clock += 1;
         }
-        if self.cache.sets[set_number].clock >= AGE_AFTER {
-            directory::age(&mut self.cache.sets[set_number]);
-        }
+        directory::age_if_due(&mut self.cache.sets[set_number]);
+    }
+
+    fn new_state(&self) -> u32 {
+        PIN | VALID | if self.bare { BARE } else { 0 }
+    }
+
+    /// The unpinned way to fill first.
+    fn coldest_way(&self, set_number: usize) -> Option<usize> {
+        let (set, shape) = (&self.cache.sets[set_number], self.cache.shape);
+        let heat = |&way: &usize| match set.state[way] & (VALID | COUNT_MASK) {
+            VALID.. if shape.lru => !self.number.wrapping_sub(set.sketch[way]),
+            heat => heat,
+        };
+        let ways = (0..WAYS as usize).take_while(|&way| self.cache.slot_of(set_number, way) < shape.ways);
+        ways.filter(|&way| set.state[way] < PIN).min_by_key(heat)
     }
 
     fn serve_bid(&mut self, set_number: usize, bid: u32) {
-        let (run, count) = (bidder(bid) as usize, bid >> BID_SHIFT);
-        let (row, states) = (self.row_of(run), self.cache.sets[set_number].state);
-        let heat = |way: &usize| states[*way] & (VALID | COUNT_MASK);
-        let ways = (0..WAYS as usize).take_while(|&way| self.cache.slot_of(set_number, way) < self.cache.shape.ways);
-        let Some(way) = ways.filter(|&way| states[way] < PIN).min_by_key(heat).filter(|way| heat(way) <= VALID | count)
-        else {
-            return directory::remember(&mut self.cache.sets[set_number], row, count);
-        };
-        let slot = self.cache.slot_of(set_number, way);
+        let (run, count, lru) = (bidder(bid) as usize, bid >> BID_SHIFT, self.cache.shape.lru);
+        let (row, coldest, new_state) = (self.row_of(run), self.coldest_way(set_number), self.new_state());
         let set = &mut self.cache.sets[set_number];
-        if states[way] & VALID != 0 {
-            let victim = directory::row_in(set, way);
-            directory::remember(set, victim, states[way] & COUNT_MASK);
-            self.cache.tally.evictions += 1;
-            if states[way] & DIRTY != 0 {
-                self.victims.push(victim, slot, 0);
+        let way = coldest.filter(|&way| lru || set.state[way] & COUNT_MASK <= count);
+        if !lru {
+            directory::watch(set, row);
+            match way {
+                None => directory::remember(set, row, count),
+                Some(way) => directory::remember(set, directory::row_in(set, way), set.state[way] & COUNT_MASK),
             }
         }
-        (set.low[way], set.high[way], set.state[way]) = (row as u32, (row >> 32) as u32, PIN | VALID | count);
+        let Some(way) = way else { return };
+        if lru {
+            set.sketch[way] = self.number;
+        }
+        let (victim, state) = (directory::row_in(set, way), set.state[way]);
+        (set.low[way], set.high[way], set.state[way]) = (row as u32, (row >> 32) as u32, new_state | count);
+        let slot = self.cache.slot_of(set_number, way);
         self.runs.at(run).slot = slot;
-        self.cache.tally.admissions += 1;
+        if state & VALID != 0 {
+            self.cache.note(victim, EVICTED);
+        }
+        if state & DIRTY != 0 {
+            self.victims.push(victim, slot, 0);
+        }
     }
 
     /// Frees the overflow entries that have no pins, and returns them in order.
@@ -123,14 +154,19 @@ impl Plan<'_> {
     }
 
     fn place(&mut self, free: &[u32]) {
-        let mut free = free.iter().copied();
+        let (mut free, state) = (free.iter().copied(), self.new_state());
         for miss in self.misses.moves() {
+            if miss.run == STATE_ONLY {
+                self.cache.note(miss.row, COMPLETED);
+                continue;
+            }
             let slot = &mut self.runs.at(miss.run as usize).slot;
+            self.cache.note(miss.row, if *slot == NONE { OVERFLOWED } else { ADMITTED } + u32::from(self.bare));
             if *slot == NONE {
                 let high_water = &mut self.cache.tally.high_water;
                 let number = free.next().unwrap_or(*high_water);
                 *high_water = (number + 1).max(*high_water);
-                self.cache.overflow[number as usize] = Overflow { row: miss.row, state: PIN | VALID, next: 0 };
+                self.cache.overflow[number as usize] = Overflow { row: miss.row, state, next: 0 };
                 *slot = self.cache.shape.ways + number;
             }
             miss.slot = *slot;
@@ -155,9 +191,9 @@ pub fn collect_dirty(step: &CollectDirty) -> Result<()> {
         if *state & DIRTY != 0 {
             *state &= !DIRTY;
             victims.push(row, slot, 0);
+            cache.note(row, WRITTEN_BACK);
         }
     }
-    cache.tally.write_backs += victims.moves().len() as u64;
     Ok(())
 }
 
@@ -166,6 +202,9 @@ pub fn find_rows(step: &FindRows) -> Result<()> {
     cache.index_overflow();
     for wanted in view::listed(&step.moves)? {
         wanted.slot = cache.find_slot(wanted.row, cache.set_of(wanted.row));
+        if step.with_state && wanted.slot != NONE && *cache.entry(wanted.slot).1 & BARE != 0 {
+            wanted.slot = NONE;
+        }
     }
     Ok(())
 }

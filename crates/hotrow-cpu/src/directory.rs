@@ -4,7 +4,10 @@ use hotrow_backend::{
     Result,
     init::mix,
     kernel::Directory,
-    records::{COUNT_MASK, NONE, Overflow, SKETCH_HASHES, SKETCH_WORDS, Set, Tally, VALID, WAYS},
+    records::{
+        AGE_AFTER, CAME_BACK, COUNT_MASK, NONE, Overflow, SKETCH_HASHES, SKETCH_WORDS, Set, TableTally, Tally, VALID,
+        WATCH_FOR, WAYS,
+    },
 };
 
 use crate::view;
@@ -14,6 +17,7 @@ pub struct DirectoryView<'a> {
     pub sets: &'a mut [Set],
     pub overflow: &'a mut [Overflow],
     pub tally: &'a mut Tally,
+    tables: &'a mut [TableTally],
     buckets: &'a mut [u32],
 }
 
@@ -23,13 +27,22 @@ fn hash_of(row: u64) -> u32 {
 
 impl<'a> DirectoryView<'a> {
     pub fn of(shape: &'a Directory) -> Result<Self> {
+        let tally_bytes = size_of::<Tally>() + shape.tables as usize * size_of::<TableTally>();
+        let (tally, tables) = view::write::<u8>(&shape.tally, tally_bytes)?.split_at_mut(size_of::<Tally>());
         Ok(Self {
             shape,
             sets: view::write(&shape.pages[0].1, shape.sets as usize)?,
             overflow: view::write(&shape.overflow, shape.overflow_entries as usize)?,
-            tally: view::only(&shape.tally)?,
+            tally: bytemuck::from_bytes_mut(tally),
+            tables: bytemuck::cast_slice_mut(tables),
             buckets: view::write(&shape.buckets, shape.bucket_count as usize)?,
         })
+    }
+
+    /// Adds one to a count of the row's table.
+    pub fn note(&mut self, row: u64, which: u32) {
+        let table = self.tables.partition_point(|table| table.first_row <= row) - 1;
+        self.tables[table].counts[which as usize] += 1;
     }
 
     pub fn set_of(&self, row: u64) -> usize {
@@ -102,8 +115,23 @@ pub fn remember(set: &mut Set, row: u64, count: u32) {
     }
 }
 
-pub fn age(set: &mut Set) {
+pub fn watch(set: &mut Set, row: u64) {
+    if set.watched == hash_of(row) {
+        set.clock |= CAME_BACK;
+    }
+    if set.clock.is_multiple_of(WATCH_FOR) {
+        set.watched = hash_of(row);
+    }
+    set.clock += 1;
+}
+
+pub fn age_if_due(set: &mut Set) {
+    if set.clock & !CAME_BACK < AGE_AFTER {
+        return;
+    }
     set.sketch.iter_mut().for_each(|word| *word = *word >> 1 & 0x7777_7777);
-    set.state.iter_mut().for_each(|state| *state = *state & !COUNT_MASK | (*state & COUNT_MASK) >> 1);
+    if set.clock & CAME_BACK != 0 {
+        set.state.iter_mut().for_each(|state| *state = *state & !COUNT_MASK | (*state & COUNT_MASK) >> 1);
+    }
     set.clock = 0;
 }

@@ -1,7 +1,7 @@
 use hotrow_backend::{
     Result,
     kernel::{CopyBytes, Direction, FarIndex, InitRows, MoveRows, PublishMoves},
-    records::{Move, NONE},
+    records::{Move, NONE, STATE_ONLY},
 };
 use rayon::prelude::*;
 
@@ -26,7 +26,9 @@ pub fn move_rows(step: &MoveRows) -> Result<()> {
         let near = slots.find(listed.slot);
         let far = (&far, if step.far_index == FarIndex::Row { listed.row as usize } else { place });
         let (from, to) = if step.direction == Direction::In { (far, near) } else { (near, far) };
-        to.0.weights_mut(to.1, width).copy_from_slice(from.0.weights(from.1, 0, width));
+        if listed.run != STATE_ONLY {
+            to.0.weights_mut(to.1, width).copy_from_slice(from.0.weights(from.1, 0, width));
+        }
         if state > 0 {
             to.0.state_mut(to.1, state).copy_from_slice(from.0.state_mut(from.1, state));
         }

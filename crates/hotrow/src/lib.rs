@@ -40,7 +40,7 @@ mod select;
 mod tables;
 mod tensor;
 
-pub use cache::CacheStats;
+pub use cache::{CachePolicy, CacheStats};
 pub use calibration::{CalibrationReport, Calibrator, CalibratorBuilder, Logits, ReliabilityRow, Scores};
 pub use device::{BackendKind, Counters, Device};
 pub use error::{Error, ErrorKind, Result};

@@ -3,7 +3,7 @@ use std::{ops::Range, sync::Arc};
 use super::{BatchIndex, MoveList, Step, holds};
 use crate::{
     Buffer, Result,
-    records::{Overflow, Set},
+    records::{Overflow, Set, TableTally, Tally},
 };
 
 /// Which row is in which slot of one group's cache.
@@ -16,6 +16,10 @@ pub struct Directory {
     pub group: usize,
     /// The group's first key.
     pub first_key: u64,
+    /// How many tables the group has.
+    pub tables: u32,
+    /// Whether the least recently used row leaves a set, and not the least often used.
+    pub lru: bool,
     /// How many slots are ways.
     pub ways: u32,
     /// How many [`Set`]s there are: at least one.
@@ -34,7 +38,7 @@ pub struct Directory {
     pub buckets: Buffer,
     /// Scratch: free entries, those in device memory from 0 and the others from `near_entries`.
     pub free: Buffer,
-    /// One [`crate::records::Tally`].
+    /// One [`Tally`], then a [`TableTally`] for each table.
     pub tally: Buffer,
 }
 
@@ -42,6 +46,7 @@ impl Directory {
     fn check(&self) -> Result<()> {
         self.pages.iter().try_for_each(|(sets, page)| holds::<Set>("sets", page, sets.len()))?;
         holds::<Overflow>("overflow", &self.overflow, self.overflow_entries as usize)?;
+        holds::<u8>("tally", &self.tally, size_of::<Tally>() + self.tables as usize * size_of::<TableTally>())?;
         holds::<u32>("buckets", &self.buckets, self.bucket_count as usize)?;
         holds::<u32>("free", &self.free, self.overflow_entries as usize)
     }
@@ -51,6 +56,7 @@ impl Directory {
 ///
 /// 1. A row that has a slot keeps it. Any other bids for a way with its estimated count.
 /// 2. Each set serves its best bids: an empty way, or the coldest unpinned one unless that is hotter than the bid.
+///    Under LRU all bids are equal, and take the unpinned way that was used longest ago.
 /// 3. Overflow entries with no pins are freed.
 /// 4. The rows still without a slot take overflow entries.
 #[derive(Clone)]
@@ -59,6 +65,10 @@ pub struct PlanCache {
     pub directory: Arc<Directory>,
     /// The grouped batch.
     pub index: Arc<BatchIndex>,
+    /// One more than the cache's last plan had. It may wrap.
+    pub number: u32,
+    /// Whether the misses will come without their state. If not, bare rows that hit are listed for theirs.
+    pub bare: bool,
     /// Gets the rows to fetch.
     pub misses: MoveList,
     /// Gets the dirty rows that lose their slot, which must be shipped before the fetch.
@@ -129,6 +139,8 @@ pub struct FindRows {
     pub directory: Arc<Directory>,
     /// The rows. Those with no slot get [`crate::records::NONE`].
     pub moves: MoveList,
+    /// Whether a bare row counts as having none.
+    pub with_state: bool,
 }
 
 impl Step for FindRows {

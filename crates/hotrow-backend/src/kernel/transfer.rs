@@ -74,7 +74,7 @@ pub struct MoveRows {
     pub far_index: FarIndex,
     /// Which way to copy.
     pub direction: Direction,
-    /// Whether optimizer state goes with the weights.
+    /// Whether optimizer state goes with the weights, or for a [`crate::records::STATE_ONLY`] move, alone.
     pub with_state: bool,
 }
 

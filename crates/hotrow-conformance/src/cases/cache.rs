@@ -1,8 +1,8 @@
 //! What the cache keeps, moves and counts.
 
-use hotrow::{CacheStats, Placement::Host, Sgd, Table, Tables, internals};
+use hotrow::{CacheStats, ErrorKind::InvalidInput, Placement::Host, RowwiseAdagrad, Sgd, Table, Tables, internals};
 
-use super::{ROW_BYTES, cases, pattern, patterned, small, train};
+use super::{ROW_BYTES, assert_error, cases, pattern, patterned, small, train};
 use crate::{Outcome, target::Rig};
 
 cases! {
@@ -11,20 +11,20 @@ cases! {
     an_empty_refill_and_an_empty_flush,
     a_flush_includes_pinned_and_overflow_rows,
     bytes_written_back_follow_the_dirty_victims,
-    a_cold_row_does_not_displace_a_hot_one,
-    counts_age_so_that_new_favourites_get_in,
+    each_table_has_its_own_counts,
+    only_training_fetches_optimizer_state,
     a_cache_as_large_as_its_tables_misses_each_row_once,
     narrow_rows_do_not_pay_for_wide_ones,
 }
 
-const SLOTS: u64 = 64;
+pub const SLOTS: u64 = 64;
 
-fn cached(rig: &Rig, rows: u64, slots: u64) -> Outcome<Tables> {
+pub fn cached(rig: &Rig, rows: u64, slots: u64) -> Outcome<Tables> {
     patterned(rig.builder().cache_bytes(slots * ROW_BYTES), Host, &[(rows, 4)])
 }
 
 /// Looks the ids up, and returns how many distinct ones missed.
-fn misses_of(rig: &Rig, tables: &mut Tables, ids: impl IntoIterator<Item = u64>) -> Outcome<u64> {
+pub fn misses_of(rig: &Rig, tables: &mut Tables, ids: impl IntoIterator<Item = u64>) -> Outcome<u64> {
     let before = tables.cache_stats()?.misses;
     tables.lookup(&rig.singles(ids)?)?;
     Ok(tables.cache_stats()?.misses - before)
@@ -122,26 +122,48 @@ fn bytes_written_back_follow_the_dirty_victims(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-fn a_cold_row_does_not_displace_a_hot_one(rig: &Rig) -> Outcome {
-    let mut tables = cached(rig, 1000, SLOTS)?;
-    assert_eq!(misses_of(rig, &mut tables, (0..8 * SLOTS).map(|position| position % SLOTS))?, SLOTS);
-    for first in (100..500).step_by(40) {
-        assert_eq!(misses_of(rig, &mut tables, first..first + 40)?, 40);
-    }
-    assert_eq!(misses_of(rig, &mut tables, 0..SLOTS)?, 0);
-    let stats = tables.cache_stats()?;
-    assert_eq!((stats.overflows, stats.evictions), (400, 0));
+fn each_table_has_its_own_counts(rig: &Rig) -> Outcome {
+    let host = |name, width| Table::new(name, 40, width).placement(Host);
+    let builder = rig.builder().table(host("a", 4)).table(Table::new("resident", 4, 4)).table(host("b", 4));
+    let mut tables = builder.cache_bytes(16 * ROW_BYTES).optimizer(Sgd::new(1.0)).build()?;
+    let ids: Vec<_> = (0..16).chain([0]).collect();
+    train(rig, &mut tables, &rig.batch(1, &ids, &[0, 16, 17, 17])?)?;
+    // Row 0 of "a" stays, and 15 of the 20 rows of "b" take the other ways.
+    let ids: Vec<_> = [0].into_iter().chain(0..20).collect();
+    tables.lookup(&rig.batch(1, &ids, &[0, 1, 1, 21])?)?;
+    let counts = |CacheStats { hits, misses, overflows, evictions, write_backs, bytes_fetched, .. }| {
+        [hits, misses, overflows, evictions, write_backs, bytes_fetched / ROW_BYTES]
+    };
+    assert_eq!(counts(tables.table_cache_stats("a")?), [1, 16, 0, 15, 15, 16]);
+    assert_eq!(counts(tables.table_cache_stats("b")?), [0, 20, 5, 0, 0, 20]);
+    assert_eq!(counts(tables.table_cache_stats("resident")?), [0; 6]);
+    assert_eq!(counts(tables.cache_stats()?), [1, 36, 5, 15, 15, 36]);
+    assert_error(tables.table_cache_stats("c"), InvalidInput, &["no table called \"c\""]);
     Ok(())
 }
 
-fn counts_age_so_that_new_favourites_get_in(rig: &Rig) -> Outcome {
-    let mut tables = cached(rig, 4000, 16)?;
-    misses_of(rig, &mut tables, (0..16 * 20).map(|position| position % 16))?;
-    // Each of these rows is used only twice, so only by aging can the first ones become as cold.
-    for first in (16..2000).step_by(16) {
-        tables.lookup(&rig.singles((0..32).map(|position| first + position % 16))?)?;
-    }
-    assert_eq!(misses_of(rig, &mut tables, 0..16)?, 16);
+fn only_training_fetches_optimizer_state(rig: &Rig) -> Outcome {
+    let builder = rig.builder().table(Table::new("t", 200, 4).placement(Host).initial_bound(0.0));
+    let mut tables = builder.cache_bytes(16 * (ROW_BYTES + 4)).optimizer(RowwiseAdagrad::new(1.0)).build()?;
+    let (rows, others) = (rig.singles(0..30)?, rig.singles((0..400).map(|position| 100 + position % 100))?);
+    train(rig, &mut tables, &rows)?;
+    tables.lookup(&others)?;
+    let before = tables.cache_stats()?;
+    assert_eq!((before.bytes_fetched, before.write_backs), (30 * (ROW_BYTES + 4) + 100 * ROW_BYTES, 30));
+
+    // These pin ways and overflow entries that have no state, and training then finds its rows there.
+    let frequent = rig.singles((0..30 * 15).map(|position| position % 30))?;
+    let pinning = tables.prefetch_forward_only(&frequent)?;
+    assert_eq!(tables.forward(&pinning)?.read()?, [-1.0; 30 * 15 * 4]);
+    tables.flush()?;
+    let served = tables.cache_stats()?;
+    assert_eq!((served.bytes_fetched - before.bytes_fetched, served.write_backs), (30 * ROW_BYTES, 30));
+    assert_eq!(served.overflows - before.overflows, 14);
+    train(rig, &mut tables, &rows)?;
+    let trained = tables.cache_stats()?;
+    assert_eq!((trained.bytes_fetched - served.bytes_fetched, trained.misses), (30 * 4, served.misses));
+    crate::reference::assert_close("rows", &tables.read_rows("t", 0..30)?, &[-1.0 - 0.5f64.sqrt(); 120]);
+    assert_error(tables.backward(pinning, &rig.ones(&[450, 4])?), InvalidInput, &["`prefetch_forward_only`"]);
     Ok(())
 }
 

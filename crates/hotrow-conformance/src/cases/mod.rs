@@ -8,6 +8,7 @@ mod calibrator_files;
 mod fitting;
 mod interop;
 mod pipeline;
+mod policies;
 mod random;
 mod recorded;
 mod select;
@@ -50,7 +51,7 @@ const fn large(name: &'static str, run: fn(&Rig) -> Outcome) -> Case {
 
 pub fn all() -> impl Iterator<Item = &'static Case> {
     let pipeline = if hotrow_backend::is_debugging() { &[] } else { pipeline::CASES };
-    let tables = [bags::CASES, bad_input::CASES, cache::CASES, pipeline, random::CASES];
+    let tables = [bags::CASES, bad_input::CASES, cache::CASES, policies::CASES, pipeline, random::CASES];
     let operators = [calibration::CASES, fitting::CASES, calibrator_files::CASES, select::CASES];
     tables.into_iter().chain(operators).chain([recorded::CASES, interop::CASES]).flatten()
 }

@@ -1,7 +1,7 @@
 //! Seeded scenarios, held to the f64 reference and to the promise that the cache changes only speed.
 
 use fastrand::Rng;
-use hotrow::{BackendKind, internals::Tuning};
+use hotrow::{BackendKind, CachePolicy, internals::Tuning};
 use hotrow_cpu::Isa;
 
 use super::cases;
@@ -44,7 +44,8 @@ fn cache_counts_are_those_of_the_cpu(rig: &Rig) -> Outcome {
     let (cpu, rng) = (Rig::new(target::CPU, target::cpu(Isa::best())?)?, &mut Rng::with_seed(3));
     let batches = (0..60).map(|_| bags_of(2, 100, |_, _| vec![skewed(rng, 3000), skewed(rng, 3000)])).collect();
     let scenario = Scenario::training(vec![(3000, 4), (3000, 4)], vec![0, 1], batches);
-    for setup in [Setup::cached(500, 1), Setup::cached(4000, 2), Setup::cached(60_000, 3)] {
+    let lru = Setup { policy: CachePolicy::Lru, ..Setup::cached(9000, 2) };
+    for setup in [Setup::cached(500, 1), Setup::cached(4000, 2), Setup::cached(60_000, 3), lru] {
         let (ours, theirs) = (scenario.run(rig, setup)?.1, scenario.run(&cpu, setup)?.1);
         assert!(ours == theirs && ours.evictions > 0 && ours.hits > 0, "{setup:?}: {ours:?} and {theirs:?}");
     }

@@ -29,6 +29,10 @@ records! {
         trained: u32,
         first_slot: u32,
         end_slot: u32,
+        tables: u32,
+        lru: u32,
+        number: u32,
+        bare: u32,
     }
 }
 
@@ -46,6 +50,8 @@ impl CacheParams {
             set_count: directory.sets,
             near_entries: directory.near_entries,
             bucket_count: directory.bucket_count,
+            tables: directory.tables,
+            lru: directory.lru.into(),
             ..Self::default()
         })
     }
@@ -63,11 +69,13 @@ fn index_overflow(queue: &Queue<'_, '_>, directory: &Directory, params: &CachePa
 
 pub(super) fn plan_cache(
     queue: &Queue<'_, '_>,
-    PlanCache { directory, index, misses, victims }: &PlanCache,
+    PlanCache { directory, index, number, bare, misses, victims }: &PlanCache,
 ) -> Result<()> {
     let params = CacheParams {
         misses: address_of(&misses.buffer)?,
         victims: address_of(&victims.buffer)?,
+        number: *number,
+        bare: (*bare).into(),
         ..CacheParams::of(directory)?.with(index)?
     };
     queue.clear(&misses.buffer, 4)?;
@@ -78,7 +86,7 @@ pub(super) fn plan_cache(
     queue.threads("admit", misses.capacity, &params)?;
     queue.threads("sweep", directory.overflow_entries as usize, &params)?;
     queue.threads("place", misses.capacity, &params)?;
-    queue.threads("tally_plan", 1, &params)
+    queue.threads("tally_plan", directory.tables as usize, &params)
 }
 
 pub(super) fn release(queue: &Queue<'_, '_>, Release { directory, index, trained }: &Release) -> Result<()> {
@@ -97,12 +105,12 @@ pub(super) fn collect_dirty(
         ..CacheParams::of(directory)?
     };
     queue.clear(&victims.buffer, 4)?;
-    queue.threads("collect_dirty", slots.len(), &params)?;
-    queue.threads("tally_dirty", 1, &params)
+    queue.threads("collect_dirty", slots.len(), &params)
 }
 
-pub(super) fn find_rows(queue: &Queue<'_, '_>, FindRows { directory, moves }: &FindRows) -> Result<()> {
-    let params = CacheParams { misses: address_of(&moves.buffer)?, ..CacheParams::of(directory)? };
+pub(super) fn find_rows(queue: &Queue<'_, '_>, FindRows { directory, moves, with_state }: &FindRows) -> Result<()> {
+    let params =
+        CacheParams { misses: address_of(&moves.buffer)?, bare: (!with_state).into(), ..CacheParams::of(directory)? };
     index_overflow(queue, directory, &params)?;
     queue.threads("find_rows", moves.capacity, &params)
 }

@@ -24,6 +24,10 @@ records! {
         trained: u32,
         first_slot: u32,
         end_slot: u32,
+        tables: u32,
+        lru: u32,
+        number: u32,
+        bare: u32,
     }
 }
 
@@ -44,6 +48,8 @@ impl<'a, 'b, 'c> Launches<'a, 'b, 'c> {
             set_count: directory.sets,
             near_entries: directory.near_entries,
             bucket_count: directory.bucket_count,
+            tables: directory.tables,
+            lru: directory.lru.into(),
             ..CacheParams::default()
         };
         let mut bindings = vec![
@@ -86,9 +92,10 @@ impl<'a, 'b, 'c> Launches<'a, 'b, 'c> {
 
 pub(super) fn plan_cache(
     queue: &Queue<'_, '_>,
-    PlanCache { directory, index, misses, victims }: &PlanCache,
+    PlanCache { directory, index, number, bare, misses, victims }: &PlanCache,
 ) -> Result<()> {
     let mut launches = Launches::new(queue, directory, Some(index))?;
+    (launches.params.number, launches.params.bare) = (*number, (*bare).into());
     launches.bindings.extend([("misses", whole(&misses.buffer)?), ("victims", whole(&victims.buffer)?)]);
     queue.clear(&misses.buffer, 4)?;
     queue.clear(&victims.buffer, 4)?;
@@ -98,7 +105,7 @@ pub(super) fn plan_cache(
     launches.for_each_page("admit", misses.capacity)?;
     launches.once("sweep", directory.overflow_entries as usize)?;
     launches.once("place", misses.capacity)?;
-    launches.once("tally_plan", 1)
+    launches.once("tally_plan", directory.tables as usize)
 }
 
 pub(super) fn release(queue: &Queue<'_, '_>, Release { directory, index, trained }: &Release) -> Result<()> {
@@ -115,12 +122,12 @@ pub(super) fn collect_dirty(
     (launches.params.first_slot, launches.params.end_slot) = (slots.start, slots.end);
     launches.bindings.push(("victims", whole(&victims.buffer)?));
     queue.clear(&victims.buffer, 4)?;
-    launches.for_each_page("collect_dirty", slots.len())?;
-    launches.once("tally_dirty", 1)
+    launches.for_each_page("collect_dirty", slots.len())
 }
 
-pub(super) fn find_rows(queue: &Queue<'_, '_>, FindRows { directory, moves }: &FindRows) -> Result<()> {
+pub(super) fn find_rows(queue: &Queue<'_, '_>, FindRows { directory, moves, with_state }: &FindRows) -> Result<()> {
     let mut launches = Launches::new(queue, directory, None)?;
+    launches.params.bare = (!with_state).into();
     launches.bindings.push(("misses", whole(&moves.buffer)?));
     launches.index_overflow()?;
     launches.for_each_page("find_rows", moves.capacity)

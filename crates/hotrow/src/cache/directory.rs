@@ -3,10 +3,10 @@
 use hotrow_backend::{
     Buffer, Launcher, Memory, RowOrder, Rows, Stream,
     kernel::{CopyBytes, Directory},
-    records::{Overflow, Set, Tally, WAYS},
+    records::{Overflow, Set, TableTally, Tally, WAYS},
 };
 
-use super::CacheShape;
+use super::{CachePolicy, CacheShape, TableRows};
 use crate::Result;
 
 /// Overflow entries for each hash bucket. Few of them are in use at once.
@@ -19,7 +19,7 @@ fn allocate_overflow(launcher: &Launcher, entries: usize) -> Result<(Buffer, Buf
     Ok((allocate(entries * size_of::<Overflow>())?, allocate(4 * buckets)?, buckets as u32, allocate(4 * entries)?))
 }
 
-pub fn create(launcher: &Launcher, shape: &CacheShape, near_entries: usize) -> Result<Directory> {
+pub fn create(launcher: &Launcher, shape: &CacheShape, tables: &[TableRows], near_entries: usize) -> Result<Directory> {
     let sets = shape.ways.div_ceil(WAYS).max(1);
     let page_sets = (launcher.info().limits.binding_bytes / size_of::<Set>()).min(sets as usize);
     let page = |first: u32| {
@@ -28,7 +28,14 @@ pub fn create(launcher: &Launcher, shape: &CacheShape, near_entries: usize) -> R
         Ok((range, buffer))
     };
     let (overflow, buckets, bucket_count, free) = allocate_overflow(launcher, near_entries)?;
+    let tallies: Vec<_> =
+        tables.iter().map(|(rows, _)| TableTally { first_row: rows.start, ..Default::default() }).collect();
+    let tally =
+        launcher.allocate("the cache's counters", size_of::<Tally>() + size_of_val(&tallies[..]), Memory::Device)?;
+    launcher.upload(&tally, size_of::<Tally>(), &tallies)?;
     Ok(Directory {
+        tables: tables.len() as u32,
+        lru: shape.policy == CachePolicy::Lru,
         group: shape.group,
         first_key: shape.first_key,
         ways: shape.ways,
@@ -40,7 +47,7 @@ pub fn create(launcher: &Launcher, shape: &CacheShape, near_entries: usize) -> R
         bucket_count,
         buckets,
         free,
-        tally: launcher.allocate("the cache's counters", size_of::<Tally>(), Memory::Device)?,
+        tally,
     })
 }
 

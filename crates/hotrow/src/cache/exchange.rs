@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use hotrow_backend::{
-    Buffer, Event, HostView, Launcher, Memory, RowFormat, RowOrder, Rows, Slots, Stream,
+    Buffer, Event, HostView, Launcher, Memory, Page, RowFormat, RowOrder, Rows, Slots, Stream,
     kernel::{Direction, FarIndex, MoveList, MoveRows, PublishMoves},
     records::{Move, move_list_bytes},
 };
@@ -16,6 +16,7 @@ use crate::{Result, error::error};
 const MOVE_WORDS: usize = size_of::<Move>() / 4;
 
 /// A list and its rows, in host-visible memory.
+#[derive(Clone)]
 struct Parcel {
     list: Buffer,
     rows: Rows,
@@ -28,6 +29,13 @@ impl Parcel {
             list: launcher.allocate(what, move_list_bytes(room), Memory::HostVisible)?,
             rows: launcher.allocate_rows(what, room as u64, format, RowOrder::Packed, Memory::HostVisible)?,
         })
+    }
+
+    /// The same memory, packed with weights alone.
+    fn without_state(&self) -> Self {
+        let format = RowFormat { state: 0, ..self.rows.format };
+        let pages = self.rows.pages.iter().map(|page| Page { pitch: format.packed_pitch(), ..page.clone() });
+        Self { list: self.list.clone(), rows: Rows { format, pages: pages.collect() } }
     }
 
     /// Publishes `moves`, and has a worker call `handle` with each page's share of them, its buffer and its words.
@@ -58,6 +66,8 @@ impl Parcel {
 pub struct Exchange {
     pub misses: MoveList,
     pub victims: MoveList,
+    /// Whether the misses come without their state.
+    pub bare: bool,
     /// The most misses and victims that it can take.
     room: (usize, usize),
     outbox: Option<Parcel>,
@@ -80,6 +90,7 @@ impl Exchange {
         Ok(Self {
             misses: list(room.0)?,
             victims: list(room.1)?,
+            bare: false,
             room,
             outbox: parcel(!matches!(home, Home::KernelsOnly(_)), room.1)?,
             inbox: parcel(matches!(home, Home::Staged(_)), room.0)?,
@@ -113,9 +124,13 @@ impl Exchange {
         Ok(home)
     }
 
+    fn inbox(&self) -> Result<Parcel> {
+        present(self.inbox.as_ref()).map(|inbox| if self.bare { inbox.without_state() } else { inbox.clone() })
+    }
+
     /// Returns when the misses will be in the inbox. The worker puts earlier victims home first.
     pub fn pack_misses(&self, launcher: &Launcher, store: &MemoryStore) -> Result<Event> {
-        let inbox = present(self.inbox.as_ref())?;
+        let inbox = self.inbox()?;
         let (store, format, counters) = (store.clone(), inbox.rows.format, launcher.counters().clone());
         inbox.hand_to_worker(launcher, &self.misses, move |view, moves, buffer, words| {
             counters.bytes_uploaded.add(4 * words.len());
@@ -124,7 +139,7 @@ impl Exchange {
     }
 
     pub fn unpack_misses(&mut self, launcher: &Launcher, slots: &Slots) -> Result<()> {
-        self.fetch(launcher, slots, present(self.inbox.as_ref())?.rows.clone(), FarIndex::Place)
+        self.fetch(launcher, slots, self.inbox()?.rows, FarIndex::Place)
     }
 
     /// Copies the misses to their slots, on the refill stream.
@@ -132,7 +147,7 @@ impl Exchange {
         let (moves, slots) = (self.misses.clone(), slots.clone());
         launcher.run(
             Stream::Refill,
-            MoveRows { moves, slots, far, far_index, direction: Direction::In, with_state: true },
+            MoveRows { moves, slots, far, far_index, direction: Direction::In, with_state: !self.bare },
         )?;
         self.readers.push(launcher.record(Stream::Refill)?);
         Ok(())

@@ -40,8 +40,20 @@ const MOST_OVERFLOW_ENTRIES: usize = 1 << 30;
 /// A table's rows among its group's, and their initial values.
 pub type TableRows = (Range<u64>, Initializer);
 
+/// Which rows the cache keeps. This changes speed and nothing else.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum CachePolicy {
+    /// Those used most often of late. It follows a shift in popularity, and keeps its hot rows through a scan.
+    #[default]
+    Frequency,
+    /// Those used most recently.
+    Lru,
+}
+
 #[derive(Clone, Copy)]
 pub struct CacheShape {
+    pub policy: CachePolicy,
     pub group: usize,
     pub first_key: u64,
     /// The rows of the group's tables.
@@ -101,6 +113,7 @@ pub struct Cache {
     home: Home,
     /// Used in turn, the current one first.
     exchanges: Vec<Exchange>,
+    plans: u32,
     /// When the last victims will be home.
     written_back: Option<Event>,
     /// On the staged path, when the current exchange's misses will be packed.
@@ -120,10 +133,11 @@ impl Cache {
         let near = launcher.allocate_rows(&what, near_rows, shape.format, RowOrder::Planar, Memory::Device)?;
         Ok(Self {
             shape,
-            directory: Arc::new(directory::create(launcher, &shape, near_entries as usize)?),
+            directory: Arc::new(directory::create(launcher, &shape, tables, near_entries as usize)?),
             slots: near.into(),
             home: Home::new(launcher, name, &shape, tables, tuning.staged)?,
             exchanges: Vec::new(),
+            plans: 0,
             written_back: None,
             packed: None,
         })
@@ -179,8 +193,8 @@ impl Cache {
         Ok(())
     }
 
-    /// Gives the batch's rows their slots. [`Self::reserve`] must have seen `demand`.
-    pub fn plan(&mut self, launcher: &Launcher, index: &Arc<BatchIndex>, demand: Demand) -> Result<()> {
+    /// Gives the batch's rows their slots. [`Self::reserve`] must have seen `demand`. Only `training` needs their state.
+    pub fn plan(&mut self, launcher: &Launcher, index: &Arc<BatchIndex>, demand: Demand, training: bool) -> Result<()> {
         let mut victims = self.shape.most_victims(demand.ids, demand.released_ids);
         if victims > 0 && (demand.released_ids > demand.largest_ids || victims > self.exchanges[0].room().1) {
             // Parcels are sized for one released batch. The rows of several go home first, in as many as they take.
@@ -188,10 +202,12 @@ impl Cache {
             launcher.follow(Stream::Compute, Stream::Plan)?;
             victims = self.shape.most_victims(demand.ids, 0);
         }
-        let directory = self.directory.clone();
+        self.plans = self.plans.wrapping_add(1);
+        let (directory, number, bare) = (self.directory.clone(), self.plans, !training && self.shape.format.state > 0);
         let exchange = self.next_exchange(launcher, self.shape.most_misses(demand.ids), victims)?;
+        exchange.bare = bare;
         let (misses, victims) = (exchange.misses.clone(), exchange.victims.clone());
-        Ok(launcher.run(Stream::Plan, PlanCache { directory, index: index.clone(), misses, victims })?)
+        Ok(launcher.run(Stream::Plan, PlanCache { directory, index: index.clone(), number, bare, misses, victims })?)
     }
 
     /// Starts the copies of the last plan.
@@ -234,14 +250,14 @@ impl Cache {
     }
 
     /// Looks up the listed rows' slots, on the compute stream. The other streams must be idle.
-    pub fn find_rows(&self, launcher: &Launcher, moves: MoveList) -> Result<()> {
-        Ok(launcher.run(Stream::Compute, FindRows { directory: self.directory.clone(), moves })?)
+    pub fn find_rows(&self, launcher: &Launcher, moves: MoveList, with_state: bool) -> Result<()> {
+        Ok(launcher.run(Stream::Compute, FindRows { directory: self.directory.clone(), moves, with_state })?)
     }
 
-    fn next_exchange(&mut self, launcher: &Launcher, misses: usize, victims: usize) -> Result<&Exchange> {
+    fn next_exchange(&mut self, launcher: &Launcher, misses: usize, victims: usize) -> Result<&mut Exchange> {
         self.exchanges.rotate_left(1);
         self.exchanges[0].begin(launcher, misses, victims)?;
-        Ok(&self.exchanges[0])
+        Ok(&mut self.exchanges[0])
     }
 
     fn write_back(&mut self, launcher: &Launcher) -> Result<()> {

@@ -1,4 +1,9 @@
-use hotrow_backend::{Download, Stream, records::Tally};
+use std::ops::Range;
+
+use hotrow_backend::{
+    Download, Stream,
+    records::{ADMITTED, COMPLETED, EVICTED, OVERFLOWED, REQUESTED, TableTally, Tally, WRITTEN_BACK},
+};
 
 use super::Cache;
 use crate::{Device, Result};
@@ -18,7 +23,7 @@ pub struct CacheStats {
     pub evictions: u64,
     /// Changed rows that were sent back to host memory, when they left or by a flush.
     pub write_backs: u64,
-    /// The bytes of the fetched rows, with their optimizer state.
+    /// The bytes of weights and optimizer state that were fetched. Only training fetches state.
     pub bytes_fetched: u64,
     /// The bytes of the rows that were sent back, with their optimizer state.
     pub bytes_written_back: u64,
@@ -31,25 +36,29 @@ impl CacheStats {
         (requests > 0).then(|| self.hits as f64 / requests as f64)
     }
 
-    pub(crate) fn read(device: &Device, caches: &[Cache]) -> Result<Self> {
+    /// The sum over the tables that `chosen` gives for each cache, by their place in its group.
+    pub(crate) fn read(device: &Device, caches: &[Cache], chosen: impl Fn(&Cache) -> Range<usize>) -> Result<Self> {
         device.launcher().follow(Stream::Compute, Stream::Plan)?;
-        let mut tallies = vec![Tally::default(); caches.len()];
-        let ranges = caches.iter().zip(&mut tallies).map(|(cache, tally)| Download {
+        let mut tallies: Vec<_> = caches.iter().map(|cache| vec![TableTally::default(); chosen(cache).len()]).collect();
+        let ranges = caches.iter().zip(&mut tallies).map(|(cache, tallies)| Download {
             buffer: &cache.directory.tally,
-            offset: 0,
-            into: bytemuck::bytes_of_mut(tally),
+            offset: size_of::<Tally>() + chosen(cache).start * size_of::<TableTally>(),
+            into: bytemuck::cast_slice_mut(tallies),
         });
         device.read(ranges.collect())?;
         let mut stats = Self::default();
-        for (cache, tally) in caches.iter().zip(tallies) {
-            let row_bytes = cache.shape.format.bytes() as u64;
-            stats.hits += tally.requests - tally.misses;
-            stats.misses += tally.misses;
-            stats.overflows += tally.misses - tally.admissions;
-            stats.evictions += tally.evictions;
-            stats.write_backs += tally.write_backs;
-            stats.bytes_fetched += tally.misses * row_bytes;
-            stats.bytes_written_back += tally.write_backs * row_bytes;
+        for (cache, tallies) in caches.iter().zip(tallies) {
+            let count = |which: u32| tallies.iter().map(|tally| tally.counts[which as usize]).sum::<u64>();
+            let (row_bytes, state_bytes) = (cache.shape.format.bytes() as u64, 4 * u64::from(cache.shape.format.state));
+            let (whole, bare) = (count(ADMITTED) + count(OVERFLOWED), count(ADMITTED + 1) + count(OVERFLOWED + 1));
+            stats.hits += count(REQUESTED) - whole - bare;
+            stats.misses += whole + bare;
+            stats.overflows += count(OVERFLOWED) + count(OVERFLOWED + 1);
+            stats.evictions += count(EVICTED);
+            stats.write_backs += count(WRITTEN_BACK);
+            stats.bytes_fetched +=
+                whole * row_bytes + bare * (row_bytes - state_bytes) + count(COMPLETED) * state_bytes;
+            stats.bytes_written_back += count(WRITTEN_BACK) * row_bytes;
         }
         Ok(stats)
     }

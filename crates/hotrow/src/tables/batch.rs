@@ -62,8 +62,10 @@ pub type Finished = Mutex<Vec<(Arc<BatchIndex>, bool)>>;
 #[must_use = "dropping it unpins its rows"]
 pub struct Prefetched {
     pub(super) index: Arc<BatchIndex>,
-    /// When it is sorted, and its rows are in place.
-    pub(super) ready: Event,
+    /// When it is sorted, and its rows are in place; nothing if it needs neither.
+    pub(super) ready: Option<Event>,
+    /// Whether it was sorted, and its rows came with their state.
+    pub(super) trainable: bool,
     pub(super) trained: bool,
     pub(super) finished: Arc<Finished>,
 }

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     Device, Result,
-    cache::{self, Cache, CacheShape, Demand},
+    cache::{self, Cache, CachePolicy, CacheShape, Demand},
     error::{ensure, error},
 };
 
@@ -31,6 +31,7 @@ pub struct TablesBuilder {
     optimizer: Option<Optimizer>,
     seed: u64,
     cache_bytes: Option<u64>,
+    cache_policy: CachePolicy,
     ids_per_batch: usize,
     batches_in_flight: usize,
     pub(crate) tuning: Tuning,
@@ -57,6 +58,7 @@ impl TablesBuilder {
             optimizer: None,
             seed: 0,
             cache_bytes: None,
+            cache_policy: CachePolicy::default(),
             ids_per_batch: 0,
             batches_in_flight: 2,
             tuning: Tuning::default(),
@@ -98,6 +100,11 @@ impl TablesBuilder {
         Self { cache_bytes: Some(bytes), ..self }
     }
 
+    /// Which rows the cache keeps. The default is [`CachePolicy::Frequency`].
+    pub fn cache_policy(self, cache_policy: CachePolicy) -> Self {
+        Self { cache_policy, ..self }
+    }
+
     /// The usual number of ids in a batch, so that buffers are sized once. They grow when a batch needs more.
     pub fn ids_per_batch(self, ids: usize) -> Self {
         Self { ids_per_batch: ids, ..self }
@@ -136,6 +143,7 @@ impl TablesBuilder {
                 device_rows(launcher, &name, shape, &tables)?
             } else {
                 let cache_shape = CacheShape {
+                    policy: self.cache_policy,
                     group: number,
                     first_key: shape.keys.start + self.tuning.key_shift,
                     rows: shape.rows(),

@@ -171,7 +171,7 @@ impl Catalog {
         self.groups.last().map_or(0, |group| group.keys.end)
     }
 
-    fn number_of(&self, name: &str) -> Result<usize> {
+    pub fn number_of(&self, name: &str) -> Result<usize> {
         self.by_name.get(name).copied().ok_or_else(|| error!(InvalidInput, "there is no table called {name:?}"))
     }
 

@@ -62,20 +62,16 @@ impl Tables {
     /// If the batch has the wrong number of offsets, passes a limit, or needs memory that is not there. A bad id or
     /// offset is returned by the next wait, which names the batch by its number, counting prefetches and lookups from 0.
     pub fn prefetch(&mut self, batch: &Batch) -> Result<Prefetched> {
-        self.guarded(Self::catch_up)?;
-        let ids = batch.ids.len;
-        let (largest_ids, pinned_ids) = (self.demand.largest_ids.max(ids), self.demand.pinned_ids + ids);
-        let demand = Demand { ids, largest_ids, pinned_ids, ..self.demand };
-        let index = self.check_ids(batch, Some(demand))?;
-        let launcher = self.device.launcher();
-        // This also puts the backward passes of the batches just released ahead of any write-back of their rows.
-        launcher.follow(Stream::Plan, Stream::Compute)?;
-        launcher.run(Stream::Plan, GroupIds { layout: self.layout.clone(), index: index.clone() })?;
-        self.demand = demand;
-        let ready = self.guarded(|tables| tables.refill(&index))?;
-        let prefetched = Prefetched { index, ready, trained: false, finished: self.finished.clone() };
-        self.device.launcher().end_call()?;
-        Ok(prefetched)
+        self.begin(batch, true)
+    }
+
+    /// The same for a batch that will have no backward pass. Its rows come without their optimizer state and are never
+    /// written back on its account, and if all tables are on the device it needs no sort.
+    ///
+    /// # Errors
+    /// As for [`Self::prefetch`].
+    pub fn prefetch_forward_only(&mut self, batch: &Batch) -> Result<Prefetched> {
+        self.begin(batch, false)
     }
 
     /// Pools a batch's bags from the rows as they are after all the backward passes so far. The result has a row for
@@ -98,6 +94,7 @@ impl Tables {
     /// If there is no optimizer, the batch was prefetched by other tables, or `gradient` has the wrong shape.
     pub fn backward(&mut self, mut batch: Prefetched, gradient: &Tensor<f32>) -> Result<()> {
         let rule = self.rule.ok_or_else(|| error!(InvalidInput, "these tables were built without an optimizer"))?;
+        ensure!(batch.trainable, InvalidInput, "the batch came from `prefetch_forward_only`");
         let (given, needed) = (gradient.shape(), [batch.index.samples, self.layout.output_width]);
         ensure!(given == needed, InvalidInput, "`gradient` has shape {given:?}, and the batch needs {needed:?}");
         let gradient = gradient.storage.buffer_on(&self.device, "gradient")?;
@@ -120,7 +117,7 @@ impl Tables {
             self.workspaces.give_back(&index, None);
             self.pool(&index)?
         } else {
-            let prefetched = self.prefetch(batch)?;
+            let prefetched = self.prefetch_forward_only(batch)?;
             self.forward(&prefetched)?
         };
         self.device.launcher().end_step()?;
@@ -158,7 +155,39 @@ impl Tables {
     /// # Errors
     /// As for [`Device::wait`].
     pub fn cache_stats(&self) -> Result<CacheStats> {
-        CacheStats::read(&self.device, &self.caches)
+        CacheStats::read(&self.device, &self.caches, |cache| 0..self.groups[cache.group()].tables.len())
+    }
+
+    /// The same for one table. All its counts are 0 if it is on the device.
+    ///
+    /// # Errors
+    /// If there is no such table, and as for [`Device::wait`].
+    pub fn table_cache_stats(&self, table: &str) -> Result<CacheStats> {
+        let number = self.catalog.number_of(table)?;
+        CacheStats::read(&self.device, &self.caches, |cache| {
+            let tables = &self.groups[cache.group()].tables;
+            if tables.contains(&number) { number - tables.start..number - tables.start + 1 } else { 0..0 }
+        })
+    }
+
+    fn begin(&mut self, batch: &Batch, trainable: bool) -> Result<Prefetched> {
+        self.guarded(Self::catch_up)?;
+        let ids = batch.ids.len;
+        let (largest_ids, pinned_ids) = (self.demand.largest_ids.max(ids), self.demand.pinned_ids + ids);
+        let demand = Demand { ids, largest_ids, pinned_ids, ..self.demand };
+        let is_sorted = trainable || !self.caches.is_empty();
+        let index = self.check_ids(batch, is_sorted.then_some(demand))?;
+        let launcher = self.device.launcher();
+        if is_sorted {
+            // This also puts the backward passes of the batches just released ahead of any write-back of their rows.
+            launcher.follow(Stream::Plan, Stream::Compute)?;
+            launcher.run(Stream::Plan, GroupIds { layout: self.layout.clone(), index: index.clone() })?;
+        }
+        self.demand = demand;
+        let ready = is_sorted.then(|| self.guarded(|tables| tables.refill(&index, trainable))).transpose()?;
+        let prefetched = Prefetched { index, ready, trainable, trained: false, finished: self.finished.clone() };
+        self.device.launcher().end_call()?;
+        Ok(prefetched)
     }
 
     /// Runs a change that cannot be undone half way. If it fails, the tables refuse all further work.
@@ -214,12 +243,12 @@ impl Tables {
     }
 
     /// Gives a sorted batch's rows their slots, and starts the copies. Returns when they will be ready.
-    fn refill(&mut self, index: &Arc<BatchIndex>) -> Result<Event> {
+    fn refill(&mut self, index: &Arc<BatchIndex>, training: bool) -> Result<Event> {
         let launcher = self.device.launcher();
         if self.caches.is_empty() || index.ids == 0 {
             return Ok(launcher.record(Stream::Plan)?);
         }
-        self.caches.iter_mut().try_for_each(|cache| cache.plan(launcher, index, self.demand))?;
+        self.caches.iter_mut().try_for_each(|cache| cache.plan(launcher, index, self.demand, training))?;
         self.demand.released_ids = 0;
         launcher.run(Stream::Plan, Locate { index: index.clone() })?;
         self.caches.iter_mut().try_for_each(|cache| cache.exchange(launcher))?;
@@ -239,7 +268,7 @@ impl Tables {
             if tables.caches.iter().any(Cache::is_staged) {
                 launcher.follow(Stream::Compute, Stream::Refill)?;
             }
-            Ok(launcher.order_after(Stream::Compute, ready.then_some(&batch.ready))?)
+            Ok(launcher.order_after(Stream::Compute, batch.ready.as_ref().filter(|_| ready))?)
         })
     }
 

@@ -151,7 +151,7 @@ impl Tables {
     fn move_live_rows(&self, group: usize, piece: &Piece, moves: MoveList, direction: Direction) -> Result<()> {
         let launcher = self.device.launcher();
         if let Some(cache) = self.cache_of(group) {
-            cache.find_rows(launcher, moves.clone())?;
+            cache.find_rows(launcher, moves.clone(), false)?;
         }
         let (slots, far) = (self.groups[group].slots.clone(), piece.weights.clone());
         let step = MoveRows { moves, slots, far, far_index: FarIndex::Place, direction, with_state: false };

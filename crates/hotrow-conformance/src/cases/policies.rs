@@ -1,0 +1,108 @@
+//! Which rows each policy keeps. Every backend makes the CPU's plans, so the long cases run only there.
+
+use fastrand::Rng;
+use hotrow::{BackendKind, CachePolicy, Placement::Host, Table, Tables};
+
+use super::{
+    ROW_BYTES,
+    cache::{SLOTS, cached, misses_of},
+    cases, patterned,
+};
+use crate::{
+    Outcome,
+    target::{Rig, Traits},
+};
+
+cases! {
+    lru_evicts_the_row_that_was_used_longest_ago,
+    a_cold_row_does_not_displace_a_hot_one,
+    counts_age_so_that_new_favourites_get_in,
+    a_long_scan_leaves_the_hot_rows,
+    the_hit_rate_outlasts_a_scan_and_follows_a_shift if is_the_cpu,
+}
+
+fn is_the_cpu(traits: Traits) -> bool {
+    traits.kind == BackendKind::Cpu && traits.as_shipped
+}
+
+fn lru_evicts_the_row_that_was_used_longest_ago(rig: &Rig) -> Outcome {
+    let builder = rig.builder().cache_bytes(16 * ROW_BYTES).cache_policy(CachePolicy::Lru);
+    let mut tables = patterned(builder, Host, &[(40, 4)])?;
+    // Row 10 is used most often, which must not save it.
+    for row in (0..16).chain(0..10).chain([20]) {
+        tables.lookup(&rig.singles(vec![row; if row == 10 { 9 } else { 1 }])?)?;
+    }
+    assert_eq!(misses_of(rig, &mut tables, (0..16).filter(|&row| row != 10).chain([20]))?, 0);
+    assert_eq!(misses_of(rig, &mut tables, [10])?, 1);
+    Ok(())
+}
+
+fn a_cold_row_does_not_displace_a_hot_one(rig: &Rig) -> Outcome {
+    let mut tables = cached(rig, 1000, SLOTS)?;
+    assert_eq!(misses_of(rig, &mut tables, (0..8 * SLOTS).map(|position| position % SLOTS))?, SLOTS);
+    for first in (100..500).step_by(40) {
+        assert_eq!(misses_of(rig, &mut tables, first..first + 40)?, 40);
+    }
+    assert_eq!(misses_of(rig, &mut tables, 0..SLOTS)?, 0);
+    let stats = tables.cache_stats()?;
+    assert_eq!((stats.overflows, stats.evictions), (400, 0));
+    Ok(())
+}
+
+/// One set, whose rows have the highest count.
+fn with_favourites(rig: &Rig) -> Outcome<Tables> {
+    let mut tables = cached(rig, 4000, 16)?;
+    misses_of(rig, &mut tables, (0..16 * 20).map(|position| position % 16))?;
+    Ok(tables)
+}
+
+fn counts_age_so_that_new_favourites_get_in(rig: &Rig) -> Outcome {
+    let mut tables = with_favourites(rig)?;
+    // These come round too slowly to reach the highest count, so only by aging can the first ones become as cold.
+    for step in 0..100 {
+        tables.lookup(&rig.singles((0..16).map(|position| 100 + step % 3 * 16 + position))?)?;
+    }
+    assert_eq!(misses_of(rig, &mut tables, 0..16)?, 16);
+    Ok(())
+}
+
+fn a_long_scan_leaves_the_hot_rows(rig: &Rig) -> Outcome {
+    let mut tables = with_favourites(rig)?;
+    for first in (16..2000).step_by(16) {
+        tables.lookup(&rig.singles(first..first + 16)?)?;
+    }
+    assert_eq!(misses_of(rig, &mut tables, 0..16)?, 0);
+    Ok(())
+}
+
+/// The benchmarks' `cached-zipf`, `cached-hot` and `cached-onehot`, at a fortieth of one table.
+fn the_hit_rate_outlasts_a_scan_and_follows_a_shift(rig: &Rig) -> Outcome {
+    const ROWS: u64 = 100_000;
+    for (ids, alpha, slots) in [(4096, 1.05, 10_000), (4096, 1.3, 5000), (819, 1.15, 2000)] {
+        let builder = rig.builder().table(Table::new("t", ROWS, 1).placement(Host)).cache_bytes(4 * slots);
+        let (mut tables, mut rng) = (builder.build()?, Rng::with_seed(slots));
+        let span = (ROWS as f64).powf(1.0 - alpha) - 1.0;
+        let mut points = |tables: &mut Tables, steps: usize, shift: u64| -> Outcome<f64> {
+            let before = tables.cache_stats()?;
+            for _ in 0..steps {
+                let ranks = (0..ids).map(|_| (span * rng.f64() + 1.0).powf(1.0 / (1.0 - alpha)) as u64);
+                tables.lookup(&rig.singles(ranks.map(|rank| (rank + shift) * 7919 % ROWS))?)?;
+            }
+            let after = tables.cache_stats()?;
+            let (hits, misses) = (after.hits - before.hits, after.misses - before.misses);
+            Ok(100.0 * hits as f64 / (hits + misses) as f64)
+        };
+        points(&mut tables, 1000, 0)?;
+        let steady = points(&mut tables, 200, 0)?;
+        for first in (0..ROWS).step_by(ids) {
+            tables.lookup(&rig.singles(first..ROWS.min(first + ids as u64))?)?;
+        }
+        let after_scan = points(&mut tables, 5, 0)?;
+        points(&mut tables, 300, 0)?;
+        let (at_shift, _) = (points(&mut tables, 1, ROWS / 2)?, points(&mut tables, 449, ROWS / 2)?);
+        let after_shift = points(&mut tables, 50, ROWS / 2)?;
+        let figures = [steady, after_scan, at_shift, after_shift];
+        assert!(after_scan > steady - 4.0 && at_shift < 15.0 && after_shift > steady - 2.0, "{alpha}: {figures:?}");
+    }
+    Ok(())
+}
