@@ -1,30 +1,42 @@
-// check_ids: a thread an offset, then a thread an id. Reads the caller's ids and offsets. Writes the batch's own
-// offsets, slots, keys and terms, and notes the first bad value.
+// check_ids: a thread an offset, then a thread an id. Reads the caller's ids, offsets and weights. Writes the batch's
+// own offsets, slots, weights, keys and terms, and notes the first bad value or counts the bad ids.
 // report_ids: one thread. Turns that note into the batch's verdict and, if there is none yet, the device's fault.
 #include "common.h"
 
 struct CheckParams {
   const void *ids, *offsets;
+  const float* weights;
   const Feature* features;
   Verdict* verdict;
   Fault* fault;
+  Progress* progress;
   u32 *own_offsets, *slots;
   u64* keys;
   Term* terms;
   u64 end_key, batch;
-  u32 id_count, bags, samples, output_width, wide_ids, wide_offsets, mean, for_sorting, source;
+  u32 id_count, bags, feature_count, usual_samples, wide_ids, wide_offsets, mean, sequence, skips_bad_ids, with_keys;
+  u32 source;
   float bags_per_id;
 };
 
-DEVICE i64 offset(const CheckParams& p, u32 index) { return integer_at(p.offsets, p.wide_offsets, index); }
+DEVICE i64 offset(const CheckParams& p, u32 index) {
+  return p.offsets ? integer_at(p.offsets, p.wide_offsets, index) : index;
+}
 
 // The bag that holds a position, or `bags` for padding. Stays in bounds whatever the offsets are.
 DEVICE u32 bag_of(const CheckParams& p, u32 position) {
+  if (!p.offsets) return position;
   if (p.bags == 0) return 0;
   // Exact when bags are equally long.
   u32 guess = min(u32((position + 0.5f) * p.bags_per_id), p.bags - 1);
   if (offset(p, guess) <= position && position < offset(p, guess + 1)) return guess;
   return partition_point(0, p.bags, [&](u32 bag) { return offset(p, bag + 1) <= position; });
+}
+
+DEVICE u32 feature_of(const CheckParams& p, u32 bag) {
+  u32 guess = min(bag / p.usual_samples, p.feature_count - 1);
+  if (bag - p.features[guess].first_bag < p.features[guess].samples) return guess;
+  return partition_point(1, p.feature_count, [&](u32 feature) { return p.features[feature].first_bag <= bag; }) - 1;
 }
 
 KERNEL(check_ids, CheckParams) {
@@ -34,34 +46,42 @@ KERNEL(check_ids, CheckParams) {
     if (!in_order || value > p.id_count) note_first(&p.verdict->first_bad_offset, index);
     p.own_offsets[index] = u32(value);
   }
+  u32 skipped = 0;
   FOR_EACH(position, 0, p.id_count) {
     u32 bag = bag_of(p, position), slot = NONE;
     u64 key = p.end_key;
     Term term = {0, 0};
     if (bag < p.bags) {
-      const Feature& feature = p.features[bag / p.samples];
+      const Feature& feature = p.features[feature_of(p, bag)];
       u64 id = integer_at(p.ids, p.wide_ids, position);
       if (id < feature.rows) {
         key = feature.first_key + id;
         if (feature.first_slot != NONE) slot = feature.first_slot + u32(id);
-        term.cell = bag % p.samples * p.output_width + feature.column;
+        term.cell = p.sequence ? position * feature.width : feature.first_cell + (bag - feature.first_bag) * feature.pitch;
         term.scale = p.mean ? 1.0f / u32(offset(p, bag + 1) - offset(p, bag)) : 1.0f;
+      } else if (p.skips_bad_ids) {
+        skipped++;
       } else {
         note_first(&p.verdict->first_bad_item, position);
       }
     }
     p.slots[position] = slot;
-    if (p.for_sorting) {
+    if (p.weights) p.slots[p.id_count + position] = key == p.end_key ? 0 : __float_as_uint(p.weights[position]);
+    if (p.with_keys) {
       p.keys[position] = key;
       p.terms[position] = term;
     }
   }
+  if (!p.skips_bad_ids) return;
+  u32 in_block;
+  block_scan(skipped, in_block);
+  if (threadIdx.x == 0 && in_block > 0) atomicAdd(&p.verdict->skipped, in_block);
 }
 
 KERNEL(report_ids, CheckParams) {
   if (thread_number() != 0) return;
   Verdict found = *p.verdict;
-  Fault fault = {p.batch, 0, p.source, SOUND, 0, 0, p.samples, p.id_count};
+  Fault fault = {p.batch, 0, p.source, SOUND, 0, 0, 0, p.id_count, 0, 0};
   if (found.first_bad_offset != 0) {
     fault.kind = BAD_OFFSET;
     fault.position = ~found.first_bad_offset;
@@ -72,7 +92,12 @@ KERNEL(report_ids, CheckParams) {
     fault.position = ~found.first_bad_item;
     fault.bag = bag_of(p, fault.position);
     fault.value = integer_at(p.ids, p.wide_ids, fault.position);
+  } else if (found.skipped > 0) {
+    atomicAdd(&p.progress->skipped_ids, u64(found.skipped));
   }
   *p.verdict = {fault.kind, 0, 0, 0};
-  if (fault.kind != SOUND && p.fault->kind == SOUND) *p.fault = fault;
+  if (fault.kind == SOUND || p.fault->kind != SOUND) return;
+  fault.feature = feature_of(p, fault.bag);
+  fault.samples = fault.bag - p.features[fault.feature].first_bag;
+  *p.fault = fault;
 }

@@ -1,21 +1,6 @@
 // A thread works on a chunk of a row: four columns, or what is left at the row's end.
 #pragma once
-#include "common.h"
-
-// One group's live rows, in planar order.
-struct GroupView {
-  float *weights, *state, *spill_weights, *spill_state;
-  u32 near_slots, width, first_table, end_table;
-};
-
-DEVICE float* weights_of(const GroupView& group, u32 slot) {
-  return slot < group.near_slots ? group.weights + u64(slot) * group.width
-                                 : group.spill_weights + u64(slot - group.near_slots) * group.width;
-}
-
-DEVICE float* state_of(const GroupView& group, u32 slot) {
-  return slot < group.near_slots ? group.state + slot : group.spill_state + (slot - group.near_slots);
-}
+#include "floats.h"
 
 DEVICE float4 zero_chunk() { return make_float4(0, 0, 0, 0); }
 
@@ -40,4 +25,33 @@ DEVICE void store_chunk(float* at, float4 chunk, u32 left, bool aligned) {
 DEVICE float4 add_scaled(float4 sum, float factor, float4 chunk) {
   return make_float4(fmaf(factor, chunk.x, sum.x), fmaf(factor, chunk.y, sum.y), fmaf(factor, chunk.z, sum.z),
                      fmaf(factor, chunk.w, sum.w));
+}
+
+DEVICE float4 scaled(float factor, float4 chunk) { return add_scaled(zero_chunk(), factor, chunk); }
+
+// sum + the dot product of two chunks.
+DEVICE float add_products(float sum, float4 a, float4 b) {
+  return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
+}
+
+// The sum of `value` over a team of `lanes` neighbours, a power of two. Every lane of the wave must call it.
+DEVICE float team_sum(float value, u32 lanes) {
+  for (u32 distance = 1; distance < lanes; distance *= 2) value += wave_xor(value, distance);
+  return value;
+}
+
+// Rounds a chunk into a caller's tensor of `format`.
+DEVICE void store_cells(void* tensor, u32 format, u32 cell, float4 chunk, u32 left, bool aligned) {
+  with_format(format, [&](auto kind) {
+    typedef typename decltype(kind)::Stored Stored;
+    Pack<Stored, 4> pack = {{kind.narrow(chunk.x), kind.narrow(chunk.y), kind.narrow(chunk.z), kind.narrow(chunk.w)}};
+    Stored* at = static_cast<Stored*>(tensor) + cell;
+    if (aligned) {
+      *reinterpret_cast<Pack<Stored, 4>*>(at) = pack;
+      return;
+    }
+#pragma unroll
+    for (u32 k = 0; k < 4; k++)
+      if (k < left) at[k] = pack.each[k];
+  });
 }

@@ -25,7 +25,7 @@ struct GroupParams {
   u32* group_runs;
   const Verdict* verdict;
   const TileSpan* spans;
-  u32 id_count, tiles, source, shift, bits, groups, wide_keys, padding;
+  u32 id_count, tiles, source, shift, bits, groups, wide_keys, weights_start;
 };
 
 DEVICE TileSpan own_span(const GroupParams& p) {
@@ -168,6 +168,7 @@ KERNEL(write_runs, GroupParams) {
   for (u32 k = 0; k < ITEMS && blockIdx.x * TILE + k * BLOCK < p.id_count; k++) {
     u32 item = blockIdx.x * TILE + k * BLOCK + threadIdx.x, position = p.positions[min(item, p.id_count - 1)], total;
     Term term = p.terms[position];
+    if (p.weights_start) term.scale *= __uint_as_float(p.slots[p.weights_start + position]);
     bool starts = starts_run(p, item);
     u32 run = earlier_runs + block_scan(u32(starts), total) + starts - 1;
     earlier_runs += total;

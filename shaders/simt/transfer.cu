@@ -1,6 +1,6 @@
 // move_rows: a thread a chunk of a listed row. Copies between its slot and the far side.
 // publish_moves: a thread a move. Copies a list, header included.
-// init_rows: a thread a weight. Writes one table's initial values.
+// init_rows: a thread a word. Writes one table's initial values.
 #include "chunk.h"
 
 // Rows in any order. Pitches count words.
@@ -13,24 +13,24 @@ struct TransferParams {
   RowsView near, spill, far;
   MoveList *list, *published;
   u64 rows;
-  u32 near_slots, width, state, by_row, inward, row_key, column_key;
+  u32 near_slots, words, state, by_row, inward, width, encoding, row_key, column_key;
   float step;
 };
 
 KERNEL(move_rows, TransferParams) {
-  u32 weight_chunks = (p.width + 3) / 4, chunks = weight_chunks + (p.state + 3) / 4;
+  u32 weight_chunks = (p.words + 3) / 4, chunks = weight_chunks + (p.state + 3) / 4;
   FOR_EACH(number, 0, u64(p.list->count) * chunks) {
     u32 place = number / chunks, chunk = number % chunks;
     Move move = MoveList::moves(p.list)[place];
     bool is_weights = chunk < weight_chunks, is_near = move.slot < p.near_slots;
     if (move.slot == NONE || (is_weights && move.run == STATE_ONLY)) continue;
-    u32 column = 4 * (is_weights ? chunk : chunk - weight_chunks), left = (is_weights ? p.width : p.state) - column;
+    u32 column = 4 * (is_weights ? chunk : chunk - weight_chunks), left = (is_weights ? p.words : p.state) - column;
     auto address = [&](const RowsView& rows, u64 row) {
       return column + (is_weights ? rows.weights + row * rows.pitch : rows.state + row * rows.state_pitch);
     };
     float* slot = is_near ? address(p.near, move.slot) : address(p.spill, move.slot - p.near_slots);
     float* far = address(p.far, p.by_row ? move.row : place);
-    bool aligned = (p.width | (is_weights ? 0 : p.state)) % 4 == 0;
+    bool aligned = (p.words | (is_weights ? 0 : p.state)) % 4 == 0;
     store_chunk(p.inward ? slot : far, load_chunk(p.inward ? far : slot, left, aligned), left, aligned);
   }
 }
@@ -40,10 +40,16 @@ KERNEL(publish_moves, TransferParams) {
 }
 
 KERNEL(init_rows, TransferParams) {
-  FOR_EACH(number, 0, p.rows * p.width) {
-    u64 row = number / p.width;
-    u32 column = number % p.width, row_hash = mix(mix(u32(row) ^ p.row_key) + u32(row >> 32));
-    int steps = int(mix(row_hash ^ mix(column + p.column_key))) >> 8;
-    p.far.weights[row * p.far.pitch + column] = p.step == 0 ? 0 : steps * p.step;
+  FOR_EACH(number, 0, p.rows * p.words) {
+    u64 row = number / p.words;
+    u32 word = number % p.words, row_hash = mix(mix(u32(row) ^ p.row_key) + u32(row >> 32)), bits = 0;
+    auto weight = [&](u32 column) {
+      return column < p.width ? (int(mix(row_hash ^ mix(column + p.column_key))) >> 8) * p.step : 0.0f;
+    };
+    auto pair = [&](auto kind) { return kind.narrow(weight(2 * word)) | u32(kind.narrow(weight(2 * word + 1))) << 16; };
+    if (p.step != 0 && p.encoding == FORMAT_F32) bits = __float_as_uint(weight(word));
+    if (p.step != 0 && p.encoding == FORMAT_F16) bits = pair(Float<FORMAT_F16>());
+    if (p.step != 0 && p.encoding == FORMAT_BF16) bits = pair(Float<FORMAT_BF16>());
+    p.far.weights[row * p.far.pitch + word] = __uint_as_float(bits);
   }
 }

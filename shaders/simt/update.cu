@@ -1,9 +1,10 @@
 // The backward pass. A team of lanes, as few as cover the row and at most a wave, takes a run or a segment.
 // Each group of the launch has `blocks_a_group` blocks.
 //
-// sum_segments: reads the gradient; writes a partial sum for each segment of each run longer than SEGMENT.
+// sum_segments: reads the gradient; writes a partial sum for each segment of each run longer than SEGMENT. Counts the step.
 // update: reads the gradient or the partial sums; writes the row and its state.
-#include "chunk.h"
+#include "rounding.h"
+#include "rules.h"
 
 struct UpdateParams {
   GroupView groups[GROUPS_A_LAUNCH];
@@ -14,10 +15,9 @@ struct UpdateParams {
   const Term* terms;
   const float* gradient;
   float* partials;
-  u64* steps;
-  u32 first_group, group_count, blocks_a_group, partial_pitch, aligned_gradient, adagrad;
-  float epsilon;
-  u32 padding;
+  Progress* progress;
+  Rule rule;
+  u32 first_group, group_count, blocks_a_group, partial_pitch, aligned_gradient, padding;
 };
 
 constexpr u32 ROWS_IN_FLIGHT = 4;
@@ -71,7 +71,11 @@ DEVICE float4 sum_run(const UpdateParams& p, u32 start, u32 end, u32 column, u32
 
 KERNEL(sum_segments, UpdateParams) {
   if (p.verdict->kind != SOUND) return;
-  if (thread_number() == 0 && p.first_group == 0 && p.group_runs[p.group_count] > 0) ++*p.steps;
+  if (thread_number() == 0 && p.first_group == 0 && p.group_runs[p.group_count] > 0) {
+    u64 steps = ++p.progress->steps;
+    if (IS_ADAM) p.progress->first_bias = bias_after(p.rule.beta1, steps);
+    if (IS_ADAM) p.progress->second_bias = bias_after(p.rule.beta2, steps);
+  }
   u32 width = p.groups[blockIdx.x / p.blocks_a_group].width;
   Team team = join_team(p, width);
   u32 first_item = p.runs[team.first_run].start, end_item = p.runs[team.end_run].start;
@@ -89,7 +93,20 @@ KERNEL(sum_segments, UpdateParams) {
   }
 }
 
-DEVICE float add_squares(float sum, float4 g) { return fmaf(g.w, g.w, fmaf(g.z, g.z, fmaf(g.y, g.y, fmaf(g.x, g.x, sum)))); }
+// A run's items, and its row.
+struct Target {
+  u32 start, end;
+  u32* weights;
+  float* state;
+};
+
+DEVICE Piece load_piece(const UpdateParams& p, const Target& target, u32 column, u32 width) {
+  Piece piece = {load_weights(target.weights, column, width)};
+  load_moments(piece, target.state, column, width);
+  piece.gradient = sum_run(p, target.start, target.end, column, width);
+  if (RULE == REGULARIZED_ADAGRAD) piece.gradient = add_scaled(piece.gradient, p.rule.l2, piece.weights);
+  return piece;
+}
 
 KERNEL(update, UpdateParams) {
   if (p.verdict->kind != SOUND) return;
@@ -97,43 +114,53 @@ KERNEL(update, UpdateParams) {
   u32 width = group.width;
   Team team = join_team(p, width);
   u32 column = team.lane * 4, stride = team.lanes * 4, in_wave = threadIdx.x % WAVE / team.lanes;
-  bool aligned = width % 4 == 0;
+  u64 steps = p.progress->steps;
   // The whole wave goes round together, because teams add up their lanes with wave operations.
   for (u32 number = team.first_run + team.number; number - in_wave < team.end_run; number += team.count) {
     bool live = number < team.end_run && column < width;
-    u32 start = 0, end = 0;
-    float *weights = nullptr, *state = nullptr, rate = 0, moment = 0, squares = 0;
-    float4 row = zero_chunk(), gradient = zero_chunk();
+    Target target = {};
+    Piece held = {};
+    float rate = 0, moment = 0;
+    u32 hash = 0;
     if (live) {
       Run run = p.runs[number];
-      start = run.start;
-      end = p.runs[number + 1].start;
-      weights = weights_of(group, run.slot);
-      state = state_of(group, run.slot);
-      row = load_chunk(weights + column, width - column, aligned);
-      if (p.adagrad && team.lane == 0) moment = *state;
-      gradient = sum_run(p, start, end, column, width);
+      target = {run.start, p.runs[number + 1].start, weights_of(group, run.slot), state_of(group, run.slot)};
+      if (IS_ROWWISE && team.lane == 0) moment = target.state[second_start(width)];
+      held = load_piece(p, target, column, width);
       auto reached = [&](u32 table) { return p.tables[table].first_key <= run.key; };
-      rate = p.tables[partition_point(group.first_table + 1, group.end_table, reached) - 1].learning_rate;
+      const TableEntry& table = p.tables[partition_point(group.first_table + 1, group.end_table, reached) - 1];
+      rate = table.learning_rate;
+      hash = hash_in(hash_in(table.noise_key, steps), run.key - table.first_key);
     }
-    if (p.adagrad) {
-      // Only the first chunk stays in registers. A wider row sums its others twice.
-      squares = add_squares(0, gradient);
-      for (u32 later = column + stride; live && later < width; later += stride)
-        squares = add_squares(squares, sum_run(p, start, end, later, width));
-      for (u32 distance = 1; distance < team.lanes; distance *= 2) {
-        squares += wave_xor(squares, distance);
-        moment += wave_xor(moment, distance);
-      }
-      moment += squares / width;
-      rate /= sqrtf(moment) + p.epsilon;
-      if (live && team.lane == 0) *state = moment;
+    // Only the first chunk stays in registers. A wider row sums its others again for each pass.
+    auto each_piece = [&](auto work) {
+      if (!live) return;
+      work(held, column);
+      for (u32 later = column + stride; later < width; later += stride) work(load_piece(p, target, later, width), later);
+    };
+
+    Factors factors = {1 - rate * p.rule.decay, rate, 1};
+    if (IS_ADAM) factors = {factors.keep, rate / p.progress->first_bias, 1 / p.progress->second_bias};
+    if (IS_ROWWISE) {
+      float squares = 0;
+      each_piece([&](const Piece& piece, u32) { squares = add_products(squares, piece.gradient, piece.gradient); });
+      moment = team_sum(moment, team.lanes);
+      factors.gain /= add_square(p.rule, factors.correction, moment, team_sum(squares, team.lanes) / width);
+      if (live && team.lane == 0) target.state[second_start(width)] = moment;
     }
-    if (!live) continue;
-    store_chunk(weights + column, add_scaled(row, -rate, gradient), width - column, aligned);
-    for (u32 later = column + stride; later < width; later += stride) {
-      row = load_chunk(weights + later, width - later, aligned);
-      store_chunk(weights + later, add_scaled(row, -rate, sum_run(p, start, end, later, width)), width - later, aligned);
+    if (RULE == REGULARIZED_ADAGRAD && p.rule.max_norm > 0) {
+      float squares = 0;
+      each_piece([&](const Piece& piece, u32) {
+        float4 weights = apply(p.rule, factors, piece).weights;
+        squares = add_products(squares, weights, weights);
+      });
+      float norm = sqrtf(team_sum(squares, team.lanes)), shrink = norm > p.rule.max_norm ? p.rule.max_norm / norm : 1;
+      factors = {factors.keep * shrink, factors.gain * shrink, 1};
     }
+    each_piece([&](const Piece& piece, u32 at) {
+      Piece next = apply(p.rule, factors, piece);
+      store_weights(target.weights, at, width, next.weights, p.rule.stochastic, hash);
+      store_moments(next, target.state, at, width);
+    });
   }
 }

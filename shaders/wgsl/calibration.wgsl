@@ -103,7 +103,8 @@ fn report_examples() {
     let position = ~atomicLoad(&verdict.first_bad_item);
     let index = position - p.first;
     if index < p.count && fault.kind == SOUND {
-        fault = Fault(p.batch, Wide(logit_at(p.format, index), labels[index]), p.source, BAD_EXAMPLE, position, 0u, 0u, 0u);
+        let bits = Wide(logit_at(p.format, index), labels[index]);
+        fault = Fault(p.batch, bits, p.source, BAD_EXAMPLE, position, 0u, 0u, 0u, 0u, 0u);
     }
 }
 

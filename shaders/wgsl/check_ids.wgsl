@@ -1,5 +1,6 @@
 // check_ids: a thread an offset, then a thread an id. Reads the caller's ids and offsets. Writes the batch's own
-// offsets, slots, keys and terms, and notes the first bad value.
+// offsets, slots, keys and terms, and notes the first bad value or counts the bad ids.
+// copy_weights: a thread an id. Copies the caller's weight wherever check_ids has left a mark for it.
 // report_ids: one thread. Turns that note into the batch's verdict and, if there is none yet, the device's fault.
 
 struct CheckParams {
@@ -7,12 +8,16 @@ struct CheckParams {
     batch: Wide,
     id_count: u32,
     bags: u32,
-    samples: u32,
-    output_width: u32,
+    feature_count: u32,
+    usual_samples: u32,
     wide_ids: u32,
     wide_offsets: u32,
     mean: u32,
-    for_sorting: u32,
+    sequence: u32,
+    skips_bad_ids: u32,
+    with_keys: u32,
+    has_offsets: u32,
+    weights_start: u32,
     source: u32,
     bags_per_id: f32,
 }
@@ -27,6 +32,10 @@ struct CheckParams {
 @group(0) @binding(7) var<storage, read_write> slots: array<u32>;
 @group(0) @binding(8) var<storage, read_write> keys: array<Wide>;
 @group(0) @binding(9) var<storage, read_write> terms: array<Term>;
+@group(0) @binding(10) var<storage> weights: array<u32>;
+@group(0) @binding(11) var<storage, read_write> progress: Progress;
+
+var<workgroup> block_skipped: atomic<u32>;
 
 fn id_at(position: u32) -> Wide {
     if p.wide_ids != 0u { return Wide(ids[2u * position], ids[2u * position + 1u]); }
@@ -34,6 +43,7 @@ fn id_at(position: u32) -> Wide {
 }
 
 fn wide_offset(index: u32) -> Wide {
+    if p.has_offsets == 0u { return wide(index); }
     if p.wide_offsets != 0u { return Wide(offsets[2u * index], offsets[2u * index + 1u]); }
     return sign_extended(offsets[index]);
 }
@@ -46,6 +56,7 @@ fn offset(index: u32) -> u32 {
 
 // The bag that holds a position, or `bags` for padding. Stays in bounds whatever the offsets are.
 fn bag_of(position: u32) -> u32 {
+    if p.has_offsets == 0u { return position; }
     if p.bags == 0u { return 0u; }
     // Exact when bags are equally long.
     let guess = min(u32((f32(position) + 0.5) * p.bags_per_id), p.bags - 1u);
@@ -59,6 +70,18 @@ fn bag_of(position: u32) -> u32 {
     return first;
 }
 
+fn feature_of(bag: u32) -> u32 {
+    let guess = min(bag / p.usual_samples, p.feature_count - 1u);
+    if bag - features[guess].first_bag < features[guess].samples { return guess; }
+    var first = 1u;
+    var end = p.feature_count;
+    while first < end {
+        let middle = (first + end) / 2u;
+        if features[middle].first_bag <= bag { first = middle + 1u; } else { end = middle; }
+    }
+    return first - 1u;
+}
+
 @compute @workgroup_size(BLOCK)
 fn check_ids(thread: Thread) {
     for (var index = thread.number.x; index <= p.bags; index += thread_count(thread)) {
@@ -69,28 +92,47 @@ fn check_ids(thread: Thread) {
         }
         own_offsets[index] = value;
     }
+    var skipped = 0u;
     for (var position = thread.number.x; position < p.id_count; position += thread_count(thread)) {
         let bag = bag_of(position);
         var slot = NONE;
         var key = p.end_key;
         var term = Term(0u, 0.0);
         if bag < p.bags {
-            let feature = features[bag / p.samples];
+            let feature = features[feature_of(bag)];
             let id = id_at(position);
             if wide_below(id, feature.rows) {
                 key = wide_add(feature.first_key, id);
                 if feature.first_slot != NONE { slot = feature.first_slot + id.x; }
-                term = Term(bag % p.samples * p.output_width + feature.column, 1.0);
+                term = Term(feature.first_cell + (bag - feature.first_bag) * feature.pitch, 1.0);
+                if p.sequence != 0u { term.cell = position * feature.width; }
                 if p.mean != 0u { term.scale = 1.0 / f32(offset(bag + 1u) - offset(bag)); }
+            } else if p.skips_bad_ids != 0u {
+                skipped++;
             } else if atomicLoad(&verdict.first_bad_item) < ~position {
                 atomicMax(&verdict.first_bad_item, ~position);
             }
         }
         slots[position] = slot;
-        if p.for_sorting != 0u {
+        if p.weights_start != 0u { slots[p.weights_start + position] = u32(any(key != p.end_key)); }
+        if p.with_keys != 0u {
             keys[position] = key;
             terms[position] = term;
         }
+    }
+    if p.skips_bad_ids == 0u { return; }
+    let leads = thread.number.x % BLOCK == 0u;
+    if leads { atomicStore(&block_skipped, 0u); }
+    workgroupBarrier();
+    if skipped > 0u { atomicAdd(&block_skipped, skipped); }
+    workgroupBarrier();
+    if leads && atomicLoad(&block_skipped) > 0u { atomicAdd(&verdict.skipped, atomicLoad(&block_skipped)); }
+}
+
+@compute @workgroup_size(BLOCK)
+fn copy_weights(thread: Thread) {
+    for (var position = thread.number.x; position < p.id_count; position += thread_count(thread)) {
+        slots[p.weights_start + position] *= weights[position];
     }
 }
 
@@ -98,7 +140,8 @@ fn check_ids(thread: Thread) {
 fn report_ids() {
     let bad_offset = atomicExchange(&verdict.first_bad_offset, 0u);
     let bad_id = atomicExchange(&verdict.first_bad_item, 0u);
-    var found = Fault(p.batch, Wide(), p.source, SOUND, 0u, 0u, p.samples, p.id_count);
+    let skipped = atomicExchange(&verdict.skipped, 0u);
+    var found = Fault(p.batch, Wide(), p.source, SOUND, 0u, 0u, 0u, p.id_count, 0u, 0u);
     if bad_offset != 0u {
         found.kind = BAD_OFFSET;
         found.position = ~bad_offset;
@@ -109,7 +152,12 @@ fn report_ids() {
         found.position = ~bad_id;
         found.bag = bag_of(found.position);
         found.value = id_at(found.position);
+    } else {
+        progress.skipped_ids = wide_add(progress.skipped_ids, wide(skipped));
     }
     verdict.kind = found.kind;
-    if found.kind != SOUND && fault.kind == SOUND { fault = found; }
+    if found.kind == SOUND || fault.kind != SOUND { return; }
+    found.feature = feature_of(found.bag);
+    found.samples = found.bag - features[found.feature].first_bag;
+    fault = found;
 }

@@ -13,7 +13,16 @@ const DIGIT_BITS = 7u;
 const TILE = 1024u;
 const MASK_WORDS = BLOCK / 32u;
 
-struct GroupParams { id_count: u32, tiles: u32, source: u32, shift: u32, bits: u32, groups: u32, wide_keys: u32 }
+struct GroupParams {
+    id_count: u32,
+    tiles: u32,
+    source: u32,
+    shift: u32,
+    bits: u32,
+    groups: u32,
+    wide_keys: u32,
+    weights_start: u32,
+}
 
 @group(0) @binding(0) var<uniform> p: GroupParams;
 @group(0) @binding(1) var<storage> keys: array<Wide>;
@@ -179,7 +188,9 @@ fn find_groups(thread: Thread) {
         group_runs[group] = first;
     }
     for (var item = thread.number.x; item < p.id_count; item += thread_count(thread)) {
-        sorted_terms[item] = terms[positions[item]];
+        var term = terms[positions[item]];
+        if p.weights_start != 0u { term.scale *= bitcast<f32>(slots[p.weights_start + positions[item]]); }
+        sorted_terms[item] = term;
     }
 }
 

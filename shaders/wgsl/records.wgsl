@@ -5,14 +5,25 @@ alias Wide = vec2<u32>;
 
 const NONE = 0xffffffffu;
 const SEGMENT = 128u;
+const POOL_TILE = 256u;
 const SOUND = 0u;
 const BAD_ID = 1u;
 const BAD_OFFSET = 2u;
 const BAD_EXAMPLE = 3u;
 const BAD_LENGTH = 4u;
+const BAD_GRADIENT = 5u;
+const BAD_WEIGHT = 6u;
 const FORMAT_F32 = 0u;
 const FORMAT_F16 = 1u;
 const FORMAT_BF16 = 2u;
+const FORMAT_INT8 = 3u;
+const FORMAT_INT4 = 4u;
+const SGD = 0u;
+const ADAGRAD = 1u;
+const ROWWISE_ADAGRAD = 2u;
+const REGULARIZED_ADAGRAD = 3u;
+const ADAM = 4u;
+const PARTIAL_ROWWISE_ADAM = 5u;
 const LOGIT_LIMIT = 128u;
 const GUIDE_SHIFT = 24u;
 const GUIDE_FULL = 255u;
@@ -40,10 +51,34 @@ const FROM_LOW_WORDS = 0u;
 const FROM_LAST_PASS = 1u;
 const FROM_HIGH_WORDS = 2u;
 
-struct Feature { first_key: Wide, rows: Wide, first_slot: u32, column: u32, width: u32, group: u32, first_chunk: u32, index: u32 }
-struct TableEntry { first_key: Wide, learning_rate: f32, padding: u32 }
-struct Verdict { kind: u32, first_bad_offset: atomic<u32>, first_bad_item: atomic<u32>, padding: u32 }
-struct Fault { batch: Wide, value: Wide, source: u32, kind: u32, position: u32, bag: u32, samples: u32, ids: u32 }
+struct Feature {
+    first_key: Wide,
+    rows: Wide,
+    first_slot: u32,
+    width: u32,
+    group: u32,
+    first_bag: u32,
+    samples: u32,
+    first_cell: u32,
+    pitch: u32,
+    first_tile: u32,
+}
+struct TableEntry { first_key: Wide, learning_rate: f32, noise_key: u32 }
+struct Rule { kind: u32, stochastic: u32, epsilon: f32, beta1: f32, beta2: f32, l2: f32, decay: f32, max_norm: f32 }
+struct Progress { steps: Wide, skipped_ids: Wide, first_bias: f32, second_bias: f32 }
+struct Verdict { kind: u32, first_bad_offset: atomic<u32>, first_bad_item: atomic<u32>, skipped: atomic<u32> }
+struct Fault {
+    batch: Wide,
+    value: Wide,
+    source: u32,
+    kind: u32,
+    position: u32,
+    bag: u32,
+    samples: u32,
+    ids: u32,
+    feature: u32,
+    padding: u32,
+}
 struct Term { cell: u32, scale: f32 }
 struct Run { key: Wide, start: u32, slot: u32 }
 struct Move { row: Wide, slot: u32, run: u32 }

@@ -86,7 +86,7 @@ fn sum_lengths(@builtin(workgroup_id) block: vec3<u32>, @builtin(local_invocatio
 fn report_length(index: u32) {
     atomicStore(&verdict.first_bad_offset, ~(p.first + index));
     if fault.kind == SOUND {
-        fault = Fault(p.batch, wide_length(index), p.source, BAD_LENGTH, p.first + index, 0u, 0u, p.value_count);
+        fault = Fault(p.batch, wide_length(index), p.source, BAD_LENGTH, p.first + index, 0u, 0u, p.value_count, 0u, 0u);
     }
 }
 

@@ -92,7 +92,7 @@ fn report_picks() {
     let member = atomicLoad(&notes.member);
     if member == 0u || fault.kind != SOUND { return; }
     let position = ~atomicLoad(&notes.position);
-    fault = Fault(p.batch, notes.ids[position], p.source, BAD_ID, position, ~member, atomicLoad(&notes.rows), 0u);
+    fault = Fault(p.batch, notes.ids[position], p.source, BAD_ID, position, ~member, atomicLoad(&notes.rows), 0u, 0u, 0u);
 }
 
 @compute @workgroup_size(BLOCK)

@@ -1,6 +1,6 @@
 // move_rows: a team of `lanes` threads a listed row. Copies it if its slot and its far row are in these two pages.
 // publish_moves: a thread a move. Copies a list, header included.
-// init_rows: a thread a weight. Writes the initial values of the part of a table that is in one page.
+// init_rows: a thread a word. Writes the initial values of the part of a table that is in one page.
 
 // One page of rows in any order. Offsets count words.
 struct PageView { first_row: Wide, rows: u32, pitch: u32, state_start: u32, state_pitch: u32, padding: Wide }
@@ -8,7 +8,7 @@ struct PageView { first_row: Wide, rows: u32, pitch: u32, state_start: u32, stat
 struct TransferParams {
     near: PageView,
     far: PageView,
-    width: u32,
+    words: u32,
     state: u32,
     lanes: u32,
     by_row: u32,
@@ -20,6 +20,8 @@ struct TransferParams {
     first_id: Wide,
     first_in_page: u32,
     rows: u32,
+    width: u32,
+    encoding: u32,
 }
 
 struct MoveList { count: u32, @align(16) moves: array<Move> }
@@ -37,7 +39,7 @@ fn place_in(page: PageView, row: Wide) -> u32 {
 }
 
 fn word_of(page: PageView, row: u32, word: u32) -> u32 {
-    return select(page.state_start + row * page.state_pitch + word - p.width, row * page.pitch + word, word < p.width);
+    return select(page.state_start + row * page.state_pitch + word - p.words, row * page.pitch + word, word < p.words);
 }
 
 @compute @workgroup_size(BLOCK)
@@ -47,8 +49,8 @@ fn move_rows(thread: Thread) {
         let near_row = place_in(p.near, wide(listed.slot));
         let far_row = place_in(p.far, select(wide(place), listed.row, p.by_row != 0u));
         if near_row == NONE || far_row == NONE { continue; }
-        let first_word = select(0u, p.width, listed.run == STATE_ONLY);
-        for (var word = first_word + thread.number.x % p.lanes; word < p.width + p.state; word += p.lanes) {
+        let first_word = select(0u, p.words, listed.run == STATE_ONLY);
+        for (var word = first_word + thread.number.x % p.lanes; word < p.words + p.state; word += p.lanes) {
             let near_word = word_of(p.near, near_row, word);
             let far_word = word_of(p.far, far_row, word);
             if p.inward != 0u { near[near_word] = far[far_word]; } else { far[far_word] = near[near_word]; }
@@ -64,14 +66,23 @@ fn publish_moves(thread: Thread) {
     }
 }
 
+fn initial_bits(row_hash: u32, column: u32) -> u32 {
+    let steps = bitcast<i32>(mix_bits(row_hash ^ mix_bits(column + p.column_key))) >> 8u;
+    return select(bitcast<u32>(f32(steps) * p.step), 0u, p.step == 0.0 || column >= p.width);
+}
+
 @compute @workgroup_size(BLOCK)
 fn init_rows(thread: Thread) {
-    for (var number = thread.number.x; number < p.rows * p.width; number += thread_count(thread)) {
-        let id = wide_add(p.first_id, wide(number / p.width));
-        let column = number % p.width;
+    for (var number = thread.number.x; number < p.rows * p.words; number += thread_count(thread)) {
+        let id = wide_add(p.first_id, wide(number / p.words));
+        let word = number % p.words;
         let row_hash = mix_bits(mix_bits(id.x ^ p.row_key) + id.y);
-        let steps = bitcast<i32>(mix_bits(row_hash ^ mix_bits(column + p.column_key))) >> 8u;
-        let bits = select(bitcast<u32>(f32(steps) * p.step), 0u, p.step == 0.0);
-        far[word_of(p.far, p.first_in_page + number / p.width, column)] = bits;
+        var bits = 0u;
+        if p.encoding == FORMAT_F32 { bits = initial_bits(row_hash, word); }
+        if p.encoding == FORMAT_F16 || p.encoding == FORMAT_BF16 {
+            let odd = narrow(p.encoding, initial_bits(row_hash, 2u * word + 1u));
+            bits = narrow(p.encoding, initial_bits(row_hash, 2u * word)) | (odd << 16u);
+        }
+        far[word_of(p.far, p.first_in_page + number / p.words, word)] = bits;
     }
 }

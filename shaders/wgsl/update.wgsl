@@ -1,8 +1,8 @@
 // The backward pass for one group. A team of `lanes` threads takes a run or a segment.
 //
+// count_step: one thread. Raises the step counter if the batch updates anything.
 // sum_segments: reads the gradient; writes a partial sum for each segment of each run longer than SEGMENT.
 // update: reads the gradient or the partial sums; writes the rows and state that are in one page.
-// count_step: one thread. Raises the step counter if the batch updates anything.
 //
 // A gradient larger than a binding is gathered first, a stretch of sorted items at a time, and summed in the same order:
 // gather_terms: a thread a chunk of an item. Copies its term to `sums` if that is in this window of the gradient.
@@ -10,23 +10,21 @@
 // update then reads each finished run's sum as `partials`.
 
 struct UpdateParams {
+    rule: Rule,
     group: u32,
     group_count: u32,
-    chunks: u32,
+    width: u32,
+    state_pitch: u32,
     lanes: u32,
     first_table: u32,
     end_table: u32,
     first_slot: u32,
     end_slot: u32,
-    adagrad: u32,
-    epsilon: f32,
     gathered: u32,
     first_item: u32,
     end_item: u32,
     // Which half of `carry` this stretch reads.
     parity: u32,
-    // The words of the gradient that the window starts at, and that its whole samples start and end at.
-    window_start: u32,
     first_cell: u32,
     end_cell: u32,
 }
@@ -37,33 +35,32 @@ struct UpdateParams {
 @group(0) @binding(3) var<storage> runs: array<Run>;
 @group(0) @binding(4) var<storage> run_of: array<u32>;
 @group(0) @binding(5) var<storage> terms: array<Term>;
-@group(0) @binding(6) var<storage> gradient: array<Chunk>;
+@group(0) @binding(6) var<uniform> progress: Progress;
 @group(0) @binding(7) var<storage> tables: array<TableEntry>;
 @group(0) @binding(8) var<storage> partials: array<Chunk>;
 @group(0) @binding(9) var<storage, read_write> sums: array<Chunk>;
 @group(0) @binding(10) var<storage, read_write> carry: array<Chunk>;
-@group(0) @binding(11) var<storage, read_write> weights: array<Chunk>;
-@group(0) @binding(12) var<storage, read_write> state: array<f32>;
-@group(0) @binding(13) var<storage, read_write> steps: Wide;
-
-var<workgroup> lane_squares: array<f32, BLOCK>;
-var<workgroup> team_rates: array<f32, BLOCK>;
+@group(0) @binding(11) var<storage, read_write> counted: Progress;
 
 @compute @workgroup_size(1)
 fn count_step() {
-    if verdict_kind == SOUND && group_runs[p.group_count] > 0u { steps = wide_add(steps, wide(1u)); }
+    if verdict_kind != SOUND || group_runs[p.group_count] == 0u { return; }
+    counted.steps = wide_add(counted.steps, wide(1u));
+    if !is_adam() { return; }
+    counted.first_bias = bias_after(p.rule.beta1, counted.steps);
+    counted.second_bias = bias_after(p.rule.beta2, counted.steps);
 }
 
 // Within SEGMENT items, at most one long run begins and at most one other begins a later segment.
 fn partial_of(segment_start: u32, first_of_run: bool) -> u32 {
-    return (segment_start / SEGMENT * 2u + u32(first_of_run)) * p.chunks;
+    return (segment_start / SEGMENT * 2u + u32(first_of_run)) * chunk_count();
 }
 
 fn sum_segment(start: u32, end: u32, chunk: u32) -> Chunk {
     var sum = Chunk();
     for (var item = start; item < end; item++) {
         let term = terms[item];
-        sum = fma(gradient[term.cell / CHUNK + chunk], Chunk(term.scale), sum);
+        sum = fma(load_gradient(term.cell + 4u * chunk, chunk), Chunk(term.scale), sum);
     }
     return sum;
 }
@@ -84,28 +81,28 @@ fn sum_segments(thread: Thread) {
         let run_end = runs[run_of[witness] + 1u].start;
         let start = stretch + run_start % SEGMENT;
         if run_end - run_start <= SEGMENT || (run_start >= stretch) != first_of_run || start >= run_end { continue; }
-        for (var chunk = thread.number.x % p.lanes; chunk < p.chunks; chunk += p.lanes) {
-            sums[partial * p.chunks + chunk] = sum_segment(start, min(start + SEGMENT, run_end), chunk);
+        for (var chunk = thread.number.x % p.lanes; chunk < chunk_count(); chunk += p.lanes) {
+            sums[partial * chunk_count() + chunk] = sum_segment(start, min(start + SEGMENT, run_end), chunk);
         }
     }
 }
 
 fn sum_run(start: u32, end: u32, chunk: u32) -> Chunk {
-    if p.gathered != 0u { return partials[(max(start, p.first_item) - p.first_item) * p.chunks + chunk]; }
+    if p.gathered != 0u { return partials[(max(start, p.first_item) - p.first_item) * chunk_count() + chunk]; }
     if end - start <= SEGMENT { return sum_segment(start, end, chunk); }
     var sum = Chunk();
     for (var item = start; item < end; item += SEGMENT) { sum += partials[partial_of(item, item == start) + chunk]; }
     return sum;
 }
 
-fn learning_rate(key: Wide) -> f32 {
+fn table_of(key: Wide) -> TableEntry {
     var first = p.first_table + 1u;
     var end = p.end_table;
     while first < end {
         let middle = (first + end) / 2u;
         if wide_below(key, tables[middle].first_key) { end = middle; } else { first = middle + 1u; }
     }
-    return tables[first - 1u].learning_rate;
+    return tables[first - 1u];
 }
 
 // The first of the group's runs that ends after `item`.
@@ -118,6 +115,26 @@ fn first_run_past(item: u32) -> u32 {
     }
     return first;
 }
+
+fn load_piece(items: vec2<u32>, row: u32, chunk: u32) -> Piece {
+    var piece = Piece(decode(load_own(row, chunk), chunk), Chunk(), Chunk(), Chunk());
+    if is_adam() { piece.first = load_moment(first_start(row), chunk); }
+    if is_columnwise() { piece.second = load_moment(second_start(row), chunk); }
+    piece.gradient = sum_run(items.x, items.y, chunk);
+    if RULE == REGULARIZED_ADAGRAD {
+        piece.weights = within_row(piece.weights, chunk);
+        piece.gradient = fma(piece.weights, Chunk(p.rule.l2), piece.gradient);
+    }
+    return piece;
+}
+
+fn store_piece(piece: Piece, row: u32, chunk: u32, hash: u32) {
+    store_own(row, chunk, encode(piece.weights, chunk, hash));
+    if is_adam() { store_moment(first_start(row), chunk, piece.first); }
+    if is_columnwise() { store_moment(second_start(row), chunk, piece.second); }
+}
+
+fn squares_of(values: Chunk) -> f32 { return dot(values, values); }
 
 @compute @workgroup_size(BLOCK)
 fn update(
@@ -135,37 +152,45 @@ fn update(
     for (var first = bounds.x + block.x * teams; first < bounds.y; first += blocks.x * teams) {
         let number = min(first + team, bounds.y - 1u);
         let run = runs[number];
-        let end = runs[number + 1u].start;
-        let live = first + team < bounds.y && lane < p.chunks && run.slot >= p.first_slot && run.slot < p.end_slot;
+        let items = vec2(run.start, runs[number + 1u].start);
+        let live = first + team < bounds.y && lane < chunk_count() && run.slot >= p.first_slot && run.slot < p.end_slot;
         let row = run.slot - p.first_slot;
-        var held = Chunk();
-        var squares = 0.0;
+        // Only the first chunk is kept. A wider row sums its others again for each pass.
+        let later = select(chunk_count(), lane + p.lanes, live);
+        var held = Piece();
+        var table = TableEntry();
+        var moment = 0.0;
         if live {
-            // Only the first chunk is kept. A wider row sums its others twice.
-            held = sum_run(run.start, end, lane);
-            squares = squares_of(held);
-            for (var chunk = lane + p.lanes; p.adagrad != 0u && chunk < p.chunks; chunk += p.lanes) {
-                squares += squares_of(sum_run(run.start, end, chunk));
-            }
+            if is_rowwise() && lane == 0u { moment = state[second_start(row)]; }
+            held = load_piece(items, row, lane);
+            table = table_of(run.key);
         }
-        lane_squares[thread] = squares;
-        workgroupBarrier();
-        if live && lane == 0u {
-            var rate = learning_rate(run.key);
-            if p.adagrad != 0u {
-                for (var other = 1u; other < p.lanes; other++) { squares += lane_squares[thread + other]; }
-                let moment = state[row] + squares / f32(p.chunks * CHUNK);
-                state[row] = moment;
-                rate /= sqrt(moment) + p.epsilon;
+
+        var factors = Factors(1.0 - table.learning_rate * p.rule.decay, table.learning_rate, 1.0);
+        if is_adam() { factors = Factors(factors.keep, factors.gain / progress.first_bias, 1.0 / progress.second_bias); }
+        if is_rowwise() {
+            var squares = squares_of(held.gradient);
+            for (var chunk = later; chunk < chunk_count(); chunk += p.lanes) {
+                squares += squares_of(load_piece(items, row, chunk).gradient);
             }
-            team_rates[team] = rate;
+            let totals = team_sum(thread, p.lanes, vec2(moment, squares));
+            let second = add_square(Chunk(totals.x), Chunk(totals.y / f32(p.width)));
+            factors.gain /= divisor(second, factors).x;
+            if live && lane == 0u { state[second_start(row)] = second.x; }
         }
-        workgroupBarrier();
-        if live {
-            weights[row * p.chunks + lane] -= team_rates[team] * held;
-            for (var chunk = lane + p.lanes; chunk < p.chunks; chunk += p.lanes) {
-                weights[row * p.chunks + chunk] -= team_rates[team] * sum_run(run.start, end, chunk);
+        if RULE == REGULARIZED_ADAGRAD && p.rule.max_norm > 0.0 {
+            var squares = squares_of(apply(factors, held).weights);
+            for (var chunk = later; chunk < chunk_count(); chunk += p.lanes) {
+                squares += squares_of(apply(factors, load_piece(items, row, chunk)).weights);
             }
+            let norm = sqrt(team_sum(thread, p.lanes, vec2(squares)).x);
+            let shrink = select(1.0, p.rule.max_norm / norm, norm > p.rule.max_norm);
+            factors = Factors(factors.keep * shrink, factors.gain * shrink, 1.0);
+        }
+        let hash = hash_in(hash_in(table.noise_key, progress.steps), wide_sub(run.key, table.first_key));
+        if live { store_piece(apply(factors, held), row, lane, hash); }
+        for (var chunk = later; chunk < chunk_count(); chunk += p.lanes) {
+            store_piece(apply(factors, load_piece(items, row, chunk)), row, chunk, hash);
         }
     }
 }
@@ -176,31 +201,32 @@ fn in_group(item: u32) -> bool {
 
 @compute @workgroup_size(BLOCK)
 fn gather_terms(thread: Thread) {
-    for (var number = thread.number.x; number < (p.end_item - p.first_item) * p.chunks; number += thread_count(thread)) {
-        let item = p.first_item + number / p.chunks;
-        let cell = terms[item].cell;
+    for (var number = thread.number.x; number < (p.end_item - p.first_item) * chunk_count(); number += thread_count(thread)) {
+        let item = p.first_item + number / chunk_count();
+        let chunk = number % chunk_count();
+        let cell = terms[item].cell + 4u * chunk;
         if in_group(item) && cell >= p.first_cell && cell < p.end_cell {
-            sums[number] = gradient[(cell - p.window_start) / CHUNK + number % p.chunks];
+            sums[number] = load_gradient(cell - p.first_cell, chunk);
         }
     }
 }
 
 @compute @workgroup_size(BLOCK)
 fn sum_gathered(thread: Thread) {
-    for (var number = thread.number.x; number < (p.end_item - p.first_item) * p.chunks; number += thread_count(thread)) {
-        let first = p.first_item + number / p.chunks;
-        let chunk = number % p.chunks;
+    for (var number = thread.number.x; number < (p.end_item - p.first_item) * chunk_count(); number += thread_count(thread)) {
+        let first = p.first_item + number / chunk_count();
+        let chunk = number % chunk_count();
         let start = runs[run_of[first]].start;
         let end = runs[run_of[first] + 1u].start;
         if !in_group(first) || first != max(start, p.first_item) { continue; }
         var total = Chunk();
         var segment = Chunk();
         if start < first {
-            total = carry[2u * p.parity * p.chunks + chunk];
-            segment = carry[(2u * p.parity + 1u) * p.chunks + chunk];
+            total = carry[2u * p.parity * chunk_count() + chunk];
+            segment = carry[(2u * p.parity + 1u) * chunk_count() + chunk];
         }
         for (var item = first; item < min(end, p.end_item); item++) {
-            segment = fma(sums[(item - p.first_item) * p.chunks + chunk], Chunk(terms[item].scale), segment);
+            segment = fma(sums[(item - p.first_item) * chunk_count() + chunk], Chunk(terms[item].scale), segment);
             if (item + 1u - start) % SEGMENT == 0u || item + 1u == end {
                 total += segment;
                 segment = Chunk();
@@ -208,8 +234,8 @@ fn sum_gathered(thread: Thread) {
         }
         sums[number] = total;
         if end > p.end_item {
-            carry[2u * (1u - p.parity) * p.chunks + chunk] = total;
-            carry[(2u * (1u - p.parity) + 1u) * p.chunks + chunk] = segment;
+            carry[2u * (1u - p.parity) * chunk_count() + chunk] = total;
+            carry[(2u * (1u - p.parity) + 1u) * chunk_count() + chunk] = segment;
         }
     }
 }

@@ -1,6 +1,10 @@
 //! Seeded initial values. A row that was never written is defined by this function, so it must never change.
 
-/// The initial values of one table: uniform in `[-bound, bound)`.
+use half::{bf16, f16};
+
+use crate::{Encoding, RowFormat};
+
+/// The initial values of one table: uniform in `[-bound, bound)`, and then rounded to the nearest in its encoding.
 #[derive(Clone, Copy, Debug)]
 pub struct Initializer {
     /// A hash of the seed and the table's name.
@@ -27,15 +31,29 @@ impl Initializer {
         Self { keys: [key(0x9e37_79b9), key(0x7f4a_7c15)], step: bound / 8_388_608.0 }
     }
 
-    /// Writes the weights of `row`.
-    pub fn fill(&self, row: u64, weights: &mut [f32]) {
-        if self.step == 0.0 {
-            return weights.fill(0.0);
+    /// The table's [`crate::records::TableEntry::noise_key`].
+    pub fn noise_key(&self) -> u32 {
+        mix(self.keys[0].wrapping_add(self.keys[1]))
+    }
+
+    /// Writes the weights of `row` into zeroed words. A quantized table has no bound, and stays zero.
+    pub fn fill(&self, row: u64, format: RowFormat, words: &mut [u32]) {
+        if self.step == 0.0 || format.encoding.is_quantized() {
+            // Written all the same, so that the memory is there before the first step needs it.
+            return words.fill(0);
         }
+        match format.encoding {
+            Encoding::F16 => self.fill_with(row, format.width, words, f16::from_f32),
+            Encoding::Bf16 => self.fill_with(row, format.width, words, bf16::from_f32),
+            _ => self.fill_with(row, format.width, words, f32::to_bits),
+        }
+    }
+
+    fn fill_with<T: bytemuck::Pod>(&self, row: u64, width: u32, words: &mut [u32], narrow: impl Fn(f32) -> T) {
         let row_hash = mix(mix(row as u32 ^ self.keys[0]).wrapping_add((row >> 32) as u32));
-        for (column, weight) in weights.iter_mut().enumerate() {
-            let bits = mix(row_hash ^ mix((column as u32).wrapping_add(self.keys[1])));
-            *weight = (bits as i32 >> 8) as f32 * self.step;
+        for (weight, column) in bytemuck::cast_slice_mut(words).iter_mut().zip(0..width) {
+            let bits = mix(row_hash ^ mix(column.wrapping_add(self.keys[1])));
+            *weight = narrow((bits as i32 >> 8) as f32 * self.step);
         }
     }
 }

@@ -59,6 +59,20 @@ impl Launch<'_> {
 
     /// This stream's scratch buffer `number`, with at least `bytes`, holding whatever the last kernel left there.
     pub fn scratch(&mut self, number: usize, bytes: usize) -> Result<Buffer> {
+        self.scratch_by(number, bytes, |launcher, bytes| launcher.allocate("scratch space", bytes, Memory::Device))
+    }
+
+    /// The same for a copy of a tensor, which kernels may see through several bindings.
+    pub fn spanning_scratch(&mut self, number: usize, bytes: usize) -> Result<Buffer> {
+        self.scratch_by(number, bytes, Launcher::allocate_spanning)
+    }
+
+    fn scratch_by(
+        &mut self,
+        number: usize,
+        bytes: usize,
+        allocate: fn(&Launcher, usize) -> Result<Buffer>,
+    ) -> Result<Buffer> {
         if self.scratch.len() <= number {
             self.scratch.resize(number + 1, None);
         }
@@ -66,6 +80,6 @@ impl Launch<'_> {
             return Ok(self.scratch[number].insert(buffer).clone());
         }
         let roomy = self.launcher.info().limits.with_headroom(bytes, 1);
-        Ok(self.scratch[number].insert(self.launcher.allocate("scratch space", roomy, Memory::Device)?).clone())
+        Ok(self.scratch[number].insert(allocate(self.launcher, roomy)?).clone())
     }
 }

@@ -82,7 +82,7 @@ impl Launcher {
         order: RowOrder,
         memory: Memory,
     ) -> Result<Rows> {
-        let (width, state) = (format.width as usize, format.state as usize);
+        let (width, state) = (format.words() as usize, format.state as usize);
         let (row_words, slack) = match order {
             RowOrder::Planar => (width + state, STATE_ALIGNMENT_WORDS),
             RowOrder::Packed => (format.packed_pitch(), 0),

@@ -1,6 +1,6 @@
 //! What kernels keep in buffers. `records.wgsl` and `records.h` mirror these, and tests hold them to it.
 //!
-//! A *group* is the tables that share a width and a placement. A *key* numbers every row of every table, group after
+//! A *group* is the tables that share a width, an encoding and a placement. A *key* numbers every row of every table, group after
 //! group. Within a group, a *row* is a key less the group's first, and a *slot* is where a row's live copy is.
 
 /// A struct that crosses to the device.
@@ -46,6 +46,8 @@ constants! {
     NONE = u32::MAX;
     /// A run is summed in segments of this many terms from its own start, and then the segments in order.
     SEGMENT = 128;
+    /// Pooling shares out a feature's output in tiles of this many 4-column chunks.
+    POOL_TILE = 256;
 
     /// The input is good.
     SOUND = 0;
@@ -57,6 +59,10 @@ constants! {
     BAD_EXAMPLE = 3;
     /// A segment length is negative or runs past the values. Its logit and all after it are in segment 0.
     BAD_LENGTH = 4;
+    /// An element of a gradient is not finite. Its batch updates nothing.
+    BAD_GRADIENT = 5;
+    /// The same for a per-sample weight.
+    BAD_WEIGHT = 6;
 
     /// [`crate::Format::F32`].
     FORMAT_F32 = 0;
@@ -64,6 +70,23 @@ constants! {
     FORMAT_F16 = 1;
     /// [`crate::Format::Bf16`].
     FORMAT_BF16 = 2;
+    /// [`crate::Encoding::Int8`].
+    FORMAT_INT8 = 3;
+    /// [`crate::Encoding::Int4`].
+    FORMAT_INT4 = 4;
+
+    /// No state.
+    SGD = 0;
+    /// The state is a sum of squares for each column.
+    ADAGRAD = 1;
+    /// The state is one sum of mean squares.
+    ROWWISE_ADAGRAD = 2;
+    /// The same, with weight decay or a largest norm.
+    REGULARIZED_ADAGRAD = 3;
+    /// The state is a first moment for each column, then a second moment for each.
+    ADAM = 4;
+    /// The state is a first moment for each column, then one second moment.
+    PARTIAL_ROWWISE_ADAM = 5;
 
     /// Shifted logits are held to plus or minus this, past which their probability is exactly 0 or 1.
     LOGIT_LIMIT = 128;
@@ -125,16 +148,20 @@ records! {
         rows: u64,
         /// The slot of a device table's row 0; [`NONE`] for a cached table.
         first_slot: u32,
-        /// Where its output starts within a sample.
-        column: u32,
         /// The table's width.
         width: u32,
         /// The table's group.
         group: u32,
-        /// How many 4-column chunks the features before it have, in group order.
-        first_chunk: u32,
-        /// Its place in the batch.
-        index: u32,
+        /// Its first bag.
+        first_bag: u32,
+        /// How many bags it has.
+        samples: u32,
+        /// Where its first bag starts in the output.
+        first_cell: u32,
+        /// From one of its bags to the next in the output.
+        pitch: u32,
+        /// How many tiles of [`POOL_TILE`] the features before it have, in key order.
+        first_tile: u32,
     }
 
     /// One table, in key order.
@@ -143,20 +170,52 @@ records! {
         first_key: u64,
         /// Its learning rate.
         learning_rate: f32,
-        /// Unused.
-        padding: u32,
+        /// A hash of the seed and its name, for stochastic rounding.
+        noise_key: u32,
+    }
+
+    /// How a row's gradient changes it. What a kind has no use for is 0.
+    pub struct Rule {
+        /// [`SGD`] or one of the constants after it.
+        kind: u32,
+        /// Whether 16-bit weights are rounded at random, and not to the nearest.
+        stochastic: u32,
+        /// Keeps divisors above zero.
+        epsilon: f32,
+        /// What the first moment keeps of itself.
+        beta1: f32,
+        /// What the second moment keeps of itself.
+        beta2: f32,
+        /// Weight decay that is added to the gradient.
+        l2: f32,
+        /// Weight decay that is applied apart from the gradient.
+        decay: f32,
+        /// The largest norm that an update leaves a row with.
+        max_norm: f32,
+    }
+
+    /// What a set of tables has been through.
+    pub struct Progress {
+        /// Updates that changed a row.
+        steps: u64,
+        /// Bad ids that were skipped.
+        skipped_ids: u64,
+        /// During an update, `1 - beta1^steps`.
+        first_bias: f32,
+        /// Likewise for `beta2`.
+        second_bias: f32,
     }
 
     /// The outcome of checking one input.
     pub struct Verdict {
         /// [`SOUND`], or what is wrong.
         kind: u32,
-        /// While the check runs, the inverted index of the first bad offset. Otherwise 0.
+        /// While the check runs, the inverted index of the first bad offset or per-sample weight. Otherwise 0.
         first_bad_offset: u32,
-        /// Likewise for the first bad id or example.
+        /// Likewise for the first bad id, example or element of a gradient.
         first_bad_item: u32,
-        /// Unused.
-        padding: u32,
+        /// While the check runs, the bad ids that it has skipped. Otherwise 0.
+        skipped: u32,
     }
 
     /// The first bad input that a device has found since the host last looked.
@@ -173,17 +232,21 @@ records! {
         position: u32,
         /// The bag, or the member of a grouped select, that it belongs to.
         bag: u32,
-        /// Samples in the batch, or rows in that member.
+        /// The bag's place in its feature, or the rows in that member.
         samples: u32,
         /// Ids or segment values in the batch.
         ids: u32,
+        /// The bag's feature.
+        feature: u32,
+        /// Unused.
+        padding: u32,
     }
 
     /// What one id adds to its row's gradient.
     pub struct Term {
         /// Where its bag starts in the output gradient.
         cell: u32,
-        /// The factor: 1, or one over the length of the bag.
+        /// The factor: 1, or one over the length of the bag. Once sorted, that times the per-sample weight.
         scale: f32,
     }
 
@@ -320,6 +383,8 @@ pub const fn shape<T: Record>() -> Shape {
 pub const SHAPES: &[Shape] = &[
     shape::<Feature>(),
     shape::<TableEntry>(),
+    shape::<Rule>(),
+    shape::<Progress>(),
     shape::<Verdict>(),
     shape::<Fault>(),
     shape::<Term>(),

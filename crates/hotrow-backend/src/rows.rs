@@ -1,26 +1,38 @@
 use std::sync::Arc;
 
-use crate::Buffer;
+use crate::{Buffer, Encoding};
 
-/// What one row holds, in 32-bit words.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// What one row holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RowFormat {
-    /// Its weights.
+    /// How its weights are stored.
+    pub encoding: Encoding,
+    /// How many weights it has.
     pub width: u32,
-    /// Its optimizer state.
+    /// The 32-bit words of its optimizer state.
     pub state: u32,
 }
 
 impl RowFormat {
-    /// The bytes of weights and state.
-    pub fn bytes(self) -> usize {
-        4 * (self.width + self.state) as usize
+    /// The 32-bit words of its weights.
+    pub fn words(self) -> u32 {
+        self.encoding.bytes(self.width as usize).div_ceil(4) as u32
     }
 
-    /// Words from one [`RowOrder::Packed`] row to the next. Widths that allow 16-byte accesses keep them.
+    /// The bytes of weights and state.
+    pub fn bytes(self) -> usize {
+        4 * (self.words() + self.state) as usize
+    }
+
+    /// Words from one [`RowOrder::Packed`] row to the next. Weights that allow 16-byte accesses keep them.
     pub fn packed_pitch(self) -> usize {
-        let words = (self.width + self.state) as usize;
-        if self.width.is_multiple_of(4) { words.next_multiple_of(4) } else { words }
+        let words = self.bytes() / 4;
+        if self.words().is_multiple_of(4) { words.next_multiple_of(4) } else { words }
+    }
+
+    /// The weights alone.
+    pub fn without_state(self) -> Self {
+        Self { state: 0, ..self }
     }
 }
 

@@ -74,7 +74,7 @@ fn catches_a_kernel_that_spills(vendor: &Vendor) {
     let complaint = check(160, false).unwrap_err();
     for target in vendor.targets {
         for column in ["spills", "scratch"] {
-            let line = format!("`pool` (pool.cu) on {}: {column} went from 0 to", target.name);
+            let line = format!("`pool` (pool.cu ENCODING=0 WEIGHTED=0) on {}: {column} went from 0 to", target.name);
             assert!(complaint.contains(&line), "{complaint}");
         }
     }

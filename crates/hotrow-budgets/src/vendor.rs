@@ -37,7 +37,7 @@ impl Vendor {
             let compiler = (self.open)(target)?;
             sheet.compiler = compiler.release();
             for source in sources(target.wave) {
-                let module = source.name;
+                let module = source.label.clone();
                 let measured = self.measure_module(&*compiler, target, source);
                 sheet.rows.extend(measured.with_context(|| format!("{module} on {}", target.name))?);
             }
@@ -46,12 +46,12 @@ impl Vendor {
     }
 
     fn measure_module(&self, compiler: &dyn Compiler, target: &Target, source: Source) -> Result<Vec<(Key, Vec<u32>)>> {
-        let module = source.name;
+        let module = source.label.clone();
         let log = compiler.compile(&source.with_layout_checks(), self.options)?.log;
         let row = |part: &str| {
             let kernel = part.chars().take_while(|&letter| letter.is_alphanumeric() || letter == '_').collect();
             let figures = self.columns.iter().map(|(_, read)| read(part, target)).collect::<Result<_>>()?;
-            Ok((Key { module: module.into(), kernel, target: target.name.into() }, figures))
+            Ok((Key { module: module.clone(), kernel, target: target.name.into() }, figures))
         };
         let rows = log.split(self.heading).skip(1).map(row).collect::<Result<Vec<_>>>()?;
         ensure!(!rows.is_empty(), "the compiler reported no kernel: {log}");

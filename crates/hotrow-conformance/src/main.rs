@@ -10,6 +10,7 @@ mod gate;
 mod nvrtc;
 mod order;
 mod reference;
+mod rules;
 mod scenario;
 mod target;
 mod watch;

@@ -25,7 +25,7 @@ pub fn trials() -> Vec<Trial> {
         return vec![crate::missing("nvrtc", "nvrtc", error.to_string())];
     }
     let compiles = |source: Source| {
-        Trial::test(format!("nvrtc::compiles_{}", source.name), move || {
+        Trial::test(format!("nvrtc::compiles_{}", source.label.replace(' ', "_")), move || {
             for capability in [80, 90] {
                 let compiled = Nvrtc::open(capability)?.compile(&source.clone().with_layout_checks(), &[])?;
                 assert!(compiled.image.starts_with(b"\x7fELF"));

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use hotrow_backend::{
     Buffer, Error, Kernel, Result, Stream,
-    kernel::{Direction, FarIndex},
+    kernel::{Direction, FarIndex, Pool, Update, WeightGradient},
 };
 
 /// How much of each stream's work is known to be over.
@@ -54,8 +54,11 @@ fn accesses(kernel: &Kernel) -> (Vec<&Buffer>, Vec<&Buffer>) {
         Kernel::CheckIds(step) => (vec![], vec![&step.index.verdict, &step.index.slots]),
         Kernel::GroupIds(step) => (vec![&step.index.verdict, &step.index.slots], vec![&step.index.runs]),
         Kernel::Locate(step) => (vec![&step.index.runs], vec![&step.index.slots]),
-        Kernel::Pool(step) => (vec![&step.index.verdict, &step.index.slots], vec![]),
-        Kernel::Update(step) => (vec![&step.index.verdict, &step.index.runs], vec![]),
+        Kernel::Pool(Pool { batch, .. }) | Kernel::WeightGradient(WeightGradient { batch, .. }) => {
+            (vec![&batch.index.verdict, &batch.index.slots], vec![])
+        }
+        Kernel::ScreenGradient(step) => (vec![], step.report.iter().map(|_| &step.index.verdict).collect()),
+        Kernel::Update(step) => (vec![&step.batch.index.verdict, &step.batch.index.runs], vec![]),
         Kernel::Release(step) => (vec![&step.index.verdict, &step.index.runs], vec![&step.directory.tally]),
         Kernel::PlanCache(step) => {
             (vec![], vec![&step.index.runs, &step.directory.tally, &step.misses.buffer, &step.victims.buffer])
@@ -102,8 +105,9 @@ impl Order {
         let after_passes =
             |tally: &Buffer| require(now, self.released.get(&tally.id()), "the passes of a released batch");
         match kernel {
-            Kernel::Pool(step) => after_fetch(&step.index.verdict)?,
-            Kernel::Update(step) => after_fetch(&step.index.verdict)?,
+            Kernel::Pool(Pool { batch, .. })
+            | Kernel::WeightGradient(WeightGradient { batch, .. })
+            | Kernel::Update(Update { batch, .. }) => after_fetch(&batch.index.verdict)?,
             Kernel::CollectDirty(step) => after_passes(&step.directory.tally)?,
             Kernel::PlanCache(step) => {
                 after_passes(&step.directory.tally)?;

@@ -2,65 +2,113 @@
 
 use std::collections::BTreeMap;
 
+use hotrow::Pooling;
+
+use crate::rules::{Row, Rule};
+
 pub struct Table {
-    pub width: usize,
     pub learning_rate: f64,
-    pub weights: Vec<f64>,
-    pub moments: Vec<f64>,
+    pub rows: Vec<Row>,
+}
+
+impl Table {
+    fn width(&self) -> usize {
+        self.rows[0].weights.len()
+    }
 }
 
 pub struct Model {
     pub tables: Vec<Table>,
     pub features: Vec<usize>,
-    pub mean: bool,
-    /// Row-wise Adagrad's epsilon, or nothing for SGD.
-    pub epsilon: Option<f64>,
+    pub pooling: Pooling,
+    pub rule: Rule,
+    pub max_gradient: f64,
+    pub steps: i32,
 }
 
 /// The ids of each feature's bags.
 pub type Bags = Vec<Vec<Vec<u64>>>;
 
+pub struct Input<'a> {
+    pub bags: &'a Bags,
+    /// Whether the output goes feature by feature, and not sample by sample.
+    pub variable: bool,
+    pub weights: Option<Vec<f32>>,
+}
+
+/// An id that is inside its table.
+struct Use {
+    position: usize,
+    table: usize,
+    row: usize,
+    /// Where its row goes in the output.
+    cell: usize,
+    factor: f64,
+    weight: f64,
+}
+
 impl Model {
-    /// Each bag in output order, with its table and its factor.
-    fn bags<'a>(&'a self, bags: &'a Bags) -> impl Iterator<Item = (usize, &'a [u64], f64)> {
-        (0..bags[0].len()).flat_map(move |sample| {
-            self.features.iter().zip(bags).map(move |(&table, bags)| {
-                let bag = &bags[sample][..];
-                (table, bag, if self.mean { 1.0 / bag.len() as f64 } else { 1.0 })
-            })
-        })
+    /// Also returns the size of the output.
+    fn uses(&self, input: &Input) -> (Vec<Use>, usize) {
+        let widths: Vec<_> = self.features.iter().map(|&table| self.tables[table].width()).collect();
+        let (mut uses, mut position, mut cells) = (Vec::new(), 0, 0);
+        for (feature, (&table, bags)) in self.features.iter().zip(input.bags).enumerate() {
+            for (sample, bag) in bags.iter().enumerate() {
+                let side_by_side = sample * widths.iter().sum::<usize>() + widths[..feature].iter().sum::<usize>();
+                for &id in bag {
+                    let cell = match self.pooling {
+                        Pooling::None => position * widths[0],
+                        _ if input.variable => cells,
+                        _ => side_by_side,
+                    };
+                    let factor = if self.pooling == Pooling::Mean { 1.0 / bag.len() as f64 } else { 1.0 };
+                    let weight = input.weights.as_ref().map_or(1.0, |weights| weights[position].into());
+                    if id < self.tables[table].rows.len() as u64 {
+                        uses.push(Use { position, table, row: id as usize, cell, factor, weight });
+                    }
+                    position += 1;
+                }
+                cells += widths[feature];
+            }
+        }
+        (uses, if self.pooling == Pooling::None { position * widths[0] } else { cells })
     }
 
-    pub fn forward(&self, bags: &Bags) -> Vec<f64> {
-        let mut output = Vec::new();
-        for (table, bag, factor) in self.bags(bags) {
-            let Table { width, weights, .. } = &self.tables[table];
-            output.extend(
-                (0..*width)
-                    .map(|column| bag.iter().map(|&id| factor * weights[id as usize * width + column]).sum::<f64>()),
-            );
+    fn clipped(&self, gradient: &[f32]) -> Vec<f64> {
+        gradient.iter().map(|&value| f64::from(value).clamp(-self.max_gradient, self.max_gradient)).collect()
+    }
+
+    pub fn forward(&self, input: &Input) -> Vec<f64> {
+        let (uses, cells) = self.uses(input);
+        let mut output = vec![0.0; cells];
+        for Use { table, row, cell, factor, weight, .. } in uses {
+            let row = &self.tables[table].rows[row].weights;
+            output[cell..].iter_mut().zip(row).for_each(|(sum, value)| *sum += factor * weight * value);
         }
         output
     }
 
-    pub fn backward(&mut self, bags: &Bags, mut gradient: &[f32]) {
-        let mut totals = BTreeMap::new();
-        for (table, bag, factor) in self.bags(bags) {
-            let width = self.tables[table].width;
-            let given = gradient.split_off(..width).unwrap();
-            for &id in bag {
-                let total = totals.entry((table, id as usize)).or_insert_with(|| vec![0.0; width]);
-                total.iter_mut().zip(given).for_each(|(total, &given)| *total += factor * f64::from(given));
-            }
+    pub fn weights_gradient(&self, input: &Input, gradient: &[f32]) -> Vec<f64> {
+        let (gradient, mut results) =
+            (self.clipped(gradient), vec![0.0; input.bags.iter().flatten().flatten().count()]);
+        for Use { position, table, row, cell, factor, .. } in self.uses(input).0 {
+            let row = &self.tables[table].rows[row].weights;
+            results[position] =
+                factor * row.iter().zip(&gradient[cell..]).map(|(left, right)| left * right).sum::<f64>();
         }
+        results
+    }
+
+    pub fn backward(&mut self, input: &Input, gradient: &[f32]) {
+        let (gradient, mut totals) = (self.clipped(gradient), BTreeMap::new());
+        for Use { table, row, cell, factor, weight, .. } in self.uses(input).0 {
+            let total = totals.entry((table, row)).or_insert_with(|| vec![0.0; self.tables[table].width()]);
+            total.iter_mut().zip(&gradient[cell..]).for_each(|(total, given)| *total += factor * weight * given);
+        }
+        self.steps += i32::from(!totals.is_empty());
         for ((table, row), total) in totals {
-            let Table { width, learning_rate, weights, moments } = &mut self.tables[table];
-            let mut rate = *learning_rate;
-            if let Some(epsilon) = self.epsilon {
-                moments[row] += total.iter().map(|value| value * value).sum::<f64>() / *width as f64;
-                rate /= moments[row].sqrt() + epsilon;
-            }
-            weights[row * *width..].iter_mut().zip(total).for_each(|(weight, value)| *weight -= rate * value);
+            let Table { learning_rate, rows } = &mut self.tables[table];
+            self.rule.apply(&mut rows[row], &total, *learning_rate, self.steps);
         }
     }
 }

@@ -121,6 +121,8 @@ impl Backend for Watched {
         self.order.lock().run(launch.stream(), &kernel)?;
         match &kernel {
             Kernel::Pool(step) => self.poison(&step.output)?,
+            Kernel::WeightGradient(step) => self.poison(&step.results)?,
+            Kernel::ScreenGradient(step) => step.screened.iter().try_for_each(|screened| self.poison(screened))?,
             Kernel::Calibrate(step) => {
                 step.bin_ids.iter().chain([&step.predictions]).try_for_each(|output| self.poison(output))?
             }

@@ -80,6 +80,7 @@ fn write_runs(step: &GroupIds, sorted: &[Item], key_at: impl Fn(usize) -> u64 + 
     let (slots, terms) = (view::read::<u32>(&index.slots, index.ids)?, view::read::<Term>(&index.terms, index.ids)?);
     let (positions, run_of) = (View::of(&index.positions)?, View::of(&index.run_of)?);
     let (sorted_terms, runs) = (View::of(&index.sorted_terms)?, View::of(&index.runs)?);
+    let weights = view::weights(index)?;
     let starts_run = |item: usize| item == 0 || key_at(item) != key_at(item - 1);
     let stretches = stretches(index.ids);
     let mut earlier: Vec<_> =
@@ -94,7 +95,8 @@ fn write_runs(step: &GroupIds, sorted: &[Item], key_at: impl Fn(usize) -> u64 + 
             }
             *positions.at(item) = position as u32;
             *run_of.at(item) = started as u32 - 1;
-            *sorted_terms.at(item) = terms[position];
+            let Term { cell, scale } = terms[position];
+            *sorted_terms.at(item) = Term { cell, scale: weights.get(position).map_or(scale, |weight| scale * weight) };
         }
     });
     *runs.at(run_count) = Run { key: u64::MAX, start: index.ids as u32, slot: NONE };

@@ -9,8 +9,11 @@ mod calibration;
 mod check_ids;
 mod directory;
 mod floats;
+mod gradient;
 mod group_ids;
 mod pool;
+mod rounding;
+mod rules;
 mod select;
 mod transfer;
 mod update;
@@ -161,6 +164,8 @@ fn execute(kernel: &Kernel, isa: Isa, scratch: Option<&Buffer>) -> Result<()> {
         Kernel::GroupIds(step) => group_ids::group_ids(step, scratch()?),
         Kernel::Locate(step) => group_ids::locate(step),
         Kernel::Pool(step) => pool::pool(step, isa),
+        Kernel::ScreenGradient(step) => gradient::screen_gradient(step, isa),
+        Kernel::WeightGradient(step) => gradient::weight_gradient(step, isa),
         Kernel::Update(step) => update::update(step, isa),
         Kernel::PlanCache(step) => cache::plan_cache(step),
         Kernel::Release(step) => cache::release(step),

@@ -76,8 +76,8 @@ impl fmt::Display for Isa {
 
 /// Rows to add up.
 pub trait Addends {
-    /// The factor of an item and `count` of its columns from `column`; nothing if it adds nothing.
-    fn get(&self, item: usize, column: usize, count: usize) -> Option<(f32, &[f32])>;
+    /// Adds an item's columns from `column` on, times its factor, to `sum`.
+    fn add_to<const N: usize>(&self, sum: &mut [f32; N], item: usize, column: usize);
 }
 
 /// Overwrites `sum` with the items' sum, in their order, keeping as many columns in registers as fit.
@@ -97,9 +97,7 @@ fn sum_blocks<const N: usize>(sum: &mut [f32], column: &mut usize, addends: &imp
     while *column + N <= sum.len() {
         let mut block = [0.0; N];
         for item in items.clone() {
-            if let Some((factor, row)) = addends.get(item, *column, N) {
-                add_scaled(&mut block, factor, &row[..N]);
-            }
+            addends.add_to(&mut block, item, *column);
         }
         sum[*column..*column + N].copy_from_slice(&block);
         *column += N;
@@ -114,15 +112,15 @@ pub fn add_scaled(sum: &mut [f32], factor: f32, row: &[f32]) {
     }
 }
 
-/// The sum of squares, in an order that vectorizes.
+/// The dot product, in an order that vectorizes.
 #[inline(always)]
-pub fn squares(row: &[f32]) -> f32 {
+pub fn dot(one: &[f32], other: &[f32]) -> f32 {
     const LANES: usize = 16;
-    let (blocks, rest) = row.as_chunks::<LANES>();
+    let ((blocks, rest), (other_blocks, other_rest)) = (one.as_chunks::<LANES>(), other.as_chunks::<LANES>());
     let mut lanes = [0.0; LANES];
-    for block in blocks {
-        for (lane, value) in lanes.iter_mut().zip(block) {
-            *lane += value * value;
+    for (block, other) in blocks.iter().zip(other_blocks) {
+        for lane in 0..LANES {
+            lanes[lane] += block[lane] * other[lane];
         }
     }
     for half in [8, 4, 2, 1] {
@@ -130,5 +128,5 @@ pub fn squares(row: &[f32]) -> f32 {
             lanes[lane] += lanes[lane + half];
         }
     }
-    rest.iter().fold(lanes[0], |sum, value| sum + value * value)
+    rest.iter().zip(other_rest).fold(lanes[0], |sum, (one, other)| sum + one * other)
 }

@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use hotrow_backend::{
     Buffer, Result, Rows, Slots,
     host::{self, HostMemory},
-    kernel::{Integers, MoveList, Report},
+    kernel::{BatchIndex, Integers, MoveList, Report},
     records::{Fault, Move, SOUND},
 };
 
@@ -127,6 +127,12 @@ pub fn report(report: &Report, found: Fault) -> Result<()> {
     Ok(())
 }
 
+/// A batch's per-sample weights; none if it has none.
+pub fn weights(index: &BatchIndex) -> Result<&[f32]> {
+    let start = index.weights_start() as usize;
+    Ok(View::of(&index.slots)?.slice(start..2 * start))
+}
+
 /// A list's live moves.
 pub fn listed(list: &MoveList) -> Result<&mut [Move]> {
     Ok(View::of(&list.buffer)?.slice_mut(1..1 + View::<u32>::of(&list.buffer)?.get(0) as usize))
@@ -159,8 +165,10 @@ impl<'a> GrowingList<'a> {
 /// Rows, which on this backend never take more than one page.
 #[derive(Clone, Copy)]
 pub struct RowsView<'a> {
-    words: View<'a, f32>,
+    words: View<'a, u32>,
     rows: usize,
+    weight_words: usize,
+    state_words: usize,
     pitch: usize,
     state_start: usize,
     state_pitch: usize,
@@ -168,38 +176,39 @@ pub struct RowsView<'a> {
 
 impl<'a> RowsView<'a> {
     pub fn of(rows: &'a Rows) -> Result<Self> {
-        let Some(page) = rows.pages.first() else {
-            return Ok(Self { words: View::empty(), rows: 0, pitch: 0, state_start: 0, state_pitch: 0 });
-        };
+        let (weight_words, state_words) = (rows.format.words() as usize, rows.format.state as usize);
+        let none =
+            Self { words: View::empty(), rows: 0, weight_words, state_words, pitch: 0, state_start: 0, state_pitch: 0 };
+        let Some(page) = rows.pages.first() else { return Ok(none) };
         let (pitch, state_start, state_pitch) = (page.pitch, page.state_start, page.state_pitch);
-        Ok(Self { words: View::of(&page.buffer)?, rows: page.rows as usize, pitch, state_start, state_pitch })
+        Ok(Self { words: View::of(&page.buffer)?, rows: page.rows as usize, pitch, state_start, state_pitch, ..none })
     }
 
     #[inline(always)]
-    pub fn weights(&self, row: usize, column: usize, count: usize) -> &'a [f32] {
-        let first = row * self.pitch + column;
-        self.words.slice(first..first + count)
+    pub fn weights(&self, row: usize) -> &'a [u32] {
+        self.words.slice(row * self.pitch..row * self.pitch + self.weight_words)
     }
 
     #[inline(always)]
-    pub fn weights_mut(&self, row: usize, width: usize) -> &'a mut [f32] {
-        self.words.slice_mut(row * self.pitch..row * self.pitch + width)
+    pub fn weights_mut(&self, row: usize) -> &'a mut [u32] {
+        self.words.slice_mut(row * self.pitch..row * self.pitch + self.weight_words)
     }
 
     #[inline(always)]
-    pub fn state_mut(&self, row: usize, count: usize) -> &'a mut [f32] {
+    pub fn state_mut(&self, row: usize) -> &'a mut [f32] {
         let first = self.state_start + row * self.state_pitch;
-        self.words.slice_mut(first..first + count)
+        bytemuck::cast_slice_mut(self.words.slice_mut(first..first + self.state_words))
     }
 
     #[inline(always)]
-    pub fn prefetch_weights(&self, row: usize, column: usize, count: usize) {
-        self.words.prefetch(row * self.pitch + column, count);
+    pub fn prefetch_weights(&self, row: usize, words: Range<usize>) {
+        self.words.prefetch(row * self.pitch + words.start, words.end - words.start);
     }
 
     #[inline(always)]
-    pub fn prefetch_state(&self, row: usize) {
-        self.words.prefetch(self.state_start + row * self.state_pitch, 1);
+    pub fn prefetch_row(&self, row: usize) {
+        self.prefetch_weights(row, 0..self.weight_words);
+        self.words.prefetch(self.state_start + row * self.state_pitch, self.state_words);
     }
 }
 

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use crate::{
     Address, DiskCache, Driver, Handle, Source,
     host_jobs::HostJobs,
-    kernels::{self, Module, address_of},
+    kernels::{self, Module, Variant, address_of},
     resources::{Context, OwnedEvent, OwnedModule, OwnedStream, Region},
     staging::Staging,
 };
@@ -33,8 +33,8 @@ pub struct SimtBackend {
 
 #[derive(Default)]
 struct Loaded {
-    modules: HashMap<&'static str, OwnedModule>,
-    functions: HashMap<(&'static str, &'static str), Handle>,
+    modules: HashMap<(&'static str, Variant), OwnedModule>,
+    functions: HashMap<(&'static str, Variant, &'static str), Handle>,
 }
 
 impl SimtBackend {
@@ -81,21 +81,22 @@ impl SimtBackend {
         &self.streams[stream as usize]
     }
 
-    pub(crate) fn function(&self, module: &Module, name: &'static str) -> Result<Handle> {
+    pub(crate) fn function(&self, module: &Module, variant: Variant, name: &'static str) -> Result<Handle> {
         let Loaded { modules, functions } = &mut *self.loaded.lock();
-        if let Some(&function) = functions.get(&(module.file.name, name)) {
+        if let Some(&function) = functions.get(&(module.file.name, variant, name)) {
             return Ok(function);
         }
-        let loaded = match modules.entry(module.file.name) {
+        let loaded = match modules.entry((module.file.name, variant)) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
                 let driver = &self.context.driver;
-                let image = self.cache.image(driver.compiler(), &Source::new(module, driver.properties().wave))?;
+                let image =
+                    self.cache.image(driver.compiler(), &Source::new(module, variant, driver.properties().wave))?;
                 // SAFETY: the image is the compiler's, fresh or under a checksum.
                 entry.insert(unsafe { OwnedModule::load(&self.context, image) }?)
             }
         };
-        Ok(*functions.entry((module.file.name, name)).or_insert(loaded.function(name)?))
+        Ok(*functions.entry((module.file.name, variant, name)).or_insert(loaded.function(name)?))
     }
 }
 

@@ -10,7 +10,7 @@ use hotrow_shaders::{File, simt};
 
 use crate::{
     Compiler,
-    kernels::{self, Module},
+    kernels::{self, Module, Variant},
 };
 
 /// One module, with all that it is compiled from.
@@ -18,6 +18,8 @@ use crate::{
 pub struct Source {
     /// The module's file name.
     pub name: &'static str,
+    /// The name, and what sets this variant apart.
+    pub label: String,
     /// Its text.
     pub text: String,
     /// The files that it may include.
@@ -29,10 +31,13 @@ pub struct Source {
 }
 
 impl Source {
-    pub(crate) fn new(module: &Module, wave: u32) -> Self {
-        let constants = CONSTANTS.iter().chain(kernels::CONSTANTS).copied().chain([("WAVE", wave)]);
+    pub(crate) fn new(module: &Module, variant: Variant, wave: u32) -> Self {
+        let switches = module.switches.iter().copied().zip(variant);
+        let constants =
+            CONSTANTS.iter().chain(kernels::CONSTANTS).copied().chain([("WAVE", wave)]).chain(switches.clone());
         Self {
             name: module.file.name,
+            label: switches.fold(module.file.name.into(), |label, (name, value)| format!("{label} {name}={value}")),
             text: module.file.text.into(),
             headers: simt::ALL.iter().filter(|file| file.name.ends_with(".h")).copied().collect(),
             defines: constants.map(|(name, value)| format!("-D{name}={value}u")).collect(),
@@ -65,9 +70,11 @@ impl Source {
     }
 }
 
-/// Every module, for a device whose waves have `wave` lanes.
+/// Every module, for a device whose waves have `wave` lanes, in enough variants to reach every branch of its text.
 pub fn sources(wave: u32) -> impl Iterator<Item = Source> {
-    kernels::MODULES.iter().map(move |module| Source::new(module, wave))
+    let variants =
+        move |module: &'static Module| module.samples.iter().map(move |&variant| Source::new(module, variant, wave));
+    kernels::MODULES.iter().flat_map(variants)
 }
 
 /// A [`Source`] in C strings.

@@ -34,12 +34,12 @@ impl MemoryStore {
 
     /// Writes the initial weights of the table that has `rows`.
     pub fn initialize(&self, rows: Range<u64>, initializer: Initializer) -> Result<()> {
-        let pitch = self.format.packed_pitch();
+        let (pitch, weight_words) = (self.format.packed_pitch(), self.format.words() as usize);
         // SAFETY: the caller has not yet shared these rows.
-        let table = unsafe { self.memory.slice_mut::<f32>(rows.start as usize * pitch..rows.end as usize * pitch) };
+        let table = unsafe { self.memory.slice_mut::<u32>(rows.start as usize * pitch..rows.end as usize * pitch) };
         host::threads()?.install(|| {
             let rows = table.par_chunks_mut(pitch).with_min_len(self.task_rows()).enumerate();
-            rows.for_each(|(row, words)| initializer.fill(row as u64, &mut words[..self.format.width as usize]));
+            rows.for_each(|(row, words)| initializer.fill(row as u64, self.format, &mut words[..weight_words]));
         });
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use hotrow_backend::{Error, Result};
+use hotrow_backend::{Encoding, Error, Result};
 use hotrow_shaders::{File, wgsl};
 use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
 use parking_lot::Mutex;
@@ -14,11 +14,49 @@ use crate::queue::scoped;
 pub struct Module {
     pub name: &'static str,
     pub files: &'static [File],
+    /// For a module that works on a group's rows.
+    pub variant: Option<Variant>,
+}
+
+/// What a pipeline that works on rows is made for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Variant {
+    pub encoding: Encoding,
+    /// Whether the rows hold whole chunks.
+    pub whole_chunks: bool,
+    /// Whether every chunk starts at a multiple of 4 in the output.
+    pub aligned_cells: bool,
+    /// The kind of optimizer.
+    pub rule: u32,
+}
+
+impl Variant {
+    fn files(self) -> [File; 4] {
+        let words = match self.encoding {
+            Encoding::F32 if self.whole_chunks => wgsl::WORDS4,
+            Encoding::F16 | Encoding::Bf16 if self.whole_chunks => wgsl::WORDS2,
+            _ => wgsl::WORDS1,
+        };
+        [wgsl::FLOATS, wgsl::ROWS, words, if self.aligned_cells { wgsl::CELLS4 } else { wgsl::CELLS1 }]
+    }
+
+    fn overrides(self) -> [(&'static str, f64); 2] {
+        [("ENCODING", f64::from(self.encoding as u32)), ("RULE", f64::from(self.rule))]
+    }
 }
 
 impl Module {
+    pub const fn new(name: &'static str, files: &'static [File]) -> Self {
+        Self { name, files, variant: None }
+    }
+
+    pub fn with(self, variant: Variant) -> Self {
+        Self { variant: Some(variant), ..self }
+    }
+
     pub fn text(self) -> String {
-        [wgsl::RECORDS, wgsl::COMMON].iter().chain(self.files).map(|file| file.text).collect()
+        let shared = [wgsl::RECORDS, wgsl::COMMON].into_iter().chain(self.variant.into_iter().flat_map(Variant::files));
+        shared.chain(self.files.iter().copied()).map(|file| file.text).collect()
     }
 
     /// Parses the module and validates it for a device with no optional capability.
@@ -39,18 +77,21 @@ pub struct Pipeline {
     pub bindings: Vec<(String, u32)>,
 }
 
+/// A module's name and variant, and an entry point.
+type Key = (&'static str, Option<Variant>, &'static str);
+
 /// Pipelines, made when first used.
 #[derive(Default)]
-pub struct Pipelines(Mutex<HashMap<(&'static str, &'static str), Arc<Pipeline>>>);
+pub struct Pipelines(Mutex<HashMap<Key, Arc<Pipeline>>>);
 
 impl Pipelines {
     pub fn get(&self, device: &wgpu::Device, module: Module, entry: &'static str) -> Result<Arc<Pipeline>> {
         let mut pipelines = self.0.lock();
-        if let Some(pipeline) = pipelines.get(&(module.name, entry)) {
+        if let Some(pipeline) = pipelines.get(&(module.name, module.variant, entry)) {
             return Ok(pipeline.clone());
         }
         let pipeline = Arc::new(create(device, module, entry)?);
-        pipelines.insert((module.name, entry), pipeline.clone());
+        pipelines.insert((module.name, module.variant, entry), pipeline.clone());
         Ok(pipeline)
     }
 }
@@ -61,6 +102,7 @@ fn create(device: &wgpu::Device, module: Module, entry: &str) -> Result<Pipeline
     let uses = info.get_entry_point(number.ok_or_else(|| Error::Device(format!("no entry point `{entry}`")))?);
     let used = parsed.global_variables.iter().filter(|(handle, _)| !uses[*handle].is_empty());
     let bindings = used.filter_map(|(_, global)| Some((global.name.clone()?, global.binding?.binding))).collect();
+    let overrides: Vec<_> = module.variant.into_iter().flat_map(Variant::overrides).collect();
     let pipeline = scoped(device, || {
         let source = wgpu::ShaderSource::Wgsl(module.text().into());
         device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
@@ -71,7 +113,7 @@ fn create(device: &wgpu::Device, module: Module, entry: &str) -> Result<Pipeline
             // Every kernel writes its workgroup memory before it reads it.
             compilation_options: wgpu::PipelineCompilationOptions {
                 zero_initialize_workgroup_memory: false,
-                ..Default::default()
+                constants: &overrides,
             },
             cache: None,
         })

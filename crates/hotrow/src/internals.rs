@@ -5,7 +5,7 @@ use std::sync::Arc;
 use hotrow_backend::Backend;
 
 pub use crate::tables::Tuning;
-use crate::{BackendKind, Device, Result, Tables, TablesBuilder};
+use crate::{BackendKind, Device, Result, Tables, TablesBuilder, tables::Version};
 
 /// A device over any backend, such as one wrapped to watch or hold its work.
 pub fn device_over(kind: BackendKind, backend: Arc<dyn Backend>) -> Result<Device> {
@@ -20,7 +20,7 @@ pub fn tuned(mut builder: TablesBuilder, tuning: Tuning) -> TablesBuilder {
 
 /// Reads rows as their home has them, whatever the cache holds.
 pub fn read_home(tables: &mut Tables, table: &str, ids: impl IntoIterator<Item = u64>) -> Result<Vec<f32>> {
-    tables.read(table, ids, false)
+    tables.read(table, ids, Version::AtHome)
 }
 
 /// How many pins the caches' directories hold.

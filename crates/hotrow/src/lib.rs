@@ -46,7 +46,10 @@ pub use device::{BackendKind, Counters, Device};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use select::{group_index_select, group_index_select_backward, group_index_select_shapes};
-pub use tables::{Batch, Optimizer, Placement, Pooling, Prefetched, RowwiseAdagrad, Sgd, Table, Tables, TablesBuilder};
+pub use tables::{
+    Adagrad, Adam, BadIds, Batch, Moment, Optimizer, Placement, Pooling, Precision, Prefetched, Rounding,
+    RowwiseAdagrad, Samples, Sgd, Table, Tables, TablesBuilder, WeightDecay,
+};
 pub use tensor::{Element, Float, Integer, Tensor};
 
 // Users may rely on these, so losing one must not compile.

@@ -65,6 +65,8 @@ fn run() -> Result<()> {
     println!("device     {}", device.name());
     let mut tables = Tables::builder(&device).table(Table::new("item", 3, 2)).build()?;
     tables.write_rows("item", 0..3, &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0])?;
+    // The first batch of a size uploads a few words about its features. This keeps them out of the count below.
+    tables.lookup(&Batch::one_hot(2, &hotrow::Tensor::upload(&device, &[0, 0], &[2])?))?;
 
     let before = device.counters();
     let inputs = [

@@ -1,237 +1,133 @@
-use std::{ops::Range, sync::Arc};
+use std::sync::Arc;
 
-use super::{Report, Step, holds};
-use crate::{
-    Buffer, Result, Slots,
-    records::{Feature, Run, Term},
-};
+use super::{BatchIndex, Group, Layout, Report, Step, holds};
+use crate::{Buffer, Format, Result, records::Rule};
 
-/// The fixed shape of a set of tables.
-pub struct Layout {
-    /// One [`Feature`] each, in batch order.
-    pub features: Buffer,
-    /// The same in key order, so that a group's features are consecutive.
-    pub grouped_features: Buffer,
-    /// The host's copy of `grouped_features`.
-    pub grouped: Vec<Feature>,
-    /// One [`crate::records::TableEntry`] each.
-    pub tables: Buffer,
-    /// Each group's first key as a `u64`, then `end_key`.
-    pub group_keys: Buffer,
-    /// How many groups there are.
-    pub groups: usize,
-    /// One past the last key. Bad ids and padding get this key, and so sort last.
-    pub end_key: u64,
-    /// Columns in one sample of the output.
-    pub output_width: usize,
-    /// Whether a bag's sum is divided by its length.
-    pub mean: bool,
-}
-
-/// The tables that share a width and a placement.
+/// A batch whose rows are in their slots.
 #[derive(Clone)]
-pub struct Group {
-    /// Its part of [`Layout::tables`].
-    pub tables: Range<usize>,
-    /// Its part of [`Layout::grouped`].
-    pub features: Range<usize>,
-    /// Its live rows, in planar order.
-    pub slots: Slots,
-}
-
-/// Everything derived from one batch's ids, which is all that later steps read of it.
-#[derive(Clone)]
-pub struct BatchIndex {
-    /// Samples in the batch.
-    pub samples: usize,
-    /// Ids in the batch, padding included.
-    pub ids: usize,
-    /// One [`crate::records::Verdict`].
-    pub verdict: Buffer,
-    /// The offsets, as `u32`.
-    pub offsets: Buffer,
-    /// By position: the slot, as a `u32`.
-    pub slots: Buffer,
-    /// By position: the key, as a `u64`.
-    pub keys: Buffer,
-    /// By position: the [`Term`].
-    pub terms: Buffer,
-    /// In sorted order: the position, as a `u32`.
-    pub positions: Buffer,
-    /// In sorted order: the number of the run, as a `u32`.
-    pub run_of: Buffer,
-    /// In sorted order: the [`Term`].
-    pub sorted_terms: Buffer,
-    /// The [`Run`]s in key order, then one that starts at `ids`.
-    pub runs: Buffer,
-    /// As `u32`: each group's first run, then the end of the last group's runs.
-    pub group_runs: Buffer,
-}
-
-impl BatchIndex {
-    fn check_slots(&self, layout: &Layout) -> Result<()> {
-        holds::<u32>("offsets", &self.offsets, layout.grouped.len() * self.samples + 1)?;
-        holds::<u32>("slots", &self.slots, self.ids)
-    }
-
-    pub(super) fn check_runs(&self) -> Result<()> {
-        holds::<u64>("keys", &self.keys, self.ids)?;
-        holds::<Term>("terms", &self.terms, self.ids)?;
-        holds::<u32>("positions", &self.positions, self.ids)?;
-        holds::<u32>("run_of", &self.run_of, self.ids)?;
-        holds::<Term>("sorted_terms", &self.sorted_terms, self.ids)?;
-        holds::<Run>("runs", &self.runs, self.ids + 1)
-    }
-}
-
-/// A caller's signed integers.
-#[derive(Clone)]
-pub struct Integers {
-    /// The values.
-    pub buffer: Buffer,
-    /// Whether they are `i64` and not `i32`.
-    pub wide: bool,
-}
-
-impl Integers {
-    /// The size of one.
-    pub fn bytes(&self) -> usize {
-        if self.wide { 8 } else { 4 }
-    }
-
-    pub(super) fn check(&self, name: &str, count: usize) -> Result<()> {
-        holds::<u32>(name, &self.buffer, count << usize::from(self.wide))
-    }
-}
-
-/// Checks a batch and copies it into its index: the verdict, the offsets, and the slots of device tables.
-#[derive(Clone)]
-pub struct CheckIds {
-    /// The tables.
-    pub layout: Arc<Layout>,
-    /// The caller's ids.
-    pub ids: Integers,
-    /// The caller's offsets.
-    pub offsets: Integers,
-    /// What it writes.
-    pub index: Arc<BatchIndex>,
-    /// Whether to write keys and terms too, for [`GroupIds`].
-    pub for_sorting: bool,
-    /// Where bad input is reported.
-    pub report: Report,
-}
-
-impl Step for CheckIds {
-    fn is_empty(&self) -> bool {
-        false
-    }
-
-    fn check(&self) -> Result<()> {
-        self.ids.check("ids", self.index.ids)?;
-        self.offsets.check("offsets", self.layout.grouped.len() * self.index.samples + 1)?;
-        self.index.check_slots(&self.layout)?;
-        if self.for_sorting { self.index.check_runs() } else { Ok(()) }
-    }
-}
-
-/// Sorts positions by key, stably, and finds the runs. A run starts with the slot that [`CheckIds`] gave it.
-/// If the offsets are bad, no group has any.
-#[derive(Clone)]
-pub struct GroupIds {
-    /// The tables.
-    pub layout: Arc<Layout>,
-    /// The checked batch.
-    pub index: Arc<BatchIndex>,
-}
-
-impl Step for GroupIds {
-    fn is_empty(&self) -> bool {
-        self.index.ids == 0
-    }
-
-    fn check(&self) -> Result<()> {
-        holds::<u32>("group_runs", &self.index.group_runs, self.layout.groups + 1)?;
-        self.index.check_runs()
-    }
-}
-
-/// Gives every position the slot of its run, once the caches have placed them.
-#[derive(Clone)]
-pub struct Locate {
-    /// The planned batch.
-    pub index: Arc<BatchIndex>,
-}
-
-impl Step for Locate {
-    fn is_empty(&self) -> bool {
-        self.index.ids == 0
-    }
-
-    fn check(&self) -> Result<()> {
-        self.index.check_runs()
-    }
-}
-
-/// Sums each bag's rows in position order, and writes every element of the output.
-#[derive(Clone)]
-pub struct Pool {
+pub struct Located {
     /// The tables.
     pub layout: Arc<Layout>,
     /// Their rows.
     pub groups: Arc<[Group]>,
-    /// The located batch.
+    /// The batch.
     pub index: Arc<BatchIndex>,
-    /// `samples` by `output_width` floats.
+}
+
+impl Located {
+    /// The most columns that a table has.
+    pub fn widest(&self) -> usize {
+        self.groups.iter().map(|group| group.format().width as usize).max().unwrap_or(1)
+    }
+
+    /// Whether every bag starts at a multiple of 4 in the output.
+    pub fn is_aligned(&self) -> bool {
+        self.groups.iter().all(|group| group.format().width.is_multiple_of(4))
+    }
+}
+
+/// Sums each bag's rows, times their weights, in position order, and writes every element of the output.
+/// For a sequence it copies each position's row, and needs the keys.
+#[derive(Clone)]
+pub struct Pool {
+    /// The batch.
+    pub batch: Located,
+    /// Its cells.
     pub output: Buffer,
+    /// Their format.
+    pub format: Format,
 }
 
 impl Step for Pool {
     fn is_empty(&self) -> bool {
-        self.index.samples == 0
+        self.batch.index.cells == 0
     }
 
     fn check(&self) -> Result<()> {
-        self.index.check_slots(&self.layout)?;
-        holds::<f32>("output", &self.output, self.index.samples * self.layout.output_width)
+        let Located { layout, index, .. } = &self.batch;
+        index.check_slots()?;
+        holds::<u64>("keys", &index.keys, if layout.sequence { index.ids } else { 0 })?;
+        holds::<u8>("output", &self.output, index.cells * self.format.bytes())
     }
 }
 
-/// How a row's gradient changes it.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Rule {
-    /// `w -= rate * g`.
-    Sgd,
-    /// `m += mean(g * g)`, then `w -= rate / (sqrt(m) + epsilon) * g`.
-    RowwiseAdagrad {
-        /// Keeps the divisor above zero.
-        epsilon: f32,
-    },
+/// Makes a caller's gradient the `f32` one that the backward pass reads, or checks that it is finite, or both.
+#[derive(Clone)]
+pub struct ScreenGradient {
+    /// The batch.
+    pub index: Arc<BatchIndex>,
+    /// A value for each of its cells.
+    pub gradient: Buffer,
+    /// Their format.
+    pub format: Format,
+    /// Gets them as `f32`, held to plus or minus `limit`. A NaN stays one.
+    pub screened: Option<Buffer>,
+    /// Positive, and infinite for none.
+    pub limit: f32,
+    /// Where a value or a per-sample weight that is not finite is reported, after it has spoilt a sound verdict.
+    pub report: Option<Report>,
 }
 
-/// Sums each run's gradient and applies the rule to its row, unless the batch is bad.
+impl Step for ScreenGradient {
+    fn is_empty(&self) -> bool {
+        self.index.cells == 0 || self.screened.is_none() && self.report.is_none()
+    }
+
+    fn check(&self) -> Result<()> {
+        self.index.check_slots()?;
+        holds::<u8>("gradient", &self.gradient, self.index.cells * self.format.bytes())?;
+        self.screened.iter().try_for_each(|screened| holds::<f32>("screened", screened, self.index.cells))
+    }
+}
+
+/// Writes each position's unweighted factor times the dot product of its row and its bag's gradient.
+/// A position with no row gets 0.
+#[derive(Clone)]
+pub struct WeightGradient {
+    /// The batch, with its keys.
+    pub batch: Located,
+    /// An `f32` for each of its cells.
+    pub gradient: Buffer,
+    /// An `f32` for each of its ids.
+    pub results: Buffer,
+}
+
+impl Step for WeightGradient {
+    fn is_empty(&self) -> bool {
+        self.batch.index.ids == 0
+    }
+
+    fn check(&self) -> Result<()> {
+        let index = &self.batch.index;
+        index.check_runs()?;
+        holds::<f32>("gradient", &self.gradient, index.cells)?;
+        holds::<f32>("results", &self.results, index.ids)
+    }
+}
+
+/// Sums each run's gradient and applies the rule to its row, unless the batch is bad. If it has a row to change, it
+/// first counts a step.
+///
+/// Stochastic rounding adds 16 bits of noise below a weight's last bit, and truncates. Columns `2n` and `2n + 1` take
+/// the low and high half of `mix(hash + n * 0x9e3779b9)`. The hash starts as the table's key, and takes in the step
+/// and then the row's id, each as `mix(mix(hash ^ low word) + high word)`.
 #[derive(Clone)]
 pub struct Update {
-    /// The tables.
-    pub layout: Arc<Layout>,
-    /// Their rows.
-    pub groups: Arc<[Group]>,
     /// The grouped batch.
-    pub index: Arc<BatchIndex>,
-    /// `samples` by `output_width` floats.
+    pub batch: Located,
+    /// An `f32` for each of its cells.
     pub gradient: Buffer,
     /// The optimizer.
     pub rule: Rule,
-    /// A `u64` that rises by one if any row is updated.
-    pub steps: Buffer,
 }
 
 impl Step for Update {
     fn is_empty(&self) -> bool {
-        self.index.ids == 0 || self.index.samples == 0
+        self.batch.index.ids == 0 || self.batch.index.shape.bags == 0
     }
 
     fn check(&self) -> Result<()> {
-        self.index.check_runs()?;
-        holds::<f32>("gradient", &self.gradient, self.index.samples * self.layout.output_width)
+        self.batch.index.check_runs()?;
+        holds::<f32>("gradient", &self.gradient, self.batch.index.cells)
     }
 }

@@ -3,12 +3,14 @@
 mod bags;
 mod cache;
 mod calibration;
+mod ids;
 mod select;
 mod transfer;
 
-pub use bags::{BatchIndex, CheckIds, Group, GroupIds, Integers, Layout, Locate, Pool, Rule, Update};
+pub use bags::{Located, Pool, ScreenGradient, Update, WeightGradient};
 pub use cache::{CollectDirty, Directory, FindRows, PlanCache, Release};
 pub use calibration::{Calibrate, CountBins, Logits, PrepareBins, Segments};
+pub use ids::{BatchIndex, BatchShape, CheckIds, Group, GroupIds, Integers, Layout, Locate};
 pub use select::{Member, SelectRows, Selection, SumPicks};
 pub use transfer::{CopyBytes, Direction, FarIndex, InitRows, MoveList, MoveRows, PublishMoves};
 
@@ -72,6 +74,8 @@ kernels! {
     GroupIds = "group_ids",
     Locate = "locate",
     Pool = "pool",
+    ScreenGradient = "screen_gradient",
+    WeightGradient = "weight_gradient",
     Update = "update",
     PlanCache = "plan_cache",
     Release = "release",

@@ -77,6 +77,10 @@ fn an_adopted_wgpu_device_shares_buffers_and_order(_: &Rig) -> Outcome {
     let ids = interop::adopt_wgpu_slice::<i32>(&device, buffer.slice(768..), &[2])?;
     let mut tables = patterned(Tables::builder(&device), Placement::Device, &[(3, 4)])?;
 
+    // The first batches of a size upload where its features are.
+    let own_batch = Batch::one_hot(2, &Tensor::upload(&device, &[0, 0], &[2])?);
+    drop([tables.prefetch(&own_batch)?, tables.prefetch(&own_batch)?]);
+
     let before = device.counters();
     let picked = group_index_select(std::slice::from_ref(&rows), std::slice::from_ref(&ids))?;
     let batch = tables.prefetch(&Batch::new(2, &ids, &offsets))?;
@@ -89,7 +93,7 @@ fn an_adopted_wgpu_device_shares_buffers_and_order(_: &Rig) -> Outcome {
     let after = device.counters();
     assert_eq!((after.bytes_uploaded, after.bytes_downloaded), (before.bytes_uploaded, before.bytes_downloaded));
 
-    tables.backward(batch, &interop::adopt_wgpu_slice(&device, buffer.slice(..), &[2, 4])?)?;
+    tables.backward(batch, &interop::adopt_wgpu_slice::<f32>(&device, buffer.slice(..), &[2, 4])?)?;
     assert_eq!(tables.read_rows("t0", [2, 0])?, [[-980.0; 4], [-1010.0; 4]].concat());
     assert_eq!(Calibrator::builder(&device, 10).build()?.apply_with_bins(&logits)?.1.read()?, [0, 4, 9]);
     assert_eq!((widened(&logits.read()?), interop::wgpu_slice(&ids)?.offset()), (vec![-9.0, 0.0, 9.0], 768));

@@ -7,11 +7,15 @@ mod calibration;
 mod calibrator_files;
 mod fitting;
 mod interop;
+mod options;
 mod pipeline;
 mod policies;
+mod precision;
 mod random;
 mod recorded;
 mod select;
+mod serving;
+mod training;
 
 use hotrow::{Batch, ErrorKind, Placement, Sgd, Table, Tables, TablesBuilder};
 
@@ -41,6 +45,7 @@ use cases;
 /// Cases that need more memory than a test may assume.
 pub const LARGE: &[Case] = &[
     large("rows_past_32_bits", cache::rows_past_32_bits),
+    large("elements_past_32_bits", training::elements_past_32_bits),
     large("millions_of_segments_match_the_reference", calibration::millions_of_segments_match_the_reference),
     Case { applies: |traits| traits.as_shipped, ..large("members_of_gigabytes", select::members_of_gigabytes) },
 ];
@@ -52,8 +57,9 @@ const fn large(name: &'static str, run: fn(&Rig) -> Outcome) -> Case {
 pub fn all() -> impl Iterator<Item = &'static Case> {
     let pipeline = if hotrow_backend::is_debugging() { &[] } else { pipeline::CASES };
     let tables = [bags::CASES, bad_input::CASES, cache::CASES, policies::CASES, pipeline, random::CASES];
+    let options = [options::CASES, training::CASES, precision::CASES, serving::CASES];
     let operators = [calibration::CASES, fitting::CASES, calibrator_files::CASES, select::CASES];
-    tables.into_iter().chain(operators).chain([recorded::CASES, interop::CASES]).flatten()
+    tables.into_iter().chain(options).chain(operators).chain([recorded::CASES, interop::CASES]).flatten()
 }
 
 const PLACEMENTS: [Placement; 2] = [Placement::Device, Placement::Host];

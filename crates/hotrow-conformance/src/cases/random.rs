@@ -1,13 +1,14 @@
 //! Seeded scenarios, held to the f64 reference and to the promise that the cache changes only speed.
 
 use fastrand::Rng;
-use hotrow::{BackendKind, CachePolicy, internals::Tuning};
+use hotrow::{BackendKind, CachePolicy, Pooling, Precision, internals::Tuning};
 use hotrow_cpu::Isa;
 
 use super::cases;
 use crate::{
     Outcome,
     reference::Bags,
+    rules::Rule,
     scenario::{Scenario, Setup, skewed},
     target::{self, Rig},
 };
@@ -20,6 +21,7 @@ cases! {
     runs_of_every_length_around_a_segment,
     batches_of_every_size_around_a_tile if |traits| !traits.small_bindings,
     many_different_widths,
+    every_optimizer_on_narrow_and_wide_rows,
     a_large_skewed_batch if |traits| !traits.small_bindings,
     a_very_long_bag_and_run if |traits| !traits.small_bindings,
 }
@@ -55,13 +57,19 @@ fn cache_counts_are_those_of_the_cpu(rig: &Rig) -> Outcome {
 fn every_instruction_set_gives_the_same_bits(rig: &Rig) -> Outcome {
     let rng = &mut Rng::with_seed(4);
     let batches = (0..3).map(|_| bags_of(3, 200, |_, _| (0..4).map(|_| skewed(rng, 50)).collect())).collect();
-    let scenario =
-        Scenario { mean: true, ..Scenario::training(vec![(50, 1), (50, 127), (50, 256)], vec![0, 1, 2], batches) };
-    let best = scenario.run_checked(rig)?;
+    let scenario = Scenario {
+        pooling: Pooling::Mean,
+        ..Scenario::training(vec![(50, 1), (50, 127), (50, 256)], vec![0, 1, 2], batches)
+    };
+    let precisions = vec![Precision::F16, Precision::Bf16];
+    let narrow = Scenario { rule: Rule::Adam, weighted: true, precisions, ..scenario.clone() };
+    let best = (scenario.run_checked(rig)?, narrow.run(rig, Setup::resident())?.0);
     for isa in Isa::ALL {
         match target::cpu(isa) {
             Ok(backend) => {
-                scenario.run_checked(&Rig::new(target::CPU, backend)?)?.assert_same_bits(&best, &isa.to_string())
+                let rig = &Rig::new(target::CPU, backend)?;
+                scenario.run_checked(rig)?.assert_same_bits(&best.0, &isa.to_string());
+                narrow.run(rig, Setup::resident())?.0.assert_same_bits(&best.1, &isa.to_string());
             }
             Err(error) if !isa.is_available() => eprintln!("SKIPPED {isa}: {error}"),
             Err(error) => return Err(error.into()),
@@ -73,12 +81,30 @@ fn every_instruction_set_gives_the_same_bits(rig: &Rig) -> Outcome {
 /// Tables, cache, directory, parcels, output and gradient all span several bindings here, and runs cross stretches.
 fn small_bindings_give_the_same_bits(rig: &Rig) -> Outcome {
     let (roomy, rng) = (Rig::new(target::WGPU, (target::WGPU.open)()?)?, &mut Rng::with_seed(6));
-    for (tables, mean) in [(vec![(1500, 68), (20_000, 4)], true), (vec![(1500, 67), (20_000, 3)], false)] {
+    for ([wide, narrow], pooling, rule, precision) in [
+        ([68, 4], Pooling::Mean, Rule::Rowwise, Precision::F32),
+        ([67, 3], Pooling::Sum, Rule::Rowwise, Precision::F32),
+        ([68, 4], Pooling::Mean, Rule::Adam, Precision::F16),
+        ([67, 3], Pooling::Sum, Rule::RowwiseDecoupledWithMaxNorm, Precision::Bf16),
+        ([20, 20], Pooling::None, Rule::PartialRowwiseAdam, Precision::F32),
+    ] {
         let bag =
             &mut |feature: usize, _| (0..rng.usize(..4)).map(|_| skewed(rng, [3, 20_000, 1500][feature])).collect();
-        let batches = (0..4).map(|_| bags_of(3, 300, &mut *bag)).collect();
-        let scenario = Scenario { mean, ..Scenario::training(tables, vec![0, 1, 0], batches) };
-        let expected = scenario.run_checked(&roomy)?;
+        let mut batches: Vec<_> = (0..4).map(|_| bags_of(3, 300, &mut *bag)).collect();
+        batches[1][1].truncate(100);
+        let scenario = Scenario {
+            pooling,
+            rule,
+            precisions: vec![precision],
+            weighted: pooling != Pooling::None,
+            max_gradient: (rule == Rule::Adam).then_some(0.3),
+            check_gradients: rule != Rule::Rowwise,
+            ..Scenario::training(vec![(1500, wide), (20_000, narrow)], vec![0, 1, 0], batches)
+        };
+        let expected = match precision {
+            Precision::F32 => scenario.run_checked(&roomy)?,
+            _ => scenario.run(&roomy, Setup::resident())?.0,
+        };
         let spilling = Tuning { near_overflow_rows: Some(10), ..Tuning::default() };
         for setup in
             [Setup::resident(), Setup::cached(300_000, 2), Setup { tuning: spilling, ..Setup::cached(9000, 2) }]
@@ -122,6 +148,17 @@ fn many_different_widths(rig: &Rig) -> Outcome {
     let batches = (0..2).map(|_| bags_of(40, 9, |_, _| vec![rng.u64(..20), rng.u64(..20)])).collect();
     let scenario = Scenario::training((1..=40).map(|width| (20, width)).collect(), (0..40).rev().collect(), batches);
     scenario.check(rig, &[Setup { hosted: 0x55_5555_5555, ..Setup::cached(8000, 2) }])
+}
+
+/// Kernels keep narrow rows in registers, and take wide ones in several rounds.
+fn every_optimizer_on_narrow_and_wide_rows(rig: &Rig) -> Outcome {
+    let rng = &mut Rng::with_seed(11);
+    for (rule, widths) in Rule::ALL.into_iter().flat_map(|rule| [(rule, [4, 128, 1028]), (rule, [1, 127, 1031])]) {
+        let batches = (0..3).map(|_| bags_of(3, 60, |_, _| vec![0, 0, 0, rng.u64(..5)])).collect();
+        let scenario = Scenario::training(widths.map(|width| (5, width)).into(), vec![0, 1, 2], batches);
+        Scenario { rule, weighted: true, pooling: Pooling::Mean, ..scenario }.check(rig, &[Setup::cached(0, 2)])?;
+    }
+    Ok(())
 }
 
 fn a_large_skewed_batch(rig: &Rig) -> Outcome {

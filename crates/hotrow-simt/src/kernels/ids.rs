@@ -15,9 +15,11 @@ records! {
     pub struct CheckParams {
         ids: Address,
         offsets: Address,
+        weights: Address,
         features: Address,
         verdict: Address,
         fault: Address,
+        progress: Address,
         own_offsets: Address,
         slots: Address,
         keys: Address,
@@ -26,12 +28,14 @@ records! {
         batch: u64,
         id_count: u32,
         bags: u32,
-        samples: u32,
-        output_width: u32,
+        feature_count: u32,
+        usual_samples: u32,
         wide_ids: u32,
         wide_offsets: u32,
         mean: u32,
-        for_sorting: u32,
+        sequence: u32,
+        skips_bad_ids: u32,
+        with_keys: u32,
         source: u32,
         bags_per_id: f32,
     }
@@ -60,17 +64,19 @@ records! {
         bits: u32,
         groups: u32,
         wide_keys: u32,
-        padding: u32,
+        weights_start: u32,
     }
 }
 
 pub(super) fn check_ids(queue: &Queue<'_, '_>, step: &CheckIds) -> Result<()> {
     let (layout, index) = (&step.layout, &step.index);
-    let bags = layout.grouped.len() * index.samples;
+    let bags = index.shape.bags;
     let params = CheckParams {
         ids: address_of(&step.ids.buffer)?,
-        offsets: address_of(&step.offsets.buffer)?,
-        features: address_of(&layout.features)?,
+        offsets: step.offsets.as_ref().map_or(Ok(0), |offsets| address_of(&offsets.buffer))?,
+        weights: step.weights.as_ref().map_or(Ok(0), address_of)?,
+        features: address_of(&index.features)?,
+        progress: address_of(&layout.progress)?,
         verdict: address_of(&index.verdict)?,
         fault: address_of(&step.report.fault)?,
         own_offsets: address_of(&index.offsets)?,
@@ -81,12 +87,14 @@ pub(super) fn check_ids(queue: &Queue<'_, '_>, step: &CheckIds) -> Result<()> {
         batch: step.report.batch,
         id_count: index.ids as u32,
         bags: bags as u32,
-        samples: index.samples as u32,
-        output_width: layout.output_width as u32,
+        feature_count: index.shape.features.len() as u32,
+        usual_samples: index.shape.usual_samples(),
         wide_ids: step.ids.wide.into(),
-        wide_offsets: step.offsets.wide.into(),
+        wide_offsets: step.offsets.as_ref().is_some_and(|offsets| offsets.wide).into(),
         mean: layout.mean.into(),
-        for_sorting: step.for_sorting.into(),
+        sequence: layout.sequence.into(),
+        skips_bad_ids: layout.skips_bad_ids.into(),
+        with_keys: step.with_keys.into(),
         source: step.report.source,
         bags_per_id: bags as f32 / index.ids.max(1) as f32,
     };
@@ -106,6 +114,7 @@ fn index_params(index: &BatchIndex) -> Result<GroupParams> {
         group_runs: address_of(&index.group_runs)?,
         verdict: address_of(&index.verdict)?,
         id_count: index.ids as u32,
+        weights_start: index.weights_start(),
         ..GroupParams::default()
     })
 }

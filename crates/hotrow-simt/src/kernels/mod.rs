@@ -3,18 +3,21 @@
 mod bags;
 mod cache;
 mod calibration;
+mod gradient;
+mod groups;
 mod ids;
 mod select;
 mod transfer;
+mod update;
 
 use hotrow_backend::{
     Buffer, Kernel, Launch, Result,
-    records::{Record, Shape},
+    records::{self, FORMAT_BF16, FORMAT_F16, FORMAT_F32, FORMAT_INT4, FORMAT_INT8, Record, Shape},
 };
 use hotrow_shaders::File;
 
 use self::{
-    bags::GroupView,
+    groups::GroupView,
     select::{MemberView, Members},
     transfer::RowsView,
 };
@@ -30,15 +33,22 @@ pub const CONSTANTS: &[(&str, u32)] = &[
     ("BLOCK", BLOCK as u32),
     ("TILE", ids::TILE as u32),
     ("DIGIT_BITS", ids::DIGIT_BITS),
-    ("GROUPS_A_LAUNCH", bags::GROUPS_A_LAUNCH as u32),
+    ("GROUPS_A_LAUNCH", groups::GROUPS_A_LAUNCH as u32),
     ("SELECT_TILE", select::TILE as u32),
     ("RECIPROCAL_BITS", select::RECIPROCAL_BITS),
 ];
+
+/// The values of a module's switches. Each variant is compiled when it is first launched.
+pub type Variant = [u32; 2];
 
 /// A source file, and the structs that its kernels take.
 pub struct Module {
     pub file: File,
     pub shapes: &'static [Shape],
+    /// The macros that a [`Variant`] sets.
+    pub switches: &'static [&'static str],
+    /// Variants that together reach every branch of its text.
+    pub samples: &'static [Variant],
 }
 
 /// The one parameter of every kernel of a module.
@@ -47,11 +57,16 @@ trait Params: Record {
 }
 
 macro_rules! modules {
-    ($($params:ty => $file:ident $(+ $nested:ident)*,)*) => {
+    ($($params:ty => $file:ident $(+ $nested:ident)* $([$($switch:ident),*] in $samples:expr)?,)*) => {
         $(impl Params for $params {
-            const MODULE: Module = Module {
-                file: hotrow_shaders::simt::$file,
-                shapes: &[hotrow_backend::records::shape::<Self>() $(, hotrow_backend::records::shape::<$nested>())*],
+            const MODULE: Module = {
+                let plain = Module {
+                    file: hotrow_shaders::simt::$file,
+                    shapes: const { &[records::shape::<Self>() $(, records::shape::<$nested>())*] },
+                    switches: &[],
+                    samples: &[[0, 0]],
+                };
+                Module { $(switches: &[$(stringify!($switch)),*], samples: &$samples,)? ..plain }
             };
         })*
         pub const MODULES: &[Module] = &[$(<$params>::MODULE),*];
@@ -61,8 +76,17 @@ macro_rules! modules {
 modules! {
     ids::CheckParams => CHECK_IDS,
     ids::GroupParams => GROUP_IDS,
-    bags::PoolParams => POOL + GroupView,
-    bags::UpdateParams => UPDATE,
+    bags::PoolParams => POOL + GroupView [ENCODING, WEIGHTED] in [[FORMAT_F32, 0], [FORMAT_F16, 1], [FORMAT_INT8, 0]],
+    bags::PositionParams => POSITIONS [ENCODING] in [[FORMAT_F32, 0], [FORMAT_INT4, 0]],
+    gradient::ScreenParams => GRADIENT,
+    update::UpdateParams => UPDATE [ENCODING, RULE] in [
+        [FORMAT_F32, records::SGD],
+        [FORMAT_BF16, records::ADAGRAD],
+        [FORMAT_F32, records::ROWWISE_ADAGRAD],
+        [FORMAT_F16, records::REGULARIZED_ADAGRAD],
+        [FORMAT_F32, records::ADAM],
+        [FORMAT_F16, records::PARTIAL_ROWWISE_ADAM],
+    ],
     cache::CacheParams => CACHE,
     transfer::TransferParams => TRANSFER + RowsView,
     calibration::CalibrationParams => CALIBRATION,
@@ -90,10 +114,14 @@ impl Queue<'_, '_> {
     }
 
     fn blocks<P: Params>(&self, name: &'static str, blocks: usize, params: &P) -> Result<()> {
+        self.variant_blocks(name, [0, 0], blocks, params)
+    }
+
+    fn variant_blocks<P: Params>(&self, name: &'static str, variant: Variant, blocks: usize, params: &P) -> Result<()> {
         if !self.launch.admit(name, blocks, BLOCK)? {
             return Ok(());
         }
-        let (function, params) = (self.backend.function(&P::MODULE, name)?, bytemuck::bytes_of(params));
+        let (function, params) = (self.backend.function(&P::MODULE, variant, name)?, bytemuck::bytes_of(params));
         // SAFETY: the parameters have the kernel's layout and point into buffers whose sizes the launcher has
         // checked, and a buffer outlives the work queued on it.
         self.send(name, |driver, stream| unsafe {
@@ -131,7 +159,9 @@ pub fn run(backend: &SimtBackend, launch: &mut Launch<'_>, kernel: &Kernel) -> R
         Kernel::GroupIds(step) => ids::group_ids(queue, step),
         Kernel::Locate(step) => ids::locate(queue, step),
         Kernel::Pool(step) => bags::pool(queue, step),
-        Kernel::Update(step) => bags::update(queue, step),
+        Kernel::ScreenGradient(step) => gradient::screen_gradient(queue, step),
+        Kernel::WeightGradient(step) => bags::weight_gradient(queue, step),
+        Kernel::Update(step) => update::update(queue, step),
         Kernel::PlanCache(step) => cache::plan_cache(queue, step),
         Kernel::Release(step) => cache::release(queue, step),
         Kernel::CollectDirty(step) => cache::collect_dirty(queue, step),

@@ -26,10 +26,12 @@ records! {
         published: Address,
         rows: u64,
         near_slots: u32,
-        width: u32,
+        words: u32,
         state: u32,
         by_row: u32,
         inward: u32,
+        width: u32,
+        encoding: u32,
         row_key: u32,
         column_key: u32,
         step: f32,
@@ -52,13 +54,15 @@ pub(super) fn init_rows(queue: &Queue<'_, '_>, InitRows { rows, table, initializ
     let params = TransferParams {
         far,
         rows: table.end - table.start,
+        words: rows.format.words(),
         width: rows.format.width,
+        encoding: rows.format.encoding as u32,
         row_key: initializer.keys[0],
         column_key: initializer.keys[1],
         step: initializer.step,
         ..TransferParams::default()
     };
-    queue.threads("init_rows", params.rows as usize * params.width as usize, &params)
+    queue.threads("init_rows", params.rows as usize * params.words as usize, &params)
 }
 
 pub(super) fn move_rows(queue: &Queue<'_, '_>, step: &MoveRows) -> Result<()> {
@@ -68,13 +72,13 @@ pub(super) fn move_rows(queue: &Queue<'_, '_>, step: &MoveRows) -> Result<()> {
         far: RowsView::of(&step.far)?,
         list: address_of(&step.moves.buffer)?,
         near_slots: step.slots.near.count() as u32,
-        width: step.far.format.width,
+        words: step.far.format.words(),
         state: if step.with_state { step.far.format.state } else { 0 },
         by_row: (step.far_index == FarIndex::Row).into(),
         inward: (step.direction == Direction::In).into(),
         ..TransferParams::default()
     };
-    let chunks = (params.width.div_ceil(4) + params.state.div_ceil(4)) as usize;
+    let chunks = (params.words.div_ceil(4) + params.state.div_ceil(4)) as usize;
     queue.blocks("move_rows", queue.blocks_for(step.moves.capacity * chunks).min(LINK_BLOCKS), &params)
 }
 

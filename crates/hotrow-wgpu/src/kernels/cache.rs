@@ -9,7 +9,7 @@ use hotrow_shaders::wgsl;
 use super::{Binding, Queue, whole};
 use crate::shader::Module;
 
-pub const CACHE: Module = Module { name: "cache", files: &[wgsl::DIRECTORY, wgsl::CACHE] };
+pub const CACHE: Module = Module::new("cache", &[wgsl::DIRECTORY, wgsl::CACHE]);
 
 records! {
     pub struct CacheParams {

@@ -11,8 +11,8 @@ use hotrow_shaders::wgsl;
 use super::{BINDING_ALIGNMENT, Binding, Queue, part, whole};
 use crate::shader::Module;
 
-pub const CALIBRATION: Module = Module { name: "calibration", files: &[wgsl::FLOATS, wgsl::CALIBRATION] };
-pub const SEGMENTS: Module = Module { name: "segments", files: &[wgsl::SEGMENTS] };
+pub const CALIBRATION: Module = Module::new("calibration", &[wgsl::FLOATS, wgsl::CALIBRATION]);
+pub const SEGMENTS: Module = Module::new("segments", &[wgsl::SEGMENTS]);
 
 /// Lengths that a block scans at a time.
 pub const SEGMENT_TILE: usize = 1024;

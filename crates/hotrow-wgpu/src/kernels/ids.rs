@@ -8,8 +8,8 @@ use hotrow_shaders::wgsl;
 use super::{Binding, Queue, part, whole};
 use crate::shader::Module;
 
-pub const CHECK: Module = Module { name: "check_ids", files: &[wgsl::CHECK_IDS] };
-pub const GROUP: Module = Module { name: "group_ids", files: &[wgsl::GROUP_IDS] };
+pub const CHECK: Module = Module::new("check_ids", &[wgsl::CHECK_IDS]);
+pub const GROUP: Module = Module::new("group_ids", &[wgsl::GROUP_IDS]);
 
 /// Items that one block sorts.
 pub const TILE: usize = 1024;
@@ -21,12 +21,16 @@ records! {
         batch: u64,
         id_count: u32,
         bags: u32,
-        samples: u32,
-        output_width: u32,
+        feature_count: u32,
+        usual_samples: u32,
         wide_ids: u32,
         wide_offsets: u32,
         mean: u32,
-        for_sorting: u32,
+        sequence: u32,
+        skips_bad_ids: u32,
+        with_keys: u32,
+        has_offsets: u32,
+        weights_start: u32,
         source: u32,
         bags_per_id: f32,
     }
@@ -39,6 +43,7 @@ records! {
         bits: u32,
         groups: u32,
         wide_keys: u32,
+        weights_start: u32,
     }
 }
 
@@ -48,25 +53,33 @@ fn integers(integers: &Integers, count: usize) -> Result<Binding<'_>> {
 
 pub(super) fn check_ids(queue: &Queue<'_, '_>, step: &CheckIds) -> Result<()> {
     let (layout, index) = (&step.layout, &step.index);
-    let bags = layout.grouped.len() * index.samples;
+    let bags = index.shape.bags;
     let params = CheckParams {
         end_key: layout.end_key,
         batch: step.report.batch,
         id_count: index.ids as u32,
         bags: bags as u32,
-        samples: index.samples as u32,
-        output_width: layout.output_width as u32,
+        feature_count: index.shape.features.len() as u32,
+        usual_samples: index.shape.usual_samples(),
         wide_ids: step.ids.wide.into(),
-        wide_offsets: step.offsets.wide.into(),
+        wide_offsets: step.offsets.as_ref().is_some_and(|offsets| offsets.wide).into(),
         mean: layout.mean.into(),
-        for_sorting: step.for_sorting.into(),
+        sequence: layout.sequence.into(),
+        skips_bad_ids: layout.skips_bad_ids.into(),
+        with_keys: step.with_keys.into(),
+        has_offsets: step.offsets.is_some().into(),
+        weights_start: index.weights_start(),
         source: step.report.source,
         bags_per_id: bags as f32 / index.ids.max(1) as f32,
     };
     let bindings = [
         ("ids", integers(&step.ids, index.ids)?),
-        ("offsets", integers(&step.offsets, bags + 1)?),
-        ("features", whole(&layout.features)?),
+        (
+            "offsets",
+            step.offsets.as_ref().map_or(integers(&step.ids, index.ids), |offsets| integers(offsets, bags + 1))?,
+        ),
+        ("features", whole(&index.features)?),
+        ("progress", whole(&layout.progress)?),
         ("verdict", whole(&index.verdict)?),
         ("fault", whole(&step.report.fault)?),
         ("own_offsets", whole(&index.offsets)?),
@@ -75,6 +88,10 @@ pub(super) fn check_ids(queue: &Queue<'_, '_>, step: &CheckIds) -> Result<()> {
         ("terms", whole(&index.terms)?),
     ];
     queue.threads((CHECK, "check_ids"), index.ids.max(bags + 1), &params, &bindings)?;
+    if let Some(weights) = &step.weights {
+        let bindings = [("weights", part(weights, 0..4 * index.ids)?), ("slots", whole(&index.slots)?)];
+        queue.threads((CHECK, "copy_weights"), index.ids, &params, &bindings)?;
+    }
     queue.threads((CHECK, "report_ids"), 1, &params, &bindings)
 }
 
@@ -147,7 +164,8 @@ pub(super) fn group_ids(queue: &mut Queue<'_, '_>, GroupIds { layout, index }: &
     ];
     let bindings = [&sorter.bindings(0, &index.keys)?[..], &runs].concat();
     let wide_keys = (layout.end_key > u64::from(u32::MAX)).into();
-    let params = GroupParams { groups: layout.groups as u32, wide_keys, ..sorter.params };
+    let params =
+        GroupParams { groups: layout.groups as u32, wide_keys, weights_start: index.weights_start(), ..sorter.params };
     let tiles = params.tiles as usize;
     queue.blocks((GROUP, "count_runs"), tiles, &params, &bindings)?;
     queue.blocks((GROUP, "scan_counts"), 1, &params, &bindings)?;

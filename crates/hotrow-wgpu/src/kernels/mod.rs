@@ -2,8 +2,10 @@
 
 mod cache;
 mod calibration;
+mod gradient;
 mod ids;
 mod pool;
+mod positions;
 mod select;
 #[cfg(test)]
 mod tests;
@@ -12,9 +14,16 @@ mod update;
 
 use std::ops::Range;
 
-use hotrow_backend::{Buffer, Error, Kernel, Launch, Result, kernel::Layout, records::Record};
+use hotrow_backend::{
+    Buffer, Error, Kernel, Launch, Result,
+    kernel::{Group, Located},
+    records::{Record, SGD},
+};
 
-use crate::{WgpuBackend, shader::Module};
+use crate::{
+    WgpuBackend,
+    shader::{Module, Variant},
+};
 
 /// Threads in every block.
 const BLOCK: usize = 128;
@@ -51,9 +60,27 @@ impl Window {
     }
 }
 
-/// Columns that a thread takes. It must not depend on placement, since it decides the order of a row's sum of squares.
-fn chunk_columns(layout: &Layout) -> usize {
-    if layout.grouped.iter().all(|feature| feature.width.is_multiple_of(4)) { 4 } else { 1 }
+/// Part of an output or a gradient: what starts in `cells` ends within `reach`, which one binding can hold as `f32`.
+struct CellWindow {
+    cells: Range<u32>,
+    reach: Range<usize>,
+}
+
+impl CellWindow {
+    fn of<'a>(&self, tensor: &'a Buffer, cell_bytes: usize) -> Result<Binding<'a>> {
+        part(tensor, self.reach.start * cell_bytes..self.reach.end * cell_bytes)
+    }
+}
+
+fn variant_of(batch: &Located, group: &Group) -> Variant {
+    let format = group.format();
+    let whole_chunks = format.width.is_multiple_of(4);
+    Variant { encoding: format.encoding, whole_chunks, aligned_cells: batch.is_aligned(), rule: SGD }
+}
+
+/// The threads of a team: as few as cover a row's chunks, and at most a block.
+fn lanes_for(group: &Group) -> u32 {
+    group.format().width.div_ceil(4).next_power_of_two().min(BLOCK as u32)
 }
 
 /// Queues the launches of one kernel.
@@ -72,6 +99,18 @@ impl Queue<'_, '_> {
         let fits = rows * row_bytes <= self.binding_bytes();
         let each = if fits { rows } else { (self.binding_bytes() - BINDING_ALIGNMENT) / row_bytes }.max(1);
         (0..rows).step_by(each).map(|first| Window::of(first..rows.min(first + each), row_bytes)).collect()
+    }
+
+    /// Covers `cells` with windows, for work that takes at most `together` of them at a time.
+    fn cell_windows(&self, cells: usize, together: usize) -> Vec<CellWindow> {
+        // Windows of 16-bit cells are aligned too.
+        let (room, unit) = (self.binding_bytes() / 4, BINDING_ALIGNMENT / 2);
+        let each = if cells <= room { cells.max(1) } else { (room.saturating_sub(together - 1) / unit).max(1) * unit };
+        let window = |first: usize| CellWindow {
+            cells: first as u32..cells.min(first + each) as u32,
+            reach: first..cells.min(first + each + together - 1),
+        };
+        (0..cells).step_by(each).map(window).collect()
     }
 
     /// Whether a batch must be gathered for its length alone.
@@ -155,6 +194,8 @@ pub fn run(backend: &WgpuBackend, launch: &mut Launch<'_>, kernel: &Kernel) -> R
         Kernel::GroupIds(step) => ids::group_ids(queue, step),
         Kernel::Locate(step) => ids::locate(queue, step),
         Kernel::Pool(step) => pool::pool(queue, step),
+        Kernel::ScreenGradient(step) => gradient::screen_gradient(queue, step),
+        Kernel::WeightGradient(step) => positions::weight_gradient(queue, step),
         Kernel::Update(step) => update::update(queue, step),
         Kernel::PlanCache(step) => cache::plan_cache(queue, step),
         Kernel::Release(step) => cache::release(queue, step),

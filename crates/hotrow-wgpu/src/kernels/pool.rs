@@ -1,18 +1,17 @@
 use std::ops::Range;
 
 use hotrow_backend::{
-    Buffer, Page, Result,
-    kernel::{Group, Pool},
+    Buffer, Encoding, Format, Page, Result,
+    kernel::{Group, Located, Pool},
     records,
-    records::{Feature, NONE},
+    records::{Feature, NONE, POOL_TILE},
 };
 use hotrow_shaders::wgsl;
 
-use super::{Queue, chunk_columns, part, whole};
-use crate::shader::Module;
+use super::{Binding, Queue, gradient, positions, variant_of, whole};
+use crate::shader::{Module, Variant};
 
-pub const BY_ONES: Module = Module { name: "pool by ones", files: &[wgsl::CHUNK1, wgsl::POOL] };
-pub const BY_FOURS: Module = Module { name: "pool by fours", files: &[wgsl::CHUNK4, wgsl::POOL] };
+pub const POOL: Module = Module::new("pool", &[wgsl::POOL]);
 
 /// Pages that fit beside the other bindings, within WebGPU's default of eight.
 const PAGES: usize = 4;
@@ -20,14 +19,15 @@ const PAGES: usize = 4;
 records! {
     pub struct PoolParams {
         page_starts: [u32; PAGES],
-        chunks: u32,
+        width: u32,
         first_feature: u32,
-        features: u32,
-        samples: u32,
-        first_sample: u32,
-        window_samples: u32,
-        window_skip: u32,
-        output_width: u32,
+        end_feature: u32,
+        first_tile: u32,
+        end_tile: u32,
+        usual_tiles: u32,
+        first_cell: u32,
+        end_cell: u32,
+        weights_start: u32,
         mean: u32,
         gathered: u32,
         first_position: u32,
@@ -61,79 +61,84 @@ fn spans(features: &[Feature], group: &Group, pages: &[(u64, &Page)]) -> Vec<Spa
     spans
 }
 
-pub(super) fn pool(queue: &mut Queue<'_, '_>, step: &Pool) -> Result<()> {
-    let (layout, index) = (&step.layout, &step.index);
-    let columns = chunk_columns(layout);
-    let module = if columns == 4 { BY_FOURS } else { BY_ONES };
-    for group in step.groups.iter() {
-        let (width, pages) = (group.slots.near.format.width as usize, group.slots.pages().collect::<Vec<_>>());
-        for span in spans(&layout.grouped, group, &pages) {
-            let pages = &pages[span.pages];
+pub(super) fn pool(queue: &mut Queue<'_, '_>, Pool { batch, output, format }: &Pool) -> Result<()> {
+    let fill = if batch.layout.sequence { positions::sequence } else { pool_groups };
+    if *format == Format::F32 {
+        return fill(queue, batch, output);
+    }
+    // Two 16-bit cells share a word, and a sum that goes on in a later stretch must not be rounded yet.
+    let sums = queue.launch.spanning_scratch(1, 4 * batch.index.cells)?;
+    fill(queue, batch, &sums)?;
+    gradient::narrow_output(queue, &sums, output, *format, batch.index.cells)
+}
+
+fn pool_groups(queue: &mut Queue<'_, '_>, batch: &Located, output: &Buffer) -> Result<()> {
+    let index = &batch.index;
+    for group in batch.groups.iter() {
+        let (variant, width) = (variant_of(batch, group), group.format().width);
+        let (chunks, pages) = (width.div_ceil(4) as usize, group.slots.pages().collect::<Vec<_>>());
+        for span in spans(&index.shape.grouped, group, &pages) {
+            let (pages, tiles) = (&pages[span.pages], index.shape.tiles(span.features.clone()));
             let mut params = PoolParams {
                 page_starts: std::array::from_fn(|number| pages.get(number).map_or(NONE, |&(first, _)| first as u32)),
-                chunks: (width / columns) as u32,
+                width,
                 first_feature: span.features.start as u32,
-                features: span.features.len() as u32,
-                samples: index.samples as u32,
-                output_width: layout.output_width as u32,
-                mean: layout.mean.into(),
+                end_feature: span.features.end as u32,
+                first_tile: tiles.start,
+                end_tile: tiles.end,
+                usual_tiles: (tiles.len() / span.features.len()).max(1) as u32,
+                weights_start: index.weights_start(),
+                mean: batch.layout.mean.into(),
                 end_position: index.ids as u32,
                 ..PoolParams::default()
             };
             if pages.len() <= PAGES && !queue.is_too_long(index.ids) {
                 // A cache with no slots has seen no ids, so any buffer will do for its pages.
-                let bound = |number: usize| pages.get(number).map_or(&index.slots, |(_, page)| &page.buffer);
-                sum_bags(queue, step, module, params, std::array::from_fn(bound))?;
+                let bound = |number: usize| pages.get(number).map_or(&index.grouped_features, |(_, page)| &page.buffer);
+                sum_bags(queue, batch, output, variant, params, std::array::from_fn(bound))?;
                 continue;
             }
             params.gathered = 1;
-            for stretch in queue.stretches(index.ids, 4 * width) {
-                let gathered = queue.launch.scratch(0, 4 * width * stretch.len())?;
+            for stretch in queue.stretches(index.ids, 16 * chunks) {
+                let gathered = queue.launch.scratch(0, 16 * chunks * stretch.len())?;
                 (params.first_position, params.end_position) = (stretch.start as u32, stretch.end as u32);
                 for &(first, page) in pages {
                     params.page_starts = [first as u32, (first + page.rows) as u32, NONE, NONE];
-                    let bindings = [
-                        ("slots", whole(&index.slots)?),
-                        ("page0", whole(&page.buffer)?),
-                        ("gathered", whole(&gathered)?),
-                    ];
-                    queue.threads((module, "gather_rows"), stretch.len() * width / columns, &params, &bindings)?;
+                    let own = [("slots", whole(&index.slots)?), ("gathered", whole(&gathered)?)];
+                    let bindings = [&own[..], &page_bindings([&page.buffer; PAGES])?].concat();
+                    queue.threads((POOL.with(variant), "gather_rows"), stretch.len() * chunks, &params, &bindings)?;
                 }
-                sum_bags(queue, step, module, params, [&gathered; PAGES])?;
+                let decoded = Variant { encoding: Encoding::F32, whole_chunks: true, ..variant };
+                sum_bags(queue, batch, output, decoded, params, [&gathered; PAGES])?;
             }
         }
     }
     Ok(())
 }
 
+pub(super) fn page_bindings(pages: [&Buffer; PAGES]) -> Result<Vec<(&'static str, Binding<'_>)>> {
+    ["page0", "page1", "page2", "page3"].into_iter().zip(pages).map(|(name, page)| Ok((name, whole(page)?))).collect()
+}
+
 fn sum_bags(
     queue: &Queue<'_, '_>,
-    step: &Pool,
-    module: Module,
+    Located { index, .. }: &Located,
+    output: &Buffer,
+    variant: Variant,
     params: PoolParams,
     pages: [&Buffer; PAGES],
 ) -> Result<()> {
-    let (layout, index) = (&step.layout, &step.index);
-    for window in queue.windows(index.samples, 4 * layout.output_width) {
-        let params = PoolParams {
-            first_sample: window.rows.start as u32,
-            window_samples: window.rows.len() as u32,
-            window_skip: (window.rows.start * layout.output_width - window.bytes.start / 4) as u32,
-            ..params
-        };
-        let bindings = [
+    for window in queue.cell_windows(index.cells, 4) {
+        let params = PoolParams { first_cell: window.cells.start, end_cell: window.cells.end, ..params };
+        let own = [
             ("verdict_kind", whole(&index.verdict)?),
-            ("features", whole(&layout.grouped_features)?),
+            ("features", whole(&index.grouped_features)?),
             ("offsets", whole(&index.offsets)?),
             ("slots", whole(&index.slots)?),
-            ("page0", whole(pages[0])?),
-            ("page1", whole(pages[1])?),
-            ("page2", whole(pages[2])?),
-            ("page3", whole(pages[3])?),
-            ("output", part(&step.output, window.bytes)?),
+            ("output", window.of(output, 4)?),
         ];
-        let threads = (params.features * params.window_samples * params.chunks) as usize;
-        queue.threads((module, "pool"), threads, &params, &bindings)?;
+        let threads = (params.end_tile - params.first_tile) as usize * POOL_TILE as usize;
+        queue.threads((POOL.with(variant), "pool"), threads, &params, &[&own[..], &page_bindings(pages)?].concat())?;
     }
     Ok(())
 }

@@ -16,8 +16,8 @@ use super::{
 };
 use crate::shader::Module;
 
-pub const BY_WORDS: Module = Module { name: "select by words", files: &[wgsl::FLOATS, wgsl::UNITS4, wgsl::SELECT] };
-pub const BY_FOURS: Module = Module { name: "select by fours", files: &[wgsl::FLOATS, wgsl::UNITS16, wgsl::SELECT] };
+pub const BY_WORDS: Module = Module::new("select by words", &[wgsl::FLOATS, wgsl::UNITS4, wgsl::SELECT]);
+pub const BY_FOURS: Module = Module::new("select by fours", &[wgsl::FLOATS, wgsl::UNITS16, wgsl::SELECT]);
 
 const NOTES_HEADER_BYTES: usize = 16;
 /// The most that the sums of a unit take, in either module.

@@ -1,17 +1,17 @@
 //! Holds every WGSL file to naga's validator, and to the Rust side's view of its structs and constants.
 
-use hotrow_backend::records::{CONSTANTS, SHAPES, Shape, shape};
+use hotrow_backend::{
+    Encoding,
+    records::{CONSTANTS, SHAPES, Shape, shape},
+};
 use hotrow_shaders::wgsl;
 
 use super::*;
 
-const MODULES: &[(Module, &[Shape])] = &[
+const PLAIN_MODULES: &[(Module, &[Shape])] = &[
     (ids::CHECK, &[shape::<ids::CheckParams>()]),
     (ids::GROUP, &[shape::<ids::GroupParams>()]),
-    (pool::BY_ONES, &[shape::<pool::PoolParams>()]),
-    (pool::BY_FOURS, &[shape::<pool::PoolParams>()]),
-    (update::BY_ONES, &[shape::<update::UpdateParams>()]),
-    (update::BY_FOURS, &[shape::<update::UpdateParams>()]),
+    (gradient::GRADIENT, &[shape::<gradient::ScreenParams>()]),
     (cache::CACHE, &[shape::<cache::CacheParams>()]),
     (transfer::TRANSFER, &[shape::<transfer::TransferParams>(), shape::<transfer::PageView>()]),
     (calibration::CALIBRATION, &[shape::<calibration::CalibrationParams>()]),
@@ -20,6 +20,22 @@ const MODULES: &[(Module, &[Shape])] = &[
     (select::BY_FOURS, &[shape::<select::SelectParams>()]),
 ];
 
+const ROW_MODULES: &[(Module, &[Shape])] = &[
+    (pool::POOL, &[shape::<pool::PoolParams>()]),
+    (positions::POSITIONS, &[shape::<positions::PositionParams>()]),
+    (update::UPDATE, &[shape::<update::UpdateParams>()]),
+];
+
+/// Every module, with every choice of files.
+fn modules() -> impl Iterator<Item = (Module, &'static [Shape])> {
+    let encodings = [Encoding::F32, Encoding::F16, Encoding::Int8].into_iter();
+    let variants = encodings.flat_map(|encoding| {
+        [false, true].map(|aligned_cells| Variant { encoding, whole_chunks: true, aligned_cells, rule: SGD })
+    });
+    let varied = variants.flat_map(|variant| ROW_MODULES.iter().map(move |&(module, own)| (module.with(variant), own)));
+    PLAIN_MODULES.iter().copied().chain(varied)
+}
+
 fn analyzed(module: Module) -> (naga::Module, naga::valid::ModuleInfo) {
     module.analyze().unwrap_or_else(|error| panic!("{error}"))
 }
@@ -27,9 +43,9 @@ fn analyzed(module: Module) -> (naga::Module, naga::valid::ModuleInfo) {
 #[test]
 fn every_file_is_valid_within_webgpu_defaults() {
     for file in wgsl::ALL {
-        assert!(MODULES.iter().any(|(module, _)| module.text().contains(file.text)), "{} is in no module", file.name);
+        assert!(modules().any(|(module, _)| module.text().contains(file.text)), "{} is in no module", file.name);
     }
-    for &(module, _) in MODULES {
+    for (module, _) in modules() {
         let (parsed, info) = analyzed(module);
         for (number, entry) in parsed.entry_points.iter().enumerate() {
             let storage = parsed.global_variables.iter().filter(|(handle, global)| {
@@ -44,7 +60,7 @@ fn every_file_is_valid_within_webgpu_defaults() {
 
 #[test]
 fn structs_have_the_layout_that_rust_gives_them() {
-    for &(module, own) in MODULES {
+    for (module, own) in modules() {
         let (parsed, _) = analyzed(module);
         for &(name, size, fields) in SHAPES.iter().chain(own) {
             let (_, found) = parsed.types.iter().find(|(_, found)| found.name.as_deref() == Some(name)).expect(name);

@@ -8,7 +8,7 @@ use hotrow_shaders::wgsl;
 use super::{BLOCK, Queue, whole};
 use crate::shader::Module;
 
-pub const TRANSFER: Module = Module { name: "transfer", files: &[wgsl::TRANSFER] };
+pub const TRANSFER: Module = Module::new("transfer", &[wgsl::FLOATS, wgsl::TRANSFER]);
 
 /// Enough threads to keep the link to the host busy. Every pair of pages takes a launch, most of which find no work.
 const LINK_THREADS: usize = 1024 * BLOCK;
@@ -26,7 +26,7 @@ records! {
     pub struct TransferParams {
         near: PageView,
         far: PageView,
-        width: u32,
+        words: u32,
         state: u32,
         lanes: u32,
         by_row: u32,
@@ -37,6 +37,8 @@ records! {
         first_id: u64,
         first_in_page: u32,
         rows: u32,
+        width: u32,
+        encoding: u32,
     }
 }
 
@@ -50,7 +52,9 @@ pub(super) fn init_rows(queue: &Queue<'_, '_>, InitRows { rows, table, initializ
         let (first, end) = (table.start.max(page.first_row), table.end.min(page.first_row + page.rows));
         let params = TransferParams {
             far: view_of(page.first_row, page),
+            words: rows.format.words(),
             width: rows.format.width,
+            encoding: rows.format.encoding as u32,
             row_key: initializer.keys[0],
             column_key: initializer.keys[1],
             step: initializer.step,
@@ -59,15 +63,15 @@ pub(super) fn init_rows(queue: &Queue<'_, '_>, InitRows { rows, table, initializ
             rows: end.saturating_sub(first) as u32,
             ..TransferParams::default()
         };
-        let threads = (params.rows * params.width) as usize;
+        let threads = (params.rows * params.words) as usize;
         queue.threads((TRANSFER, "init_rows"), threads, &params, &[("far", whole(&page.buffer)?)])?;
     }
     Ok(())
 }
 
 pub(super) fn move_rows(queue: &Queue<'_, '_>, step: &MoveRows) -> Result<()> {
-    let (width, state) = (step.far.format.width, if step.with_state { step.far.format.state } else { 0 });
-    let lanes = (width + state).next_power_of_two().min(32);
+    let (words, state) = (step.far.format.words(), if step.with_state { step.far.format.state } else { 0 });
+    let lanes = (words + state).next_power_of_two().min(32);
     let by_row = step.far_index == FarIndex::Row;
     let threads = step.moves.capacity * lanes as usize;
     let threads = if queue.backend.info.emulated { threads } else { threads.min(LINK_THREADS) };
@@ -76,7 +80,7 @@ pub(super) fn move_rows(queue: &Queue<'_, '_>, step: &MoveRows) -> Result<()> {
             let params = TransferParams {
                 near: view_of(first_slot, near),
                 far: view_of(far.first_row, far),
-                width,
+                words,
                 state,
                 lanes,
                 by_row: by_row.into(),

@@ -1,71 +1,68 @@
 use hotrow_backend::{
     Buffer, Result,
-    kernel::{Group, Rule, Update},
+    kernel::{Group, Update},
     records,
-    records::SEGMENT,
+    records::{Rule, SEGMENT},
 };
 use hotrow_shaders::wgsl;
 
-use super::{BLOCK, Binding, Queue, Window, chunk_columns, part, whole};
-use crate::shader::Module;
+use super::{Binding, CellWindow, Queue, lanes_for, part, variant_of, whole};
+use crate::shader::{Module, Variant};
 
-pub const BY_ONES: Module = Module { name: "update by ones", files: &[wgsl::CHUNK1, wgsl::UPDATE] };
-pub const BY_FOURS: Module = Module { name: "update by fours", files: &[wgsl::CHUNK4, wgsl::UPDATE] };
+pub const UPDATE: Module = Module::new("update", &[wgsl::ROUNDING, wgsl::RULES, wgsl::UPDATE]);
 
 records! {
     pub struct UpdateParams {
+        rule: Rule,
         group: u32,
         group_count: u32,
-        chunks: u32,
+        width: u32,
+        state_pitch: u32,
         lanes: u32,
         first_table: u32,
         end_table: u32,
         first_slot: u32,
         end_slot: u32,
-        adagrad: u32,
-        epsilon: f32,
         gathered: u32,
         first_item: u32,
         end_item: u32,
         parity: u32,
-        window_start: u32,
         first_cell: u32,
         end_cell: u32,
     }
 }
 
-/// What all the launches of one update share.
+/// What the launches of one update share.
 struct Backward<'a> {
     step: &'a Update,
+    /// That of the group in hand.
     module: Module,
-    windows: Vec<Window>,
+    windows: Vec<CellWindow>,
     sums: Buffer,
     carry: Buffer,
 }
 
 pub(super) fn update(queue: &mut Queue<'_, '_>, step: &Update) -> Result<()> {
-    let (layout, index) = (&step.layout, &step.index);
-    let widest_bytes = layout.grouped.iter().map(|feature| 4 * feature.width as usize).max().unwrap_or(4);
+    let (batch, index) = (&step.batch, &step.batch.index);
+    let widest_bytes = 4 * batch.widest().next_multiple_of(4);
     let partial_count = 2 * index.ids.div_ceil(SEGMENT as usize);
-    let windows = queue.windows(index.samples, 4 * layout.output_width);
+    let windows = queue.cell_windows(index.cells, 4);
     let gathered =
         windows.len() > 1 || partial_count * widest_bytes > queue.binding_bytes() || queue.is_too_long(index.ids);
     let stretches = queue.stretches(index.ids, widest_bytes);
     // Scratch comes first, so that running out of memory changes no row.
     let sums = queue.launch.scratch(0, widest_bytes * if gathered { stretches[0].len() } else { partial_count })?;
     let carry = queue.launch.scratch(1, if gathered { 4 * widest_bytes } else { 0 })?;
-    let columns = chunk_columns(layout);
-    let backward = Backward { step, module: if columns == 4 { BY_FOURS } else { BY_ONES }, windows, sums, carry };
+    let module_of = |group| UPDATE.with(Variant { rule: step.rule.kind, ..variant_of(batch, group) });
+    let mut backward = Backward { step, module: module_of(&batch.groups[0]), windows, sums, carry };
 
-    let mut params =
-        UpdateParams { group_count: step.groups.len() as u32, gathered: gathered.into(), ..Default::default() };
-    if let Rule::RowwiseAdagrad { epsilon } = step.rule {
-        (params.adagrad, params.epsilon) = (1, epsilon);
-    }
-    for (number, group) in step.groups.iter().enumerate() {
-        params.group = number as u32;
-        params.chunks = group.slots.near.format.width / columns as u32;
-        params.lanes = params.chunks.next_power_of_two().min(BLOCK as u32);
+    let group_count = batch.groups.len() as u32;
+    let mut params = UpdateParams { rule: step.rule, group_count, gathered: gathered.into(), ..Default::default() };
+    backward.launch(queue, "count_step", 1, &params, &[])?;
+    for (number, group) in batch.groups.iter().enumerate() {
+        backward.module = module_of(group);
+        (params.group, params.lanes) = (number as u32, lanes_for(group));
+        (params.width, params.state_pitch) = (group.format().width, group.format().state);
         (params.first_table, params.end_table) = (group.tables.start as u32, group.tables.end as u32);
         if !gathered {
             backward.launch(queue, "sum_segments", partial_count * params.lanes as usize, &params, &[])?;
@@ -79,7 +76,7 @@ pub(super) fn update(queue: &mut Queue<'_, '_>, step: &Update) -> Result<()> {
             backward.update_pages(queue, group, stretch.len(), params)?;
         }
     }
-    backward.launch(queue, "count_step", 1, &params, &[])
+    Ok(())
 }
 
 impl Backward<'_> {
@@ -91,33 +88,29 @@ impl Backward<'_> {
         params: &UpdateParams,
         own: &[(&str, Binding<'_>)],
     ) -> Result<()> {
-        let index = &self.step.index;
+        let (layout, index) = (&self.step.batch.layout, &self.step.batch.index);
         let shared = [
             ("verdict_kind", whole(&index.verdict)?),
             ("group_runs", whole(&index.group_runs)?),
             ("runs", whole(&index.runs)?),
             ("run_of", whole(&index.run_of)?),
             ("terms", whole(&index.sorted_terms)?),
-            ("gradient", part(&self.step.gradient, self.windows[0].bytes.clone())?),
-            ("tables", whole(&self.step.layout.tables)?),
+            ("gradient", self.windows[0].of(&self.step.gradient, 4)?),
+            ("tables", whole(&layout.tables)?),
             ("partials", whole(&self.sums)?),
             ("sums", whole(&self.sums)?),
             ("carry", whole(&self.carry)?),
-            ("steps", whole(&self.step.steps)?),
+            ("progress", whole(&layout.progress)?),
+            ("counted", whole(&layout.progress)?),
         ];
         queue.threads((self.module, entry), threads, params, &[own, &shared].concat())
     }
 
     fn sum_stretch(&self, queue: &Queue<'_, '_>, items: usize, params: UpdateParams) -> Result<()> {
-        let (threads, output_width) = (items * params.chunks as usize, self.step.layout.output_width);
+        let threads = items * params.width.div_ceil(4) as usize;
         for window in &self.windows {
-            let params = UpdateParams {
-                window_start: (window.bytes.start / 4) as u32,
-                first_cell: (window.rows.start * output_width) as u32,
-                end_cell: (window.rows.end * output_width) as u32,
-                ..params
-            };
-            let gradient = part(&self.step.gradient, window.bytes.clone())?;
+            let params = UpdateParams { first_cell: window.cells.start, end_cell: window.cells.end, ..params };
+            let gradient = window.of(&self.step.gradient, 4)?;
             self.launch(queue, "gather_terms", threads, &params, &[("gradient", gradient)])?;
         }
         self.launch(queue, "sum_gathered", threads, &params, &[])

@@ -33,7 +33,7 @@ impl Parcel {
 
     /// The same memory, packed with weights alone.
     fn without_state(&self) -> Self {
-        let format = RowFormat { state: 0, ..self.rows.format };
+        let format = self.rows.format.without_state();
         let pages = self.rows.pages.iter().map(|page| Page { pitch: format.packed_pitch(), ..page.clone() });
         Self { list: self.list.clone(), rows: Rows { format, pages: pages.collect() } }
     }

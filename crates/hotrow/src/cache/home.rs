@@ -53,38 +53,37 @@ impl Home {
         if matches!(self, Self::Shared(..)) { 2 } else { 1 }
     }
 
-    /// Copies the listed rows' weights to `piece`, which is one page. `list` holds `moves`, whose slots count from 0.
-    pub fn read_weights(&self, launcher: &Launcher, moves: &[Move], list: &MoveList, piece: &Rows) -> Result<()> {
+    /// Copies the listed rows to `piece`, which is one packed page. `list` holds `moves`, whose slots count from 0.
+    pub fn read(&self, launcher: &Launcher, moves: &[Move], list: &MoveList, piece: &Rows) -> Result<()> {
         match self {
-            Self::KernelsOnly(rows) => move_weights(launcher, rows, list, piece, Direction::In),
+            Self::KernelsOnly(rows) => move_rows(launcher, rows, list, piece, Direction::In),
             Self::Shared(_, store) | Self::Staged(store) => {
-                let mut weights = vec![0; moves.len() * piece.format.width as usize];
-                store.gather(moves, &mut weights, piece.format)?;
-                Ok(launcher.upload(&piece.pages[0].buffer, 0, &weights)?)
+                let mut words = vec![0; moves.len() * piece.format.packed_pitch()];
+                store.gather(moves, &mut words, piece.format)?;
+                Ok(launcher.upload(&piece.pages[0].buffer, 0, &words)?)
             }
         }
     }
 
-    /// The other way. `piece` holds `weights`.
-    pub fn write_weights(
+    /// The other way. `piece` holds `words`.
+    pub fn write(
         &self,
         launcher: &Launcher,
         moves: &[Move],
         list: &MoveList,
         piece: &Rows,
-        weights: &[f32],
+        words: &[u32],
     ) -> Result<()> {
         match self {
-            Self::KernelsOnly(rows) => move_weights(launcher, rows, list, piece, Direction::Out),
-            Self::Shared(_, store) | Self::Staged(store) => {
-                Ok(store.scatter(moves, bytemuck::cast_slice(weights), piece.format)?)
-            }
+            Self::KernelsOnly(rows) => move_rows(launcher, rows, list, piece, Direction::Out),
+            Self::Shared(_, store) | Self::Staged(store) => Ok(store.scatter(moves, words, piece.format)?),
         }
     }
 }
 
-fn move_weights(launcher: &Launcher, home: &Rows, list: &MoveList, piece: &Rows, direction: Direction) -> Result<()> {
+fn move_rows(launcher: &Launcher, home: &Rows, list: &MoveList, piece: &Rows, direction: Direction) -> Result<()> {
     let (moves, slots, far) = (list.clone(), piece.clone().into(), home.clone());
+    let with_state = piece.format.state > 0;
     Ok(launcher
-        .run(Stream::Compute, MoveRows { moves, slots, far, far_index: FarIndex::Row, direction, with_state: false })?)
+        .run(Stream::Compute, MoveRows { moves, slots, far, far_index: FarIndex::Row, direction, with_state })?)
 }

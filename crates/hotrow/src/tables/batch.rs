@@ -1,8 +1,8 @@
 use std::{fmt, sync::Arc};
 
 use hotrow_backend::{
-    Event,
-    kernel::{BatchIndex, Integers, Layout},
+    Buffer, Event,
+    kernel::{BatchIndex, Integers, Layout, Report},
     records::BID_SHIFT,
 };
 use parking_lot::Mutex;
@@ -11,40 +11,126 @@ use crate::{Device, Integer, Result, Tensor, error::ensure, tensor::Storage};
 
 /// A run's number must fit in a bid.
 pub const MOST_IDS: usize = (1 << BID_SHIFT) - 1;
-/// Kernels number bags and output elements with 32 bits.
-const MOST_OUTPUTS: usize = 1 << 31;
 
-/// The ids of every feature for some samples.
+/// How many samples a [`Batch`] has: a `usize` for all features, or a slice or array with a count for each.
 ///
-/// There is one bag for each feature and sample, feature after feature. Bag `feature * samples + sample` holds the
-/// ids from its offset up to the next one. So there is one more offset than there are bags, and the first is 0.
-/// Ids past the last offset are padding, and are ignored.
+/// With one count, a pooled output has a row for each sample, with the features side by side. With a count for each
+/// feature it has one dimension, and holds the first feature's bags, then the second's, and so on.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Samples(Counts);
+
+#[derive(Clone, PartialEq, Eq)]
+enum Counts {
+    Shared(usize),
+    Each(Arc<[usize]>),
+}
+
+impl From<usize> for Samples {
+    fn from(samples: usize) -> Self {
+        Self(Counts::Shared(samples))
+    }
+}
+
+impl From<&[usize]> for Samples {
+    fn from(samples: &[usize]) -> Self {
+        Self(Counts::Each(samples.into()))
+    }
+}
+
+impl<const FEATURES: usize> From<[usize; FEATURES]> for Samples {
+    fn from(samples: [usize; FEATURES]) -> Self {
+        samples[..].into()
+    }
+}
+
+impl fmt::Debug for Samples {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Counts::Shared(samples) => samples.fmt(formatter),
+            Counts::Each(samples) => samples.fmt(formatter),
+        }
+    }
+}
+
+impl Samples {
+    pub(super) fn shared(&self) -> Option<usize> {
+        if let Counts::Shared(samples) = self.0 { Some(samples) } else { None }
+    }
+
+    pub(super) fn of(&self, feature: usize) -> usize {
+        match &self.0 {
+            Counts::Shared(samples) => *samples,
+            Counts::Each(samples) => samples[feature],
+        }
+    }
+
+    pub(super) fn bags(&self, features: usize) -> Result<u128> {
+        match &self.0 {
+            Counts::Shared(samples) => Ok(*samples as u128 * features as u128),
+            Counts::Each(samples) => {
+                let given = samples.len();
+                ensure!(given == features, InvalidInput, "{features} features need as many sample counts, not {given}");
+                Ok(samples.iter().map(|&samples| samples as u128).sum())
+            }
+        }
+    }
+}
+
+/// The ids of every feature for some samples. There is one bag for each feature and sample, feature after feature.
+/// A batch is checked when it is used.
 #[derive(Clone)]
+#[must_use]
 pub struct Batch {
-    pub(super) samples: usize,
+    pub(super) samples: Samples,
     pub(super) ids: Arc<Storage>,
-    offsets: Arc<Storage>,
+    offsets: Option<Arc<Storage>>,
+    weights: Option<Arc<Storage>>,
+}
+
+/// A batch's buffers.
+pub struct Inputs {
+    pub ids: Integers,
+    pub offsets: Option<Integers>,
+    pub weights: Option<Buffer>,
 }
 
 impl Batch {
-    /// A batch of `samples` samples. It is checked when it is used.
-    pub fn new(samples: usize, ids: &Tensor<impl Integer>, offsets: &Tensor<impl Integer>) -> Self {
-        Self { samples, ids: ids.storage.clone(), offsets: offsets.storage.clone() }
+    /// A bag holds the ids from its offset up to the next one. So there is one more offset than there are bags, and
+    /// the first is 0. Ids past the last offset are padding, and are ignored.
+    pub fn new(samples: impl Into<Samples>, ids: &Tensor<impl Integer>, offsets: &Tensor<impl Integer>) -> Self {
+        Self { offsets: Some(offsets.storage.clone()), ..Self::one_hot(samples, ids) }
     }
 
-    /// Checks all that the host can see, and returns the ids and the offsets.
-    pub(super) fn checked(&self, device: &Device, layout: &Layout) -> Result<(Integers, Integers)> {
-        let (samples, features, width) = (self.samples, layout.grouped.len(), layout.output_width);
-        let (ids, offsets, needed) = (self.ids.len, self.offsets.len, features as u128 * samples as u128 + 1);
+    /// Each bag holds one id, so there are no offsets.
+    pub fn one_hot(samples: impl Into<Samples>, ids: &Tensor<impl Integer>) -> Self {
+        Self { samples: samples.into(), ids: ids.storage.clone(), offsets: None, weights: None }
+    }
+
+    /// A weight for each id, which multiplies its row. [`crate::Pooling::Mean`] still divides by the bag's length.
+    pub fn weights(self, weights: &Tensor<f32>) -> Self {
+        Self { weights: Some(weights.storage.clone()), ..self }
+    }
+
+    /// Checks all that the host can see of its tensors.
+    pub(super) fn inputs(&self, device: &Device, layout: &Layout, features: usize) -> Result<Inputs> {
+        let (samples, ids, bags) = (&self.samples, self.ids.len, self.samples.bags(features)?);
+        let (what, given, needed) =
+            self.offsets.as_ref().map_or(("ids", ids, bags), |offsets| ("offsets", offsets.len, bags + 1));
         ensure!(
-            offsets as u128 == needed,
+            given as u128 == needed,
             InvalidInput,
-            "{features} features of {samples} samples need {needed} offsets, and the batch has {offsets}"
+            "{features} features of {samples:?} samples need {needed} {what}, and the batch has {given}"
         );
         ensure!(ids <= MOST_IDS, Limit, "the batch has {ids} ids, and the limit is {MOST_IDS}");
-        let fits = samples.saturating_mul(width) <= MOST_OUTPUTS;
-        ensure!(fits, Limit, "the output is {samples} by {width}, and the limit is {MOST_OUTPUTS} elements");
-        Ok((self.ids.integers_on(device, "ids")?, self.offsets.integers_on(device, "offsets")?))
+        if let Some(given) = self.weights.as_ref().map(|weights| weights.len) {
+            ensure!(!layout.sequence, InvalidInput, "`Pooling::None` takes no weights");
+            ensure!(given == ids, InvalidInput, "{ids} ids need as many weights, and the batch has {given}");
+        }
+        Ok(Inputs {
+            ids: self.ids.integers_on(device, "ids")?,
+            offsets: self.offsets.as_ref().map(|offsets| offsets.integers_on(device, "offsets")).transpose()?,
+            weights: self.weights.as_ref().map(|weights| weights.buffer_on(device, "weights")).transpose()?,
+        })
     }
 }
 
@@ -57,11 +143,19 @@ impl fmt::Debug for Batch {
 /// Batches whose handles are gone, and whether each was trained on. Their tables unpin them at the next call.
 pub type Finished = Mutex<Vec<(Arc<BatchIndex>, bool)>>;
 
+/// A batch that has been copied in.
+pub struct Checked {
+    pub index: Arc<BatchIndex>,
+    /// The shape of its output.
+    pub output: Vec<usize>,
+    pub report: Report,
+}
+
 /// A batch whose rows are on the device, or on their way. It keeps its own copy of the ids, and pins its rows until it
 /// is dropped or passed to [`crate::Tables::backward`]. Handles may finish in any order.
 #[must_use = "dropping it unpins its rows"]
 pub struct Prefetched {
-    pub(super) index: Arc<BatchIndex>,
+    pub(super) checked: Checked,
     /// When it is sorted, and its rows are in place; nothing if it needs neither.
     pub(super) ready: Option<Event>,
     /// Whether it was sorted, and its rows came with their state.
@@ -72,7 +166,7 @@ pub struct Prefetched {
 
 impl Drop for Prefetched {
     fn drop(&mut self) {
-        self.finished.lock().push((self.index.clone(), self.trained));
+        self.finished.lock().push((self.checked.index.clone(), self.trained));
     }
 }
 
@@ -80,8 +174,8 @@ impl fmt::Debug for Prefetched {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter
             .debug_struct("Prefetched")
-            .field("samples", &self.index.samples)
-            .field("ids", &self.index.ids)
+            .field("ids", &self.checked.index.ids)
+            .field("output", &self.checked.output)
             .finish()
     }
 }

@@ -2,14 +2,17 @@ use std::sync::Arc;
 
 use hotrow_backend::{
     Launcher, Memory, RowOrder, Slots, Stream,
-    init::Initializer,
     kernel::{Group, InitRows},
+    records::{Rule, TableEntry},
 };
 
 use super::{
-    Optimizer, Placement, Pooling, Table, Tables,
+    BadIds, Optimizer, Placement, Pooling, Rounding, Table, Tables,
     batch::MOST_IDS,
-    catalog::{Catalog, GroupShape},
+    catalog::{Catalog, Entry, GroupShape},
+    layout::{self, Shapes},
+    optimizer::check_positive,
+    training::Training,
     workspace::Workspaces,
 };
 use crate::{
@@ -28,7 +31,11 @@ pub struct TablesBuilder {
     tables: Vec<Table>,
     features: Vec<String>,
     pooling: Pooling,
+    bad_ids: BadIds,
     optimizer: Option<Optimizer>,
+    max_gradient: Option<f32>,
+    check_gradients: bool,
+    rounding: Option<Rounding>,
     seed: u64,
     cache_bytes: Option<u64>,
     cache_policy: CachePolicy,
@@ -55,7 +62,11 @@ impl TablesBuilder {
             tables: Vec::new(),
             features: Vec::new(),
             pooling: Pooling::default(),
+            bad_ids: BadIds::default(),
             optimizer: None,
+            max_gradient: None,
+            check_gradients: false,
+            rounding: None,
             seed: 0,
             cache_bytes: None,
             cache_policy: CachePolicy::default(),
@@ -83,12 +94,34 @@ impl TablesBuilder {
         Self { pooling, ..self }
     }
 
+    /// What an id outside its table does. The default is [`BadIds::Refuse`]. Bad offsets are always refused.
+    pub fn bad_ids(self, bad_ids: BadIds) -> Self {
+        Self { bad_ids, ..self }
+    }
+
     /// The optimizer. Without one the tables can be looked up and written, but not trained.
     pub fn optimizer(self, optimizer: impl Into<Optimizer>) -> Self {
         Self { optimizer: Some(optimizer.into()), ..self }
     }
 
-    /// The seed of the initial weights. The default is 0.
+    /// Holds each element of the output's gradient to plus or minus `limit`, before the gradients of a row are summed.
+    /// The default is no limit.
+    pub fn max_gradient(self, limit: f32) -> Self {
+        Self { max_gradient: Some(limit), ..self }
+    }
+
+    /// Whether a backward pass first checks that its gradient and its batch's weights are finite. If they are not, it
+    /// changes nothing, and the next wait returns an error. The default is no check.
+    pub fn check_gradients(self, check_gradients: bool) -> Self {
+        Self { check_gradients, ..self }
+    }
+
+    /// How updated weights are fitted to 16 bits. The default is [`Rounding::Stochastic`].
+    pub fn rounding(self, rounding: Rounding) -> Self {
+        Self { rounding: Some(rounding), ..self }
+    }
+
+    /// The seed of the initial weights and of stochastic rounding. The default is 0.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
     }
@@ -125,6 +158,9 @@ impl TablesBuilder {
         let plausible = (1..=MOST_IN_FLIGHT).contains(&in_flight);
         ensure!(plausible, InvalidInput, "`batches_in_flight` is {in_flight}, and must be from 1 to {MOST_IN_FLIGHT}");
         let catalog = Arc::new(Catalog::new(self.tables.clone(), self.features.clone(), self.optimizer)?);
+        let key_shift = self.tuning.key_shift;
+        let (shapes, entries) = (Shapes::new(&catalog, self.pooling, key_shift)?, self.table_entries(&catalog));
+        let training = self.training(&catalog, &entries)?;
         let mut ways = self.share_budget(&catalog)?.into_iter();
 
         let launcher = self.device.launcher();
@@ -133,8 +169,9 @@ impl TablesBuilder {
         let (mut groups, mut caches) = (Vec::new(), Vec::new());
         for (number, shape) in catalog.groups.iter().enumerate() {
             let entries = &catalog.entries[shape.tables.clone()];
-            let initializer = |table: &Table| Initializer::new(self.seed, &table.name, table.initial_bound);
-            let tables: Vec<_> = entries.iter().map(|entry| (entry.rows.clone(), initializer(&entry.table))).collect();
+            let tables: Vec<_> =
+                entries.iter().map(|entry| (entry.rows.clone(), entry.table.initializer(self.seed))).collect();
+            let keys = shape.keys.start + key_shift..shape.keys.end + key_shift;
             let name = match entries {
                 [only] => format!("table {:?}", only.table.name),
                 _ => format!("table {:?} and the others of its width", entries[0].table.name),
@@ -145,7 +182,7 @@ impl TablesBuilder {
                 let cache_shape = CacheShape {
                     policy: self.cache_policy,
                     group: number,
-                    first_key: shape.keys.start + self.tuning.key_shift,
+                    first_key: keys.start,
                     rows: shape.rows(),
                     format: shape.format,
                     ways: ways.next().unwrap_or(0),
@@ -157,16 +194,15 @@ impl TablesBuilder {
                 caches.push(cache);
                 slots
             };
-            groups.push(Group { tables: shape.tables.clone(), features: shape.features.clone(), slots });
+            groups.push(Group { tables: shape.tables.clone(), features: shape.features.clone(), keys, slots });
         }
-        let learning_rate = self.optimizer.map_or(0.0, |optimizer| optimizer.learning_rate);
         let described = catalog.clone();
         let tables = Tables {
-            layout: Arc::new(catalog.upload(launcher, self.pooling, learning_rate, self.tuning.key_shift)?),
+            layout: Arc::new(layout::upload(launcher, &catalog, &entries, self.pooling, self.bad_ids, key_shift)?),
             groups: groups.into(),
             caches,
-            rule: self.optimizer.map(|optimizer| optimizer.rule),
-            steps: launcher.allocate("the step counter", size_of::<u64>(), Memory::Device)?,
+            shapes,
+            training,
             source: self.device.0.faults.register(move |fault| described.describe(fault)),
             workspaces: Workspaces::new(ids, catalog.groups.len()),
             finished: Arc::default(),
@@ -178,6 +214,39 @@ impl TablesBuilder {
         };
         launcher.wait_idle()?;
         Ok(tables)
+    }
+
+    fn table_entries(&self, catalog: &Catalog) -> Vec<TableEntry> {
+        let shared_rate = self.optimizer.map_or(0.0, |optimizer| optimizer.learning_rate);
+        let table = |entry: &Entry| TableEntry {
+            first_key: self.tuning.key_shift + catalog.first_key(entry),
+            learning_rate: entry.table.learning_rate.unwrap_or(shared_rate),
+            noise_key: entry.table.initializer(self.seed).noise_key(),
+        };
+        catalog.entries.iter().map(table).collect()
+    }
+
+    fn training(&self, catalog: &Catalog, tables: &[TableEntry]) -> Result<Option<Training>> {
+        let Self { max_gradient, check_gradients, rounding, .. } = *self;
+        let Some(optimizer) = self.optimizer else {
+            let settings = [
+                ("max_gradient", max_gradient.is_some()),
+                ("check_gradients", check_gradients),
+                ("rounding", rounding.is_some()),
+            ];
+            let idle = settings.into_iter().find(|&(_, is_set)| is_set);
+            return idle
+                .map_or(Ok(None), |(name, _)| Err(error!(InvalidInput, "`{name}` is set, but there is no optimizer")));
+        };
+        max_gradient.map_or(Ok(()), |limit| check_positive(limit, "max_gradient"))?;
+        Ok(Some(Training {
+            optimizer,
+            rule: Rule { stochastic: (rounding.unwrap_or_default() == Rounding::Stochastic).into(), ..optimizer.rule },
+            max_gradient,
+            check_gradients,
+            tables: tables.into(),
+            has_own_rate: catalog.entries.iter().map(|entry| entry.table.learning_rate.is_some()).collect(),
+        }))
     }
 
     /// The ways of each host group's cache.

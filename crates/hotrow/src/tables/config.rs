@@ -1,6 +1,16 @@
 //! What a user says about tables before they exist.
 
-use hotrow_backend::kernel::Rule;
+use half::{bf16, f16};
+use hotrow_backend::{Encoding, init::Initializer};
+
+use super::optimizer::{SMALLEST_SETTING, check_rate};
+use crate::{
+    Result,
+    error::{ensure, error},
+};
+
+const MOST_ROWS: u64 = 1 << 48;
+const MOST_WIDTH: usize = 16_384;
 
 /// Where a table's rows live.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -22,6 +32,60 @@ pub enum Pooling {
     Sum,
     /// Their mean. An empty bag gives zeros.
     Mean,
+    /// They stay apart: the output has a row for each id. All tables must have one width, and ids take no weights.
+    None,
+}
+
+/// How a table stores its weights. Arithmetic and optimizer state are `f32` for all of them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Precision {
+    /// IEEE single precision.
+    #[default]
+    F32,
+    /// IEEE half precision.
+    F16,
+    /// The upper half of an `f32`.
+    Bf16,
+    /// For serving: an `f16` scale, an `f16` bias, then a byte `q` for each weight `q * scale + bias`.
+    Int8,
+    /// The same with two weights a byte, the first in its low bits.
+    Int4,
+}
+
+impl Precision {
+    pub(super) fn encoding(self) -> Encoding {
+        match self {
+            Self::F32 => Encoding::F32,
+            Self::F16 => Encoding::F16,
+            Self::Bf16 => Encoding::Bf16,
+            Self::Int8 => Encoding::Int8,
+            Self::Int4 => Encoding::Int4,
+        }
+    }
+}
+
+/// How an updated weight is fitted to an `f16` or `bf16` table.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Rounding {
+    /// Up or down at random, so that the mean is exact and small updates add up. The draw depends only on the seed,
+    /// the table's name, the step, the row and the column.
+    #[default]
+    Stochastic,
+    /// To the nearest, with ties to even. An update of less than half a step is lost.
+    Nearest,
+}
+
+/// What an id outside its table does. Either way it reads as zeros, and counts in its bag's length.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum BadIds {
+    /// Its batch changes no row, and the next wait returns an error.
+    #[default]
+    Refuse,
+    /// The rest of its batch trains, and [`crate::Tables::skipped_ids`] counts it.
+    Skip,
 }
 
 /// The description of one table.
@@ -32,14 +96,21 @@ pub struct Table {
     pub(super) rows: u64,
     pub(super) width: usize,
     pub(super) placement: Placement,
+    pub(super) precision: Precision,
     pub(super) learning_rate: Option<f32>,
-    pub(super) initial_bound: f32,
+    pub(super) initial_bound: Option<f32>,
 }
 
 impl Table {
     /// A table of `rows` rows, each of `width` floats, in device memory.
     pub fn new(name: impl Into<String>, rows: u64, width: usize) -> Self {
-        Self { name: name.into(), rows, width, placement: Placement::Device, learning_rate: None, initial_bound: 0.01 }
+        let (placement, precision) = (Placement::Device, Precision::F32);
+        Self { name: name.into(), rows, width, placement, precision, learning_rate: None, initial_bound: None }
+    }
+
+    /// How its weights are stored. An 8-bit or 4-bit table starts as zeros, and cannot be trained.
+    pub fn precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
     }
 
     /// Where its rows live. This changes speed and nothing else.
@@ -55,58 +126,38 @@ impl Table {
     /// Its weights start uniform between `-bound` and `bound`. The default is 0.01. They depend only on the seed, the
     /// table's name, the row and the column, and have the same bits on every backend.
     pub fn initial_bound(self, bound: f32) -> Self {
-        Self { initial_bound: bound, ..self }
-    }
-}
-
-/// How [`crate::Tables::backward`] changes a row: an [`Sgd`] or a [`RowwiseAdagrad`].
-#[derive(Clone, Copy, Debug)]
-pub struct Optimizer {
-    pub(super) learning_rate: f32,
-    pub(super) rule: Rule,
-}
-
-/// Stochastic gradient descent: `w -= learning_rate * g`.
-#[derive(Clone, Copy, Debug)]
-pub struct Sgd {
-    learning_rate: f32,
-}
-
-impl Sgd {
-    /// With a learning rate for the tables that have none of their own.
-    pub fn new(learning_rate: f32) -> Self {
-        Self { learning_rate }
-    }
-}
-
-impl From<Sgd> for Optimizer {
-    fn from(Sgd { learning_rate }: Sgd) -> Self {
-        Self { learning_rate, rule: Rule::Sgd }
-    }
-}
-
-/// Adagrad with one float of state a row: `m += mean(g * g)`, then `w -= learning_rate * g / (sqrt(m) + epsilon)`.
-#[derive(Clone, Copy, Debug)]
-#[must_use]
-pub struct RowwiseAdagrad {
-    learning_rate: f32,
-    epsilon: f32,
-}
-
-impl RowwiseAdagrad {
-    /// With a learning rate for the tables that have none of their own.
-    pub fn new(learning_rate: f32) -> Self {
-        Self { learning_rate, epsilon: 1e-8 }
+        Self { initial_bound: Some(bound), ..self }
     }
 
-    /// What keeps the divisor above zero. The default is 1e-8.
-    pub fn epsilon(self, epsilon: f32) -> Self {
-        Self { epsilon, ..self }
+    pub(super) fn initializer(&self, seed: u64) -> Initializer {
+        let usual = if self.precision.encoding().is_quantized() { 0.0 } else { 0.01 };
+        Initializer::new(seed, &self.name, self.initial_bound.unwrap_or(usual))
     }
-}
 
-impl From<RowwiseAdagrad> for Optimizer {
-    fn from(RowwiseAdagrad { learning_rate, epsilon }: RowwiseAdagrad) -> Self {
-        Self { learning_rate, rule: Rule::RowwiseAdagrad { epsilon } }
+    pub(super) fn check(&self) -> Result<()> {
+        let Self { name, rows, width, precision, .. } = self;
+        ensure!(
+            *rows > 0 && *width > 0,
+            InvalidInput,
+            "table {name:?} has {rows} rows of width {width}; both must be at least 1"
+        );
+        ensure!(*rows <= MOST_ROWS, Limit, "table {name:?} has {rows} rows, and the limit is {MOST_ROWS}");
+        ensure!(*width <= MOST_WIDTH, Limit, "table {name:?} has width {width}, and the limit is {MOST_WIDTH}");
+        if let Some(bound) = self.initial_bound.filter(|&bound| bound != 0.0) {
+            let largest = match precision {
+                Precision::F32 => f32::MAX,
+                Precision::F16 => f16::MAX.into(),
+                Precision::Bf16 => bf16::MAX.into(),
+                Precision::Int8 | Precision::Int4 => {
+                    return Err(error!(InvalidInput, "table {name:?} is {precision:?}, so it takes no initial bound"));
+                }
+            };
+            ensure!(
+                (SMALLEST_SETTING..=largest).contains(&bound),
+                InvalidInput,
+                "the initial bound of table {name:?} is {bound}, and must be 0, or from 1e-30 to {largest:e}"
+            );
+        }
+        self.learning_rate.map_or(Ok(()), |rate| check_rate(rate, format_args!("table {name:?}")))
     }
 }

@@ -1,60 +1,13 @@
-//! Reading and writing chosen rows, wherever their newest copy is.
+//! Reading and writing the weights of chosen rows, as floats or as they are stored.
 
-use hotrow_backend::{
-    Buffer, Download, Launcher, Memory, RowFormat, RowOrder, Rows, Stream,
-    kernel::{Direction, FarIndex, MoveList, MoveRows},
-    records::{Move, move_list_bytes},
-};
+use hotrow_backend::{Encoding, RowFormat};
 
-use super::{Tables, catalog::Entry};
-use crate::{Result, cache::Cache, error::ensure, tensor::zeroed};
+use super::{Table, Tables, pieces::Version};
+use crate::{Result, error::ensure, tensor::zeroed};
 
-/// Rows cross in pieces of about this size.
-const PIECE_BYTES: usize = 32 << 20;
-
-/// Device memory for one piece: its list, and its weights with no gaps.
-struct Piece {
-    list: Buffer,
-    weights: Rows,
-    rows: usize,
-}
-
-impl Piece {
-    fn new(launcher: &Launcher, rows: usize, width: usize) -> Result<Self> {
-        let bytes = PIECE_BYTES.min(launcher.info().limits.binding_bytes / 2);
-        let rows = rows.min(bytes / (4 * width).max(size_of::<Move>())).max(1);
-        let format = RowFormat { width: width as u32, state: 0 };
-        Ok(Self {
-            list: launcher.allocate("a list of rows", move_list_bytes(rows), Memory::Device)?,
-            weights: launcher.allocate_rows("a copy of rows", rows as u64, format, RowOrder::Planar, Memory::Device)?,
-            rows,
-        })
-    }
-
-    fn buffer(&self) -> &Buffer {
-        &self.weights.pages[0].buffer
-    }
-
-    fn upload_list(&self, launcher: &Launcher, moves: &[Move]) -> Result<MoveList> {
-        launcher.upload(&self.list, 0, &[moves.len() as u32])?;
-        launcher.upload(&self.list, size_of::<Move>(), moves)?;
-        Ok(MoveList { buffer: self.list.clone(), capacity: moves.len() })
-    }
-}
-
-/// The group's row for each id.
-fn rows_of(entry: &Entry, ids: impl IntoIterator<Item = u64>) -> Result<Vec<u64>> {
-    let (name, rows) = (&entry.table.name, entry.table.rows);
-    let row = |(position, id)| {
-        ensure!(
-            id < rows,
-            InvalidInput,
-            "id {id} at position {position} is outside table {name:?}, which has {rows} rows"
-        );
-        Ok(entry.rows.start + id)
-    };
-    ids.into_iter().enumerate().map(row).collect()
-}
+/// A table is copied in parts of about this many weights.
+const PART_WEIGHTS: usize = 8 << 20;
+const MOST_ROW_ALIGNMENT: usize = 4096;
 
 impl Tables {
     /// Waits, and returns the newest weights of the rows of `table` that have these ids, row after row.
@@ -63,98 +16,129 @@ impl Tables {
     /// # Errors
     /// If there is no such table or id, and as for [`crate::Device::wait`].
     pub fn read_rows(&mut self, table: &str, ids: impl IntoIterator<Item = u64>) -> Result<Vec<f32>> {
-        self.read(table, ids, true)
+        self.read(table, ids, Version::Newest)
     }
 
-    /// Waits, and replaces the weights of the rows of `table` that have these ids. Their optimizer state stays.
-    /// If an id comes twice, its last weights count. Batches that are already prefetched see the new weights.
+    /// Waits, and replaces the weights of the rows of `table` that have these ids, with the nearest that its precision
+    /// can hold. Their optimizer state stays. If an id comes twice, its last weights count. Batches that are already
+    /// prefetched see the new weights.
     ///
     /// # Errors
-    /// If there is no such table or id, or `weights` is not one row for each id.
+    /// If there is no such table or id, `weights` is not one row for each id, or the precision cannot hold a row.
     pub fn write_rows(&mut self, table: &str, ids: impl IntoIterator<Item = u64>, weights: &[f32]) -> Result<()> {
-        let catalog = self.catalog.clone();
-        let entry = catalog.entry(table)?;
-        let (rows, width, given) = (rows_of(entry, ids)?, entry.table.width, weights.len());
-        let count = rows.len();
-        ensure!(
-            given == count * width,
-            InvalidInput,
-            "{count} rows of table {table:?} take {} weights, not {given}",
-            count * width
-        );
-        // Kernels write rows at once, so each may be listed only once.
-        let mut places: Vec<_> = (0..count).rev().collect();
-        places.sort_by_key(|&place| rows[place]);
-        places.dedup_by_key(|place| rows[*place]);
+        let chosen = self.choose(table, ids)?.without_state();
+        let (RowFormat { encoding, width, .. }, count, given) = (chosen.format, chosen.len(), weights.len());
+        let (width, needed) = (width as usize, count * width as usize);
+        ensure!(given == needed, InvalidInput, "{count} rows of table {table:?} take {needed} weights, not {given}");
+        check_range(&self.catalog.entry(table)?.table, weights, 0)?;
+        self.write_words(&chosen, |place, words| encoding.encode(&weights[place * width..][..width], words))
+    }
 
-        self.settle()?;
-        let piece = Piece::new(self.device.launcher(), places.len(), width)?;
-        self.guarded(|tables| {
-            for places in places.chunks(piece.rows) {
-                let rows: Vec<_> = places.iter().map(|&place| rows[place]).collect();
-                let weights =
-                    places.iter().map(|&place| &weights[place * width..][..width]).collect::<Vec<_>>().concat();
-                tables.write_piece(entry.group, &piece, &rows, &weights)?;
-            }
-            Ok(tables.device.launcher().wait_idle()?)
+    /// As [`Self::read_rows`], but returns each row as it is stored, little-endian, with zeros after it up to a
+    /// multiple of `row_alignment` bytes. This is the layout of FBGEMM's inference tables, which align rows to 16 on
+    /// a GPU and to 1 on a CPU.
+    ///
+    /// # Errors
+    /// If `row_alignment` is not from 1 to 4096, and as for [`Self::read_rows`].
+    pub fn export_rows(
+        &mut self,
+        table: &str,
+        ids: impl IntoIterator<Item = u64>,
+        row_alignment: usize,
+    ) -> Result<Vec<u8>> {
+        let chosen = self.choose(table, ids)?.without_state();
+        let (size, pitch) = size_and_pitch(chosen.format, row_alignment)?;
+        let mut bytes = zeroed(chosen.len() * pitch)?;
+        self.read_words(&chosen, Version::Newest, |place, words| {
+            bytes[place * pitch..][..size].copy_from_slice(&bytemuck::cast_slice(words)[..size]);
+        })?;
+        Ok(bytes)
+    }
+
+    /// As [`Self::write_rows`], but from the layout of [`Self::export_rows`], and with no rounding.
+    ///
+    /// # Errors
+    /// If there is no such table or id, `row_alignment` is not from 1 to 4096, or `bytes` is not one row for each id.
+    pub fn import_rows(
+        &mut self,
+        table: &str,
+        ids: impl IntoIterator<Item = u64>,
+        bytes: &[u8],
+        row_alignment: usize,
+    ) -> Result<()> {
+        let chosen = self.choose(table, ids)?.without_state();
+        let ((size, pitch), count, given) = (size_and_pitch(chosen.format, row_alignment)?, chosen.len(), bytes.len());
+        ensure!(
+            given == count * pitch,
+            InvalidInput,
+            "{count} rows of table {table:?}, aligned to {row_alignment}, take {} bytes, not {given}",
+            count * pitch
+        );
+        self.write_words(&chosen, |place, words| {
+            bytemuck::cast_slice_mut(words)[..size].copy_from_slice(&bytes[place * pitch..][..size]);
         })
     }
 
-    /// Without `newest`, cached rows are read as their home has them.
-    pub(crate) fn read(&mut self, table: &str, ids: impl IntoIterator<Item = u64>, newest: bool) -> Result<Vec<f32>> {
-        let entry = self.catalog.entry(table)?;
-        let (rows, group, width) = (rows_of(entry, ids)?, entry.group, entry.table.width);
-        let mut weights = zeroed(rows.len() * width)?;
-        self.settle()?;
-        let launcher = self.device.launcher();
-        let piece = Piece::new(launcher, rows.len(), width)?;
-        for (rows, weights) in rows.chunks(piece.rows).zip(weights.chunks_mut(piece.rows * width)) {
-            let (moves, list) = self.list_rows(group, &piece, rows)?;
-            if let Some(cache) = self.cache_of(group) {
-                cache.home().read_weights(launcher, &moves, &list, &piece.weights)?;
+    /// Replaces all the weights of `table` with those of the table of that name in `source`, a part at a time. The two
+    /// may differ in precision, placement and device, so this quantizes a trained table for serving.
+    ///
+    /// # Errors
+    /// If either has no such table, their rows or widths differ, or this one's precision cannot hold a row. No row has
+    /// then changed. Also as for [`crate::Device::wait`].
+    pub fn copy_table(&mut self, table: &str, source: &mut Self) -> Result<()> {
+        let (to, from) = (self.catalog.entry(table)?.table.clone(), &source.catalog.entry(table)?.table);
+        let [shape, given] = [&to, from].map(|table| [table.rows, table.width as u64]);
+        ensure!(shape == given, InvalidInput, "table {table:?} has shape {shape:?}, and its source has {given:?}");
+        let (is_same, part_rows) = (to.precision == from.precision, PART_WEIGHTS / to.width);
+        let parts = (0..to.rows).step_by(part_rows).map(|first| first..to.rows.min(first + part_rows as u64));
+        for ids in parts.clone().filter(|_| !is_same && to.precision.encoding() != Encoding::F32) {
+            check_range(&to, &source.read_rows(table, ids.clone())?, ids.start)?;
+        }
+        for ids in parts {
+            // Quantizing a quantized row again could change it.
+            if is_same {
+                self.import_rows(table, ids.clone(), &source.export_rows(table, ids, 1)?, 1)?;
+            } else {
+                self.write_rows(table, ids.clone(), &source.read_rows(table, ids)?)?;
             }
-            if newest || self.cache_of(group).is_none() {
-                self.move_live_rows(group, &piece, list, Direction::Out)?;
-            }
-            launcher.download(&mut [Download {
-                buffer: piece.buffer(),
-                offset: 0,
-                into: bytemuck::cast_slice_mut(weights),
-            }])?;
         }
-        self.device.read(Vec::new()).map(|()| weights)
+        Ok(())
     }
 
-    fn write_piece(&self, group: usize, piece: &Piece, rows: &[u64], weights: &[f32]) -> Result<()> {
-        let launcher = self.device.launcher();
-        let (moves, list) = self.list_rows(group, piece, rows)?;
-        launcher.upload(piece.buffer(), 0, weights)?;
-        if let Some(cache) = self.cache_of(group) {
-            cache.home().write_weights(launcher, &moves, &list, &piece.weights, weights)?;
-        }
-        self.move_live_rows(group, piece, list, Direction::In)
+    pub(crate) fn read(
+        &mut self,
+        table: &str,
+        ids: impl IntoIterator<Item = u64>,
+        version: Version,
+    ) -> Result<Vec<f32>> {
+        let chosen = self.choose(table, ids)?.without_state();
+        let (encoding, width) = (chosen.format.encoding, chosen.format.width as usize);
+        let mut weights = zeroed(chosen.len() * width)?;
+        self.read_words(&chosen, version, |place, words| {
+            encoding.decode(words, 0, &mut weights[place * width..][..width]);
+        })?;
+        Ok(weights)
     }
+}
 
-    fn cache_of(&self, group: usize) -> Option<&Cache> {
-        self.caches.iter().find(|cache| cache.group() == group)
-    }
+fn size_and_pitch(format: RowFormat, row_alignment: usize) -> Result<(usize, usize)> {
+    ensure!(
+        (1..=MOST_ROW_ALIGNMENT).contains(&row_alignment),
+        InvalidInput,
+        "`row_alignment` is {row_alignment}, and must be from 1 to {MOST_ROW_ALIGNMENT}"
+    );
+    let size = format.encoding.bytes(format.width as usize);
+    Ok((size, size.next_multiple_of(row_alignment)))
+}
 
-    /// A device table's row is its slot. A cached table's moves start with their place in the piece, for its home.
-    fn list_rows(&self, group: usize, piece: &Piece, rows: &[u64]) -> Result<(Vec<Move>, MoveList)> {
-        let cached = self.cache_of(group).is_some();
-        let listed = |(place, &row)| Move { row, slot: if cached { place } else { row as u32 }, run: 0 };
-        let moves: Vec<_> = (0..).zip(rows).map(listed).collect();
-        piece.upload_list(self.device.launcher(), &moves).map(|list| (moves, list))
+/// `first` is the number that the first row has in an error.
+fn check_range(Table { name, width, precision, .. }: &Table, weights: &[f32], first: u64) -> Result<()> {
+    for (row, number) in weights.chunks(*width).zip(first..) {
+        ensure!(
+            precision.encoding().holds(row),
+            InvalidInput,
+            "row {number} of the weights is out of the range of table {name:?}, which is {precision:?}"
+        );
     }
-
-    /// Copies between the piece and those of the listed rows that have a slot.
-    fn move_live_rows(&self, group: usize, piece: &Piece, moves: MoveList, direction: Direction) -> Result<()> {
-        let launcher = self.device.launcher();
-        if let Some(cache) = self.cache_of(group) {
-            cache.find_rows(launcher, moves.clone(), false)?;
-        }
-        let (slots, far) = (self.groups[group].slots.clone(), piece.weights.clone());
-        let step = MoveRows { moves, slots, far, far_index: FarIndex::Place, direction, with_state: false };
-        Ok(launcher.run(Stream::Compute, step)?)
-    }
+    Ok(())
 }

@@ -1,12 +1,24 @@
 //! The buffers of batches, kept from one batch to the next.
 
+use std::sync::Arc;
+
 use hotrow_backend::{
     Buffer, Event, Launcher, Memory, Stream,
-    kernel::BatchIndex,
-    records::{Run, Term, Verdict},
+    kernel::{BatchIndex, BatchShape},
+    records::{Feature, Run, Term, Verdict},
 };
 
 use crate::Result;
+
+/// What a batch needs room for.
+pub struct Needs {
+    pub shape: Arc<BatchShape>,
+    pub ids: usize,
+    pub cells: usize,
+    pub weighted: bool,
+    /// Without keys it cannot be sorted, and needs room for slots alone.
+    pub with_keys: bool,
+}
 
 pub struct Workspaces {
     /// Each with the event after which no other stream uses it.
@@ -21,15 +33,10 @@ impl Workspaces {
         Self { idle: Vec::new(), ids: usual_ids, groups }
     }
 
-    /// A workspace that the compute stream may write. One that is not `for_sorting` needs room for slots alone.
-    pub fn take(
-        &mut self,
-        launcher: &Launcher,
-        samples: usize,
-        bags: usize,
-        ids: usize,
-        for_sorting: bool,
-    ) -> Result<BatchIndex> {
+    /// A workspace that the compute stream may write, with the features in it.
+    pub fn take(&mut self, launcher: &Launcher, needs: Needs) -> Result<BatchIndex> {
+        let Needs { shape, ids, cells, weighted, with_keys } = needs;
+        let (bags, features, words) = (shape.bags, shape.features.len(), 1 + usize::from(weighted));
         let limits = launcher.info().limits;
         let room = if ids > self.ids { limits.with_headroom(ids, size_of::<Run>()) } else { self.ids };
         let (old, free_after) = self.idle.pop().unzip();
@@ -41,13 +48,17 @@ impl Workspaces {
             let allocate = || launcher.allocate("the index of a batch's ids", bytes, Memory::Device);
             kept.cloned().map_or_else(allocate, Ok)
         };
-        let sorted = if for_sorting { (ids, room) } else { (0, 0) };
+        let sorted = if with_keys { (ids, room) } else { (0, 0) };
         let index = BatchIndex {
-            samples,
+            shape,
             ids,
+            cells,
+            weighted,
+            features: fit(|old| &old.features, size_of::<Feature>(), (features - 1, 0))?,
+            grouped_features: fit(|old| &old.grouped_features, size_of::<Feature>(), (features - 1, 0))?,
             verdict: fit(|old| &old.verdict, size_of::<Verdict>(), (0, 0))?,
             offsets: fit(|old| &old.offsets, size_of::<u32>(), (bags, limits.with_headroom(bags, size_of::<i64>())))?,
-            slots: fit(|old| &old.slots, size_of::<u32>(), (ids, room))?,
+            slots: fit(|old| &old.slots, size_of::<u32>(), (words * ids, words * room))?,
             keys: fit(|old| &old.keys, size_of::<u64>(), sorted)?,
             terms: fit(|old| &old.terms, size_of::<Term>(), sorted)?,
             positions: fit(|old| &old.positions, size_of::<u32>(), sorted)?,
@@ -56,6 +67,10 @@ impl Workspaces {
             runs: fit(|old| &old.runs, size_of::<Run>(), sorted)?,
             group_runs: fit(|old| &old.group_runs, size_of::<u32>(), (self.groups, self.groups))?,
         };
+        if !old.is_some_and(|old| Arc::ptr_eq(&old.shape, &index.shape)) {
+            launcher.upload(&index.features, 0, &index.shape.features)?;
+            launcher.upload(&index.grouped_features, 0, &index.shape.grouped)?;
+        }
         self.ids = self.ids.max(sorted.1);
         Ok(index)
     }

@@ -58,9 +58,7 @@ impl<'a> Model<'a> {
     fn batch(&self, rows: &[usize]) -> Result<Batch> {
         let of_columns = self.data.ids.iter().flat_map(|column| rows.iter().map(|&row| i64::from(column[row])));
         let ids: Vec<_> = of_columns.clone().chain(of_columns).chain(rows.iter().map(|_| 0)).collect();
-        let offsets: Vec<_> = (0..=ids.len() as i64).collect();
-        let upload = |values: &[i64]| Tensor::upload(self.device, values, &[values.len()]);
-        Ok(Batch::new(rows.len(), &upload(&ids)?, &upload(&offsets)?))
+        Ok(Batch::one_hot(rows.len(), &Tensor::upload(self.device, &ids, &[ids.len()])?))
     }
 
     fn prefetch(&mut self, rows: &[usize]) -> Result<Prefetched> {

@@ -1,0 +1,154 @@
+//! How a table stores its weights.
+
+use half::{bf16, f16, slice::HalfFloatSliceExt};
+
+use crate::records::{FORMAT_BF16, FORMAT_F16, FORMAT_F32, FORMAT_INT4, FORMAT_INT8};
+
+/// A row takes whole 32-bit words, and zeros fill its last one. All zeros is a row of zeros in every encoding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[repr(u32)]
+pub enum Encoding {
+    /// IEEE single precision.
+    F32 = FORMAT_F32,
+    /// IEEE half precision.
+    F16 = FORMAT_F16,
+    /// The upper half of an `f32`.
+    Bf16 = FORMAT_BF16,
+    /// An `f16` scale, an `f16` bias, then a byte `q` for each weight `q * scale + bias`.
+    Int8 = FORMAT_INT8,
+    /// The same with two weights a byte, the first in its low bits.
+    Int4 = FORMAT_INT4,
+}
+
+const HEADER_BYTES: usize = 4;
+
+/// Unlike `half`'s, this vectorizes with whatever instructions its caller has.
+#[inline(always)]
+fn widen_f16(bits: u16) -> f32 {
+    const REBIAS: u32 = 112 << 23;
+    let (sign, magnitude) = (u32::from(bits & 0x8000) << 16, u32::from(bits & 0x7fff));
+    let normal = (magnitude << 13) + if magnitude >= 0x7c00 { 2 * REBIAS } else { REBIAS };
+    let subnormal = magnitude as i32 as f32 / 16_777_216.0;
+    f32::from_bits(sign | if magnitude < 0x400 { subnormal.to_bits() } else { normal })
+}
+
+#[inline(always)]
+fn scale_and_bias(row: &[u32]) -> (f32, f32) {
+    (widen_f16(row[0] as u16), widen_f16((row[0] >> 16) as u16))
+}
+
+impl Encoding {
+    /// Whether a row has a scale and a bias.
+    pub fn is_quantized(self) -> bool {
+        matches!(self, Self::Int8 | Self::Int4)
+    }
+
+    /// The bytes of a row, before it is filled up to whole words.
+    pub fn bytes(self, width: usize) -> usize {
+        match self {
+            Self::F32 => 4 * width,
+            Self::F16 | Self::Bf16 => 2 * width,
+            Self::Int8 => HEADER_BYTES + width,
+            Self::Int4 => HEADER_BYTES + width.div_ceil(2),
+        }
+    }
+
+    /// Fills `weights` from the columns of `row` that start at `column`, which is exact but for adding the bias.
+    #[inline(always)]
+    pub fn decode(self, row: &[u32], column: usize, weights: &mut [f32]) {
+        #[inline(always)]
+        fn convert<T: bytemuck::Pod>(words: &[u32], first: usize, weights: &mut [f32], widen: impl Fn(T) -> f32) {
+            let stored = &bytemuck::cast_slice(words)[first..first + weights.len()];
+            for (weight, &stored) in weights.iter_mut().zip(stored) {
+                *weight = widen(stored);
+            }
+        }
+        match self {
+            Self::F32 => convert(row, column, weights, f32::from_bits),
+            Self::F16 => convert(row, column, weights, widen_f16),
+            Self::Bf16 => convert(row, column, weights, |bits: u16| f32::from_bits(u32::from(bits) << 16)),
+            Self::Int8 => {
+                let (scale, bias) = scale_and_bias(row);
+                convert(&row[1..], column, weights, |code: u8| f32::from(code) * scale + bias);
+            }
+            Self::Int4 => {
+                let ((scale, bias), bytes) = (scale_and_bias(row), bytemuck::cast_slice::<_, u8>(&row[1..]));
+                let value = |code: u8| f32::from(code & 15) * scale + bias;
+                let (odd, weights) = weights.split_at_mut((column % 2).min(weights.len()));
+                odd.iter_mut().for_each(|weight| *weight = value(bytes[column / 2] >> 4));
+                let ((pairs, last), bytes) = (weights.as_chunks_mut::<2>(), &bytes[column.div_ceil(2)..]);
+                let (whole, rest) = bytes.split_at(pairs.len());
+                for (pair, &byte) in pairs.iter_mut().zip(whole) {
+                    *pair = [value(byte), value(byte >> 4)];
+                }
+                last.iter_mut().for_each(|weight| *weight = value(rest[0]));
+            }
+        }
+    }
+
+    /// Whether no finite weight of a row would overflow. A quantized row has no place for one that is not finite.
+    pub fn holds(self, weights: &[f32]) -> bool {
+        let stay_finite = |narrow: fn(f32) -> bool| weights.iter().all(|&weight| !weight.is_finite() || narrow(weight));
+        match self {
+            Self::F32 => true,
+            Self::F16 => stay_finite(|weight| f16::from_f32(weight).is_finite()),
+            Self::Bf16 => stay_finite(|weight| bf16::from_f32(weight).is_finite()),
+            Self::Int8 | Self::Int4 => {
+                let (scale, bias) = fit_scale_and_bias(weights, if self == Self::Int8 { 255.0 } else { 15.0 });
+                weights.iter().all(|weight| weight.is_finite()) && scale.is_finite() && bias.is_finite()
+            }
+        }
+    }
+
+    /// Overwrites `row` with the nearest that it can hold to `weights`, which it [`Self::holds`].
+    pub fn encode(self, weights: &[f32], row: &mut [u32]) {
+        row.fill(0);
+        match self {
+            Self::F32 => row.copy_from_slice(bytemuck::cast_slice(weights)),
+            Self::F16 => bytemuck::cast_slice_mut::<_, f16>(row)[..weights.len()].convert_from_f32_slice(weights),
+            Self::Bf16 => bytemuck::cast_slice_mut::<_, bf16>(row)[..weights.len()].convert_from_f32_slice(weights),
+            Self::Int8 => quantize(weights, 8, row),
+            Self::Int4 => quantize(weights, 4, row),
+        }
+    }
+}
+
+/// Each step rounds as FBGEMM's does, so that the bytes are the same.
+fn fit_scale_and_bias(weights: &[f32], top: f32) -> (f16, f16) {
+    let (least, most) = weights.iter().fold((f32::INFINITY, f32::NEG_INFINITY), |(least, most), &weight| {
+        (if weight < least { weight } else { least }, most.max(weight))
+    });
+    let bias = f16::from_f32(least);
+    let scale = Some(f16::from_f32((most - bias.to_f32()) / top)).filter(|scale| scale.to_f32() != 0.0);
+    (scale.unwrap_or(f16::ONE), bias)
+}
+
+fn quantize(weights: &[f32], bits: usize, row: &mut [u32]) {
+    let top = ((1 << bits) - 1) as f32;
+    let (scale, bias) = fit_scale_and_bias(weights, top);
+    row[0] = u32::from(scale.to_bits()) | u32::from(bias.to_bits()) << 16;
+    let (inverse, bias) = (1.0 / scale.to_f32(), bias.to_f32());
+    for (word, weights) in row[1..].iter_mut().zip(weights.chunks(32 / bits)) {
+        let codes = weights.iter().map(|weight| ((weight - bias) * inverse).clamp(0.0, top).round_ties_even() as u32);
+        *word = codes.rev().fold(0, |word, code| word << bits | code);
+    }
+}
+
+#[test]
+fn every_f16_widens_as_in_half() {
+    for bits in 0..=u16::MAX {
+        let (ours, theirs) = (widen_f16(bits), f16::from_bits(bits).to_f32());
+        assert!(ours.to_bits() == theirs.to_bits() || ours.is_nan() && theirs.is_nan(), "{bits:#x}");
+    }
+}
+
+#[test]
+fn four_bit_codes_decode_from_any_column() {
+    let (weights, mut row) = ([0.0, 15.0, 3.0, 7.0, 1.0, 9.0, 12.0, 2.0, 5.0], [0; 3]);
+    Encoding::Int4.encode(&weights, &mut row);
+    for (first, end) in (0..9).flat_map(|first| (first..=9).map(move |end| (first, end))) {
+        let mut decoded = vec![f32::NAN; end - first];
+        Encoding::Int4.decode(&row, first, &mut decoded);
+        assert_eq!(decoded, weights[first..end]);
+    }
+}

@@ -1,0 +1,228 @@
+use std::{ops::Range, sync::Arc};
+
+use super::{Report, Step, holds};
+use crate::{
+    Buffer, Result, RowFormat, Slots,
+    records::{Feature, POOL_TILE, Run, Term},
+};
+
+/// The fixed shape of a set of tables.
+pub struct Layout {
+    /// One [`crate::records::TableEntry`] each.
+    pub tables: Buffer,
+    /// Each group's first key as a `u64`, then `end_key`.
+    pub group_keys: Buffer,
+    /// How many groups there are.
+    pub groups: usize,
+    /// One past the last key. Bad ids and padding get this key, and so sort last.
+    pub end_key: u64,
+    /// One [`crate::records::Progress`].
+    pub progress: Buffer,
+    /// Whether a bag's sum is divided by its length.
+    pub mean: bool,
+    /// Whether the output has a row for each position, and nothing is pooled. All widths are then equal.
+    pub sequence: bool,
+    /// Whether a bad id is counted, and does not spoil its batch.
+    pub skips_bad_ids: bool,
+}
+
+/// The tables that share a width, an encoding and a placement. Groups of one encoding are consecutive.
+#[derive(Clone)]
+pub struct Group {
+    /// Its part of [`Layout::tables`].
+    pub tables: Range<usize>,
+    /// Its part of [`BatchShape::grouped`].
+    pub features: Range<usize>,
+    /// Its keys.
+    pub keys: Range<u64>,
+    /// Its live rows, in planar order.
+    pub slots: Slots,
+}
+
+impl Group {
+    /// What each of its rows holds.
+    pub fn format(&self) -> RowFormat {
+        self.slots.near.format
+    }
+}
+
+/// Where each feature's bags are, in a batch and in its output.
+pub struct BatchShape {
+    /// In batch order.
+    pub features: Vec<Feature>,
+    /// The same in key order, so that a group's features are consecutive.
+    pub grouped: Vec<Feature>,
+    /// The bags of all features.
+    pub bags: usize,
+}
+
+impl Feature {
+    /// How many tiles of [`POOL_TILE`] its output has.
+    pub fn tiles(&self) -> u32 {
+        (self.samples * self.width.div_ceil(4)).div_ceil(POOL_TILE)
+    }
+}
+
+impl BatchShape {
+    /// The tiles of some of [`Self::grouped`].
+    pub fn tiles(&self, features: Range<usize>) -> Range<u32> {
+        let last = &self.grouped[features.end - 1];
+        self.grouped[features.start].first_tile..last.first_tile + last.tiles()
+    }
+
+    /// Bags in a feature, if all have as many, and otherwise a guess. At least 1.
+    pub fn usual_samples(&self) -> u32 {
+        (self.bags / self.features.len()).max(1) as u32
+    }
+}
+
+/// Everything derived from one batch's ids, which is all that later steps read of it.
+#[derive(Clone)]
+pub struct BatchIndex {
+    /// Its features.
+    pub shape: Arc<BatchShape>,
+    /// Ids in the batch, padding included.
+    pub ids: usize,
+    /// Elements of its output.
+    pub cells: usize,
+    /// Whether its ids have weights.
+    pub weighted: bool,
+    /// [`BatchShape::features`].
+    pub features: Buffer,
+    /// [`BatchShape::grouped`].
+    pub grouped_features: Buffer,
+    /// One [`crate::records::Verdict`].
+    pub verdict: Buffer,
+    /// The offsets, as `u32`.
+    pub offsets: Buffer,
+    /// By position: the slot, as a `u32`. Then, if it is `weighted`, the weight: 0 for a bad id or padding.
+    pub slots: Buffer,
+    /// By position: the key, as a `u64`.
+    pub keys: Buffer,
+    /// By position: the [`Term`].
+    pub terms: Buffer,
+    /// In sorted order: the position, as a `u32`.
+    pub positions: Buffer,
+    /// In sorted order: the number of the run, as a `u32`.
+    pub run_of: Buffer,
+    /// In sorted order: the [`Term`].
+    pub sorted_terms: Buffer,
+    /// The [`Run`]s in key order, then one that starts at `ids`.
+    pub runs: Buffer,
+    /// As `u32`: each group's first run, then the end of the last group's runs.
+    pub group_runs: Buffer,
+}
+
+impl BatchIndex {
+    /// Where the weights start in `slots`, or 0 if there are none.
+    pub fn weights_start(&self) -> u32 {
+        if self.weighted { self.ids as u32 } else { 0 }
+    }
+
+    pub(super) fn check_slots(&self) -> Result<()> {
+        holds::<Feature>("features", &self.features, self.shape.features.len())?;
+        holds::<Feature>("grouped_features", &self.grouped_features, self.shape.features.len())?;
+        holds::<u32>("offsets", &self.offsets, self.shape.bags + 1)?;
+        holds::<u32>("slots", &self.slots, self.weights_start() as usize + self.ids)
+    }
+
+    pub(super) fn check_runs(&self) -> Result<()> {
+        holds::<u64>("keys", &self.keys, self.ids)?;
+        holds::<Term>("terms", &self.terms, self.ids)?;
+        holds::<u32>("positions", &self.positions, self.ids)?;
+        holds::<u32>("run_of", &self.run_of, self.ids)?;
+        holds::<Term>("sorted_terms", &self.sorted_terms, self.ids)?;
+        holds::<Run>("runs", &self.runs, self.ids + 1)
+    }
+}
+
+/// A caller's signed integers.
+#[derive(Clone)]
+pub struct Integers {
+    /// The values.
+    pub buffer: Buffer,
+    /// Whether they are `i64` and not `i32`.
+    pub wide: bool,
+}
+
+impl Integers {
+    /// The size of one.
+    pub fn bytes(&self) -> usize {
+        if self.wide { 8 } else { 4 }
+    }
+
+    pub(super) fn check(&self, name: &str, count: usize) -> Result<()> {
+        holds::<u32>(name, &self.buffer, count << usize::from(self.wide))
+    }
+}
+
+/// Checks a batch and copies it into its index: the verdict, the offsets, the weights, and the slots of device tables.
+#[derive(Clone)]
+pub struct CheckIds {
+    /// The tables.
+    pub layout: Arc<Layout>,
+    /// The caller's ids.
+    pub ids: Integers,
+    /// The caller's offsets, or nothing for one id a bag.
+    pub offsets: Option<Integers>,
+    /// The caller's `f32` weight for each id.
+    pub weights: Option<Buffer>,
+    /// What it writes.
+    pub index: Arc<BatchIndex>,
+    /// Whether to write keys and terms too.
+    pub with_keys: bool,
+    /// Where bad input is reported.
+    pub report: Report,
+}
+
+impl Step for CheckIds {
+    fn is_empty(&self) -> bool {
+        false
+    }
+
+    fn check(&self) -> Result<()> {
+        self.ids.check("ids", self.index.ids)?;
+        self.offsets.iter().try_for_each(|offsets| offsets.check("offsets", self.index.shape.bags + 1))?;
+        self.weights.iter().try_for_each(|weights| holds::<f32>("weights", weights, self.index.ids))?;
+        self.index.check_slots()?;
+        if self.with_keys { self.index.check_runs() } else { Ok(()) }
+    }
+}
+
+/// Sorts positions by key, stably, and finds the runs. A run starts with the slot that [`CheckIds`] gave it.
+/// If the offsets are bad, no group has any.
+#[derive(Clone)]
+pub struct GroupIds {
+    /// The tables.
+    pub layout: Arc<Layout>,
+    /// The checked batch.
+    pub index: Arc<BatchIndex>,
+}
+
+impl Step for GroupIds {
+    fn is_empty(&self) -> bool {
+        self.index.ids == 0
+    }
+
+    fn check(&self) -> Result<()> {
+        holds::<u32>("group_runs", &self.index.group_runs, self.layout.groups + 1)?;
+        self.index.check_runs()
+    }
+}
+
+/// Gives every position the slot of its run, once the caches have placed them.
+#[derive(Clone)]
+pub struct Locate {
+    /// The planned batch.
+    pub index: Arc<BatchIndex>,
+}
+
+impl Step for Locate {
+    fn is_empty(&self) -> bool {
+        self.index.ids == 0
+    }
+
+    fn check(&self) -> Result<()> {
+        self.index.check_runs()
+    }
+}

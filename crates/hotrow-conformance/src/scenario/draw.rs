@@ -1,0 +1,83 @@
+//! Making a scenario from a seed.
+
+use fastrand::Rng;
+use hotrow::{Pooling, Precision};
+
+use super::{Edit, Scenario, Step};
+use crate::rules::Rule;
+
+/// An id whose chance falls steeply with its rank.
+pub fn skewed(rng: &mut Rng, rows: u64) -> u64 {
+    (((rows + 1) as f64).powf(rng.f64()) as u64 - 1).min(rows - 1) * 7919 % rows
+}
+
+impl Scenario {
+    pub fn random(seed: u64) -> Self {
+        let rng = &mut Rng::with_seed(seed);
+        let pooling = if seed % 5 == 3 { Pooling::None } else { [Pooling::Sum, Pooling::Mean][rng.usize(..2)] };
+        let mut widths = if rng.bool() { vec![4, 4, 8, 36, 132] } else { vec![1, 1, 2, 3, 5, 16, 33, 130] };
+        if pooling == Pooling::None {
+            widths = vec![widths[rng.usize(..widths.len())]];
+        }
+        let table = |_| {
+            ([rng.u64(1..4), rng.u64(20..200), rng.u64(200..900)][rng.usize(..3)], widths[rng.usize(..widths.len())])
+        };
+        let tables: Vec<_> = (0..1 + seed % 4).map(table).collect();
+        let mut features: Vec<_> = (0..tables.len()).chain((0..seed % 3).map(|_| rng.usize(..tables.len()))).collect();
+        rng.shuffle(&mut features);
+        let mut precisions = vec![Precision::F32];
+        if seed % 6 == 5 {
+            precisions.extend([Precision::F16, Precision::Bf16]);
+            rng.shuffle(&mut precisions);
+        }
+        let mut scenario = Self {
+            seed,
+            precisions,
+            pooling,
+            rule: Rule::ALL[seed as usize % Rule::ALL.len()],
+            max_gradient: (rng.usize(..4) == 0).then_some(0.3),
+            check_gradients: rng.usize(..4) == 0,
+            skips_bad_ids: rng.usize(..3) == 0,
+            weighted: pooling != Pooling::None && rng.bool(),
+            ..Self::training(tables, features, vec![])
+        };
+        for _ in 0..16 {
+            let step = match rng.usize(..15) {
+                0 => Step::TrainCrossed(scenario.add_batch(rng), scenario.add_batch(rng)),
+                1 => Step::Evaluate(scenario.add_batch(rng)),
+                2 => Step::Abandon(scenario.add_batch(rng)),
+                3 => Step::Lookup(scenario.add_batch(rng)),
+                4 => Step::Flush,
+                5 => Step::SetRate(0.03 * rng.f32()),
+                kind @ 6..9 => {
+                    let (edit, table) =
+                        ([Edit::Weights, Edit::State, Edit::ResetState][kind - 6], rng.usize(..scenario.tables.len()));
+                    Step::Edit { edit, table, ids: (0..9).map(|_| skewed(rng, scenario.tables[table].0)).collect() }
+                }
+                _ => Step::Train(scenario.add_batch(rng)),
+            };
+            scenario.steps.push(step);
+        }
+        scenario
+    }
+
+    fn add_batch(&mut self, rng: &mut Rng) -> usize {
+        let count = |rng: &mut Rng| if rng.usize(..12) == 0 { 0 } else { rng.usize(1..30) };
+        let (shared, is_variable, is_one_hot) = (count(rng), rng.usize(..4) == 0, rng.usize(..6) == 0);
+        let bags = self.features.iter().map(|&table| {
+            let (rows, samples) = (self.tables[table].0, if is_variable { count(rng) } else { shared });
+            let bag = |sample| {
+                let length = if sample == 0 && rng.usize(..10) == 0 { rng.usize(100..300) } else { rng.usize(..5) };
+                let id = |_| match rng.usize(..16) {
+                    0 if self.skips_bad_ids => rows,
+                    1 if self.skips_bad_ids => u64::MAX,
+                    _ => skewed(rng, rows),
+                };
+                (0..if is_one_hot { 1 } else { length }).map(id).collect()
+            };
+            (0..samples).map(bag).collect()
+        });
+        self.batches.push(bags.collect());
+        self.batches.len() - 1
+    }
+}

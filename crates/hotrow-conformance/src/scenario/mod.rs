@@ -1,0 +1,175 @@
+//! A seeded sequence of calls, and the ways of setting up tables that must not change its results.
+
+mod draw;
+mod expected;
+mod run;
+
+pub use draw::skewed;
+use fastrand::Rng;
+use hotrow::{CachePolicy, Pooling, Precision, internals::Tuning};
+
+use crate::{
+    Outcome,
+    reference::{Bags, Input, assert_close},
+    rules::Rule,
+    target::Rig,
+};
+
+/// A call or a few. Numbers are of batches.
+#[derive(Clone, Debug)]
+pub enum Step {
+    Train(usize),
+    /// Forward passes on both, then backward passes in the other order.
+    TrainCrossed(usize, usize),
+    Evaluate(usize),
+    /// Prefetched and dropped.
+    Abandon(usize),
+    Lookup(usize),
+    Flush,
+    /// For the first table, which has no rate of its own.
+    SetRate(f32),
+    Edit {
+        edit: Edit,
+        table: usize,
+        ids: Vec<u64>,
+    },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Edit {
+    Weights,
+    State,
+    ResetState,
+}
+
+#[derive(Clone)]
+pub struct Scenario {
+    pub seed: u64,
+    /// Rows and width.
+    pub tables: Vec<(u64, usize)>,
+    /// Tables take them in turn.
+    pub precisions: Vec<Precision>,
+    pub features: Vec<usize>,
+    pub pooling: Pooling,
+    pub rule: Rule,
+    pub max_gradient: Option<f32>,
+    pub check_gradients: bool,
+    pub skips_bad_ids: bool,
+    /// Whether two batches in three have weights.
+    pub weighted: bool,
+    pub batches: Vec<Bags>,
+    pub steps: Vec<Step>,
+}
+
+/// All that may change speed alone.
+#[derive(Clone, Copy, Debug)]
+pub struct Setup {
+    /// A bit for each table that is in host memory, repeating after 64.
+    pub hosted: u64,
+    pub cache_bytes: u64,
+    pub policy: CachePolicy,
+    pub depth: usize,
+    pub tuning: Tuning,
+}
+
+impl Setup {
+    pub fn resident() -> Self {
+        Self { hosted: 0, ..Self::cached(0, 1) }
+    }
+
+    pub fn cached(cache_bytes: u64, depth: usize) -> Self {
+        Self { hosted: u64::MAX, cache_bytes, policy: CachePolicy::Frequency, depth, tuning: Tuning::default() }
+    }
+
+    pub fn random(rng: &mut Rng, depth: usize) -> Self {
+        let tuning = Tuning {
+            near_overflow_rows: [None, Some(0), Some(rng.u64(1..40))][rng.usize(..3)],
+            // The second makes keys straddle 2^32.
+            key_shift: [0, (1 << 32) - 50, 1 << 57][rng.usize(..3)],
+            ..Tuning::default()
+        };
+        let cache_bytes = [0, rng.u64(..2000), rng.u64(..20_000), rng.u64(..200_000), 1 << 30][rng.usize(..5)];
+        let policy = if rng.bool() { CachePolicy::Frequency } else { CachePolicy::Lru };
+        Self { hosted: if rng.bool() { u64::MAX } else { rng.u64(..) }, cache_bytes, policy, depth, tuning }
+    }
+}
+
+/// Every output, then every table and its state.
+#[derive(PartialEq)]
+pub struct Trace(pub Vec<Vec<f32>>);
+
+impl Trace {
+    #[track_caller]
+    pub fn assert_same_bits(&self, other: &Self, what: &str) {
+        assert_eq!(self.0.len(), other.0.len(), "{what}");
+        for (number, (ours, theirs)) in self.0.iter().zip(&other.0).enumerate() {
+            assert!(
+                bytemuck::cast_slice::<_, u32>(ours) == bytemuck::cast_slice::<_, u32>(theirs),
+                "{what}: result {number} differs"
+            );
+        }
+    }
+}
+
+impl Scenario {
+    /// Trains on each batch in turn.
+    pub fn training(tables: Vec<(u64, usize)>, features: Vec<usize>, batches: Vec<Bags>) -> Self {
+        Self {
+            seed: 1,
+            tables,
+            precisions: vec![Precision::F32],
+            features,
+            pooling: Pooling::Sum,
+            rule: Rule::Rowwise,
+            max_gradient: None,
+            check_gradients: false,
+            skips_bad_ids: false,
+            weighted: false,
+            steps: (0..batches.len()).map(Step::Train).collect(),
+            batches,
+        }
+    }
+
+    /// Runs it on device tables, and holds the results to the reference.
+    pub fn run_checked(&self, rig: &Rig) -> Outcome<Trace> {
+        let initial = self.read_weights(&mut self.build(rig, Setup::resident())?)?;
+        let (trace, _) = self.run(rig, Setup::resident())?;
+        let expected = self.expected(&initial);
+        assert_eq!(trace.0.len(), expected.len());
+        for (number, (got, expected)) in trace.0.iter().zip(expected).enumerate() {
+            assert_close(&format!("seed {}, {:?}, result {number}", self.seed, self.rule), got, &expected);
+        }
+        Ok(trace)
+    }
+
+    /// Checks that each of `setups` gives the bits of device tables, and those against the reference if they are f32.
+    pub fn check(&self, rig: &Rig, setups: &[Setup]) -> Outcome {
+        let is_f32 = self.precisions == [Precision::F32];
+        let resident = if is_f32 { self.run_checked(rig)? } else { self.run(rig, Setup::resident())?.0 };
+        for &setup in setups {
+            self.run(rig, setup)?.0.assert_same_bits(&resident, &format!("seed {}, {setup:?}", self.seed));
+        }
+        Ok(())
+    }
+
+    fn learning_rate(table: usize) -> f32 {
+        0.01 * (1 + table % 3) as f32
+    }
+
+    fn input(&self, batch: usize) -> Input<'_> {
+        let (bags, mut rng) = (&self.batches[batch], Rng::with_seed(!self.seed << 20 | batch as u64));
+        let weights = bags.iter().flatten().flatten().map(|_| 2.0 * rng.f32() - 0.5);
+        let weights = (self.weighted && batch % 3 < 2).then(|| weights.collect());
+        Input { bags, variable: bags.iter().any(|feature| feature.len() != bags[0].len()), weights }
+    }
+
+    /// Multiples of 1/64 for a large batch, so that even a very long run has an exact sum to compare with.
+    fn gradient(&self, batch: usize, cells: usize) -> Vec<f32> {
+        let (mut rng, inexact) = (Rng::with_seed(self.seed << 20 | batch as u64), self.batches[batch][0].len() < 1000);
+        (0..cells).map(|_| if inexact { rng.f32() - 0.5 } else { rng.i32(-32..32) as f32 / 64.0 }).collect()
+    }
+}
+
+fn written(count: usize) -> Vec<f32> {
+    (0..count).map(|index| (index % 17) as f32 / 64.0).collect()
+}

@@ -1,0 +1,154 @@
+//! A scenario's results, by hotrow.
+
+use std::collections::HashMap;
+
+use hotrow::{BadIds, Batch, CacheStats, Placement, Prefetched, Samples, Table, Tables, Tensor, internals};
+
+use super::{Edit, Scenario, Setup, Step, Trace, written};
+use crate::{Outcome, reference::Input, target::Rig};
+
+impl Scenario {
+    pub(super) fn build(&self, rig: &Rig, setup: Setup) -> Outcome<Tables> {
+        let mut builder = rig
+            .tuned(setup.tuning)
+            .seed(self.seed)
+            .cache_bytes(setup.cache_bytes)
+            .cache_policy(setup.policy)
+            .pooling(self.pooling)
+            .bad_ids(if self.skips_bad_ids { BadIds::Skip } else { BadIds::Refuse })
+            .check_gradients(self.check_gradients)
+            .optimizer(self.rule.optimizer(Self::learning_rate(0)));
+        for (number, (&(rows, width), &precision)) in self.tables.iter().zip(self.precisions.iter().cycle()).enumerate()
+        {
+            let placement = if setup.hosted >> (number % 64) & 1 == 1 { Placement::Host } else { Placement::Device };
+            let table = Table::new(number.to_string(), rows, width).placement(placement).precision(precision);
+            let table = table.initial_bound(0.1);
+            builder = builder.table(if number == 0 { table } else { table.learning_rate(Self::learning_rate(number)) });
+        }
+        builder = self.features.iter().fold(builder, |builder, table| builder.feature(table.to_string()));
+        Ok(self.max_gradient.into_iter().fold(builder, |builder, limit| builder.max_gradient(limit)).build()?)
+    }
+
+    /// Batches take turns with the four pairs of integer types.
+    fn upload(&self, rig: &Rig, batch: usize) -> Outcome<Batch> {
+        let Input { bags, variable, weights } = self.input(batch);
+        let counts: Vec<_> = bags.iter().map(Vec::len).collect();
+        let samples: Samples = if variable { counts[..].into() } else { counts[0].into() };
+        let ids: Vec<_> = bags.iter().flatten().flatten().map(|&id| id as i64).collect();
+        let mut offsets = vec![0];
+        bags.iter().flatten().for_each(|bag| offsets.push(offsets[offsets.len() - 1] + bag.len() as i64));
+        let is_one_hot = bags.iter().flatten().all(|bag| bag.len() == 1);
+        let narrow = |values: &[i64]| rig.vector(&values.iter().map(|&value| value as i32).collect::<Vec<_>>());
+        let batch = match batch % 4 {
+            0 if is_one_hot => Batch::one_hot(samples, &rig.vector(&ids)?),
+            1 if is_one_hot => Batch::one_hot(samples, &narrow(&ids)?),
+            0 => Batch::new(samples, &rig.vector(&ids)?, &rig.vector(&offsets)?),
+            1 => Batch::new(samples, &narrow(&ids)?, &narrow(&offsets)?),
+            2 => Batch::new(samples, &narrow(&ids)?, &rig.vector(&offsets)?),
+            _ => Batch::new(samples, &rig.vector(&ids)?, &narrow(&offsets)?),
+        };
+        weights.into_iter().try_fold(batch, |batch, weights| Ok(batch.weights(&rig.vector(&weights)?)))
+    }
+
+    pub(super) fn read_weights(&self, tables: &mut Tables) -> Outcome<Vec<Vec<f32>>> {
+        let read = |(table, &(rows, _)): (usize, &(u64, usize))| Ok(tables.read_rows(&table.to_string(), 0..rows)?);
+        self.tables.iter().enumerate().map(read).collect()
+    }
+
+    fn edit_rows(&self, tables: &mut Tables, edit: Edit, table: usize, ids: &[u64]) -> hotrow::Result<()> {
+        let (name, width, count, ids) = (&table.to_string(), self.tables[table].1, ids.len(), ids.iter().copied());
+        match edit {
+            Edit::Weights => tables.write_rows(name, ids, &written(count * width)),
+            Edit::ResetState => tables.reset_state(name, ids),
+            Edit::State => (self.rule.moments(width).into_iter()).try_for_each(|(moment, length)| {
+                tables.write_state(name, ids.clone(), moment, &written(count * length))
+            }),
+        }
+    }
+
+    /// Runs the steps with no wait between them but their own.
+    pub fn run(&self, rig: &Rig, setup: Setup) -> Outcome<(Trace, CacheStats)> {
+        let mut tables = self.build(rig, setup)?;
+        let mut ahead = Ahead { scenario: self, rig, depth: setup.depth, next: 0, handles: HashMap::new() };
+        let mut outputs = Vec::new();
+        for step in &self.steps {
+            match *step {
+                Step::Train(batch) => outputs.extend(ahead.train(&mut tables, &[batch])?),
+                Step::TrainCrossed(first, second) => outputs.extend(ahead.train(&mut tables, &[first, second])?),
+                Step::Evaluate(batch) => {
+                    let handle = ahead.take(&mut tables, batch)?;
+                    outputs.push(tables.forward(&handle)?);
+                }
+                Step::Abandon(batch) => drop(ahead.take(&mut tables, batch)?),
+                Step::Lookup(batch) => outputs.push(tables.lookup(&self.upload(rig, batch)?)?),
+                Step::Flush => tables.flush()?,
+                Step::SetRate(rate) => tables.set_learning_rate(rate)?,
+                Step::Edit { edit, table, ref ids } => self.edit_rows(&mut tables, edit, table, ids)?,
+            }
+        }
+        let mut results = outputs.iter().map(Tensor::read).collect::<Result<Vec<_>, _>>()?;
+        let newest = self.read_weights(&mut tables)?;
+        for (table, &(rows, width)) in self.tables.iter().enumerate() {
+            results.push(newest[table].clone());
+            for (moment, _) in self.rule.moments(width) {
+                results.push(tables.read_state(&table.to_string(), 0..rows, moment)?);
+            }
+        }
+        results.push(vec![tables.steps()? as f32]);
+        tables.flush()?;
+        for (table, (newest, &(rows, _))) in newest.iter().zip(&self.tables).enumerate() {
+            assert!(
+                internals::read_home(&mut tables, &table.to_string(), 0..rows)? == *newest,
+                "{setup:?}: the flush missed a row"
+            );
+        }
+        drop(ahead);
+        assert_eq!(internals::pins(&mut tables)?, 0, "{setup:?}");
+        Ok((Trace(results), tables.cache_stats()?))
+    }
+}
+
+/// Prefetches batches before they are needed.
+struct Ahead<'a> {
+    scenario: &'a Scenario,
+    rig: &'a Rig,
+    depth: usize,
+    next: usize,
+    handles: HashMap<usize, Prefetched>,
+}
+
+impl Ahead<'_> {
+    /// Returns the outputs, then the gradients of the weights.
+    fn train(&mut self, tables: &mut Tables, batches: &[usize]) -> Outcome<Vec<Tensor<f32>>> {
+        let handles = batches.iter().map(|&batch| self.take(tables, batch)).collect::<Outcome<Vec<_>>>()?;
+        let mut results = handles.iter().map(|handle| tables.forward(handle)).collect::<Result<Vec<_>, _>>()?;
+        for (place, handle) in handles.into_iter().enumerate().rev() {
+            let (batch, shape) = (batches[place], results[place].shape());
+            let gradient = self.scenario.gradient(batch, shape.iter().product());
+            let gradient = Tensor::upload(&self.rig.device, &gradient, shape)?;
+            if self.scenario.input(batch).weights.is_some() {
+                results.push(tables.weights_gradient(&handle, &gradient)?);
+            }
+            tables.backward(handle, &gradient)?;
+        }
+        Ok(results)
+    }
+
+    fn take(&mut self, tables: &mut Tables, batch: usize) -> Outcome<Prefetched> {
+        // The furthest first, so that batches are not always used in the order of their prefetches.
+        let end = (batch + self.depth).min(self.scenario.batches.len());
+        for later in (self.next.max(batch)..end).rev() {
+            let only_read =
+                |step: &Step| matches!(*step, Step::Evaluate(batch) | Step::Lookup(batch) if batch == later);
+            let prefetch = if self.scenario.steps.iter().any(only_read) {
+                Tables::prefetch_forward_only
+            } else {
+                Tables::prefetch
+            };
+            self.handles.insert(later, prefetch(tables, &self.scenario.upload(self.rig, later)?)?);
+        }
+        self.next = self.next.max(end);
+        self.handles.retain(|&number, _| number >= batch);
+        Ok(self.handles.remove(&batch).ok_or("a batch was used twice")?)
+    }
+}

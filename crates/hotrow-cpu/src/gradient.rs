@@ -1,0 +1,86 @@
+//! What reads a gradient besides the update.
+
+use hotrow_backend::{
+    Result,
+    kernel::{Located, ScreenGradient, WeightGradient},
+    records::{BAD_GRADIENT, BAD_OFFSET, BAD_WEIGHT, Fault, NONE, SOUND, Term, Verdict},
+};
+use rayon::prelude::*;
+
+use crate::{
+    floats,
+    vector::{self, Isa},
+    view::{self, SlotsView, View},
+};
+
+/// Elements of a gradient in one task.
+const TASK_CELLS: usize = 4096;
+/// Positions in one task.
+const TASK_POSITIONS: usize = 512;
+
+pub fn screen_gradient(step: &ScreenGradient, isa: Isa) -> Result<()> {
+    let ScreenGradient { index, format, limit, .. } = step;
+    let gradient = view::read::<u8>(&step.gradient, index.cells * format.bytes())?;
+    let screened = step.screened.as_ref().map(View::<f32>::of).transpose()?;
+    let screen = |(task, bytes): (usize, &[u8])| {
+        let (first, mut room, mut bad) = (task * TASK_CELLS, [0.0; TASK_CELLS], None);
+        isa.run(
+            #[inline(always)]
+            || {
+                let values = floats::widen(*format, bytes, &mut room);
+                if let Some(screened) = screened {
+                    for (screened, value) in screened.slice_mut(first..first + values.len()).iter_mut().zip(values) {
+                        *screened = value.clamp(-limit, *limit);
+                    }
+                }
+                // With no early exit, the usual case vectorizes.
+                if step.report.is_some() && !values.iter().fold(true, |all, value| all & value.is_finite()) {
+                    bad = values.iter().position(|value| !value.is_finite());
+                }
+            },
+        );
+        bad.map(|place| first + place)
+    };
+    let bad_cell = gradient.par_chunks(TASK_CELLS * format.bytes()).enumerate().filter_map(screen).min();
+    let Some(report) = &step.report else { return Ok(()) };
+    let bad_weight = view::weights(index)?.iter().position(|weight| !weight.is_finite());
+    let found = bad_weight.map(|position| (BAD_WEIGHT, position)).or(bad_cell.map(|cell| (BAD_GRADIENT, cell)));
+    let verdict = view::only::<Verdict>(&index.verdict)?;
+    let Some((kind, position)) = found.filter(|_| verdict.kind == SOUND) else { return Ok(()) };
+    verdict.kind = kind;
+    view::report(report, Fault { kind, position: position as u32, ..Fault::default() })
+}
+
+pub fn weight_gradient(step: &WeightGradient, isa: Isa) -> Result<()> {
+    let Located { groups, index, .. } = &step.batch;
+    let results = view::write::<f32>(&step.results, index.ids)?;
+    results.fill(0.0);
+    if View::<Verdict>::of(&index.verdict)?.get(0).kind == BAD_OFFSET {
+        return Ok(());
+    }
+    let (slots, keys) = (view::read::<u32>(&index.slots, index.ids)?, view::read::<u64>(&index.keys, index.ids)?);
+    let (terms, gradient) = (view::read::<Term>(&index.terms, index.ids)?, view::read(&step.gradient, index.cells)?);
+    let views = groups.iter().map(|group| SlotsView::of(&group.slots)).collect::<Result<Vec<_>>>()?;
+    let (tasks, widest) = (results.par_chunks_mut(TASK_POSITIONS).enumerate(), step.batch.widest());
+    tasks.for_each_init(
+        || vec![0.0; widest],
+        |room, (task, results)| {
+            isa.run(
+                #[inline(always)]
+                || {
+                    for (result, position) in results.iter_mut().zip(task * TASK_POSITIONS..) {
+                        if slots[position] == NONE {
+                            continue;
+                        }
+                        let group = groups.partition_point(|group| group.keys.end <= keys[position]);
+                        let (format, (rows, row)) = (groups[group].format(), views[group].find(slots[position]));
+                        let (weights, Term { cell, scale }) = (&mut room[..format.width as usize], terms[position]);
+                        format.encoding.decode(rows.weights(row), 0, weights);
+                        *result = scale * vector::dot(weights, &gradient[cell as usize..][..weights.len()]);
+                    }
+                },
+            );
+        },
+    );
+    Ok(())
+}

@@ -1,0 +1,64 @@
+use hotrow_backend::{Buffer, Format, Result, kernel::ScreenGradient, records};
+use hotrow_shaders::wgsl;
+
+use super::{Queue, part, whole};
+use crate::shader::Module;
+
+pub const GRADIENT: Module = Module::new("gradient", &[wgsl::FLOATS, wgsl::GRADIENT]);
+
+records! {
+    pub struct ScreenParams {
+        batch: u64,
+        first_cell: u32,
+        cells: u32,
+        format: u32,
+        limit_bits: u32,
+        writes: u32,
+        checks: u32,
+        weight_count: u32,
+        source: u32,
+    }
+}
+
+pub(super) fn narrow_output(
+    queue: &Queue<'_, '_>,
+    sums: &Buffer,
+    output: &Buffer,
+    format: Format,
+    cells: usize,
+) -> Result<()> {
+    for window in queue.cell_windows(cells, 1) {
+        let params =
+            ScreenParams { cells: window.cells.len() as u32, format: format as u32, ..ScreenParams::default() };
+        let bindings = [("input", window.of(sums, 4)?), ("output", window.of(output, format.bytes())?)];
+        queue.threads((GRADIENT, "narrow_output"), window.cells.len().div_ceil(2), &params, &bindings)?;
+    }
+    Ok(())
+}
+
+pub(super) fn screen_gradient(queue: &Queue<'_, '_>, step: &ScreenGradient) -> Result<()> {
+    let index = &step.index;
+    let params = ScreenParams {
+        format: step.format as u32,
+        limit_bits: step.limit.to_bits(),
+        writes: step.screened.is_some().into(),
+        checks: step.report.is_some().into(),
+        weight_count: index.weights_start(),
+        ..ScreenParams::default()
+    };
+    for window in queue.cell_windows(index.cells, 1) {
+        let params = ScreenParams { first_cell: window.cells.start, cells: window.cells.len() as u32, ..params };
+        let bindings = [
+            ("input", window.of(&step.gradient, step.format.bytes())?),
+            ("output", step.screened.as_ref().map_or(part(&index.verdict, 0..0), |screened| window.of(screened, 4))?),
+            ("verdict", whole(&index.verdict)?),
+        ];
+        queue.threads((GRADIENT, "screen_gradient"), window.cells.len(), &params, &bindings)?;
+    }
+    let Some(report) = &step.report else { return Ok(()) };
+    let params = ScreenParams { batch: report.batch, source: report.source, ..params };
+    let bindings =
+        [("slots", whole(&index.slots)?), ("verdict", whole(&index.verdict)?), ("fault", whole(&report.fault)?)];
+    queue.threads((GRADIENT, "screen_weights"), params.weight_count as usize, &params, &bindings)?;
+    queue.threads((GRADIENT, "report_gradient"), 1, &params, &bindings)
+}

@@ -1,0 +1,87 @@
+use hotrow_backend::{
+    Buffer, Result,
+    kernel::{Located, WeightGradient},
+    records,
+};
+use hotrow_shaders::wgsl;
+
+use super::{Binding, CellWindow, Queue, lanes_for, part, pool::page_bindings, variant_of, whole};
+use crate::shader::Module;
+
+pub const POSITIONS: Module = Module::new("positions", &[wgsl::POSITIONS]);
+
+records! {
+    pub struct PositionParams {
+        first_key: u64,
+        end_key: u64,
+        width: u32,
+        lanes: u32,
+        first_slot: u32,
+        end_slot: u32,
+        first_cell: u32,
+        end_cell: u32,
+        id_count: u32,
+        padding: u32,
+    }
+}
+
+pub(super) fn sequence(queue: &mut Queue<'_, '_>, batch: &Located, output: &Buffer) -> Result<()> {
+    for window in queue.cell_windows(batch.index.cells, 4) {
+        each_page(queue, "sequence", batch, &window, &[("output", window.of(output, 4)?)])?;
+    }
+    Ok(())
+}
+
+pub(super) fn weight_gradient(
+    queue: &Queue<'_, '_>,
+    WeightGradient { batch, gradient, results }: &WeightGradient,
+) -> Result<()> {
+    let mut windows = queue.cell_windows(batch.index.cells, batch.widest());
+    // A batch of padding alone has no cells, and gets its zeros all the same.
+    windows.resize_with(windows.len().max(1), || CellWindow { cells: 0..0, reach: 0..0 });
+    for window in windows {
+        let own = [("gradient", window.of(gradient, 4)?), ("results", part(results, 0..4 * batch.index.ids)?)];
+        each_page(queue, "weight_gradient", batch, &window, &own)?;
+    }
+    Ok(())
+}
+
+fn each_page(
+    queue: &Queue<'_, '_>,
+    entry: &'static str,
+    batch: &Located,
+    window: &CellWindow,
+    own: &[(&str, Binding<'_>)],
+) -> Result<()> {
+    let index = &batch.index;
+    let shared = [
+        ("verdict_kind", whole(&index.verdict)?),
+        ("keys", whole(&index.keys)?),
+        ("slots", whole(&index.slots)?),
+        ("terms", whole(&index.terms)?),
+    ];
+    for group in batch.groups.iter() {
+        for (first_slot, page) in group.slots.pages() {
+            let params = PositionParams {
+                first_key: group.keys.start,
+                end_key: group.keys.end,
+                width: group.format().width,
+                lanes: lanes_for(group),
+                first_slot: first_slot as u32,
+                end_slot: (first_slot + page.rows) as u32,
+                first_cell: window.cells.start,
+                end_cell: window.cells.end,
+                id_count: index.ids as u32,
+                padding: 0,
+            };
+            let bindings = [own, &shared, &page_bindings([&page.buffer; _])?].concat();
+            queue.threads(
+                (POSITIONS.with(variant_of(batch, group)), entry),
+                index.ids * params.lanes as usize,
+                &params,
+                &bindings,
+            )?;
+        }
+    }
+    Ok(())
+}

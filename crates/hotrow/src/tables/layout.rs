@@ -1,0 +1,110 @@
+//! What kernels are told of a set of tables, and of where each feature is in a batch and its output.
+
+use std::sync::Arc;
+
+use hotrow_backend::{
+    Launcher, Memory,
+    kernel::{BatchShape, Layout},
+    records::{Feature, NONE, Progress, TableEntry},
+};
+
+use super::{BadIds, Placement, Pooling, Samples, catalog::Catalog};
+use crate::{Result, error::ensure};
+
+/// Kernels number bags and output elements with 32 bits.
+const MOST_OUTPUTS: u128 = 1 << 31;
+
+/// Puts the tables' shape on the device, with every key raised by `key_shift`.
+pub fn upload(
+    launcher: &Launcher,
+    catalog: &Catalog,
+    tables: &[TableEntry],
+    pooling: Pooling,
+    bad_ids: BadIds,
+    key_shift: u64,
+) -> Result<Layout> {
+    let group_keys = catalog.groups.iter().map(|group| group.keys.start).chain([catalog.end_key()]);
+    let group_keys: Vec<_> = group_keys.map(|key| key + key_shift).collect();
+    Ok(Layout {
+        tables: launcher.allocate_from("the list of tables", tables)?,
+        group_keys: launcher.allocate_from("the list of tables", &group_keys)?,
+        groups: catalog.groups.len(),
+        end_key: key_shift + catalog.end_key(),
+        progress: launcher.allocate("the step counter", size_of::<Progress>(), Memory::Device)?,
+        mean: pooling == Pooling::Mean,
+        sequence: pooling == Pooling::None,
+        skips_bad_ids: bad_ids == BadIds::Skip,
+    })
+}
+
+/// Lays out batches. It keeps the last layout, which the next batch usually shares.
+pub struct Shapes {
+    /// In batch order, with only what a batch cannot change.
+    features: Vec<Feature>,
+    sequence: bool,
+    last: Option<(Samples, Arc<BatchShape>)>,
+}
+
+impl Shapes {
+    pub fn new(catalog: &Catalog, pooling: Pooling, key_shift: u64) -> Result<Self> {
+        let (sequence, first) = (pooling == Pooling::None, &catalog.entries[0].table);
+        for table in catalog.entries.iter().map(|entry| &entry.table) {
+            let [one, other] = [first, table].map(|table| format!("{:?} has {}", table.name, table.width));
+            let fits = !sequence || table.width == first.width;
+            ensure!(fits, InvalidInput, "`Pooling::None` needs one width, but table {one} and table {other}");
+        }
+        let features = catalog.features.iter().map(|&number| &catalog.entries[number]).map(|entry| Feature {
+            first_key: key_shift + catalog.first_key(entry),
+            rows: entry.table.rows,
+            first_slot: if entry.table.placement == Placement::Device { entry.rows.start as u32 } else { NONE },
+            width: entry.table.width as u32,
+            group: entry.group as u32,
+            ..Feature::default()
+        });
+        Ok(Self { features: features.collect(), sequence, last: None })
+    }
+
+    /// The shape of a batch's output.
+    pub fn output(&self, samples: &Samples, ids: usize) -> Result<Vec<usize>> {
+        samples.bags(self.features.len())?;
+        let widths = self.features.iter().map(|feature| u128::from(feature.width));
+        let shape = match samples.shared() {
+            _ if self.sequence => vec![ids as u128, self.features[0].width.into()],
+            Some(samples) => vec![samples as u128, widths.sum()],
+            None => vec![widths.zip(0..).map(|(width, feature)| width * samples.of(feature) as u128).sum()],
+        };
+        let fits = shape.iter().product::<u128>() <= MOST_OUTPUTS;
+        ensure!(fits, Limit, "the output has shape {shape:?}, and the limit is {MOST_OUTPUTS} elements");
+        Ok(shape.into_iter().map(|length| length as usize).collect())
+    }
+
+    /// The features of a batch whose [`Self::output`] fits.
+    pub fn features(&mut self, samples: &Samples) -> Result<Arc<BatchShape>> {
+        if let Some((_, shape)) = self.last.as_ref().filter(|(last, _)| last == samples) {
+            return Ok(shape.clone());
+        }
+        let all_bags = samples.bags(self.features.len())?;
+        ensure!(all_bags <= MOST_OUTPUTS, Limit, "the batch has {all_bags} bags, and the limit is {MOST_OUTPUTS}");
+        let row_pitch = samples.shared().map(|_| self.features.iter().map(|feature| feature.width).sum());
+        let (mut features, mut bags, mut cells) = (self.features.clone(), 0, 0);
+        for (number, feature) in features.iter_mut().enumerate() {
+            (feature.first_bag, feature.samples) = (bags, samples.of(number) as u32);
+            bags += feature.samples;
+            if !self.sequence {
+                (feature.first_cell, feature.pitch) = (cells, row_pitch.unwrap_or(feature.width));
+                cells += feature.width * if row_pitch.is_some() { 1 } else { feature.samples };
+            }
+        }
+        let mut grouped = features.clone();
+        grouped.sort_by_key(|feature| feature.first_key);
+        if !self.sequence {
+            grouped.iter_mut().fold(0, |tiles, feature| {
+                feature.first_tile = tiles;
+                tiles + feature.tiles()
+            });
+        }
+        let shape = Arc::new(BatchShape { features, grouped, bags: bags as usize });
+        self.last = Some((samples.clone(), shape.clone()));
+        Ok(shape)
+    }
+}

@@ -1,0 +1,130 @@
+//! The order of a prefetch's kernels, and the events between them.
+
+use std::sync::Arc;
+
+use hotrow_backend::{
+    Event, Stream,
+    kernel::{BatchIndex, CheckIds, GroupIds, Locate},
+};
+
+use super::{
+    Batch, Prefetched, Tables,
+    batch::{Checked, Inputs},
+    workspace::Needs,
+};
+use crate::{
+    Result,
+    cache::{Cache, Demand},
+    error::{ensure, error},
+};
+
+impl Tables {
+    pub(super) fn begin(&mut self, batch: &Batch, trainable: bool) -> Result<Prefetched> {
+        self.guarded(Self::catch_up)?;
+        let ids = batch.ids.len;
+        let (largest_ids, pinned_ids) = (self.demand.largest_ids.max(ids), self.demand.pinned_ids + ids);
+        let demand = Demand { ids, largest_ids, pinned_ids, ..self.demand };
+        let is_sorted = trainable || !self.caches.is_empty();
+        let checked = self.check_ids(batch, is_sorted.then_some(demand))?;
+        let (launcher, index) = (self.device.launcher(), &checked.index);
+        if is_sorted {
+            // This also puts the backward passes of the batches just released ahead of any write-back of their rows.
+            launcher.follow(Stream::Plan, Stream::Compute)?;
+            launcher.run(Stream::Plan, GroupIds { layout: self.layout.clone(), index: index.clone() })?;
+        }
+        self.demand = demand;
+        let ready = is_sorted.then(|| self.guarded(|tables| tables.refill(index, trainable))).transpose()?;
+        let prefetched = Prefetched { checked, ready, trainable, trained: false, finished: self.finished.clone() };
+        self.device.launcher().end_call()?;
+        Ok(prefetched)
+    }
+
+    /// Runs a change that cannot be undone half way. If it fails, the tables refuse all further work.
+    pub(super) fn guarded<T>(&mut self, change: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        if let Some(cause) = &self.broken {
+            return Err(error!(Device, "these tables are unusable after an earlier failure: {cause}"));
+        }
+        // The other kinds promise that nothing was changed.
+        change(self).map_err(|cause| self.broken.insert(error!(Device, "{cause}")).clone())
+    }
+
+    /// Does what earlier calls put off: delivering staged rows, and unpinning finished batches.
+    pub(super) fn catch_up(&mut self) -> Result<()> {
+        self.deliver()?;
+        let launcher = self.device.launcher();
+        let finished = std::mem::take(&mut *self.finished.lock());
+        if !self.caches.is_empty() && self.checks_gradients() && finished.iter().any(|&(_, trained)| trained) {
+            // A release marks rows dirty unless the batch was refused, and the check may yet refuse it.
+            launcher.follow(Stream::Plan, Stream::Compute)?;
+        }
+        for (index, trained) in finished {
+            self.caches.iter().try_for_each(|cache| cache.release(launcher, &index, trained))?;
+            self.demand.pinned_ids -= index.ids;
+            self.demand.released_ids += index.ids;
+            self.workspaces.give_back(&index, Some(launcher.record(Stream::Plan)?));
+        }
+        Ok(())
+    }
+
+    /// Catches up and waits, so that every row is either in its slot or at home.
+    pub(crate) fn settle(&mut self) -> Result<()> {
+        self.guarded(Self::catch_up)?;
+        Ok(self.device.launcher().wait_idle()?)
+    }
+
+    fn deliver(&mut self) -> Result<()> {
+        self.undelivered = None;
+        self.caches.iter_mut().try_for_each(|cache| cache.deliver(self.device.launcher()))
+    }
+
+    /// Makes room for a batch and copies it in. One that is to be prefetched comes with its `demand` on the caches.
+    pub(super) fn check_ids(&mut self, batch: &Batch, demand: Option<Demand>) -> Result<Checked> {
+        let (launcher, with_keys) = (self.device.launcher(), demand.is_some() || self.layout.sequence);
+        let Inputs { ids, offsets, weights } = batch.inputs(&self.device, &self.layout, self.catalog.features.len())?;
+        let output = self.shapes.output(&batch.samples, batch.ids.len)?;
+        let (shape, cells) = (self.shapes.features(&batch.samples)?, output.iter().product());
+        let needs = Needs { shape, ids: batch.ids.len, cells, weighted: weights.is_some(), with_keys };
+        let index = Arc::new(self.workspaces.take(launcher, needs)?);
+        for cache in &mut self.caches {
+            let reserved = demand.map_or(Ok(()), |demand| cache.reserve(launcher, demand, true));
+            if cache.slots().count() != self.groups[cache.group()].slots.count() {
+                Arc::make_mut(&mut self.groups)[cache.group()].slots = cache.slots().clone();
+            }
+            reserved?;
+        }
+        let (layout, report) = (self.layout.clone(), self.source.next_batch());
+        let checked = Checked { index: index.clone(), output, report: report.clone() };
+        launcher.run(Stream::Compute, CheckIds { layout, ids, offsets, weights, index, with_keys, report })?;
+        Ok(checked)
+    }
+
+    /// Gives a sorted batch's rows their slots, and starts the copies. Returns when they will be ready.
+    fn refill(&mut self, index: &Arc<BatchIndex>, training: bool) -> Result<Event> {
+        let launcher = self.device.launcher();
+        if self.caches.is_empty() || index.ids == 0 {
+            return Ok(launcher.record(Stream::Plan)?);
+        }
+        self.caches.iter_mut().try_for_each(|cache| cache.plan(launcher, index, self.demand, training))?;
+        self.demand.released_ids = 0;
+        launcher.run(Stream::Plan, Locate { index: index.clone() })?;
+        self.caches.iter_mut().try_for_each(|cache| cache.exchange(launcher))?;
+        self.undelivered = self.caches.iter().any(Cache::is_staged).then(|| index.clone());
+        launcher.follow(Stream::Refill, Stream::Plan)?;
+        Ok(launcher.record(Stream::Refill)?)
+    }
+
+    /// Checks that a batch is ours and, if it must be `ready`, puts the compute stream behind its prefetch.
+    pub(super) fn await_batch(&mut self, batch: &Prefetched, ready: bool) -> Result<()> {
+        ensure!(Arc::ptr_eq(&batch.finished, &self.finished), InvalidInput, "the batch was prefetched by other tables");
+        self.guarded(|tables| {
+            if tables.undelivered.as_ref().is_some_and(|index| Arc::ptr_eq(index, &batch.checked.index)) {
+                tables.deliver()?;
+            }
+            let launcher = tables.device.launcher();
+            if tables.caches.iter().any(Cache::is_staged) {
+                launcher.follow(Stream::Compute, Stream::Refill)?;
+            }
+            Ok(launcher.order_after(Stream::Compute, batch.ready.as_ref().filter(|_| ready))?)
+        })
+    }
+}

@@ -1,0 +1,48 @@
+// screen_gradient: a thread four cells, then a thread a weight. Reads a caller's gradient and the batch's weights.
+// Writes the gradient as clipped f32, if asked, and notes the first value that is not finite, if asked.
+// report_gradient: one thread. Turns that note into the batch's verdict and, if there is none yet, the device's fault.
+#include "chunk.h"
+
+struct ScreenParams {
+  const void* gradient;
+  const float* weights;
+  float* screened;
+  Verdict* verdict;
+  Fault* fault;
+  u64 batch;
+  u32 cells, weight_count, format, source;
+  float limit;
+  u32 padding;
+};
+
+DEVICE bool is_finite(float value) { return (__float_as_uint(value) & 0x7f800000u) != 0x7f800000u; }
+
+KERNEL(screen_gradient, ScreenParams) {
+  with_format(p.format, [&](auto kind) {
+    FOR_EACH(number, 0, (p.cells + 3) / 4) {
+      u32 first = 4 * number;
+      bool whole = first + 4 <= p.cells;
+      auto pack = load_pack<typename decltype(kind)::Stored, 4>(p.gradient, first, p.cells, whole);
+      float values[4];
+#pragma unroll
+      for (u32 k = 0; k < 4; k++) {
+        float value = kind.widen(pack.each[k]);
+        if (p.fault && !is_finite(value)) note_first(&p.verdict->first_bad_item, first + k);
+        values[k] = value > p.limit ? p.limit : value < -p.limit ? -p.limit : value;
+      }
+      float4 chunk = make_float4(values[0], values[1], values[2], values[3]);
+      if (p.screened) store_chunk(p.screened + first, chunk, p.cells - first, whole);
+    }
+  });
+  FOR_EACH(position, 0, p.weight_count)
+    if (!is_finite(p.weights[position])) note_first(&p.verdict->first_bad_offset, position);
+}
+
+KERNEL(report_gradient, ScreenParams) {
+  if (thread_number() != 0) return;
+  Verdict found = *p.verdict;
+  u32 kind = found.first_bad_offset != 0 ? BAD_WEIGHT : found.first_bad_item != 0 ? BAD_GRADIENT : SOUND;
+  *p.verdict = {found.kind == SOUND ? kind : found.kind, 0, 0, 0};
+  if (found.kind != SOUND || kind == SOUND || p.fault->kind != SOUND) return;
+  *p.fault = {p.batch, 0, p.source, kind, ~(kind == BAD_WEIGHT ? found.first_bad_offset : found.first_bad_item)};
+}

@@ -1,0 +1,58 @@
+// Kernels that take each position's row by itself. A launch leaves alone the positions of other launches' groups, and
+// writes zeros for those that have no row.
+//
+// sequence: a thread a chunk of a position. Reads keys, slots and rows; writes the output.
+// weight_gradient: a team of `lanes` threads a position. Reads those, terms and the gradient; writes one value.
+#include "rows.h"
+
+struct PositionParams {
+  GroupView groups[GROUPS_A_LAUNCH];
+  const u64 *group_keys, *keys;
+  const Verdict* verdict;
+  const u32* slots;
+  const Term* terms;
+  const float* gradient;
+  void* output;
+  u32 group_count, id_count, lanes, format;
+};
+
+DEVICE u32 slot_at(const PositionParams& p, u32 position) { return p.verdict->kind == BAD_OFFSET ? NONE : p.slots[position]; }
+
+// A position's group among this launch's, or `group_count` or more if it is not there.
+DEVICE u32 group_at(const PositionParams& p, u32 position) {
+  u64 key = p.keys[position];
+  return partition_point(0, p.group_count + 1, [&](u32 group) { return p.group_keys[group] <= key; }) - 1;
+}
+
+KERNEL(sequence, PositionParams) {
+  u32 width = p.groups[0].width, chunks = (width + 3) / 4;
+  FOR_EACH(number, 0, p.id_count * chunks) {
+    u32 position = u32(number) / chunks, column = u32(number) % chunks * 4;
+    u32 slot = slot_at(p, position), group = group_at(p, position);
+    if (slot != NONE && group >= p.group_count) continue;
+    float4 chunk = slot == NONE ? zero_chunk() : load_weights(weights_of(p.groups[group], slot), column, width);
+    store_cells(p.output, p.format, position * width + column, chunk, width - column, width % 4 == 0);
+  }
+}
+
+KERNEL(weight_gradient, PositionParams) {
+  u32 lane = threadIdx.x % p.lanes, in_wave = threadIdx.x % WAVE / p.lanes;
+  // The whole wave goes round together, because teams add up their lanes with wave operations.
+  for (u32 position = thread_number() / p.lanes; position - in_wave < p.id_count; position += thread_count() / p.lanes) {
+    u32 slot = position < p.id_count ? slot_at(p, position) : NONE, group = slot == NONE ? NONE : group_at(p, position);
+    float sum = 0, scale = 0;
+    if (group < p.group_count) {
+      Term term = p.terms[position];
+      u32 width = p.groups[group].width;
+      const u32* row = weights_of(p.groups[group], slot);
+      for (u32 column = lane * 4; column < width; column += p.lanes * 4) {
+        float4 gradient = load_chunk(p.gradient + term.cell + column, width - column, (width | term.cell) % 4 == 0);
+        sum = add_products(sum, load_weights(row, column, width), gradient);
+      }
+      scale = term.scale;
+    }
+    sum = team_sum(sum, p.lanes);
+    if (lane == 0 && position < p.id_count && (slot == NONE || group < p.group_count))
+      static_cast<float*>(p.output)[position] = scale * sum;
+  }
+}

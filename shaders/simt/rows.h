@@ -1,0 +1,71 @@
+// A group's rows, in the ENCODING that the module is compiled for.
+#pragma once
+#include "chunk.h"
+
+// One group's live rows, in planar order. Pitches count words.
+struct GroupView {
+  u32 *weights, *spill_weights;
+  float *state, *spill_state;
+  u32 near_slots, width, pitch, state_pitch, first_table, end_table;
+};
+
+DEVICE u32* weights_of(const GroupView& group, u32 slot) {
+  return slot < group.near_slots ? group.weights + u64(slot) * group.pitch
+                                 : group.spill_weights + u64(slot - group.near_slots) * group.pitch;
+}
+
+DEVICE float* state_of(const GroupView& group, u32 slot) {
+  return slot < group.near_slots ? group.state + u64(slot) * group.state_pitch
+                                 : group.spill_state + u64(slot - group.near_slots) * group.state_pitch;
+}
+
+// A Stored is a chunk as it is in memory, so that several loads can be in flight before any is decoded. All zeros
+// decodes as zeros. `left` and `aligned` are as for load_chunk.
+#if ENCODING == FORMAT_F32
+
+typedef float4 Stored;
+
+DEVICE Stored load_stored(const u32* row, u32 column, u32 left, bool aligned) {
+  return load_chunk(reinterpret_cast<const float*>(row) + column, left, aligned);
+}
+
+DEVICE float4 decode(Stored stored, u32) { return stored; }
+
+#elif ENCODING == FORMAT_F16 || ENCODING == FORMAT_BF16
+
+typedef Pack<u32, 2> Stored;
+
+DEVICE Stored load_stored(const u32* row, u32 column, u32 left, bool aligned) {
+  const u32* at = row + column / 2;
+  return aligned ? *reinterpret_cast<const Stored*>(at) : Stored{{at[0], left > 2 ? at[1] : 0}};
+}
+
+DEVICE float4 decode(Stored stored, u32) {
+  auto widen = [&](u32 k) { return Float<ENCODING>::widen(u16(stored.each[k / 2] >> k % 2 * 16)); };
+  return make_float4(widen(0), widen(1), widen(2), widen(3));
+}
+
+#else
+
+constexpr u32 CODE_BITS = ENCODING == FORMAT_INT8 ? 8 : 4;
+
+struct Stored { u32 header, codes; };
+
+DEVICE Stored load_stored(const u32* row, u32 column, u32, bool) { return {row[0], row[1 + column / (32 / CODE_BITS)]}; }
+
+// Columns past the row's end come out as its bias.
+DEVICE float4 decode(Stored stored, u32 column) {
+  float scale = f16_to_float(u16(stored.header)), bias = f16_to_float(u16(stored.header >> 16));
+  u32 codes = stored.codes >> column * CODE_BITS % 32;
+  // A code under the exponent of 2^23 becomes a float with no conversion, which is the slower instruction.
+  auto value = [&](u32 k) {
+    return fmaf(__uint_as_float(0x4b000000u | (codes >> k * CODE_BITS & ((1u << CODE_BITS) - 1))) - 8388608.0f, scale, bias);
+  };
+  return make_float4(value(0), value(1), value(2), value(3));
+}
+
+#endif
+
+DEVICE float4 load_weights(const u32* row, u32 column, u32 width) {
+  return decode(load_stored(row, column, width - column, width % 4 == 0), column);
+}

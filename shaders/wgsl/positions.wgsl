@@ -1,0 +1,77 @@
+// Kernels that take each position's row by itself, for one page and one window of the output or its gradient.
+// Every launch writes zeros for the positions that have no row.
+//
+// sequence: a thread a chunk of a position. Reads keys, slots and rows; writes the output.
+// weight_gradient: a team of `lanes` threads a position. Reads those, terms and the gradient; writes one value.
+
+struct PositionParams {
+    first_key: Wide,
+    end_key: Wide,
+    width: u32,
+    lanes: u32,
+    first_slot: u32,
+    end_slot: u32,
+    first_cell: u32,
+    end_cell: u32,
+    id_count: u32,
+    padding: u32,
+}
+
+@group(0) @binding(0) var<uniform> p: PositionParams;
+@group(0) @binding(1) var<uniform> verdict_kind: u32;
+@group(0) @binding(2) var<storage> keys: array<Wide>;
+@group(0) @binding(3) var<storage> slots: array<u32>;
+@group(0) @binding(4) var<storage> terms: array<Term>;
+@group(0) @binding(5) var<storage, read_write> results: array<f32>;
+
+fn slot_at(position: u32) -> u32 { return select(slots[position], NONE, verdict_kind == BAD_OFFSET); }
+
+fn in_page(position: u32, slot: u32) -> bool {
+    let key = keys[position];
+    return slot >= p.first_slot && slot < p.end_slot && !wide_below(key, p.first_key) && wide_below(key, p.end_key);
+}
+
+fn row_chunk(slot: u32, chunk: u32) -> Chunk {
+    return within_row(decode(load_stored(0u, slot - p.first_slot, chunk), chunk), chunk);
+}
+
+@compute @workgroup_size(BLOCK)
+fn sequence(thread: Thread) {
+    for (var number = thread.number.x; number < p.id_count * chunk_count(); number += thread_count(thread)) {
+        let position = number / chunk_count();
+        let chunk = number % chunk_count();
+        let cell = position * p.width + 4u * chunk;
+        let slot = slot_at(position);
+        if cell < p.first_cell || cell >= p.end_cell { continue; }
+        if slot == NONE {
+            store_output(cell - p.first_cell, chunk, Chunk());
+        } else if in_page(position, slot) {
+            store_output(cell - p.first_cell, chunk, row_chunk(slot, chunk));
+        }
+    }
+}
+
+@compute @workgroup_size(BLOCK)
+fn weight_gradient(
+    @builtin(workgroup_id) block: vec3<u32>,
+    @builtin(num_workgroups) blocks: vec3<u32>,
+    @builtin(local_invocation_index) thread: u32,
+) {
+    let teams = BLOCK / p.lanes;
+    let lane = thread % p.lanes;
+    // The whole block goes round together, because teams add up their lanes across barriers.
+    for (var first = block.x * teams; first < p.id_count; first += blocks.x * teams) {
+        let position = min(first + thread / p.lanes, p.id_count - 1u);
+        let slot = slot_at(position);
+        let term = terms[position];
+        let live = in_page(position, slot) && term.cell >= p.first_cell && term.cell < p.end_cell;
+        var sum = 0.0;
+        for (var chunk = lane; live && chunk < chunk_count(); chunk += p.lanes) {
+            sum += dot(row_chunk(slot, chunk), load_gradient(term.cell - p.first_cell + 4u * chunk, chunk));
+        }
+        sum = team_sum(thread, p.lanes, vec2(sum)).x;
+        if lane == 0u && first + thread / p.lanes < p.id_count && (live || slot == NONE) {
+            results[position] = select(0.0, term.scale * sum, live);
+        }
+    }
+}

@@ -1,0 +1,67 @@
+// What each optimizer does to one chunk of a row, for the RULE that the pipeline is made for.
+
+@group(0) @binding(40) var<storage, read_write> state: array<f32>;
+
+// A chunk's weights, gradient, and first and second moments, as far as the rule has them.
+struct Piece { weights: Chunk, gradient: Chunk, first: Chunk, second: Chunk }
+
+// A weight keeps `keep` of itself, and moves by `gain` times its gradient or first moment. A row-wise divisor is part
+// of the gain.
+struct Factors { keep: f32, gain: f32, correction: f32 }
+
+fn is_adam() -> bool { return RULE == ADAM || RULE == PARTIAL_ROWWISE_ADAM; }
+// Whether a row has one second moment, or one for each column. SGD has neither.
+fn is_rowwise() -> bool { return RULE == ROWWISE_ADAGRAD || RULE == REGULARIZED_ADAGRAD || RULE == PARTIAL_ROWWISE_ADAM; }
+fn is_columnwise() -> bool { return RULE == ADAGRAD || RULE == ADAM; }
+
+// 1 - beta^steps, built from such differences so that a beta near 1 loses nothing. Drivers may expand a product that
+// is not fused, and lose it after all.
+fn bias_after(beta: f32, steps: Wide) -> f32 {
+    var bias = 0.0;
+    var doubled = 1.0 - beta;
+    for (var bit = 0u; bit < 64u; bit++) {
+        if ((steps[bit / 32u] >> (bit % 32u)) & 1u) != 0u { bias = fma(doubled, 1.0 - bias, bias); }
+        doubled = fma(doubled, 1.0 - doubled, doubled);
+    }
+    return bias;
+}
+
+fn first_start(row: u32) -> u32 { return row * p.state_pitch; }
+fn second_start(row: u32) -> u32 { return row * p.state_pitch + select(0u, p.width, is_adam()); }
+
+fn load_moment(start: u32, chunk: u32) -> Chunk {
+    let at = chunk_places(start + 4u * chunk, chunk);
+    return Chunk(state[at.x], state[at.y], state[at.z], state[at.w]);
+}
+
+fn store_moment(start: u32, chunk: u32, values: Chunk) {
+    let at = chunk_places(start + 4u * chunk, chunk);
+    // Falling, so that the row's last column is written last.
+    state[at.w] = values.w;
+    state[at.z] = values.z;
+    state[at.y] = values.y;
+    state[at.x] = values.x;
+}
+
+fn add_square(second: Chunk, square: Chunk) -> Chunk {
+    if is_adam() { return fma(Chunk(p.rule.beta2), second, (1.0 - p.rule.beta2) * square); }
+    return second + square;
+}
+
+fn divisor(second: Chunk, factors: Factors) -> Chunk { return sqrt(second * factors.correction) + p.rule.epsilon; }
+
+fn apply(factors: Factors, before: Piece) -> Piece {
+    var piece = before;
+    var direction = piece.gradient;
+    if is_adam() {
+        piece.first = fma(Chunk(p.rule.beta1), piece.first, (1.0 - p.rule.beta1) * piece.gradient);
+        direction = piece.first;
+    }
+    if is_columnwise() {
+        piece.second = add_square(piece.second, piece.gradient * piece.gradient);
+        direction /= divisor(piece.second, factors);
+    }
+    if is_adam() || RULE == REGULARIZED_ADAGRAD { piece.weights *= factors.keep; }
+    piece.weights = fma(direction, Chunk(-factors.gain), piece.weights);
+    return piece;
+}

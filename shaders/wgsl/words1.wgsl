@@ -1,0 +1,36 @@
+// Rows of any encoding and width, a word at a time.
+
+alias Unit = u32;
+
+// Where the words of a Stored are. Those past the end of the chunk or the row repeat the last.
+fn word_places(row: u32, chunk: u32) -> vec4<u32> {
+    if ENCODING == FORMAT_F32 { return chunk_places(row * p.width + 4u * chunk, chunk); }
+    if ENCODING == FORMAT_F16 || ENCODING == FORMAT_BF16 {
+        let words = (p.width + 1u) / 2u;
+        return (row * words + min(2u * chunk + vec2(0u, 1u), vec2(words - 1u))).xyyy;
+    }
+    let chunks_a_word = select(2u, 1u, ENCODING == FORMAT_INT8);
+    let words = 1u + (chunk_count() + chunks_a_word - 1u) / chunks_a_word;
+    return (row * words + vec2(0u, 1u + chunk / chunks_a_word)).xyyy;
+}
+
+fn load_stored(page: u32, row: u32, chunk: u32) -> Stored {
+    let at = word_places(row, chunk);
+    return Stored(unit_at(page, at.x), unit_at(page, at.y), unit_at(page, at.z), unit_at(page, at.w));
+}
+
+fn load_own(row: u32, chunk: u32) -> Stored {
+    let at = word_places(row, chunk);
+    return Stored(weights[at.x], weights[at.y], weights[at.z], weights[at.w]);
+}
+
+fn store_own(row: u32, chunk: u32, stored: Stored) {
+    let at = word_places(row, chunk);
+    // Falling, so that the row's last word is written last.
+    if ENCODING == FORMAT_F32 {
+        weights[at.w] = stored.w;
+        weights[at.z] = stored.z;
+    }
+    weights[at.y] = stored.y;
+    weights[at.x] = stored.x;
+}

@@ -1,0 +1,7 @@
+// Rows of f32 whose width is a multiple of 4: a chunk is one access.
+
+alias Unit = vec4<u32>;
+
+fn load_stored(page: u32, row: u32, chunk: u32) -> Stored { return unit_at(page, row * chunk_count() + chunk); }
+fn load_own(row: u32, chunk: u32) -> Stored { return weights[row * chunk_count() + chunk]; }
+fn store_own(row: u32, chunk: u32, stored: Stored) { weights[row * chunk_count() + chunk] = stored; }
