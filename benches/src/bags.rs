@@ -1,25 +1,39 @@
 //! The `bag` and `cached` cases.
 
+use std::time::Instant;
+
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
-use hotrow::{Batch, Device, Placement, RowwiseAdagrad, Table, Tables, Tensor};
+use hotrow::{
+    Adam, Batch, Device, Optimizer, Placement, Precision, RowwiseAdagrad, Table, Tables, TablesBuilder, Tensor,
+};
 use rayon::prelude::*;
 
 use crate::timing::{self, Figures, ROUNDS};
 
-const ROTATING_BATCHES: usize = 8;
+pub const ROTATING_BATCHES: usize = 8;
 const CACHE_WARM_STEPS: usize = 200;
 const CACHE_ROUND_STEPS: usize = 20;
-const LEARNING_RATE: f32 = 0.01;
+pub const LEARNING_RATE: f32 = 0.01;
+
+#[derive(Clone, Copy, Default, PartialEq, serde::Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Rule {
+    #[default]
+    RowwiseAdagrad,
+    Adam,
+}
 
 #[derive(serde::Deserialize)]
 pub struct Shape {
-    tables: usize,
-    rows: u64,
-    dim: usize,
-    batch: usize,
-    bag: usize,
+    pub tables: usize,
+    pub rows: u64,
+    pub dim: usize,
+    pub batch: usize,
+    pub bag: usize,
     alpha: f64,
+    #[serde(default)]
+    optimizer: Rule,
     /// The cache's share of the bytes of the weights, for tables in host memory.
     cache: Option<f64>,
 }
@@ -30,7 +44,7 @@ impl Shape {
     }
 
     /// Batch `number`, table after table: a power law over scattered rows.
-    fn draw_ids(&self, number: usize) -> Vec<i64> {
+    pub fn draw_ids(&self, number: usize) -> Vec<i64> {
         let (exponent, mut ids) = (1.0 - self.alpha, vec![0; self.tables * self.ids_a_table()]);
         let span = ((self.rows + 1) as f64).powf(exponent) - 1.0;
         ids.par_chunks_mut(self.ids_a_table()).enumerate().for_each(|(table, ids)| {
@@ -43,21 +57,36 @@ impl Shape {
         ids
     }
 
-    fn build(&self, device: &Device) -> Result<Tables> {
-        let weight_bytes = (self.tables * self.dim * 4) as f64 * self.rows as f64;
+    pub fn offsets(&self, device: &Device) -> Result<Tensor<i64>> {
+        let offsets: Vec<_> = (0..=self.tables * self.batch).map(|bag| (bag * self.bag) as i64).collect();
+        Ok(Tensor::upload(device, &offsets, &[offsets.len()])?)
+    }
+
+    /// Its tables, with no optimizer.
+    pub fn builder(&self, device: &Device, precision: Precision) -> TablesBuilder {
+        let element_bytes = if precision == Precision::F32 { 4 } else { 2 };
+        let weight_bytes = (self.tables * self.dim * element_bytes) as f64 * self.rows as f64;
         let placement = if self.cache.is_some() { Placement::Host } else { Placement::Device };
-        let table = |number: usize| Table::new(number.to_string(), self.rows, self.dim).placement(placement);
+        let table = |number: usize| {
+            Table::new(number.to_string(), self.rows, self.dim).placement(placement).precision(precision)
+        };
         let builder = Tables::builder(device)
-            .optimizer(RowwiseAdagrad::new(LEARNING_RATE))
             .cache_bytes((self.cache.unwrap_or(0.0) * weight_bytes) as u64)
             .ids_per_batch(self.tables * self.ids_a_table());
-        Ok((0..self.tables).map(table).fold(builder, |builder, table| builder.table(table)).build()?)
+        (0..self.tables).map(table).fold(builder, TablesBuilder::table)
+    }
+
+    fn optimizer(&self) -> Optimizer {
+        match self.optimizer {
+            Rule::RowwiseAdagrad => RowwiseAdagrad::new(LEARNING_RATE).into(),
+            Rule::Adam => Adam::new(LEARNING_RATE).into(),
+        }
     }
 }
 
-pub fn run(device: &Device, shape: &Shape) -> Result<Vec<(&'static str, Figures)>> {
-    let upload = |values: Vec<i64>| Tensor::upload(device, &values, &[values.len()]);
-    let offsets = upload((0..=shape.tables * shape.batch).map(|bag| (bag * shape.bag) as i64).collect())?;
+pub fn run(device: &Device, shape: &Shape, precision: Precision) -> Result<Vec<(&'static str, Figures)>> {
+    let (upload, offsets) =
+        (|values: Vec<i64>| Tensor::upload(device, &values, &[values.len()]), shape.offsets(device)?);
     // With a cache, every step has a batch that it has not seen.
     let count =
         if shape.cache.is_some() { CACHE_WARM_STEPS + 2 * ROUNDS * CACHE_ROUND_STEPS + 1 } else { ROTATING_BATCHES };
@@ -67,43 +96,63 @@ pub fn run(device: &Device, shape: &Shape) -> Result<Vec<(&'static str, Figures)
     let gradient = Tensor::upload(device, &values, &[shape.batch, shape.tables * shape.dim])?;
 
     let input_bytes = device.counters().device_bytes;
-    let mut tables = shape.build(device)?;
-    check_first_step(shape, &mut tables, &batches[0], &gradient, &values)?;
-    if shape.cache.is_some() {
-        cached(device, tables, &batches, &gradient, input_bytes)
-    } else {
-        resident(device, tables, &batches, &gradient)
-    }
+    let mut tables = shape.builder(device, precision).optimizer(shape.optimizer()).build()?;
+    // Stochastic rounding may move a weight below 0.0625 by a whole step.
+    let tolerance = if precision == Precision::F32 { 1e-5 } else { 4e-5 };
+    let first = first_step(shape, &mut tables, &batches[0], (&gradient, &values), tolerance)?;
+    let mut results = match shape.cache {
+        Some(_) => cached(device, tables, &batches, &gradient, input_bytes)?,
+        None => resident(device, tables, &batches, &gradient)?,
+    };
+    results.push(("first-step", first));
+    Ok(results)
 }
 
-/// Holds the last bag's output, and the update of its first row, to plain arithmetic.
-fn check_first_step(
+/// Times a step that must compile its kernels, with a read of a few rows before it and after it. Then holds the last
+/// bag's output, and the update of its first row, to plain arithmetic.
+fn first_step(
     shape: &Shape,
     tables: &mut Tables,
     batch: &Batch,
-    gradient: &Tensor<f32>,
-    values: &[f32],
-) -> Result<()> {
+    (gradient, values): (&Tensor<f32>, &[f32]),
+    tolerance: f64,
+) -> Result<Figures> {
     let (all_ids, name, dim) = (shape.draw_ids(0), (shape.tables - 1).to_string(), shape.dim);
     let ids = &all_ids[all_ids.len() - shape.ids_a_table()..];
     let bag = &ids[ids.len() - shape.bag..];
+    let start = Instant::now();
     let before = tables.read_rows(&name, bag.iter().map(|&id| id as u64))?;
     let handle = tables.prefetch(batch)?;
-    let output = tables.forward(&handle)?.read()?;
+    let output = tables.forward(&handle)?;
     tables.backward(handle, gradient)?;
     let after = tables.read_rows(&name, [bag[0] as u64])?;
+    let (micros, output) = (start.elapsed().as_secs_f64() * 1e6, output.read()?);
 
     let samples = || (0..ids.len()).filter(|&position| ids[position] == bag[0]).map(|position| position / shape.bag);
     let cell = |sample: usize, column: usize| ((sample + 1) * shape.tables - 1) * dim + column;
     let total: Vec<f64> =
         (0..dim).map(|column| samples().map(|sample| f64::from(values[cell(sample, column)])).sum()).collect();
-    let rate = f64::from(LEARNING_RATE) / (total.iter().map(|value| value * value).sum::<f64>() / dim as f64).sqrt();
+    let root_mean_square = (total.iter().map(|value| value * value).sum::<f64>() / dim as f64).sqrt();
     for column in 0..dim {
         let sum: f32 = before[column..].iter().step_by(dim).sum();
         ensure!((output[cell(shape.batch - 1, column)] - sum).abs() < 1e-5, "the forward pass is wrong");
-        ensure!((f64::from(after[column] - before[column]) + rate * total[column]).abs() < 1e-5, "the update is wrong");
+        let divisor = if shape.optimizer == Rule::Adam { total[column].abs() } else { root_mean_square };
+        let change = -f64::from(LEARNING_RATE) * total[column] / divisor;
+        ensure!((f64::from(after[column] - before[column]) - change).abs() < tolerance, "the update is wrong");
     }
-    Ok(())
+    Ok(vec![("wall_us", micros)])
+}
+
+/// Times a call that takes the batches in turn.
+pub fn rotate(device: &Device, batches: &[Batch], mut call: impl FnMut(&Batch) -> Result<()>) -> Result<Figures> {
+    let mut turns = batches.iter().cycle();
+    timing::warm_and_measure(device, || call(turns.next().context("no batches")?))
+}
+
+pub fn train(tables: &mut Tables, batch: &Batch, gradient: &Tensor<f32>) -> Result<()> {
+    let batch = tables.prefetch(batch)?;
+    tables.forward(&batch)?;
+    Ok(tables.backward(batch, gradient)?)
 }
 
 fn resident(
@@ -112,17 +161,8 @@ fn resident(
     batches: &[Batch],
     gradient: &Tensor<f32>,
 ) -> Result<Vec<(&'static str, Figures)>> {
-    let mut turn = 0;
-    let mut next = || {
-        turn += 1;
-        &batches[turn % batches.len()]
-    };
-    let forward = timing::warm_and_measure(device, || Ok(tables.lookup(next()).map(drop)?))?;
-    let train = timing::warm_and_measure(device, || {
-        let batch = tables.prefetch(next())?;
-        tables.forward(&batch)?;
-        Ok(tables.backward(batch, gradient)?)
-    })?;
+    let forward = rotate(device, batches, |batch| Ok(tables.lookup(batch).map(drop)?))?;
+    let train = rotate(device, batches, |batch| train(&mut tables, batch, gradient))?;
     Ok(vec![("forward", forward), ("train", train)])
 }
 
@@ -136,7 +176,8 @@ fn cached(
     // The checked step was the first of the warm-up.
     let (mut current, mut later) = (tables.prefetch(&batches[1])?, batches[2..].iter());
     let mut step = |tables: &mut Tables, training: bool| {
-        let batch = std::mem::replace(&mut current, tables.prefetch(later.next().context("out of batches")?)?);
+        let prefetch = if training { Tables::prefetch } else { Tables::prefetch_forward_only };
+        let batch = std::mem::replace(&mut current, prefetch(tables, later.next().context("out of batches")?)?);
         tables.forward(&batch)?;
         if training {
             tables.backward(batch, gradient)?;
@@ -156,9 +197,12 @@ fn cached(
 #[test]
 fn small_shapes_run_and_pass_their_check() {
     let device = Device::open(hotrow::BackendKind::Cpu).unwrap();
-    for (cache, variants) in [(None, ["forward", "train"]), (Some(0.1), ["train", "forward"])] {
-        let results =
-            run(&device, &Shape { tables: 2, rows: 1000, dim: 8, batch: 16, bag: 3, alpha: 1.05, cache }).unwrap();
+    for (cache, optimizer, precision, variants) in [
+        (None, Rule::RowwiseAdagrad, Precision::F16, ["forward", "train", "first-step"]),
+        (Some(0.1), Rule::Adam, Precision::F32, ["train", "forward", "first-step"]),
+    ] {
+        let shape = Shape { tables: 2, rows: 1000, dim: 8, batch: 16, bag: 3, alpha: 1.05, optimizer, cache };
+        let results = run(&device, &shape, precision).unwrap();
         assert_eq!(results.iter().map(|(variant, _)| *variant).collect::<Vec<_>>(), variants);
         assert!(results.iter().all(|(_, figures)| figures[0].0 == "wall_us" && figures[0].1 > 0.0));
     }

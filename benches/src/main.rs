@@ -3,6 +3,7 @@
 mod bags;
 mod calibration;
 mod floats;
+mod options;
 mod select;
 mod timing;
 mod workloads;
@@ -16,7 +17,7 @@ use regex::Regex;
 use serde_json::{Map, Value, json};
 use timing::Figures;
 
-/// Times hotrow on the cases that it shares with FBGEMM.
+/// Times hotrow on the cases that it shares with FBGEMM, and on its options.
 #[derive(Parser)]
 struct Arguments {
     /// cpu, wgpu, cuda or hip (build with `--features hip`) [default: the best that is there]

@@ -12,22 +12,36 @@ pub const ROUNDS: usize = 5;
 pub type Figures = Vec<(&'static str, f64)>;
 
 /// The median, least and most wall time a call over the rounds. Each round ends with one wait.
-pub fn measure(device: &Device, calls: usize, mut call: impl FnMut() -> Result<()>) -> Result<Figures> {
+pub fn measure(device: &Device, calls: usize, call: impl FnMut() -> Result<()>) -> Result<Figures> {
+    device.wait()?;
+    time_rounds(calls, call, || Ok(device.wait()?))
+}
+
+fn time_rounds(calls: usize, mut call: impl FnMut() -> Result<()>, wait: impl Fn() -> Result<()>) -> Result<Figures> {
     let mut rounds = [0.0; ROUNDS];
     for micros in &mut rounds {
-        device.wait()?;
         let start = Instant::now();
         (0..calls).try_for_each(|_| call())?;
-        device.wait()?;
+        wait()?;
         *micros = start.elapsed().as_secs_f64() * 1e6 / calls as f64;
     }
     rounds.sort_by(f64::total_cmp);
     Ok(vec![("wall_us", rounds[ROUNDS / 2]), ("min_us", rounds[0]), ("max_us", rounds[ROUNDS - 1])])
 }
 
-pub fn warm_and_measure(device: &Device, mut call: impl FnMut() -> Result<()>) -> Result<Figures> {
+pub fn warm_and_measure(device: &Device, call: impl FnMut() -> Result<()>) -> Result<Figures> {
+    warm_and_measure_until(device, call, || Ok(device.wait()?))
+}
+
+/// The same with the caller's way to wait.
+pub fn warm_and_measure_until(
+    device: &Device,
+    mut call: impl FnMut() -> Result<()>,
+    wait: impl Fn() -> Result<()>,
+) -> Result<Figures> {
     (0..3).try_for_each(|_| call())?;
-    measure(device, if device.backend() == BackendKind::Cpu { 4 } else { 40 }, call)
+    wait()?;
+    time_rounds(if device.backend() == BackendKind::Cpu { 4 } else { 40 }, call, wait)
 }
 
 /// Standard normal values.

@@ -1,16 +1,15 @@
 //! The cases of `workloads.json`.
 
 use anyhow::{Result, bail};
-use hotrow::{BackendKind, Device, f16};
+use hotrow::{BackendKind, Device, Precision, f16};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::{bags, calibration, select, timing::Figures};
+use crate::{bags, calibration, options, select, timing::Figures};
 
 #[derive(Deserialize)]
 struct Shared {
     dtype: String,
-    optimizer: Option<String>,
     #[serde(default)]
     cpu: bool,
 }
@@ -18,6 +17,7 @@ struct Shared {
 enum Work {
     Calibration(calibration::Shape),
     Bags(bags::Shape),
+    Options(bags::Shape),
     Select(select::Shape),
 }
 
@@ -34,6 +34,7 @@ pub fn all() -> Result<Vec<(String, Case)>> {
             let work = match family.as_str() {
                 "hbc" => Work::Calibration(Deserialize::deserialize(&fields)?),
                 "bag" => Work::Bags(Deserialize::deserialize(&fields)?),
+                "options" => Work::Options(Deserialize::deserialize(&fields)?),
                 "select" => Work::Select(Deserialize::deserialize(&fields)?),
                 other => bail!("unknown family of cases {other:?}"),
             };
@@ -45,13 +46,7 @@ pub fn all() -> Result<Vec<(String, Case)>> {
 
 impl Case {
     pub fn skip_reason(&self, backend: BackendKind) -> Option<String> {
-        let Shared { dtype, optimizer, cpu } = &self.shared;
-        let lacking = [
-            (matches!(self.work, Work::Bags(_)) && dtype != "f32").then(|| format!("{dtype} tables")),
-            optimizer.clone(),
-        ];
-        let not_for_cpus = || (backend == BackendKind::Cpu && !cpu).then(|| "the case is for GPUs".into());
-        lacking.into_iter().flatten().next().map(|feature| format!("hotrow has no {feature}")).or_else(not_for_cpus)
+        (backend == BackendKind::Cpu && !self.shared.cpu).then(|| "the case is for GPUs".into())
     }
 
     /// The figures of each variant.
@@ -61,7 +56,9 @@ impl Case {
             (Work::Calibration(shape), "f16") => calibration::run::<f16>(device, shape),
             (Work::Select(shape), "f32") => select::run::<f32>(device, shape),
             (Work::Select(shape), "f16") => select::run::<f16>(device, shape),
-            (Work::Bags(shape), "f32") => bags::run(device, shape),
+            (Work::Bags(shape), "f32") => bags::run(device, shape, Precision::F32),
+            (Work::Bags(shape), "f16") => bags::run(device, shape, Precision::F16),
+            (Work::Options(shape), "f32") => options::run(device, shape),
             (_, dtype) => bail!("unknown dtype {dtype:?}"),
         }
     }
@@ -72,6 +69,6 @@ fn the_cpu_runs_the_cases_marked_for_it() {
     let runnable = all().unwrap().into_iter().filter(|(_, case)| case.skip_reason(BackendKind::Cpu).is_none());
     assert_eq!(
         runnable.map(|(name, _)| name).collect::<Vec<_>>(),
-        ["hbc-1m-f32", "select-wide", "bag-small", "bag-cpu-zipf"]
+        ["hbc-1m-f32", "select-wide", "bag-small", "bag-cpu-zipf", "options-cpu-zipf"]
     );
 }
