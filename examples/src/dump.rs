@@ -1,22 +1,12 @@
 //! The file of test predictions.
 
 use std::{
-    fs::{File, OpenOptions},
+    fs::File,
     io::{BufWriter, Write},
     path::Path,
 };
 
 use anyhow::{Context, Result};
-
-/// Finds out before a long run that `path` cannot be written, or is the input. An earlier dump stays as it is.
-pub fn check(path: &Path, input: Option<&Path>) -> Result<()> {
-    OpenOptions::new()
-        .create(true)
-        .append(true)
-        .open(path)
-        .with_context(|| format!("cannot write {}", path.display()))?;
-    input.into_iter().try_for_each(|input| crate::program::check_output("--dump", path, input))
-}
 
 /// Writes each row's number in the log, label, logit and calibrated probability.
 pub fn write(path: &Path, rows: &[usize], labels: &[bool], logits: &[f32], calibrated: &[f32]) -> Result<()> {

@@ -1,5 +1,7 @@
-//! What the example programs share: reading delimited files and click logs, and scoring predictions. None of it uses hotrow.
+//! What the example programs share: reading delimited files and click logs, scoring predictions, and plotting.
+//! None of it uses hotrow.
 
+pub mod chart;
 pub mod dataset;
 pub mod delimited;
 pub mod dump;

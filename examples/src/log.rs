@@ -7,7 +7,10 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-use crate::delimited::{Delimited, number};
+use crate::{
+    delimited::{Delimited, number},
+    generate::generate,
+};
 
 /// Which file to read, and how. Columns are given by name, by position from 1, or as a range: `rating`, `1`, `2-14`.
 #[derive(clap::Args)]
@@ -69,9 +72,10 @@ impl Column {
 }
 
 impl LogArguments {
-    /// Reads the log at `path`.
-    pub fn read(&self, path: &Path) -> Result<Log> {
-        self.parse(path).with_context(|| format!("cannot read {}", path.display()))
+    /// Reads the log, or generates one from `seed`. Also says where it came from.
+    pub fn load(&self, seed: u64) -> Result<(Log, String)> {
+        let Some(path) = &self.file else { return Ok((generate(seed), "generated, since no file was given".into())) };
+        Ok((self.parse(path).with_context(|| format!("cannot read {}", path.display()))?, path.display().to_string()))
     }
 
     fn parse(&self, path: &Path) -> Result<Log> {

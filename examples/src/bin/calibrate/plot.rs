@@ -2,23 +2,19 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use hotrow::CalibrationReport;
+use hotrow_examples::chart::{self, COLOURS, FONT, Page, key};
 use plotters::prelude::*;
 
-const FONT: &str = "sans-serif";
-/// From Okabe and Ito's palette, which colour-blind readers can tell apart.
-const COLOURS: [RGBColor; 3] = [RGBColor(213, 94, 0), RGBColor(0, 158, 115), RGBColor(0, 114, 178)];
 /// The radius of a point that holds every row.
 const LARGEST_POINT: f64 = 16.0;
 
 pub fn write(path: &Path, report: &CalibrationReport) -> Result<()> {
-    let mut svg = String::new();
-    draw(&SVGBackend::with_string(&mut svg, (680, 700)).into_drawing_area(), report)?;
-    std::fs::write(path, svg).with_context(|| format!("cannot write {}", path.display()))
+    chart::write(path, (680, 700), |page| draw(page, report))
 }
 
-fn draw(page: &DrawingArea<SVGBackend<'_>, plotters::coord::Shift>, report: &CalibrationReport) -> Result<()> {
+fn draw(page: &Page<'_>, report: &CalibrationReport) -> Result<()> {
     // Without a shift, its line would hide the raw one.
     let lines = match report.raw == report.shifted {
         true => vec![("raw (no shift)", &report.raw, COLOURS[0])],
@@ -28,7 +24,6 @@ fn draw(page: &DrawingArea<SVGBackend<'_>, plotters::coord::Shift>, report: &Cal
     let rows = || lines.iter().flat_map(|(_, scores, _)| &scores.reliability);
     let top = (1.1 * rows().map(|row| row.predicted.max(row.observed)).fold(1e-6, f64::max)).min(1.0);
 
-    page.fill(&WHITE)?;
     let mut chart = ChartBuilder::on(page)
         .caption("Reliability on held-out rows", (FONT, 22))
         .margin(20)
@@ -39,7 +34,6 @@ fn draw(page: &DrawingArea<SVGBackend<'_>, plotters::coord::Shift>, report: &Cal
     mesh.max_light_lines(0).bold_line_style(BLACK.mix(0.1)).label_style((FONT, 16));
     mesh.x_desc("Mean predicted probability").y_desc("Observed share of positives").draw()?;
 
-    let key = |colour: RGBAColor| move |(x, y)| PathElement::new([(x, y), (x + 20, y)], colour.stroke_width(2));
     let grey = BLACK.mix(0.4);
     chart.draw_series(LineSeries::new([(0.0, 0.0), (top, top)], grey))?.label("perfect").legend(key(grey));
     for &(name, scores, colour) in &lines {
@@ -58,5 +52,5 @@ fn draw(page: &DrawingArea<SVGBackend<'_>, plotters::coord::Shift>, report: &Cal
     }
     let mut legend = chart.configure_series_labels();
     legend.position(SeriesLabelPosition::UpperLeft).background_style(WHITE.mix(0.8)).label_font((FONT, 16)).draw()?;
-    Ok(page.present()?)
+    Ok(())
 }

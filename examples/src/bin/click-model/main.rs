@@ -10,9 +10,9 @@ use hotrow::{BackendKind, Calibrator, Device, Placement, Tensor};
 use hotrow_examples::{
     dataset::Dataset,
     dump,
-    generate::generate,
     log::LogArguments,
     metrics::{Metrics, sigmoid},
+    program,
 };
 use indicatif::{ProgressBar, ProgressStyle};
 use model::Model;
@@ -86,7 +86,7 @@ fn share(text: &str) -> Result<f64> {
 }
 
 fn main() -> std::process::ExitCode {
-    hotrow_examples::program::exit_code(run(&Arguments::parse()))
+    program::exit_code(run(&Arguments::parse()))
 }
 
 fn run(arguments: &Arguments) -> Result<()> {
@@ -95,7 +95,10 @@ fn run(arguments: &Arguments) -> Result<()> {
     let builder = Calibrator::builder(&device, arguments.bins).positive_weight(arguments.keep_negatives);
     let mut calibrator = builder.in_use_above(20).bin_weight(0.9995).build()?;
     let data = load(arguments)?;
-    arguments.dump.iter().try_for_each(|path| dump::check(path, arguments.log.file.as_deref()))?;
+    arguments
+        .dump
+        .iter()
+        .try_for_each(|path| program::check_writable("--dump", path, arguments.log.file.as_deref()))?;
 
     let mut model = Model::new(&device, &data, arguments)?;
     train(&mut model, &data, arguments, device.is_emulated())?;
@@ -119,10 +122,7 @@ fn run(arguments: &Arguments) -> Result<()> {
 }
 
 fn load(arguments: &Arguments) -> Result<Dataset> {
-    let (log, origin) = match &arguments.log.file {
-        Some(path) => (arguments.log.read(path)?, path.display().to_string()),
-        None => (generate(arguments.seed), "generated, since no file was given".into()),
-    };
+    let (log, origin) = arguments.log.load(arguments.seed)?;
     let data = Dataset::new(log, arguments.seed, arguments.keep_negatives, arguments.min_count)?;
     let ids: u64 = data.id_counts.iter().copied().map(u64::from).sum();
     println!("log        {origin}: {} rows, {} columns, {ids} ids", data.labels.len(), data.ids.len());
