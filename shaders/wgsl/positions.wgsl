@@ -32,7 +32,7 @@ fn in_page(position: u32, slot: u32) -> bool {
 }
 
 fn row_chunk(slot: u32, chunk: u32) -> Chunk {
-    return within_row(decode(load_stored(0u, slot - p.first_slot, chunk), chunk), chunk);
+    return within_row(decode(load_own(slot - p.first_slot, chunk), chunk), chunk);
 }
 
 @compute @workgroup_size(BLOCK)
@@ -69,7 +69,7 @@ fn weight_gradient(
         for (var chunk = lane; live && chunk < chunk_count(); chunk += p.lanes) {
             sum += dot(row_chunk(slot, chunk), load_gradient(term.cell - p.first_cell + 4u * chunk, chunk));
         }
-        sum = team_sum(thread, p.lanes, vec2(sum)).x;
+        sum = team_sum(thread, p.lanes, live, vec2(sum)).x;
         if lane == 0u && first + thread / p.lanes < p.id_count && (live || slot == NONE) {
             results[position] = select(0.0, term.scale * sum, live);
         }

@@ -13,7 +13,7 @@ alias Stored = vec4<u32>;
 @group(0) @binding(21) var<storage> page1: array<Unit>;
 @group(0) @binding(22) var<storage> page2: array<Unit>;
 @group(0) @binding(23) var<storage> page3: array<Unit>;
-// The page that an update changes.
+// The page of a kernel that takes one at a time.
 @group(0) @binding(24) var<storage, read_write> weights: array<Unit>;
 
 var<workgroup> lane_values: array<vec2<f32>, BLOCK>;
@@ -54,11 +54,12 @@ fn decode(stored: Stored, chunk: u32) -> Chunk {
     return fma(Chunk(codes), header.xxxx, header.yyyy);
 }
 
-// Sums `values` over a team of `lanes` neighbours. Every thread of the block must call it.
-fn team_sum(thread: u32, lanes: u32, values: vec2<f32>) -> vec2<f32> {
+// Sums `values` over a team of `lanes` neighbours. Every thread of the block must call it. A team whose first lane
+// is not `live` does no work, and gets anything.
+fn team_sum(thread: u32, lanes: u32, live: bool, values: vec2<f32>) -> vec2<f32> {
     lane_values[thread] = values;
     workgroupBarrier();
-    if thread % lanes == 0u {
+    if live && thread % lanes == 0u {
         var sum = values;
         for (var other = 1u; other < lanes; other++) { sum += lane_values[thread + other]; }
         team_sums[thread / lanes] = sum;

@@ -20,6 +20,8 @@ struct UpdateParams {
     end_table: u32,
     first_slot: u32,
     end_slot: u32,
+    // Whether slots rise with keys, as those of device tables do. A page's runs are then consecutive.
+    slots_rise: u32,
     gathered: u32,
     first_item: u32,
     end_item: u32,
@@ -116,6 +118,17 @@ fn first_run_past(item: u32) -> u32 {
     return first;
 }
 
+// The first run within `bounds` whose slot is at least `slot`.
+fn first_run_from(slot: u32, bounds: vec2<u32>) -> u32 {
+    var first = bounds.x;
+    var end = bounds.y;
+    while first < end {
+        let middle = (first + end) / 2u;
+        if runs[middle].slot < slot { first = middle + 1u; } else { end = middle; }
+    }
+    return first;
+}
+
 fn load_piece(items: vec2<u32>, row: u32, chunk: u32) -> Piece {
     var piece = Piece(decode(load_own(row, chunk), chunk), Chunk(), Chunk(), Chunk());
     if is_adam() { piece.first = load_moment(first_start(row), chunk); }
@@ -145,6 +158,7 @@ fn update(
     if verdict_kind != SOUND { return; }
     var bounds = vec2(group_runs[p.group], group_runs[p.group + 1u]);
     if p.gathered != 0u { bounds = vec2(first_run_past(p.first_item), first_run_past(p.end_item)); }
+    if p.slots_rise != 0u { bounds = vec2(first_run_from(p.first_slot, bounds), first_run_from(p.end_slot, bounds)); }
     let teams = BLOCK / p.lanes;
     let team = thread / p.lanes;
     let lane = thread % p.lanes;
@@ -173,7 +187,7 @@ fn update(
             for (var chunk = later; chunk < chunk_count(); chunk += p.lanes) {
                 squares += squares_of(load_piece(items, row, chunk).gradient);
             }
-            let totals = team_sum(thread, p.lanes, vec2(moment, squares));
+            let totals = team_sum(thread, p.lanes, live, vec2(moment, squares));
             let second = add_square(Chunk(totals.x), Chunk(totals.y / f32(p.width)));
             factors.gain /= divisor(second, factors).x;
             if live && lane == 0u { state[second_start(row)] = second.x; }
@@ -183,7 +197,7 @@ fn update(
             for (var chunk = later; chunk < chunk_count(); chunk += p.lanes) {
                 squares += squares_of(apply(factors, load_piece(items, row, chunk)).weights);
             }
-            let norm = sqrt(team_sum(thread, p.lanes, vec2(squares)).x);
+            let norm = sqrt(team_sum(thread, p.lanes, live, vec2(squares)).x);
             let shrink = select(1.0, p.rule.max_norm / norm, norm > p.rule.max_norm);
             factors = Factors(factors.keep * shrink, factors.gain * shrink, 1.0);
         }

@@ -59,12 +59,13 @@ impl Launch<'_> {
 
     /// This stream's scratch buffer `number`, with at least `bytes`, holding whatever the last kernel left there.
     pub fn scratch(&mut self, number: usize, bytes: usize) -> Result<Buffer> {
-        self.scratch_by(number, bytes, |launcher, bytes| launcher.allocate("scratch space", bytes, Memory::Device))
+        self.scratch_by(number + 1, bytes, |launcher, bytes| launcher.allocate("scratch space", bytes, Memory::Device))
     }
 
-    /// The same for a copy of a tensor, which kernels may see through several bindings.
-    pub fn spanning_scratch(&mut self, number: usize, bytes: usize) -> Result<Buffer> {
-        self.scratch_by(number, bytes, Launcher::allocate_spanning)
+    /// The same for a copy of a tensor, which kernels may see through several bindings. It is none of the numbered
+    /// ones, which must fit a binding.
+    pub fn spanning_scratch(&mut self, bytes: usize) -> Result<Buffer> {
+        self.scratch_by(0, bytes, Launcher::allocate_spanning)
     }
 
     fn scratch_by(

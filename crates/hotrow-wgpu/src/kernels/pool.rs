@@ -67,7 +67,7 @@ pub(super) fn pool(queue: &mut Queue<'_, '_>, Pool { batch, output, format }: &P
         return fill(queue, batch, output);
     }
     // Two 16-bit cells share a word, and a sum that goes on in a later stretch must not be rounded yet.
-    let sums = queue.launch.spanning_scratch(1, 4 * batch.index.cells)?;
+    let sums = queue.launch.spanning_scratch(4 * batch.index.cells)?;
     fill(queue, batch, &sums)?;
     gradient::narrow_output(queue, &sums, output, *format, batch.index.cells)
 }
@@ -116,7 +116,7 @@ fn pool_groups(queue: &mut Queue<'_, '_>, batch: &Located, output: &Buffer) -> R
     Ok(())
 }
 
-pub(super) fn page_bindings(pages: [&Buffer; PAGES]) -> Result<Vec<(&'static str, Binding<'_>)>> {
+fn page_bindings(pages: [&Buffer; PAGES]) -> Result<Vec<(&'static str, Binding<'_>)>> {
     ["page0", "page1", "page2", "page3"].into_iter().zip(pages).map(|(name, page)| Ok((name, whole(page)?))).collect()
 }
 

@@ -5,7 +5,7 @@ use hotrow_backend::{
 };
 use hotrow_shaders::wgsl;
 
-use super::{Binding, CellWindow, Queue, lanes_for, part, pool::page_bindings, variant_of, whole};
+use super::{Binding, CellWindow, Queue, lanes_for, part, variant_of, whole};
 use crate::shader::Module;
 
 pub const POSITIONS: Module = Module::new("positions", &[wgsl::POSITIONS]);
@@ -74,7 +74,7 @@ fn each_page(
                 id_count: index.ids as u32,
                 padding: 0,
             };
-            let bindings = [own, &shared, &page_bindings([&page.buffer; _])?].concat();
+            let bindings = [own, &shared, &[("weights", part(&page.buffer, 0..4 * page.state_start)?)]].concat();
             queue.threads(
                 (POSITIONS.with(variant_of(batch, group)), entry),
                 index.ids * params.lanes as usize,

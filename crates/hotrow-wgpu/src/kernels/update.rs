@@ -2,7 +2,7 @@ use hotrow_backend::{
     Buffer, Result,
     kernel::{Group, Update},
     records,
-    records::{Rule, SEGMENT},
+    records::{NONE, Rule, SEGMENT},
 };
 use hotrow_shaders::wgsl;
 
@@ -10,6 +10,9 @@ use super::{Binding, CellWindow, Queue, lanes_for, part, variant_of, whole};
 use crate::shader::{Module, Variant};
 
 pub const UPDATE: Module = Module::new("update", &[wgsl::ROUNDING, wgsl::RULES, wgsl::UPDATE]);
+
+/// Each thread searches for its page's runs, so more than fill a GPU a few times over only add searches.
+const MOST_SEARCHING_THREADS: usize = 1 << 20;
 
 records! {
     pub struct UpdateParams {
@@ -23,6 +26,7 @@ records! {
         end_table: u32,
         first_slot: u32,
         end_slot: u32,
+        slots_rise: u32,
         gathered: u32,
         first_item: u32,
         end_item: u32,
@@ -64,6 +68,8 @@ pub(super) fn update(queue: &mut Queue<'_, '_>, step: &Update) -> Result<()> {
         (params.group, params.lanes) = (number as u32, lanes_for(group));
         (params.width, params.state_pitch) = (group.format().width, group.format().state);
         (params.first_table, params.end_table) = (group.tables.start as u32, group.tables.end as u32);
+        let is_resident = index.shape.grouped[group.features.start].first_slot != NONE;
+        params.slots_rise = (is_resident && group.slots.pages().count() > 1).into();
         if !gathered {
             backward.launch(queue, "sum_segments", partial_count * params.lanes as usize, &params, &[])?;
             backward.update_pages(queue, group, index.ids, params)?;
@@ -117,6 +123,8 @@ impl Backward<'_> {
     }
 
     fn update_pages(&self, queue: &Queue<'_, '_>, group: &Group, most_runs: usize, params: UpdateParams) -> Result<()> {
+        let most_threads = if params.slots_rise != 0 { MOST_SEARCHING_THREADS } else { usize::MAX };
+        let threads = most_threads.min(most_runs * params.lanes as usize);
         for (first_slot, page) in group.slots.pages() {
             let params =
                 UpdateParams { first_slot: first_slot as u32, end_slot: (first_slot + page.rows) as u32, ..params };
@@ -125,7 +133,7 @@ impl Backward<'_> {
                 ("weights", part(&page.buffer, 0..4 * page.state_start)?),
                 ("state", part(&page.buffer, 4 * page.state_start..4 * state_end)?),
             ];
-            self.launch(queue, "update", most_runs * params.lanes as usize, &params, &rows)?;
+            self.launch(queue, "update", threads, &params, &rows)?;
         }
         Ok(())
     }
