@@ -27,7 +27,7 @@ fn draw(page: &Page<'_>, points: &[&Point]) -> Result<()> {
         .x_label_area_size(50)
         .y_label_area_size(65)
         .build_cartesian_2d(left..right, 0.0..100.0)?;
-    let size = |&doublings: &f64| format!("{:.0}", BinaryBytes(doublings.exp2() as u64));
+    let size = |&doublings: &f64| BinaryBytes(doublings.exp2().round() as u64).to_string().replace(".00", "");
     let mut mesh = chart.configure_mesh();
     mesh.max_light_lines(0).bold_line_style(BLACK.mix(0.1)).label_style((FONT, 16));
     mesh.x_labels(((right - left) as usize + 1).min(11)).x_label_formatter(&size);
