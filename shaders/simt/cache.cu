@@ -77,7 +77,7 @@ DEVICE void serve_bid(const CacheParams& p, u32 set_number, u32 bid) {
     if (coldest == NONE) return;
     set.sketch[coldest] = p.number;
   } else {
-    watch(set, row);
+    watch(set, row, count);
     if (lowest > (VALID | count)) return remember(set, row, count);
   }
   u32 slot = coldest * p.set_count + set_number, state = set.state[coldest];

@@ -71,14 +71,17 @@ DEVICE void remember(Set& set, u64 row, u32 count) {
   }
 }
 
-DEVICE void watch(Set& set, u64 row) {
+DEVICE void watch(Set& set, u64 row, u32 count) {
   if (set.watched == hash_of(row)) set.clock |= CAME_BACK;
   if (set.clock % WATCH_FOR == 0) set.watched = hash_of(row);
   set.clock++;
+  if (count < HOT_COUNT) return;
+  u32 tag = hash_of(row) & HOT_TAG;
+  set.clock = (set.clock & HOT_TAG) == tag ? set.clock | CAME_BACK | AGE_AFTER : (set.clock & ~HOT_TAG) | tag;
 }
 
 DEVICE void age_if_due(Set& set) {
-  if ((set.clock & ~CAME_BACK) < AGE_AFTER) return;
+  if ((set.clock & ~(CAME_BACK | HOT_TAG)) < AGE_AFTER) return;
   for (u32 word = 0; word < SKETCH_WORDS; word++) set.sketch[word] = set.sketch[word] >> 1 & 0x77777777u;
   for (u32 way = 0; way < WAYS && set.clock & CAME_BACK; way++)
     set.state[way] = (set.state[way] & ~COUNT_MASK) | (set.state[way] & COUNT_MASK) >> 1;

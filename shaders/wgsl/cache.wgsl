@@ -78,7 +78,7 @@ fn serve_bid(home: u32, bid: u32) {
         if coldest == NONE { return; }
         sets[home].sketch[coldest] = p.number;
     } else {
-        watch(home, row);
+        watch(home, row, count);
         if lowest > (VALID | count) {
             remember(home, row, count);
             return;

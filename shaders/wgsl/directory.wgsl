@@ -114,14 +114,18 @@ fn remember(home: u32, row: Wide, count: u32) {
     }
 }
 
-fn watch(home: u32, row: Wide) {
+fn watch(home: u32, row: Wide, count: u32) {
     if sets[home].watched == hash_of(row) { sets[home].clock |= CAME_BACK; }
     if sets[home].clock % WATCH_FOR == 0u { sets[home].watched = hash_of(row); }
     sets[home].clock++;
+    if count < HOT_COUNT { return; }
+    let clock = sets[home].clock;
+    let tag = hash_of(row) & HOT_TAG;
+    sets[home].clock = select((clock & ~HOT_TAG) | tag, clock | CAME_BACK | AGE_AFTER, (clock & HOT_TAG) == tag);
 }
 
 fn age_if_due(home: u32) {
-    if (sets[home].clock & ~CAME_BACK) < AGE_AFTER { return; }
+    if (sets[home].clock & ~(CAME_BACK | HOT_TAG)) < AGE_AFTER { return; }
     for (var word = 0u; word < SKETCH_WORDS; word++) { sets[home].sketch[word] = (sets[home].sketch[word] >> 1u) & 0x77777777u; }
     for (var way = 0u; way < WAYS && sets[home].clock >= CAME_BACK; way++) {
         let state = sets[home].state[way];

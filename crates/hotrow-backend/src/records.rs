@@ -107,6 +107,11 @@ constants! {
     WATCH_FOR = 64;
     /// The bit of a set's clock that says a watched row has bid again, which no row of a scan does.
     CAME_BACK = 1 << 31;
+    /// A bidder with this count is hot. If it was also the last hot one, the set ages at once: its ways are stale, and
+    /// with few bids a step, [`AGE_AFTER`] would be long in coming.
+    HOT_COUNT = 3;
+    /// The bits of a set's clock that hold those of the last hot bidder's hash.
+    HOT_TAG = 0x7fff_f000;
     /// A bid is a count above this many bits of inverted run number, so the hottest and earliest is the largest.
     BID_SHIFT = 28;
 
@@ -284,7 +289,7 @@ records! {
         sketch: [u32; SKETCH_WORDS as usize],
         /// The hash of the bidder that is being watched.
         watched: u32,
-        /// Bids since the sketch was last halved, and [`CAME_BACK`].
+        /// Bids since the sketch was last halved, then [`HOT_TAG`] and [`CAME_BACK`].
         clock: u32,
     }
 

@@ -115,7 +115,7 @@ impl Plan<'_> {
         let set = &mut self.cache.sets[set_number];
         let way = coldest.filter(|&way| lru || set.state[way] & COUNT_MASK <= count);
         if !lru {
-            directory::watch(set, row);
+            directory::watch(set, row, count);
             match way {
                 None => directory::remember(set, row, count),
                 Some(way) => directory::remember(set, directory::row_in(set, way), set.state[way] & COUNT_MASK),

@@ -5,8 +5,8 @@ use hotrow_backend::{
     init::mix,
     kernel::Directory,
     records::{
-        AGE_AFTER, CAME_BACK, COUNT_MASK, NONE, Overflow, SKETCH_HASHES, SKETCH_WORDS, Set, TableTally, Tally, VALID,
-        WATCH_FOR, WAYS,
+        AGE_AFTER, CAME_BACK, COUNT_MASK, HOT_COUNT, HOT_TAG, NONE, Overflow, SKETCH_HASHES, SKETCH_WORDS, Set,
+        TableTally, Tally, VALID, WATCH_FOR, WAYS,
     },
 };
 
@@ -115,7 +115,7 @@ pub fn remember(set: &mut Set, row: u64, count: u32) {
     }
 }
 
-pub fn watch(set: &mut Set, row: u64) {
+pub fn watch(set: &mut Set, row: u64, count: u32) {
     if set.watched == hash_of(row) {
         set.clock |= CAME_BACK;
     }
@@ -123,10 +123,15 @@ pub fn watch(set: &mut Set, row: u64) {
         set.watched = hash_of(row);
     }
     set.clock += 1;
+    if count >= HOT_COUNT {
+        let tag = hash_of(row) & HOT_TAG;
+        set.clock =
+            if set.clock & HOT_TAG == tag { set.clock | CAME_BACK | AGE_AFTER } else { set.clock & !HOT_TAG | tag };
+    }
 }
 
 pub fn age_if_due(set: &mut Set) {
-    if set.clock & !CAME_BACK < AGE_AFTER {
+    if set.clock & !(CAME_BACK | HOT_TAG) < AGE_AFTER {
         return;
     }
     set.sketch.iter_mut().for_each(|word| *word = *word >> 1 & 0x7777_7777);

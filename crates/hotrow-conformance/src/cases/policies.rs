@@ -17,8 +17,10 @@ cases! {
     lru_evicts_the_row_that_was_used_longest_ago,
     a_cold_row_does_not_displace_a_hot_one,
     counts_age_so_that_new_favourites_get_in,
+    a_row_that_keeps_missing_soon_gets_in,
     a_long_scan_leaves_the_hot_rows,
     the_hit_rate_outlasts_a_scan_and_follows_a_shift if is_the_cpu,
+    small_batches_follow_shift_after_shift if is_the_cpu,
 }
 
 fn is_the_cpu(traits: Traits) -> bool {
@@ -66,6 +68,14 @@ fn counts_age_so_that_new_favourites_get_in(rig: &Rig) -> Outcome {
     Ok(())
 }
 
+fn a_row_that_keeps_missing_soon_gets_in(rig: &Rig) -> Outcome {
+    let mut tables = with_favourites(rig)?;
+    // Used only every third step, so that the overflow area does not keep it. Its count alone would take 15 misses.
+    let steps = [100, 0, 0].repeat(15).into_iter().map(|row| misses_of(rig, &mut tables, [row]));
+    assert_eq!(steps.sum::<Outcome<u64>>()?, 7);
+    Ok(())
+}
+
 fn a_long_scan_leaves_the_hot_rows(rig: &Rig) -> Outcome {
     let mut tables = with_favourites(rig)?;
     for first in (16..2000).step_by(16) {
@@ -103,6 +113,25 @@ fn the_hit_rate_outlasts_a_scan_and_follows_a_shift(rig: &Rig) -> Outcome {
         let after_shift = points(&mut tables, 50, ROWS / 2)?;
         let figures = [steady, after_scan, at_shift, after_shift];
         assert!(after_scan > steady - 4.0 && at_shift < 15.0 && after_shift > steady - 2.0, "{alpha}: {figures:?}");
+    }
+    Ok(())
+}
+
+/// A set gets a bid every four steps, and every way has the highest count when its row goes out of use.
+fn small_batches_follow_shift_after_shift(rig: &Rig) -> Outcome {
+    const HOT: u64 = 2000;
+    let builder = rig.builder().table(Table::new("t", 100_000, 1).placement(Host)).cache_bytes(4 * 4096);
+    let (mut tables, mut rng) = (builder.build()?, Rng::with_seed(1));
+    let mut miss_rate = |steps: usize, first: u64| -> Outcome<f64> {
+        let before = tables.cache_stats()?.misses;
+        for _ in 0..steps {
+            tables.lookup(&rig.singles((0..64).map(|_| (first + rng.u64(..HOT)) * 7919 % 100_000))?)?;
+        }
+        Ok((tables.cache_stats()?.misses - before) as f64 / (64 * steps) as f64)
+    };
+    for first in [0, HOT, 2 * HOT, 3 * HOT] {
+        let rates = [miss_rate(475, first)?, miss_rate(50, first)?, miss_rate(475, first)?];
+        assert!(rates[0] > 0.05 && rates[1] < 0.02, "{rates:?}");
     }
     Ok(())
 }
