@@ -148,6 +148,10 @@ fn calls_that_cannot_be_honoured(rig: &Rig) -> Outcome {
     }
     let mut plain = builder.clone().optimizer(Sgd::new(0.1)).build()?;
     assert_error(plain.read_state("t", [0], Moment::Second), InvalidInput, &["keeps no `Moment::Second`"]);
+    plain.set_table_learning_rate("t", 0.2)?;
+    assert_error(plain.set_learning_rate(0.3), InvalidInput, &["its own learning rate"]);
+    let mut adam = builder.clone().optimizer(Adam::new(0.1)).build()?;
+    assert_error(adam.write_state("t", [0], Moment::First, &[-1.0, f32::INFINITY]), InvalidInput, &["cannot be inf"]);
     let mut tables = builder.optimizer(Adagrad::new(0.1)).build()?;
     for (outcome, message) in [
         (tables.set_learning_rate(f32::NAN), "learning rate"),

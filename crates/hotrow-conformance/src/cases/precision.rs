@@ -103,7 +103,7 @@ fn an_update_is_that_of_f32_rounded(rig: &Rig) -> Outcome {
                 };
                 let (mut narrow, mut wide) = (build(precision)?, build(Precision::F32)?);
                 for _ in 0..2 {
-                    wide.copy_table("t", &mut narrow)?;
+                    wide.copy_table("t", &mut narrow, "t")?;
                     let weights = rig.vector(&(0..150).map(|_| rng.f32() - 0.5).collect::<Vec<_>>())?;
                     let batch = rig.singles((0..150).map(|id| if id < 4 { id } else { 1 }))?.weights(&weights);
                     assert_close(

@@ -43,9 +43,9 @@ fn quantized_tables_pool_as_their_values_do(rig: &Rig) -> Outcome {
         let (mut resident, mut cached) = (build(mixed, Placement::Device)?, build(mixed, Placement::Host)?);
         assert_eq!(cached.read_rows("a", [3])?, vec![0.0; widths[0]]);
         for name in names {
-            resident.copy_table(name, &mut exact)?;
-            cached.copy_table(name, &mut resident)?;
-            exact.copy_table(name, &mut resident)?;
+            resident.copy_table(name, &mut exact, name)?;
+            cached.copy_table(name, &mut resident, name)?;
+            exact.copy_table(name, &mut resident, name)?;
         }
         for _ in 0..3 {
             let ids: Vec<_> = (0..600).map(|_| skewed(rng, ROWS) as i64).collect();
@@ -78,14 +78,14 @@ fn a_trained_table_is_quantized_with_its_newest_rows(rig: &Rig) -> Outcome {
     let mut trained = small(rig, Placement::Host, &[(3, 4)])?;
     train(rig, &mut trained, &rig.singles([1])?)?;
     for placement in PLACEMENTS {
-        let table = Table::new("t0", 3, 4).precision(Int4).placement(placement);
+        let table = Table::new("q", 3, 4).precision(Int4).placement(placement);
         let mut served = rig.builder().table(table).cache_bytes(100).build()?;
         served.lookup(&rig.singles([1])?)?;
-        served.copy_table("t0", &mut trained)?;
+        served.copy_table("q", &mut trained, "t0")?;
         // The row is 9, 10, 11 and 12: a scale of 0.2, a bias of 9, and the codes 0, 5, 10 and 15.
-        assert_eq!(served.export_rows("t0", [1], 1)?, [0x66, 0x32, 0x80, 0x48, 0x50, 0xfa]);
-        assert_eq!(served.lookup(&rig.singles([1])?)?.read()?, served.read_rows("t0", [1])?);
-        assert_eq!((served.bytes_per_row("t0")?, trained.bytes_per_row("t0")?), (8, 16));
+        assert_eq!(served.export_rows("q", [1], 1)?, [0x66, 0x32, 0x80, 0x48, 0x50, 0xfa]);
+        assert_eq!(served.lookup(&rig.singles([1])?)?.read()?, served.read_rows("q", [1])?);
+        assert_eq!((served.bytes_per_row("q")?, trained.bytes_per_row("t0")?), (8, 16));
     }
     Ok(())
 }
@@ -104,9 +104,13 @@ fn rows_out_of_range_are_refused_before_any_changes(rig: &Rig) -> Outcome {
         let before = tables.read_rows("t", 0..2)?;
         assert_error(tables.write_rows("t", 0..2, &weights), InvalidInput, &["row 1", "out of the range"]);
         source.write_rows("t", 0..2, &weights)?;
-        assert_error(tables.copy_table("t", &mut source), InvalidInput, &["row 1", "out of the range"]);
-        assert_error(tables.copy_table("t", &mut build(F32, 3)?), InvalidInput, &["[2, 2]", "[3, 2]"]);
+        assert_error(tables.copy_table("t", &mut source, "t"), InvalidInput, &["row 1", "out of the range"]);
+        assert_error(tables.copy_table("t", &mut build(F32, 3)?, "t"), InvalidInput, &["[2, 2]", "[3, 2]"]);
         assert_eq!(tables.read_rows("t", 0..2)?, before);
     }
+    let mut tables = build(Int8, 2)?;
+    let bytes = [[0, 0x3c, 0, 0, 1, 2], [0, 0x7e, 0, 0, 1, 2]].concat();
+    assert_error(tables.import_rows("t", 0..2, &bytes, 1), InvalidInput, &["row 1", "scale NaN"]);
+    assert_eq!(tables.read_rows("t", 0..2)?, [0.0; 4]);
     Ok(())
 }

@@ -99,7 +99,7 @@ fn a_run_resumes_from_its_rows_state_and_steps(rig: &Rig) -> Outcome {
         // So that some rows are cached without their state.
         resumed.lookup(&rig.singles(10..30)?)?;
         let [_, first, second] = everything(&mut whole, 40)?;
-        resumed.copy_table("t", &mut whole)?;
+        resumed.copy_table("t", &mut whole, "t")?;
         resumed.write_state("t", 0..40, Moment::First, &first)?;
         resumed.write_state("t", 0..40, Moment::Second, &second)?;
         resumed.set_steps(whole.steps()?)?;

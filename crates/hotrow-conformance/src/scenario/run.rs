@@ -33,7 +33,7 @@ impl Scenario {
     fn upload(&self, rig: &Rig, batch: usize) -> Outcome<Batch> {
         let Input { bags, variable, weights } = self.input(batch);
         let counts: Vec<_> = bags.iter().map(Vec::len).collect();
-        let samples: Samples = if variable { counts[..].into() } else { counts[0].into() };
+        let samples: Samples = if variable { (&counts).into() } else { counts[0].into() };
         let ids: Vec<_> = bags.iter().flatten().flatten().map(|&id| id as i64).collect();
         let mut offsets = vec![0];
         bags.iter().flatten().for_each(|bag| offsets.push(offsets[offsets.len() - 1] + bag.len() as i64));

@@ -37,6 +37,12 @@ impl From<&[usize]> for Samples {
     }
 }
 
+impl From<&Vec<usize>> for Samples {
+    fn from(samples: &Vec<usize>) -> Self {
+        samples[..].into()
+    }
+}
+
 impl<const FEATURES: usize> From<[usize; FEATURES]> for Samples {
     fn from(samples: [usize; FEATURES]) -> Self {
         samples[..].into()

@@ -1,5 +1,6 @@
 //! Reading and writing the weights of chosen rows, as floats or as they are stored.
 
+use half::f16;
 use hotrow_backend::{Encoding, RowFormat};
 
 use super::{Table, Tables, pieces::Version};
@@ -58,7 +59,8 @@ impl Tables {
     /// As [`Self::write_rows`], but from the layout of [`Self::export_rows`], and with no rounding.
     ///
     /// # Errors
-    /// If there is no such table or id, `row_alignment` is not from 1 to 4096, or `bytes` is not one row for each id.
+    /// If there is no such table or id, `row_alignment` is not from 1 to 4096, `bytes` is not one row for each id, or
+    /// a quantized row's scale or bias is not finite.
     pub fn import_rows(
         &mut self,
         table: &str,
@@ -74,32 +76,40 @@ impl Tables {
             "{count} rows of table {table:?}, aligned to {row_alignment}, take {} bytes, not {given}",
             count * pitch
         );
+        for (number, row) in bytes.chunks(pitch).enumerate().filter(|_| chosen.format.encoding.is_quantized()) {
+            let [scale, bias] = [0, 2].map(|at| f16::from_le_bytes([row[at], row[at + 1]]));
+            ensure!(
+                scale.is_finite() && bias.is_finite(),
+                InvalidInput,
+                "row {number} of `bytes` starts with scale {scale} and bias {bias}; both must be finite"
+            );
+        }
         self.write_words(&chosen, |place, words| {
             bytemuck::cast_slice_mut(words)[..size].copy_from_slice(&bytes[place * pitch..][..size]);
         })
     }
 
-    /// Replaces all the weights of `table` with those of the table of that name in `source`, a part at a time. The two
-    /// may differ in precision, placement and device, so this quantizes a trained table for serving.
+    /// Replaces all the weights of `table` with those of `source_table` in `source`, a part at a time. The two may
+    /// differ in precision, placement and device, so this quantizes a trained table for serving.
     ///
     /// # Errors
     /// If either has no such table, their rows or widths differ, or this one's precision cannot hold a row. No row has
     /// then changed. Also as for [`crate::Device::wait`].
-    pub fn copy_table(&mut self, table: &str, source: &mut Self) -> Result<()> {
-        let (to, from) = (self.catalog.entry(table)?.table.clone(), &source.catalog.entry(table)?.table);
+    pub fn copy_table(&mut self, table: &str, source: &mut Self, source_table: &str) -> Result<()> {
+        let (to, from) = (self.catalog.entry(table)?.table.clone(), &source.catalog.entry(source_table)?.table);
         let [shape, given] = [&to, from].map(|table| [table.rows, table.width as u64]);
         ensure!(shape == given, InvalidInput, "table {table:?} has shape {shape:?}, and its source has {given:?}");
         let (is_same, part_rows) = (to.precision == from.precision, PART_WEIGHTS / to.width);
         let parts = (0..to.rows).step_by(part_rows).map(|first| first..to.rows.min(first + part_rows as u64));
         for ids in parts.clone().filter(|_| !is_same && to.precision.encoding() != Encoding::F32) {
-            check_range(&to, &source.read_rows(table, ids.clone())?, ids.start)?;
+            check_range(&to, &source.read_rows(source_table, ids.clone())?, ids.start)?;
         }
         for ids in parts {
             // Quantizing a quantized row again could change it.
             if is_same {
-                self.import_rows(table, ids.clone(), &source.export_rows(table, ids, 1)?, 1)?;
+                self.import_rows(table, ids.clone(), &source.export_rows(source_table, ids, 1)?, 1)?;
             } else {
-                self.write_rows(table, ids.clone(), &source.read_rows(table, ids)?)?;
+                self.write_rows(table, ids.clone(), &source.read_rows(source_table, ids)?)?;
             }
         }
         Ok(())

@@ -28,7 +28,8 @@ impl Tables {
     /// count. Batches that are already prefetched see the new state.
     ///
     /// # Errors
-    /// If there is no such table, id or moment, `values` has the wrong length or a NaN, or a second moment is negative.
+    /// If there is no such table, id or moment, or `values` has the wrong length. If a first moment is not finite, or a
+    /// second one is negative or NaN.
     pub fn write_state(
         &mut self,
         table: &str,
@@ -45,9 +46,10 @@ impl Tables {
             "{count} rows of table {table:?} take {} values of `Moment::{moment:?}`, not {given}",
             count * each
         );
-        let least = if moment == Moment::Second { 0.0 } else { f32::NEG_INFINITY };
+        // A sum of squares can overflow in training, which only stops its row.
+        let range = if moment == Moment::Second { 0.0..=f32::INFINITY } else { f32::MIN..=f32::MAX };
         for (position, value) in values.iter().enumerate() {
-            let possible = (least..).contains(value);
+            let possible = range.contains(value);
             ensure!(possible, InvalidInput, "`Moment::{moment:?}` cannot be {value}, as it is at position {position}");
         }
         self.write_words(&chosen, |place, row| {

@@ -70,9 +70,11 @@ impl Tables {
     /// It does not wait.
     ///
     /// # Errors
-    /// If there is no optimizer, or the rate is negative or not finite.
+    /// If there is no optimizer, every table has a rate of its own, or the rate is negative or not finite.
     pub fn set_learning_rate(&mut self, learning_rate: f32) -> Result<()> {
         check_rate(learning_rate, "the optimizer")?;
+        let is_used = self.training()?.has_own_rate.contains(&false);
+        ensure!(is_used, InvalidInput, "every table has its own learning rate; use `set_table_learning_rate`");
         self.change_rates(|training| {
             let sharing = training.tables.iter_mut().zip(&training.has_own_rate).filter(|(_, own)| !**own);
             sharing.for_each(|(table, _)| table.learning_rate = learning_rate);
@@ -82,7 +84,7 @@ impl Tables {
     /// The same for one table, which from then on has a rate of its own.
     ///
     /// # Errors
-    /// If there is no such table, and as for [`Self::set_learning_rate`].
+    /// If there is no optimizer or no such table, or the rate is negative or not finite.
     pub fn set_table_learning_rate(&mut self, table: &str, learning_rate: f32) -> Result<()> {
         let number = self.catalog.number_of(table)?;
         check_rate(learning_rate, format_args!("table {table:?}"))?;
