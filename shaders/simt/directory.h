@@ -76,7 +76,7 @@ DEVICE void watch(Set& set, u64 row, u32 count) {
   if (set.clock % WATCH_FOR == 0) set.watched = hash_of(row);
   set.clock++;
   if (count < HOT_COUNT) return;
-  u32 tag = hash_of(row) & HOT_TAG;
+  u32 tag = ~hash_of(row) & HOT_TAG;
   set.clock = (set.clock & HOT_TAG) == tag ? set.clock | CAME_BACK | AGE_AFTER : (set.clock & ~HOT_TAG) | tag;
 }
 

@@ -120,7 +120,7 @@ fn watch(home: u32, row: Wide, count: u32) {
     sets[home].clock++;
     if count < HOT_COUNT { return; }
     let clock = sets[home].clock;
-    let tag = hash_of(row) & HOT_TAG;
+    let tag = ~hash_of(row) & HOT_TAG;
     sets[home].clock = select((clock & ~HOT_TAG) | tag, clock | CAME_BACK | AGE_AFTER, (clock & HOT_TAG) == tag);
 }
 

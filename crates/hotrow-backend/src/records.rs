@@ -110,7 +110,7 @@ constants! {
     /// A bidder with this count is hot. If it was also the last hot one, the set ages at once: its ways are stale, and
     /// with few bids a step, [`AGE_AFTER`] would be long in coming.
     HOT_COUNT = 3;
-    /// The bits of a set's clock that hold those of the last hot bidder's hash.
+    /// The bits of a set's clock that hold those of the last hot bidder's hash, inverted since row 0 hashes to 0.
     HOT_TAG = 0x7fff_f000;
     /// A bid is a count above this many bits of inverted run number, so the hottest and earliest is the largest.
     BID_SHIFT = 28;

@@ -124,7 +124,7 @@ pub fn watch(set: &mut Set, row: u64, count: u32) {
     }
     set.clock += 1;
     if count >= HOT_COUNT {
-        let tag = hash_of(row) & HOT_TAG;
+        let tag = !hash_of(row) & HOT_TAG;
         set.clock =
             if set.clock & HOT_TAG == tag { set.clock | CAME_BACK | AGE_AFTER } else { set.clock & !HOT_TAG | tag };
     }
