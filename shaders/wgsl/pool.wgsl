@@ -21,6 +21,7 @@ struct PoolParams {
     gathered: u32,
     first_position: u32,
     end_position: u32,
+    @size(12) padding: u32,
 }
 
 @group(0) @binding(0) var<uniform> p: PoolParams;

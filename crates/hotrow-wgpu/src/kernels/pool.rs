@@ -32,6 +32,7 @@ records! {
         gathered: u32,
         first_position: u32,
         end_position: u32,
+        padding: [u32; 3],
     }
 }
 
