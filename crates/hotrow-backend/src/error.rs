@@ -4,7 +4,7 @@ pub enum Error {
     /// A driver, compiler or device is missing.
     #[error("{0}")]
     Unavailable(String),
-    /// A caller's own buffer or stream cannot be used.
+    /// A caller's own buffer, stream or file cannot be used.
     #[error("{0}")]
     Unfit(String),
     /// An allocation cannot fit.
@@ -16,6 +16,15 @@ pub enum Error {
     /// The driver or the device failed.
     #[error("{0}")]
     Device(String),
+    /// A file cannot be read or written.
+    #[error("{0}")]
+    Io(String),
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Self::Io(error.to_string())
+    }
 }
 
 impl Error {
@@ -25,11 +34,12 @@ impl Error {
         | Self::Unfit(text)
         | Self::OutOfMemory(text)
         | Self::Limit(text)
-        | Self::Device(text)) = &mut self;
+        | Self::Device(text)
+        | Self::Io(text)) = &mut self;
         *text = format!("{context}: {text}");
         self
     }
 }
 
 /// The result of a backend call.
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;

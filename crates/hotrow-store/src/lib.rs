@@ -1,5 +1,16 @@
 //! Internal to `hotrow`, and free to change: where rows live off the device. Nothing here knows a GPU.
+//!
+//! What it writes is not free to change. docs/formats.md describes the store and the checkpoint.
 
+pub mod checkpoint;
+mod contents;
+pub mod disk;
+mod files;
 mod memory;
 
+pub use contents::{Contents, OptimizerKind, TableLayout};
+pub use files::Replacement;
 pub use memory::MemoryStore;
+
+// Values are written as memory has them.
+const _: () = assert!(cfg!(target_endian = "little"));

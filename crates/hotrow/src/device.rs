@@ -155,6 +155,7 @@ impl Device {
     ///
     /// # Errors
     /// The first bad input that the device has found since one was last returned, or a failure of the device.
+    /// Also a failure to fetch rows from disk, for as long as those [`crate::Tables`] live.
     pub fn wait(&self) -> Result<()> {
         self.launcher().wait_idle()?;
         self.read(Vec::new())

@@ -52,6 +52,7 @@ impl From<hotrow_backend::Error> for Error {
             hotrow_backend::Error::OutOfMemory(_) => ErrorKind::OutOfMemory,
             hotrow_backend::Error::Limit(_) => ErrorKind::Limit,
             hotrow_backend::Error::Device(_) => ErrorKind::Device,
+            hotrow_backend::Error::Io(_) => ErrorKind::Io,
         };
         Self::new(kind, error.to_string())
     }

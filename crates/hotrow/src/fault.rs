@@ -1,4 +1,5 @@
 //! Bad input that only the device can see: keeping the first case, and putting it into words.
+//! Rows that a store's workers lost reach the caller the same way.
 
 use std::{
     collections::HashMap,
@@ -13,6 +14,7 @@ use hotrow_backend::{
     kernel::Report,
     records::{Fault, SOUND},
 };
+use hotrow_store::disk::Loss;
 use parking_lot::Mutex;
 
 use crate::{Result, error::error};
@@ -29,6 +31,7 @@ pub struct Faults {
 struct Sources {
     describers: HashMap<u32, Describe>,
     next: u32,
+    losses: Vec<Arc<Loss>>,
 }
 
 /// One set of tables, calibrator or operator, as a sender of batches.
@@ -64,6 +67,11 @@ impl Faults {
         }
     }
 
+    /// Has every wait return a store's loss for as long as the store is open, since any result may have NaN from it.
+    pub fn watch(&self, loss: Arc<Loss>) {
+        self.sources.lock().losses.push(loss);
+    }
+
     /// Downloads the ranges and the fault in one wait, and returns the fault once.
     pub fn download(&self, launcher: &Launcher, ranges: Vec<Download<'_>>) -> Result<()> {
         let mut sources = self.sources.lock();
@@ -73,7 +81,8 @@ impl Faults {
         ranges.push(Download { buffer: &self.buffer, offset: 0, into: bytemuck::bytes_of_mut(&mut fault) });
         launcher.download(&mut ranges)?;
         if fault.kind == SOUND {
-            return Ok(());
+            sources.losses.retain(|loss| !loss.is_over());
+            return Ok(sources.losses.iter().try_for_each(|loss| loss.check())?);
         }
         launcher.upload(&self.buffer, 0, &[Fault::default()])?;
         let mut known = sources.describers.iter().chain(gone.iter().map(|(source, describe)| (source, describe)));

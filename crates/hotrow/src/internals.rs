@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use hotrow_backend::Backend;
+use hotrow_store::disk::DiskTuning;
 
 pub use crate::tables::Tuning;
 use crate::{BackendKind, Device, Result, Tables, TablesBuilder, tables::Version};
@@ -15,6 +16,12 @@ pub fn device_over(kind: BackendKind, backend: Arc<dyn Backend>) -> Result<Devic
 /// Changes what tables otherwise choose for themselves.
 pub fn tuned(mut builder: TablesBuilder, tuning: Tuning) -> TablesBuilder {
     builder.tuning = tuning;
+    builder
+}
+
+/// The same for their store.
+pub fn disk_tuned(mut builder: TablesBuilder, tuning: DiskTuning) -> TablesBuilder {
+    builder.store.tuning = tuning;
     builder
 }
 

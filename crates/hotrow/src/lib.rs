@@ -48,7 +48,7 @@ pub use half::{bf16, f16};
 pub use select::{group_index_select, group_index_select_backward, group_index_select_shapes};
 pub use tables::{
     Adagrad, Adam, BadIds, Batch, Moment, Optimizer, Placement, Pooling, Precision, Prefetched, Rounding,
-    RowwiseAdagrad, Samples, Sgd, Table, Tables, TablesBuilder, WeightDecay,
+    RowwiseAdagrad, Samples, Sgd, StoreStats, Table, Tables, TablesBuilder, WeightDecay,
 };
 pub use tensor::{Element, Float, Integer, Tensor};
 

@@ -6,9 +6,30 @@ const MOST_WAYS: u64 = 1 << 31;
 /// A group is cached whole if that takes no more than this fraction of an even share.
 const SMALL_GROUP_DIVISOR: u128 = 16;
 
-/// The ways of each group, given its rows and the bytes of one. Small groups are cached whole. The others all cache
-/// the same fraction of their rows, so that narrow rows do not pay for wide ones.
-pub fn share_budget(budget: u64, groups: &[(u64, u64)]) -> Vec<u32> {
+/// A disk group counts as no larger than this many budgets, or else than the largest host group.
+const MOST_DISK_BUDGETS: u64 = 16;
+
+/// A group that wants a share.
+#[derive(Clone, Copy)]
+pub struct Claim {
+    pub rows: u64,
+    pub row_bytes: u64,
+    /// Its rows may then be a space of ids, nearly all unused, and would leave nothing to the others.
+    pub is_on_disk: bool,
+}
+
+/// The rows that each group may cache.
+pub fn share_budget(budget: u64, claims: &[Claim]) -> Vec<u32> {
+    let hosted =
+        claims.iter().filter(|claim| !claim.is_on_disk).map(|claim| claim.rows.saturating_mul(claim.row_bytes));
+    let most_bytes = hosted.fold(budget.saturating_mul(MOST_DISK_BUDGETS), u64::max);
+    let counted = |claim: &Claim| (claim.rows.min(most_bytes / claim.row_bytes), claim.row_bytes);
+    share_evenly(budget, &claims.iter().map(counted).collect::<Vec<_>>())
+}
+
+/// Given each group's rows and the bytes of one. Small groups are cached whole. The others all cache the same fraction
+/// of their rows, so that narrow rows do not pay for wide ones.
+fn share_evenly(budget: u64, groups: &[(u64, u64)]) -> Vec<u32> {
     let whole = |&(rows, _): &(u64, u64)| u128::from(rows.next_multiple_of(WAYS.into()));
     let bytes = |group: &(u64, u64)| whole(group) * u128::from(group.1);
     let is_small = |group: &(u64, u64)| bytes(group) * SMALL_GROUP_DIVISOR * groups.len() as u128 <= budget.into();
@@ -20,21 +41,30 @@ pub fn share_budget(budget: u64, groups: &[(u64, u64)]) -> Vec<u32> {
 
 #[cfg(test)]
 mod tests {
-    use super::share_budget;
+    use super::{Claim, share_budget, share_evenly};
 
     #[test]
     fn groups_cache_the_same_fraction_within_the_budget() {
-        assert_eq!(share_budget(52_000, &[(1600, 4), (1600, 516)]), [100, 100]);
-        assert_eq!(share_budget(0, &[(1600, 4), (1600, 516)]), [0, 0]);
+        assert_eq!(share_evenly(52_000, &[(1600, 4), (1600, 516)]), [100, 100]);
+        assert_eq!(share_evenly(0, &[(1600, 4), (1600, 516)]), [0, 0]);
     }
 
     #[test]
     fn a_small_group_is_cached_whole() {
-        assert_eq!(share_budget(100_064, &[(3, 4), (1_000_000, 100)]), [16, 1000]);
+        assert_eq!(share_evenly(100_064, &[(3, 4), (1_000_000, 100)]), [16, 1000]);
     }
 
     #[test]
     fn a_large_budget_is_not_spent() {
-        assert_eq!(share_budget(u64::MAX, &[(20, 4), (1 << 48, 65_536)]), [32, 1 << 31]);
+        assert_eq!(share_evenly(u64::MAX, &[(20, 4), (1 << 48, 65_536)]), [32, 1 << 31]);
+    }
+
+    #[test]
+    fn a_vast_disk_group_leaves_room_for_the_others() {
+        let claim = |rows, is_on_disk| Claim { rows, row_bytes: 10, is_on_disk };
+        assert_eq!(share_budget(1000, &[claim(1600, false), claim(1 << 48, true)]), [50, 50]);
+        assert_eq!(share_budget(1000, &[claim(160_000, false), claim(1 << 48, true)]), [50, 50]);
+        assert_eq!(share_budget(1000, &[claim(400, true), claim(1 << 48, true)]), [20, 80]);
+        assert_eq!(share_budget(0, &[claim(1 << 48, true)]), [0]);
     }
 }

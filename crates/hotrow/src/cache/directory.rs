@@ -11,6 +11,8 @@ use crate::Result;
 
 /// Overflow entries for each hash bucket. Few of them are in use at once.
 const ENTRIES_A_BUCKET: usize = 4;
+/// A directory is cleared this much at a time.
+const ZEROS_BYTES: usize = 4 << 20;
 
 /// The entries, their buckets with their number, and the free list.
 fn allocate_overflow(launcher: &Launcher, entries: usize) -> Result<(Buffer, Buffer, u32, Buffer)> {
@@ -69,6 +71,22 @@ pub fn grow(launcher: &Launcher, old: &Directory, old_spill: &Rows, entries: usi
     }
     launcher.wait_idle()?;
     Ok((Directory { overflow_entries: entries as u32, overflow, bucket_count, buckets, free, ..old.clone() }, spill))
+}
+
+/// Makes it as it was when new, but for its tables' counts.
+pub fn clear(launcher: &Launcher, directory: &Directory) -> Result<()> {
+    let whole = directory.pages.iter().map(|(_, page)| page).chain([&directory.overflow, &directory.buckets]);
+    let parts: Vec<_> =
+        whole.map(|buffer| (buffer, buffer.bytes())).chain([(&directory.tally, size_of::<Tally>())]).collect();
+    let each = parts.iter().map(|&(_, bytes)| bytes).fold(0, usize::max).min(ZEROS_BYTES);
+    let zeros = launcher.allocate("zeros for the cache's directory", each, Memory::Device)?;
+    for (to, end) in parts {
+        for to_offset in (0..end).step_by(each) {
+            let (from, to, bytes) = (zeros.clone(), to.clone(), each.min(end - to_offset));
+            launcher.run(Stream::Compute, CopyBytes { from, from_offset: 0, to, to_offset, bytes })?;
+        }
+    }
+    Ok(())
 }
 
 #[cfg(feature = "internals")]

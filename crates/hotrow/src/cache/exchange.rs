@@ -8,9 +8,8 @@ use hotrow_backend::{
     kernel::{Direction, FarIndex, MoveList, MoveRows, PublishMoves},
     records::{Move, move_list_bytes},
 };
-use hotrow_store::MemoryStore;
 
-use super::Home;
+use super::home::{Home, HostRows};
 use crate::{Result, error::error};
 
 const MOVE_WORDS: usize = size_of::<Move>() / 4;
@@ -109,7 +108,7 @@ impl Exchange {
     }
 
     /// Returns when the victims will be home.
-    pub fn ship_victims(&mut self, launcher: &Launcher, slots: &Slots, store: &MemoryStore) -> Result<Event> {
+    pub fn ship_victims(&mut self, launcher: &Launcher, slots: &Slots, store: &HostRows) -> Result<Event> {
         let outbox = present(self.outbox.as_ref())?;
         let (moves, slots, far) = (self.victims.clone(), slots.clone(), outbox.rows.clone());
         let step =
@@ -118,7 +117,7 @@ impl Exchange {
         let (store, format, counters) = (store.clone(), outbox.rows.format, launcher.counters().clone());
         let home = outbox.hand_to_worker(launcher, &self.victims, move |view, moves, buffer, words| {
             counters.bytes_downloaded.add(4 * words.len());
-            store.scatter(moves, &view.read(buffer, words)?, format)
+            store.write_back(moves, &view.read(buffer, words)?, format)
         })?;
         self.readers.push(home.clone());
         Ok(home)
@@ -129,12 +128,12 @@ impl Exchange {
     }
 
     /// Returns when the misses will be in the inbox. The worker puts earlier victims home first.
-    pub fn pack_misses(&self, launcher: &Launcher, store: &MemoryStore) -> Result<Event> {
+    pub fn pack_misses(&self, launcher: &Launcher, store: &HostRows) -> Result<Event> {
         let inbox = self.inbox()?;
         let (store, format, counters) = (store.clone(), inbox.rows.format, launcher.counters().clone());
         inbox.hand_to_worker(launcher, &self.misses, move |view, moves, buffer, words| {
             counters.bytes_uploaded.add(4 * words.len());
-            view.write(buffer, words, &mut |parcel| store.gather(moves, parcel, format))
+            view.write(buffer, words, &mut |parcel| store.fetch(moves, parcel, format))
         })
     }
 

@@ -1,26 +1,54 @@
 //! Where a cached group's rows live when they are not on the device.
 
 use hotrow_backend::{
-    HostAccess, Launcher, Memory, RowOrder, Rows, Stream,
+    HostAccess, Launcher, Memory, RowFormat, RowOrder, Rows, Stream,
     kernel::{Direction, FarIndex, InitRows, MoveList, MoveRows},
     records::Move,
 };
-use hotrow_store::MemoryStore;
+use hotrow_store::{MemoryStore, disk::DiskRows};
 
 use super::{CacheShape, TableRows};
 use crate::Result;
 
+/// Rows that the host reads and writes.
+#[derive(Clone)]
+pub enum HostRows {
+    Memory(MemoryStore),
+    Disk(DiskRows),
+}
+
+impl HostRows {
+    /// Packs a plan's misses, on a worker. A disk's failure is its store's, and not the device's.
+    pub fn fetch(&self, moves: &[Move], parcel: &mut [u32], format: RowFormat) -> hotrow_backend::Result<()> {
+        match self {
+            Self::Memory(store) => store.gather(moves, parcel, format)?,
+            Self::Disk(rows) => rows.fetch(moves, parcel, format),
+        }
+        Ok(())
+    }
+
+    /// Puts a plan's victims home, likewise.
+    pub fn write_back(&self, moves: &[Move], parcel: &[u32], format: RowFormat) -> hotrow_backend::Result<()> {
+        match self {
+            Self::Memory(store) => store.scatter(moves, parcel, format)?,
+            Self::Disk(rows) => rows.write_back(moves, parcel, format),
+        }
+        Ok(())
+    }
+}
+
 pub enum Home {
     /// The direct path: kernels fetch rows, and a worker puts victims home.
-    Shared(Rows, MemoryStore),
+    Shared(Rows, HostRows),
     /// The direct path where the host cannot write the memory: kernels do both.
     KernelsOnly(Rows),
     /// The staged path: a worker does both.
-    Staged(MemoryStore),
+    Staged(HostRows),
 }
 
 impl Home {
-    pub(super) fn new(
+    /// Allocates the rows in host memory, and writes their initial weights.
+    pub fn in_memory(
         launcher: &Launcher,
         name: &str,
         shape: &CacheShape,
@@ -28,24 +56,32 @@ impl Home {
         staged: bool,
     ) -> Result<Self> {
         let mapped = || launcher.allocate_rows(name, shape.rows, shape.format, RowOrder::Packed, Memory::HostVisible);
-        let home = match launcher.info().host_access {
+        let initialized = |store: MemoryStore| -> Result<_> {
+            tables.iter().cloned().try_for_each(|(table, initializer)| store.initialize(table, initializer))?;
+            Ok(HostRows::Memory(store))
+        };
+        Ok(match launcher.info().host_access {
             HostAccess::Shared if !staged => {
                 let rows = mapped()?;
                 let store = MemoryStore::over(rows.pages[0].buffer.host()?.clone(), shape.format);
-                Self::Shared(rows, store)
+                Self::Shared(rows, initialized(store)?)
             }
-            HostAccess::Kernels if !staged => Self::KernelsOnly(mapped()?),
-            _ => Self::Staged(MemoryStore::new(shape.rows, shape.format).map_err(|error| error.during(name))?),
-        };
-        for (table, initializer) in tables.iter().cloned() {
-            match &home {
-                Self::Shared(_, store) | Self::Staged(store) => store.initialize(table, initializer)?,
-                Self::KernelsOnly(rows) => {
-                    launcher.run(Stream::Compute, InitRows { rows: rows.clone(), table, initializer })?
+            HostAccess::Kernels if !staged => {
+                let rows = mapped()?;
+                for (table, initializer) in tables.iter().cloned() {
+                    launcher.run(Stream::Compute, InitRows { rows: rows.clone(), table, initializer })?;
                 }
+                Self::KernelsOnly(rows)
             }
-        }
-        Ok(home)
+            _ => {
+                let store = MemoryStore::new(shape.rows, shape.format).map_err(|error| error.during(name))?;
+                Self::Staged(initialized(store)?)
+            }
+        })
+    }
+
+    pub fn on_disk(rows: DiskRows) -> Self {
+        Self::Staged(HostRows::Disk(rows))
     }
 
     /// With two, one plan's victims are shipped while the last one's are put home. Only this path can overlap them.
@@ -59,7 +95,10 @@ impl Home {
             Self::KernelsOnly(rows) => move_rows(launcher, rows, list, piece, Direction::In),
             Self::Shared(_, store) | Self::Staged(store) => {
                 let mut words = vec![0; moves.len() * piece.format.packed_pitch()];
-                store.gather(moves, &mut words, piece.format)?;
+                match store {
+                    HostRows::Memory(store) => store.gather(moves, &mut words, piece.format)?,
+                    HostRows::Disk(rows) => rows.gather(moves, &mut words, piece.format)?,
+                }
                 Ok(launcher.upload(&piece.pages[0].buffer, 0, &words)?)
             }
         }
@@ -76,7 +115,10 @@ impl Home {
     ) -> Result<()> {
         match self {
             Self::KernelsOnly(rows) => move_rows(launcher, rows, list, piece, Direction::Out),
-            Self::Shared(_, store) | Self::Staged(store) => Ok(store.scatter(moves, words, piece.format)?),
+            Self::Shared(_, store) | Self::Staged(store) => Ok(match store {
+                HostRows::Memory(store) => store.scatter(moves, words, piece.format),
+                HostRows::Disk(rows) => rows.scatter(moves, words, piece.format),
+            }?),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The device cache over one group of host tables.
+//! The device cache over one group of host or disk tables.
 //!
 //! A prefetch plans on [`Stream::Plan`], ships the victims there, lets a worker put them home on [`Stream::Host`], and
 //! fetches the misses on [`Stream::Refill`]. Three orders keep a row from being lost or read stale:
@@ -15,9 +15,10 @@ mod stats;
 
 use std::{ops::Range, sync::Arc};
 
-pub use budget::share_budget;
+pub use budget::{Claim, share_budget};
 use exchange::Exchange;
-use home::Home;
+pub use home::Home;
+use home::HostRows;
 use hotrow_backend::{
     Event, Launcher, Memory, RowFormat, RowOrder, Slots, Stream,
     init::Initializer,
@@ -127,6 +128,7 @@ impl Cache {
         shape: CacheShape,
         tables: &[TableRows],
         tuning: Tuning,
+        home: Home,
     ) -> Result<Self> {
         let near_entries = shape.near_overflow_rows(launcher, tuning);
         let (what, near_rows) = (format!("the cache of {name}"), u64::from(shape.ways) + near_entries);
@@ -135,7 +137,7 @@ impl Cache {
             shape,
             directory: Arc::new(directory::create(launcher, &shape, tables, near_entries as usize)?),
             slots: near.into(),
-            home: Home::new(launcher, name, &shape, tables, tuning.staged)?,
+            home,
             exchanges: Vec::new(),
             plans: 0,
             written_back: None,
@@ -198,7 +200,7 @@ impl Cache {
         let mut victims = self.shape.most_victims(demand.ids, demand.released_ids);
         if victims > 0 && (demand.released_ids > demand.largest_ids || victims > self.exchanges[0].room().1) {
             // Parcels are sized for one released batch. The rows of several go home first, in as many as they take.
-            self.clean(launcher, self.shape.ways)?;
+            self.parcels_from(self.shape.ways).try_for_each(|slots| self.clean(launcher, slots))?;
             launcher.follow(Stream::Compute, Stream::Plan)?;
             victims = self.shape.most_victims(demand.ids, 0);
         }
@@ -237,16 +239,36 @@ impl Cache {
         Ok(launcher.run(Stream::Plan, Release { directory: self.directory.clone(), index: index.clone(), trained })?)
     }
 
-    /// Starts to send home the dirty rows in the slots from `first_slot` on. No backward pass may overlap this.
-    pub fn clean(&mut self, launcher: &Launcher, first_slot: u32) -> Result<()> {
-        let (slots, each) = (self.slots.count() as u32, self.exchanges[0].room().1 as u32);
-        for first in (first_slot..slots).step_by(each as usize) {
-            let (slots, directory) = (first..first + each.min(slots - first), self.directory.clone());
-            let victims = self.next_exchange(launcher, 0, slots.len())?.victims.clone();
-            launcher.run(Stream::Plan, CollectDirty { directory, slots, victims })?;
-            self.write_back(launcher)?;
+    /// Starts to send home every dirty row, and says whether it did. It stops at a failing disk, for which they would
+    /// pile up in memory. No backward pass may overlap this.
+    pub fn drain(&mut self, launcher: &Launcher) -> Result<bool> {
+        for slots in self.parcels_from(0) {
+            if let Home::Staged(HostRows::Disk(rows)) = &self.home {
+                launcher.wait_idle()?;
+                if rows.is_failing() {
+                    return Ok(false);
+                }
+            }
+            self.clean(launcher, slots)?;
         }
-        Ok(())
+        Ok(true)
+    }
+
+    /// The slots from `first_slot` on, as many at a time as a parcel holds.
+    fn parcels_from(&self, first_slot: u32) -> impl Iterator<Item = Range<u32>> + use<> {
+        let (slots, each) = (self.slots.count() as u32, self.exchanges[0].room().1 as u32);
+        (first_slot..slots).step_by(each as usize).map(move |first| first..first + each.min(slots - first))
+    }
+
+    fn clean(&mut self, launcher: &Launcher, slots: Range<u32>) -> Result<()> {
+        let victims = self.next_exchange(launcher, 0, slots.len())?.victims.clone();
+        launcher.run(Stream::Plan, CollectDirty { directory: self.directory.clone(), slots, victims })?;
+        self.write_back(launcher)
+    }
+
+    /// Forgets every row, changed or not, on the compute stream. No row may be pinned, and the others must be idle.
+    pub fn forget(&self, launcher: &Launcher) -> Result<()> {
+        directory::clear(launcher, &self.directory)
     }
 
     /// Looks up the listed rows' slots, on the compute stream. The other streams must be idle.

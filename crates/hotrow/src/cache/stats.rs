@@ -21,7 +21,7 @@ pub struct CacheStats {
     pub overflows: u64,
     /// Rows that a fetched one pushed out of the cache.
     pub evictions: u64,
-    /// Changed rows that were sent back to host memory, when they left or by a flush.
+    /// Changed rows that were sent back to the host, when they left or by a flush.
     pub write_backs: u64,
     /// The bytes of weights and optimizer state that were fetched. Only training fetches state.
     pub bytes_fetched: u64,

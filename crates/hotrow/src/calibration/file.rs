@@ -1,12 +1,9 @@
 //! A calibrator's file. docs/calibration.md describes the format.
 
-use std::{
-    fs::File,
-    io::Write,
-    path::{Path, PathBuf},
-};
+use std::{io::Write, path::Path};
 
 use bytemuck::{Pod, bytes_of, cast_slice};
+use hotrow_store::Replacement;
 use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 
 use super::{builder::Settings, edges::Spacing};
@@ -19,7 +16,6 @@ use crate::{
 const KIND: &str = "hotrow.calibrator";
 const VERSION: u32 = 1;
 const CHECKSUM: &str = "crc32";
-const MOST_LINKS: usize = 40;
 
 // Values are written as memory has them.
 const _: () = assert!(cfg!(target_endian = "little"));
@@ -62,26 +58,8 @@ pub fn write(path: &Path, settings: &Settings, examples: &[f64], positives: &[f6
     };
     let views = tensors.into_iter().map(view).collect::<Result<Vec<_>>>()?;
     let bytes = safetensors::serialize(views, Some([(KIND.into(), VERSION.to_string())].into())).map_err(failed)?;
-    replace(path, &bytes).map_err(failed)
-}
-
-/// Makes `bytes` the file's contents, durably, or else leaves it as it was.
-fn replace(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
-    // A link stays a link, and nothing but a file is replaced.
-    let target = |link: &PathBuf| Some(link.parent()?.join(link.read_link().ok()?));
-    let path = std::iter::successors(Some(std::path::absolute(path)?), target).take(MOST_LINKS).last();
-    let path =
-        &path.filter(|path| !path.is_symlink()).ok_or_else(|| std::io::Error::other("its links go in a circle"))?;
-    let earlier = path.metadata().ok();
-    let folder = path.parent().filter(|_| earlier.as_ref().is_none_or(|earlier| earlier.is_file()));
-    let folder = folder.ok_or_else(|| std::io::Error::other("it is not a regular file"))?;
-    // Made as any file is, and not private as a temporary one would be.
-    let mut file = tempfile::Builder::new().make_in(folder, |path| File::create_new(path))?;
-    earlier.into_iter().try_for_each(|earlier| file.as_file().set_permissions(earlier.permissions()))?;
-    file.write_all(bytes)?;
-    file.as_file().sync_all()?;
-    file.persist(path)?;
-    if cfg!(unix) { File::open(folder)?.sync_all() } else { Ok(()) }
+    let replacement = Replacement::begin(path).map_err(failed)?;
+    replacement.file().write_all(&bytes).and_then(|()| replacement.finish()).map_err(failed)
 }
 
 struct Stored<'a>(SafeTensors<'a>);

@@ -1,4 +1,4 @@
-use std::sync::Arc;
+use std::{path::PathBuf, sync::Arc};
 
 use hotrow_backend::{
     Launcher, Memory, RowOrder, Slots, Stream,
@@ -12,12 +12,13 @@ use super::{
     catalog::{Catalog, Entry, GroupShape},
     layout::{self, Shapes},
     optimizer::check_positive,
+    store::StoreSettings,
     training::Training,
     workspace::Workspaces,
 };
 use crate::{
     Device, Result,
-    cache::{self, Cache, CachePolicy, CacheShape, Demand},
+    cache::{self, Cache, CachePolicy, CacheShape, Claim, Demand, Home},
     error::{ensure, error},
 };
 
@@ -36,11 +37,12 @@ pub struct TablesBuilder {
     max_gradient: Option<f32>,
     check_gradients: bool,
     rounding: Option<Rounding>,
-    seed: u64,
+    seed: Option<u64>,
     cache_bytes: Option<u64>,
     cache_policy: CachePolicy,
     ids_per_batch: usize,
     batches_in_flight: usize,
+    pub(crate) store: StoreSettings,
     pub(crate) tuning: Tuning,
 }
 
@@ -67,11 +69,12 @@ impl TablesBuilder {
             max_gradient: None,
             check_gradients: false,
             rounding: None,
-            seed: 0,
+            seed: None,
             cache_bytes: None,
             cache_policy: CachePolicy::default(),
             ids_per_batch: 0,
             batches_in_flight: 2,
+            store: StoreSettings::default(),
             tuning: Tuning::default(),
         }
     }
@@ -121,19 +124,39 @@ impl TablesBuilder {
         Self { rounding: Some(rounding), ..self }
     }
 
-    /// The seed of the initial weights and of stochastic rounding. The default is 0.
+    /// The seed of the initial weights and of stochastic rounding. The default is the store's if one is reopened, or else 0.
     pub fn seed(self, seed: u64) -> Self {
-        Self { seed, ..self }
+        Self { seed: Some(seed), ..self }
     }
 
-    /// The most device memory for cached rows, their optimizer state included. Host tables need it set; 0 works.
-    /// The cache's directory and its overflow area come on top. So do buffers with room for every id of a few batches,
-    /// which are in host memory, except on wgpu adapters whose kernels cannot read it.
+    /// The most device memory for cached rows, their optimizer state included. Host and disk tables need it set;
+    /// 0 works. The cache's directory and its overflow area come on top. So do buffers with room for every id of a few
+    /// batches, which are in host memory, except on wgpu adapters whose kernels cannot read it.
     pub fn cache_bytes(self, bytes: u64) -> Self {
         Self { cache_bytes: Some(bytes), ..self }
     }
 
-    /// Which rows the cache keeps. The default is [`CachePolicy::Frequency`].
+    /// The folder for the disk tables, which need one. It is made if it is missing. If it holds a store, they start as
+    /// its last [`Tables::flush`] left them, and so does the step counter. Tables with other placements are not in it.
+    pub fn store(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.store.folder = Some(folder.into());
+        self
+    }
+
+    /// Whether the disk tables start afresh, whatever the store holds. What it holds stays until the first flush or
+    /// load replaces it. The default is to reopen it.
+    pub fn overwrite_store(mut self, overwrite: bool) -> Self {
+        self.store.overwrite = overwrite;
+        self
+    }
+
+    /// The most host memory for the L2 cache, which keeps rows of disk tables. They need it set; 0 works.
+    pub fn host_cache_bytes(mut self, bytes: u64) -> Self {
+        self.store.cache_bytes = Some(bytes);
+        self
+    }
+
+    /// Which rows the device's cache keeps. The default is [`CachePolicy::Frequency`].
     pub fn cache_policy(self, cache_policy: CachePolicy) -> Self {
         Self { cache_policy, ..self }
     }
@@ -148,10 +171,11 @@ impl TablesBuilder {
         Self { batches_in_flight: batches, ..self }
     }
 
-    /// Allocates the tables and writes their initial weights.
+    /// Allocates the tables and writes their initial weights, and opens their store.
     ///
     /// # Errors
-    /// If a setting is wrong or passes a limit, or the tables do not fit.
+    /// If a setting is wrong or passes a limit, or the tables do not fit. If the store is in use, damaged, from a newer
+    /// release, or of other disk tables, another kind of optimizer or another seed. It is then left as it is.
     pub fn build(self) -> Result<Tables> {
         let Self { ids_per_batch: ids, batches_in_flight: in_flight, .. } = self;
         ensure!(ids <= MOST_IDS, Limit, "`ids_per_batch` is {ids}, and the limit is {MOST_IDS}");
@@ -159,9 +183,15 @@ impl TablesBuilder {
         ensure!(plausible, InvalidInput, "`batches_in_flight` is {in_flight}, and must be from 1 to {MOST_IN_FLIGHT}");
         let catalog = Arc::new(Catalog::new(self.tables.clone(), self.features.clone(), self.optimizer)?);
         let key_shift = self.tuning.key_shift;
-        let (shapes, entries) = (Shapes::new(&catalog, self.pooling, key_shift)?, self.table_entries(&catalog));
-        let training = self.training(&catalog, &entries)?;
+        let shapes = Shapes::new(&catalog, self.pooling, key_shift)?;
         let mut ways = self.share_budget(&catalog)?.into_iter();
+        let mut training = self.training(&catalog)?;
+        let store = self.store.open(&self.device, &catalog, self.optimizer, self.seed)?;
+        let stored = store.as_ref().map(|store| store.contents());
+        let (seed, steps) = stored.map_or((self.seed.unwrap_or(0), 0), |stored| (stored.seed, stored.steps));
+        let entries = self.table_entries(&catalog, seed);
+        training.iter_mut().for_each(|training| training.tables.clone_from(&entries));
+        let mut disk_groups = store.iter().flat_map(|store| (0..).map(|group| store.rows(group)));
 
         let launcher = self.device.launcher();
         self.device.0.buffers.empty();
@@ -170,7 +200,7 @@ impl TablesBuilder {
         for (number, shape) in catalog.groups.iter().enumerate() {
             let entries = &catalog.entries[shape.tables.clone()];
             let tables: Vec<_> =
-                entries.iter().map(|entry| (entry.rows.clone(), entry.table.initializer(self.seed))).collect();
+                entries.iter().map(|entry| (entry.rows.clone(), entry.table.initializer(seed))).collect();
             let keys = shape.keys.start + key_shift..shape.keys.end + key_shift;
             let name = match entries {
                 [only] => format!("table {:?}", only.table.name),
@@ -188,7 +218,11 @@ impl TablesBuilder {
                     ways: ways.next().unwrap_or(0),
                     usual_pins: (ids * in_flight * shape.features.len() / catalog.features.len()) as u64,
                 };
-                let mut cache = Cache::new(launcher, &name, cache_shape, &tables, self.tuning)?;
+                let home = match (shape.placement == Placement::Disk).then(|| disk_groups.next()).flatten() {
+                    Some(rows) => Home::on_disk(rows),
+                    None => Home::in_memory(launcher, &name, &cache_shape, &tables, self.tuning.staged)?,
+                };
+                let mut cache = Cache::new(launcher, &name, cache_shape, &tables, self.tuning, home)?;
                 cache.reserve(launcher, Demand { pinned_ids: ids * in_flight, ..usual }, false)?;
                 let slots = cache.slots().clone();
                 caches.push(cache);
@@ -196,6 +230,7 @@ impl TablesBuilder {
             };
             groups.push(Group { tables: shape.tables.clone(), features: shape.features.clone(), keys, slots });
         }
+        drop(disk_groups);
         let described = catalog.clone();
         let tables = Tables {
             layout: Arc::new(layout::upload(launcher, &catalog, &entries, self.pooling, self.bad_ids, key_shift)?),
@@ -209,24 +244,28 @@ impl TablesBuilder {
             demand: usual,
             undelivered: None,
             broken: None,
+            seed,
+            store,
             catalog,
             device: self.device.clone(),
         };
+        tables.upload_steps(steps)?;
         launcher.wait_idle()?;
         Ok(tables)
     }
 
-    fn table_entries(&self, catalog: &Catalog) -> Vec<TableEntry> {
+    fn table_entries(&self, catalog: &Catalog, seed: u64) -> Vec<TableEntry> {
         let shared_rate = self.optimizer.map_or(0.0, |optimizer| optimizer.learning_rate);
         let table = |entry: &Entry| TableEntry {
             first_key: self.tuning.key_shift + catalog.first_key(entry),
             learning_rate: entry.table.learning_rate.unwrap_or(shared_rate),
-            noise_key: entry.table.initializer(self.seed).noise_key(),
+            noise_key: entry.table.initializer(seed).noise_key(),
         };
         catalog.entries.iter().map(table).collect()
     }
 
-    fn training(&self, catalog: &Catalog, tables: &[TableEntry]) -> Result<Option<Training>> {
+    /// Without its tables' entries, which need the store's seed.
+    fn training(&self, catalog: &Catalog) -> Result<Option<Training>> {
         let Self { max_gradient, check_gradients, rounding, .. } = *self;
         let Some(optimizer) = self.optimizer else {
             let settings = [
@@ -244,18 +283,24 @@ impl TablesBuilder {
             rule: Rule { stochastic: (rounding.unwrap_or_default() == Rounding::Stochastic).into(), ..optimizer.rule },
             max_gradient,
             check_gradients,
-            tables: tables.into(),
+            tables: Vec::new(),
             has_own_rate: catalog.entries.iter().map(|entry| entry.table.learning_rate.is_some()).collect(),
         }))
     }
 
-    /// The ways of each host group's cache.
+    /// The ways of each cache.
     fn share_budget(&self, catalog: &Catalog) -> Result<Vec<u32>> {
-        let hosted = catalog.groups.iter().filter(|group| group.placement == Placement::Host);
-        let sizes: Vec<_> = hosted.map(|group| (group.rows(), group.format.bytes() as u64)).collect();
-        let budget = self.cache_bytes.or(sizes.is_empty().then_some(0));
-        let budget = budget.ok_or_else(|| error!(InvalidInput, "tables in host memory need `cache_bytes`"))?;
-        Ok(cache::share_budget(budget, &sizes))
+        let claim = |group: &GroupShape| Claim {
+            rows: group.rows(),
+            row_bytes: group.format.bytes() as u64,
+            is_on_disk: group.placement == Placement::Disk,
+        };
+        let claims: Vec<_> =
+            catalog.groups.iter().filter(|group| group.placement != Placement::Device).map(claim).collect();
+        let budget = self.cache_bytes.or(claims.is_empty().then_some(0));
+        let budget =
+            budget.ok_or_else(|| error!(InvalidInput, "tables in host memory or on disk need `cache_bytes`"))?;
+        Ok(cache::share_budget(budget, &claims))
     }
 }
 

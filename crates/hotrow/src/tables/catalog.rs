@@ -6,6 +6,7 @@ use hotrow_backend::{
     RowFormat,
     records::{BAD_GRADIENT, BAD_OFFSET, BAD_WEIGHT, Fault, NONE},
 };
+use hotrow_store::{Contents, TableLayout};
 
 use super::{Optimizer, Placement, Table};
 use crate::{
@@ -103,7 +104,7 @@ impl Catalog {
             InvalidInput,
             "table {name:?} is {precision:?}, which is for serving, so its tables take no optimizer"
         );
-        let state = optimizer.map_or(0, |optimizer| optimizer.state_words(table.width)) as u32;
+        let state = optimizer.map_or(0, |optimizer| optimizer.kind().state_words(table.width)) as u32;
         let format = RowFormat { encoding: precision.encoding(), width: table.width as u32, state };
         ensure!(self.by_name.insert(name.clone(), number).is_none(), InvalidInput, "two tables are called {name:?}");
         let most_rows = if table.placement == Placement::Device { MOST_DEVICE_ROWS } else { u64::MAX };
@@ -144,6 +145,14 @@ impl Catalog {
 
     pub fn first_key(&self, entry: &Entry) -> u64 {
         self.groups[entry.group].keys.start + entry.rows.start
+    }
+
+    /// What a file says of the tables that are `kept` in it, before any step.
+    pub fn contents(&self, optimizer: Option<Optimizer>, seed: u64, kept: impl Fn(&Table) -> bool) -> Contents {
+        let tables = self.entries.iter().map(|entry| &entry.table).filter(|table| kept(table));
+        let mut tables: Vec<TableLayout> = tables.map(Table::layout).collect();
+        tables.sort_unstable_by(|one, other| one.name.cmp(&other.name));
+        Contents { seed, steps: 0, optimizer: optimizer.map(|optimizer| optimizer.kind()), tables }
     }
 
     /// Puts bad input into words.

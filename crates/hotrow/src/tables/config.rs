@@ -2,6 +2,7 @@
 
 use half::{bf16, f16};
 use hotrow_backend::{Encoding, init::Initializer};
+use hotrow_store::TableLayout;
 
 use super::optimizer::{SMALLEST_SETTING, check_rate};
 use crate::{
@@ -21,6 +22,10 @@ pub enum Placement {
     Device,
     /// In host memory, with the rows in use and the hottest others cached on the device.
     Host,
+    /// In the folder of [`crate::TablesBuilder::store`], cached in host memory and on the device. A row takes space
+    /// only once it is written. **What changed since the last [`crate::Tables::flush`] is gone when the tables are
+    /// dropped**, as after a crash.
+    Disk,
 }
 
 /// How a bag's rows become one.
@@ -113,7 +118,7 @@ impl Table {
         Self { precision, ..self }
     }
 
-    /// Where its rows live. This changes speed and nothing else.
+    /// Where its rows live. This changes no result.
     pub fn placement(self, placement: Placement) -> Self {
         Self { placement, ..self }
     }
@@ -129,9 +134,17 @@ impl Table {
         Self { initial_bound: Some(bound), ..self }
     }
 
+    fn bound(&self) -> f32 {
+        self.initial_bound.unwrap_or(if self.precision.encoding().is_quantized() { 0.0 } else { 0.01 })
+    }
+
     pub(super) fn initializer(&self, seed: u64) -> Initializer {
-        let usual = if self.precision.encoding().is_quantized() { 0.0 } else { 0.01 };
-        Initializer::new(seed, &self.name, self.initial_bound.unwrap_or(usual))
+        Initializer::new(seed, &self.name, self.bound())
+    }
+
+    pub(super) fn layout(&self) -> TableLayout {
+        let (name, rows, width) = (self.name.clone(), self.rows, self.width as u32);
+        TableLayout { name, rows, width, precision: self.precision.encoding(), initial_bound: self.bound().into() }
     }
 
     pub(super) fn check(&self) -> Result<()> {

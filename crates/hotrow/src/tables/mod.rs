@@ -3,6 +3,7 @@
 mod batch;
 mod builder;
 mod catalog;
+mod checkpoint;
 mod config;
 mod layout;
 mod optimizer;
@@ -10,6 +11,7 @@ mod pieces;
 mod rows;
 mod schedule;
 mod state;
+mod store;
 mod training;
 mod workspace;
 
@@ -29,6 +31,8 @@ use layout::Shapes;
 pub use optimizer::{Adagrad, Adam, Moment, Optimizer, RowwiseAdagrad, Sgd, WeightDecay};
 #[cfg(feature = "internals")]
 pub use pieces::Version;
+use store::Store;
+pub use store::StoreStats;
 use training::Training;
 use workspace::Workspaces;
 
@@ -42,7 +46,11 @@ use crate::{
 ///
 /// On one device, results have the same bits whatever the placement, the size of the cache and the number of batches
 /// in flight. They follow the order of the calls to [`Self::forward`] and [`Self::backward`].
+///
+/// Dropping them does not flush: disk tables then reopen as their last [`Self::flush`] left them.
 pub struct Tables {
+    store: Option<Store>,
+    seed: u64,
     pub(crate) device: Device,
     pub(crate) caches: Vec<Cache>,
     catalog: Arc<Catalog>,
@@ -72,6 +80,7 @@ impl Tables {
     /// # Errors
     /// If the batch has the wrong number of offsets or weights, passes a limit, or needs memory that is not there. A bad id or
     /// offset is returned by the next wait, which names the batch by its number, counting prefetches and lookups from 0.
+    /// If a write to the store has failed, no row is lost and the batch is not taken; the next call tries the write again.
     pub fn prefetch(&mut self, batch: &Batch) -> Result<Prefetched> {
         self.begin(batch, true)
     }
@@ -130,18 +139,6 @@ impl Tables {
         };
         self.device.launcher().end_step()?;
         Ok(pooled)
-    }
-
-    /// Waits for all queued work, then writes every changed row that is on the device back to its table in host
-    /// memory, pinned rows included. The rows stay cached.
-    ///
-    /// # Errors
-    /// As for [`Device::wait`]. The flush is complete even if it returns bad input.
-    pub fn flush(&mut self) -> Result<()> {
-        self.settle()?;
-        self.guarded(|tables| tables.caches.iter_mut().try_for_each(|cache| cache.clean(tables.device.launcher(), 0)))?;
-        self.demand.released_ids = 0;
-        self.device.wait()
     }
 
     /// Waits, and returns how many ids [`BadIds::Skip`] has skipped, in all prefetches and lookups.

@@ -3,6 +3,7 @@
 use std::{fmt, ops::Range};
 
 use hotrow_backend::records::{ADAGRAD, ADAM, PARTIAL_ROWWISE_ADAM, REGULARIZED_ADAGRAD, ROWWISE_ADAGRAD, Rule, SGD};
+use hotrow_store::OptimizerKind;
 
 use crate::{Result, error::ensure};
 
@@ -60,28 +61,22 @@ impl Optimizer {
         self.max_norm.map_or(Ok(()), |norm| check_positive(norm, "max_norm"))
     }
 
-    /// Where a moment is among the state words of a row of `width`. It is empty if there is no such moment.
-    pub(super) fn moment_words(&self, moment: Moment, width: usize) -> Range<usize> {
-        let (first, second) = match self.rule.kind {
-            ADAGRAD => (0, width),
-            ROWWISE_ADAGRAD | REGULARIZED_ADAGRAD => (0, 1),
-            ADAM => (width, width),
-            PARTIAL_ROWWISE_ADAM => (width, 1),
-            _ => (0, 0),
-        };
-        match moment {
-            Moment::First => 0..first,
-            Moment::Second => first..first + second,
+    pub(super) fn kind(&self) -> OptimizerKind {
+        match self.rule.kind {
+            ADAGRAD => OptimizerKind::Adagrad,
+            ROWWISE_ADAGRAD | REGULARIZED_ADAGRAD => OptimizerKind::RowwiseAdagrad,
+            ADAM => OptimizerKind::Adam,
+            PARTIAL_ROWWISE_ADAM => OptimizerKind::PartialRowwiseAdam,
+            _ => OptimizerKind::Sgd,
         }
     }
 
-    pub(super) fn state_words(&self, width: usize) -> usize {
-        let words = self.moment_words(Moment::Second, width).end;
-        // Padding keeps 16-byte accesses to the first moment.
-        if self.rule.kind == PARTIAL_ROWWISE_ADAM && width.is_multiple_of(4) {
-            words.next_multiple_of(4)
-        } else {
-            words
+    /// Where a moment is among the state words of a row of `width`. It is empty if there is no such moment.
+    pub(super) fn moment_words(&self, moment: Moment, width: usize) -> Range<usize> {
+        let [first, second] = self.kind().moments(width);
+        match moment {
+            Moment::First => first,
+            Moment::Second => second,
         }
     }
 }

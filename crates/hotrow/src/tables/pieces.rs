@@ -1,10 +1,13 @@
 //! Copying the stored words of chosen rows to and from the host, wherever their newest copy is.
 
+use std::ops::Range;
+
 use hotrow_backend::{
-    Buffer, Download, Launcher, Memory, RowFormat, RowOrder, Rows, Stream,
+    Buffer, Download, Launcher, Memory, RowFormat, RowOrder, Rows, Stream, host,
     kernel::{Direction, FarIndex, MoveList, MoveRows},
     records::{Move, move_list_bytes},
 };
+use hotrow_store::checkpoint::part_rows;
 
 use super::Tables;
 use crate::{Result, cache::Cache, error::ensure};
@@ -48,9 +51,10 @@ struct Piece {
 }
 
 impl Piece {
-    fn new(launcher: &Launcher, &Chosen { group, ref rows, format }: &Chosen) -> Result<Self> {
+    /// With room for `count` rows, or else for as many as cross at once.
+    fn new(launcher: &Launcher, group: usize, count: usize, format: RowFormat) -> Result<Self> {
         let bytes = PIECE_BYTES.min(launcher.info().limits.binding_bytes / 2);
-        let rows = rows.len().min(bytes / (4 * format.packed_pitch()).max(size_of::<Move>())).max(1);
+        let rows = count.min(bytes / (4 * format.packed_pitch()).max(size_of::<Move>())).max(1);
         Ok(Self {
             group,
             list: launcher.allocate("a list of rows", move_list_bytes(rows), Memory::Device)?,
@@ -80,7 +84,11 @@ impl Tables {
             );
             Ok(entry.rows.start + id)
         };
-        let rows = ids.into_iter().enumerate().map(row).collect::<Result<_>>()?;
+        // A disk table can have more ids than memory has room to list.
+        let ids = ids.into_iter();
+        let listing = host::check_fits(ids.size_hint().0.min(count as usize) * size_of::<u64>());
+        listing.map_err(|error| error.during(format_args!("the ids for table {table:?}")))?;
+        let rows = ids.enumerate().map(row).collect::<Result<_>>()?;
         Ok(Chosen { group: entry.group, rows, format: self.groups[entry.group].format() })
     }
 
@@ -92,7 +100,7 @@ impl Tables {
         mut visit: impl FnMut(usize, &[u32]),
     ) -> Result<()> {
         self.settle()?;
-        let (piece, format) = (Piece::new(self.device.launcher(), chosen)?, chosen.format);
+        let (piece, format) = (self.piece_for(chosen)?, chosen.format);
         for (rows, first) in chosen.rows.chunks(piece.room()).zip((0..).step_by(piece.room())) {
             let words = self.read_piece(&piece, rows, version)?;
             let rows = words.chunks(format.packed_pitch()).zip(first..);
@@ -110,7 +118,8 @@ impl Tables {
         places.dedup_by_key(|place| chosen.rows[*place]);
 
         self.settle()?;
-        let (piece, format) = (Piece::new(self.device.launcher(), chosen)?, chosen.format);
+        self.check_store()?;
+        let (piece, format) = (self.piece_for(chosen)?, chosen.format);
         self.guarded(|tables| {
             for places in places.chunks(piece.room()) {
                 let rows: Vec<_> = places.iter().map(|&place| chosen.rows[place]).collect();
@@ -124,6 +133,41 @@ impl Tables {
             }
             Ok(tables.device.launcher().wait_idle()?)
         })
+    }
+
+    /// Shows `visit` all the rows of `table`, packed, a piece at a time. The streams must be idle.
+    pub(super) fn read_table(&self, table: &str, mut visit: impl FnMut(&[u32]) -> Result<()>) -> Result<()> {
+        let (piece, rows) = self.piece_for_table(table)?;
+        for first in rows.clone().step_by(piece.room()) {
+            let listed: Vec<_> = (first..rows.end).take(piece.room()).collect();
+            visit(&self.read_piece(&piece, &listed, Version::Newest)?)?;
+        }
+        Ok(())
+    }
+
+    /// Something that takes distinct ids of `table`, and replaces their rows with packed ones. Likewise.
+    pub(super) fn table_writer(&self, table: &str) -> Result<impl FnMut(&[u64], &[u32]) -> Result<()>> {
+        let (piece, rows) = self.piece_for_table(table)?;
+        Ok(move |ids: &[u64], words: &[u32]| {
+            let pieces = ids.chunks(piece.room()).zip(words.chunks(piece.room() * piece.rows.format.packed_pitch()));
+            for (ids, words) in pieces {
+                self.write_piece(&piece, &ids.iter().map(|id| rows.start + id).collect::<Vec<_>>(), words)?;
+            }
+            // Uploads would otherwise queue up without bound.
+            Ok(self.device.launcher().wait_idle()?)
+        })
+    }
+
+    fn piece_for(&self, chosen: &Chosen) -> Result<Piece> {
+        Piece::new(self.device.launcher(), chosen.group, chosen.len(), chosen.format)
+    }
+
+    /// Also returns the table's rows among its group's.
+    fn piece_for_table(&self, table: &str) -> Result<(Piece, Range<u64>)> {
+        let entry = self.catalog.entry(table)?;
+        let format = self.groups[entry.group].format();
+        let count = part_rows(format).min(entry.table.rows as usize);
+        Ok((Piece::new(self.device.launcher(), entry.group, count, format)?, entry.rows.clone()))
     }
 
     fn read_piece(&self, piece: &Piece, rows: &[u64], version: Version) -> Result<Vec<u32>> {

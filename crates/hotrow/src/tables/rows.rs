@@ -90,7 +90,8 @@ impl Tables {
     }
 
     /// Replaces all the weights of `table` with those of `source_table` in `source`, a part at a time. The two may
-    /// differ in precision, placement and device, so this quantizes a trained table for serving.
+    /// differ in precision, placement and device, so this quantizes a trained table for serving. It visits every row
+    /// that a disk table declares, written or not.
     ///
     /// # Errors
     /// If either has no such table, their rows or widths differ, or this one's precision cannot hold a row. No row has

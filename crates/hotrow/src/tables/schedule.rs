@@ -13,14 +13,15 @@ use super::{
     workspace::Needs,
 };
 use crate::{
-    Result,
+    Error, ErrorKind, Result,
     cache::{Cache, Demand},
-    error::{ensure, error},
+    error::ensure,
 };
 
 impl Tables {
     pub(super) fn begin(&mut self, batch: &Batch, trainable: bool) -> Result<Prefetched> {
         self.guarded(Self::catch_up)?;
+        self.check_store()?;
         let ids = batch.ids.len;
         let (largest_ids, pinned_ids) = (self.demand.largest_ids.max(ids), self.demand.pinned_ids + ids);
         let demand = Demand { ids, largest_ids, pinned_ids, ..self.demand };
@@ -41,11 +42,14 @@ impl Tables {
 
     /// Runs a change that cannot be undone half way. If it fails, the tables refuse all further work.
     pub(super) fn guarded<T>(&mut self, change: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        if let Some(cause) = &self.broken {
-            return Err(error!(Device, "these tables are unusable after an earlier failure: {cause}"));
-        }
-        // The other kinds promise that nothing was changed.
-        change(self).map_err(|cause| self.broken.insert(error!(Device, "{cause}")).clone())
+        self.broken.clone().map_or(Ok(()), Err)?;
+        change(self).map_err(|cause| {
+            // The other kinds promise that nothing was changed.
+            let kind = if cause.kind() == ErrorKind::Io { ErrorKind::Io } else { ErrorKind::Device };
+            self.broken =
+                Some(Error::new(kind, format!("these tables are unusable after an earlier failure: {cause}")));
+            Error::new(kind, cause.to_string())
+        })
     }
 
     /// Does what earlier calls put off: delivering staged rows, and unpinning finished batches.
@@ -69,7 +73,8 @@ impl Tables {
     /// Catches up and waits, so that every row is either in its slot or at home.
     pub(crate) fn settle(&mut self) -> Result<()> {
         self.guarded(Self::catch_up)?;
-        Ok(self.device.launcher().wait_idle()?)
+        self.device.launcher().wait_idle()?;
+        Ok(self.store.iter().try_for_each(|store| store.loss().check())?)
     }
 
     fn deliver(&mut self) -> Result<()> {

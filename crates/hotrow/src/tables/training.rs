@@ -1,10 +1,13 @@
 //! The backward pass, and the settings that change from step to step.
 
+use std::mem::offset_of;
+
 use hotrow_backend::{
-    Buffer, Format, Stream,
+    Buffer, Download, Format, Stream,
     kernel::{Report, ScreenGradient, Update, WeightGradient},
     records::{Progress, Rule, TableEntry},
 };
+use hotrow_store::Contents;
 
 use super::{Optimizer, Prefetched, Tables, optimizer::check_rate};
 use crate::{
@@ -12,7 +15,7 @@ use crate::{
     error::{ensure, error},
 };
 
-const MOST_STEPS: u64 = 1 << 62;
+const MOST_STEPS: u64 = Contents::MOST_STEPS;
 
 pub struct Training {
     pub optimizer: Optimizer,
@@ -75,7 +78,7 @@ impl Tables {
         check_rate(learning_rate, "the optimizer")?;
         let is_used = self.training()?.has_own_rate.contains(&false);
         ensure!(is_used, InvalidInput, "every table has its own learning rate; use `set_table_learning_rate`");
-        self.change_rates(|training| {
+        self.change_entries(|training| {
             let sharing = training.tables.iter_mut().zip(&training.has_own_rate).filter(|(_, own)| !**own);
             sharing.for_each(|(table, _)| table.learning_rate = learning_rate);
         })
@@ -88,9 +91,17 @@ impl Tables {
     pub fn set_table_learning_rate(&mut self, table: &str, learning_rate: f32) -> Result<()> {
         let number = self.catalog.number_of(table)?;
         check_rate(learning_rate, format_args!("table {table:?}"))?;
-        self.change_rates(|training| {
+        self.change_entries(|training| {
             (training.tables[number].learning_rate, training.has_own_rate[number]) = (learning_rate, true);
         })
+    }
+
+    /// The learning rate that the next backward pass will use for `table`.
+    ///
+    /// # Errors
+    /// If there is no optimizer or no such table.
+    pub fn table_learning_rate(&self, table: &str) -> Result<f32> {
+        Ok(self.training()?.tables[self.catalog.number_of(table)?].learning_rate)
     }
 
     /// Waits, and returns how many backward passes have changed a row.
@@ -108,8 +119,22 @@ impl Tables {
     pub fn set_steps(&mut self, steps: u64) -> Result<()> {
         self.training()?;
         ensure!(steps <= MOST_STEPS, Limit, "`steps` is {steps}, and the limit is {MOST_STEPS}");
-        let offset = std::mem::offset_of!(Progress, steps);
-        Ok(self.device.launcher().upload(&self.layout.progress, offset, &[steps])?)
+        self.upload_steps(steps)
+    }
+
+    pub(super) fn upload_steps(&self, steps: u64) -> Result<()> {
+        Ok(self.device.launcher().upload(&self.layout.progress, offset_of!(Progress, steps), &[steps])?)
+    }
+
+    /// Unlike [`Self::steps`], this leaves bad input for a later wait.
+    pub(super) fn download_steps(&self) -> Result<u64> {
+        let (buffer, offset, mut steps) = (&self.layout.progress, offset_of!(Progress, steps), 0);
+        self.device.launcher().download(&mut [Download {
+            buffer,
+            offset,
+            into: bytemuck::bytes_of_mut(&mut steps),
+        }])?;
+        Ok(steps)
     }
 
     pub(super) fn training(&self) -> Result<&Training> {
@@ -120,7 +145,7 @@ impl Tables {
         self.training.as_ref().is_some_and(|training| training.check_gradients)
     }
 
-    fn change_rates(&mut self, change: impl FnOnce(&mut Training)) -> Result<()> {
+    pub(super) fn change_entries(&mut self, change: impl FnOnce(&mut Training)) -> Result<()> {
         let training = self.training.as_mut().ok_or_else(no_optimizer)?;
         change(training);
         Ok(self.device.launcher().upload(&self.layout.tables, 0, &training.tables)?)

@@ -1,0 +1,90 @@
+//! Checkpoints: safetensors files that are written and read a part at a time.
+//!
+//! Rows come and go packed, as [`Contents::format`] has them. A file keeps weights and moments in tensors of their own.
+
+mod plain;
+mod reader;
+mod tensors;
+mod writer;
+
+use std::ops::Range;
+
+use hotrow_backend::{Encoding, RowFormat};
+pub use reader::Reader;
+use safetensors::Dtype;
+use serde::{Deserialize, Serialize};
+pub use writer::Writer;
+
+use crate::Contents;
+
+/// The metadata key that says what the file is, and holds the version of its format.
+const KIND: &str = "hotrow.checkpoint";
+const VERSION: u32 = 1;
+/// The metadata key of the [`Header`].
+const HEADER: &str = "hotrow.tables";
+/// The tensor with the checksum of each tensor, in the order of their names. In its own place is the file header's.
+const CHECKSUMS: &str = "hotrow.crc32";
+const PART_BYTES: usize = 8 << 20;
+
+/// How many rows make a part.
+pub fn part_rows(format: RowFormat) -> usize {
+    PART_BYTES / (4 * format.packed_pitch() + size_of::<u64>())
+}
+
+/// One table's learning rate.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct LearningRate {
+    /// An `f32`, widened so that its digits read back as the same one.
+    pub value: f64,
+    /// Whether it no longer follows the optimizer's.
+    pub is_own: bool,
+}
+
+/// All of a checkpoint but its rows.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Header {
+    /// Its tables.
+    #[serde(flatten)]
+    pub contents: Contents,
+    /// One for each table, or none if there is no optimizer.
+    pub learning_rates: Vec<LearningRate>,
+}
+
+/// A tensor that holds the same part of each row of a table.
+struct Column {
+    name: String,
+    dtype: Dtype,
+    /// The part, among the bytes of a packed row.
+    bytes: Range<usize>,
+}
+
+impl Column {
+    fn shape(&self, rows: u64) -> Vec<usize> {
+        vec![rows as usize, 8 * self.bytes.len() / self.dtype.bitsize()]
+    }
+}
+
+/// The weights of a table, then its moments.
+fn columns(contents: &Contents, table: usize) -> Vec<Column> {
+    let (name, format) = (&contents.tables[table].name, contents.format(table));
+    let (width, state) = (format.width as usize, 4 * format.words() as usize);
+    let dtype = match format.encoding {
+        Encoding::F32 => Dtype::F32,
+        Encoding::F16 => Dtype::F16,
+        Encoding::Bf16 => Dtype::BF16,
+        Encoding::Int8 | Encoding::Int4 => Dtype::U8,
+    };
+    let weights = Column { name: format!("{name}.weight"), dtype, bytes: 0..format.encoding.bytes(width) };
+    let moments = contents.optimizer.iter().flat_map(|optimizer| optimizer.moments(width)).zip(["first", "second"]);
+    let moments = moments.filter(|(words, _)| !words.is_empty()).map(|(words, which)| Column {
+        name: format!("{name}.{which}_moment"),
+        dtype: Dtype::F32,
+        bytes: state + 4 * words.start..state + 4 * words.end,
+    });
+    [weights].into_iter().chain(moments).collect()
+}
+
+/// The tensor that lists the rows of a table that has only some.
+fn ids_name(contents: &Contents, table: usize) -> String {
+    format!("{}.ids", contents.tables[table].name)
+}

@@ -1,0 +1,136 @@
+//! A safetensors file whose tensors are each read or written in order, a part at a time.
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::{self, Read, Seek, SeekFrom, Write},
+    ops::Range,
+    path::Path,
+};
+
+use crc32fast::Hasher;
+use hotrow_backend::{Error, Result};
+use safetensors::{
+    Dtype,
+    tensor::{Metadata, TensorInfo},
+};
+use serde_json::{Map, json};
+
+use crate::files::damaged;
+
+/// The format's own limit.
+const MOST_HEADER_BYTES: usize = 100_000_000;
+const LENGTH_BYTES: usize = size_of::<u64>();
+
+/// The way through one tensor, and the checksum so far.
+pub struct Cursor {
+    left: Range<u64>,
+    checksum: Hasher,
+}
+
+impl Cursor {
+    fn new(data_start: usize, (start, end): (usize, usize)) -> Self {
+        Self { left: (data_start + start) as u64..(data_start + end) as u64, checksum: Hasher::new() }
+    }
+
+    pub fn bytes_left(&self) -> u64 {
+        self.left.end - self.left.start
+    }
+
+    pub fn checksum(&self) -> u32 {
+        self.checksum.clone().finalize()
+    }
+
+    pub fn read(&mut self, mut file: &File, into: &mut [u8]) -> io::Result<()> {
+        self.advance(file, into.len())?;
+        file.read_exact(into)?;
+        self.checksum.update(into);
+        Ok(())
+    }
+
+    pub fn write(&mut self, mut file: &File, data: &[u8]) -> io::Result<()> {
+        self.advance(file, data.len())?;
+        self.checksum.update(data);
+        file.write_all(data)
+    }
+
+    fn advance(&mut self, mut file: &File, bytes: usize) -> io::Result<()> {
+        if bytes as u64 > self.bytes_left() {
+            return Err(io::Error::other("a tensor has more rows than were counted"));
+        }
+        file.seek(SeekFrom::Start(self.left.start))?;
+        self.left.start += bytes as u64;
+        Ok(())
+    }
+}
+
+/// Writes the header of a file. Returns its checksum, and a cursor for each tensor.
+pub fn lay_out(
+    mut file: &File,
+    metadata: serde_json::Value,
+    mut tensors: Vec<(String, Dtype, Vec<usize>)>,
+) -> Result<(u32, BTreeMap<String, Cursor>)> {
+    // The widest first, so that every tensor is aligned.
+    tensors.sort_by_key(|(_, dtype, _)| std::cmp::Reverse(dtype.bitsize()));
+    let (mut header, mut offsets, mut end) = (Map::from_iter([("__metadata__".into(), metadata)]), Vec::new(), 0);
+    for (name, dtype, shape) in tensors {
+        let data_offsets = (end, end + shape.iter().product::<usize>() * (dtype.bitsize() / 8));
+        end = data_offsets.1;
+        header.insert(name.clone(), json!(TensorInfo { dtype, shape, data_offsets }));
+        offsets.push((name, data_offsets));
+    }
+    let mut header = serde_json::Value::Object(header).to_string().into_bytes();
+    header.resize(header.len().next_multiple_of(LENGTH_BYTES), b' ');
+    if header.len() > MOST_HEADER_BYTES {
+        return Err(Error::Limit(format!("the names of the tables need a header of over {MOST_HEADER_BYTES} bytes")));
+    }
+    file.write_all(&[&(header.len() as u64).to_le_bytes()[..], &header].concat())?;
+    let cursor = |(name, offsets)| (name, Cursor::new(LENGTH_BYTES + header.len(), offsets));
+    Ok((crc32fast::hash(&header), offsets.into_iter().map(cursor).collect()))
+}
+
+/// A file whose tensors fill it exactly.
+pub struct TensorFile {
+    pub file: File,
+    pub metadata: Metadata,
+    pub header_checksum: u32,
+    data_start: usize,
+}
+
+impl TensorFile {
+    pub fn open(path: &Path) -> Result<Self> {
+        // Opening a pipe would wait for its other end.
+        if !path.metadata()?.is_file() {
+            return Err(Error::Io("it is not a regular file".into()));
+        }
+        let unreadable = |why: String| Error::Unfit(format!("it is damaged, or is no safetensors file: {why}"));
+        let (mut file, mut length) = (File::open(path)?, [0; LENGTH_BYTES]);
+        let bytes = file.metadata()?.len() as usize;
+        let rest = bytes.checked_sub(LENGTH_BYTES).ok_or_else(|| unreadable(format!("it has {bytes} bytes")))?;
+        file.read_exact(&mut length)?;
+        let length = u64::from_le_bytes(length) as usize;
+        if length > rest.min(MOST_HEADER_BYTES) {
+            return Err(unreadable(format!("it has {bytes} bytes, and claims a header of {length}")));
+        }
+        let mut header = vec![0; length];
+        file.read_exact(&mut header)?;
+        let metadata: Metadata = serde_json::from_slice(&header).map_err(|error| unreadable(error.to_string()))?;
+        let (found, needed) = (rest - length, metadata.data_len());
+        if found != needed {
+            return Err(damaged(format_args!("its tensors take {needed} bytes, and {found} are there")));
+        }
+        Ok(Self { file, metadata, header_checksum: crc32fast::hash(&header), data_start: LENGTH_BYTES + length })
+    }
+
+    pub fn text(&self, key: &str) -> Option<&str> {
+        self.metadata.metadata().as_ref()?.get(key).map(String::as_str)
+    }
+
+    /// The start of a tensor that must have this type and shape.
+    pub fn cursor(&self, name: &str, dtype: Dtype, shape: &[usize]) -> Result<Cursor> {
+        let tensor = self.metadata.info(name).filter(|tensor| tensor.dtype == dtype && tensor.shape == shape);
+        let tensor =
+            tensor.ok_or_else(|| damaged(format_args!("it has no {dtype} tensor `{name}` of shape {shape:?}")))?;
+        Ok(Cursor::new(self.data_start, tensor.data_offsets))
+    }
+}

@@ -1,0 +1,31 @@
+//! What the disk tier asks of an embedded database.
+
+use std::{
+    ops::{ControlFlow, Range},
+    path::PathBuf,
+};
+
+use hotrow_backend::{Error, Result};
+
+/// One of an engine's files.
+pub struct EngineFile {
+    /// From the engine's folder.
+    pub path: PathBuf,
+    /// Whether it is synced, never changes again and carries its own checksums. The others must be small.
+    pub is_sealed: bool,
+}
+
+/// Rows by key, in a folder. It need survive no crash: the store keeps the files of a [`Engine::freeze`] for that.
+pub trait Engine: Send + Sync {
+    /// Fills `row`, whose size is the one that was put, and says whether there was one.
+    fn get(&self, key: u64, row: &mut [u8]) -> Result<bool>;
+    /// Blocks while the disk is behind. After a [`Engine::setback`] it keeps the row in memory.
+    fn put(&self, key: u64, row: &[u8]) -> Result<()>;
+    /// Shows `visit` the rows of `keys`, in order.
+    fn scan(&self, keys: Range<u64>, visit: &mut dyn FnMut(u64, &[u8]) -> ControlFlow<()>) -> Result<()>;
+    /// Writes all that was put, and holds still while `keep` sees the files from which it would open as it is now.
+    /// Nothing else may be called meanwhile, except [`Engine::setback`].
+    fn freeze(&self, keep: &mut dyn FnMut(&[EngineFile]) -> Result<()>) -> Result<()>;
+    /// The first failure to write. It lost nothing, but the engine writes no more unless it is frozen.
+    fn setback(&self) -> Option<Error>;
+}

@@ -1,0 +1,59 @@
+//! The file that says what one flush holds.
+
+use std::path::{Component, Path};
+
+use hotrow_backend::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Contents,
+    files::{check_version, damaged},
+};
+
+const KIND: &str = "hotrow.store";
+const VERSION: u32 = 1;
+
+/// One of the engine's files.
+#[derive(Serialize, Deserialize)]
+pub struct Listed {
+    /// With forward slashes.
+    pub path: String,
+    pub bytes: u64,
+    /// Such a file checks itself as it is read, so the checksum here is of its tail, which says where its own are.
+    pub is_sealed: bool,
+    pub crc32: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Manifest {
+    #[serde(flatten)]
+    pub contents: Contents,
+    pub files: Vec<Listed>,
+}
+
+impl Manifest {
+    /// A line with the kind, the version and the checksum of the rest, which is JSON.
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        let body = serde_json::to_string_pretty(self).map_err(std::io::Error::from)? + "\n";
+        Ok(format!("{KIND} {VERSION} {:08x}\n{body}", crc32fast::hash(body.as_bytes())).into_bytes())
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        let (first, body) = bytes.split_at(bytes.iter().position(|&byte| byte == b'\n').map_or(0, |end| end + 1));
+        let first = String::from_utf8_lossy(first);
+        let [KIND, version, ref rest @ ..] = first.split_whitespace().collect::<Vec<_>>()[..] else {
+            return Err(damaged(format_args!("its manifest does not start with `{KIND}`")));
+        };
+        check_version(version, VERSION)?;
+        if rest != [format!("{:08x}", crc32fast::hash(body))] {
+            return Err(damaged("the checksum of its manifest is wrong"));
+        }
+        let manifest: Self = serde_json::from_slice(body).map_err(damaged)?;
+        let is_inside =
+            |file: &&Listed| Path::new(&file.path).components().all(|part| matches!(part, Component::Normal(_)));
+        match manifest.files.iter().find(|file| !is_inside(file)) {
+            Some(file) => Err(damaged(format_args!("it lists {:?}, which is outside it", file.path))),
+            None => Ok(manifest),
+        }
+    }
+}

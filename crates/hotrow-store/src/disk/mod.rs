@@ -1,0 +1,318 @@
+//! Rows on disk, under an L2 cache in host memory.
+//!
+//! Two kinds of failure are kept apart. A *setback* is a failed write of the engine's: the rows are still in memory, so
+//! the caller is told, and the next call tries again. A [`Loss`] is a row that a worker could not fetch or put away.
+
+mod engine;
+mod folder;
+mod host_cache;
+mod loss;
+mod lsm;
+mod manifest;
+mod refill;
+mod rows;
+
+use std::{
+    ops::{ControlFlow, Range},
+    path::{Path, PathBuf},
+    sync::{Arc, atomic::AtomicU64},
+};
+
+use bytemuck::cast_slice_mut;
+pub use engine::{Engine, EngineFile};
+use folder::{Folder, Scratch};
+use host_cache::HostCache;
+use hotrow_backend::{Error, Result, RowFormat, host, init::Initializer};
+pub use loss::Loss;
+use lsm::Lsm;
+use parking_lot::RwLock;
+use rayon::{ThreadPool, ThreadPoolBuilder};
+pub use refill::Refill;
+pub use rows::DiskRows;
+use rows::Group;
+
+use crate::{Contents, files::damaged};
+
+/// What a row of the L2 cache takes beside its own bytes.
+pub const CACHE_BYTES_A_ROW: usize = HostCache::BYTES_A_ROW;
+/// Each waits for one read at a time, so this is the depth of the disk's queue.
+const THREADS: usize = 16;
+const ID_BITS: u32 = 48;
+
+fn key(table: usize, id: u64) -> u64 {
+    (table as u64) << ID_BITS | id
+}
+
+fn split_key(key: u64) -> (usize, u64) {
+    ((key >> ID_BITS) as usize, key % (1 << ID_BITS))
+}
+
+/// Tables that share a row format, and so a cache.
+pub struct DiskGroup {
+    /// What their rows hold.
+    pub format: RowFormat,
+    /// Each table's first row in the group, and its number in [`Contents::tables`].
+    pub tables: Vec<(u64, usize)>,
+    /// The most rows for its L2 cache.
+    pub cached_rows: usize,
+}
+
+type Wrap = dyn Fn(Box<dyn Engine>) -> Box<dyn Engine> + Send + Sync;
+
+/// Choices that only tests make.
+#[derive(Clone, Default)]
+pub struct DiskTuning {
+    /// The size of the engine's write buffers, and so of its files.
+    pub buffer_bytes: Option<u64>,
+    /// Stands between the store and each engine that it opens.
+    pub wrap: Option<Arc<Wrap>>,
+}
+
+impl DiskTuning {
+    fn open_engine(&self, folder: &Path) -> Result<Box<dyn Engine>> {
+        let engine: Box<dyn Engine> = Box::new(Lsm::open(folder, self.buffer_bytes.unwrap_or(lsm::BUFFER_BYTES))?);
+        Ok(self.wrap.iter().fold(engine, |engine, wrap| wrap(engine)))
+    }
+}
+
+impl std::fmt::Debug for DiskTuning {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("DiskTuning").finish_non_exhaustive()
+    }
+}
+
+/// How to open a store.
+pub struct DiskSettings {
+    /// The tables, with the seed and steps of a new store.
+    pub contents: Contents,
+    /// Whether a store with another seed is refused. Otherwise its own is taken.
+    pub needs_seed: bool,
+    /// Whether to start empty, whatever is there.
+    pub overwrite: bool,
+    /// The tables again, by row format.
+    pub groups: Vec<DiskGroup>,
+    /// For tests.
+    pub tuning: DiskTuning,
+}
+
+/// Where the rows that were fetched came from.
+#[derive(Default)]
+pub struct Counts {
+    /// The L2 cache.
+    pub host_hits: AtomicU64,
+    /// The engine.
+    pub disk_reads: AtomicU64,
+    /// Nowhere: they were never written.
+    pub fresh_rows: AtomicU64,
+}
+
+/// Its fields are dropped in this order, the lock last.
+struct Open {
+    threads: ThreadPool,
+    engine: Box<dyn Engine>,
+    scratch: Scratch,
+    groups: Vec<Group>,
+    initializers: Vec<Initializer>,
+    folder: Folder,
+}
+
+struct Shared {
+    path: PathBuf,
+    /// Nothing once it is closed, though queued jobs may still hold this.
+    open: RwLock<Option<Open>>,
+    loss: Arc<Loss>,
+    counts: Counts,
+}
+
+impl Shared {
+    fn with<T>(&self, work: impl FnOnce(&Open) -> Result<T>) -> Result<T> {
+        self.named(self.open.read().as_ref().ok_or_else(closed).and_then(work))
+    }
+
+    fn with_mut<T>(&self, work: impl FnOnce(&mut Open) -> Result<T>) -> Result<T> {
+        self.named(self.open.write().as_mut().ok_or_else(closed).and_then(work))
+    }
+
+    fn named<T>(&self, outcome: Result<T>) -> Result<T> {
+        outcome.map_err(|error| error.during(format_args!("the store at {}", self.path.display())))
+    }
+
+    /// Whether it was done. Nothing is after a loss, which may have spread to other rows.
+    fn or_lose(&self, work: impl FnOnce(&Open) -> Result<()>) -> bool {
+        !self.loss.has_happened() && self.with(work).map_err(|error| self.loss.record(error)).is_ok()
+    }
+}
+
+fn closed() -> Error {
+    Error::Io("it is closed".into())
+}
+
+fn initializers(contents: &Contents) -> Vec<Initializer> {
+    (0..contents.tables.len()).map(|table| contents.initializer(table)).collect()
+}
+
+/// An open store. Dropping it discards what was written since the last [`Self::commit`].
+pub struct DiskStore {
+    shared: Arc<Shared>,
+    contents: Contents,
+    tuning: DiskTuning,
+    /// Whether the caller has been told of the engine's setback.
+    told: bool,
+}
+
+impl DiskStore {
+    /// Opens the last flush in the folder at `path`, or else an empty store.
+    pub fn open(path: &Path, settings: DiskSettings) -> Result<Self> {
+        let opened = Self::open_unnamed(path, settings);
+        opened.map_err(|error| error.during(format_args!("cannot open the store at {}", path.display())))
+    }
+
+    fn open_unnamed(path: &Path, settings: DiskSettings) -> Result<Self> {
+        let DiskSettings { mut contents, needs_seed, overwrite, groups, tuning } = settings;
+        let cache_bytes = |group: &DiskGroup| group.cached_rows * (group.format.bytes() + CACHE_BYTES_A_ROW);
+        host::check_fits(groups.iter().map(cache_bytes).sum()).map_err(|error| error.during("its cache"))?;
+        let folder = Folder::lock(path)?;
+        let manifest = if overwrite { None } else { folder.manifest()? };
+        if let Some(stored) = manifest.as_ref().map(|manifest| &manifest.contents) {
+            check_fit(stored, &contents, needs_seed)?;
+            (contents.seed, contents.steps) = (stored.seed, stored.steps);
+        }
+        let scratch = folder.first_scratch()?;
+        manifest.map_or(Ok(()), |manifest| folder.restore(&manifest, scratch.path()))?;
+        let group = |DiskGroup { format, tables, cached_rows }| {
+            Ok(Group { format, tables, cache: HostCache::new(cached_rows, format.bytes())? })
+        };
+        let threads = ThreadPoolBuilder::new().num_threads(THREADS).thread_name(|index| format!("hotrow-disk-{index}"));
+        let open = Open {
+            threads: threads.build().map_err(std::io::Error::other)?,
+            groups: groups.into_iter().map(group).collect::<Result<_>>()?,
+            engine: tuning.open_engine(scratch.path())?,
+            scratch,
+            initializers: initializers(&contents),
+            folder,
+        };
+        let shared =
+            Shared { path: path.into(), open: Some(open).into(), loss: Arc::default(), counts: Counts::default() };
+        Ok(Self { shared: Arc::new(shared), contents, tuning, told: false })
+    }
+
+    /// Its tables and seed, and its steps as they were opened.
+    pub fn contents(&self) -> &Contents {
+        &self.contents
+    }
+
+    /// The rows of one of [`DiskSettings::groups`].
+    pub fn rows(&self, group: usize) -> DiskRows {
+        DiskRows { store: self.shared.clone(), group }
+    }
+
+    /// What its workers could not do.
+    pub fn loss(&self) -> &Arc<Loss> {
+        &self.shared.loss
+    }
+
+    /// What its workers have fetched.
+    pub fn counts(&self) -> &Counts {
+        &self.shared.counts
+    }
+
+    /// Returns a loss or a new setback. If a setback was returned before, it tries to get over it.
+    pub fn check(&mut self) -> Result<()> {
+        self.shared.loss.check()?;
+        let Err(setback) = self.shared.with(|open| open.engine.setback().map_or(Ok(()), Err)) else { return Ok(()) };
+        if !std::mem::replace(&mut self.told, true) {
+            return Err(setback);
+        }
+        // Opening it again clears away the files that were half written.
+        let reopened = self.shared.with_mut(|open| {
+            open.engine.freeze(&mut |_| Ok(()))?;
+            Ok(self.tuning.open_engine(open.scratch.path()).map(|engine| open.engine = engine))
+        })?;
+        self.told = false;
+        self.shared.named(reopened).unwrap_or_else(|error| self.shared.loss.record(error));
+        self.shared.loss.check()
+    }
+
+    /// Gives the engine every changed row of the L2 cache. No worker may be busy, here or in the calls below.
+    pub fn drain(&mut self) -> Result<()> {
+        self.write(|open| {
+            open.threads.install(|| open.groups.iter().try_for_each(|group| group.cache.drain(&*open.engine)))
+        })
+    }
+
+    /// Drains, and makes all that was written the store, durably, or else leaves it as it was.
+    pub fn commit(&mut self, steps: u64) -> Result<()> {
+        self.drain()?;
+        let contents = Contents { steps, ..self.contents.clone() };
+        self.write(|open| commit(&open.folder, &*open.engine, &open.scratch, &contents))
+    }
+
+    /// Runs work that a setback fails, be it earlier or its own.
+    fn write(&mut self, work: impl FnOnce(&Open) -> Result<()>) -> Result<()> {
+        self.shared.loss.check()?;
+        self.shared.with(|open| {
+            let done = open.engine.setback().map_or_else(|| work(open), Err);
+            self.told = done.is_err() && open.engine.setback().is_some();
+            done
+        })
+    }
+
+    /// How many rows of a table were ever written, as of the last [`Self::drain`].
+    pub fn count_written(&self, table: usize) -> Result<u64> {
+        let mut count = 0;
+        let mut visit = |_, _: &[u8]| {
+            count += 1;
+            ControlFlow::Continue(())
+        };
+        self.shared.with(|open| open.engine.scan(self.keys(table, 0), &mut visit))?;
+        Ok(count)
+    }
+
+    /// The ids and packed words of at most `most` such rows, from `first_id` on.
+    pub fn read_written(&self, table: usize, first_id: u64, most: usize) -> Result<(Vec<u64>, Vec<u32>)> {
+        let (format, mut ids, mut words) = (self.contents.format(table), Vec::new(), Vec::new());
+        let mut misfit = None;
+        let mut visit = |key, row: &[u8]| {
+            if row.len() != format.bytes() {
+                misfit = Some(damaged("a row has the wrong size"));
+                return ControlFlow::Break(());
+            }
+            let start = words.len();
+            words.resize(start + format.packed_pitch(), 0);
+            cast_slice_mut(&mut words[start..])[..row.len()].copy_from_slice(row);
+            ids.push(split_key(key).1);
+            if ids.len() < most { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        };
+        self.shared.with(|open| open.engine.scan(self.keys(table, first_id), &mut visit))?;
+        self.shared.named(misfit.map_or(Ok((ids, words)), Err))
+    }
+
+    fn keys(&self, table: usize, first_id: u64) -> Range<u64> {
+        key(table, 0) + first_id..key(table, 0) + self.contents.tables[table].rows
+    }
+}
+
+fn commit(folder: &Folder, engine: &dyn Engine, scratch: &Scratch, contents: &Contents) -> Result<()> {
+    engine.freeze(&mut |files| {
+        // After a setback, some of the files may be half written.
+        engine.setback().map_or_else(|| folder.commit(contents.clone(), scratch.path(), files), Err)
+    })
+}
+
+fn check_fit(stored: &Contents, ours: &Contents, needs_seed: bool) -> Result<()> {
+    stored.check_tables(ours)?;
+    stored.check_optimizer(ours)?;
+    stored.tables.iter().zip(&ours.tables).try_for_each(|(stored, ours)| stored.check_initial_bound(ours))?;
+    if needs_seed && stored.seed != ours.seed {
+        let (stored, ours) = (stored.seed, ours.seed);
+        return Err(Error::Unfit(format!("its seed is {stored}, and `seed` is {ours}; set none to take the store's")));
+    }
+    Ok(())
+}
+
+impl Drop for DiskStore {
+    fn drop(&mut self) {
+        drop(self.shared.open.write().take());
+        self.shared.loss.close();
+    }
+}

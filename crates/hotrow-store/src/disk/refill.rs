@@ -1,0 +1,58 @@
+//! Replacing all of a store's rows at once.
+
+use bytemuck::cast_slice;
+use hotrow_backend::Result;
+
+use super::{DiskStore, Engine, Scratch, commit, initializers, key};
+use crate::Contents;
+
+/// A store's next contents, in an engine of their own. Dropped unfinished, it leaves the store as it was.
+pub struct Refill<'a> {
+    store: &'a mut DiskStore,
+    contents: Contents,
+    engine: Box<dyn Engine>,
+    scratch: Scratch,
+}
+
+impl DiskStore {
+    /// Starts with no rows.
+    pub fn refill(&mut self, seed: u64, steps: u64) -> Result<Refill<'_>> {
+        let scratch = self.shared.with(|open| open.folder.scratch())?;
+        let engine = self.shared.named(self.tuning.open_engine(scratch.path()))?;
+        Ok(Refill { contents: Contents { seed, steps, ..self.contents.clone() }, store: self, engine, scratch })
+    }
+}
+
+impl Refill<'_> {
+    /// Adds packed rows of the table called `name`. With `skip_initial`, those that would read the same take no space.
+    pub fn write(&mut self, name: &str, ids: &[u64], rows: &[u32], skip_initial: bool) -> Result<()> {
+        let table = self.contents.number_of(name)?;
+        let (format, initializer) = (self.contents.format(table), self.contents.initializer(table));
+        let mut initial = vec![0; format.bytes() / 4];
+        for (&id, row) in ids.iter().zip(rows.chunks(format.packed_pitch())) {
+            let row = &row[..initial.len()];
+            if skip_initial {
+                initializer.fill(id, format, &mut initial[..format.words() as usize]);
+                if row == initial {
+                    continue;
+                }
+            }
+            self.store.shared.named(self.engine.put(key(table, id), cast_slice(row)))?;
+        }
+        self.store.shared.named(self.engine.setback().map_or(Ok(()), Err))
+    }
+
+    /// Makes these rows the store, durably, or else leaves it as it was. No worker may be busy.
+    pub fn finish(mut self) -> Result<()> {
+        self.store.shared.with_mut(|open| {
+            commit(&open.folder, &*self.engine, &self.scratch, &self.contents)?;
+            std::mem::swap(&mut open.engine, &mut self.engine);
+            std::mem::swap(&mut open.scratch, &mut self.scratch);
+            open.initializers = initializers(&self.contents);
+            open.groups.iter().for_each(|group| group.cache.clear());
+            Ok(())
+        })?;
+        (self.store.contents, self.store.told) = (self.contents.clone(), false);
+        Ok(())
+    }
+}

@@ -1,0 +1,124 @@
+//! Moving one group's rows to and from the store, through its L2 cache.
+
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use hotrow_backend::{Result, RowFormat, records::Move};
+use rayon::prelude::*;
+
+use super::{Open, Shared, host_cache::HostCache, key, split_key};
+
+/// Rows that one thread takes at a time: few where each may wait for the disk.
+const CACHED_TASK_ROWS: usize = 256;
+const DISK_TASK_ROWS: usize = 8;
+/// Reads as NaN in every precision.
+const POISON: u32 = u32::MAX;
+
+pub struct Group {
+    pub format: RowFormat,
+    /// Each table's first row in the group, and its number in the store.
+    pub tables: Vec<(u64, usize)>,
+    pub cache: HostCache,
+}
+
+impl Group {
+    fn key(&self, row: u64) -> u64 {
+        let (first_row, table) = self.tables[self.tables.partition_point(|&(first_row, _)| first_row <= row) - 1];
+        key(table, row - first_row)
+    }
+}
+
+/// One group's rows in a store. Callers order their calls so that none overlaps a write of the same row.
+#[derive(Clone)]
+pub struct DiskRows {
+    pub(super) store: Arc<Shared>,
+    pub(super) group: usize,
+}
+
+impl DiskRows {
+    /// As [`crate::MemoryStore::gather`]. It leaves the cache's contents as they are.
+    pub fn gather(&self, moves: &[Move], parcel: &mut [u32], format: RowFormat) -> Result<()> {
+        self.store.with(|open| self.read(open, moves, parcel, format, false))
+    }
+
+    /// As [`crate::MemoryStore::scatter`].
+    pub fn scatter(&self, moves: &[Move], parcel: &[u32], format: RowFormat) -> Result<()> {
+        self.store.with(|open| self.write(open, moves, parcel, format))
+    }
+
+    /// Gathers a batch's misses. Nobody is there to take an error, so it becomes the store's loss, and the rows NaN.
+    pub fn fetch(&self, moves: &[Move], parcel: &mut [u32], format: RowFormat) {
+        if !self.store.or_lose(|open| self.read(open, moves, parcel, format, true)) {
+            parcel.fill(POISON);
+        }
+    }
+
+    /// Scatters a batch's victims, with errors as for [`Self::fetch`].
+    pub fn write_back(&self, moves: &[Move], parcel: &[u32], format: RowFormat) {
+        self.store.or_lose(|open| self.write(open, moves, parcel, format));
+    }
+
+    /// Whether rows that are written now would only pile up in memory, or be lost.
+    pub fn is_failing(&self) -> bool {
+        self.store.loss.has_happened() || self.store.with(|open| Ok(open.engine.setback().is_some())).unwrap_or(true)
+    }
+
+    fn read(&self, open: &Open, moves: &[Move], parcel: &mut [u32], format: RowFormat, is_fetch: bool) -> Result<()> {
+        let (group, counts) = (&open.groups[self.group], &self.store.counts);
+        let rows = moves.par_iter().zip(parcel.par_chunks_mut(format.packed_pitch())).with_min_len(CACHED_TASK_ROWS);
+        let rows = rows.map(|(listed, row)| (group.key(listed.row), &mut row[..format.bytes() / 4]));
+        open.threads.install(|| {
+            let mut misses: Vec<_> = rows
+                .filter_map(|(key, row)| (!group.cache.read(key, cast_slice_mut(row))).then_some((key, row)))
+                .collect();
+            // Neighbours share the engine's index and filter blocks.
+            misses.par_sort_unstable_by_key(|&(key, _)| key);
+            let missed = misses.len() as u64;
+            let tasks = misses.par_chunks_mut(DISK_TASK_ROWS).with_max_len(CACHED_TASK_ROWS / DISK_TASK_ROWS);
+            let found = tasks.map(|misses| read_from_engine(open, group, misses, is_fetch)).sum::<Result<u64>>()?;
+            if is_fetch {
+                counts.host_hits.fetch_add(moves.len() as u64 - missed, Relaxed);
+                counts.disk_reads.fetch_add(found, Relaxed);
+                counts.fresh_rows.fetch_add(missed - found, Relaxed);
+            }
+            Ok(())
+        })
+    }
+
+    fn write(&self, open: &Open, moves: &[Move], parcel: &[u32], format: RowFormat) -> Result<()> {
+        let (group, pitch, words) = (&open.groups[self.group], format.packed_pitch(), format.bytes() / 4);
+        if format != group.format {
+            let mut whole = vec![0; moves.len() * group.format.packed_pitch()];
+            self.read(open, moves, &mut whole, group.format, false)?;
+            for (whole, part) in whole.chunks_mut(group.format.packed_pitch()).zip(parcel.chunks(pitch)) {
+                whole[..words].copy_from_slice(&part[..words]);
+            }
+            return self.write(open, moves, &whole, group.format);
+        }
+        let rows = moves.par_iter().zip(parcel.par_chunks(pitch)).with_min_len(CACHED_TASK_ROWS);
+        open.threads.install(|| {
+            rows.try_for_each(|(listed, row)| {
+                group.cache.write(group.key(listed.row), cast_slice(&row[..words]), true, &*open.engine)
+            })
+        })
+    }
+}
+
+/// Returns how many of the rows were ever written. The others cost less to make again than to cache.
+fn read_from_engine(open: &Open, group: &Group, rows: &mut [(u64, &mut [u32])], cache: bool) -> Result<u64> {
+    let (mut whole, mut found) = (vec![0; group.format.bytes() / 4], 0);
+    for (key, row) in rows {
+        if open.engine.get(*key, cast_slice_mut(&mut whole))? {
+            found += 1;
+            row.copy_from_slice(&whole[..row.len()]);
+            if cache {
+                group.cache.write(*key, cast_slice(&whole), false, &*open.engine)?;
+            }
+        } else {
+            let (table, id) = split_key(*key);
+            row.fill(0);
+            open.initializers[table].fill(id, group.format, &mut row[..group.format.words() as usize]);
+        }
+    }
+    Ok(found)
+}

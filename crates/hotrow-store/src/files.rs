@@ -1,0 +1,85 @@
+//! Writing files so that a crash leaves the old or the new, and saying why one cannot be read.
+
+use std::{
+    fmt::Display,
+    fs::{self, File},
+    io,
+    path::{Path, PathBuf},
+};
+
+use hotrow_backend::{Error, Result};
+use tempfile::NamedTempFile;
+
+const MOST_LINKS: usize = 40;
+const PARTIAL_PREFIX: &str = ".hotrow-partial-";
+
+pub fn damaged(how: impl Display) -> Error {
+    Error::Unfit(format!("it is damaged: {how}"))
+}
+
+pub fn check_version(found: &str, known: u32) -> Result<()> {
+    match found.parse::<u32>() {
+        Ok(version) if version == known => Ok(()),
+        Ok(version) => Err(Error::Unfit(format!("its format is version {version}, and this release reads {known}"))),
+        Err(_) => Err(damaged("its version is not a number")),
+    }
+}
+
+/// Makes the names in a folder durable. Windows has no such call, and journals them.
+pub fn sync_folder(folder: &Path) -> io::Result<()> {
+    if cfg!(unix) { File::open(folder)?.sync_all() } else { Ok(()) }
+}
+
+/// The next contents of a file. Dropped unfinished, it leaves the file as it was.
+pub struct Replacement {
+    partial: NamedTempFile,
+    folder: PathBuf,
+    path: PathBuf,
+}
+
+impl Replacement {
+    /// Starts empty. A link stays a link, and nothing but a file is replaced.
+    pub fn begin(path: &Path) -> io::Result<Self> {
+        let target = |link: &PathBuf| Some(link.parent()?.join(link.read_link().ok()?));
+        let path = std::iter::successors(Some(std::path::absolute(path)?), target).take(MOST_LINKS).last();
+        let path =
+            path.filter(|path| !path.is_symlink()).ok_or_else(|| io::Error::other("its links go in a circle"))?;
+        let earlier = path.metadata().ok();
+        let folder = path.parent().filter(|_| earlier.as_ref().is_none_or(|earlier| earlier.is_file()));
+        let folder = folder.ok_or_else(|| io::Error::other("it is not a regular file"))?.to_owned();
+        remove_abandoned(&folder);
+        // Made as any file is, and not private as a temporary one would be.
+        let partial =
+            tempfile::Builder::new().prefix(PARTIAL_PREFIX).make_in(&folder, |path| File::create_new(path))?;
+        // Where there are no locks, nobody can take one to remove it either.
+        let _ = partial.as_file().try_lock();
+        earlier.into_iter().try_for_each(|earlier| partial.as_file().set_permissions(earlier.permissions()))?;
+        Ok(Self { partial, folder, path })
+    }
+
+    /// Where to write.
+    pub fn file(&self) -> &File {
+        self.partial.as_file()
+    }
+
+    /// Puts it in the file's place, durably.
+    pub fn finish(self) -> io::Result<()> {
+        self.file().sync_all()?;
+        drop(self.partial.persist(&self.path)?);
+        sync_folder(&self.folder)
+    }
+}
+
+/// Frees the space of the partial files that killed processes left. A live one is locked before its first byte.
+fn remove_abandoned(folder: &Path) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let is_partial = entry.file_name().to_string_lossy().starts_with(PARTIAL_PREFIX)
+            && entry.metadata().is_ok_and(|found| found.is_file() && found.len() > 0);
+        if is_partial
+            && File::open(entry.path()).is_ok_and(|file| file.try_lock().is_ok())
+            && let Err(error) = fs::remove_file(entry.path())
+        {
+            tracing::warn!("cannot remove {}: {error}", entry.path().display());
+        }
+    }
+}
