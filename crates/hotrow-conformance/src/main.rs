@@ -12,6 +12,7 @@ mod order;
 mod reference;
 mod rules;
 mod scenario;
+mod spy;
 mod target;
 mod watch;
 

@@ -1,6 +1,6 @@
 //! The backends and paths that the cases run on.
 
-use std::sync::Arc;
+use std::{path::PathBuf, sync::Arc};
 
 use hotrow::{
     BackendKind, Batch, Device, Element, Tables, TablesBuilder, Tensor,
@@ -90,6 +90,7 @@ pub struct Rig {
     pub watched: Arc<Watched>,
     pub traits: Traits,
     staged: bool,
+    folders: tempfile::TempDir,
 }
 
 impl Rig {
@@ -107,6 +108,7 @@ impl Rig {
             watched,
             traits,
             staged: target.staged,
+            folders: tempfile::tempdir()?,
         })
     }
 
@@ -122,6 +124,11 @@ impl Rig {
 
     pub fn tuned(&self, tuning: Tuning) -> TablesBuilder {
         internals::tuned(Tables::builder(&self.device), Tuning { staged: self.staged, ..tuning })
+    }
+
+    /// A new, empty folder that lasts as long as the case.
+    pub fn folder(&self) -> Outcome<PathBuf> {
+        Ok(tempfile::tempdir_in(&self.folders)?.keep())
     }
 
     pub fn vector<T: Element>(&self, values: &[T]) -> Outcome<Tensor<T>> {

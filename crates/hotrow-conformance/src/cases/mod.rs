@@ -5,6 +5,9 @@ mod bags;
 mod cache;
 mod calibration;
 mod calibrator_files;
+mod checkpoints;
+mod disk;
+mod disk_pipeline;
 mod fitting;
 mod interop;
 mod options;
@@ -15,7 +18,10 @@ mod random;
 mod recorded;
 mod select;
 mod serving;
+mod stored_files;
 mod training;
+
+use std::path::Path;
 
 use hotrow::{Batch, ErrorKind, Placement, Sgd, Table, Tables, TablesBuilder};
 
@@ -55,14 +61,17 @@ const fn large(name: &'static str, run: fn(&Rig) -> Outcome) -> Case {
 }
 
 pub fn all() -> impl Iterator<Item = &'static Case> {
-    let pipeline = if hotrow_backend::is_debugging() { &[] } else { pipeline::CASES };
+    let [pipeline, disk_pipeline] =
+        if hotrow_backend::is_debugging() { [&[][..]; 2] } else { [pipeline::CASES, disk_pipeline::CASES] };
+    let stored = [disk::CASES, disk_pipeline, checkpoints::CASES, stored_files::CASES];
     let tables = [bags::CASES, bad_input::CASES, cache::CASES, policies::CASES, pipeline, random::CASES];
     let options = [options::CASES, training::CASES, precision::CASES, serving::CASES];
     let operators = [calibration::CASES, fitting::CASES, calibrator_files::CASES, select::CASES];
-    tables.into_iter().chain(options).chain(operators).chain([recorded::CASES, interop::CASES]).flatten()
+    tables.into_iter().chain(options).chain(stored).chain(operators).chain([recorded::CASES, interop::CASES]).flatten()
 }
 
 const PLACEMENTS: [Placement; 2] = [Placement::Device, Placement::Host];
+const ALL_PLACEMENTS: [Placement; 3] = [Placement::Device, Placement::Host, Placement::Disk];
 /// The bytes of a row of width 4 under SGD.
 const ROW_BYTES: u64 = 16;
 
@@ -72,11 +81,15 @@ fn pattern(table: usize, rows: impl IntoIterator<Item = u64>, width: usize, chan
     rows.into_iter().flat_map(row).collect()
 }
 
-/// Tables "t0", "t1" and so on that hold the pattern, under SGD at rate 1.
-fn patterned(builder: TablesBuilder, placement: Placement, shapes: &[(u64, usize)]) -> Outcome<Tables> {
+/// Tables "t0", "t1" and so on, under SGD at rate 1.
+fn declared(builder: TablesBuilder, placement: Placement, shapes: &[(u64, usize)]) -> TablesBuilder {
     let table = |(number, &(rows, width))| Table::new(format!("t{number}"), rows, width).placement(placement);
-    let mut tables =
-        (0..).zip(shapes).map(table).fold(builder, TablesBuilder::table).optimizer(Sgd::new(1.0)).build()?;
+    (0..).zip(shapes).map(table).fold(builder, TablesBuilder::table).optimizer(Sgd::new(1.0))
+}
+
+/// Those tables, holding the pattern.
+fn patterned(builder: TablesBuilder, placement: Placement, shapes: &[(u64, usize)]) -> Outcome<Tables> {
+    let mut tables = declared(builder, placement, shapes).build()?;
     for (number, &(rows, width)) in shapes.iter().enumerate() {
         tables.write_rows(&format!("t{number}"), 0..rows, &pattern(number, 0..rows, width, 0.0))?;
     }
@@ -86,6 +99,20 @@ fn patterned(builder: TablesBuilder, placement: Placement, shapes: &[(u64, usize
 /// The same with a cache of two rows of width 4.
 fn small(rig: &Rig, placement: Placement, shapes: &[(u64, usize)]) -> Outcome<Tables> {
     patterned(rig.builder().cache_bytes(2 * ROW_BYTES), placement, shapes)
+}
+
+/// Settings for disk tables, with a cache of two rows of width 4 and an L2 of about so many.
+fn over_store(rig: &Rig, store: &Path, host_rows: u64) -> TablesBuilder {
+    rig.builder().store(store).cache_bytes(2 * ROW_BYTES).host_cache_bytes(host_rows * (ROW_BYTES + 10))
+}
+
+/// Settings with tiny caches for any placement.
+fn tiny_caches(rig: &Rig, placement: Placement) -> Outcome<TablesBuilder> {
+    Ok(if placement == Placement::Disk {
+        over_store(rig, &rig.folder()?, 8)
+    } else {
+        rig.builder().cache_bytes(2 * ROW_BYTES)
+    })
 }
 
 /// One step with a gradient of ones. Returns its output, unread.

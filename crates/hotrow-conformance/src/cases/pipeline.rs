@@ -61,7 +61,7 @@ fn warm(rig: &Rig) -> Outcome<Tables> {
 }
 
 /// Shuts the gate, does `first`, and sees that a flush does not return until the gate opens.
-fn assert_flush_is_held(rig: &Rig, tables: &mut Tables, first: impl FnOnce(&mut Tables) -> Outcome) -> Outcome {
+pub fn assert_flush_is_held(rig: &Rig, tables: &mut Tables, first: impl FnOnce(&mut Tables) -> Outcome) -> Outcome {
     let gate = &rig.watched.gate;
     std::thread::scope(|scope| {
         gate.shut_during(|| {

@@ -34,7 +34,8 @@ fn the_cache_changes_only_speed(rig: &Rig) -> Outcome {
     let seeds = std::env::var("HOTROW_SEEDS").map_or(Ok(24), |seeds| seeds.parse())?;
     for seed in 0..seeds {
         let rng = &mut Rng::with_seed(!seed);
-        let setups = [1, 2, 3, 4].map(|depth| Setup::random(rng, depth));
+        let mut setups = [1, 2, 3, 4].map(|depth| Setup::random(rng, depth)).to_vec();
+        setups.push(Setup::random_with_disk(rng));
         let check = || Scenario::random(seed).check(rig, &setups);
         // Guarded buffers are never freed, so some seeds go without.
         if seed % 5 == 0 { rig.watched.without_guards(check) } else { check() }?;
@@ -106,9 +107,13 @@ fn small_bindings_give_the_same_bits(rig: &Rig) -> Outcome {
             _ => scenario.run(&roomy, Setup::resident())?.0,
         };
         let spilling = Tuning { near_overflow_rows: Some(10), ..Tuning::default() };
-        for setup in
-            [Setup::resident(), Setup::cached(300_000, 2), Setup { tuning: spilling, ..Setup::cached(9000, 2) }]
-        {
+        let on_disk = Setup { on_disk: u64::MAX, moves_half_way: true, ..Setup::cached(300_000, 2) };
+        for setup in [
+            Setup::resident(),
+            Setup::cached(300_000, 2),
+            Setup { tuning: spilling, ..Setup::cached(9000, 2) },
+            on_disk,
+        ] {
             scenario.run(rig, setup)?.0.assert_same_bits(&expected, &format!("{setup:?}"));
         }
     }
@@ -156,7 +161,8 @@ fn every_optimizer_on_narrow_and_wide_rows(rig: &Rig) -> Outcome {
     for (rule, widths) in Rule::ALL.into_iter().flat_map(|rule| [(rule, [4, 128, 1028]), (rule, [1, 127, 1031])]) {
         let batches = (0..3).map(|_| bags_of(3, 60, |_, _| vec![0, 0, 0, rng.u64(..5)])).collect();
         let scenario = Scenario::training(widths.map(|width| (5, width)).into(), vec![0, 1, 2], batches);
-        Scenario { rule, weighted: true, pooling: Pooling::Mean, ..scenario }.check(rig, &[Setup::cached(0, 2)])?;
+        let setups = [Setup::cached(0, 2), Setup { on_disk: u64::MAX, moves_half_way: true, ..Setup::cached(0, 2) }];
+        Scenario { rule, weighted: true, pooling: Pooling::Mean, ..scenario }.check(rig, &setups)?;
     }
     Ok(())
 }

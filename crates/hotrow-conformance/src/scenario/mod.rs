@@ -6,7 +6,7 @@ mod run;
 
 pub use draw::skewed;
 use fastrand::Rng;
-use hotrow::{CachePolicy, Pooling, Precision, internals::Tuning};
+use hotrow::{CachePolicy, Placement, Pooling, Precision, internals::Tuning};
 
 use crate::{
     Outcome,
@@ -64,8 +64,13 @@ pub struct Scenario {
 /// All that may change speed alone.
 #[derive(Clone, Copy, Debug)]
 pub struct Setup {
-    /// A bit for each table that is in host memory, repeating after 64.
+    /// A bit for each table that is off the device, repeating after 64.
     pub hosted: u64,
+    /// Likewise for those of them that are on disk.
+    pub on_disk: u64,
+    pub host_cache_bytes: u64,
+    /// Whether, half way, the run goes on from a checkpoint, with each table in another placement.
+    pub moves_half_way: bool,
     pub cache_bytes: u64,
     pub policy: CachePolicy,
     pub depth: usize,
@@ -78,7 +83,16 @@ impl Setup {
     }
 
     pub fn cached(cache_bytes: u64, depth: usize) -> Self {
-        Self { hosted: u64::MAX, cache_bytes, policy: CachePolicy::Frequency, depth, tuning: Tuning::default() }
+        Self {
+            hosted: u64::MAX,
+            on_disk: 0,
+            host_cache_bytes: 0,
+            moves_half_way: false,
+            cache_bytes,
+            policy: CachePolicy::Frequency,
+            depth,
+            tuning: Tuning::default(),
+        }
     }
 
     pub fn random(rng: &mut Rng, depth: usize) -> Self {
@@ -90,7 +104,30 @@ impl Setup {
         };
         let cache_bytes = [0, rng.u64(..2000), rng.u64(..20_000), rng.u64(..200_000), 1 << 30][rng.usize(..5)];
         let policy = if rng.bool() { CachePolicy::Frequency } else { CachePolicy::Lru };
-        Self { hosted: if rng.bool() { u64::MAX } else { rng.u64(..) }, cache_bytes, policy, depth, tuning }
+        Self {
+            hosted: if rng.bool() { u64::MAX } else { rng.u64(..) },
+            policy,
+            tuning,
+            ..Self::cached(cache_bytes, depth)
+        }
+    }
+
+    pub fn random_with_disk(rng: &mut Rng) -> Self {
+        let depth = rng.usize(1..=4);
+        Self {
+            on_disk: if rng.bool() { u64::MAX } else { rng.u64(..) },
+            host_cache_bytes: [0, rng.u64(..5000), rng.u64(..100_000), 1 << 22][rng.usize(..4)],
+            moves_half_way: rng.u8(..4) > 0,
+            ..Self::random(rng, depth)
+        }
+    }
+
+    fn placement(&self, table: usize) -> Placement {
+        match [self.hosted, self.on_disk].map(|bits| bits >> (table % 64) & 1 == 1) {
+            [false, _] => Placement::Device,
+            [true, false] => Placement::Host,
+            [true, true] => Placement::Disk,
+        }
     }
 }
 

@@ -3,15 +3,34 @@
 use std::collections::HashMap;
 
 use hotrow::{BadIds, Batch, CacheStats, Placement, Prefetched, Samples, Table, Tables, Tensor, internals};
+use hotrow_store::disk::DiskTuning;
 
 use super::{Edit, Scenario, Setup, Step, Trace, written};
 use crate::{Outcome, reference::Input, target::Rig};
 
 impl Scenario {
     pub(super) fn build(&self, rig: &Rig, setup: Setup) -> Outcome<Tables> {
+        self.build_placed(rig, setup, self.seed, |table| setup.placement(table))
+    }
+
+    /// Other tables, with another seed and other placements, that have loaded a checkpoint of these.
+    fn moved(&self, rig: &Rig, setup: Setup, tables: &mut Tables) -> Outcome<Tables> {
+        let all = [Placement::Device, Placement::Host, Placement::Disk];
+        let other = |table: usize| {
+            let mut others = all.into_iter().filter(|&other| other != setup.placement(table));
+            if (table + self.seed as usize).is_multiple_of(2) { others.next() } else { others.next_back() }.unwrap()
+        };
+        let (mut moved, path) = (self.build_placed(rig, setup, !self.seed, other)?, rig.folder()?.join("half"));
+        tables.save(&path)?;
+        moved.load(&path)?;
+        Ok(moved)
+    }
+
+    fn build_placed(&self, rig: &Rig, setup: Setup, seed: u64, place: impl Fn(usize) -> Placement) -> Outcome<Tables> {
         let mut builder = rig
             .tuned(setup.tuning)
-            .seed(self.seed)
+            .seed(seed)
+            .host_cache_bytes(setup.host_cache_bytes)
             .cache_bytes(setup.cache_bytes)
             .cache_policy(setup.policy)
             .pooling(self.pooling)
@@ -20,10 +39,13 @@ impl Scenario {
             .optimizer(self.rule.optimizer(Self::learning_rate(0)));
         for (number, (&(rows, width), &precision)) in self.tables.iter().zip(self.precisions.iter().cycle()).enumerate()
         {
-            let placement = if setup.hosted >> (number % 64) & 1 == 1 { Placement::Host } else { Placement::Device };
-            let table = Table::new(number.to_string(), rows, width).placement(placement).precision(precision);
+            let table = Table::new(number.to_string(), rows, width).placement(place(number)).precision(precision);
             let table = table.initial_bound(0.1);
             builder = builder.table(if number == 0 { table } else { table.learning_rate(Self::learning_rate(number)) });
+        }
+        if (0..self.tables.len()).any(|table| place(table) == Placement::Disk) {
+            let tuning = DiskTuning { buffer_bytes: Some(256 << 10), ..DiskTuning::default() };
+            builder = internals::disk_tuned(builder.store(rig.folder()?), tuning);
         }
         builder = self.features.iter().fold(builder, |builder, table| builder.feature(table.to_string()));
         Ok(self.max_gradient.into_iter().fold(builder, |builder, limit| builder.max_gradient(limit)).build()?)
@@ -71,7 +93,11 @@ impl Scenario {
         let mut tables = self.build(rig, setup)?;
         let mut ahead = Ahead { scenario: self, rig, depth: setup.depth, next: 0, handles: HashMap::new() };
         let mut outputs = Vec::new();
-        for step in &self.steps {
+        for (number, step) in self.steps.iter().enumerate() {
+            if setup.moves_half_way && number == self.steps.len() / 2 {
+                tables = self.moved(rig, setup, &mut tables)?;
+                (ahead.next, ahead.handles) = (0, HashMap::new());
+            }
             match *step {
                 Step::Train(batch) => outputs.extend(ahead.train(&mut tables, &[batch])?),
                 Step::TrainCrossed(first, second) => outputs.extend(ahead.train(&mut tables, &[first, second])?),

@@ -1,0 +1,169 @@
+//! Each call that a piece of work makes on its files is failed in turn: once, or from then on, as by a full disk.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+};
+
+use hotrow::ErrorKind;
+use tempfile::TempDir;
+
+use crate::{
+    Case, Outcome,
+    calls::{self, Call},
+    model::{History, Model},
+};
+
+pub const CASES: &[Case] = &[
+    ("errors_in_opening_reach_the_caller", || fail_each_call(Work::Open)),
+    ("errors_in_training_and_flushing_reach_the_caller", || fail_each_call(Work::Flush)),
+    ("errors_in_saving_reach_the_caller", || fail_each_call(Work::Save)),
+    ("errors_in_loading_reach_the_caller", || fail_each_call(Work::Load)),
+];
+
+/// The steps of the checkpoint and of the store at the start, and of the tables after the work's training.
+const SAVED: u64 = 5;
+const FLUSHED: u64 = 12;
+const TRAINED: u64 = 18;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Work {
+    Open,
+    Flush,
+    Save,
+    Load,
+}
+
+/// Leaves out what vanishes meanwhile, which only an engine's scratch files do.
+pub fn copy_of(folder: &Path) -> Outcome<TempDir> {
+    fn copy(from: &Path, to: &Path) -> std::io::Result<()> {
+        let copied = match from.is_dir() {
+            true => fs::create_dir_all(to).and_then(|()| from.read_dir()).and_then(|mut entries| {
+                entries.try_for_each(|entry| entry.and_then(|entry| copy(&entry.path(), &to.join(entry.file_name()))))
+            }),
+            false => fs::copy(from, to).map(drop),
+        };
+        copied.or_else(|error| if from.exists() { Err(error) } else { Ok(()) })
+    }
+    let to = tempfile::tempdir()?;
+    copy(folder, to.path())?;
+    Ok(to)
+}
+
+struct Run {
+    store: PathBuf,
+    checkpoint: PathBuf,
+    model: Option<Model>,
+    steps: u64,
+}
+
+impl Run {
+    fn new(folder: &Path, steps: u64) -> Self {
+        Self { store: folder.join("store"), checkpoint: folder.join("checkpoint"), model: None, steps }
+    }
+
+    /// Opens the store and trains, as far as that is not done yet.
+    fn train_to(&mut self, steps: u64) -> hotrow::Result<&mut hotrow::Tables> {
+        let model = self.model.take().map_or_else(|| Model::on_disk(&self.store), Ok)?;
+        let model = self.model.insert(model);
+        while self.steps < steps {
+            model.train(self.steps)?;
+            self.steps += 1;
+        }
+        Ok(&mut model.tables)
+    }
+
+    /// After a failure, it goes on from there.
+    fn work(&mut self, work: Work) -> hotrow::Result<()> {
+        let checkpoint = self.checkpoint.clone();
+        match work {
+            Work::Open => self.train_to(FLUSHED).map(drop),
+            Work::Flush => self.train_to(TRAINED)?.flush(),
+            Work::Save => self.train_to(TRAINED)?.save(checkpoint),
+            Work::Load => self.train_to(FLUSHED)?.load(checkpoint),
+        }
+    }
+
+    /// The steps of the store and of the checkpoint, were the process to die now.
+    fn held(&self, history: &mut History) -> Outcome<(u64, u64)> {
+        Ok((history.of_store(copy_of(&self.store)?.path())?, history.of_checkpoint(&self.checkpoint)?))
+    }
+}
+
+fn fail_each_call(work: Work) -> Outcome {
+    let (start, mut history) = (tempfile::tempdir()?, History::new()?);
+    let mut run = Run::new(start.path(), 0);
+    run.train_to(SAVED)?.save(start.path().join("checkpoint"))?;
+    run.train_to(FLUSHED)?.flush()?;
+    drop(run);
+    let faults =
+        [(Call::Read, libc::EIO), (Call::Write, libc::ENOSPC), (Call::Sync, libc::EIO), (Call::Name, libc::ENOSPC)];
+    for (call, errno) in faults {
+        let (mut spared, mut failed) = (0, 0);
+        while fail_one_call(start.path(), &mut history, work, Fault { call, errno, spared, lasts: failed % 2 == 1 })? {
+            // Every one of the first calls, and then ever fewer.
+            (spared, failed) = (spared + 1 + spared / 16, failed + 1);
+        }
+        println!("{work:?}: failed {failed} of about {spared} calls of {call:?}");
+        assert!(failed > 0 || (work, call) == (Work::Save, Call::Name), "{work:?} made no call of {call:?}");
+    }
+    Ok(())
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Fault {
+    call: Call,
+    errno: i32,
+    /// How many such calls succeed first.
+    spared: u32,
+    lasts: bool,
+}
+
+/// Says whether the work got as far as the fault.
+fn fail_one_call(start: &Path, history: &mut History, work: Work, fault: Fault) -> Outcome<bool> {
+    let (folder, calls) = (copy_of(start)?, Arc::new(AtomicU32::new(0)));
+    let mut run = Run::new(folder.path(), FLUSHED);
+    if work != Work::Open {
+        run.train_to(if work == Work::Save { TRAINED } else { FLUSHED })?;
+    }
+    let counted = calls.clone();
+    let hooked = calls::hook(folder.path(), move |call, _| {
+        let number = (call == fault.call).then(|| counted.fetch_add(1, Relaxed))?;
+        (number == fault.spared || fault.lasts && number > fault.spared).then_some(fault.errno)
+    });
+    let outcome = run.work(work);
+    drop(hooked);
+    let (was_met, context) = (calls.load(Relaxed) > fault.spared, format!("{work:?} with {fault:?}"));
+    let done = [(FLUSHED, SAVED), (TRAINED, SAVED), (FLUSHED, TRAINED), (SAVED, SAVED)][work as usize];
+    let is_reported = |error: &hotrow::Error| {
+        error.kind() == ErrorKind::Io && error.to_string().contains(&format!("os error {}", fault.errno))
+    };
+    let Err(error) = outcome else {
+        assert_eq!(run.held(history)?, done, "{context}");
+        // The engine merges in the background, so its failure may come too late for this call, but not for the next.
+        let next = run.train_to(0)?.flush();
+        assert!(next.as_ref().err().map_or(!was_met, is_reported), "{context}: {next:?}");
+        return Ok(was_met);
+    };
+    assert!(was_met && is_reported(&error), "{context}: {error}");
+    let held = run.held(history)?;
+    // A checkpoint cannot be put back once it is renamed, and its folder is synced after that.
+    assert!(held == (FLUSHED, SAVED) || held == done && (work, fault.call) == (Work::Save, Call::Sync), "{context}");
+
+    if error.to_string().contains("unusable") {
+        assert!(fault.call == Call::Read, "{context} lost rows: {error}");
+        run = Run::new(folder.path(), FLUSHED);
+    }
+    // A fault that lasted may have met a background merge too, which is told once.
+    run.work(work)
+        .or_else(|error| if fault.lasts && is_reported(&error) { run.work(work) } else { Err(error) })
+        .map_err(|error| format!("{context}: the second try failed: {error}"))?;
+    assert_eq!(run.held(history)?, done, "{context}");
+    let steps = history.whole_steps(run.model.as_mut().ok_or("no tables")?)?;
+    assert_eq!(steps, if work == Work::Save { done.1 } else { done.0 }, "{context}");
+    Ok(true)
+}

@@ -1,0 +1,37 @@
+//! Stores and checkpoints in a process that is killed, or whose file system fails. They know no backend, so this runs
+//! on the CPU.
+
+#[cfg(target_os = "linux")]
+mod calls;
+#[cfg(target_os = "linux")]
+mod errors;
+#[cfg(target_os = "linux")]
+mod kills;
+#[cfg(target_os = "linux")]
+mod model;
+#[cfg(target_os = "linux")]
+mod syncs;
+
+#[cfg(target_os = "linux")]
+type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
+
+#[cfg(target_os = "linux")]
+type Case = (&'static str, fn() -> Outcome);
+
+#[cfg(target_os = "linux")]
+fn main() -> Outcome<std::process::ExitCode> {
+    use libtest_mimic::{Arguments, Trial};
+
+    kills::be_the_child_if_asked()?;
+    let mut arguments = Arguments::from_args();
+    // There is one hook on the process's calls.
+    arguments.test_threads = Some(1);
+    let cases = [kills::CASES, errors::CASES, syncs::CASES].concat();
+    let trials = cases.into_iter().map(|(name, run)| Trial::test(name, move || Ok(run()?)));
+    Ok(libtest_mimic::run(&arguments, trials.collect()).exit_code())
+}
+
+#[cfg(not(target_os = "linux"))]
+fn main() {
+    eprintln!("SKIPPED the durability tests: they stand in for Linux's C library");
+}

@@ -1,0 +1,96 @@
+//! A training run whose every value follows from its step counter.
+
+use std::path::Path;
+
+use hotrow::{
+    Adam, BackendKind, Batch, Device, Moment, Placement, Precision, Result, Table, Tables, TablesBuilder, Tensor,
+    internals,
+};
+use hotrow_store::disk::DiskTuning;
+
+const ROWS: u64 = 400;
+const SAMPLES: usize = 48;
+const WIDTHS: [usize; 2] = [8, 5];
+
+pub struct Model {
+    device: Device,
+    pub tables: Tables,
+}
+
+impl Model {
+    /// Its caches and the engine's buffers are so small that files are written and merged at almost every step.
+    pub fn on_disk(store: &Path) -> Result<Self> {
+        Self::new(Placement::Disk, |builder| {
+            let builder = builder.store(store).cache_bytes(4 << 10).host_cache_bytes(8 << 10);
+            internals::disk_tuned(builder, DiskTuning { buffer_bytes: Some(12 << 10), ..DiskTuning::default() })
+        })
+    }
+
+    pub fn in_memory() -> Result<Self> {
+        Self::new(Placement::Device, |builder| builder)
+    }
+
+    fn new(placement: Placement, settle: impl FnOnce(TablesBuilder) -> TablesBuilder) -> Result<Self> {
+        let device = Device::open(BackendKind::Cpu)?;
+        let builder = Tables::builder(&device)
+            .optimizer(Adam::new(0.1))
+            .seed(7)
+            .table(Table::new("0", ROWS, WIDTHS[0]).placement(placement))
+            .table(Table::new("1", ROWS, WIDTHS[1]).placement(placement).precision(Precision::F16));
+        Ok(Self { tables: settle(builder).build()?, device })
+    }
+
+    /// Takes the step that follows `steps` others.
+    pub fn train(&mut self, steps: u64) -> Result<()> {
+        let (mut rng, width) = (fastrand::Rng::with_seed(steps), WIDTHS.iter().sum());
+        let ids: Vec<_> = (0..2 * SAMPLES).map(|_| rng.i64(0..ROWS as i64)).collect();
+        let gradient: Vec<_> = (0..SAMPLES * width).map(|_| rng.f32() - 0.5).collect();
+        let batch =
+            self.tables.prefetch(&Batch::one_hot(SAMPLES, &Tensor::upload(&self.device, &ids, &[ids.len()])?))?;
+        self.tables.backward(batch, &Tensor::upload(&self.device, &gradient, &[SAMPLES, width])?)
+    }
+
+    fn values(&mut self) -> Result<Vec<f32>> {
+        let mut values = Vec::new();
+        for table in ["0", "1"] {
+            values.extend(self.tables.read_rows(table, 0..ROWS)?);
+            values.extend(self.tables.read_state(table, 0..ROWS, Moment::First)?);
+            values.extend(self.tables.read_state(table, 0..ROWS, Moment::Second)?);
+        }
+        Ok(values)
+    }
+}
+
+/// The values after each step, from tables that never see a file.
+pub struct History {
+    model: Model,
+    values: Vec<Vec<f32>>,
+}
+
+impl History {
+    pub fn new() -> Result<Self> {
+        let mut model = Model::in_memory()?;
+        Ok(Self { values: vec![model.values()?], model })
+    }
+
+    /// Checks that every row and moment belongs to the model's step counter, and returns that.
+    pub fn whole_steps(&mut self, model: &mut Model) -> Result<u64> {
+        let steps = model.tables.steps()?;
+        while self.values.len() as u64 <= steps {
+            self.model.train(self.values.len() as u64 - 1)?;
+            self.values.push(self.model.values()?);
+        }
+        assert!(model.values()? == self.values[steps as usize], "the rows are not those of step {steps}");
+        Ok(steps)
+    }
+
+    pub fn of_store(&mut self, store: &Path) -> Result<u64> {
+        self.whole_steps(&mut Model::on_disk(store)?)
+    }
+
+    pub fn of_checkpoint(&mut self, path: &Path) -> Result<u64> {
+        let mut model = Model::in_memory()?;
+        model.tables.load(path)?;
+        self.whole_steps(&mut model)
+    }
+}

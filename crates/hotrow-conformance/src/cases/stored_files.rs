@@ -1,0 +1,159 @@
+//! A store and a checkpoint of version 1, whole and damaged. Their files never change: every release must open them.
+
+use std::{fs, path::PathBuf};
+
+use hotrow::{
+    Adam, BackendKind,
+    ErrorKind::{InvalidInput, Io},
+    Moment,
+    Placement::{self, Disk},
+    Precision, Table, Tables, TablesBuilder,
+};
+
+use super::{ALL_PLACEMENTS, assert_error, cases, over_store, pattern, tiny_caches};
+use crate::{
+    Outcome,
+    target::{Rig, Traits},
+};
+
+cases! {
+    a_store_of_version_1_opens,
+    a_checkpoint_of_version_1_loads,
+    a_damaged_store_is_refused if on_the_cpu,
+    a_damaged_checkpoint_is_refused if on_the_cpu,
+}
+
+fn on_the_cpu(traits: Traits) -> bool {
+    traits.kind == BackendKind::Cpu && traits.as_shipped
+}
+
+macro_rules! files {
+    ($($name:literal),*) => {
+        &[$((concat!("hotrow-flush-2/", $name), include_bytes!(concat!("../../files/store-1/hotrow-flush-2/", $name)))),*]
+    };
+}
+
+const STORE: &[(&str, &[u8])] = files!("manifest", "current", "v3", "tables/0", "tables/1");
+const CHECKPOINT: &[u8] = include_bytes!("../../files/checkpoint-1.safetensors");
+
+fn declare(builder: TablesBuilder, placement: Placement) -> hotrow::Result<Tables> {
+    let user = Table::new("user", 6, 3).precision(Precision::F16).initial_bound(0.5).placement(placement);
+    let builder = builder.table(user).table(Table::new("item", 9, 4).placement(placement));
+    builder.optimizer(Adam::partial_rowwise(1.0)).build()
+}
+
+/// Reads every row, and checks what both files hold.
+fn check(tables: &mut Tables) -> hotrow::Result<()> {
+    for (number, (name, rows, width, ids)) in [("user", 6, 3, [0, 4]), ("item", 9, 4, [1, 8])].into_iter().enumerate() {
+        assert_eq!(tables.read_rows(name, ids)?, pattern(number, ids, width, 0.0));
+        assert_eq!(tables.read_state(name, ids, Moment::First)?, pattern(number, ids, width, 0.5));
+        assert_eq!(tables.read_state(name, ids, Moment::Second)?, pattern(number, ids, 1, 0.25));
+        let others = (0..rows).filter(|id| !ids.contains(id));
+        assert_eq!(tables.read_state(name, others, Moment::Second)?, vec![0.0; rows as usize - 2]);
+    }
+    assert_eq!(tables.read_rows("user", [5])?, [-0.399_658_2, 0.361_572_27, -0.048_461_914]);
+    assert_eq!(tables.read_rows("item", [0])?, [0.009_775_653_5, 0.001_858_189_1, -0.002_135_151_5, 0.007_148_260_7]);
+    assert_eq!((tables.steps()?, tables.seed()), (77, u64::MAX - 1));
+    Ok(())
+}
+
+fn unpack_store(rig: &Rig) -> Outcome<PathBuf> {
+    let store = rig.folder()?;
+    for (path, bytes) in STORE {
+        fs::create_dir_all(store.join(path).with_file_name(""))?;
+        fs::write(store.join(path), bytes)?;
+    }
+    Ok(store)
+}
+
+fn a_store_of_version_1_opens(rig: &Rig) -> Outcome {
+    let store = unpack_store(rig)?;
+    for _ in 0..2 {
+        let mut tables = declare(over_store(rig, &store, 100), Disk)?;
+        check(&mut tables)?;
+        tables.write_rows("item", [2], &[1.0; 4])?;
+        tables.flush()?;
+    }
+    Ok(())
+}
+
+fn a_checkpoint_of_version_1_loads(rig: &Rig) -> Outcome {
+    let path = rig.folder()?.join("checkpoint");
+    fs::write(&path, CHECKPOINT)?;
+    for placement in ALL_PLACEMENTS {
+        let mut tables = declare(tiny_caches(rig, placement)?, placement)?;
+        tables.load(&path)?;
+        check(&mut tables)?;
+        assert_eq!((tables.table_learning_rate("user")?, tables.table_learning_rate("item")?), (0.25, 0.1));
+    }
+    Ok(())
+}
+
+fn flipped(bytes: &[u8], place: usize) -> Vec<u8> {
+    let mut bytes = bytes.to_vec();
+    bytes[place] ^= 1 << (place % 8);
+    bytes
+}
+
+fn replaced(bytes: &[u8], old: &str, new: &str) -> Vec<u8> {
+    let start = bytes.windows(old.len()).position(|window| window == old.as_bytes()).expect(old);
+    [&bytes[..start], new.as_bytes(), &bytes[start + old.len()..]].concat()
+}
+
+/// Rows are checked when they are read, and some bytes are never used. But no damage may give a wrong row.
+fn a_damaged_store_is_refused(rig: &Rig) -> Outcome {
+    let store = unpack_store(rig)?;
+    let open = || rig.watched.without_guards(|| declare(over_store(rig, &store, 0), Disk));
+    for &(name, bytes) in STORE {
+        let (path, is_rows) = (store.join(name), name.contains("tables"));
+        fs::remove_file(&path)?;
+        assert_error(open(), InvalidInput, &["damaged", "missing"]);
+        for length in [0, 1, bytes.len() / 2, bytes.len() - 1] {
+            fs::write(&path, &bytes[..length])?;
+            assert_error(open(), InvalidInput, &["damaged"]);
+        }
+        let (places, mut refused) = ((0..bytes.len()).step_by(if is_rows { 3 } else { 7 }), 0);
+        for place in places.clone() {
+            fs::write(&path, flipped(bytes, place))?;
+            if let Err(error) = open().and_then(|mut tables| rig.watched.without_guards(|| check(&mut tables))) {
+                let text = error.to_string();
+                assert!([InvalidInput, Io].contains(&error.kind()), "{name} at {place}: {text}");
+                assert!(text.contains("damaged") || text.contains("version"), "{name} at {place}: {text}");
+                refused += 1;
+            }
+        }
+        assert!(refused == places.len() || is_rows && refused > places.len() / 2, "{name}: {refused}");
+        fs::write(&path, bytes)?;
+    }
+    let (name, manifest) = STORE[0];
+    fs::write(store.join(name), replaced(manifest, "hotrow.store 1", "hotrow.store 2"))?;
+    assert_error(open(), InvalidInput, &["version 2, and this release reads 1"]);
+    fs::write(store.join(name), manifest)?;
+    Ok(check(&mut open()?)?)
+}
+
+fn a_damaged_checkpoint_is_refused(rig: &Rig) -> Outcome {
+    let (path, store) = (rig.folder()?.join("checkpoint"), rig.folder()?);
+    for (builder, placement) in [(over_store(rig, &store, 100), Disk), (rig.builder(), Placement::Device)] {
+        let mut tables = declare(builder, placement)?;
+        tables.write_rows("item", 0..9, &[3.0; 36])?;
+        tables.flush()?;
+        let mut refuses = |bytes: &[u8], says: &str| -> Outcome {
+            fs::write(&path, bytes)?;
+            assert_error(tables.load(&path), InvalidInput, &["cannot load", says]);
+            Ok(())
+        };
+        for place in 0..CHECKPOINT.len() {
+            refuses(&CHECKPOINT[..place], "damaged")?;
+            refuses(&flipped(CHECKPOINT, place), "")?;
+        }
+        refuses(&[CHECKPOINT, &[0]].concat(), "damaged")?;
+        refuses(
+            &replaced(CHECKPOINT, r#"checkpoint":"1""#, r#"checkpoint":"2""#),
+            "version 2, and this release reads 1",
+        )?;
+        assert_eq!((tables.read_rows("item", 0..9)?, tables.steps()?), (vec![3.0; 36], 0));
+    }
+    assert_eq!(declare(over_store(rig, &store, 0), Disk)?.read_rows("item", 0..9)?, [3.0; 36]);
+    Ok(())
+}
