@@ -3,6 +3,7 @@
 mod hip;
 #[path = "../programs/mod.rs"]
 mod programs;
+mod resuming;
 
 use std::{path::Path, process::Command};
 
@@ -48,6 +49,13 @@ fn matches_the_reference_with_any_cache(backend: BackendKind) {
         printed.split_once("hit rate").unwrap().1.split_once('%').unwrap().0.trim().parse::<f64>().unwrap()
     });
     assert!(hit_rates[0] < hit_rates[1] && hit_rates[1] < hit_rates[3], "{hit_rates:?}");
+
+    for caches in ["--cache-size 0 --l2-size 0", "--cache-size 2KiB --l2-size 4KiB"] {
+        let (printed, disk_dump) = run(&format!("--placement disk --store store {caches}"));
+        assert!(disk_dump == dump, "disk tables with {caches} changed the dump");
+        assert!(printed.contains(" from disk") && !printed.contains(", 0 from disk"), "{printed}");
+    }
+    resuming::a_killed_run_resumes(backend);
 }
 
 #[test]
@@ -120,6 +128,13 @@ fn bad_files_and_arguments_are_named() {
         (&rows, "--keep-negatives 0", "--keep-negatives"),
         (&rows, "--lr NaN", "learning rate"),
         (&rows, "--cache-size lots", "--cache-size"),
+        (&rows, "--l2-size lots", "--l2-size"),
+        (&rows, "--placement disk", "--store"),
+        (&rows, "--placement disk --store log.csv", "cannot open the store at log.csv"),
+        (&rows, "--checkpoint ./log.csv", "same path as the log"),
+        (&rows, "--checkpoint dump.csv", "same path as --dump"),
+        (&rows, "--checkpoint absent/model", "cannot write absent/model"),
+        (&rows, "--checkpoint .", "not a regular file"),
         (LOG, "--label stars --positive-at 4 --lr 1e30", "diverged"),
     ] {
         let complaint = train(log, &format!("--backend cpu {arguments}")).unwrap_err();

@@ -1,12 +1,13 @@
 //! Trains a factorization machine on a click log, with its tables behind hotrow's cache, and calibrates it.
 
+mod checkpoint;
 mod model;
 
 use std::{num::NonZeroUsize, path::PathBuf, time::Instant};
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use hotrow::{BackendKind, Calibrator, Device, Placement, Tensor};
+use hotrow::{BackendKind, Calibrator, Device, Placement, Tables, Tensor};
 use hotrow_examples::{
     dataset::Dataset,
     dump,
@@ -26,7 +27,7 @@ struct Arguments {
     /// Factors for each token
     #[arg(long, default_value = "16")]
     dim: NonZeroUsize,
-    /// Passes over the training rows
+    /// Passes over the training rows, those of a checkpoint included
     #[arg(long, default_value_t = 3)]
     epochs: usize,
     /// Rows in a step
@@ -59,15 +60,25 @@ struct Arguments {
     /// Where the tables live
     #[arg(long, value_enum, default_value = "host")]
     placement: Home,
-    /// The device cache for host tables, such as 64KiB or 2GB
-    #[arg(long, default_value = "1MiB", value_parser = |size: &str| parse_size::parse_size(size))]
+    /// The device cache for host and disk tables, such as 64KiB or 2GB
+    #[arg(long, default_value = "1MiB", value_parser = size)]
     cache_size: u64,
+    /// The cache in host memory for disk tables
+    #[arg(long, default_value = "64MiB", value_parser = size)]
+    l2_size: u64,
+    /// The folder for disk tables. This run's tables replace any that it holds
+    #[arg(long, value_name = "DIR", required_if_eq("placement", "disk"))]
+    store: Option<PathBuf>,
+    /// Save the model to this file after each epoch, and resume from it if it is there
+    #[arg(long, value_name = "PATH")]
+    checkpoint: Option<PathBuf>,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Home {
     Device,
     Host,
+    Disk,
 }
 
 impl From<Home> for Placement {
@@ -75,8 +86,13 @@ impl From<Home> for Placement {
         match home {
             Home::Device => Self::Device,
             Home::Host => Self::Host,
+            Home::Disk => Self::Disk,
         }
     }
+}
+
+fn size(text: &str) -> Result<u64> {
+    Ok(parse_size::parse_size(text)?)
 }
 
 fn share(text: &str) -> Result<f64> {
@@ -95,13 +111,19 @@ fn run(arguments: &Arguments) -> Result<()> {
     let builder = Calibrator::builder(&device, arguments.bins).positive_weight(arguments.keep_negatives);
     let mut calibrator = builder.in_use_above(20).bin_weight(0.9995).build()?;
     let data = load(arguments)?;
+    checkpoint::check_path(arguments)?;
     arguments
         .dump
         .iter()
         .try_for_each(|path| program::check_writable("--dump", path, arguments.log.file.as_deref()))?;
+    if arguments.store.is_some() && arguments.placement != Home::Disk {
+        eprintln!("note: --store is used only with --placement disk");
+    }
 
     let mut model = Model::new(&device, &data, arguments)?;
-    train(&mut model, &data, arguments, device.is_emulated())?;
+    let epochs_done = checkpoint::resume_or_start(&mut model, &data, arguments)?;
+    train(&mut model, &data, arguments, epochs_done, device.is_emulated())?;
+    print_traffic(&model.tables, arguments.placement)?;
 
     let mut logits_of = |rows: &[usize]| -> Result<_> {
         let logits =
@@ -129,22 +151,33 @@ fn load(arguments: &Arguments) -> Result<Dataset> {
     Ok(data)
 }
 
-fn train(model: &mut Model<'_>, data: &Dataset, arguments: &Arguments, emulated: bool) -> Result<()> {
+fn train(
+    model: &mut Model<'_>,
+    data: &Dataset,
+    arguments: &Arguments,
+    epochs_done: usize,
+    emulated: bool,
+) -> Result<()> {
     let (epochs, start) = (arguments.epochs, Instant::now());
     let style = ProgressStyle::with_template("epoch {msg} {wide_bar} {pos}/{len} steps, {eta} left")?;
-    for epoch in 1..=epochs {
+    for epoch in epochs_done + 1..=epochs {
         let batches = data.train.chunks(arguments.batch.get());
         let bar =
             ProgressBar::new(batches.len() as u64).with_style(style.clone()).with_message(format!("{epoch}/{epochs}"));
         model.train(bar.wrap_iter(batches))?;
         bar.finish_and_clear();
+        arguments.checkpoint.iter().try_for_each(|path| model.tables.save(path))?;
         eprintln!("epoch {epoch}/{epochs} done after {:.1} s", start.elapsed().as_secs_f64());
     }
     model.tables.flush()?;
-    let speed = epochs as f64 * data.train.len() as f64 / start.elapsed().as_secs_f64();
+    let speed = epochs.saturating_sub(epochs_done) as f64 * data.train.len() as f64 / start.elapsed().as_secs_f64();
     let caveat = if emulated { ", emulated on the CPU: not a GPU's speed" } else { "" };
     println!("speed      {speed:.0} samples a second{caveat}");
-    let stats = model.tables.cache_stats()?;
+    Ok(())
+}
+
+fn print_traffic(tables: &Tables, placement: Home) -> Result<()> {
+    let stats = tables.cache_stats()?;
     match stats.hit_rate() {
         Some(rate) => println!(
             "hit rate   {:.1}% ({} hits, {} misses, {} evictions)",
@@ -154,6 +187,10 @@ fn train(model: &mut Model<'_>, data: &Dataset, arguments: &Arguments, emulated:
             stats.evictions
         ),
         None => println!("hit rate   none: no row went through the cache"),
+    }
+    if placement == Home::Disk {
+        let stats = tables.store_stats()?;
+        println!("misses     {} from L2, {} from disk, {} new", stats.host_hits, stats.disk_reads, stats.fresh_rows);
     }
     Ok(())
 }

@@ -3,7 +3,7 @@
 use hotrow::{Batch, Device, Placement, Prefetched, Result, RowwiseAdagrad, Table, Tables, Tensor};
 use hotrow_examples::{dataset::Dataset, metrics::sigmoid, random::uniform};
 
-use crate::Arguments;
+use crate::{Arguments, checkpoint};
 
 pub struct Model<'a> {
     device: &'a Device,
@@ -22,19 +22,33 @@ impl<'a> Model<'a> {
         let factors =
             columns().map(|(column, rows)| table(format!("v{column}"), rows, dim).learning_rate(arguments.lr));
         let linear = columns().map(|(column, rows)| table(format!("w{column}"), rows, 1));
-        let builder = Tables::builder(device)
+        let mut builder = Tables::builder(device)
             .optimizer(RowwiseAdagrad::new(arguments.linear_lr).epsilon(1.0))
+            .seed(checkpoint::run_mark(data, arguments))
             .cache_bytes(arguments.cache_size);
-        let all = factors.chain(linear).chain([table("bias".into(), 1, 1)]);
-        let mut tables = all.fold(builder, |builder, table| builder.table(table)).build()?;
-
-        // Tables can seed themselves. These start from the same numbers as the NumPy reference does.
-        for (column, rows) in columns() {
-            let initial = |index| ((2.0 * uniform(arguments.seed, 16 + column as u64, index) - 1.0) / 100.0) as f32;
-            let weights: Vec<_> = (0..rows as usize * dim).map(initial).collect();
-            tables.write_rows(&format!("v{column}"), 0..rows.into(), &weights)?;
+        if let (Placement::Disk, Some(store)) = (placement, &arguments.store) {
+            // A run starts from the checkpoint or from nothing, never from an earlier run's store.
+            builder = builder.store(store).overwrite_store(true).host_cache_bytes(arguments.l2_size);
         }
+        let all = factors.chain(linear).chain([table("bias".into(), 1, 1)]);
+        let tables = all.fold(builder, |builder, table| builder.table(table)).build()?;
         Ok(Self { device, data, dim, tables })
+    }
+
+    /// Tables can seed themselves. These start from the same numbers as the NumPy reference does.
+    pub fn draw_factors(&mut self, seed: u64) -> Result<()> {
+        for (column, &rows) in self.data.id_counts.iter().enumerate() {
+            let initial = |index| ((2.0 * uniform(seed, 16 + column as u64, index) - 1.0) / 100.0) as f32;
+            let weights: Vec<_> = (0..rows as usize * self.dim).map(initial).collect();
+            self.tables.write_rows(&format!("v{column}"), 0..rows.into(), &weights)?;
+        }
+        Ok(())
+    }
+
+    pub fn set_learning_rates(&mut self, factors: f32, others: f32) -> Result<()> {
+        self.tables.set_learning_rate(others)?;
+        (0..self.data.ids.len())
+            .try_for_each(|column| self.tables.set_table_learning_rate(&format!("v{column}"), factors))
     }
 
     /// Trains on each batch of rows in turn.

@@ -1,0 +1,50 @@
+//! `--checkpoint`. Every parameter is in a table, so the tables' checkpoint is the whole model.
+
+use anyhow::{Context, Result, ensure};
+use hotrow_examples::{dataset::Dataset, program::resolved};
+
+use crate::{Arguments, Home, model::Model};
+
+fn steps_an_epoch(data: &Dataset, arguments: &Arguments) -> u64 {
+    data.train.len().div_ceil(arguments.batch.get()).max(1) as u64
+}
+
+/// What a resumed run must share with the first: the split, and the length of an epoch. It is given to the tables as
+/// their seed, which a checkpoint keeps and this model draws nothing from.
+pub fn run_mark(data: &Dataset, arguments: &Arguments) -> u64 {
+    arguments.seed ^ steps_an_epoch(data, arguments).reverse_bits()
+}
+
+/// Finds out before the first epoch that it could not be saved. This makes no file, which a later run would load.
+pub fn check_path(arguments: &Arguments) -> Result<()> {
+    let Some(path) = &arguments.checkpoint else { return Ok(()) };
+    for (other, what) in [(&arguments.log.file, "the log"), (&arguments.dump, "--dump"), (&arguments.store, "--store")]
+    {
+        ensure!(other.as_deref().map(resolved) != Some(resolved(path)), "--checkpoint has the same path as {what}");
+    }
+    // It may be kept in the store's folder.
+    if let (Home::Disk, Some(store)) = (arguments.placement, &arguments.store) {
+        std::fs::create_dir_all(store).with_context(|| format!("cannot make the folder {}", store.display()))?;
+    }
+    let probe = tempfile::tempfile_in(resolved(path).with_file_name(""));
+    probe.map(drop).with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Gives the model its weights, and returns how many epochs they have had.
+pub fn resume_or_start(model: &mut Model<'_>, data: &Dataset, arguments: &Arguments) -> Result<usize> {
+    let path = match &arguments.checkpoint {
+        Some(path) if path.try_exists().with_context(|| format!("cannot read {}", path.display()))? => path,
+        _ => return Ok(model.draw_factors(arguments.seed).map(|()| 0)?),
+    };
+    model.tables.load(path)?;
+    ensure!(
+        model.tables.seed() == run_mark(data, arguments),
+        "{} is from a run with another log, --seed, --batch or --keep-negatives",
+        path.display()
+    );
+    model.set_learning_rates(arguments.lr, arguments.linear_lr)?;
+    let epochs = (model.tables.steps()? / steps_an_epoch(data, arguments)) as usize;
+    let surplus = if epochs > arguments.epochs { ", which is past --epochs" } else { "" };
+    println!("resumed    after epoch {epochs}{surplus}");
+    Ok(epochs)
+}

@@ -1,0 +1,88 @@
+//! `click-model --checkpoint`.
+
+use std::{
+    fs,
+    io::{BufRead, BufReader},
+    process::{Command, Stdio},
+};
+
+use hotrow::BackendKind;
+
+use crate::{ARGUMENTS, LOG, command, outcome};
+
+const ON_DISK: &str = "--placement disk --store store --cache-size 2KiB --l2-size 4KiB";
+
+/// A folder in which runs follow each other.
+struct Runs(tempfile::TempDir, BackendKind);
+
+impl Runs {
+    fn new(backend: BackendKind) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("log.csv"), LOG).unwrap();
+        Self(folder, backend)
+    }
+
+    fn command(&self, arguments: &str) -> Command {
+        command(self.0.path(), &format!("log.csv --dump dump.csv --backend {} {arguments}", self.1))
+    }
+
+    /// What it printed, and its dump.
+    fn finish(&self, arguments: &str) -> (String, Vec<u8>) {
+        (outcome(&mut self.command(&format!("{ARGUMENTS} {arguments}"))).unwrap(), self.read("dump.csv"))
+    }
+
+    fn read(&self, name: &str) -> Vec<u8> {
+        fs::read(self.0.path().join(name)).unwrap()
+    }
+}
+
+pub fn a_killed_run_resumes(backend: BackendKind) {
+    let runs = Runs::new(backend);
+    let mut endless = runs.command(&format!("{ARGUMENTS} {ON_DISK} --checkpoint model --epochs 1000000"));
+    let mut child = endless.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(child.stderr.take().unwrap()).lines();
+    assert!(lines.any(|line| line.unwrap().starts_with("epoch 1/")));
+    child.kill().unwrap();
+    child.wait().unwrap();
+
+    // It may have saved an epoch that it did not get to print.
+    let epochs = 3 + lines.count();
+    let (printed, resumed) = runs.finish(&format!("{ON_DISK} --checkpoint model --epochs {epochs}"));
+    assert!(printed.contains("resumed    after epoch"), "{printed}");
+    assert!(resumed == runs.finish(&format!("--placement device --epochs {epochs}")).1);
+}
+
+#[test]
+fn a_run_starts_from_its_checkpoint_or_afresh_whatever_the_store_holds() {
+    let runs = Runs::new(BackendKind::Cpu);
+    let expected = runs.finish("--placement device").1;
+    assert!(runs.finish(&format!("{ON_DISK} --dim 3")).1 != expected);
+    let (printed, dump) = runs.finish(&format!("{ON_DISK} --checkpoint store/model"));
+    assert!(dump == expected && !printed.contains("resumed"), "{printed}");
+
+    for (epochs, placement) in [(1, "--placement host"), (2, ON_DISK), (3, "--placement device")] {
+        runs.finish(&format!("{placement} --checkpoint model --epochs {epochs}"));
+    }
+    assert!(runs.read("dump.csv") == expected);
+    let (printed, dump) = runs.finish(&format!("{ON_DISK} --checkpoint model --epochs 2"));
+    assert!(dump == expected && printed.contains("after epoch 3, which is past --epochs"), "{printed}");
+    // The flags' learning rates count, not the checkpoint's.
+    assert!(runs.finish("--checkpoint model --epochs 4 --lr 0 --linear-lr 0").1 == expected);
+}
+
+#[test]
+fn another_runs_checkpoint_is_refused_and_kept() {
+    let runs = Runs::new(BackendKind::Cpu);
+    runs.finish("--checkpoint model --epochs 2");
+    let saved = runs.read("model");
+    fs::write(runs.0.path().join("cut"), &saved[..saved.len() - 1]).unwrap();
+    for (arguments, says) in [
+        (format!("{ARGUMENTS} --checkpoint model --dim 8"), "is 16 there, and 8 here"),
+        (ARGUMENTS.replace("--batch 64", "--batch 32 --checkpoint model"), "--batch"),
+        (format!("{ARGUMENTS} --checkpoint cut"), "damaged"),
+    ] {
+        let complaint = outcome(&mut runs.command(&arguments)).unwrap_err();
+        assert!(complaint.contains(says), "{complaint}");
+    }
+    assert!(runs.read("model") == saved);
+}
