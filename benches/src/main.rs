@@ -2,6 +2,7 @@
 
 mod bags;
 mod calibration;
+mod disk;
 mod floats;
 mod options;
 mod select;
@@ -29,6 +30,8 @@ struct Arguments {
     /// Write the results to this JSON file
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
+    #[command(flatten)]
+    disk: disk::Arguments,
 }
 
 fn main() -> Result<()> {
@@ -43,12 +46,12 @@ fn main() -> Result<()> {
 
     let (mut results, mut skipped, mut failures) = (Map::new(), Map::new(), 0);
     for (name, case) in cases {
-        if let Some(why) = case.skip_reason(backend) {
+        if let Some(why) = case.skip_reason(backend, &arguments.disk) {
             println!("{name:28} skipped: {why}");
             skipped.insert(name, why.into());
         } else {
             // A device of its own, so that each case has its own peak memory.
-            match case.run(&Device::open(backend)?) {
+            match case.run(&Device::open(backend)?, &arguments.disk) {
                 Ok(variants) => {
                     results.extend(variants.iter().map(|(variant, figures)| show(&name, variant, figures, emulated)))
                 }

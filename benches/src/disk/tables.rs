@@ -1,0 +1,59 @@
+//! hotrow's side of the `disk` cases.
+
+use std::path::Path;
+
+use anyhow::Result;
+use hotrow::{Batch, Device, Placement, Prefetched, Sgd, Table, Tables, Tensor};
+
+use super::{Shape, Subject, WIDTH};
+
+pub struct Trained<'a> {
+    device: &'a Device,
+    gradient: Tensor<f32>,
+    /// The batch that was prefetched a step ahead, and whether it is to be trained.
+    waiting: Option<(Prefetched, bool)>,
+    pub tables: Tables,
+}
+
+impl<'a> Trained<'a> {
+    pub fn open(device: &'a Device, store: &Path, shape: &Shape) -> Result<Self> {
+        let tables = Tables::builder(device)
+            .table(Table::new("rows", shape.rows, WIDTH).placement(Placement::Disk).initial_bound(0.0))
+            .optimizer(Sgd::new(1.0))
+            .store(store)
+            .cache_bytes(shape.cache_mib << 20)
+            .host_cache_bytes(shape.host_cache_mib << 20)
+            .ids_per_batch(shape.batch)
+            .build()?;
+        let gradient = Tensor::upload(device, &vec![1.0; shape.batch * WIDTH], &[shape.batch, WIDTH])?;
+        Ok(Self { device, gradient, waiting: None, tables })
+    }
+
+    fn advance(&mut self, next: Option<(Prefetched, bool)>) -> Result<()> {
+        if let Some((batch, training)) = std::mem::replace(&mut self.waiting, next) {
+            self.tables.forward(&batch)?;
+            if training {
+                self.tables.backward(batch, &self.gradient)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Subject for Trained<'_> {
+    fn step(&mut self, ids: Vec<u64>, training: bool) -> Result<()> {
+        let ids = Tensor::<i64>::upload(self.device, bytemuck::cast_slice(&ids), &[ids.len()])?;
+        let prefetch = if training { Tables::prefetch } else { Tables::prefetch_forward_only };
+        let next = prefetch(&mut self.tables, &Batch::one_hot(ids.shape()[0], &ids))?;
+        self.advance(Some((next, training)))
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        self.advance(None)?;
+        Ok(self.tables.flush()?)
+    }
+
+    fn read(&mut self, id: u64) -> Result<Vec<f32>> {
+        Ok(self.tables.read_rows("rows", [id])?)
+    }
+}
