@@ -12,6 +12,7 @@ use libc::{AT_FDCWD, syscall};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Call {
+    Open,
     Read,
     Write,
     Sync,
@@ -84,6 +85,9 @@ macro_rules! stand_in {
 }
 
 stand_in! {
+    // It is variadic, which passes these as any other function would.
+    Open: fn open64(name: *const c_char, flags: c_int, mode: libc::mode_t) -> c_int,
+        of_name(AT_FDCWD, name), syscall(libc::SYS_openat, AT_FDCWD, name, flags, mode);
     Read: fn read(file: c_int, into: *mut c_void, bytes: usize) -> isize,
         of_file(file), syscall(libc::SYS_read, file, into, bytes);
     Read: fn pread64(file: c_int, into: *mut c_void, bytes: usize, at: i64) -> isize,

@@ -23,6 +23,7 @@ pub const CASES: &[Case] = &[
     ("errors_in_training_and_flushing_reach_the_caller", || fail_each_call(Work::Flush)),
     ("errors_in_saving_reach_the_caller", || fail_each_call(Work::Save)),
     ("errors_in_loading_reach_the_caller", || fail_each_call(Work::Load)),
+    ("retries_on_a_full_disk_take_no_more_of_it", retries_on_a_full_disk_take_no_more_of_it),
 ];
 
 /// The steps of the checkpoint and of the store at the start, and of the tables after the work's training.
@@ -100,8 +101,13 @@ fn fail_each_call(work: Work) -> Outcome {
     run.train_to(SAVED)?.save(start.path().join("checkpoint"))?;
     run.train_to(FLUSHED)?.flush()?;
     drop(run);
-    let faults =
-        [(Call::Read, libc::EIO), (Call::Write, libc::ENOSPC), (Call::Sync, libc::EIO), (Call::Name, libc::ENOSPC)];
+    let faults = [
+        (Call::Open, libc::EMFILE),
+        (Call::Read, libc::EIO),
+        (Call::Write, libc::ENOSPC),
+        (Call::Sync, libc::EIO),
+        (Call::Name, libc::ENOSPC),
+    ];
     for (call, errno) in faults {
         let (mut spared, mut failed) = (0, 0);
         while fail_one_call(start.path(), &mut history, work, Fault { call, errno, spared, lasts: failed % 2 == 1 })? {
@@ -152,10 +158,14 @@ fn fail_one_call(start: &Path, history: &mut History, work: Work, fault: Fault) 
     assert!(was_met && is_reported(&error), "{context}: {error}");
     let held = run.held(history)?;
     // A checkpoint cannot be put back once it is renamed, and its folder is synced after that.
-    assert!(held == (FLUSHED, SAVED) || held == done && (work, fault.call) == (Work::Save, Call::Sync), "{context}");
+    assert!(
+        held == (FLUSHED, SAVED)
+            || held == done && work == Work::Save && [Call::Open, Call::Sync].contains(&fault.call),
+        "{context}"
+    );
 
     if error.to_string().contains("unusable") {
-        assert!(fault.call == Call::Read, "{context} lost rows: {error}");
+        assert!([Call::Open, Call::Read].contains(&fault.call), "{context} lost rows: {error}");
         run = Run::new(folder.path(), FLUSHED);
     }
     // A fault that lasted may have met a background merge too, which is told once.
@@ -166,4 +176,24 @@ fn fail_one_call(start: &Path, history: &mut History, work: Work, fault: Fault) 
     let steps = history.whole_steps(run.model.as_mut().ok_or("no tables")?)?;
     assert_eq!(steps, if work == Work::Save { done.1 } else { done.0 }, "{context}");
     Ok(true)
+}
+
+fn retries_on_a_full_disk_take_no_more_of_it() -> Outcome {
+    let (folder, mut history) = (tempfile::tempdir()?, History::new()?);
+    let mut run = Run::new(folder.path(), 0);
+    run.train_to(FLUSHED)?.flush()?;
+    run.train_to(FLUSHED + 1)?;
+    let hooked = calls::hook(folder.path(), |call, _| (call == Call::Write).then_some(libc::ENOSPC));
+    let mut files = Vec::new();
+    for _ in 0..10 {
+        assert!(run.train_to(0)?.flush().is_err_and(|error| error.to_string().contains("No space left")));
+        let folders = run.store.read_dir()?.flatten().flat_map(|entry| entry.path().join("tables").read_dir());
+        files.push(folders.flatten().count());
+    }
+    assert!(files[9] <= files[1], "{files:?}");
+    assert!(run.train_to(FLUSHED + 2).is_err(), "training went on with nowhere to write");
+    drop(hooked);
+    run.train_to(TRAINED)?.flush()?;
+    assert_eq!(history.of_store(copy_of(&run.store)?.path())?, TRAINED);
+    Ok(())
 }

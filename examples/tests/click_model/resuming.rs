@@ -71,7 +71,7 @@ fn a_run_starts_from_its_checkpoint_or_afresh_whatever_the_store_holds() {
 }
 
 #[test]
-fn another_runs_checkpoint_is_refused_and_kept() {
+fn a_run_that_fails_leaves_the_checkpoint() {
     let runs = Runs::new(BackendKind::Cpu);
     runs.finish("--checkpoint model --epochs 2");
     let saved = runs.read("model");
@@ -80,6 +80,7 @@ fn another_runs_checkpoint_is_refused_and_kept() {
         (format!("{ARGUMENTS} --checkpoint model --dim 8"), "is 16 there, and 8 here"),
         (ARGUMENTS.replace("--batch 64", "--batch 32 --checkpoint model"), "--batch"),
         (format!("{ARGUMENTS} --checkpoint cut"), "damaged"),
+        (format!("{ARGUMENTS} --checkpoint model --lr 1e30"), "diverged"),
     ] {
         let complaint = outcome(&mut runs.command(&arguments)).unwrap_err();
         assert!(complaint.contains(says), "{complaint}");

@@ -181,6 +181,7 @@ fn a_checkpoint_serves_without_an_optimizer(rig: &Rig) -> Outcome {
             assert_eq!(again.read_rows(name, 0..10)?, source.read_rows(name, 0..10)?);
             assert_eq!(again.read_state(name, 0..10, Moment::Second)?, [0.0; 10]);
         }
+        assert_eq!((tables.steps()?, again.steps()?), (2, 0));
     }
     Ok(())
 }
@@ -236,6 +237,9 @@ fn plain_weights_load(rig: &Rig) -> Outcome {
     tables.load(&path)?;
     tables.write_rows("b", 0..5, &weights)?;
     assert_eq!(tables.export_rows("a", 0..5, 1)?, tables.export_rows("b", 0..5, 1)?);
+    let mut lone = declared(rig.builder(), Device, &[(5, 3)]).build()?;
+    lone.load(plain(rig, &[("weight", Dtype::F32, &[5, 3], bytemuck::cast_slice(&weights))])?)?;
+    assert_eq!(lone.read_rows("t0", 0..5)?, weights);
     Ok(())
 }
 
@@ -273,7 +277,7 @@ fn a_refused_load_changes_nothing(rig: &Rig) -> Outcome {
         (saved(t0.clone().precision(Precision::Bf16), sgd)?, "is Bf16 there, and F32 here"),
         (saved(t0.clone().initial_bound(0.0), sgd)?, "initial bound"),
         (saved(t0.clone(), Adagrad::new(1.0).into())?, "optimizer is Adagrad there, and Sgd here"),
-        (beside_t0(&[])?, "no tensor for table \"t1\", such as `t1.weight`"),
+        (beside_t0(&[("weight", Dtype::F32, &[2, 4], &fine)])?, "no tensor for table \"t1\", such as `t1.weight`"),
         (beside_t0(&twice)?, "could be table \"t1\""),
         (beside_t0(&[("t1", Dtype::F32, &[4, 2], &fine)])?, "`t1` has shape [4, 2], and table \"t1\" has [2, 4]"),
         (beside_t0(&[("t1", Dtype::I32, &[2, 4], &fine)])?, "`t1` is I32"),

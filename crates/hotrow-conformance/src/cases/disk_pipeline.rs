@@ -110,7 +110,9 @@ fn a_flush_waits_for_the_engine(rig: &Rig) -> Outcome {
     std::thread::scope(|scope| -> Outcome {
         let (open, flushing) = (open, scope.spawn(|| tables.flush()));
         arrived.recv()?;
-        assert!(!flushing.is_finished(), "the flush returned with a write held");
+        // Time for a flush that does not wait to show it.
+        std::thread::sleep(Duration::from_millis(200));
+        assert!(!flushing.is_finished() && !store.join("hotrow-flush-1").exists(), "the flush went past a held write");
         drop(open);
         Ok(flushing.join().map_err(|_| "the flush panicked")??)
     })?;

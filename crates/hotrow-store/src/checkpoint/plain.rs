@@ -15,14 +15,19 @@ pub struct PlainWeights {
 }
 
 impl PlainWeights {
-    /// Takes the tensor `NAME.weight` or `NAME`, or else the only one that ends in `.NAME.weight`.
-    pub fn find(file: &TensorFile, table: &TableLayout) -> Result<Self> {
+    /// Takes the tensor `NAME.weight` or `NAME`, or else the only one that ends in `.NAME.weight`. A lone table also
+    /// takes `weight`.
+    pub fn find(file: &TensorFile, tables: &[TableLayout], number: usize) -> Result<Self> {
+        let table = &tables[number];
         let (table_name, weight) = (&table.name, format!("{}.weight", table.name));
         let mut names: Vec<_> =
             [&weight, table_name].into_iter().filter(|name| file.metadata.info(name).is_some()).cloned().collect();
         if names.is_empty() {
             let suffix = format!(".{weight}");
             names = file.metadata.offset_keys().into_iter().filter(|name| name.ends_with(&suffix)).collect();
+        }
+        if names.is_empty() && tables.len() == 1 {
+            names.push("weight".into());
         }
         let refuse = |why: String| Err(Error::Unfit(why));
         let (name, tensor) = match (&names[..], names.first().and_then(|name| file.metadata.info(name))) {

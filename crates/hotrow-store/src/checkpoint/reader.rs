@@ -33,7 +33,7 @@ impl Reader {
             if file.metadata.info(CHECKSUMS).is_some() {
                 return Err(damaged(format_args!("it has `{CHECKSUMS}`, but its metadata has no `{KIND}`")));
             }
-            ours.tables.iter().try_for_each(|table| PlainWeights::find(&file, table).map(drop))?;
+            (0..ours.tables.len()).try_for_each(|table| PlainWeights::find(&file, &ours.tables, table).map(drop))?;
             return Ok(Self { file, ours: Contents { steps: 0, ..ours }, header: None, checksums: BTreeMap::new() });
         };
         check_version(version, VERSION)?;
@@ -57,7 +57,9 @@ impl Reader {
         if !are_rates || rates.len() != stored.optimizer.map_or(0, |_| stored.tables.len()) {
             return Err(damaged("its learning rates are wrong"));
         }
-        let ours = Contents { seed: stored.seed, steps: stored.steps, ..ours };
+        // Adam's correction counts on moments that have had that many steps.
+        let steps = if stored.optimizer.is_none() && ours.optimizer.is_some() { 0 } else { stored.steps };
+        let ours = Contents { seed: stored.seed, steps, ..ours };
         let reader = Self { file, ours, checksums, header: Some(header.clone()) };
         for table in (0..stored.tables.len()).filter(|&table| reader.listed(table).is_some()) {
             stored.tables[table].check_initial_bound(&reader.ours.tables[table])?;
@@ -89,7 +91,7 @@ impl Reader {
     ) -> Result<(), E> {
         let (format, layout, listed) = (self.ours.format(table), &self.ours.tables[table], self.listed(table));
         let Some(Header { contents: stored, .. }) = &self.header else {
-            let mut weights = PlainWeights::find(&self.file, layout)?;
+            let mut weights = PlainWeights::find(&self.file, &self.ours.tables, table)?;
             return self.parts(table, layout.rows, visit, |ids, rows| weights.read(&self.file, ids, rows, format));
         };
         let (count, ids_name) = (listed.unwrap_or(layout.rows), ids_name(stored, table));

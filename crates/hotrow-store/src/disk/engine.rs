@@ -21,7 +21,7 @@ pub trait Engine: Send + Sync {
     fn get(&self, key: u64, row: &mut [u8]) -> Result<bool>;
     /// Blocks while the disk is behind. After a [`Engine::setback`] it keeps the row in memory.
     fn put(&self, key: u64, row: &[u8]) -> Result<()>;
-    /// Shows `visit` the rows of `keys`, in order.
+    /// Shows `visit` the rows of `keys` as of the last [`Engine::freeze`], in order.
     fn scan(&self, keys: Range<u64>, visit: &mut dyn FnMut(u64, &[u8]) -> ControlFlow<()>) -> Result<()>;
     /// Writes all that was put, and holds still while `keep` sees the files from which it would open as it is now.
     /// Nothing else may be called meanwhile, except [`Engine::setback`].

@@ -1,35 +1,29 @@
-//! The [`Engine`] over `lsm-tree`, which has no log and starts no threads. Two of ours write and merge its files.
+//! The [`Engine`]: two buffers over a [`Tree`], with a thread that writes them and one that merges its files.
+//!
+//! A row moves from the filling buffer to the full one, and then to the tree. A read looks in that order, so it cannot
+//! miss a row that moves meanwhile.
 
 use std::{
-    fs,
     ops::{ControlFlow, Range},
-    panic::{AssertUnwindSafe, catch_unwind},
-    path::{Path, PathBuf},
+    path::Path,
     sync::Arc,
     thread::JoinHandle,
 };
 
 use hotrow_backend::{Error, Result};
-use lsm_tree::{
-    AbstractTree, AnyTree, Cache, Config, Guard, SeqNo, SequenceNumberCounter, compaction::Leveled,
-    config::PinningPolicy,
-};
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
 
-use super::engine::{Engine, EngineFile};
+use super::{
+    engine::{Engine, EngineFile},
+    tree::{MOST_UNMERGED, Tree},
+    write_buffer::WriteBuffer,
+};
 use crate::files::damaged;
 
 /// One buffer fills while another is written.
-pub const BUFFER_BYTES: u64 = 24 << 20;
-/// For indexes and filters, mostly.
-const CACHE_BYTES: u64 = 32 << 20;
-/// Writers wait while this many buffers lie unmerged on disk, since a read may have to look in each.
-const MOST_UNMERGED: usize = 12;
+pub const BUFFER_BYTES: usize = 32 << 20;
 /// Only merges that keep failing can get here. The tree counts them in a byte.
 const UNMERGED_LIMIT: usize = 64;
-/// Reads see the newest row, and no older one is kept.
-const NEWEST: SeqNo = SeqNo::MAX;
-const SEALED_FOLDER: &str = "tables";
 
 pub struct Lsm {
     shared: Arc<Shared>,
@@ -37,12 +31,10 @@ pub struct Lsm {
 }
 
 struct Shared {
-    tree: AnyTree,
-    folder: PathBuf,
-    buffer_bytes: u64,
-    writes: SequenceNumberCounter,
-    /// Rises whenever the set of files changes.
-    changes: SequenceNumberCounter,
+    tree: Tree,
+    filling: RwLock<WriteBuffer>,
+    /// Empty, unless [`Chore::Write`] is due or there was a setback.
+    full: RwLock<WriteBuffer>,
     state: Mutex<State>,
     progress: Condvar,
     /// Held through each piece of a [`Chore`].
@@ -64,34 +56,12 @@ struct State {
     closing: bool,
 }
 
-/// The tree panics on some damage, and a worker that died would leave writers waiting.
-fn attempt<T>(work: impl FnOnce() -> lsm_tree::Result<T>) -> Result<T> {
-    match catch_unwind(AssertUnwindSafe(work)) {
-        Ok(Ok(value)) => Ok(value),
-        Ok(Err(lsm_tree::Error::Io(error))) => Err(error.into()),
-        Ok(Err(error)) => Err(Error::Io(damaged(format_args!("{error:?}")).to_string())),
-        Err(_) => Err(Error::Io("its engine panicked".into())),
-    }
-}
-
 impl Lsm {
-    pub fn open(folder: &Path, buffer_bytes: u64) -> Result<Self> {
-        let (writes, changes) = (SequenceNumberCounter::default(), SequenceNumberCounter::default());
-        // Indexes and filters are paged through the cache, so that memory does not follow the number of rows.
-        let config = Config::new(folder, writes.clone(), changes.clone())
-            .use_cache(Arc::new(Cache::with_capacity_bytes(CACHE_BYTES)))
-            .index_block_partitioning_policy(PinningPolicy::all(true))
-            .filter_block_partitioning_policy(PinningPolicy::all(true))
-            .index_block_pinning_policy(PinningPolicy::all(false))
-            .filter_block_pinning_policy(PinningPolicy::all(false));
-        let tree = attempt(|| config.open())?;
-        writes.set(tree.get_highest_seqno().map_or(0, |highest| highest + 1));
+    pub fn open(folder: &Path, buffer_bytes: usize) -> Result<Self> {
         let shared = Shared {
-            tree,
-            folder: folder.into(),
-            buffer_bytes,
-            writes,
-            changes,
+            tree: Tree::open(folder, buffer_bytes as u64)?,
+            filling: WriteBuffer::new(buffer_bytes).into(),
+            full: WriteBuffer::new(buffer_bytes).into(),
             state: Mutex::default(),
             progress: Condvar::new(),
             working: Default::default(),
@@ -117,46 +87,46 @@ impl Shared {
             }
             drop(state);
             let working = self.working[chore as usize].lock();
-            // A failure is kept as the setback.
-            let _ = match chore {
-                Chore::Write => self.write(),
-                Chore::Merge => self.merge(),
-            };
+            // A freeze may have failed meanwhile, and the folder may soon be another engine's.
+            if self.state.lock().setback.is_none() {
+                // A failure is kept as the setback.
+                let _ = match chore {
+                    Chore::Write => self.write(),
+                    Chore::Merge => self.merge(),
+                };
+            }
             MutexGuard::unlock_fair(working);
         }
     }
 
     fn write(&self) -> Result<()> {
-        let written = attempt(|| self.tree.flush(&self.tree.get_flush_lock(), NEWEST).map(drop));
-        self.report(written, |state| state.due = [false, true])
+        let full = self.full.read();
+        let written = if full.is_empty() { Ok(()) } else { self.tree.add(full.sorted()) };
+        drop(full);
+        let written = written.map(|()| self.full.write().clear());
+        self.report(written, |state, ()| {
+            state.due = [false, state.due[Chore::Merge as usize] || self.tree.wants_merge()];
+        })
     }
 
     fn merge(&self) -> Result<()> {
-        let (before, file_bytes) = (self.changes.get(), 2 * self.buffer_bytes);
-        let merged = attempt(|| {
-            self.tree.compact(Arc::new(Leveled::default().with_table_target_size(file_bytes)), NEWEST)?;
-            // The strategy may find nothing that it likes, and writers are waiting.
-            let is_stuck = self.tree.l0_run_count() >= MOST_UNMERGED && self.changes.get() == before;
-            if is_stuck { self.tree.major_compact(file_bytes, NEWEST) } else { Ok(()) }
-        });
-        self.report(merged, |state| state.due[Chore::Merge as usize] = self.changes.get() != before)
+        self.report(self.tree.merge(), |state, merged| {
+            state.due[Chore::Merge as usize] = merged;
+        })
     }
 
-    fn report(&self, outcome: Result<()>, done: impl FnOnce(&mut State)) -> Result<()> {
+    fn report<T>(&self, outcome: Result<T>, done: impl FnOnce(&mut State, T)) -> Result<()> {
         let mut state = self.state.lock();
-        match &outcome {
-            Ok(()) => done(&mut state),
-            Err(error) => _ = state.setback.get_or_insert_with(|| error.clone()),
-        }
+        let outcome = outcome.map(|value| done(&mut state, value));
         self.progress.notify_all();
-        outcome
+        outcome.inspect_err(|error| _ = state.setback.get_or_insert_with(|| error.clone()))
     }
 
     /// Waits until another buffer may be written, or a setback has stopped the chores.
     fn wait_for_room(&self) -> MutexGuard<'_, State> {
         let mut state = self.state.lock();
         while state.setback.is_none() {
-            if self.tree.l0_run_count() >= MOST_UNMERGED {
+            if self.tree.unmerged() >= MOST_UNMERGED {
                 // A tree can open that way.
                 if !std::mem::replace(&mut state.due[Chore::Merge as usize], true) {
                     self.progress.notify_all();
@@ -169,83 +139,73 @@ impl Shared {
         state
     }
 
-    fn is_buffer_full(&self) -> bool {
-        self.tree.active_memtable().size() >= self.buffer_bytes
+    fn swap_buffers(&self) {
+        let mut filling = self.filling.write();
+        std::mem::swap(&mut *filling, &mut *self.full.write());
     }
 
     /// Hands a full buffer to its thread.
     fn seal(&self) {
         // One writer waits for room, and the others for that one, who will have emptied the buffer.
         let _sealing = self.sealing.lock();
-        if !self.is_buffer_full() {
+        if !self.filling.read().is_full() {
             return;
         }
         let mut state = self.wait_for_room();
         if state.setback.is_none() {
-            self.tree.rotate_memtable();
+            self.swap_buffers();
             state.due[Chore::Write as usize] = true;
             self.progress.notify_all();
         }
-    }
-
-    fn files(&self) -> Result<Vec<EngineFile>> {
-        let mut files = Vec::new();
-        for (folder, is_sealed) in [("", false), (SEALED_FOLDER, true)] {
-            for entry in fs::read_dir(self.folder.join(folder))? {
-                let entry = entry?;
-                if entry.file_type()?.is_file() {
-                    files.push(EngineFile { path: Path::new(folder).join(entry.file_name()), is_sealed });
-                }
-            }
-        }
-        Ok(files)
     }
 }
 
 impl Engine for Lsm {
     fn get(&self, key: u64, row: &mut [u8]) -> Result<bool> {
-        let Some(stored) = attempt(|| self.shared.tree.get(key.to_be_bytes(), NEWEST))? else { return Ok(false) };
-        if stored.len() != row.len() {
-            return Err(Error::Io(damaged("a row has the wrong size").to_string()));
+        let mut copy = |stored: &[u8]| {
+            let fitting = (stored.len() == row.len()).then(|| row.copy_from_slice(stored));
+            fitting.map(|()| true).ok_or_else(|| Error::Io(damaged("a row has the wrong size").to_string()))
+        };
+        for buffer in [&self.shared.filling, &self.shared.full] {
+            if let Some(stored) = buffer.read().get(key) {
+                return copy(stored);
+            }
         }
-        row.copy_from_slice(&stored);
-        Ok(true)
+        self.shared.tree.get(key)?.map_or(Ok(false), |stored| copy(&stored))
     }
 
     fn put(&self, key: u64, row: &[u8]) -> Result<()> {
-        let shared = &*self.shared;
-        attempt(|| {
-            let (_, buffered) = shared.tree.insert(key.to_be_bytes(), row, shared.writes.next());
-            if buffered >= shared.buffer_bytes {
-                shared.seal();
-            }
-            Ok(())
-        })
+        let mut filling = self.shared.filling.write();
+        filling.put(key, row);
+        let is_full = filling.is_full();
+        drop(filling);
+        if is_full {
+            self.shared.seal();
+        }
+        Ok(())
     }
 
     fn scan(&self, keys: Range<u64>, visit: &mut dyn FnMut(u64, &[u8]) -> ControlFlow<()>) -> Result<()> {
-        attempt(|| {
-            for entry in self.shared.tree.range(keys.start.to_be_bytes()..keys.end.to_be_bytes(), NEWEST, None) {
-                let (key, row) = entry.into_inner()?;
-                let key = key[..].try_into().map_err(|_| lsm_tree::Error::InvalidHeader("key"))?;
-                if visit(u64::from_be_bytes(key), &row).is_break() {
-                    break;
-                }
-            }
-            Ok(())
-        })
+        self.shared.tree.scan(keys, visit)
     }
 
     fn freeze(&self, keep: &mut dyn FnMut(&[EngineFile]) -> Result<()>) -> Result<()> {
         let shared = &*self.shared;
-        drop(attempt(|| Ok(shared.wait_for_room()))?);
+        drop(shared.wait_for_room());
         let _still = shared.working.each_ref().map(Mutex::lock);
-        let unmerged = attempt(|| Ok((shared.tree.rotate_memtable(), shared.tree.l0_run_count()).1))?;
-        if let Some(setback) = self.setback().filter(|_| unmerged >= UNMERGED_LIMIT) {
-            return Err(setback);
+        if let Some(setback) = self.setback() {
+            shared.tree.sweep()?;
+            if shared.tree.unmerged() >= UNMERGED_LIMIT {
+                return Err(setback);
+            }
         }
+        // The first is what a setback left.
         shared.write()?;
-        keep(&shared.files()?)
+        shared.swap_buffers();
+        shared.write()?;
+        // A save or a load may follow, and needs memory of its own.
+        [&shared.filling, &shared.full].into_iter().for_each(|buffer| buffer.write().release());
+        keep(&shared.tree.files()?)
     }
 
     fn setback(&self) -> Option<Error> {
@@ -275,12 +235,12 @@ mod tests {
     /// How many rows a writer has put by the time it is made to wait for a chore that is held.
     fn rows_taken_without(chore: Chore) -> u64 {
         let folder = tempfile::tempdir().unwrap();
-        let (engine, taken) = (Lsm::open(folder.path(), ROWS_A_BUFFER << 10).unwrap(), AtomicU64::new(0));
+        let (engine, taken) = (Lsm::open(folder.path(), (ROWS_A_BUFFER << 10) as usize).unwrap(), AtomicU64::new(0));
         let (shared, rows) = (&*engine.shared, 40 * ROWS_A_BUFFER);
         let held = shared.working[chore as usize].lock();
         let is_stopped = || match chore {
-            Chore::Write => shared.tree.sealed_memtable_count() > 0 && shared.is_buffer_full(),
-            Chore::Merge => shared.tree.l0_run_count() >= MOST_UNMERGED && shared.is_buffer_full(),
+            Chore::Write => !shared.full.read().is_empty(),
+            Chore::Merge => shared.tree.unmerged() >= MOST_UNMERGED,
         };
         let when_stopped = std::thread::scope(|scope| {
             let writer = scope.spawn(|| {

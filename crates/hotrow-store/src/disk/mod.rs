@@ -11,6 +11,8 @@ mod lsm;
 mod manifest;
 mod refill;
 mod rows;
+mod tree;
+mod write_buffer;
 
 use std::{
     ops::{ControlFlow, Range},
@@ -63,7 +65,7 @@ type Wrap = dyn Fn(Box<dyn Engine>) -> Box<dyn Engine> + Send + Sync;
 #[derive(Clone, Default)]
 pub struct DiskTuning {
     /// The size of the engine's write buffers, and so of its files.
-    pub buffer_bytes: Option<u64>,
+    pub buffer_bytes: Option<usize>,
     /// Stands between the store and each engine that it opens.
     pub wrap: Option<Arc<Wrap>>,
 }
@@ -114,6 +116,12 @@ struct Open {
     groups: Vec<Group>,
     initializers: Vec<Initializer>,
     folder: Folder,
+}
+
+impl Open {
+    fn drain_caches(&self) -> Result<()> {
+        self.threads.install(|| self.groups.iter().try_for_each(|group| group.cache.drain(&*self.engine)))
+    }
 }
 
 struct Shared {
@@ -233,18 +241,18 @@ impl DiskStore {
         self.shared.loss.check()
     }
 
-    /// Gives the engine every changed row of the L2 cache. No worker may be busy, here or in the calls below.
+    /// Has the engine write every changed row, those of the L2 cache included. No worker may be busy, here or in the
+    /// calls below.
     pub fn drain(&mut self) -> Result<()> {
-        self.write(|open| {
-            open.threads.install(|| open.groups.iter().try_for_each(|group| group.cache.drain(&*open.engine)))
-        })
+        self.write(|open| open.drain_caches().and_then(|()| open.engine.freeze(&mut |_| Ok(()))))
     }
 
     /// Drains, and makes all that was written the store, durably, or else leaves it as it was.
     pub fn commit(&mut self, steps: u64) -> Result<()> {
-        self.drain()?;
         let contents = Contents { steps, ..self.contents.clone() };
-        self.write(|open| commit(&open.folder, &*open.engine, &open.scratch, &contents))
+        self.write(|open| {
+            open.drain_caches().and_then(|()| commit(&open.folder, &*open.engine, &open.scratch, &contents))
+        })
     }
 
     /// Runs work that a setback fails, be it earlier or its own.

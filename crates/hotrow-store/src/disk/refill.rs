@@ -17,6 +17,10 @@ pub struct Refill<'a> {
 impl DiskStore {
     /// Starts with no rows.
     pub fn refill(&mut self, seed: u64, steps: u64) -> Result<Refill<'_>> {
+        // So that two engines do not hold buffers at once.
+        if self.shared.with(|open| Ok(open.engine.setback().is_none()))? {
+            self.write(|open| open.engine.freeze(&mut |_| Ok(())))?;
+        }
         let scratch = self.shared.with(|open| open.folder.scratch())?;
         let engine = self.shared.named(self.tuning.open_engine(scratch.path()))?;
         Ok(Refill { contents: Contents { seed, steps, ..self.contents.clone() }, store: self, engine, scratch })

@@ -17,8 +17,8 @@ impl Tables {
     /// It replaces the file at `path` atomically and durably. It is no flush: the store stays at its last one.
     ///
     /// # Errors
-    /// If the file cannot be written, or the store read or written. The earlier file is then still there. Also as for
-    /// [`crate::Device::wait`]; the checkpoint is complete even if it returns bad input.
+    /// If the file cannot be written, or the store read or written. The path then has the earlier file, or else the
+    /// whole new one. Also as for [`crate::Device::wait`]; the checkpoint is complete even if it returns bad input.
     pub fn save(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         self.write_checkpoint(path).map_err(|error| error.during(format_args!("cannot save to {}", path.display())))?;
@@ -31,11 +31,13 @@ impl Tables {
     ///
     /// Any other safetensors file gives weights alone, with zero state and steps. Each table takes the float tensor
     /// `NAME.weight` or `NAME`, or else the only one that ends in `.NAME.weight`, and rounds it to its precision.
+    /// A lone table also takes `weight`.
     ///
     /// # Errors
     /// If a [`crate::Prefetched`] is alive, or the store cannot be written. If the file cannot be read, is damaged or
-    /// from a newer release, or has other tables or another kind of optimizer. Nothing has then changed, unless a
-    /// second reading of the file fails; the tables then say that they are unusable.
+    /// from a newer release, or has other tables or another kind of optimizer. Nothing has then changed, unless the
+    /// device or a second reading of the file fails. The tables then say that they are unusable, and the store may be
+    /// the file's.
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         self.read_checkpoint(path).map_err(|error| error.during(format_args!("cannot load {}", path.display())))

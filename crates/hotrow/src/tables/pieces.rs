@@ -118,10 +118,11 @@ impl Tables {
         places.dedup_by_key(|place| chosen.rows[*place]);
 
         self.settle()?;
-        self.check_store()?;
         let (piece, format) = (self.piece_for(chosen)?, chosen.format);
-        self.guarded(|tables| {
-            for places in places.chunks(piece.room()) {
+        for places in places.chunks(piece.room()) {
+            // Rows would pile up in memory for a disk that has failed.
+            self.check_store()?;
+            self.guarded(|tables| {
                 let rows: Vec<_> = places.iter().map(|&place| chosen.rows[place]).collect();
                 let mut words = match format.state {
                     0 => vec![0; rows.len() * format.packed_pitch()],
@@ -129,10 +130,10 @@ impl Tables {
                 };
                 let listed = words.chunks_mut(format.packed_pitch()).zip(places);
                 listed.for_each(|(row, &place)| edit(place, &mut row[..format.bytes() / 4]));
-                tables.write_piece(&piece, &rows, &words)?;
-            }
-            Ok(tables.device.launcher().wait_idle()?)
-        })
+                tables.write_piece(&piece, &rows, &words)
+            })?;
+        }
+        self.guarded(|tables| Ok(tables.device.launcher().wait_idle()?))
     }
 
     /// Shows `visit` all the rows of `table`, packed, a piece at a time. The streams must be idle.

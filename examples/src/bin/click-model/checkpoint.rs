@@ -3,16 +3,16 @@
 use anyhow::{Context, Result, ensure};
 use hotrow_examples::{dataset::Dataset, program::resolved};
 
-use crate::{Arguments, Home, model::Model};
+use crate::{Arguments, Home, check_finite, model::Model};
 
 fn steps_an_epoch(data: &Dataset, arguments: &Arguments) -> u64 {
     data.train.len().div_ceil(arguments.batch.get()).max(1) as u64
 }
 
-/// What a resumed run must share with the first: the split, and the length of an epoch. It is given to the tables as
+/// What a resumed run must share with the first: the split and the batches. It is given to the tables as
 /// their seed, which a checkpoint keeps and this model draws nothing from.
 pub fn run_mark(data: &Dataset, arguments: &Arguments) -> u64 {
-    arguments.seed ^ steps_an_epoch(data, arguments).reverse_bits()
+    arguments.seed ^ (data.train.len() as u64).reverse_bits() ^ (arguments.batch.get() as u64).rotate_left(16)
 }
 
 /// Finds out before the first epoch that it could not be saved. This makes no file, which a later run would load.
@@ -37,14 +37,24 @@ pub fn resume_or_start(model: &mut Model<'_>, data: &Dataset, arguments: &Argume
         _ => return Ok(model.draw_factors(arguments.seed).map(|()| 0)?),
     };
     model.tables.load(path)?;
+    let steps = model.tables.steps()?;
+    ensure!(steps > 0, "{} holds weights, and is not a checkpoint of this program", path.display());
     ensure!(
         model.tables.seed() == run_mark(data, arguments),
         "{} is from a run with another log, --seed, --batch or --keep-negatives",
         path.display()
     );
     model.set_learning_rates(arguments.lr, arguments.linear_lr)?;
-    let epochs = (model.tables.steps()? / steps_an_epoch(data, arguments)) as usize;
+    let epochs = (steps / steps_an_epoch(data, arguments)) as usize;
     let surplus = if epochs > arguments.epochs { ", which is past --epochs" } else { "" };
     println!("resumed    after epoch {epochs}{surplus}");
     Ok(epochs)
+}
+
+/// Leaves the last epoch's file if this one has diverged, which the rows that were trained last would show.
+pub fn save(model: &mut Model<'_>, data: &Dataset, arguments: &Arguments) -> Result<()> {
+    let Some(path) = &arguments.checkpoint else { return Ok(()) };
+    let last_rows = &data.train[data.train.len().saturating_sub(arguments.batch.get())..];
+    check_finite(&model.logits(last_rows)?)?;
+    Ok(model.tables.save(path)?)
 }

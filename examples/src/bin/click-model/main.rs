@@ -128,8 +128,7 @@ fn run(arguments: &Arguments) -> Result<()> {
     let mut logits_of = |rows: &[usize]| -> Result<_> {
         let logits =
             rows.chunks(arguments.batch.get()).map(|rows| model.logits(rows)).collect::<Result<Vec<_>, _>>()?.concat();
-        ensure!(logits.iter().all(|logit| logit.is_finite()), "training diverged; lower --lr and --linear-lr");
-        Ok(logits)
+        check_finite(&logits).map(|()| logits)
     };
     let upload = |values: &[f32]| Tensor::upload(&device, values, &[values.len()]);
     let fit_labels: Vec<_> = data.labels_of(&data.fit).into_iter().map(f32::from).collect();
@@ -141,6 +140,11 @@ fn run(arguments: &Arguments) -> Result<()> {
     println!("raw        {}", Metrics::new(&labels, &raw));
     println!("calibrated {}", Metrics::new(&labels, &calibrated.iter().copied().map(f64::from).collect::<Vec<_>>()));
     arguments.dump.iter().try_for_each(|path| dump::write(path, &data.test, &labels, &logits, &calibrated))
+}
+
+fn check_finite(logits: &[f32]) -> Result<()> {
+    ensure!(logits.iter().all(|logit| logit.is_finite()), "training diverged; lower --lr and --linear-lr");
+    Ok(())
 }
 
 fn load(arguments: &Arguments) -> Result<Dataset> {
@@ -166,7 +170,7 @@ fn train(
             ProgressBar::new(batches.len() as u64).with_style(style.clone()).with_message(format!("{epoch}/{epochs}"));
         model.train(bar.wrap_iter(batches))?;
         bar.finish_and_clear();
-        arguments.checkpoint.iter().try_for_each(|path| model.tables.save(path))?;
+        checkpoint::save(model, data, arguments)?;
         eprintln!("epoch {epoch}/{epochs} done after {:.1} s", start.elapsed().as_secs_f64());
     }
     model.tables.flush()?;

@@ -1,0 +1,161 @@
+//! Sorted files of rows, by `lsm-tree`. It has no log and starts no threads. Nothing else here knows that crate.
+
+use std::{
+    collections::HashSet,
+    fs,
+    ops::{ControlFlow, Range},
+    panic::{AssertUnwindSafe, catch_unwind},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use hotrow_backend::{Error, Result};
+use lsm_tree::{
+    AbstractTree, AnyTree, Cache, CompressionType, Config, DescriptorTable, Guard, SeqNo, SequenceNumberCounter, Slice,
+    compaction::Leveled,
+    config::{CompressionPolicy, PinningPolicy},
+};
+
+use super::engine::EngineFile;
+use crate::files::damaged;
+
+/// For indexes and filters, mostly.
+const CACHE_BYTES: u64 = 32 << 20;
+/// A merge takes this many new files. More would cost reads, and fewer would copy rows more often.
+const MERGED_AT_ONCE: u8 = 8;
+/// A read may have to look in every unmerged file, so no more should be added once there are this many.
+pub const MOST_UNMERGED: usize = 16;
+/// The tree's bookkeeping is quadratic in its files. Beyond this many, they are made larger.
+const FEW_FILES: u64 = 256;
+/// Reads see the newest row, and no older one is kept.
+const NEWEST: SeqNo = SeqNo::MAX;
+const SEALED_FOLDER: &str = "tables";
+/// The file that starts with the number of the list of files in force.
+const CURRENT: &str = "current";
+
+pub struct Tree {
+    tree: AnyTree,
+    folder: PathBuf,
+    least_file_bytes: u64,
+}
+
+/// The tree panics on some damage, and a worker that died would leave writers waiting.
+fn attempt<T>(work: impl FnOnce() -> lsm_tree::Result<T>) -> Result<T> {
+    match catch_unwind(AssertUnwindSafe(work)) {
+        Ok(Ok(value)) => Ok(value),
+        Ok(Err(lsm_tree::Error::Io(error))) => Err(error.into()),
+        Ok(Err(error)) => Err(Error::Io(damaged(format_args!("{error:?}")).to_string())),
+        Err(_) => Err(Error::Io("its engine panicked".into())),
+    }
+}
+
+impl Tree {
+    pub fn open(folder: &Path, least_file_bytes: u64) -> Result<Self> {
+        let open_files = sysinfo::System::open_files_limit().map_or(64, |limit| (limit / 8).clamp(8, 4096));
+        let writes = SequenceNumberCounter::default();
+        let config = Config::new(folder, writes.clone(), SequenceNumberCounter::default())
+            .use_descriptor_table(Some(Arc::new(DescriptorTable::new(open_files))))
+            // The default follows a feature that any other crate in the build could turn on.
+            .data_block_compression_policy(CompressionPolicy::all(CompressionType::None))
+            // Indexes and filters are paged through the cache, so that memory does not follow the number of rows.
+            .use_cache(Arc::new(Cache::with_capacity_bytes(CACHE_BYTES)))
+            .index_block_partitioning_policy(PinningPolicy::all(true))
+            .filter_block_partitioning_policy(PinningPolicy::all(true))
+            .index_block_pinning_policy(PinningPolicy::all(false))
+            .filter_block_pinning_policy(PinningPolicy::all(false));
+        let tree = attempt(|| config.open())?;
+        writes.set(tree.get_highest_seqno().map_or(0, |highest| highest + 1));
+        Ok(Self { tree, folder: folder.into(), least_file_bytes })
+    }
+
+    pub fn get(&self, key: u64) -> Result<Option<Slice>> {
+        attempt(|| self.tree.get(key.to_be_bytes(), NEWEST))
+    }
+
+    pub fn scan(&self, keys: Range<u64>, visit: &mut dyn FnMut(u64, &[u8]) -> ControlFlow<()>) -> Result<()> {
+        attempt(|| {
+            for entry in self.tree.range(keys.start.to_be_bytes()..keys.end.to_be_bytes(), NEWEST, None) {
+                let (key, row) = entry.into_inner()?;
+                let key = key[..].try_into().map_err(|_| lsm_tree::Error::InvalidHeader("key"))?;
+                if visit(u64::from_be_bytes(key), &row).is_break() {
+                    break;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Writes a synced file of at least one row, in the order of their keys. They hide all earlier ones.
+    pub fn add<'a>(&self, mut rows: impl Iterator<Item = (u64, &'a [u8])>) -> Result<()> {
+        attempt(|| {
+            let mut file = self.tree.ingestion()?;
+            rows.try_for_each(|(key, row)| file.write(key.to_be_bytes(), row))?;
+            file.finish()
+        })
+    }
+
+    /// How many files were added and not yet merged. A tree that has panicked says none, and fails at its next use.
+    pub fn unmerged(&self) -> usize {
+        attempt(|| Ok(self.tree.level_table_count(0))).ok().flatten().unwrap_or(0)
+    }
+
+    pub fn wants_merge(&self) -> bool {
+        self.unmerged() >= MERGED_AT_ONCE.into()
+    }
+
+    /// Does the most urgent merge, and says whether there was one.
+    pub fn merge(&self) -> Result<bool> {
+        attempt(|| {
+            let (before, least) = (self.tree.current_version().id(), self.least_file_bytes);
+            let full_files = self.tree.disk_space() / least;
+            // The first level grows with the files and is rewritten most often, so they grow only as the root.
+            let file_bytes = least * (full_files / FEW_FILES).isqrt().max(1);
+            let strategy = Leveled::default().with_l0_threshold(MERGED_AT_ONCE).with_table_target_size(file_bytes);
+            self.tree.compact(Arc::new(strategy), NEWEST)?;
+            let is_idle = || self.tree.current_version().id() == before;
+            // The strategy may find nothing that it likes while writers wait. And it never joins files that do not
+            // overlap, such as those of many small flushes of rising ids.
+            let is_littered = self.tree.table_count() as u64 > FEW_FILES + 4 * full_files;
+            if is_idle() && (self.unmerged() >= MOST_UNMERGED || is_littered) {
+                self.tree.major_compact(file_bytes, NEWEST)?;
+            }
+            Ok(!is_idle())
+        })
+    }
+
+    /// The files from which it would open as it is now, unless a write has failed. None may be under way.
+    pub fn files(&self) -> Result<Vec<EngineFile>> {
+        let version = attempt(|| Ok(self.tree.current_version()))?;
+        let small = [CURRENT.into(), format!("v{}", version.id())].map(|name| (name.into(), false));
+        let sealed = version.iter_tables().map(|table| (Path::new(SEALED_FOLDER).join(table.id().to_string()), true));
+        Ok(small.into_iter().chain(sealed).map(|(path, is_sealed)| EngineFile { path, is_sealed }).collect())
+    }
+
+    /// Frees the space of the files that failed writes left. None may be under way.
+    pub fn sweep(&self) -> Result<()> {
+        // A write that failed at its very end has put its files in the list on disk.
+        let version = attempt(|| Ok(self.tree.current_version().id()))?;
+        if !fs::read(self.folder.join(CURRENT))?.starts_with(&version.to_le_bytes()) {
+            return Ok(());
+        }
+        let kept: HashSet<_> = self.files()?.into_iter().map(|file| self.folder.join(file.path)).collect();
+        for entry in fs::read_dir(self.folder.join(SEALED_FOLDER))? {
+            Some(entry?.path()).filter(|path| !kept.contains(path)).map_or(Ok(()), fs::remove_file)?;
+        }
+        Ok(())
+    }
+}
+
+#[test]
+fn many_small_files_of_rising_ids_are_joined() {
+    let (folder, files) = (tempfile::tempdir().unwrap(), 2 * FEW_FILES);
+    let tree = Tree::open(folder.path(), 1 << 20).unwrap();
+    for key in 0..files {
+        tree.add([(key, &key.to_le_bytes()[..])].into_iter()).unwrap();
+        if tree.wants_merge() {
+            while tree.merge().unwrap() {}
+        }
+    }
+    assert!(fs::read_dir(folder.path().join(SEALED_FOLDER)).unwrap().count() as u64 <= FEW_FILES + 8);
+    assert!((0..files).all(|key| tree.get(key).unwrap().is_some_and(|row| *row == key.to_le_bytes())));
+}
