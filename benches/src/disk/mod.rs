@@ -10,7 +10,6 @@ mod rocksdb;
 mod tables;
 
 use std::{
-    collections::BTreeMap,
     path::{Path, PathBuf},
     time::Instant,
 };
@@ -85,7 +84,7 @@ struct Run<'a> {
     shape: &'a Shape,
     folder: &'a Path,
     /// How often each checked row was trained.
-    trained: BTreeMap<u64, u32>,
+    trained: Vec<u16>,
     results: Vec<(&'static str, Figures)>,
 }
 
@@ -114,7 +113,7 @@ impl Run<'_> {
         let mut rows = 0;
         for ids in batches {
             let checked = ids.iter().filter(|&id| training && id % CHECKED_STRIDE == 0);
-            checked.for_each(|&id| *self.trained.entry(id).or_default() += 1);
+            checked.for_each(|&id| self.trained[(id / CHECKED_STRIDE) as usize] += 1);
             rows += ids.len() as u64;
             subject.step(ids, training)?;
         }
@@ -134,9 +133,9 @@ impl Run<'_> {
     }
 
     fn check(&self, subject: &mut impl Subject) -> Result<()> {
-        ensure!(self.trained.len() as u64 == self.shape.rows.div_ceil(CHECKED_STRIDE), "the fill missed rows");
-        for (&id, &count) in &self.trained {
-            ensure!(subject.read(id)? == [-(count as f32); WIDTH], "row {id} is wrong");
+        ensure!(!self.trained.contains(&0), "the fill missed rows");
+        for (id, &count) in (0..).step_by(CHECKED_STRIDE as usize).zip(&self.trained) {
+            ensure!(subject.read(id)? == [-f32::from(count); WIDTH], "row {id} is wrong");
         }
         Ok(())
     }
@@ -146,7 +145,8 @@ pub fn run(device: &Device, shape: &Shape, arguments: &Arguments) -> Result<Vec<
     let within = arguments.folder.as_ref().context("there is no --disk")?;
     let folder = tempfile::tempdir_in(within).with_context(|| format!("cannot write in {}", within.display()))?;
     let (store, checkpoint) = (folder.path().join("store"), folder.path().join("checkpoint"));
-    let mut run = Run { shape, folder: &store, trained: BTreeMap::new(), results: Vec::new() };
+    let trained = vec![0; shape.rows.div_ceil(CHECKED_STRIDE) as usize];
+    let mut run = Run { shape, folder: &store, trained, results: Vec::new() };
     if let Some(kind) = arguments.engine {
         run.all_steps(&mut Bare::open(kind, &store, (shape.cache_mib + shape.host_cache_mib) << 20)?)?;
         return Ok(run.results);

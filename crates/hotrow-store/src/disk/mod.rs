@@ -5,6 +5,7 @@
 
 mod engine;
 mod folder;
+mod heap;
 mod host_cache;
 mod loss;
 mod lsm;
@@ -292,6 +293,7 @@ impl DiskStore {
             if ids.len() < most { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         };
         self.shared.with(|open| open.engine.scan(self.keys(table, first_id), &mut visit))?;
+        heap::trim_if_due();
         self.shared.named(misfit.map_or(Ok((ids, words)), Err))
     }
 

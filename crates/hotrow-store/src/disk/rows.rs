@@ -6,7 +6,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use hotrow_backend::{Result, RowFormat, records::Move};
 use rayon::prelude::*;
 
-use super::{Open, Shared, host_cache::HostCache, key, split_key};
+use super::{Open, Shared, heap, host_cache::HostCache, key, split_key};
 
 /// Rows that one thread takes at a time: few where each may wait for the disk.
 const CACHED_TASK_ROWS: usize = 256;
@@ -76,6 +76,9 @@ impl DiskRows {
             let missed = misses.len() as u64;
             let tasks = misses.par_chunks_mut(DISK_TASK_ROWS).with_max_len(CACHED_TASK_ROWS / DISK_TASK_ROWS);
             let found = tasks.map(|misses| read_from_engine(open, group, misses, is_fetch)).sum::<Result<u64>>()?;
+            if found > 0 {
+                heap::trim_if_due();
+            }
             if is_fetch {
                 counts.host_hits.fetch_add(moves.len() as u64 - missed, Relaxed);
                 counts.disk_reads.fetch_add(found, Relaxed);
