@@ -152,7 +152,10 @@ fn a_flush_completes_and_returns_bad_input(rig: &Rig) -> Outcome {
 }
 
 fn an_output_outlives_its_tables(rig: &Rig) -> Outcome {
-    let slow = |_: Call<'_>| Ok(std::thread::sleep(std::time::Duration::from_micros(200)));
+    let slow = |_: Call<'_>| {
+        std::thread::sleep(std::time::Duration::from_micros(200));
+        Ok(())
+    };
     let mut tables = patterned(spied(over_store(rig, &rig.folder()?, 0), slow), Disk, &[(40, 4)])?;
     let outputs = [tables.lookup(&rig.singles(0..20)?)?, tables.lookup(&rig.singles(20..40)?)?];
     drop(tables);

@@ -23,7 +23,7 @@ pub trait Engine: Send + Sync {
     fn put(&self, key: u64, row: &[u8]) -> Result<()>;
     /// Shows `visit` the rows of `keys` as of the last [`Engine::freeze`], in order.
     fn scan(&self, keys: Range<u64>, visit: &mut dyn FnMut(u64, &[u8]) -> ControlFlow<()>) -> Result<()>;
-    /// Writes all that was put, and holds still while `keep` sees the files from which it would open as it is now.
+    /// Writes all that was put, and shows `keep` the files from which it would open as it is now, which last that long.
     /// Nothing else may be called meanwhile, except [`Engine::setback`].
     fn freeze(&self, keep: &mut dyn FnMut(&[EngineFile]) -> Result<()>) -> Result<()>;
     /// The first failure to write. It lost nothing, but the engine writes no more unless it is frozen.

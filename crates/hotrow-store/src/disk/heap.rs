@@ -13,7 +13,7 @@ const PERIOD_IN_TRIMS: u32 = 200;
 
 static NEXT: Mutex<Option<Instant>> = Mutex::new(None);
 
-/// Now and then, gives the heap's free pages back to the system. For after reads of the engine.
+/// Now and then, gives the heap's free pages back to the system.
 pub fn trim_if_due() {
     let (Some(mut next), start) = (NEXT.try_lock(), Instant::now()) else { return };
     if start < *next.get_or_insert(start + LEAST_PERIOD) {

@@ -107,9 +107,7 @@ impl HostCache {
     }
 
     fn set_of(&self, key: u64) -> Option<usize> {
-        let hash = key.wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let hash = (hash ^ hash >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        (self.sets > 0).then(|| ((u128::from(hash) * self.sets as u128) >> 64) as usize)
+        (self.sets > 0).then(|| super::spread(key, self.sets))
     }
 
     fn with_set<T>(&self, set: usize, work: impl FnOnce(&mut Set, &mut [u8]) -> T) -> T {

@@ -11,7 +11,7 @@ use std::{
 };
 
 use hotrow_backend::{Error, Result};
-use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::{
     engine::{Engine, EngineFile},
@@ -32,9 +32,9 @@ pub struct Lsm {
 
 struct Shared {
     tree: Tree,
-    filling: RwLock<WriteBuffer>,
+    filling: WriteBuffer,
     /// Empty, unless [`Chore::Write`] is due or there was a setback.
-    full: RwLock<WriteBuffer>,
+    full: WriteBuffer,
     state: Mutex<State>,
     progress: Condvar,
     /// Held through each piece of a [`Chore`].
@@ -60,8 +60,8 @@ impl Lsm {
     pub fn open(folder: &Path, buffer_bytes: usize) -> Result<Self> {
         let shared = Shared {
             tree: Tree::open(folder, buffer_bytes as u64)?,
-            filling: WriteBuffer::new(buffer_bytes).into(),
-            full: WriteBuffer::new(buffer_bytes).into(),
+            filling: WriteBuffer::new(buffer_bytes),
+            full: WriteBuffer::new(buffer_bytes),
             state: Mutex::default(),
             progress: Condvar::new(),
             working: Default::default(),
@@ -100,10 +100,9 @@ impl Shared {
     }
 
     fn write(&self) -> Result<()> {
-        let full = self.full.read();
-        let written = if full.is_empty() { Ok(()) } else { self.tree.add(full.sorted()) };
-        drop(full);
-        let written = written.map(|()| self.full.write().clear());
+        let written =
+            self.full.with_sorted(|rows| if rows.is_empty() { Ok(()) } else { self.tree.add(rows.iter().copied()) });
+        let written = written.map(|()| self.full.clear());
         self.report(written, |state, ()| {
             state.due = [false, state.due[Chore::Merge as usize] || self.tree.wants_merge()];
         })
@@ -139,21 +138,16 @@ impl Shared {
         state
     }
 
-    fn swap_buffers(&self) {
-        let mut filling = self.filling.write();
-        std::mem::swap(&mut *filling, &mut *self.full.write());
-    }
-
     /// Hands a full buffer to its thread.
     fn seal(&self) {
         // One writer waits for room, and the others for that one, who will have emptied the buffer.
         let _sealing = self.sealing.lock();
-        if !self.filling.read().is_full() {
+        if !self.filling.is_full() {
             return;
         }
         let mut state = self.wait_for_room();
         if state.setback.is_none() {
-            self.swap_buffers();
+            self.filling.swap(&self.full);
             state.due[Chore::Write as usize] = true;
             self.progress.notify_all();
         }
@@ -167,19 +161,15 @@ impl Engine for Lsm {
             fitting.map(|()| true).ok_or_else(|| Error::Io(damaged("a row has the wrong size").to_string()))
         };
         for buffer in [&self.shared.filling, &self.shared.full] {
-            if let Some(stored) = buffer.read().get(key) {
-                return copy(stored);
+            if let Some(copied) = buffer.with_row(key, &mut copy) {
+                return copied;
             }
         }
         self.shared.tree.get(key)?.map_or(Ok(false), |stored| copy(&stored))
     }
 
     fn put(&self, key: u64, row: &[u8]) -> Result<()> {
-        let mut filling = self.shared.filling.write();
-        filling.put(key, row);
-        let is_full = filling.is_full();
-        drop(filling);
-        if is_full {
+        if self.shared.filling.put(key, row) {
             self.shared.seal();
         }
         Ok(())
@@ -192,8 +182,11 @@ impl Engine for Lsm {
     fn freeze(&self, keep: &mut dyn FnMut(&[EngineFile]) -> Result<()>) -> Result<()> {
         let shared = &*self.shared;
         drop(shared.wait_for_room());
-        let _still = shared.working.each_ref().map(Mutex::lock);
+        let [writing, merging] = &shared.working;
+        let _writing = writing.lock();
         if let Some(setback) = self.setback() {
+            // No other merge starts after a setback.
+            drop(merging.lock());
             shared.tree.sweep()?;
             if shared.tree.unmerged() >= UNMERGED_LIMIT {
                 return Err(setback);
@@ -201,10 +194,15 @@ impl Engine for Lsm {
         }
         // The first is what a setback left.
         shared.write()?;
-        shared.swap_buffers();
+        shared.filling.swap(&shared.full);
         shared.write()?;
         // A save or a load may follow, and needs memory of its own.
-        [&shared.filling, &shared.full].into_iter().for_each(|buffer| buffer.write().release());
+        [&shared.filling, &shared.full].into_iter().for_each(WriteBuffer::release);
+        // A merge can take seconds, so it goes on, and only its result is held back.
+        if shared.tree.hold(keep)? {
+            return Ok(());
+        }
+        let _merging = merging.lock();
         keep(&shared.tree.files()?)
     }
 
@@ -239,7 +237,7 @@ mod tests {
         let (shared, rows) = (&*engine.shared, 40 * ROWS_A_BUFFER);
         let held = shared.working[chore as usize].lock();
         let is_stopped = || match chore {
-            Chore::Write => !shared.full.read().is_empty(),
+            Chore::Write => !shared.full.is_empty(),
             Chore::Merge => shared.tree.unmerged() >= MOST_UNMERGED,
         };
         let when_stopped = std::thread::scope(|scope| {
@@ -267,5 +265,49 @@ mod tests {
     fn a_slow_disk_holds_the_writer_back() {
         assert!(rows_taken_without(Chore::Write) <= 2 * ROWS_A_BUFFER);
         assert!(rows_taken_without(Chore::Merge) <= (MOST_UNMERGED as u64 + 2) * ROWS_A_BUFFER);
+    }
+
+    #[test]
+    fn a_freeze_among_merges_keeps_every_row() {
+        let folder = tempfile::tempdir().unwrap();
+        // Two shards.
+        let (engine, rows) = (Lsm::open(&folder.path().join("live"), (1 << 20) + 2).unwrap(), 3000);
+        for round in 0..12 {
+            let row = |key: u64| [(key + round) as u8; 1024];
+            std::thread::scope(|scope| {
+                for first in 0..4 {
+                    let (engine, mut read) = (&engine, [0; 1024]);
+                    scope.spawn(move || {
+                        for key in (first..rows).step_by(4) {
+                            engine.put(key, &row(key)).unwrap();
+                            assert!(engine.get(key, &mut read).unwrap() && read == row(key));
+                        }
+                    });
+                }
+            });
+            let copy = tempfile::tempdir().unwrap();
+            let mut keep = |files: &[EngineFile]| {
+                for EngineFile { path, .. } in files {
+                    std::fs::create_dir_all(copy.path().join(path).parent().unwrap())?;
+                    std::fs::copy(folder.path().join("live").join(path), copy.path().join(path))?;
+                }
+                Ok(())
+            };
+            engine.freeze(&mut keep).unwrap();
+            let kept = Tree::open(copy.path(), 1 << 20).unwrap();
+            assert!((0..rows).all(|key| kept.get(key).unwrap().is_some_and(|stored| *stored == row(key))));
+        }
+    }
+
+    #[test]
+    fn a_freeze_does_not_wait_for_a_merge() {
+        let folder = tempfile::tempdir().unwrap();
+        let (engine, (done, finished)) = (Lsm::open(folder.path(), 1 << 20).unwrap(), std::sync::mpsc::channel());
+        engine.put(7, &[1; 8]).unwrap();
+        std::thread::scope(|scope| {
+            let _merging = engine.shared.working[Chore::Merge as usize].lock();
+            scope.spawn(|| engine.freeze(&mut |files| done.send(files.len()).or(Ok(()))));
+            assert_eq!(finished.recv_timeout(std::time::Duration::from_secs(60)), Ok(3));
+        });
     }
 }

@@ -50,6 +50,13 @@ fn split_key(key: u64) -> (usize, u64) {
     ((key >> ID_BITS) as usize, key % (1 << ID_BITS))
 }
 
+/// Deals keys evenly among `places`, whatever their pattern.
+fn spread(key: u64, places: usize) -> usize {
+    let hash = key.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let hash = (hash ^ hash >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    ((u128::from(hash) * places as u128) >> 64) as usize
+}
+
 /// Tables that share a row format, and so a cache.
 pub struct DiskGroup {
     /// What their rows hold.

@@ -125,20 +125,37 @@ impl Tree {
 
     /// The files from which it would open as it is now, unless a write has failed. None may be under way.
     pub fn files(&self) -> Result<Vec<EngineFile>> {
+        Ok(self.version()?.1)
+    }
+
+    /// The number of its list of files, and those files.
+    fn version(&self) -> Result<(u64, Vec<EngineFile>)> {
         let version = attempt(|| Ok(self.tree.current_version()))?;
         let small = [CURRENT.into(), format!("v{}", version.id())].map(|name| (name.into(), false));
         let sealed = version.iter_tables().map(|table| (Path::new(SEALED_FOLDER).join(table.id().to_string()), true));
-        Ok(small.into_iter().chain(sealed).map(|(path, is_sealed)| EngineFile { path, is_sealed }).collect())
+        let files = small.into_iter().chain(sealed).map(|(path, is_sealed)| EngineFile { path, is_sealed });
+        Ok((version.id(), files.collect()))
+    }
+
+    /// Whether that list is the one on disk. A write that failed at its very end has put its own there.
+    fn is_in_force(&self, version: u64) -> Result<bool> {
+        Ok(fs::read(self.folder.join(CURRENT))?.starts_with(&version.to_le_bytes()))
+    }
+
+    /// Shows `keep` the [`Self::files`] while no merge can replace them, unless one just has. Says whether it did.
+    pub fn hold(&self, keep: &mut dyn FnMut(&[EngineFile]) -> Result<()>) -> Result<bool> {
+        let (version, files) = self.version()?;
+        let _held = attempt(|| Ok(self.tree.get_version_history_lock()))?;
+        if self.is_in_force(version)? { keep(&files).map(|()| true) } else { Ok(false) }
     }
 
     /// Frees the space of the files that failed writes left. None may be under way.
     pub fn sweep(&self) -> Result<()> {
-        // A write that failed at its very end has put its files in the list on disk.
-        let version = attempt(|| Ok(self.tree.current_version().id()))?;
-        if !fs::read(self.folder.join(CURRENT))?.starts_with(&version.to_le_bytes()) {
+        let (version, files) = self.version()?;
+        if !self.is_in_force(version)? {
             return Ok(());
         }
-        let kept: HashSet<_> = self.files()?.into_iter().map(|file| self.folder.join(file.path)).collect();
+        let kept: HashSet<_> = files.into_iter().map(|file| self.folder.join(file.path)).collect();
         for entry in fs::read_dir(self.folder.join(SEALED_FOLDER))? {
             Some(entry?.path()).filter(|path| !kept.contains(path)).map_or(Ok(()), fs::remove_file)?;
         }

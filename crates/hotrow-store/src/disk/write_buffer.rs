@@ -2,55 +2,115 @@
 
 use std::{collections::HashMap, ops::Range};
 
+use parking_lot::RwLock;
+
 /// What a row takes beside its own bytes, with the slack of the map and the list that sorts it.
 const BYTES_A_ROW: usize = 80;
+/// The buffer is full when one shard is, so each needs enough rows to fill evenly.
+const SHARD_BYTES: usize = 1 << 20;
 
+/// Split by key, so that threads seldom wait for each other.
 pub struct WriteBuffer {
+    shards: Vec<Locked>,
+}
+
+/// On cache lines of its own.
+#[repr(align(128))]
+struct Locked(RwLock<Shard>);
+
+struct Shard {
     places: HashMap<u64, Range<usize>>,
     rows: Vec<u8>,
     room: usize,
 }
 
-impl WriteBuffer {
-    /// One that is full at `room` bytes. It takes rows beyond that too.
-    pub fn new(room: usize) -> Self {
-        Self { places: HashMap::new(), rows: Vec::with_capacity(room), room }
+impl Shard {
+    fn new(room: usize) -> Self {
+        Self { places: HashMap::new(), rows: Vec::new(), room }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.places.is_empty()
-    }
-
-    pub fn is_full(&self) -> bool {
+    fn is_full(&self) -> bool {
         self.rows.len() + BYTES_A_ROW * self.places.len() >= self.room
     }
 
-    pub fn get(&self, key: u64) -> Option<&[u8]> {
-        self.places.get(&key).map(|place| &self.rows[place.clone()])
+    fn rows(&self) -> impl Iterator<Item = (u64, &[u8])> {
+        self.places.iter().map(|(&key, place)| (key, &self.rows[place.clone()]))
+    }
+}
+
+impl WriteBuffer {
+    /// One that is full at about `room` bytes. It takes rows beyond that too.
+    pub fn new(room: usize) -> Self {
+        let count = room.div_ceil(SHARD_BYTES).max(1);
+        Self { shards: (0..count).map(|_| Locked(Shard::new(room / count).into())).collect() }
     }
 
-    /// A key's rows all have one size.
-    pub fn put(&mut self, key: u64, row: &[u8]) {
-        let end = self.rows.len();
-        let place = self.places.entry(key).or_insert(end..end + row.len()).clone();
-        if place.start == end { self.rows.extend_from_slice(row) } else { self.rows[place].copy_from_slice(row) }
+    fn shards(&self) -> impl Iterator<Item = &RwLock<Shard>> {
+        self.shards.iter().map(|shard| &shard.0)
     }
 
-    pub fn sorted(&self) -> impl Iterator<Item = (u64, &[u8])> {
-        let mut rows: Vec<_> = self.places.iter().map(|(&key, place)| (key, &self.rows[place.clone()])).collect();
+    fn shard_of(&self, key: u64) -> &RwLock<Shard> {
+        // L2 is drained in the order of the keys' own spread, which would fill one shard at a time.
+        &self.shards[super::spread(key.reverse_bits(), self.shards.len())].0
+    }
+
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        self.shards().all(|shard| shard.read().places.is_empty())
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.shards().any(|shard| shard.read().is_full())
+    }
+
+    pub fn with_row<T>(&self, key: u64, read: impl FnOnce(&[u8]) -> T) -> Option<T> {
+        let shard = self.shard_of(key).read();
+        shard.places.get(&key).map(|place| read(&shard.rows[place.clone()]))
+    }
+
+    /// Says whether it found the buffer full. A key's rows all have one size.
+    pub fn put(&self, key: u64, row: &[u8]) -> bool {
+        let shard = &mut *self.shard_of(key).write();
+        let end = shard.rows.len();
+        if end == 0 {
+            shard.rows.reserve_exact(shard.room);
+        }
+        let place = shard.places.entry(key).or_insert(end..end + row.len()).clone();
+        match place.start == end {
+            true => shard.rows.extend_from_slice(row),
+            false => shard.rows[place].copy_from_slice(row),
+        }
+        shard.is_full()
+    }
+
+    /// Trades rows with a buffer of the same room. Each row is in one of the two at all times.
+    pub fn swap(&self, other: &Self) {
+        for (ours, theirs) in self.shards().zip(other.shards()) {
+            let mut ours = ours.write();
+            std::mem::swap(&mut *ours, &mut *theirs.write());
+        }
+    }
+
+    pub fn with_sorted<T>(&self, read: impl FnOnce(&[(u64, &[u8])]) -> T) -> T {
+        let shards: Vec<_> = self.shards().map(RwLock::read).collect();
+        let mut rows: Vec<_> = shards.iter().flat_map(|shard| shard.rows()).collect();
         rows.sort_unstable_by_key(|&(key, _)| key);
-        rows.into_iter()
+        read(&rows)
     }
 
     /// Keeps its memory, which an allocator would otherwise hold once for every thread.
-    pub fn clear(&mut self) {
-        self.places.clear();
-        self.rows.clear();
+    pub fn clear(&self) {
+        for mut shard in self.shards().map(RwLock::write) {
+            shard.places.clear();
+            shard.rows.clear();
+        }
     }
 
-    /// Gives back the memory of an empty buffer.
-    pub fn release(&mut self) {
-        assert!(self.is_empty(), "rows would be lost");
-        *self = Self::new(self.room);
+    /// Frees the memory of an empty buffer.
+    pub fn release(&self) {
+        for mut shard in self.shards().map(RwLock::write) {
+            assert!(shard.places.is_empty(), "rows would be lost");
+            *shard = Shard::new(shard.room);
+        }
     }
 }
