@@ -72,6 +72,13 @@ pub struct Traits {
     pub as_shipped: bool,
 }
 
+impl Traits {
+    /// For a case that no backend bears on, and so runs once.
+    pub fn is_the_cpu(self) -> bool {
+        self.kind == BackendKind::Cpu && self.as_shipped
+    }
+}
+
 impl Target {
     pub fn traits(&self, info: &Info) -> Traits {
         Traits {

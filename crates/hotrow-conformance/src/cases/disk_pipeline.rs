@@ -10,7 +10,11 @@ use hotrow::{BackendKind, Placement::Disk, Tables, TablesBuilder, Tensor};
 use hotrow_backend::{Backend, Stream};
 use parking_lot::Mutex;
 
-use super::{ROW_BYTES, cases, declared, over_store, pattern, patterned, pipeline::assert_flush_is_held, train};
+use super::{
+    ROW_BYTES, cases, declared, over_store, pattern, patterned,
+    pipeline::{assert_flush_is_held, assert_training_is_held},
+    train,
+};
 use crate::{
     Outcome,
     spy::{Call, spied},
@@ -167,15 +171,7 @@ fn a_delayed_worker_gets_its_own_ids_and_rows(rig: &Rig) -> Outcome {
 fn a_slow_disk_holds_the_caller_back(rig: &Rig) -> Outcome {
     let (mut tables, gate) = (warm(rig, over_store(rig, &rig.folder()?, 0))?, &rig.watched.gate);
     let (batch, gradient) = (rig.singles(0..IDS)?, rig.ones(&[IDS as usize, 4])?);
-    std::thread::scope(|scope| {
-        gate.shut_during(|| -> Outcome {
-            let step = |_| tables.prefetch(&batch).and_then(|handle| tables.backward(handle, &gradient));
-            let training = scope.spawn(|| ((0..40).try_for_each(step), gate.returned()).0);
-            assert!(gate.caller_is_held(), "40 steps were queued behind a held disk");
-            gate.open();
-            Ok(training.join().map_err(|_| "training panicked")??)
-        })
-    })?;
+    assert_training_is_held(gate, &mut tables, &batch, &gradient)?;
     assert_eq!(tables.read_rows("t0", 0..IDS)?, pattern(0, 0..IDS, 4, -40.0));
     Ok(())
 }

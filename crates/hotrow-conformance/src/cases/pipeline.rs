@@ -1,10 +1,10 @@
 //! Waits, allocations and the order of work, seen through the launcher's counters and a gate.
 
-use hotrow::{Placement, Tables, internals};
+use hotrow::{Batch, Placement, Tables, Tensor, internals};
 use hotrow_backend::{Backend, Buffer, Memory, Stream};
 
 use super::{PLACEMENTS, ROW_BYTES, cases, pattern, patterned, train};
-use crate::{Outcome, target::Rig, watch::Watched};
+use crate::{Outcome, gate::Gate, target::Rig, watch::Watched};
 
 cases! {
     a_warm_step_neither_allocates_nor_waits,
@@ -141,15 +141,7 @@ fn a_caller_far_ahead_of_the_device_is_held_back(rig: &Rig) -> Outcome {
     let (mut tables, gate) = (warm(rig)?, &rig.watched.gate);
     let (batch, gradient) = (rig.singles(0..IDS)?, rig.ones(&[IDS as usize, 4])?);
     let before = rig.device.counters().stalls;
-    std::thread::scope(|scope| {
-        gate.shut_during(|| -> Outcome {
-            let step = |_| tables.prefetch(&batch).and_then(|handle| tables.backward(handle, &gradient));
-            let training = scope.spawn(|| ((0..40).try_for_each(step), gate.returned()).0);
-            assert!(gate.caller_is_held(), "40 steps were queued behind a held worker");
-            gate.open();
-            Ok(training.join().map_err(|_| "training panicked")??)
-        })
-    })?;
+    assert_training_is_held(gate, &mut tables, &batch, &gradient)?;
     assert!(rig.device.counters().stalls > before);
     assert_eq!(tables.read_rows("t0", 0..IDS)?, pattern(0, 0..IDS, 4, -40.0));
     Ok(())
@@ -191,4 +183,17 @@ fn the_guards_catch_an_overrun(rig: &Rig) -> Outcome {
     watched.upload(&overlong, 16, &[0; 4])?;
     assert!(watched.check_guards().is_err_and(|error| error.to_string().contains("16 bytes was overrun")));
     Ok(())
+}
+
+/// Trains 40 steps, which must not all be queued while the gate is shut.
+pub fn assert_training_is_held(gate: &Gate, tables: &mut Tables, batch: &Batch, gradient: &Tensor<f32>) -> Outcome {
+    std::thread::scope(|scope| {
+        gate.shut_during(|| -> Outcome {
+            let step = |_| tables.prefetch(batch).and_then(|handle| tables.backward(handle, gradient));
+            let training = scope.spawn(|| ((0..40).try_for_each(step), gate.returned()).0);
+            assert!(gate.caller_is_held(), "40 steps were queued behind a held worker");
+            gate.open();
+            Ok(training.join().map_err(|_| "training panicked")??)
+        })
+    })
 }

@@ -1,7 +1,7 @@
 //! Which rows each policy keeps. Every backend makes the CPU's plans, so the long cases run only there.
 
 use fastrand::Rng;
-use hotrow::{BackendKind, CachePolicy, Placement::Host, Table, Tables};
+use hotrow::{CachePolicy, Placement::Host, Table, Tables};
 
 use super::{
     ROW_BYTES,
@@ -19,12 +19,8 @@ cases! {
     counts_age_so_that_new_favourites_get_in,
     a_row_that_keeps_missing_soon_gets_in,
     a_long_scan_leaves_the_hot_rows,
-    the_hit_rate_outlasts_a_scan_and_follows_a_shift if is_the_cpu,
-    small_batches_follow_shift_after_shift if is_the_cpu,
-}
-
-fn is_the_cpu(traits: Traits) -> bool {
-    traits.kind == BackendKind::Cpu && traits.as_shipped
+    the_hit_rate_outlasts_a_scan_and_follows_a_shift if Traits::is_the_cpu,
+    small_batches_follow_shift_after_shift if Traits::is_the_cpu,
 }
 
 fn lru_evicts_the_row_that_was_used_longest_ago(rig: &Rig) -> Outcome {

@@ -3,7 +3,7 @@
 use std::{fs, path::PathBuf};
 
 use hotrow::{
-    Adam, BackendKind,
+    Adam,
     ErrorKind::{InvalidInput, Io},
     Moment,
     Placement::{self, Disk},
@@ -19,12 +19,8 @@ use crate::{
 cases! {
     a_store_of_version_1_opens,
     a_checkpoint_of_version_1_loads,
-    a_damaged_store_is_refused if on_the_cpu,
-    a_damaged_checkpoint_is_refused if on_the_cpu,
-}
-
-fn on_the_cpu(traits: Traits) -> bool {
-    traits.kind == BackendKind::Cpu && traits.as_shipped
+    a_damaged_store_is_refused if Traits::is_the_cpu,
+    a_damaged_checkpoint_is_refused if Traits::is_the_cpu,
 }
 
 macro_rules! files {
