@@ -105,10 +105,15 @@ fn create(device: &wgpu::Device, module: Module, entry: &str) -> Result<Pipeline
     let overrides: Vec<_> = module.variant.into_iter().flat_map(Variant::overrides).collect();
     let pipeline = scoped(device, || {
         let source = wgpu::ShaderSource::Wgsl(module.text().into());
+        // The counter that wgpu would add to every loop keeps drivers from unrolling it. Accesses are still checked.
+        let checks = wgpu::ShaderRuntimeChecks { force_loop_bounding: false, ..Default::default() };
+        let descriptor = wgpu::ShaderModuleDescriptor { label: Some(module.name), source };
+        // SAFETY: the text is this library's own, and each of its loops ends.
+        let compiled = unsafe { device.create_shader_module_trusted(descriptor, checks) };
         device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label: Some(entry),
             layout: None,
-            module: &device.create_shader_module(wgpu::ShaderModuleDescriptor { label: Some(module.name), source }),
+            module: &compiled,
             entry_point: Some(entry),
             // Every kernel writes its workgroup memory before it reads it.
             compilation_options: wgpu::PipelineCompilationOptions {
