@@ -16,7 +16,7 @@ struct MemberView {
 
 struct Members {
   const MemberView* each;
-  u32* first_bad_pick;
+  u32 *first_bad_pick, *finished_blocks;
   Fault* fault;
   u64 batch;
   u32 count, source;
@@ -40,12 +40,14 @@ DEVICE Spot spot_of(const MemberView& member, u32 tile, u32 rows, u32 k) {
 DEVICE u32 checked_row(const Members& members, const MemberView& member, u32 position, u64 id) {
   if (id < member.rows) return id;
   note_first(members.first_bad_pick, member.first_pick + position);
+  // Another block of this launch may be the one to report it.
+  __threadfence();
   return NONE;
 }
 
-// Makes the first bad pick the device's fault, unless it has one.
+// Makes the first bad pick the device's fault, unless it has one. For one thread.
 DEVICE void report_pick(const Members& members) {
-  if (thread_number() != 0 || *members.first_bad_pick == 0 || members.fault->kind != SOUND) return;
+  if (*members.first_bad_pick == 0 || members.fault->kind != SOUND) return;
   const MemberView& member = member_with(members, &MemberView::first_pick, ~*members.first_bad_pick);
   u32 position = ~*members.first_bad_pick - member.first_pick, number = &member - members.each;
   u64 id = integer_at(member.ids, member.wide_ids, position);

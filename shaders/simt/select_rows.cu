@@ -1,5 +1,5 @@
 // select_rows: a thread a few units of the outputs of all members. Reads ids and rows; notes the first bad id.
-// report_picks: one thread. Reports that id.
+//   The last block to finish reports it, since a second launch would take a small group an eighth longer.
 #include "select.h"
 
 struct SelectParams {
@@ -37,6 +37,8 @@ KERNEL(select_rows, SelectParams) {
     else if (member.unit_bytes == 4) select_tile<u32>(p.members, member, tile - member.first_tile);
     else select_tile<u16>(p.members, member, tile - member.first_tile);
   }
+  __syncthreads();
+  if (threadIdx.x != 0 || atomicAdd(p.members.finished_blocks, 1u) != gridDim.x - 1) return;
+  __threadfence();
+  report_pick(p.members);
 }
-
-KERNEL(report_picks, SelectParams) { report_pick(p.members); }

@@ -33,7 +33,7 @@ KERNEL(number_picks, SumParams) {
 }
 
 KERNEL(find_starts, SumParams) {
-  report_pick(p.members);
+  if (thread_number() == 0) report_pick(p.members);
   FOR_EACH(start, 0, p.start_count) {
     const MemberView& member = member_with(p.members, &MemberView::first_start, start);
     const u32 *rows = p.rows + member.first_pick, row = start - member.first_start;

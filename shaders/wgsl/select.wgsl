@@ -33,15 +33,11 @@ struct SelectParams {
     one: f32,
 }
 
-// The inverted number of the first member with a bad id, and its bad ids by position.
-struct Notes { member: atomic<u32>, position: atomic<u32>, rows: atomic<u32>, padding: u32, ids: array<Wide> }
-
 // The sums of a unit's words, or of their low and high halves.
 struct Sums { low: vec4<f32>, high: vec4<f32> }
 
 @group(0) @binding(0) var<uniform> p: SelectParams;
 @group(0) @binding(1) var<storage> ids: array<u32>;
-@group(0) @binding(2) var<storage, read_write> notes: Notes;
 @group(0) @binding(3) var<storage, read_write> fault: Fault;
 // What a launch only reads is bound as such, so that members need not wait for each other.
 @group(0) @binding(4) var<storage> keys: array<u32>;
@@ -54,18 +50,9 @@ struct Sums { low: vec4<f32>, high: vec4<f32> }
 @group(0) @binding(11) var<storage, read_write> new_starts: array<u32>;
 @group(0) @binding(12) var<storage, read_write> new_sums: array<StoredSums>;
 
-// The row of a pick, or the row count for a bad id.
 fn checked_row(position: u32) -> u32 {
-    var id = sign_extended(ids[position << p.wide_ids]);
-    if p.wide_ids != 0u { id.y = ids[2u * position + 1u]; }
-    if wide_below(id, wide(p.rows)) { return id.x; }
-    if atomicLoad(&notes.member) <= ~p.member && atomicLoad(&notes.position) < ~position {
-        atomicStore(&notes.member, ~p.member);
-        atomicStore(&notes.rows, p.rows);
-        atomicMax(&notes.position, ~position);
-        notes.ids[position] = id;
-    }
-    return p.rows;
+    let first = position << p.wide_ids;
+    return row_of(0u, p.member, p.rows, position, id_from(ids[first], ids[first + p.wide_ids], p.wide_ids));
 }
 
 fn is_read(row: u32) -> bool { return row >= p.reads.first && row < p.reads.end; }
@@ -89,10 +76,13 @@ fn select_rows(thread: Thread) {
 
 @compute @workgroup_size(1)
 fn report_picks() {
-    let member = atomicLoad(&notes.member);
+    let lane = u32(atomicLoad(&notes.lanes[1].member) > atomicLoad(&notes.lanes[0].member));
+    let note = &notes.lanes[lane];
+    let member = atomicLoad(&note.member);
     if member == 0u || fault.kind != SOUND { return; }
-    let position = ~atomicLoad(&notes.position);
-    fault = Fault(p.batch, notes.ids[position], p.source, BAD_ID, position, ~member, atomicLoad(&notes.rows), 0u, 0u, 0u);
+    let position = ~atomicLoad(&note.position);
+    let id = notes.ids[place_of_id(lane, position)];
+    fault = Fault(p.batch, id, p.source, BAD_ID, position, ~member, atomicLoad(&note.rows), 0u, 0u, 0u);
 }
 
 @compute @workgroup_size(BLOCK)

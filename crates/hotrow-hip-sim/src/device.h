@@ -92,6 +92,8 @@ SIM_REPORT(type_mismatch_v1, "used a misaligned address", void*)
 #define gridDim (sim::current->blocks)
 constexpr int warpSize = SIM_WAVE;
 
+// Threads take turns, so every write is seen at once.
+#define __threadfence() void()
 #define __syncthreads() void(sim::meet({sim::BARRIER, 0, __LINE__, 0}))
 static inline void __builtin_amdgcn_wave_barrier() { sim::meet({sim::WAVE_BARRIER, 0, 0, 0}); }
 static inline void __builtin_amdgcn_fence(int, const char*) {}

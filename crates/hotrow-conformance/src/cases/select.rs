@@ -21,6 +21,7 @@ cases! {
     one_row_picked_100_000_times if |traits| !traits.small_bindings,
     sums_round_once_to_16_bits,
     a_bad_pick_is_named_and_reads_as_zeros,
+    members_of_whole_units_and_their_first_bad_pick,
     wrong_groups,
     launches_and_submits_do_not_grow_with_the_group if |_| !hotrow_backend::is_debugging(),
     both_directions_return_behind_a_held_stream if |_| !hotrow_backend::is_debugging(),
@@ -194,6 +195,24 @@ fn a_bad_pick_is_named_and_reads_as_zeros(rig: &Rig) -> Outcome {
     check::<f32, i32>(rig, &[(vec![4, 4], vec![3, -1, 3])], &["member 0 has id -1 at position 1"])?;
     check::<f32, i32>(rig, &[(vec![0, 4], vec![0; 200]), good.clone()], &["member 0 has id 0 at position 0"])?;
     check::<f32, i32>(rig, &[good], &[])
+}
+
+/// wgpu takes such members two at a time.
+fn members_of_whole_units_and_their_first_bad_pick(rig: &Rig) -> Outcome {
+    let sound = [(9, 4, 300), (5, 8, 70), (6, 3, 50), (7, 12, 200), (4, 4, 333), (8, 16, 20)];
+    for first_bad in 0..sound.len() {
+        let mut members = sound.map(|(rows, width, picks)| member(&[rows, width], picks));
+        // The later a member, the earlier its bad id.
+        for (number, (_, ids)) in members.iter_mut().enumerate().skip(first_bad) {
+            (ids[10 - number], ids[19]) = ((1 << 32) + number as i64, -1);
+        }
+        let (id, position, rows) = ((1 << 32) + first_bad, 10 - first_bad, sound[first_bad].0);
+        let says = format!("member {first_bad} has id {id} at position {position}, and its input has {rows} rows");
+        check::<f32, i64>(rig, &members, &[&says])?;
+    }
+    let widths = [4, 2048, 12, 1028, 2044, 684, 2052, 8].map(|width| member(&[3, width], 5000 / width + 2));
+    check::<f32, i32>(rig, &widths, &[])?;
+    check::<f32, i32>(rig, &[member(&[4, 4], 9), (vec![4, 4], vec![3, -1])], &["member 1 has id -1 at position 1"])
 }
 
 fn wrong_groups(rig: &Rig) -> Outcome {

@@ -62,6 +62,7 @@ records! {
     pub struct Members {
         each: Address,
         first_bad_pick: Address,
+        finished_blocks: Address,
         fault: Address,
         batch: u64,
         count: u32,
@@ -95,7 +96,7 @@ fn upload_members(
     selection: &Selection,
     output_rows: impl Fn(&Member) -> usize,
 ) -> Result<(Members, MemberView)> {
-    // The first entry is no member: it clears the note of the first bad pick.
+    // The first entry is no member: it clears the note of the first bad pick, and the count of finished blocks.
     let (mut table, mut next) = (Vec::with_capacity(selection.members.len() + 1), MemberView::default());
     table.push(next);
     for member in &selection.members {
@@ -131,6 +132,7 @@ fn upload_members(
     let members = Members {
         each: address + size_of::<MemberView>() as Address,
         first_bad_pick: address,
+        finished_blocks: address + 4,
         fault: address_of(&selection.report.fault)?,
         batch: selection.report.batch,
         count: selection.members.len() as u32,
@@ -142,8 +144,7 @@ fn upload_members(
 pub(super) fn select_rows(queue: &mut Queue<'_, '_>, SelectRows(selection): &SelectRows) -> Result<()> {
     let (members, totals) = upload_members(queue, selection, |member| member.picks)?;
     let params = SelectParams { members, tiles: totals.first_tile, padding: 0 };
-    queue.blocks("select_rows", params.tiles.min(MOST_BLOCKS) as usize, &params)?;
-    queue.threads("report_picks", 1, &params)
+    queue.blocks("select_rows", params.tiles.min(MOST_BLOCKS) as usize, &params)
 }
 
 pub(super) fn sum_picks(queue: &mut Queue<'_, '_>, SumPicks(selection): &SumPicks) -> Result<()> {

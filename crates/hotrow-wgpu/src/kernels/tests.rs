@@ -6,7 +6,7 @@ use hotrow_backend::{
 };
 use hotrow_shaders::wgsl;
 
-use super::*;
+use super::{select::pair, *};
 
 const PLAIN_MODULES: &[(Module, &[Shape])] = &[
     (ids::CHECK, &[shape::<ids::CheckParams>()]),
@@ -18,6 +18,7 @@ const PLAIN_MODULES: &[(Module, &[Shape])] = &[
     (calibration::SEGMENTS, &[shape::<calibration::SegmentParams>()]),
     (select::BY_WORDS, &[shape::<select::SelectParams>(), shape::<select::RowWindow>()]),
     (select::BY_FOURS, &[shape::<select::SelectParams>()]),
+    (pair::PAIR, &[shape::<pair::PairParams>(), shape::<pair::PairedMember>()]),
 ];
 
 const ROW_MODULES: &[(Module, &[Shape])] = &[
@@ -76,7 +77,8 @@ fn structs_have_the_layout_that_rust_gives_them() {
 fn constants_have_the_values_that_rust_gives_them() {
     let sorting = [("BLOCK", BLOCK as u32), ("TILE", ids::TILE as u32), ("DIGIT_BITS", ids::DIGIT_BITS)];
     let scanning = [("SEGMENT_TILE", calibration::SEGMENT_TILE as u32)];
-    for (module, own) in [(ids::GROUP, &sorting[..]), (calibration::SEGMENTS, &scanning)] {
+    let pairing = [("PAIR_TILE", pair::TILE), ("RECIPROCAL_BITS", pair::RECIPROCAL_BITS)];
+    for (module, own) in [(ids::GROUP, &sorting[..]), (calibration::SEGMENTS, &scanning), (pair::PAIR, &pairing)] {
         let (parsed, _) = analyzed(module);
         for &(name, value) in CONSTANTS.iter().chain(own) {
             let (_, found) =

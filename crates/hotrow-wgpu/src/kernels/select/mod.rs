@@ -1,5 +1,7 @@
 //! Grouped index select: a few launches for each member, and one sort for them all.
 
+pub mod pair;
+
 use hotrow_backend::{
     Buffer, Result,
     kernel::{Member, SelectRows, Selection, SumPicks},
@@ -16,10 +18,10 @@ use super::{
 };
 use crate::shader::Module;
 
-pub const BY_WORDS: Module = Module::new("select by words", &[wgsl::FLOATS, wgsl::UNITS4, wgsl::SELECT]);
-pub const BY_FOURS: Module = Module::new("select by fours", &[wgsl::FLOATS, wgsl::UNITS16, wgsl::SELECT]);
+pub const BY_WORDS: Module = Module::new("select by words", &[wgsl::FLOATS, wgsl::UNITS4, wgsl::PICKS, wgsl::SELECT]);
+pub const BY_FOURS: Module = Module::new("select by fours", &[wgsl::FLOATS, wgsl::UNITS16, wgsl::PICKS, wgsl::SELECT]);
 
-const NOTES_HEADER_BYTES: usize = 16;
+const NOTES_HEADER_BYTES: usize = 32;
 /// The most that the sums of a unit take, in either module.
 const WIDEST_SUMS_BYTES: usize = 32;
 
@@ -127,15 +129,19 @@ fn tasks_of(selection: &Selection) -> (Vec<Task<'_>>, SelectParams, usize) {
     (tasks.collect(), next, partial_bytes)
 }
 
+/// What the notes of bad ids take, for launches of up to `lanes` members.
+fn notes_bytes(selection: &Selection, lanes: usize) -> usize {
+    NOTES_HEADER_BYTES + 8 * lanes * selection.members.iter().map(|member| member.picks).fold(1, usize::max)
+}
+
 /// Runs `check`, whose launches note bad ids in the buffer that it is given, and reports the first.
 fn checking_ids(
     queue: &mut Queue<'_, '_>,
     selection: &Selection,
-    totals: &SelectParams,
+    (totals, lanes): (&SelectParams, usize),
     check: impl FnOnce(&Queue<'_, '_>, &Buffer) -> Result<()>,
 ) -> Result<()> {
-    let most_picks = selection.members.iter().map(|member| member.picks).max().unwrap_or(0);
-    let notes = queue.launch.scratch(Scratch::Notes as usize, NOTES_HEADER_BYTES + 8 * most_picks.max(1))?;
+    let notes = queue.launch.scratch(Scratch::Notes as usize, notes_bytes(selection, lanes))?;
     queue.clear(&notes, NOTES_HEADER_BYTES)?;
     check(queue, &notes)?;
     let bindings = [("notes", whole(&notes)?), ("fault", whole(&selection.report.fault)?)];
@@ -144,8 +150,16 @@ fn checking_ids(
 
 pub(super) fn select_rows(queue: &mut Queue<'_, '_>, SelectRows(selection): &SelectRows) -> Result<()> {
     let (tasks, totals, _) = tasks_of(selection);
-    checking_ids(queue, selection, &totals, |queue, notes| {
-        tasks.iter().try_for_each(|task| task.named(copy_rows(queue, task, notes)))
+    let lanes = if notes_bytes(selection, 2) <= queue.binding_bytes() { 2 } else { 1 };
+    checking_ids(queue, selection, (&totals, lanes), |queue, notes| {
+        let mut left = tasks.iter().peekable();
+        while let Some(task) = left.next() {
+            match left.next_if(|next| lanes == 2 && pair::fits(queue, task) && pair::fits(queue, next)) {
+                Some(next) => pair::copy_rows(queue, [task, next], notes)?,
+                None => task.named(copy_rows(queue, task, notes))?,
+            }
+        }
+        Ok(())
     })
 }
 
@@ -173,7 +187,7 @@ pub(super) fn sum_picks(queue: &mut Queue<'_, '_>, SumPicks(selection): &SumPick
     let partials = queue.launch.scratch(Scratch::Partials as usize, partial_bytes.max(WIDEST_SUMS_BYTES))?;
     let passes = sort::passes_over_words(totals.first_start - 1, ids::DIGIT_BITS);
     let sorter = Sorter::new(queue, picks, positions)?;
-    checking_ids(queue, selection, &totals, |queue, notes| {
+    checking_ids(queue, selection, (&totals, 1), |queue, notes| {
         let (keys, positions) = sorter.side(passes.len());
         tasks.iter().try_for_each(|task| {
             let bindings = [

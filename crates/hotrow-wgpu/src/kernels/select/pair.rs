@@ -1,0 +1,62 @@
+//! The forward pass of two members in one launch.
+
+use hotrow_backend::{Buffer, Result, records};
+use hotrow_shaders::wgsl;
+
+use super::{SelectParams, Task};
+use crate::{
+    kernels::{BLOCK, Queue, part, whole},
+    shader::Module,
+};
+
+pub const PAIR: Module = Module::new("select a pair", &[wgsl::PICKS, wgsl::SELECT_PAIR]);
+
+/// The most units that one block takes.
+pub const TILE: u32 = 4 * BLOCK as u32;
+pub const RECIPROCAL_BITS: u32 = 2 * TILE.ilog2();
+
+records! {
+    pub struct PairedMember {
+        number: u32,
+        rows: u32,
+        picks: u32,
+        wide_ids: u32,
+        units: u32,
+        reciprocal: u32,
+        tile_rows: u32,
+        tiles: u32,
+    }
+
+    pub struct PairParams {
+        one: PairedMember,
+        other: PairedMember,
+    }
+}
+
+/// Whether a member can be one of a pair.
+pub(super) fn fits(queue: &Queue<'_, '_>, task: &Task<'_>) -> bool {
+    let is_bound_whole = |rows: usize| (1..=queue.binding_bytes()).contains(&(rows * task.row_bytes));
+    let SelectParams { unit_bytes, units, .. } = task.params;
+    unit_bytes == 16 && units <= TILE && is_bound_whole(task.member.rows) && is_bound_whole(task.member.picks)
+}
+
+pub(super) fn copy_rows(queue: &Queue<'_, '_>, tasks: [&Task<'_>; 2], notes: &Buffer) -> Result<()> {
+    let [one, other] = tasks.map(|task| {
+        let SelectParams { member: number, rows, picks, wide_ids, units, .. } = task.params;
+        let (reciprocal, tile_rows) = ((1u32 << RECIPROCAL_BITS).div_ceil(units), TILE / units);
+        PairedMember { number, rows, picks, wide_ids, units, reciprocal, tile_rows, tiles: picks.div_ceil(tile_rows) }
+    });
+    let [input, other_input] = tasks.map(|task| part(&task.member.by_row, 0..task.member.rows * task.row_bytes));
+    let [output, other_output] = tasks.map(|task| part(&task.member.by_pick, 0..task.member.picks * task.row_bytes));
+    let bindings = [
+        ("notes", whole(notes)?),
+        ("ids", tasks[0].ids()?),
+        ("input", input?),
+        ("output", output?),
+        ("other_ids", tasks[1].ids()?),
+        ("other_input", other_input?),
+        ("other_output", other_output?),
+    ];
+    let threads = (one.tiles + other.tiles) as usize * BLOCK;
+    queue.threads((PAIR, "select_pair"), threads, &PairParams { one, other }, &bindings)
+}

@@ -1,0 +1,60 @@
+// select_pair: `select_rows` for two members at once, which is as many as WebGPU's eight bindings allow. Launches that
+//   note ids wait for each other, so fewer are faster. A block takes a tile of whole rows of one member, and a thread
+//   four 16-byte units of it. Each member fits its bindings.
+
+const PAIR_TILE = 4u * BLOCK;
+// With this many bits, multiplying by a reciprocal divides any index of a tile exactly.
+const RECIPROCAL_BITS = 18u;
+
+struct PairedMember { number: u32, rows: u32, picks: u32, wide_ids: u32, units: u32, reciprocal: u32, tile_rows: u32, tiles: u32 }
+
+struct PairParams { one: PairedMember, other: PairedMember }
+
+@group(0) @binding(0) var<uniform> p: PairParams;
+@group(0) @binding(3) var<storage> ids: array<u32>;
+@group(0) @binding(4) var<storage> input: array<vec4<u32>>;
+@group(0) @binding(5) var<storage, read_write> output: array<vec4<u32>>;
+@group(0) @binding(6) var<storage> other_ids: array<u32>;
+@group(0) @binding(7) var<storage> other_input: array<vec4<u32>>;
+@group(0) @binding(8) var<storage, read_write> other_output: array<vec4<u32>>;
+
+fn id_words(lane: u32, at: vec4<u32>) -> vec4<u32> {
+    if lane == 0u { return vec4(ids[at.x], ids[at.y], ids[at.z], ids[at.w]); }
+    return vec4(other_ids[at.x], other_ids[at.y], other_ids[at.z], other_ids[at.w]);
+}
+
+fn units_at(lane: u32, at: vec4<u32>) -> array<vec4<u32>, 4> {
+    if lane == 0u { return array(input[at.x], input[at.y], input[at.z], input[at.w]); }
+    return array(other_input[at.x], other_input[at.y], other_input[at.z], other_input[at.w]);
+}
+
+fn copy_tile(lane: u32, member: PairedMember, tile: u32, thread: u32) {
+    let first = tile * member.tile_rows;
+    let count = min(member.tile_rows, member.picks - first) * member.units;
+    let indices = thread + vec4(0u, 1u, 2u, 3u) * BLOCK;
+    // Past the tile's end a thread repeats its last loads, so that all four are always in flight together.
+    let loaded = min(indices, vec4(count - 1u));
+    let down = (loaded * member.reciprocal) >> vec4(RECIPROCAL_BITS);
+    let words = (first + down) << vec4(member.wide_ids);
+    let low = id_words(lane, words);
+    let high = id_words(lane, words + member.wide_ids);
+    let units = units_at(lane, min(low, vec4(member.rows - 1u)) * member.units + loaded - down * member.units);
+    for (var k = 0u; k < 4u; k++) {
+        if indices[k] >= count { continue; }
+        let row = row_of(lane, member.number, member.rows, first + down[k], id_from(low[k], high[k], member.wide_ids));
+        let unit = select(vec4(0u), units[k], row < member.rows);
+        let place = first * member.units + indices[k];
+        if lane == 0u { output[place] = unit; } else { other_output[place] = unit; }
+    }
+}
+
+@compute @workgroup_size(BLOCK)
+fn select_pair(thread: Thread) {
+    for (var tile = thread.number.x / BLOCK; tile < p.one.tiles + p.other.tiles; tile += thread.blocks.x) {
+        if tile < p.one.tiles {
+            copy_tile(0u, p.one, tile, thread.number.x % BLOCK);
+        } else {
+            copy_tile(1u, p.other, tile - p.one.tiles, thread.number.x % BLOCK);
+        }
+    }
+}
