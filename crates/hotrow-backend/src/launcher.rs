@@ -1,4 +1,10 @@
-use std::{collections::VecDeque, sync::Arc};
+use std::{
+    collections::VecDeque,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
 
 use bytemuck::Pod;
 use parking_lot::Mutex;
@@ -12,6 +18,8 @@ use crate::{
 const PIPELINE_STEPS: usize = 16;
 /// Calls that count as a step when none of them ends one, as in a loop of forward passes.
 const CALLS_PER_STEP: usize = 4;
+/// The same for operators, some of which take less time than marking the end of a step does.
+const OPERATORS_PER_STEP: usize = 16;
 /// A planar page's state starts at a multiple of this, so that it can be bound apart from the weights.
 const STATE_ALIGNMENT_WORDS: usize = 64;
 
@@ -20,6 +28,8 @@ pub struct Launcher {
     backend: Arc<dyn Backend>,
     /// Each stream's scratch buffers. The lock also keeps the launches of one kernel together.
     scratch: [Mutex<Vec<Option<Buffer>>>; Stream::ALL.len()],
+    /// Whether each stream has ever been given work. Calibration and select use only one.
+    used: [AtomicBool; Stream::ALL.len()],
     pipeline: Mutex<Pipeline>,
 }
 
@@ -32,7 +42,12 @@ struct Pipeline {
 impl Launcher {
     /// Takes charge of a backend.
     pub fn new(backend: Arc<dyn Backend>) -> Self {
-        Self { backend, scratch: Default::default(), pipeline: Mutex::default() }
+        Self {
+            backend,
+            scratch: Default::default(),
+            used: Stream::ALL.map(|stream| (stream == Stream::Compute).into()),
+            pipeline: Mutex::default(),
+        }
     }
 
     /// What the device is and can do.
@@ -138,6 +153,7 @@ impl Launcher {
         if kernel.is_empty() {
             return Ok(());
         }
+        self.used[stream as usize].store(true, Ordering::Relaxed);
         let name = kernel.name();
         let mut launch = Launch { launcher: self, stream, scratch: &mut self.scratch[stream as usize].lock() };
         let queued = kernel.check().and_then(|()| self.backend.run(&mut launch, kernel));
@@ -151,6 +167,7 @@ impl Launcher {
 
     /// See [`Backend::run_on_host`].
     pub fn run_on_host(&self, buffers: Vec<Buffer>, job: HostJob) -> Result<()> {
+        self.used[Stream::Host as usize].store(true, Ordering::Relaxed);
         self.backend.run_on_host(buffers, job)
     }
 
@@ -173,7 +190,9 @@ impl Launcher {
     pub fn wait_idle(&self) -> Result<()> {
         self.counters().waits.add(1);
         // All are recorded first, so that an idle stream's event has happened by the time it is waited for.
-        Stream::ALL.map(|stream| self.record(stream)).into_iter().try_for_each(|end| self.backend.wait(&end?))
+        let ends =
+            Stream::ALL.map(|stream| self.used[stream as usize].load(Ordering::Relaxed).then(|| self.record(stream)));
+        ends.into_iter().flatten().try_for_each(|end| self.backend.wait(&end?))
     }
 
     pub(crate) fn wait_for(&self, stream: Stream) -> Result<()> {
@@ -183,17 +202,21 @@ impl Launcher {
 
     /// Ends a public call that is part of a step.
     pub fn end_call(&self) -> Result<()> {
-        let mut pipeline = self.pipeline.lock();
-        pipeline.calls += 1;
-        let enough = pipeline.calls >= CALLS_PER_STEP;
-        drop(pipeline);
-        if enough { self.end_step() } else { Ok(()) }
+        self.count_call(CALLS_PER_STEP)
     }
 
     /// Ends a public call that no other need follow, and starts its work.
     pub fn end_operator(&self) -> Result<()> {
         self.submit()?;
-        self.end_call()
+        self.count_call(OPERATORS_PER_STEP)
+    }
+
+    fn count_call(&self, per_step: usize) -> Result<()> {
+        let mut pipeline = self.pipeline.lock();
+        pipeline.calls += 1;
+        let enough = pipeline.calls >= per_step;
+        drop(pipeline);
+        if enough { self.end_step() } else { Ok(()) }
     }
 
     /// See [`Backend::submit`].

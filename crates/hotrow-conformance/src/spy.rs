@@ -28,8 +28,8 @@ pub fn spied(builder: TablesBuilder, see: impl Fn(Call<'_>) -> Result<()> + Send
 }
 
 impl Engine for Spy {
-    fn get(&self, key: u64, row: &mut [u8]) -> Result<bool> {
-        self.1(Call::Get).and_then(|()| self.0.get(key, row))
+    fn get(&self, keys: &[u64], rows: &mut [u8]) -> Result<Vec<bool>> {
+        keys.iter().try_for_each(|_| self.1(Call::Get)).and_then(|()| self.0.get(keys, rows))
     }
 
     fn put(&self, key: u64, row: &[u8]) -> Result<()> {

@@ -9,7 +9,7 @@ use hotrow_backend::{
 use crate::{
     Device, Float, Integer, Result, Tensor,
     error::{ensure, error},
-    tensor::element_count,
+    tensor::{Shape, element_count},
 };
 
 /// Kernels number a group's picks, its rows and members together, and a row's elements, with 31 bits.
@@ -23,6 +23,10 @@ pub fn group_index_select_shapes(
     input_shapes: &[impl AsRef<[usize]>],
     id_shapes: &[impl AsRef<[usize]>],
 ) -> Result<Vec<Vec<usize>>> {
+    Ok(output_shapes(input_shapes, id_shapes)?.into_iter().map(Shape::into_vec).collect())
+}
+
+fn output_shapes(input_shapes: &[impl AsRef<[usize]>], id_shapes: &[impl AsRef<[usize]>]) -> Result<Vec<Shape>> {
     let (inputs, lists) = (input_shapes.len(), id_shapes.len());
     let (member, lacks) = (inputs.min(lists), if inputs < lists { "input" } else { "ids" });
     ensure!(
@@ -46,9 +50,11 @@ pub fn group_index_select_shapes(
         for (count, what) in [(width, "elements in a row"), (all_rows, "rows and members"), (all_picks, "ids")] {
             ensure!(count <= MOST, Limit, "member {member} takes the group past its limit of {MOST} {what}");
         }
-        Ok([&[*picks], trailing].concat())
+        let mut output = Shape::from_slice(input);
+        output[0] = *picks;
+        Ok(output)
     };
-    input_shapes.iter().map(AsRef::as_ref).zip(id_shapes.iter().map(AsRef::as_ref)).enumerate().map(shape).collect()
+    collect(input_shapes.iter().map(AsRef::as_ref).zip(id_shapes.iter().map(AsRef::as_ref)).enumerate().map(shape))
 }
 
 /// Picks rows from each of a group of inputs, without waiting: `outputs[g][j] = inputs[g][ids[g][j]]`.
@@ -73,9 +79,9 @@ pub fn group_index_select_shapes(
 /// As for [`group_index_select_shapes`], or if the tensors are on different devices. An id outside its input gives a
 /// row of zeros, and is returned by the next wait.
 pub fn group_index_select<T: Float>(inputs: &[Tensor<T>], ids: &[Tensor<impl Integer>]) -> Result<Vec<Tensor<T>>> {
-    let shapes = group_index_select_shapes(&shapes_of(inputs), &shapes_of(ids))?;
+    let shapes = output_shapes(&shapes_of(inputs), &shapes_of(ids))?;
     let Some(device) = inputs.first().map(|input| &input.storage.device) else { return Ok(Vec::new()) };
-    let outputs = shapes.iter().map(|shape| Tensor::unwritten(device, shape)).collect::<Result<Vec<_>>>()?;
+    let outputs = collect(shapes.iter().map(|shape| Tensor::unwritten(device, shape)))?;
     device.launcher().run(Stream::Compute, SelectRows(selection(device, inputs, &outputs, ids)?))?;
     device.launcher().end_operator()?;
     Ok(outputs)
@@ -93,21 +99,29 @@ pub fn group_index_select_backward<T: Float>(
     input_shapes: &[impl AsRef<[usize]>],
 ) -> Result<Vec<Tensor<T>>> {
     let (given, members) = (gradients.len(), input_shapes.len());
-    let shapes = group_index_select_shapes(input_shapes, &shapes_of(ids))?;
+    let shapes = output_shapes(input_shapes, &shapes_of(ids))?;
     ensure!(given == members, InvalidInput, "there are {given} `gradients` for {members} members");
     for (member, (given, needed)) in gradients.iter().map(Tensor::shape).zip(shapes).enumerate() {
         ensure!(
-            given == needed,
+            *given == *needed,
             InvalidInput,
             "member {member}: its gradient has shape {given:?}, and its output {needed:?}"
         );
     }
     let Some(device) = gradients.first().map(|gradient| &gradient.storage.device) else { return Ok(Vec::new()) };
-    let sums =
-        input_shapes.iter().map(|shape| Tensor::unwritten(device, shape.as_ref())).collect::<Result<Vec<_>>>()?;
+    let sums = collect(input_shapes.iter().map(|shape| Tensor::unwritten(device, shape.as_ref())))?;
     device.launcher().run(Stream::Compute, SumPicks(selection(device, &sums, gradients, ids)?))?;
     device.launcher().end_operator()?;
     Ok(sums)
+}
+
+/// With one allocation, which collecting into a `Result` does not manage. A small group's time is the host's.
+fn collect<T>(outcomes: impl ExactSizeIterator<Item = Result<T>>) -> Result<Vec<T>> {
+    let mut all = Vec::with_capacity(outcomes.len());
+    for outcome in outcomes {
+        all.push(outcome?);
+    }
+    Ok(all)
 }
 
 fn shapes_of(tensors: &[Tensor<impl crate::Element>]) -> Vec<&[usize]> {
@@ -132,7 +146,7 @@ fn selection<T: Float>(
             by_pick: by_pick.buffer_on(device, format_args!("gradients[{number}]"))?,
         })
     };
-    let members = (0..ids.len()).map(member).collect::<Result<_>>()?;
+    let members = collect((0..ids.len()).map(member))?;
     Ok(Selection { members, format: T::FORMAT, report: device.0.selects.next_batch() })
 }
 

@@ -54,11 +54,14 @@ pub struct Tensor<T: Element> {
     element: PhantomData<T>,
 }
 
+/// Held in place, since a grouped select makes many tensors a call.
+pub(crate) type Shape = smallvec::SmallVec<[usize; 4]>;
+
 /// A tensor without its type.
 pub(crate) struct Storage {
     pub device: Device,
     pub buffer: Buffer,
-    pub shape: Vec<usize>,
+    pub shape: Shape,
     pub len: usize,
     element_bytes: usize,
     /// Whether the buffer goes back to the pool, which a caller's own does not.
@@ -131,7 +134,8 @@ impl<T: Element> Tensor<T> {
         let len = element_count(shape).filter(|&len| len < isize::MAX as usize / 16);
         let len = len.ok_or_else(|| error!(Limit, "a tensor of shape {shape:?} is too large"))?;
         let (buffer, element_bytes) = (buffer(len * size_of::<T>())?, size_of::<T>());
-        let storage = Storage { device: device.clone(), buffer, shape: shape.into(), len, element_bytes, pooled };
+        let storage =
+            Storage { device: device.clone(), buffer, shape: Shape::from_slice(shape), len, element_bytes, pooled };
         Ok(Self { storage: Arc::new(storage), element: PhantomData })
     }
 
