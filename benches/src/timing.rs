@@ -1,12 +1,14 @@
 //! Timing, and random inputs.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use fastrand::Rng;
 use hotrow::{BackendKind, Device};
 
 pub const ROUNDS: usize = 5;
+/// Under Vulkan a GPU slows its clock while the host checks results, and takes about 0.3 s of work to raise it.
+const GPU_WARM_UP: Duration = Duration::from_millis(500);
 
 /// Named measurements.
 pub type Figures = Vec<(&'static str, f64)>;
@@ -40,8 +42,12 @@ pub fn warm_and_measure_until(
     wait: impl Fn() -> Result<()>,
 ) -> Result<Figures> {
     (0..3).try_for_each(|_| call())?;
+    let (start, is_gpu) = (Instant::now(), device.backend() != BackendKind::Cpu);
+    while is_gpu && start.elapsed() < GPU_WARM_UP {
+        call()?;
+    }
     wait()?;
-    time_rounds(if device.backend() == BackendKind::Cpu { 4 } else { 40 }, call, wait)
+    time_rounds(if is_gpu { 40 } else { 4 }, call, wait)
 }
 
 /// Standard normal values.
