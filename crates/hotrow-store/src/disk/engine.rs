@@ -17,8 +17,9 @@ pub struct EngineFile {
 
 /// Rows by key, in a folder. It need survive no crash: the store keeps the files of a [`Engine::freeze`] for that.
 pub trait Engine: Send + Sync {
-    /// Fills `row`, whose size is the one that was put, and says whether there was one.
-    fn get(&self, key: u64, row: &mut [u8]) -> Result<bool>;
+    /// Fills each key's share of `rows`, whose size is the one that was put, and says which keys had one. There is at
+    /// least one key, and rising keys are fastest.
+    fn get(&self, keys: &[u64], rows: &mut [u8]) -> Result<Vec<bool>>;
     /// Blocks while the disk is behind. After a [`Engine::setback`] it keeps the row in memory.
     fn put(&self, key: u64, row: &[u8]) -> Result<()>;
     /// Shows `visit` the rows of `keys` as of the last [`Engine::freeze`], in order.

@@ -23,7 +23,7 @@ use crate::files::damaged;
 /// One buffer fills while another is written.
 pub const BUFFER_BYTES: usize = 32 << 20;
 /// Only merges that keep failing can get here. The tree counts them in a byte.
-const UNMERGED_LIMIT: usize = 64;
+const UNMERGED_LIMIT: usize = 128;
 
 pub struct Lsm {
     shared: Arc<Shared>,
@@ -155,17 +155,22 @@ impl Shared {
 }
 
 impl Engine for Lsm {
-    fn get(&self, key: u64, row: &mut [u8]) -> Result<bool> {
-        let mut copy = |stored: &[u8]| {
-            let fitting = (stored.len() == row.len()).then(|| row.copy_from_slice(stored));
-            fitting.map(|()| true).ok_or_else(|| Error::Io(damaged("a row has the wrong size").to_string()))
-        };
-        for buffer in [&self.shared.filling, &self.shared.full] {
-            if let Some(copied) = buffer.with_row(key, &mut copy) {
-                return copied;
+    fn get(&self, keys: &[u64], rows: &mut [u8]) -> Result<Vec<bool>> {
+        let (row_bytes, mut found, mut all_fit) = (rows.len() / keys.len(), vec![false; keys.len()], true);
+        let mut copy = |place: usize, stored: &[u8]| {
+            found[place] = true;
+            match stored.len() == row_bytes {
+                true => rows[place * row_bytes..][..row_bytes].copy_from_slice(stored),
+                false => all_fit = false,
             }
+        };
+        let Shared { filling, full, tree, .. } = &*self.shared;
+        let mut left: Vec<_> = keys.iter().copied().zip(0..).collect();
+        for buffer in [filling, full] {
+            left.retain(|&(key, place)| buffer.with_row(key, |stored| copy(place, stored)).is_none());
         }
-        self.shared.tree.get(key)?.map_or(Ok(false), |stored| copy(&stored))
+        tree.get(left.into_iter(), copy)?;
+        if all_fit { Ok(found) } else { Err(Error::Io(damaged("a row has the wrong size").to_string())) }
     }
 
     fn put(&self, key: u64, row: &[u8]) -> Result<()> {
@@ -234,7 +239,7 @@ mod tests {
     fn rows_taken_without(chore: Chore) -> u64 {
         let folder = tempfile::tempdir().unwrap();
         let (engine, taken) = (Lsm::open(folder.path(), (ROWS_A_BUFFER << 10) as usize).unwrap(), AtomicU64::new(0));
-        let (shared, rows) = (&*engine.shared, 40 * ROWS_A_BUFFER);
+        let (shared, rows) = (&*engine.shared, 2 * MOST_UNMERGED as u64 * ROWS_A_BUFFER);
         let held = shared.working[chore as usize].lock();
         let is_stopped = || match chore {
             Chore::Write => !shared.full.is_empty(),
@@ -256,7 +261,7 @@ mod tests {
         });
         for number in 0..rows {
             let mut row = [0; 1024];
-            assert!(engine.get(number * 77 % rows, &mut row).unwrap() && row == [number as u8; 1024]);
+            assert!(engine.get(&[number * 77 % rows], &mut row).unwrap()[0] && row == [number as u8; 1024]);
         }
         when_stopped
     }
@@ -280,7 +285,7 @@ mod tests {
                     scope.spawn(move || {
                         for key in (first..rows).step_by(4) {
                             engine.put(key, &row(key)).unwrap();
-                            assert!(engine.get(key, &mut read).unwrap() && read == row(key));
+                            assert!(engine.get(&[key], &mut read).unwrap()[0] && read == row(key));
                         }
                     });
                 }
@@ -295,7 +300,7 @@ mod tests {
             };
             engine.freeze(&mut keep).unwrap();
             let kept = Tree::open(copy.path(), 1 << 20).unwrap();
-            assert!((0..rows).all(|key| kept.get(key).unwrap().is_some_and(|stored| *stored == row(key))));
+            assert!((0..rows).all(|key| kept.row(key).is_some_and(|stored| *stored == row(key))));
         }
     }
 

@@ -12,6 +12,7 @@ mod lsm;
 mod manifest;
 mod refill;
 mod rows;
+mod search;
 mod tree;
 mod write_buffer;
 

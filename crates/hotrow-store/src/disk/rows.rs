@@ -6,11 +6,14 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use hotrow_backend::{Result, RowFormat, records::Move};
 use rayon::prelude::*;
 
-use super::{Open, Shared, heap, host_cache::HostCache, key, split_key};
+use super::{Open, Shared, THREADS, heap, host_cache::HostCache, key, split_key};
 
-/// Rows that one thread takes at a time: few where each may wait for the disk.
+/// Rows that one thread takes at a time.
 const CACHED_TASK_ROWS: usize = 256;
-const DISK_TASK_ROWS: usize = 8;
+/// The most that it takes from the engine. Each may wait for the disk, so a few rows are shared out more finely.
+const DISK_TASK_ROWS: usize = 128;
+/// It holds whole copies of them meanwhile.
+const DISK_TASK_BYTES: usize = 256 << 10;
 /// Reads as NaN in every precision.
 const POISON: u32 = u32::MAX;
 
@@ -74,7 +77,9 @@ impl DiskRows {
             // Neighbours share the engine's index and filter blocks.
             misses.par_sort_unstable_by_key(|&(key, _)| key);
             let missed = misses.len() as u64;
-            let tasks = misses.par_chunks_mut(DISK_TASK_ROWS).with_max_len(CACHED_TASK_ROWS / DISK_TASK_ROWS);
+            let most = DISK_TASK_ROWS.min(DISK_TASK_BYTES / group.format.bytes());
+            let each = (misses.len() / (4 * THREADS)).min(most).max(1);
+            let tasks = misses.par_chunks_mut(each).with_max_len(1);
             let found = tasks.map(|misses| read_from_engine(open, group, misses, is_fetch)).sum::<Result<u64>>()?;
             if found > 0 {
                 heap::trim_if_due();
@@ -109,13 +114,14 @@ impl DiskRows {
 
 /// Returns how many of the rows were ever written. The others cost less to make again than to cache.
 fn read_from_engine(open: &Open, group: &Group, rows: &mut [(u64, &mut [u32])], cache: bool) -> Result<u64> {
-    let (mut whole, mut found) = (vec![0; group.format.bytes() / 4], 0);
-    for (key, row) in rows {
-        if open.engine.get(*key, cast_slice_mut(&mut whole))? {
-            found += 1;
+    let (keys, words): (Vec<_>, _) = (rows.iter().map(|&(key, _)| key).collect(), group.format.bytes() / 4);
+    let mut wholes = vec![0; keys.len() * words];
+    let found = open.engine.get(&keys, cast_slice_mut(&mut wholes))?;
+    for (((key, row), whole), &is_found) in rows.iter_mut().zip(wholes.chunks(words)).zip(&found) {
+        if is_found {
             row.copy_from_slice(&whole[..row.len()]);
             if cache {
-                group.cache.write(*key, cast_slice(&whole), false, &*open.engine)?;
+                group.cache.write(*key, cast_slice(whole), false, &*open.engine)?;
             }
         } else {
             let (table, id) = split_key(*key);
@@ -123,5 +129,5 @@ fn read_from_engine(open: &Open, group: &Group, rows: &mut [(u64, &mut [u32])], 
             open.initializers[table].fill(id, group.format, &mut row[..group.format.words() as usize]);
         }
     }
-    Ok(found)
+    Ok(found.into_iter().map(u64::from).sum())
 }

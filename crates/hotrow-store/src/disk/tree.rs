@@ -1,30 +1,39 @@
-//! Sorted files of rows, by `lsm-tree`. It has no log and starts no threads. Nothing else here knows that crate.
+//! Sorted files of rows, by `lsm-tree`. It has no log and starts no threads. Only `search` also knows that crate.
 
 use std::{
     collections::HashSet,
     fs,
     ops::{ControlFlow, Range},
-    panic::{AssertUnwindSafe, catch_unwind},
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
     path::{Path, PathBuf},
     sync::Arc,
 };
 
 use hotrow_backend::{Error, Result};
 use lsm_tree::{
-    AbstractTree, AnyTree, Cache, CompressionType, Config, DescriptorTable, Guard, SeqNo, SequenceNumberCounter, Slice,
+    AbstractTree, AnyTree, Cache, CompressionType, Config, DescriptorTable, Guard, SeqNo, SequenceNumberCounter,
     compaction::Leveled,
-    config::{CompressionPolicy, PinningPolicy},
+    config::{
+        BloomConstructionPolicy::BitsPerKey, CompressionPolicy, FilterPolicy, FilterPolicyEntry::Bloom, PinningPolicy,
+    },
 };
+use parking_lot::{RwLock, RwLockUpgradableReadGuard};
 
-use super::engine::EngineFile;
+use super::{
+    engine::EngineFile,
+    search::{Snapshot, number_of},
+};
 use crate::files::damaged;
 
-/// For indexes and filters, mostly.
+/// For indexes and filters.
 const CACHE_BYTES: u64 = 32 << 20;
-/// A merge takes this many new files. More would cost reads, and fewer would copy rows more often.
-const MERGED_AT_ONCE: u8 = 8;
-/// A read may have to look in every unmerged file, so no more should be added once there are this many.
-pub const MOST_UNMERGED: usize = 16;
+/// A merge waits for this many new files. More would cost reads, and fewer would copy rows more often.
+const LEAST_MERGED: u8 = 16;
+/// A read may have to look in every unmerged file, so no more should be added once there are this many. A merge takes
+/// all that there are, so the further merges fall behind, the fewer times they copy each row.
+pub const MOST_UNMERGED: usize = 64;
+/// One thread merges slower than a disk writes.
+const MERGES_AT_ONCE: usize = 4;
 /// The tree's bookkeeping is quadratic in its files. Beyond this many, they are made larger.
 const FEW_FILES: u64 = 256;
 /// Reads see the newest row, and no older one is kept.
@@ -35,6 +44,9 @@ const CURRENT: &str = "current";
 
 pub struct Tree {
     tree: AnyTree,
+    /// What reads see. The tree locks its own list of files while it syncs the next.
+    snapshot: RwLock<Arc<Snapshot>>,
+    descriptors: Arc<DescriptorTable>,
     folder: PathBuf,
     least_file_bytes: u64,
 }
@@ -52,32 +64,65 @@ fn attempt<T>(work: impl FnOnce() -> lsm_tree::Result<T>) -> Result<T> {
 impl Tree {
     pub fn open(folder: &Path, least_file_bytes: u64) -> Result<Self> {
         let open_files = sysinfo::System::open_files_limit().map_or(64, |limit| (limit / 8).clamp(8, 4096));
+        let descriptors = Arc::new(DescriptorTable::new(open_files));
         let writes = SequenceNumberCounter::default();
         let config = Config::new(folder, writes.clone(), SequenceNumberCounter::default())
-            .use_descriptor_table(Some(Arc::new(DescriptorTable::new(open_files))))
+            .use_descriptor_table(Some(descriptors.clone()))
             // The default follows a feature that any other crate in the build could turn on.
             .data_block_compression_policy(CompressionPolicy::all(CompressionType::None))
             // Indexes and filters are paged through the cache, so that memory does not follow the number of rows.
             .use_cache(Arc::new(Cache::with_capacity_bytes(CACHE_BYTES)))
+            // New files count as the first level. They are many, so each must seldom claim a row that it lacks.
+            .filter_policy(FilterPolicy::new([16.0, 16.0, 10.0].map(|bits| Bloom(BitsPerKey(bits)))))
             .index_block_partitioning_policy(PinningPolicy::all(true))
             .filter_block_partitioning_policy(PinningPolicy::all(true))
             .index_block_pinning_policy(PinningPolicy::all(false))
             .filter_block_pinning_policy(PinningPolicy::all(false));
         let tree = attempt(|| config.open())?;
         writes.set(tree.get_highest_seqno().map_or(0, |highest| highest + 1));
-        Ok(Self { tree, folder: folder.into(), least_file_bytes })
+        let opened = Self { tree, snapshot: RwLock::default(), descriptors, folder: folder.into(), least_file_bytes };
+        opened.change(|| Ok(())).map(|()| opened)
     }
 
-    pub fn get(&self, key: u64) -> Result<Option<Slice>> {
-        attempt(|| self.tree.get(key.to_be_bytes(), NEWEST))
+    /// Shows reads the files that `work` leaves, even if it fails.
+    fn change<T>(&self, work: impl FnOnce() -> lsm_tree::Result<T>) -> Result<T> {
+        let outcome = attempt(work);
+        // This lock keeps an older list from being shown after a newer one, and lets reads go on.
+        let shown = self.snapshot.upgradable_read();
+        let newest = attempt(|| {
+            let version = self.tree.current_version();
+            Snapshot::new(self.tree.id(), version.iter_levels().flat_map(|level| level.iter()).map(|run| &run[..]))
+        });
+        // Dropping the old one may delete files, so that comes after the lock.
+        let old =
+            newest.map(|newest| std::mem::replace(&mut *RwLockUpgradableReadGuard::upgrade(shown), newest.into()));
+        outcome.and_then(|value| old.map(|_| value))
+    }
+
+    /// Shows `found` each of the keys' rows that it has, with what came with the key. Rising keys are fastest.
+    pub fn get<T>(&self, keys: impl Iterator<Item = (u64, T)>, mut found: impl FnMut(T, &[u8])) -> Result<()> {
+        let snapshot = self.snapshot.read().clone();
+        attempt(|| {
+            let mut search = snapshot.search(&self.descriptors);
+            for (key, label) in keys {
+                search.find(key)?.inspect(|row| found(label, row));
+            }
+            Ok(())
+        })
+    }
+
+    #[cfg(test)]
+    pub fn row(&self, key: u64) -> Option<Vec<u8>> {
+        let mut copy = None;
+        self.get([(key, ())].into_iter(), |(), row| copy = Some(row.to_vec())).unwrap();
+        copy
     }
 
     pub fn scan(&self, keys: Range<u64>, visit: &mut dyn FnMut(u64, &[u8]) -> ControlFlow<()>) -> Result<()> {
         attempt(|| {
             for entry in self.tree.range(keys.start.to_be_bytes()..keys.end.to_be_bytes(), NEWEST, None) {
                 let (key, row) = entry.into_inner()?;
-                let key = key[..].try_into().map_err(|_| lsm_tree::Error::InvalidHeader("key"))?;
-                if visit(u64::from_be_bytes(key), &row).is_break() {
+                if visit(number_of(&key)?, &row).is_break() {
                     break;
                 }
             }
@@ -87,7 +132,7 @@ impl Tree {
 
     /// Writes a synced file of at least one row, in the order of their keys. They hide all earlier ones.
     pub fn add<'a>(&self, mut rows: impl Iterator<Item = (u64, &'a [u8])>) -> Result<()> {
-        attempt(|| {
+        self.change(|| {
             let mut file = self.tree.ingestion()?;
             rows.try_for_each(|(key, row)| file.write(key.to_be_bytes(), row))?;
             file.finish()
@@ -100,18 +145,24 @@ impl Tree {
     }
 
     pub fn wants_merge(&self) -> bool {
-        self.unmerged() >= MERGED_AT_ONCE.into()
+        self.unmerged() >= LEAST_MERGED.into()
     }
 
-    /// Does the most urgent merge, and says whether there was one.
+    /// Does the most urgent merges that share no file, and says whether there was one.
     pub fn merge(&self) -> Result<bool> {
-        attempt(|| {
+        self.change(|| {
             let (before, least) = (self.tree.current_version().id(), self.least_file_bytes);
             let full_files = self.tree.disk_space() / least;
             // The first level grows with the files and is rewritten most often, so they grow only as the root.
             let file_bytes = least * (full_files / FEW_FILES).isqrt().max(1);
-            let strategy = Leveled::default().with_l0_threshold(MERGED_AT_ONCE).with_table_target_size(file_bytes);
-            self.tree.compact(Arc::new(strategy), NEWEST)?;
+            let strategy = Leveled::default().with_l0_threshold(LEAST_MERGED).with_table_target_size(file_bytes);
+            let merge = || self.tree.compact(Arc::new(strategy.clone()), NEWEST);
+            std::thread::scope(|scope| {
+                let start = |_| std::thread::Builder::new().name("hotrow-merge".into()).spawn_scoped(scope, merge);
+                let others = (1..MERGES_AT_ONCE).map(start).collect::<std::io::Result<Vec<_>>>()?;
+                merge()?;
+                others.into_iter().try_for_each(|other| other.join().unwrap_or_else(|panic| resume_unwind(panic)))
+            })?;
             let is_idle = || self.tree.current_version().id() == before;
             // The strategy may find nothing that it likes while writers wait. And it never joins files that do not
             // overlap, such as those of many small flushes of rising ids.
@@ -174,5 +225,5 @@ fn many_small_files_of_rising_ids_are_joined() {
         }
     }
     assert!(fs::read_dir(folder.path().join(SEALED_FOLDER)).unwrap().count() as u64 <= FEW_FILES + 8);
-    assert!((0..files).all(|key| tree.get(key).unwrap().is_some_and(|row| *row == key.to_le_bytes())));
+    assert!((0..files).all(|key| tree.row(key).is_some_and(|row| *row == key.to_le_bytes())));
 }
