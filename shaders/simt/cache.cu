@@ -3,9 +3,9 @@
 // index_overflow: a thread an overflow entry. Chains those in use into buckets.
 // probe: a thread a run. Pins a hit, and lists it if it needs its state; lists a miss and bids for a way.
 // admit: a thread a miss. The one with a set's best bid serves all of that set's bids.
-// sweep: a thread an overflow entry. Frees those with no pins.
+// sweep: a thread an overflow entry. Frees those with no pins, unless they are kept.
 // place: a thread a miss. Gives it an overflow entry if it has no way.
-// tally_plan: a thread a table. Counts its runs.
+// tally_plan: a thread a table. Counts its runs. The first also looks for a shift in popularity.
 //
 // The others stand alone: release (a thread a run), collect_dirty (a thread a slot) and find_rows (a thread a move).
 #include "directory.h"
@@ -71,13 +71,13 @@ DEVICE void serve_bid(const CacheParams& p, u32 set_number, u32 bid) {
   for (u32 way = 0; way < WAYS && way * p.set_count + set_number < p.ways; way++) {
     u32 state = set.state[way], heat = state & (VALID | COUNT_MASK);
     if (p.lru && state & VALID) heat = ~(p.number - set.sketch[way]);
-    if (state < PIN && heat < lowest) coldest = way, lowest = heat;
+    if (is_free(p, state) && heat < lowest) coldest = way, lowest = heat;
   }
   if (p.lru) {
     if (coldest == NONE) return;
     set.sketch[coldest] = p.number;
   } else {
-    watch(set, row, count);
+    watch(set, *p.tally, row, count);
     if (lowest > (VALID | count)) return remember(set, row, count);
   }
   u32 slot = coldest * p.set_count + set_number, state = set.state[coldest];
@@ -100,6 +100,7 @@ KERNEL(admit, CacheParams) {
     Set& set = p.sets[set_number];
     u32 best = *static_cast<volatile u32*>(set.bids);
     if (best == 0 || bidder(best) != miss.run) continue;
+    forget_if_due(set, p.tally->era);
     for (u32 cell = 0; cell < WAYS && set.bids[cell] != 0; cell++) {
       serve_bid(p, set_number, set.bids[cell]);
       set.bids[cell] = 0;
@@ -111,7 +112,7 @@ KERNEL(admit, CacheParams) {
 KERNEL(sweep, CacheParams) {
   FOR_EACH(number, 0, p.tally->swept) {
     Overflow& entry = p.overflow[number];
-    if (entry.state >= PIN) continue;
+    if (!is_free(p, entry.state)) continue;
     if (entry.state & DIRTY) list_victim(p, entry.row, p.ways + number);
     entry.state = 0;
     if (number < p.near_entries) p.free[atomicAdd(&p.tally->free_near, 1u)] = number;
@@ -153,7 +154,10 @@ DEVICE u32 first_run_of(const CacheParams& p, u32 table) {
 
 KERNEL(tally_plan, CacheParams) {
   Tally& tally = *p.tally;
-  if (thread_number() == 0) tally.high_water += tally.placed - min(tally.placed, tally.free_near + tally.free_spill);
+  if (thread_number() == 0) {
+    tally.high_water += tally.placed - min(tally.placed, tally.free_near + tally.free_spill);
+    weigh_plan(tally, p.set_count, p.group_runs[p.group + 1] - p.group_runs[p.group], p.misses->count);
+  }
   FOR_EACH(table, 0, p.tables) table_tallies(p)[table].counts[REQUESTED] += first_run_of(p, table + 1) - first_run_of(p, table);
 }
 

@@ -13,6 +13,8 @@ struct CacheParams {
   MoveList *misses, *victims;
   u64 first_key;
   u32 group, ways, set_count, near_entries, bucket_count, trained, first_slot, end_slot, tables, lru, number, bare;
+  // The bits of a state, beside its pins, that keep a row in its slot.
+  u32 kept, padding;
 };
 
 DEVICE TableTally* table_tallies(const CacheParams& p) { return reinterpret_cast<TableTally*>(p.tally + 1); }
@@ -34,6 +36,8 @@ DEVICE u32 set_of(const CacheParams& p, u64 row) {
 DEVICE u32& state_of(const CacheParams& p, u32 slot) {
   return slot < p.ways ? p.sets[slot % p.set_count].state[slot / p.set_count] : p.overflow[slot - p.ways].state;
 }
+
+DEVICE bool is_free(const CacheParams& p, u32 state) { return state < PIN && !(state & p.kept); }
 
 DEVICE u64 row_in(const Set& set, u32 way) { return u64(set.high[way]) << 32 | set.low[way]; }
 
@@ -71,19 +75,42 @@ DEVICE void remember(Set& set, u64 row, u32 count) {
   }
 }
 
-DEVICE void watch(Set& set, u64 row, u32 count) {
+DEVICE void watch(Set& set, Tally& tally, u64 row, u32 count) {
   if (set.watched == hash_of(row)) set.clock |= CAME_BACK;
   if (set.clock % WATCH_FOR == 0) set.watched = hash_of(row);
   set.clock++;
   if (count < HOT_COUNT) return;
   u32 tag = ~hash_of(row) & HOT_TAG;
+  if ((set.clock & HOT_TAG) == tag) atomicAdd(&tally.returns, 1u);
   set.clock = (set.clock & HOT_TAG) == tag ? set.clock | CAME_BACK | AGE_AFTER : (set.clock & ~HOT_TAG) | tag;
 }
 
 DEVICE void age_if_due(Set& set) {
-  if ((set.clock & ~(CAME_BACK | HOT_TAG)) < AGE_AFTER) return;
+  if ((set.clock & ~(CAME_BACK | HOT_TAG | ERA)) < AGE_AFTER) return;
   for (u32 word = 0; word < SKETCH_WORDS; word++) set.sketch[word] = set.sketch[word] >> 1 & 0x77777777u;
   for (u32 way = 0; way < WAYS && set.clock & CAME_BACK; way++)
     set.state[way] = (set.state[way] & ~COUNT_MASK) | (set.state[way] & COUNT_MASK) >> 1;
-  set.clock = 0;
+  set.clock &= ERA;
+}
+
+DEVICE void forget_if_due(Set& set, u32 era) {
+  if ((set.clock & ERA) == era) return;
+  for (u32 word = 0; word < SKETCH_WORDS; word++) set.sketch[word] = 0;
+  for (u32 way = 0; way < WAYS; way++) set.state[way] &= ~COUNT_MASK;
+  set.clock = era;
+}
+
+// Ends the era if popularity has shifted. The plan had `runs` rows, and listed `misses` of them.
+DEVICE void weigh_plan(Tally& tally, u32 sets, u32 runs, u32 misses) {
+  // No product passes 32 bits.
+  u32 cut = runs / ALL_HIT + 1, evidence = tally.evidence + MISSES_A_RETURN * min(tally.returns, 1u << 24);
+  if (runs == 0) return;
+  tally.returns = 0;
+  tally.recent_rate = (7 * tally.recent_rate + (runs - misses) / cut * ALL_HIT / (runs / cut)) / 8;
+  tally.evidence = evidence - min(evidence, misses);
+  if (4 * tally.recent_rate >= 3 * tally.usual_rate) {
+    tally.usual_rate = (63 * tally.usual_rate + tally.recent_rate) / 64, tally.evidence = 0;
+  } else if (tally.evidence > sets + LEAST_EVIDENCE) {
+    tally.usual_rate = tally.recent_rate, tally.evidence = 0, tally.era = (tally.era + ERA_STEP) & ERA;
+  }
 }

@@ -13,7 +13,7 @@ struct alignas(16) Run { u64 key; u32 start, slot; };
 struct alignas(16) Move { u64 row; u32 slot, run; };
 struct alignas(16) Set { u32 low[WAYS], high[WAYS], state[WAYS], bids[WAYS], sketch[SKETCH_WORDS], watched, clock; };
 struct alignas(16) Overflow { u64 row; u32 state, next; };
-struct Tally { u32 placed, free_near, free_spill, high_water, swept, padding; };
+struct Tally { u32 placed, free_near, free_spill, high_water, swept, returns, recent_rate, usual_rate, evidence, era; };
 struct TableTally { u64 first_row, counts[TABLE_COUNTS]; };
 struct Binning { float shift, shift_rest; u32 bins, segments, cells; float origin, scale; u32 padding; };
 struct Bin { u64 examples, positives, examples_needed; float loaded_examples, loaded_positives; };

@@ -3,9 +3,9 @@
 // index_overflow: a thread an overflow entry. Chains those in use into buckets.
 // probe: a thread a run, for each page. Pins a hit, and lists it if it needs its state; lists a miss and bids.
 // admit: a thread a miss, for each page. The one with a set's best bid serves all of that set's bids.
-// sweep: a thread an overflow entry. Frees those with no pins.
+// sweep: a thread an overflow entry. Frees those with no pins, unless they are kept.
 // place: a thread a miss. Gives it an overflow entry if it has no way.
-// tally_plan: a thread a table. Counts its runs.
+// tally_plan: a thread a table. Counts its runs. The first also looks for a shift in popularity.
 //
 // The others stand alone: release (a thread a run), collect_dirty (a thread a slot) and find_rows (a thread a move).
 
@@ -69,7 +69,7 @@ fn serve_bid(home: u32, bid: u32) {
         let state = sets[home].state[way];
         var heat = state & (VALID | COUNT_MASK);
         if p.lru != 0u && heat != 0u { heat = ~(p.number - sets[home].sketch[way]); }
-        if state < PIN && heat < lowest {
+        if is_free(state) && heat < lowest {
             coldest = way;
             lowest = heat;
         }
@@ -106,6 +106,7 @@ fn admit(thread: Thread) {
         if home == NONE { continue; }
         let best = atomicLoad(&sets[home].bids[0]);
         if best == 0u || bidder(best) != miss.run { continue; }
+        forget_if_due(home);
         for (var cell = 0u; cell < WAYS; cell++) {
             let bid = atomicExchange(&sets[home].bids[cell], 0u);
             if bid == 0u { break; }
@@ -119,7 +120,7 @@ fn admit(thread: Thread) {
 fn sweep(thread: Thread) {
     for (var number = thread.number.x; number < tally.area.swept; number += thread_count(thread)) {
         let entry = overflow[number];
-        if entry.state >= PIN { continue; }
+        if !is_free(entry.state) { continue; }
         if (entry.state & DIRTY) != 0u { list_victim(entry.row, p.ways + number); }
         overflow[number].state = 0u;
         if number < p.near_entries {
@@ -176,6 +177,7 @@ fn tally_plan(thread: Thread) {
     if thread.number.x == 0u {
         let placed = atomicLoad(&tally.area.placed);
         tally.area.high_water += placed - min(placed, atomicLoad(&tally.area.free_near) + atomicLoad(&tally.area.free_spill));
+        weigh_plan(group_runs[p.group + 1u] - group_runs[p.group], atomicLoad(&misses.count));
     }
     for (var table = thread.number.x; table < p.tables; table += thread_count(thread)) {
         add_count(table, REQUESTED, first_run_of(table + 1u) - first_run_of(table));

@@ -16,6 +16,9 @@ struct CacheParams {
     lru: u32,
     number: u32,
     bare: u32,
+    // The bits of a state, beside its pins, that keep a row in its slot.
+    kept: u32,
+    padding: u32,
 }
 
 struct GrowingList { count: atomic<u32>, @align(16) moves: array<Move> }
@@ -74,6 +77,8 @@ fn state_of(slot: u32) -> u32 {
     return sets[slot % p.set_count - p.first_set].state[slot / p.set_count];
 }
 
+fn is_free(state: u32) -> bool { return state < PIN && (state & p.kept) == 0u; }
+
 fn set_state(slot: u32, state: u32) {
     if slot >= p.ways {
         overflow[slot - p.ways].state = state;
@@ -121,15 +126,42 @@ fn watch(home: u32, row: Wide, count: u32) {
     if count < HOT_COUNT { return; }
     let clock = sets[home].clock;
     let tag = ~hash_of(row) & HOT_TAG;
+    if (clock & HOT_TAG) == tag { atomicAdd(&tally.area.returns, 1u); }
     sets[home].clock = select((clock & ~HOT_TAG) | tag, clock | CAME_BACK | AGE_AFTER, (clock & HOT_TAG) == tag);
 }
 
 fn age_if_due(home: u32) {
-    if (sets[home].clock & ~(CAME_BACK | HOT_TAG)) < AGE_AFTER { return; }
+    if (sets[home].clock & ~(CAME_BACK | HOT_TAG | ERA)) < AGE_AFTER { return; }
     for (var word = 0u; word < SKETCH_WORDS; word++) { sets[home].sketch[word] = (sets[home].sketch[word] >> 1u) & 0x77777777u; }
     for (var way = 0u; way < WAYS && sets[home].clock >= CAME_BACK; way++) {
         let state = sets[home].state[way];
         sets[home].state[way] = (state & ~COUNT_MASK) | ((state & COUNT_MASK) >> 1u);
     }
-    sets[home].clock = 0u;
+    sets[home].clock &= ERA;
+}
+
+fn forget_if_due(home: u32) {
+    if (sets[home].clock & ERA) == tally.area.era { return; }
+    for (var word = 0u; word < SKETCH_WORDS; word++) { sets[home].sketch[word] = 0u; }
+    for (var way = 0u; way < WAYS; way++) { sets[home].state[way] &= ~COUNT_MASK; }
+    sets[home].clock = tally.area.era;
+}
+
+// Ends the era if popularity has shifted. The plan had `rows`, and `listed` of them.
+fn weigh_plan(rows: u32, listed: u32) {
+    let area = &tally.area;
+    // No product passes 32 bits.
+    let cut = rows / ALL_HIT + 1u;
+    let evidence = area.evidence + MISSES_A_RETURN * min(atomicExchange(&area.returns, 0u), 1u << 24u);
+    if rows == 0u { return; }
+    area.recent_rate = (7u * area.recent_rate + (rows - listed) / cut * ALL_HIT / (rows / cut)) / 8u;
+    area.evidence = evidence - min(evidence, listed);
+    if 4u * area.recent_rate >= 3u * area.usual_rate {
+        area.usual_rate = (63u * area.usual_rate + area.recent_rate) / 64u;
+        area.evidence = 0u;
+    } else if area.evidence > p.set_count + LEAST_EVIDENCE {
+        area.usual_rate = area.recent_rate;
+        area.evidence = 0u;
+        area.era = (area.era + ERA_STEP) & ERA;
+    }
 }

@@ -35,6 +35,11 @@ const WATCH_FOR = 64u;
 const CAME_BACK = 0x80000000u;
 const HOT_COUNT = 3u;
 const HOT_TAG = 0x7ffff000u;
+const ERA = 0xe00u;
+const ERA_STEP = 0x200u;
+const ALL_HIT = 0x8000u;
+const MISSES_A_RETURN = 64u;
+const LEAST_EVIDENCE = 256u;
 const BID_SHIFT = 28u;
 const COUNT_MASK = 15u;
 const VALID = 16u;
@@ -100,7 +105,11 @@ struct Tally {
     free_spill: atomic<u32>,
     high_water: u32,
     swept: u32,
-    padding: u32,
+    returns: atomic<u32>,
+    recent_rate: u32,
+    usual_rate: u32,
+    evidence: u32,
+    era: u32,
 }
 struct TableTally { first_row: Wide, counts: array<array<atomic<u32>, 2>, TABLE_COUNTS> }
 struct Binning { shift: f32, shift_rest: f32, bins: u32, segments: u32, cells: u32, origin: f32, scale: f32, padding: u32 }

@@ -112,6 +112,16 @@ constants! {
     HOT_COUNT = 3;
     /// The bits of a set's clock that hold those of the last hot bidder's hash, inverted since row 0 hashes to 0.
     HOT_TAG = 0x7fff_f000;
+    /// The bits of a set's clock that hold those of the era in which its counts were made.
+    ERA = 0xe00;
+    /// The lowest of them.
+    ERA_STEP = 0x200;
+    /// A hit rate of 1.
+    ALL_HIT = 1 << 15;
+    /// Popularity is taken to be shifting while more than one miss in this many is a hot bidder that has come back.
+    MISSES_A_RETURN = 64;
+    /// An era ends when those returns outweigh the misses by this and the number of sets.
+    LEAST_EVIDENCE = 256;
     /// A bid is a count above this many bits of inverted run number, so the hottest and earliest is the largest.
     BID_SHIFT = 28;
 
@@ -289,7 +299,7 @@ records! {
         sketch: [u32; SKETCH_WORDS as usize],
         /// The hash of the bidder that is being watched.
         watched: u32,
-        /// Bids since the sketch was last halved, then [`HOT_TAG`] and [`CAME_BACK`].
+        /// Bids since the sketch was last halved, then [`ERA`], [`HOT_TAG`] and [`CAME_BACK`].
         clock: u32,
     }
 
@@ -315,8 +325,16 @@ records! {
         high_water: u32,
         /// `high_water` before this plan.
         swept: u32,
-        /// Unused.
-        padding: u32,
+        /// Hot bidders of this plan that were also their set's last.
+        returns: u32,
+        /// The hit rate of the last few plans, out of [`ALL_HIT`].
+        recent_rate: u32,
+        /// What that was before it fell by a quarter, if it has.
+        usual_rate: u32,
+        /// How far returns have outweighed misses since it fell. A scan lowers the rate too, but brings no returns.
+        evidence: u32,
+        /// A multiple of [`ERA_STEP`], within [`ERA`].
+        era: u32,
     }
 
     /// What a cache has done for one table.

@@ -25,10 +25,16 @@ fn bidder(bid: u32) -> u32 {
     !bid & ((1 << BID_SHIFT) - 1)
 }
 
+fn is_free(state: u32, kept: u32) -> bool {
+    state < PIN && state & kept == 0
+}
+
 struct Plan<'a> {
     cache: DirectoryView<'a>,
     number: u32,
     bare: bool,
+    /// The bits of a state, beside its pins, that keep a row in its slot.
+    kept: u32,
     runs: View<'a, Run>,
     misses: GrowingList<'a>,
     victims: GrowingList<'a>,
@@ -39,16 +45,19 @@ pub fn plan_cache(step: &PlanCache) -> Result<()> {
         cache: DirectoryView::of(&step.directory)?,
         number: step.number,
         bare: step.bare,
+        kept: if step.keeps_dirty { DIRTY } else { 0 },
         runs: View::of(&step.index.runs)?,
         misses: GrowingList::start(&step.misses)?,
         victims: GrowingList::start(&step.victims)?,
     };
     plan.cache.index_overflow();
-    runs_of(&step.directory, &step.index)?.for_each(|run| plan.probe(run));
+    let runs = runs_of(&step.directory, &step.index)?;
+    runs.clone().for_each(|run| plan.probe(run));
     (0..plan.misses.moves().len()).for_each(|miss| plan.admit(miss));
     let free = plan.sweep(view::write(&step.directory.free, step.directory.overflow_entries as usize)?);
     plan.place(free);
     plan.victims.moves().iter().for_each(|victim| plan.cache.note(victim.row, WRITTEN_BACK));
+    directory::weigh_plan(plan.cache.tally, step.directory.sets, runs.len() as u32, plan.misses.moves().len() as u32);
     Ok(())
 }
 
@@ -89,6 +98,7 @@ impl Plan<'_> {
     fn admit(&mut self, miss: usize) {
         let set_number = self.cache.set_of(self.misses.moves()[miss].row);
         for bid in std::mem::take(&mut self.cache.sets[set_number].bids).into_iter().take_while(|&bid| bid != 0) {
+            directory::forget_if_due(&mut self.cache.sets[set_number], self.cache.tally.era);
             self.serve_bid(set_number, bid);
         }
         directory::age_if_due(&mut self.cache.sets[set_number]);
@@ -106,7 +116,7 @@ impl Plan<'_> {
             heat => heat,
         };
         let ways = (0..WAYS as usize).take_while(|&way| self.cache.slot_of(set_number, way) < shape.ways);
-        ways.filter(|&way| set.state[way] < PIN).min_by_key(heat)
+        ways.filter(|&way| is_free(set.state[way], self.kept)).min_by_key(heat)
     }
 
     fn serve_bid(&mut self, set_number: usize, bid: u32) {
@@ -115,7 +125,7 @@ impl Plan<'_> {
         let set = &mut self.cache.sets[set_number];
         let way = coldest.filter(|&way| lru || set.state[way] & COUNT_MASK <= count);
         if !lru {
-            directory::watch(set, row, count);
+            directory::watch(set, self.cache.tally, row, count);
             match way {
                 None => directory::remember(set, row, count),
                 Some(way) => directory::remember(set, directory::row_in(set, way), set.state[way] & COUNT_MASK),
@@ -141,7 +151,7 @@ impl Plan<'_> {
     fn sweep<'a>(&mut self, free: &'a mut [u32]) -> &'a [u32] {
         let mut count = 0;
         for (number, entry) in (0..self.cache.tally.high_water).zip(self.cache.overflow.iter_mut()) {
-            if entry.state < PIN {
+            if is_free(entry.state, self.kept) {
                 if entry.state & DIRTY != 0 {
                     self.victims.push(entry.row, self.cache.shape.ways + number, 0);
                 }

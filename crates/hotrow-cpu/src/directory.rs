@@ -5,8 +5,8 @@ use hotrow_backend::{
     init::mix,
     kernel::Directory,
     records::{
-        AGE_AFTER, CAME_BACK, COUNT_MASK, HOT_COUNT, HOT_TAG, NONE, Overflow, SKETCH_HASHES, SKETCH_WORDS, Set,
-        TableTally, Tally, VALID, WATCH_FOR, WAYS,
+        AGE_AFTER, ALL_HIT, CAME_BACK, COUNT_MASK, ERA, ERA_STEP, HOT_COUNT, HOT_TAG, LEAST_EVIDENCE, MISSES_A_RETURN,
+        NONE, Overflow, SKETCH_HASHES, SKETCH_WORDS, Set, TableTally, Tally, VALID, WATCH_FOR, WAYS,
     },
 };
 
@@ -115,7 +115,7 @@ pub fn remember(set: &mut Set, row: u64, count: u32) {
     }
 }
 
-pub fn watch(set: &mut Set, row: u64, count: u32) {
+pub fn watch(set: &mut Set, tally: &mut Tally, row: u64, count: u32) {
     if set.watched == hash_of(row) {
         set.clock |= CAME_BACK;
     }
@@ -125,18 +125,43 @@ pub fn watch(set: &mut Set, row: u64, count: u32) {
     set.clock += 1;
     if count >= HOT_COUNT {
         let tag = !hash_of(row) & HOT_TAG;
+        tally.returns += u32::from(set.clock & HOT_TAG == tag);
         set.clock =
             if set.clock & HOT_TAG == tag { set.clock | CAME_BACK | AGE_AFTER } else { set.clock & !HOT_TAG | tag };
     }
 }
 
 pub fn age_if_due(set: &mut Set) {
-    if set.clock & !(CAME_BACK | HOT_TAG) < AGE_AFTER {
+    if set.clock & !(CAME_BACK | HOT_TAG | ERA) < AGE_AFTER {
         return;
     }
     set.sketch.iter_mut().for_each(|word| *word = *word >> 1 & 0x7777_7777);
     if set.clock & CAME_BACK != 0 {
         set.state.iter_mut().for_each(|state| *state = *state & !COUNT_MASK | (*state & COUNT_MASK) >> 1);
     }
-    set.clock = 0;
+    set.clock &= ERA;
+}
+
+pub fn forget_if_due(set: &mut Set, era: u32) {
+    if set.clock & ERA != era {
+        set.sketch.fill(0);
+        set.state.iter_mut().for_each(|state| *state &= !COUNT_MASK);
+        set.clock = era;
+    }
+}
+
+/// Ends the era if popularity has shifted. The plan had `runs` rows, and listed `misses` of them.
+pub fn weigh_plan(tally: &mut Tally, sets: u32, runs: u32, misses: u32) {
+    // No product passes 32 bits.
+    let (cut, returns) = (runs / ALL_HIT + 1, std::mem::take(&mut tally.returns).min(1 << 24));
+    if runs == 0 {
+        return;
+    }
+    tally.recent_rate = (7 * tally.recent_rate + (runs - misses) / cut * ALL_HIT / (runs / cut)) / 8;
+    tally.evidence = (tally.evidence + MISSES_A_RETURN * returns).saturating_sub(misses);
+    if 4 * tally.recent_rate >= 3 * tally.usual_rate {
+        (tally.usual_rate, tally.evidence) = ((63 * tally.usual_rate + tally.recent_rate) / 64, 0);
+    } else if tally.evidence > sets + LEAST_EVIDENCE {
+        (tally.usual_rate, tally.evidence, tally.era) = (tally.recent_rate, 0, (tally.era + ERA_STEP) & ERA);
+    }
 }

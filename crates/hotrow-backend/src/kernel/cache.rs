@@ -59,9 +59,10 @@ impl Directory {
 ///    Under LRU all bids are equal, and take the unpinned way that was used longest ago.
 /// 3. Overflow entries with no pins are freed.
 /// 4. The rows still without a slot take overflow entries.
+/// 5. If popularity has shifted, an era ends. Each set forgets its counts before it next serves a bid.
 #[derive(Clone)]
 pub struct PlanCache {
-    /// The cache. It must have an overflow entry for every row that can be pinned.
+    /// The cache. It must have an overflow entry for every row that can be pinned, or kept.
     pub directory: Arc<Directory>,
     /// The grouped batch.
     pub index: Arc<BatchIndex>,
@@ -69,6 +70,8 @@ pub struct PlanCache {
     pub number: u32,
     /// Whether the misses will come without their state. If not, bare rows that hit are listed for theirs.
     pub bare: bool,
+    /// Whether dirty rows keep their slots, as pinned ones do. There are then no victims.
+    pub keeps_dirty: bool,
     /// Gets the rows to fetch.
     pub misses: MoveList,
     /// Gets the dirty rows that lose their slot, which must be shipped before the fetch.

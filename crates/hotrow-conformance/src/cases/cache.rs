@@ -1,6 +1,8 @@
 //! What the cache keeps, moves and counts.
 
-use hotrow::{CacheStats, ErrorKind::InvalidInput, Placement::Host, RowwiseAdagrad, Sgd, Table, Tables, internals};
+use hotrow::{
+    CachePolicy, CacheStats, ErrorKind::InvalidInput, Placement::Host, RowwiseAdagrad, Sgd, Table, Tables, internals,
+};
 
 use super::{ROW_BYTES, assert_error, cases, pattern, patterned, small, train};
 use crate::{Outcome, target::Rig};
@@ -13,6 +15,7 @@ cases! {
     bytes_written_back_follow_the_dirty_victims,
     each_table_has_its_own_counts,
     only_training_fetches_optimizer_state,
+    forward_passes_after_training_write_nothing_back,
     a_cache_as_large_as_its_tables_misses_each_row_once,
     narrow_rows_do_not_pay_for_wide_ones,
 }
@@ -130,7 +133,7 @@ fn each_table_has_its_own_counts(rig: &Rig) -> Outcome {
     train(rig, &mut tables, &rig.batch(1, &ids, &[0, 16, 17, 17])?)?;
     // Row 0 of "a" stays, and 15 of the 20 rows of "b" take the other ways.
     let ids: Vec<_> = [0].into_iter().chain(0..20).collect();
-    tables.lookup(&rig.batch(1, &ids, &[0, 1, 1, 21])?)?;
+    drop(tables.prefetch(&rig.batch(1, &ids, &[0, 1, 1, 21])?)?);
     let counts = |CacheStats { hits, misses, overflows, evictions, write_backs, bytes_fetched, .. }| {
         [hits, misses, overflows, evictions, write_backs, bytes_fetched / ROW_BYTES]
     };
@@ -147,6 +150,7 @@ fn only_training_fetches_optimizer_state(rig: &Rig) -> Outcome {
     let mut tables = builder.cache_bytes(16 * (ROW_BYTES + 4)).optimizer(RowwiseAdagrad::new(1.0)).build()?;
     let (rows, others) = (rig.singles(0..30)?, rig.singles((0..400).map(|position| 100 + position % 100))?);
     train(rig, &mut tables, &rows)?;
+    tables.flush()?;
     tables.lookup(&others)?;
     let before = tables.cache_stats()?;
     assert_eq!((before.bytes_fetched, before.write_backs), (30 * (ROW_BYTES + 4) + 100 * ROW_BYTES, 30));
@@ -164,6 +168,27 @@ fn only_training_fetches_optimizer_state(rig: &Rig) -> Outcome {
     assert_eq!((trained.bytes_fetched - served.bytes_fetched, trained.misses), (30 * 4, served.misses));
     crate::reference::assert_close("rows", &tables.read_rows("t", 0..30)?, &[-1.0 - 0.5f64.sqrt(); 120]);
     assert_error(tables.backward(pinning, &rig.ones(&[450, 4])?), InvalidInput, &["`prefetch_forward_only`"]);
+    Ok(())
+}
+
+fn forward_passes_after_training_write_nothing_back(rig: &Rig) -> Outcome {
+    for policy in [CachePolicy::Frequency, CachePolicy::Lru] {
+        let builder = rig.builder().cache_bytes(SLOTS * ROW_BYTES).cache_policy(policy);
+        let mut tables = patterned(builder, Host, &[(1000, 4)])?;
+        // Every way is dirty, and as many overflow entries.
+        train(rig, &mut tables, &rig.singles(0..2 * SLOTS)?)?;
+        for first in (200..1000).step_by(200) {
+            let hotter = (0..600).map(|position| first + position % 200);
+            assert_eq!(tables.lookup(&rig.singles(hotter.clone())?)?.read()?, pattern(0, hotter, 4, 0.0));
+        }
+        assert_eq!(tables.lookup(&rig.singles(0..2 * SLOTS)?)?.read()?, pattern(0, 0..2 * SLOTS, 4, -1.0));
+        let served = tables.cache_stats()?;
+        assert_eq!([served.hits, served.evictions, served.write_backs], [2 * SLOTS, 0, 0]);
+
+        train(rig, &mut tables, &rig.singles((0..3 * SLOTS).map(|position| 200 + position % SLOTS))?)?;
+        assert_eq!(tables.cache_stats()?.write_backs, 2 * SLOTS);
+        assert_eq!(internals::read_home(&mut tables, "t0", 0..2 * SLOTS)?, pattern(0, 0..2 * SLOTS, 4, -1.0));
+    }
     Ok(())
 }
 

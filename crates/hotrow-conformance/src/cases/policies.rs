@@ -19,6 +19,7 @@ cases! {
     counts_age_so_that_new_favourites_get_in,
     a_row_that_keeps_missing_soon_gets_in,
     a_long_scan_leaves_the_hot_rows,
+    a_shift_clears_the_counts_of_every_set,
     the_hit_rate_outlasts_a_scan_and_follows_a_shift if Traits::is_the_cpu,
     small_batches_follow_shift_after_shift if Traits::is_the_cpu,
 }
@@ -81,10 +82,31 @@ fn a_long_scan_leaves_the_hot_rows(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-/// The benchmarks' `cached-zipf`, `cached-hot` and `cached-onehot`, at a fortieth of one table.
+/// The hit rate falls to nothing in both runs. Only where a hot row comes back is that a shift, and not a scan.
+fn a_shift_clears_the_counts_of_every_set(rig: &Rig) -> Outcome {
+    const SETS: u64 = 32;
+    // A block has one row in each set.
+    let block = |number: u64, uses: u64| (0..uses * SETS).map(move |position| number * SETS + position % SETS);
+    for (fourth, expected) in [(16, 0), (19, SETS)] {
+        let mut tables = cached(rig, 32 * SETS, 16 * SETS)?;
+        misses_of(rig, &mut tables, (0..16).flat_map(|number| block(number, 16)))?;
+        for _ in 0..200 {
+            tables.lookup(&rig.singles(block(0, 1))?)?;
+        }
+        for (number, uses) in [(16, 3), (17, 1), (18, 1), (fourth, 3), (20, 1), (21, 1), (22, 1)] {
+            tables.lookup(&rig.singles(block(number, uses))?)?;
+        }
+        assert_eq!(misses_of(rig, &mut tables, block(20, 1))?, expected);
+    }
+    Ok(())
+}
+
+/// The benchmarks' `cached-zipf`, `cached-hot` and `cached-onehot`, at a fortieth of one table, and smaller batches.
 fn the_hit_rate_outlasts_a_scan_and_follows_a_shift(rig: &Rig) -> Outcome {
     const ROWS: u64 = 100_000;
-    for (ids, alpha, slots) in [(4096, 1.05, 10_000), (4096, 1.3, 5000), (819, 1.15, 2000)] {
+    for (ids, alpha, slots) in
+        [(4096, 1.05, 10_000), (4096, 1.3, 5000), (819, 1.15, 2000), (2048, 1.05, 20_000), (512, 1.05, 5000)]
+    {
         let builder = rig.builder().table(Table::new("t", ROWS, 1).placement(Host)).cache_bytes(4 * slots);
         let (mut tables, mut rng) = (builder.build()?, Rng::with_seed(slots));
         let span = (ROWS as f64).powf(1.0 - alpha) - 1.0;

@@ -2,7 +2,7 @@ use hotrow_backend::{
     Result,
     kernel::{BatchIndex, CollectDirty, Directory, FindRows, PlanCache, Release},
     records,
-    records::TALLY_WORKING_BYTES,
+    records::{DIRTY, TALLY_WORKING_BYTES},
 };
 
 use super::{Queue, address_of};
@@ -33,6 +33,8 @@ records! {
         lru: u32,
         number: u32,
         bare: u32,
+        kept: u32,
+        padding: u32,
     }
 }
 
@@ -69,13 +71,14 @@ fn index_overflow(queue: &Queue<'_, '_>, directory: &Directory, params: &CachePa
 
 pub(super) fn plan_cache(
     queue: &Queue<'_, '_>,
-    PlanCache { directory, index, number, bare, misses, victims }: &PlanCache,
+    PlanCache { directory, index, number, bare, keeps_dirty, misses, victims }: &PlanCache,
 ) -> Result<()> {
     let params = CacheParams {
         misses: address_of(&misses.buffer)?,
         victims: address_of(&victims.buffer)?,
         number: *number,
         bare: (*bare).into(),
+        kept: if *keeps_dirty { DIRTY } else { 0 },
         ..CacheParams::of(directory)?.with(index)?
     };
     queue.clear(&misses.buffer, 4)?;

@@ -2,7 +2,7 @@ use hotrow_backend::{
     Result,
     kernel::{BatchIndex, CollectDirty, Directory, FindRows, PlanCache, Release},
     records,
-    records::TALLY_WORKING_BYTES,
+    records::{DIRTY, TALLY_WORKING_BYTES},
 };
 use hotrow_shaders::wgsl;
 
@@ -28,6 +28,8 @@ records! {
         lru: u32,
         number: u32,
         bare: u32,
+        kept: u32,
+        padding: u32,
     }
 }
 
@@ -92,10 +94,11 @@ impl<'a, 'b, 'c> Launches<'a, 'b, 'c> {
 
 pub(super) fn plan_cache(
     queue: &Queue<'_, '_>,
-    PlanCache { directory, index, number, bare, misses, victims }: &PlanCache,
+    PlanCache { directory, index, number, bare, keeps_dirty, misses, victims }: &PlanCache,
 ) -> Result<()> {
     let mut launches = Launches::new(queue, directory, Some(index))?;
     (launches.params.number, launches.params.bare) = (*number, (*bare).into());
+    launches.params.kept = if *keeps_dirty { DIRTY } else { 0 };
     launches.bindings.extend([("misses", whole(&misses.buffer)?), ("victims", whole(&victims.buffer)?)]);
     queue.clear(&misses.buffer, 4)?;
     queue.clear(&victims.buffer, 4)?;

@@ -8,6 +8,7 @@
 //! - A plan reuses an exchange's lists and parcels only after their last readers.
 
 mod budget;
+mod demand;
 mod directory;
 mod exchange;
 mod home;
@@ -16,6 +17,7 @@ mod stats;
 use std::{ops::Range, sync::Arc};
 
 pub use budget::{Claim, share_budget};
+pub use demand::Demand;
 use exchange::Exchange;
 pub use home::Home;
 use home::HostRows;
@@ -63,19 +65,6 @@ pub struct CacheShape {
     pub ways: u32,
     /// The ids that the group is expected to have in flight.
     pub usual_pins: u64,
-}
-
-/// What a plan may have to cope with. The host knows only ids, which bound the distinct rows among them.
-#[derive(Clone, Copy, Default)]
-pub struct Demand {
-    /// In the batch being planned.
-    pub ids: usize,
-    /// In the largest batch so far, or expected.
-    pub largest_ids: usize,
-    /// In all live batches, that one included.
-    pub pinned_ids: usize,
-    /// In the batches released since the last plan or flush.
-    pub released_ids: usize,
 }
 
 impl CacheShape {
@@ -164,15 +153,15 @@ impl Cache {
     /// Grows what `demand` could overrun. If that fails, the cache is still whole.
     pub fn reserve(&mut self, launcher: &Launcher, demand: Demand, headroom: bool) -> Result<()> {
         let (misses, overflow_entries) =
-            (self.shape.most_misses(demand.largest_ids), self.shape.displaceable(demand.pinned_ids));
+            (self.shape.most_misses(demand.largest_ids), self.shape.displaceable(demand.held_ids()));
         let (rows, limits) = (self.shape.rows as usize, launcher.info().limits);
         let roomy = |count| if headroom { limits.with_headroom(count, size_of::<Move>()).min(rows) } else { count };
         if overflow_entries > self.directory.overflow_entries as usize {
-            let pinned = demand.pinned_ids;
+            let held = demand.held_ids();
             ensure!(
                 overflow_entries <= MOST_OVERFLOW_ENTRIES,
                 Limit,
-                "{pinned} ids are in flight, and the limit is {MOST_OVERFLOW_ENTRIES}"
+                "{held} ids are in flight, and the limit is {MOST_OVERFLOW_ENTRIES}"
             );
             let (directory, spill) =
                 directory::grow(launcher, &self.directory, &self.slots.spill, roomy(overflow_entries))?;
@@ -195,9 +184,10 @@ impl Cache {
         Ok(())
     }
 
-    /// Gives the batch's rows their slots. [`Self::reserve`] must have seen `demand`. Only `training` needs their state.
-    pub fn plan(&mut self, launcher: &Launcher, index: &Arc<BatchIndex>, demand: Demand, training: bool) -> Result<()> {
-        let mut victims = self.shape.most_victims(demand.ids, demand.released_ids);
+    /// Gives the batch's rows their slots. [`Self::reserve`] must have seen `demand`.
+    pub fn plan(&mut self, launcher: &Launcher, index: &Arc<BatchIndex>, demand: Demand) -> Result<()> {
+        let training = demand.training;
+        let mut victims = if training { self.shape.most_victims(demand.ids, demand.released_ids) } else { 0 };
         if victims > 0 && (demand.released_ids > demand.largest_ids || victims > self.exchanges[0].room().1) {
             // Parcels are sized for one released batch. The rows of several go home first, in as many as they take.
             self.parcels_from(self.shape.ways).try_for_each(|slots| self.clean(launcher, slots))?;
@@ -209,7 +199,8 @@ impl Cache {
         let exchange = self.next_exchange(launcher, self.shape.most_misses(demand.ids), victims)?;
         exchange.bare = bare;
         let (misses, victims) = (exchange.misses.clone(), exchange.victims.clone());
-        Ok(launcher.run(Stream::Plan, PlanCache { directory, index: index.clone(), number, bare, misses, victims })?)
+        let step = PlanCache { directory, index: index.clone(), number, bare, keeps_dirty: !training, misses, victims };
+        Ok(launcher.run(Stream::Plan, step)?)
     }
 
     /// Starts the copies of the last plan.

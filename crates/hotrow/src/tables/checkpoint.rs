@@ -112,7 +112,7 @@ impl Tables {
         }
         self.guarded(|tables| {
             tables.caches.iter().try_for_each(|cache| cache.forget(tables.device.launcher()))?;
-            tables.demand.released_ids = 0;
+            tables.demand.note_clean();
             in_memory.iter().try_for_each(|&(number, name)| tables.load_rows(&reader, number, name))?;
             tables.load_settings(&reader)?;
             Ok(tables.device.launcher().wait_idle()?)

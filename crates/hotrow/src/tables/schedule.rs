@@ -22,9 +22,7 @@ impl Tables {
     pub(super) fn begin(&mut self, batch: &Batch, trainable: bool) -> Result<Prefetched> {
         self.guarded(Self::catch_up)?;
         self.check_store()?;
-        let ids = batch.ids.len;
-        let (largest_ids, pinned_ids) = (self.demand.largest_ids.max(ids), self.demand.pinned_ids + ids);
-        let demand = Demand { ids, largest_ids, pinned_ids, ..self.demand };
+        let demand = self.demand.with_batch(batch.ids.len, trainable);
         let is_sorted = trainable || !self.caches.is_empty();
         let checked = self.check_ids(batch, is_sorted.then_some(demand))?;
         let (launcher, index) = (self.device.launcher(), &checked.index);
@@ -34,7 +32,7 @@ impl Tables {
             launcher.run(Stream::Plan, GroupIds { layout: self.layout.clone(), index: index.clone() })?;
         }
         self.demand = demand;
-        let ready = is_sorted.then(|| self.guarded(|tables| tables.refill(index, trainable))).transpose()?;
+        let ready = is_sorted.then(|| self.guarded(|tables| tables.refill(index))).transpose()?;
         let prefetched = Prefetched { checked, ready, trainable, trained: false, finished: self.finished.clone() };
         self.device.launcher().end_call()?;
         Ok(prefetched)
@@ -63,8 +61,7 @@ impl Tables {
         }
         for (index, trained) in finished {
             self.caches.iter().try_for_each(|cache| cache.release(launcher, &index, trained))?;
-            self.demand.pinned_ids -= index.ids;
-            self.demand.released_ids += index.ids;
+            self.demand.note_release(index.ids);
             self.workspaces.give_back(&index, Some(launcher.record(Stream::Plan)?));
         }
         Ok(())
@@ -104,13 +101,13 @@ impl Tables {
     }
 
     /// Gives a sorted batch's rows their slots, and starts the copies. Returns when they will be ready.
-    fn refill(&mut self, index: &Arc<BatchIndex>, training: bool) -> Result<Event> {
+    fn refill(&mut self, index: &Arc<BatchIndex>) -> Result<Event> {
         let launcher = self.device.launcher();
         if self.caches.is_empty() || index.ids == 0 {
             return Ok(launcher.record(Stream::Plan)?);
         }
-        self.caches.iter_mut().try_for_each(|cache| cache.plan(launcher, index, self.demand, training))?;
-        self.demand.released_ids = 0;
+        self.caches.iter_mut().try_for_each(|cache| cache.plan(launcher, index, self.demand))?;
+        self.demand.note_plan();
         launcher.run(Stream::Plan, Locate { index: index.clone() })?;
         self.caches.iter_mut().try_for_each(|cache| cache.exchange(launcher))?;
         self.undelivered = self.caches.iter().any(Cache::is_staged).then(|| index.clone());
