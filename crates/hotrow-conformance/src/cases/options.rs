@@ -1,7 +1,7 @@
 //! The kinds of batch with known results, and the options that are refused.
 
 use hotrow::{
-    Adagrad, Adam, BadIds, Batch,
+    Adagrad, Adam, BadIds, Batch, CachePolicy,
     ErrorKind::{InvalidInput, Limit},
     Moment, Optimizer, Pooling, Precision, Rounding, RowwiseAdagrad, Sgd, Table, WeightDecay,
 };
@@ -124,6 +124,9 @@ fn settings_that_cannot_be_honoured(rig: &Rig) -> Outcome {
         (frozen().max_gradient(1.0), "`max_gradient` is set, but there is no optimizer"),
         (frozen().check_gradients(true), "`check_gradients` is set"),
         (frozen().rounding(Rounding::Nearest), "`rounding` is set"),
+        (with(rowwise.into()).rounding(Rounding::Stochastic), "no table has 16-bit weights"),
+        (frozen().cache_policy(CachePolicy::Lru), "`cache_policy` is set, but no table is in host memory or on disk"),
+        (frozen().overwrite_store(true), "`overwrite_store` is set"),
         (frozen().table(Table::new("u", 4, 8)).pooling(Pooling::None), "table \"t\" has 4 and table \"u\" has 8"),
         (rig.builder().table(table().precision(Precision::Int8)).optimizer(rowwise), "take no optimizer"),
         (rig.builder().table(table().precision(Precision::Int4).initial_bound(0.1)), "no initial bound"),

@@ -97,11 +97,11 @@ fn an_update_is_that_of_f32_rounded(rig: &Rig) -> Outcome {
             let turn = number + usize::from(precision == Precision::F16);
             let (rounding, steps) = [(Rounding::Nearest, 0.5), (Rounding::Stochastic, 1.0)][turn / 2 % 2];
             for width in [[12, 1028], [7, 131]][turn % 2] {
-                let build = |precision| {
+                let build = |precision, rounding| {
                     let table = Table::new("t", 5, width).precision(precision).initial_bound(0.1);
                     rig.builder().table(table).optimizer(rule.optimizer(0.01)).rounding(rounding).build()
                 };
-                let (mut narrow, mut wide) = (build(precision)?, build(Precision::F32)?);
+                let (mut narrow, mut wide) = (build(precision, rounding)?, build(Precision::F32, Rounding::Nearest)?);
                 for _ in 0..2 {
                     wide.copy_table("t", &mut narrow, "t")?;
                     let weights = rig.vector(&(0..150).map(|_| rng.f32() - 0.5).collect::<Vec<_>>())?;

@@ -32,7 +32,6 @@ impl Scenario {
             .seed(seed)
             .host_cache_bytes(setup.host_cache_bytes)
             .cache_bytes(setup.cache_bytes)
-            .cache_policy(setup.policy)
             .pooling(self.pooling)
             .bad_ids(if self.skips_bad_ids { BadIds::Skip } else { BadIds::Refuse })
             .check_gradients(self.check_gradients)
@@ -42,6 +41,9 @@ impl Scenario {
             let table = Table::new(number.to_string(), rows, width).placement(place(number)).precision(precision);
             let table = table.initial_bound(0.1);
             builder = builder.table(if number == 0 { table } else { table.learning_rate(Self::learning_rate(number)) });
+        }
+        if (0..self.tables.len()).any(|table| place(table) != Placement::Device) {
+            builder = builder.cache_policy(setup.policy);
         }
         if (0..self.tables.len()).any(|table| place(table) == Placement::Disk) {
             let tuning = DiskTuning { buffer_bytes: Some(256 << 10), ..DiskTuning::default() };

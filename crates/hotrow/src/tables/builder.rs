@@ -7,7 +7,7 @@ use hotrow_backend::{
 };
 
 use super::{
-    BadIds, Optimizer, Placement, Pooling, Rounding, Table, Tables,
+    BadIds, Optimizer, Placement, Pooling, Precision, Rounding, Table, Tables,
     batch::MOST_IDS,
     catalog::{Catalog, Entry, GroupShape},
     layout::{self, Shapes},
@@ -39,7 +39,7 @@ pub struct TablesBuilder {
     rounding: Option<Rounding>,
     seed: Option<u64>,
     cache_bytes: Option<u64>,
-    cache_policy: CachePolicy,
+    cache_policy: Option<CachePolicy>,
     ids_per_batch: usize,
     batches_in_flight: usize,
     pub(crate) store: StoreSettings,
@@ -71,7 +71,7 @@ impl TablesBuilder {
             rounding: None,
             seed: None,
             cache_bytes: None,
-            cache_policy: CachePolicy::default(),
+            cache_policy: None,
             ids_per_batch: 0,
             batches_in_flight: 2,
             store: StoreSettings::default(),
@@ -119,7 +119,8 @@ impl TablesBuilder {
         Self { check_gradients, ..self }
     }
 
-    /// How updated weights are fitted to 16 bits. The default is [`Rounding::Stochastic`].
+    /// How updated weights are fitted to 16 bits. The default is [`Rounding::Stochastic`], and asking for that needs
+    /// a 16-bit table: `f32` weights round to nearest.
     pub fn rounding(self, rounding: Rounding) -> Self {
         Self { rounding: Some(rounding), ..self }
     }
@@ -156,9 +157,9 @@ impl TablesBuilder {
         self
     }
 
-    /// Which rows the device's cache keeps. The default is [`CachePolicy::Frequency`].
+    /// Which rows the device's cache keeps. It needs a host or disk table. The default is [`CachePolicy::Frequency`].
     pub fn cache_policy(self, cache_policy: CachePolicy) -> Self {
-        Self { cache_policy, ..self }
+        Self { cache_policy: Some(cache_policy), ..self }
     }
 
     /// The usual number of ids in a batch, so that buffers are sized once. They grow when a batch needs more.
@@ -210,7 +211,7 @@ impl TablesBuilder {
                 device_rows(launcher, &name, shape, &tables)?
             } else {
                 let cache_shape = CacheShape {
-                    policy: self.cache_policy,
+                    policy: self.cache_policy.unwrap_or_default(),
                     group: number,
                     first_key: keys.start,
                     rows: shape.rows(),
@@ -278,6 +279,9 @@ impl TablesBuilder {
                 .map_or(Ok(None), |(name, _)| Err(error!(InvalidInput, "`{name}` is set, but there is no optimizer")));
         };
         max_gradient.map_or(Ok(()), |limit| check_positive(limit, "max_gradient"))?;
+        let is_f32 = |entry: &Entry| entry.table.precision == Precision::F32;
+        let is_idle = rounding == Some(Rounding::Stochastic) && catalog.entries.iter().all(is_f32);
+        ensure!(!is_idle, InvalidInput, "`rounding` is stochastic, but no table has 16-bit weights");
         Ok(Some(Training {
             optimizer,
             rule: Rule { stochastic: (rounding.unwrap_or_default() == Rounding::Stochastic).into(), ..optimizer.rule },
@@ -297,6 +301,8 @@ impl TablesBuilder {
         };
         let claims: Vec<_> =
             catalog.groups.iter().filter(|group| group.placement != Placement::Device).map(claim).collect();
+        let is_idle = self.cache_policy.is_some() && claims.is_empty();
+        ensure!(!is_idle, InvalidInput, "`cache_policy` is set, but no table is in host memory or on disk");
         let budget = self.cache_bytes.or(claims.is_empty().then_some(0));
         let budget =
             budget.ok_or_else(|| error!(InvalidInput, "tables in host memory or on disk need `cache_bytes`"))?;

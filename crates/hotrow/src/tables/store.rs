@@ -50,7 +50,9 @@ impl StoreSettings {
         let contents = catalog.contents(optimizer, seed.unwrap_or(0), |table| table.placement == Placement::Disk);
         let Some(name) = contents.tables.first().map(|table| &table.name) else {
             // A flush would seem to keep the tables.
-            ensure!(self.folder.is_none(), InvalidInput, "`store` is set, but no table has `Placement::Disk`");
+            for (name, is_set) in [("store", self.folder.is_some()), ("overwrite_store", self.overwrite)] {
+                ensure!(!is_set, InvalidInput, "`{name}` is set, but no table has `Placement::Disk`");
+            }
             return Ok(None);
         };
         let missing = |setting| error!(InvalidInput, "table {name:?} is on disk, and needs `{setting}`");
@@ -151,7 +153,7 @@ impl Tables {
                 self.check_store()?;
             }
         }
-        self.demand.released_ids = 0;
+        self.demand.note_clean();
         Ok(self.device.launcher().wait_idle()?)
     }
 }
