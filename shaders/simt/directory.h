@@ -82,7 +82,7 @@ DEVICE void watch(Set& set, Tally& tally, u64 row, u32 count) {
   if (count < HOT_COUNT) return;
   u32 tag = ~hash_of(row) & HOT_TAG;
   if ((set.clock & HOT_TAG) == tag) atomicAdd(&tally.returns, 1u);
-  set.clock = (set.clock & HOT_TAG) == tag ? set.clock | CAME_BACK | AGE_AFTER : (set.clock & ~HOT_TAG) | tag;
+  set.clock = tag | ((set.clock & HOT_TAG) == tag ? (set.clock & ERA) | CAME_BACK | AGE_AFTER : set.clock & ~HOT_TAG);
 }
 
 DEVICE void age_if_due(Set& set) {

@@ -127,7 +127,7 @@ fn watch(home: u32, row: Wide, count: u32) {
     let clock = sets[home].clock;
     let tag = ~hash_of(row) & HOT_TAG;
     if (clock & HOT_TAG) == tag { atomicAdd(&tally.area.returns, 1u); }
-    sets[home].clock = select((clock & ~HOT_TAG) | tag, clock | CAME_BACK | AGE_AFTER, (clock & HOT_TAG) == tag);
+    sets[home].clock = tag | select(clock & ~HOT_TAG, (clock & ERA) | CAME_BACK | AGE_AFTER, (clock & HOT_TAG) == tag);
 }
 
 fn age_if_due(home: u32) {

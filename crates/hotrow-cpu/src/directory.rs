@@ -126,8 +126,8 @@ pub fn watch(set: &mut Set, tally: &mut Tally, row: u64, count: u32) {
     if count >= HOT_COUNT {
         let tag = !hash_of(row) & HOT_TAG;
         tally.returns += u32::from(set.clock & HOT_TAG == tag);
-        set.clock =
-            if set.clock & HOT_TAG == tag { set.clock | CAME_BACK | AGE_AFTER } else { set.clock & !HOT_TAG | tag };
+        set.clock = tag
+            | if set.clock & HOT_TAG == tag { set.clock & ERA | CAME_BACK | AGE_AFTER } else { set.clock & !HOT_TAG };
     }
 }
 
@@ -163,5 +163,16 @@ pub fn weigh_plan(tally: &mut Tally, sets: u32, runs: u32, misses: u32) {
         (tally.usual_rate, tally.evidence) = ((63 * tally.usual_rate + tally.recent_rate) / 64, 0);
     } else if tally.evidence > sets + LEAST_EVIDENCE {
         (tally.usual_rate, tally.evidence, tally.era) = (tally.recent_rate, 0, (tally.era + ERA_STEP) & ERA);
+    }
+}
+
+#[test]
+fn no_count_of_bids_carries_into_the_era() {
+    for bids in 0..AGE_AFTER {
+        let (mut set, mut tally): (Set, Tally) = (bytemuck::Zeroable::zeroed(), bytemuck::Zeroable::zeroed());
+        set.clock = ERA_STEP | bids;
+        (0..WAYS).for_each(|_| watch(&mut set, &mut tally, 7, HOT_COUNT));
+        age_if_due(&mut set);
+        assert_eq!(set.clock, ERA_STEP, "after {bids} bids");
     }
 }
