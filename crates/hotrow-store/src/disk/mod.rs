@@ -11,6 +11,7 @@ mod loss;
 mod lsm;
 mod manifest;
 mod refill;
+mod round;
 mod rows;
 mod search;
 mod tree;

@@ -1,10 +1,10 @@
-//! Sorted files of rows, by `lsm-tree`. It has no log and starts no threads. Only `search` also knows that crate.
+//! Sorted files of rows, by `lsm-tree`, which has no log and starts no threads. Only `search` and `round` also know it.
 
 use std::{
     collections::HashSet,
     fs,
     ops::{ControlFlow, Range},
-    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
+    panic::{AssertUnwindSafe, catch_unwind},
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -12,7 +12,7 @@ use std::{
 use hotrow_backend::{Error, Result};
 use lsm_tree::{
     AbstractTree, AnyTree, Cache, CompressionType, Config, DescriptorTable, Guard, SeqNo, SequenceNumberCounter,
-    compaction::Leveled,
+    compaction::{Leveled, MoveDown},
     config::{
         BloomConstructionPolicy::BitsPerKey, CompressionPolicy, FilterPolicy, FilterPolicyEntry::Bloom, PinningPolicy,
     },
@@ -21,6 +21,7 @@ use parking_lot::{RwLock, RwLockUpgradableReadGuard};
 
 use super::{
     engine::EngineFile,
+    round,
     search::{Snapshot, number_of},
 };
 use crate::files::damaged;
@@ -68,6 +69,7 @@ impl Tree {
         let writes = SequenceNumberCounter::default();
         let config = Config::new(folder, writes.clone(), SequenceNumberCounter::default())
             .use_descriptor_table(Some(descriptors.clone()))
+            .with_compaction_filter_factory(Some(Arc::new(round::Hook)))
             // The default follows a feature that any other crate in the build could turn on.
             .data_block_compression_policy(CompressionPolicy::all(CompressionType::None))
             // Indexes and filters are paged through the cache, so that memory does not follow the number of rows.
@@ -156,13 +158,10 @@ impl Tree {
             // The first level grows with the files and is rewritten most often, so they grow only as the root.
             let file_bytes = least * (full_files / FEW_FILES).isqrt().max(1);
             let strategy = Leveled::default().with_l0_threshold(LEAST_MERGED).with_table_target_size(file_bytes);
-            let merge = || self.tree.compact(Arc::new(strategy.clone()), NEWEST);
-            std::thread::scope(|scope| {
-                let start = |_| std::thread::Builder::new().name("hotrow-merge".into()).spawn_scoped(scope, merge);
-                let others = (1..MERGES_AT_ONCE).map(start).collect::<std::io::Result<Vec<_>>>()?;
-                merge()?;
-                others.into_iter().try_for_each(|other| other.join().unwrap_or_else(|panic| resume_unwind(panic)))
-            })?;
+            match self.level_above_a_gap() {
+                Some(level) => self.tree.compact(Arc::new(MoveDown(level, level + 1)), NEWEST)?,
+                None => round::run(MERGES_AT_ONCE, || self.tree.compact(Arc::new(strategy.clone()), NEWEST))?,
+            }
             let is_idle = || self.tree.current_version().id() == before;
             // The strategy may find nothing that it likes while writers wait. And it never joins files that do not
             // overlap, such as those of many small flushes of rising ids.
@@ -172,6 +171,13 @@ impl Tree {
             }
             Ok(!is_idle())
         })
+    }
+
+    /// A merged level with an empty one below. Where debug assertions are on, the strategy panics at that.
+    fn level_above_a_gap(&self) -> Option<u8> {
+        let is_empty = |level: u8| self.tree.level_table_count(level.into()).map(|files| files == 0);
+        (1..self.tree.tree_config().level_count)
+            .find(|&level| [level, level + 1].map(is_empty) == [Some(false), Some(true)])
     }
 
     /// The files from which it would open as it is now, unless a write has failed. None may be under way.
@@ -226,4 +232,21 @@ fn many_small_files_of_rising_ids_are_joined() {
     }
     assert!(fs::read_dir(folder.path().join(SEALED_FOLDER)).unwrap().count() as u64 <= FEW_FILES + 8);
     assert!((0..files).all(|key| tree.row(key).is_some_and(|row| *row == key.to_le_bytes())));
+}
+
+#[test]
+fn merges_of_clustered_ids_split_no_level_and_keep_the_newest_rows() {
+    let (folder, mut rng) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(1));
+    let (tree, mut newest) = (Tree::open(folder.path(), 256).unwrap(), std::collections::HashMap::new());
+    for file in 0..1000u64 {
+        let (first, row) = (rng.u64(..100_000), [file.to_le_bytes(); 64].concat());
+        let keys = (first..).step_by(1 << rng.u32(..8)).take(8);
+        newest.extend(keys.clone().map(|key| (key, row.clone())));
+        tree.add(keys.map(|key| (key, &row[..]))).unwrap();
+        while tree.wants_merge() && tree.merge().unwrap() {
+            assert!(tree.tree.current_version().iter_levels().skip(1).all(|level| level.run_count() <= 1));
+        }
+    }
+    assert!(tree.tree.current_version().iter_levels().skip(1).filter(|level| !level.is_empty()).count() >= 3);
+    assert!(newest.into_iter().all(|(key, row)| tree.row(key) == Some(row)));
 }
