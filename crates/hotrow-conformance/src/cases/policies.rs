@@ -89,7 +89,9 @@ fn a_shift_clears_the_counts_of_every_set(rig: &Rig) -> Outcome {
     let block = |number: u64, uses: u64| (0..uses * SETS).map(move |position| number * SETS + position % SETS);
     for (fourth, expected) in [(16, 0), (19, SETS)] {
         let mut tables = cached(rig, 32 * SETS, 16 * SETS)?;
-        misses_of(rig, &mut tables, (0..16).flat_map(|number| block(number, 16)))?;
+        for number in 0..16 {
+            misses_of(rig, &mut tables, block(number, 16))?;
+        }
         for _ in 0..200 {
             tables.lookup(&rig.singles(block(0, 1))?)?;
         }
