@@ -3,9 +3,8 @@
 // select_rows: a thread a unit of the output. Reads ids and the rows in the window; notes a bad id.
 // report_picks: one thread. Makes the first bad id the device's fault, unless it has one.
 //
-// Backward, group_ids.wgsl sorts the picks of all members by key: a row, or for a bad id the row count, plus
-// `first_start`.
-// number_picks: a thread a pick. Reads its id; writes its key and position; notes a bad id.
+// Backward, select_pair.wgsl gives each pick a key: its row, or for a bad id the row count, plus `first_start`. Then
+// group_ids.wgsl sorts the picks of all members by key.
 // find_starts: a thread a key. Writes where its picks start.
 // sum_long_picks: a thread a unit of every SEGMENT sorted picks. At most one segment that is not its row's first starts
 //   among those: it adds to that one's sum.
@@ -45,10 +44,8 @@ struct Sums { low: vec4<f32>, high: vec4<f32> }
 @group(0) @binding(6) var<storage> starts: array<u32>;
 @group(0) @binding(7) var<storage> partials: array<StoredSums>;
 @group(0) @binding(8) var<storage> carried: array<StoredSums>;
-@group(0) @binding(9) var<storage, read_write> new_keys: array<u32>;
-@group(0) @binding(10) var<storage, read_write> new_positions: array<u32>;
-@group(0) @binding(11) var<storage, read_write> new_starts: array<u32>;
-@group(0) @binding(12) var<storage, read_write> new_sums: array<StoredSums>;
+@group(0) @binding(9) var<storage, read_write> new_starts: array<u32>;
+@group(0) @binding(10) var<storage, read_write> new_sums: array<StoredSums>;
 
 fn checked_row(position: u32) -> u32 {
     let first = position << p.wide_ids;
@@ -83,14 +80,6 @@ fn report_picks() {
     let position = ~atomicLoad(&note.position);
     let id = notes.ids[place_of_id(lane, position)];
     fault = Fault(p.batch, id, p.source, BAD_ID, position, ~member, atomicLoad(&note.rows), 0u, 0u, 0u);
-}
-
-@compute @workgroup_size(BLOCK)
-fn number_picks(thread: Thread) {
-    for (var position = thread.number.x; position < p.picks; position += thread_count(thread)) {
-        new_keys[p.first_pick + position] = p.first_start + checked_row(position);
-        new_positions[p.first_pick + position] = position;
-    }
 }
 
 // Here `first_pick` and `first_start` are those of a member after the last.

@@ -1,12 +1,27 @@
-// select_pair: `select_rows` for two members at once, which is as many as WebGPU's eight bindings allow. Launches that
-//   note ids wait for each other, so fewer are faster. A block takes a tile of whole rows of one member, and a thread
-//   four 16-byte units of it. Each member fits its bindings.
+// Two members of a grouped select at once, which is as many as WebGPU's eight bindings allow a copy. Launches that note
+// ids wait for each other, so fewer are faster.
+//
+// select_pair: `select_rows` for members that fit their bindings. A block takes a tile of whole rows of one member, and
+//   a thread four 16-byte units of it.
+// number_picks: a thread a pick of each member. Reads its id; writes its key and position; notes a bad id.
 
 const PAIR_TILE = 4u * BLOCK;
 // With this many bits, multiplying by a reciprocal divides any index of a tile exactly.
 const RECIPROCAL_BITS = 18u;
 
-struct PairedMember { number: u32, rows: u32, picks: u32, wide_ids: u32, units: u32, reciprocal: u32, tile_rows: u32, tiles: u32 }
+struct PairedMember {
+    number: u32,
+    rows: u32,
+    picks: u32,
+    wide_ids: u32,
+    units: u32,
+    reciprocal: u32,
+    tile_rows: u32,
+    tiles: u32,
+    first_pick: u32,
+    first_start: u32,
+    padding: Wide,
+}
 
 struct PairParams { one: PairedMember, other: PairedMember }
 
@@ -17,6 +32,8 @@ struct PairParams { one: PairedMember, other: PairedMember }
 @group(0) @binding(6) var<storage> other_ids: array<u32>;
 @group(0) @binding(7) var<storage> other_input: array<vec4<u32>>;
 @group(0) @binding(8) var<storage, read_write> other_output: array<vec4<u32>>;
+@group(0) @binding(9) var<storage, read_write> keys: array<u32>;
+@group(0) @binding(10) var<storage, read_write> positions: array<u32>;
 
 fn id_words(lane: u32, at: vec4<u32>) -> vec4<u32> {
     if lane == 0u { return vec4(ids[at.x], ids[at.y], ids[at.z], ids[at.w]); }
@@ -56,5 +73,21 @@ fn select_pair(thread: Thread) {
         } else {
             copy_tile(1u, p.other, tile - p.one.tiles, thread.number.x % BLOCK);
         }
+    }
+}
+
+fn number_pick(lane: u32, member: PairedMember, position: u32) {
+    if position >= member.picks { return; }
+    let words = id_words(lane, (position << member.wide_ids) + vec4(0u, member.wide_ids, 0u, 0u));
+    let row = row_of(lane, member.number, member.rows, position, id_from(words.x, words.y, member.wide_ids));
+    keys[member.first_pick + position] = member.first_start + row;
+    positions[member.first_pick + position] = position;
+}
+
+@compute @workgroup_size(BLOCK)
+fn number_picks(thread: Thread) {
+    for (var position = thread.number.x; position < max(p.one.picks, p.other.picks); position += thread_count(thread)) {
+        number_pick(0u, p.one, position);
+        number_pick(1u, p.other, position);
     }
 }

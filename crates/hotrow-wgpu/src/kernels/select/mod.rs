@@ -129,29 +129,26 @@ fn tasks_of(selection: &Selection) -> (Vec<Task<'_>>, SelectParams, usize) {
     (tasks.collect(), next, partial_bytes)
 }
 
-/// What the notes of bad ids take, for launches of up to `lanes` members.
-fn notes_bytes(selection: &Selection, lanes: usize) -> usize {
-    NOTES_HEADER_BYTES + 8 * lanes * selection.members.iter().map(|member| member.picks).fold(1, usize::max)
-}
-
-/// Runs `check`, whose launches note bad ids in the buffer that it is given, and reports the first.
+/// Runs `check`, whose launches note bad ids in the buffer that it is given, and reports the first. It is also given how
+/// many members a launch may have.
 fn checking_ids(
     queue: &mut Queue<'_, '_>,
     selection: &Selection,
-    (totals, lanes): (&SelectParams, usize),
-    check: impl FnOnce(&Queue<'_, '_>, &Buffer) -> Result<()>,
+    totals: &SelectParams,
+    check: impl FnOnce(&Queue<'_, '_>, &Buffer, usize) -> Result<()>,
 ) -> Result<()> {
-    let notes = queue.launch.scratch(Scratch::Notes as usize, notes_bytes(selection, lanes))?;
+    let lane_bytes = 8 * selection.members.iter().map(|member| member.picks).fold(1, usize::max);
+    let lanes = if NOTES_HEADER_BYTES + 2 * lane_bytes <= queue.binding_bytes() { 2 } else { 1 };
+    let notes = queue.launch.scratch(Scratch::Notes as usize, NOTES_HEADER_BYTES + lanes * lane_bytes)?;
     queue.clear(&notes, NOTES_HEADER_BYTES)?;
-    check(queue, &notes)?;
+    check(queue, &notes, lanes)?;
     let bindings = [("notes", whole(&notes)?), ("fault", whole(&selection.report.fault)?)];
     queue.threads((BY_FOURS, "report_picks"), 1, totals, &bindings)
 }
 
 pub(super) fn select_rows(queue: &mut Queue<'_, '_>, SelectRows(selection): &SelectRows) -> Result<()> {
     let (tasks, totals, _) = tasks_of(selection);
-    let lanes = if notes_bytes(selection, 2) <= queue.binding_bytes() { 2 } else { 1 };
-    checking_ids(queue, selection, (&totals, lanes), |queue, notes| {
+    checking_ids(queue, selection, &totals, |queue, notes, lanes| {
         let mut left = tasks.iter().peekable();
         while let Some(task) = left.next() {
             match left.next_if(|next| lanes == 2 && pair::fits(queue, task) && pair::fits(queue, next)) {
@@ -187,17 +184,8 @@ pub(super) fn sum_picks(queue: &mut Queue<'_, '_>, SumPicks(selection): &SumPick
     let partials = queue.launch.scratch(Scratch::Partials as usize, partial_bytes.max(WIDEST_SUMS_BYTES))?;
     let passes = sort::passes_over_words(totals.first_start - 1, ids::DIGIT_BITS);
     let sorter = Sorter::new(queue, picks, positions)?;
-    checking_ids(queue, selection, (&totals, 1), |queue, notes| {
-        let (keys, positions) = sorter.side(passes.len());
-        tasks.iter().try_for_each(|task| {
-            let bindings = [
-                ("ids", task.ids()?),
-                ("notes", whole(notes)?),
-                ("new_keys", whole(keys)?),
-                ("new_positions", whole(positions)?),
-            ];
-            queue.threads((BY_FOURS, "number_picks"), task.member.picks, &task.params, &bindings)
-        })
+    checking_ids(queue, selection, &totals, |queue, notes, lanes| {
+        tasks.chunks(lanes).try_for_each(|tasks| pair::number_picks(queue, tasks, notes, sorter.side(passes.len())))
     })?;
     // No pass reads keys, so any buffer will do for them.
     sorter.sort(queue, &passes, &starts)?;
