@@ -1,7 +1,7 @@
 // A block takes a stretch of logits, a tile at a time, and a thread takes pairs of them, so that a pair's bin ids are
 // one 16-byte store. No block waits for another, so the segment lengths are summed in a pass before.
 //
-// sum_lengths: reads lengths; writes each stretch's total.
+// sum_lengths: reads lengths; writes each stretch's total, and digests that spare later passes from reading them.
 // check_examples: notes the first bad example, and reports a bad length.
 // report_examples: one thread. Turns those into the verdict and, if there is none yet, the device's fault.
 // count_bins: adds each example to its bin, unless the verdict is bad.
@@ -11,11 +11,13 @@
 #include "binning.h"
 
 constexpr u32 ITEMS = TILE / BLOCK, PAIRS = ITEMS / 2;
+// A digest is a word with a thread's lengths of a tile, or NONE if one is too long for it.
+constexpr u32 DIGEST_BITS = 32 / ITEMS, DIGEST_MASK = (1u << DIGEST_BITS) - 1;
 
 struct CalibrationParams {
   const void *logits, *values, *lengths;
   const float *labels, *edges;
-  u32* totals;
+  u32 *totals, *digests;
   Bin* bins;
   float* rates;
   void* predictions;
@@ -53,9 +55,24 @@ DEVICE u64 load_lengths(const CalibrationParams& p, u32 first, u32 (&lengths)[IT
 KERNEL(sum_lengths, CalibrationParams) {
   u32 lengths[ITEMS];
   u64 sum = 0, total;
-  FOR_EACH_TILE(tile) sum += load_lengths(p, tile + threadIdx.x * ITEMS, lengths);
+  FOR_EACH_TILE(tile) {
+    sum += load_lengths(p, tile + threadIdx.x * ITEMS, lengths);
+    u32 digest = 0;
+#pragma unroll
+    for (u32 k = 0; k < ITEMS; k++) digest |= lengths[k] > DIGEST_MASK ? NONE : lengths[k] << k * DIGEST_BITS;
+    p.digests[tile / ITEMS + threadIdx.x] = digest;
+  }
   block_scan(sum, total);
   if (threadIdx.x == 0) p.totals[blockIdx.x] = capped(p, total);
+}
+
+// `load_lengths` after `sum_lengths`, which leaves out the last stretch.
+DEVICE u64 recall_lengths(const CalibrationParams& p, u32 first, u32 (&lengths)[ITEMS]) {
+  u32 digest = blockIdx.x + 1 < gridDim.x ? p.digests[first / ITEMS] : NONE, sum = 0;
+  if (digest == NONE) return load_lengths(p, first, lengths);
+#pragma unroll
+  for (u32 k = 0; k < ITEMS; k++) sum += lengths[k] = digest >> k * DIGEST_BITS & DIGEST_MASK;
+  return sum;
 }
 
 DEVICE u64 values_before_stretch(const CalibrationParams& p) {
@@ -77,7 +94,7 @@ DEVICE void report_length(const CalibrationParams& p, u32 position) {
 DEVICE void find_places(const CalibrationParams& p, u32 tile, u64& before, u32 (&places)[ITEMS]) {
   __shared__ u32 tile_places[TILE];
   u32 lengths[ITEMS], first = threadIdx.x * ITEMS, first_bad = NONE;
-  u64 total, place = before + block_scan(load_lengths(p, tile + first, lengths), total);
+  u64 total, place = before + block_scan(recall_lengths(p, tile + first, lengths), total);
   before += total;
 #pragma unroll
   for (u32 k = 0; k < ITEMS; k++) {

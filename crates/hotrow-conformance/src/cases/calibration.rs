@@ -20,6 +20,7 @@ cases! {
     logits_beside_an_edge_find_the_exact_bin,
     every_16_bit_logit_finds_the_exact_bin,
     segments_match_the_reference,
+    long_lengths_skip_all_their_values,
     empty_logits_and_values,
     a_bad_length_is_named_and_reads_no_value,
     wrong_calibration_settings,
@@ -160,6 +161,21 @@ fn segments_match_the_reference(rig: &Rig) -> Outcome {
 /// So many that a block takes several tiles.
 pub fn millions_of_segments_match_the_reference(rig: &Rig) -> Outcome {
     check_segments::<f16, i32, i64>(rig, &Model::new(50, 5), 17_000_001)
+}
+
+/// CUDA and HIP keep lengths up to 15 in four bits each, unless a thread's eight are all 15.
+fn long_lengths_skip_all_their_values(rig: &Rig) -> Outcome {
+    let (model, logits, mut lengths) = (Model::new(50, 5), jagged::<f32>(5000, 1).0, vec![1; 5000]);
+    lengths[64..72].fill(15);
+    for (number, length) in [14, 15, 16, 17, 256, 0, 15, 16].into_iter().enumerate() {
+        lengths[number * 601 + 200] = length;
+    }
+    let values: Vec<i64> = (0..lengths.iter().sum()).map(|place| place * place % 11 % 5).collect();
+    let (tensor, all_values, segment_lengths) = (rig.vector(&logits)?, rig.vector(&values)?, rig.vector(&lengths)?);
+    let given = Logits::with_jagged_segments(&tensor, &all_values, &segment_lengths);
+    let results = apply(&model.calibrator(&rig.device)?, given)?;
+    model.assert_gives(&logits, &segments_of(&values, &lengths, model.segments), results);
+    Ok(())
 }
 
 fn empty_logits_and_values(rig: &Rig) -> Outcome {

@@ -5,7 +5,7 @@ use hotrow_backend::{
     records::Binning,
 };
 
-use super::{Queue, address_of, ids::TILE};
+use super::{BLOCK, Queue, address_of, ids::TILE};
 use crate::Address;
 
 /// With lengths, each block adds up the totals of the stretches before its own, so there are not many.
@@ -19,6 +19,7 @@ records! {
         labels: Address,
         edges: Address,
         totals: Address,
+        digests: Address,
         bins: Address,
         rates: Address,
         predictions: Address,
@@ -61,6 +62,7 @@ fn begin(queue: &mut Queue<'_, '_>, logits: &Logits) -> Result<(CalibrationParam
             params.value_count = *value_count as u32;
             params.stretch = logits.count.div_ceil(MOST_SUMMED_STRETCHES).next_multiple_of(TILE) as u32;
             params.totals = queue.scratch(0, MOST_SUMMED_STRETCHES)?;
+            params.digests = queue.scratch(1, logits.count.div_ceil(TILE) * BLOCK)?;
             // No block needs the last total.
             queue.blocks("sum_lengths", blocks(&params) - 1, &params)?;
         }
