@@ -75,6 +75,7 @@ pub mod wgsl {
         TRANSFER = "transfer.wgsl",
         UNITS4 = "units4.wgsl",
         UNITS16 = "units16.wgsl",
+        UNITS16_PAIR = "units16_pair.wgsl",
         UPDATE = "update.wgsl",
         WORDS1 = "words1.wgsl",
         WORDS2 = "words2.wgsl",

@@ -1,4 +1,4 @@
-// Grouped index select. A launch sees one member, and one window each of what it reads and writes.
+// Grouped index select. A thread sees one member, `p`, and one window each of what it reads and writes.
 //
 // select_rows: a thread a unit of the output. Reads ids and the rows in the window; notes a bad id.
 // report_picks: one thread. Makes the first bad id the device's fault, unless it has one.
@@ -30,12 +30,12 @@ struct SelectParams {
     first_start: u32,
     first_partial: u32,
     one: f32,
+    padding: Wide,
 }
 
 // The sums of a unit's words, or of their low and high halves.
 struct Sums { low: vec4<f32>, high: vec4<f32> }
 
-@group(0) @binding(0) var<uniform> p: SelectParams;
 @group(0) @binding(1) var<storage> ids: array<u32>;
 @group(0) @binding(3) var<storage, read_write> fault: Fault;
 // What a launch only reads is bound as such, so that members need not wait for each other.
@@ -106,13 +106,14 @@ fn narrow_four(values: vec4<f32>) -> vec4<u32> {
     return vec4(narrow(p.format, bits.x), narrow(p.format, bits.y), narrow(p.format, bits.z), narrow(p.format, bits.w));
 }
 
-// Drivers may regroup a chain of plain additions, which would make a sum depend on where a window begins.
+// Drivers may regroup a chain of plain additions, which would make a sum depend on where a window begins. It is
+// the sum that is multiplied, since a factor that the terms shared could be taken out.
 fn add_sums(sums: Sums, more: Sums) -> Sums {
-    return Sums(fma(more.low, vec4(p.one), sums.low), fma(more.high, vec4(p.one), sums.high));
+    return Sums(fma(sums.low, vec4(p.one), more.low), fma(sums.high, vec4(p.one), more.high));
 }
 
 fn add_unit(sums: Sums, unit: vec4<u32>) -> Sums {
-    if p.format == FORMAT_F32 { return Sums(fma(bitcast<vec4<f32>>(unit), vec4(p.one), sums.low), sums.high); }
+    if p.format == FORMAT_F32 { return Sums(fma(sums.low, vec4(p.one), bitcast<vec4<f32>>(unit)), sums.high); }
     return add_sums(sums, Sums(widen_four(unit), widen_four(unit >> vec4(16u))));
 }
 
@@ -132,7 +133,9 @@ fn add_segment(so_far: Sums, first: u32, row_end: u32, unit: u32) -> Sums {
 fn partial_of(item: u32, unit: u32) -> u32 { return p.first_partial + (item - p.first_pick) / SEGMENT * p.units + unit; }
 
 @compute @workgroup_size(BLOCK)
-fn sum_long_picks(thread: Thread) {
+fn sum_long_picks(thread: Thread) { sum_later_segments(thread); }
+
+fn sum_later_segments(thread: Thread) {
     for (var number = thread.number.x; number < (p.picks + SEGMENT - 1u) / SEGMENT * p.units; number += thread_count(thread)) {
         let offset = number / p.units * SEGMENT;
         let key = keys[p.first_pick + offset];
@@ -167,7 +170,9 @@ fn partial_before(item: u32, end: u32, unit: u32) -> Sums {
 }
 
 @compute @workgroup_size(BLOCK)
-fn sum_picks(thread: Thread) {
+fn sum_picks(thread: Thread) { sum_rows(thread); }
+
+fn sum_rows(thread: Thread) {
     for (var number = thread.number.x; number < (p.writes.end - p.writes.first) * p.units; number += thread_count(thread)) {
         let picks = picks_of(number);
         let unit = number % p.units;

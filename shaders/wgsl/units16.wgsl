@@ -2,6 +2,7 @@
 
 alias StoredSums = Sums;
 
+@group(0) @binding(0) var<uniform> p: SelectParams;
 @group(0) @binding(20) var<storage> input: array<vec4<u32>>;
 @group(0) @binding(21) var<storage, read_write> output: array<vec4<u32>>;
 

@@ -2,6 +2,7 @@
 
 alias StoredSums = vec2<f32>;
 
+@group(0) @binding(0) var<uniform> p: SelectParams;
 @group(0) @binding(20) var<storage> input: array<u32>;
 // Atomic, because the other half of a word may be another thread's.
 @group(0) @binding(21) var<storage, read_write> output: array<atomic<u32>>;

@@ -212,6 +212,9 @@ fn members_of_whole_units_and_their_first_bad_pick(rig: &Rig) -> Outcome {
     }
     let widths = [4, 2048, 12, 1028, 2044, 684, 2052, 8].map(|width| member(&[3, width], 5000 / width + 2));
     check::<f32, i32>(rig, &widths, &[])?;
+    // Rows with many segments of picks come first and second in a pair, and beside a member that has none.
+    let long = [(2, 8, 900), (3, 24, 1100), (40, 16, 5), (1, 8, 700), (2, 16, 1000), (300, 8, 9)];
+    check::<f16, i32>(rig, &long.map(|(rows, width, picks)| member(&[rows, width], picks)), &[])?;
     check::<f32, i32>(rig, &[member(&[4, 4], 9), (vec![4, 4], vec![3, -1])], &["member 1 has id -1 at position 1"])
 }
 

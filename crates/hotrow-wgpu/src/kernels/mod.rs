@@ -17,7 +17,7 @@ use std::ops::Range;
 use hotrow_backend::{
     Buffer, Error, Kernel, Launch, Result,
     kernel::{Group, Located},
-    records::{Record, SGD},
+    records::SGD,
 };
 
 use crate::{
@@ -29,6 +29,7 @@ use crate::{
 const BLOCK: usize = 128;
 /// Blocks in a launch that strides.
 const MOST_BLOCKS: usize = 16384;
+const PARAMS_BINDING: u32 = 0;
 /// The largest alignment that a storage binding can demand.
 const BINDING_ALIGNMENT: usize = 256;
 /// Mesa's software Vulkan ends a thread's loops, silently, after 65,535 rounds in all. There, a batch with more ids
@@ -130,7 +131,7 @@ impl Queue<'_, '_> {
         &self,
         (module, entry): (Module, &'static str),
         blocks: usize,
-        params: &impl Record,
+        params: &impl bytemuck::Pod,
         bindings: &[(&str, Binding<'_>)],
     ) -> Result<()> {
         if !self.launch.admit(entry, blocks, BLOCK)? {
@@ -140,7 +141,7 @@ impl Queue<'_, '_> {
         let pipeline = self.backend.pipelines.get(&gpu.device, module, entry)?;
         gpu.dispatch(&pipeline.pipeline, blocks as u32, bytemuck::bytes_of(params), |params| {
             let entries = pipeline.bindings.iter().map(|(name, binding)| {
-                let bound = if name == "p" { params.clone() } else { self.bind(name, bindings)? };
+                let bound = if *binding == PARAMS_BINDING { params.clone() } else { self.bind(name, bindings)? };
                 Ok(wgpu::BindGroupEntry { binding: *binding, resource: wgpu::BindingResource::Buffer(bound) })
             });
             let entries = &entries.collect::<Result<Vec<_>>>()?;
@@ -172,7 +173,7 @@ impl Queue<'_, '_> {
         &self,
         entry: (Module, &'static str),
         threads: usize,
-        params: &impl Record,
+        params: &impl bytemuck::Pod,
         bindings: &[(&str, Binding<'_>)],
     ) -> Result<()> {
         self.blocks(entry, threads.div_ceil(BLOCK).min(MOST_BLOCKS), params, bindings)

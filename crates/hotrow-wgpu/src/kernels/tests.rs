@@ -18,6 +18,7 @@ const PLAIN_MODULES: &[(Module, &[Shape])] = &[
     (calibration::SEGMENTS, &[shape::<calibration::SegmentParams>()]),
     (select::BY_WORDS, &[shape::<select::SelectParams>(), shape::<select::RowWindow>()]),
     (select::BY_FOURS, &[shape::<select::SelectParams>()]),
+    (pair::SUMS, &[shape::<select::SelectParams>()]),
     (pair::PAIR, &[shape::<pair::PairParams>(), shape::<pair::PairedMember>()]),
 ];
 

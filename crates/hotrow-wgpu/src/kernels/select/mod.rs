@@ -58,6 +58,7 @@ records! {
         first_start: u32,
         first_partial: u32,
         one: f32,
+        padding: u64,
     }
 }
 
@@ -149,14 +150,10 @@ fn checking_ids(
 pub(super) fn select_rows(queue: &mut Queue<'_, '_>, SelectRows(selection): &SelectRows) -> Result<()> {
     let (tasks, totals, _) = tasks_of(selection);
     checking_ids(queue, selection, &totals, |queue, notes, lanes| {
-        let mut left = tasks.iter().peekable();
-        while let Some(task) = left.next() {
-            match left.next_if(|next| lanes == 2 && pair::fits(queue, task) && pair::fits(queue, next)) {
-                Some(next) => pair::copy_rows(queue, [task, next], notes)?,
-                None => task.named(copy_rows(queue, task, notes))?,
-            }
-        }
-        Ok(())
+        pair::up(queue, &tasks, lanes).into_iter().try_for_each(|(task, next)| match next {
+            Some(next) => pair::copy_rows(queue, [task, next], notes),
+            None => task.named(copy_rows(queue, task, notes)),
+        })
     })
 }
 
@@ -196,21 +193,30 @@ pub(super) fn sum_picks(queue: &mut Queue<'_, '_>, SumPicks(selection): &SumPick
         ("starts", whole(&starts)?),
         ("new_starts", whole(&starts)?),
         ("partials", whole(&partials)?),
+        ("new_sums", whole(&partials)?),
+        // Any buffer will do until there are windows.
+        ("carried", whole(&partials)?),
     ];
     queue.threads((BY_FOURS, "find_starts"), start_count, &totals, &sorted)?;
-    for task in &tasks {
-        for read in task.windows_to_read(queue, task.member.picks) {
-            let (reads, input) = task.bind(&task.member.by_pick, &read)?;
-            let bindings = [&sorted[..], &[("input", input), ("new_sums", whole(&partials)?)]].concat();
-            queue.threads(
-                (task.module, "sum_long_picks"),
-                task.partials,
-                &SelectParams { reads, ..task.params },
-                &bindings,
-            )?;
+    let paired = pair::up(queue, &tasks, 2);
+    paired.iter().try_for_each(|&(task, next)| match next {
+        Some(next) => pair::sum(queue, "sum_long_picks_of_pair", [task, next], |task| task.partials, &sorted),
+        None => sum_long_picks(queue, task, &sorted),
+    })?;
+    paired.iter().filter(|(task, _)| task.units > 0).try_for_each(|&(task, next)| match next {
+        Some(next) => {
+            pair::sum(queue, "sum_picks_of_pair", [task, next], |task| task.member.rows * task.units, &sorted)
         }
-    }
-    tasks.iter().filter(|task| task.units > 0).try_for_each(|task| task.named(sum_rows(queue, task, &sorted)))
+        None => task.named(sum_rows(queue, task, &sorted)),
+    })
+}
+
+fn sum_long_picks(queue: &Queue<'_, '_>, task: &Task<'_>, sorted: &[(&str, Binding<'_>)]) -> Result<()> {
+    task.windows_to_read(queue, task.member.picks).iter().try_for_each(|read| {
+        let (reads, input) = task.bind(&task.member.by_pick, read)?;
+        let (params, bindings) = (SelectParams { reads, ..task.params }, [sorted, &[("input", input)]].concat());
+        queue.threads((task.module, "sum_long_picks"), task.partials, &params, &bindings)
+    })
 }
 
 fn sum_rows(queue: &mut Queue<'_, '_>, task: &Task<'_>, sorted: &[(&str, Binding<'_>)]) -> Result<()> {
@@ -232,7 +238,7 @@ fn sum_rows(queue: &mut Queue<'_, '_>, task: &Task<'_>, sorted: &[(&str, Binding
             ];
             let entry = if window.rows.end == member.picks { "sum_picks" } else { "carry_picks" };
             let params = SelectParams { reads, writes, ..task.params };
-            queue.threads((task.module, entry), written.rows.len() * task.units, &params, &[sorted, &own].concat())?;
+            queue.threads((task.module, entry), written.rows.len() * task.units, &params, &[&own, sorted].concat())?;
         }
     }
     Ok(())

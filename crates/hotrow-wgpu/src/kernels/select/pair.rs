@@ -3,13 +3,14 @@
 use hotrow_backend::{Buffer, Result, records};
 use hotrow_shaders::wgsl;
 
-use super::{SelectParams, Task};
+use super::{RowWindow, SelectParams, Task};
 use crate::{
-    kernels::{BLOCK, Queue, part, whole},
+    kernels::{BLOCK, Binding, MOST_BLOCKS, Queue, part, whole},
     shader::Module,
 };
 
 pub const PAIR: Module = Module::new("select a pair", &[wgsl::PICKS, wgsl::SELECT_PAIR]);
+pub const SUMS: Module = Module::new("sum a pair", &[wgsl::FLOATS, wgsl::UNITS16_PAIR, wgsl::PICKS, wgsl::SELECT]);
 
 /// The most units that one block takes.
 pub const TILE: u32 = 4 * BLOCK as u32;
@@ -49,25 +50,43 @@ impl PairedMember {
     }
 }
 
-/// Whether a member's rows can be copied as one of a pair.
-pub(super) fn fits(queue: &Queue<'_, '_>, task: &Task<'_>) -> bool {
+/// Whether a member's rows can be moved as one of a pair.
+fn fits(queue: &Queue<'_, '_>, task: &Task<'_>) -> bool {
     let is_bound_whole = |rows: usize| (1..=queue.binding_bytes()).contains(&(rows * task.row_bytes));
     let SelectParams { unit_bytes, units, .. } = task.params;
     unit_bytes == 16 && units <= TILE && is_bound_whole(task.member.rows) && is_bound_whole(task.member.picks)
 }
 
+/// The members in order, each with the next if they can share launches.
+pub(super) fn up<'a, 'b>(
+    queue: &Queue<'_, '_>,
+    tasks: &'a [Task<'b>],
+    lanes: usize,
+) -> Vec<(&'a Task<'b>, Option<&'a Task<'b>>)> {
+    let mut left = tasks.iter().peekable();
+    let next =
+        || left.next().map(|task| (task, left.next_if(|next| lanes == 2 && fits(queue, task) && fits(queue, next))));
+    std::iter::from_fn(next).collect()
+}
+
+fn by_row<'a>(task: &Task<'a>) -> Result<Binding<'a>> {
+    part(&task.member.by_row, 0..task.member.rows * task.row_bytes)
+}
+
+fn by_pick<'a>(task: &Task<'a>) -> Result<Binding<'a>> {
+    part(&task.member.by_pick, 0..task.member.picks * task.row_bytes)
+}
+
 pub(super) fn copy_rows(queue: &Queue<'_, '_>, tasks: [&Task<'_>; 2], notes: &Buffer) -> Result<()> {
     let [one, other] = tasks.map(PairedMember::tiled);
-    let [input, other_input] = tasks.map(|task| part(&task.member.by_row, 0..task.member.rows * task.row_bytes));
-    let [output, other_output] = tasks.map(|task| part(&task.member.by_pick, 0..task.member.picks * task.row_bytes));
     let bindings = [
         ("notes", whole(notes)?),
         ("ids", tasks[0].ids()?),
-        ("input", input?),
-        ("output", output?),
+        ("input", by_row(tasks[0])?),
+        ("output", by_pick(tasks[0])?),
         ("other_ids", tasks[1].ids()?),
-        ("other_input", other_input?),
-        ("other_output", other_output?),
+        ("other_input", by_row(tasks[1])?),
+        ("other_output", by_pick(tasks[1])?),
     ];
     let threads = (one.tiles + other.tiles) as usize * BLOCK;
     queue.threads((PAIR, "select_pair"), threads, &PairParams { one, other }, &bindings)
@@ -89,4 +108,25 @@ pub(super) fn number_picks(
         ("positions", whole(positions)?),
     ];
     queue.threads((PAIR, "number_picks"), one.picks.max(other.picks) as usize, &PairParams { one, other }, &bindings)
+}
+
+/// Launches an entry of [`SUMS`], which has `threads` items of each member.
+pub(super) fn sum(
+    queue: &Queue<'_, '_>,
+    entry: &'static str,
+    tasks: [&Task<'_>; 2],
+    threads: fn(&Task<'_>) -> usize,
+    sorted: &[(&str, Binding<'_>)],
+) -> Result<()> {
+    let all = |end| RowWindow { end, ..RowWindow::default() };
+    let params =
+        tasks.map(|&Task { params, .. }| SelectParams { reads: all(params.picks), writes: all(params.rows), ..params });
+    let own = [
+        ("input", by_pick(tasks[0])?),
+        ("output", by_row(tasks[0])?),
+        ("other_input", by_pick(tasks[1])?),
+        ("other_output", by_row(tasks[1])?),
+    ];
+    let blocks = threads(tasks[0]).max(threads(tasks[1])).div_ceil(BLOCK).min(MOST_BLOCKS);
+    queue.blocks((SUMS, entry), 2 * blocks, &params, &[sorted, &own].concat())
 }

@@ -1,0 +1,40 @@
+// Like units16.wgsl, for two members that fit their bindings. Blocks take them in turn.
+//
+// sum_long_picks_of_pair, sum_picks_of_pair: as in select.wgsl.
+
+alias StoredSums = Sums;
+
+@group(0) @binding(0) var<uniform> members: array<SelectParams, 2>;
+@group(0) @binding(20) var<storage> input: array<vec4<u32>>;
+@group(0) @binding(21) var<storage, read_write> output: array<vec4<u32>>;
+@group(0) @binding(22) var<storage> other_input: array<vec4<u32>>;
+@group(0) @binding(23) var<storage, read_write> other_output: array<vec4<u32>>;
+
+var<private> p: SelectParams;
+var<private> is_other: bool;
+
+fn load_unit(index: u32) -> vec4<u32> {
+    if is_other { return other_input[index]; }
+    return input[index];
+}
+
+fn store_unit(index: u32, unit: vec4<u32>) {
+    if is_other { other_output[index] = unit; } else { output[index] = unit; }
+}
+
+fn to_stored(sums: Sums) -> StoredSums { return sums; }
+fn from_stored(sums: StoredSums) -> Sums { return sums; }
+
+// Takes the block's member, and returns the thread as a launch for that member alone would see it.
+fn take_member(thread: Thread) -> Thread {
+    let block = thread.number.x / BLOCK;
+    is_other = block % 2u == 1u;
+    p = members[block % 2u];
+    return Thread(vec3(block / 2u * BLOCK + thread.number.x % BLOCK, 0u, 0u), vec3(thread.blocks.x / 2u, 1u, 1u));
+}
+
+@compute @workgroup_size(BLOCK)
+fn sum_long_picks_of_pair(thread: Thread) { sum_later_segments(take_member(thread)); }
+
+@compute @workgroup_size(BLOCK)
+fn sum_picks_of_pair(thread: Thread) { sum_rows(take_member(thread)); }
