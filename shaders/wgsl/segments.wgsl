@@ -1,12 +1,16 @@
 // From segment values with lengths to one value a logit, for one window of `count` logits from `first`. A block takes
 // a stretch of them, a tile at a time.
 //
-// sum_lengths: reads lengths; writes each stretch's total.
+// sum_lengths: reads lengths; writes each stretch's total, and digests that spare the next pass from reading them.
 // find_segments: once for each window of the values. Reads lengths, totals and those values; writes `found`, which is
 //   NONE for a logit that has not exactly one. Reports a bad length.
 
 const SEGMENT_TILE = 1024u;
 const ITEMS = SEGMENT_TILE / BLOCK;
+// A digest is a word with the eight lengths that a thread loads of a tile, or NONE if one is too long for it.
+const DIGEST_MASK = 15u;
+const DIGEST_SHIFTS = vec4(0u, 4u, 8u, 12u);
+const_assert ITEMS == 8u;
 
 struct SegmentParams {
     batch: Wide,
@@ -32,6 +36,7 @@ struct Totals { carried: array<u32, 2>, stretches: array<u32> }
 @group(0) @binding(4) var<storage, read_write> found: array<u32>;
 @group(0) @binding(5) var<storage, read_write> verdict: Verdict;
 @group(0) @binding(6) var<storage, read_write> fault: Fault;
+@group(0) @binding(7) var<storage, read_write> digests: array<u32>;
 
 var<workgroup> scanned: array<u32, BLOCK>;
 // A tile's lengths, and then the place of each value. A word is left out after every 32, against bank conflicts.
@@ -51,6 +56,25 @@ fn wide_length(index: u32) -> Wide {
 fn length_at(index: u32) -> u32 {
     let value = wide_length(min(index, p.count - 1u));
     return select(select(NONE, value.x, value.y == 0u), 0u, index >= p.count);
+}
+
+// Loads and stores take four of a thread's items at once, so that they are in flight together.
+fn four_from(first: u32) -> vec4<u32> { return first + vec4(0u, 1u, 2u, 3u) * BLOCK; }
+
+fn four_lengths(first: u32) -> vec4<u32> {
+    let at = four_from(first);
+    return vec4(length_at(at.x), length_at(at.y), length_at(at.z), length_at(at.w));
+}
+
+fn digest_of(early: vec4<u32>, late: vec4<u32>) -> u32 {
+    let parts = (early | (late << vec4(16u))) << DIGEST_SHIFTS;
+    return select(parts.x | parts.y | parts.z | parts.w, NONE, any((early | late) > vec4(DIGEST_MASK)));
+}
+
+// Four of a thread's lengths of a tile: its early ones, or in round 1 its late ones.
+fn recall_lengths(digest: u32, first: u32, round: u32) -> vec4<u32> {
+    if digest == NONE { return four_lengths(first); }
+    return (vec4(digest >> (16u * round)) >> DIGEST_SHIFTS) & vec4(DIGEST_MASK);
 }
 
 // The capped sums of `value` over the earlier threads of the block, and over all. Every thread must call it.
@@ -74,9 +98,11 @@ fn stretch_end(block: u32) -> u32 { return min((block + 1u) * p.stretch, p.count
 @compute @workgroup_size(BLOCK)
 fn sum_lengths(@builtin(workgroup_id) block: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     var sum = 0u;
-    for (var index = block.x * p.stretch + thread; index < stretch_end(block.x); index += 4u * BLOCK) {
-        let four = vec4(length_at(index), length_at(index + BLOCK), length_at(index + 2u * BLOCK), length_at(index + 3u * BLOCK));
-        sum = add_capped(add_capped(add_capped(add_capped(sum, four.x), four.y), four.z), four.w);
+    for (var tile = block.x * p.stretch; tile < stretch_end(block.x); tile += SEGMENT_TILE) {
+        let early = four_lengths(tile + thread);
+        let late = four_lengths(tile + thread + 4u * BLOCK);
+        for (var k = 0u; k < 4u; k++) { sum = add_capped(add_capped(sum, early[k]), late[k]); }
+        digests[tile / ITEMS + thread] = digest_of(early, late);
     }
     let total = scan_capped(thread, sum).y;
     if thread == 0u { totals.stretches[block.x] = total; }
@@ -98,9 +124,6 @@ fn value_at(place: u32) -> u32 {
 
 fn is_in_window(place: u32) -> bool { return place >= p.first_value && place < p.end_value; }
 
-// Loads and stores take four of a thread's items at once, so that they are in flight together.
-fn four_from(first: u32) -> vec4<u32> { return first + vec4(0u, 1u, 2u, 3u) * BLOCK; }
-
 @compute @workgroup_size(BLOCK)
 fn find_segments(@builtin(workgroup_id) block: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     var before = 0u;
@@ -109,9 +132,11 @@ fn find_segments(@builtin(workgroup_id) block: vec3<u32>, @builtin(local_invocat
     before = scan_capped(thread, before).y;
 
     for (var tile = block.x * p.stretch; tile < stretch_end(block.x); tile += SEGMENT_TILE) {
-        for (var first = thread; first < SEGMENT_TILE; first += 4u * BLOCK) {
-            let at = four_from(tile + first);
-            let four = vec4(length_at(at.x), length_at(at.y), length_at(at.z), length_at(at.w));
+        // `sum_lengths` leaves out the last stretch.
+        let digest = select(digests[tile / ITEMS + thread], NONE, stretch_end(block.x) == p.count);
+        for (var round = 0u; round < 2u; round++) {
+            let first = thread + round * 4u * BLOCK;
+            let four = recall_lengths(digest, tile + first, round);
             for (var k = 0u; k < 4u; k++) { tile_words[spread(first + k * BLOCK)] = four[k]; }
         }
         workgroupBarrier();

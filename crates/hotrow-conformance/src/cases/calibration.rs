@@ -163,10 +163,11 @@ pub fn millions_of_segments_match_the_reference(rig: &Rig) -> Outcome {
     check_segments::<f16, i32, i64>(rig, &Model::new(50, 5), 17_000_001)
 }
 
-/// CUDA and HIP keep lengths up to 15 in four bits each, unless a thread's eight are all 15.
+/// GPUs keep lengths up to 15 in four bits each, unless a thread's eight are all 15.
 fn long_lengths_skip_all_their_values(rig: &Rig) -> Outcome {
     let (model, logits, mut lengths) = (Model::new(50, 5), jagged::<f32>(5000, 1).0, vec![1; 5000]);
     lengths[64..72].fill(15);
+    lengths[1024..2048].iter_mut().step_by(128).for_each(|length| *length = 15);
     for (number, length) in [14, 15, 16, 17, 256, 0, 15, 16].into_iter().enumerate() {
         lengths[number * 601 + 200] = length;
     }

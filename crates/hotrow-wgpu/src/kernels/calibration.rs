@@ -8,7 +8,7 @@ use hotrow_backend::{
 };
 use hotrow_shaders::wgsl;
 
-use super::{BINDING_ALIGNMENT, Binding, Queue, part, whole};
+use super::{BINDING_ALIGNMENT, BLOCK, Binding, Queue, part, whole};
 use crate::shader::Module;
 
 pub const CALIBRATION: Module = Module::new("calibration", &[wgsl::FLOATS, wgsl::CALIBRATION]);
@@ -92,6 +92,7 @@ fn values_of(
     let blocks = window.len().div_ceil(stretch);
     let totals = queue.launch.scratch(0, 4 * (2 + MOST_STRETCHES))?;
     let found = queue.launch.scratch(1, 4 * window.len())?;
+    let digests = queue.launch.scratch(2, 4 * window.len().div_ceil(SEGMENT_TILE) * BLOCK)?;
     for seen in windows(queue, value_count) {
         let params = SegmentParams {
             batch: logits.report.batch,
@@ -110,6 +111,7 @@ fn values_of(
             ("lengths", elements(&lengths.buffer, window, lengths.bytes())?),
             ("values", elements(&values.buffer, &(seen.start..seen.end.max(1)), values.bytes())?),
             ("totals", whole(&totals)?),
+            ("digests", whole(&digests)?),
             ("found", whole(&found)?),
             ("verdict", verdict.map_or_else(|| part(&totals, 0..0), whole)?),
             ("fault", whole(&logits.report.fault)?),
