@@ -5,11 +5,12 @@
 
 mod engine;
 mod folder;
-mod heap;
 mod host_cache;
+mod index_cache;
 mod loss;
 mod lsm;
 mod manifest;
+mod pages;
 mod refill;
 mod round;
 mod rows;
@@ -302,7 +303,6 @@ impl DiskStore {
             if ids.len() < most { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         };
         self.shared.with(|open| open.engine.scan(self.keys(table, first_id), &mut visit))?;
-        heap::trim_if_due();
         self.shared.named(misfit.map_or(Ok((ids, words)), Err))
     }
 

@@ -3,7 +3,7 @@
 use bytemuck::cast_slice;
 use hotrow_backend::Result;
 
-use super::{DiskStore, Engine, Scratch, commit, heap, initializers, key};
+use super::{DiskStore, Engine, Scratch, commit, initializers, key};
 use crate::Contents;
 
 /// A store's next contents, in an engine of their own. Dropped unfinished, it leaves the store as it was.
@@ -43,7 +43,6 @@ impl Refill<'_> {
             }
             self.store.shared.named(self.engine.put(key(table, id), cast_slice(row)))?;
         }
-        heap::trim_if_due();
         self.store.shared.named(self.engine.setback().map_or(Ok(()), Err))
     }
 

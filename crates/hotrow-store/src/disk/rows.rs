@@ -6,7 +6,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use hotrow_backend::{Result, RowFormat, records::Move};
 use rayon::prelude::*;
 
-use super::{Open, Shared, THREADS, heap, host_cache::HostCache, key, split_key};
+use super::{Open, Shared, THREADS, host_cache::HostCache, key, split_key};
 
 /// Rows that one thread takes at a time.
 const CACHED_TASK_ROWS: usize = 256;
@@ -81,9 +81,6 @@ impl DiskRows {
             let each = (misses.len() / (4 * THREADS)).min(most).max(1);
             let tasks = misses.par_chunks_mut(each).with_max_len(1);
             let found = tasks.map(|misses| read_from_engine(open, group, misses, is_fetch)).sum::<Result<u64>>()?;
-            if found > 0 {
-                heap::trim_if_due();
-            }
             if is_fetch {
                 counts.host_hits.fetch_add(moves.len() as u64 - missed, Relaxed);
                 counts.disk_reads.fetch_add(found, Relaxed);

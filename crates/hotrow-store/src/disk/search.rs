@@ -14,6 +14,14 @@ use lsm_tree::{
     },
 };
 
+use super::index_cache::IndexCache;
+
+/// What the searches of one tree share.
+pub struct Caches {
+    pub descriptors: Arc<DescriptorTable>,
+    pub indexes: IndexCache,
+}
+
 /// A file, with its keys as numbers.
 struct Sealed {
     table: Table,
@@ -41,14 +49,14 @@ impl Snapshot {
         Ok(Self { runs: runs.map(|run| run.iter().map(sealed).collect()).collect::<Result<_>>()? })
     }
 
-    pub fn search<'a>(&'a self, descriptors: &'a DescriptorTable) -> Search<'a> {
-        Search { descriptors, runs: self.runs.iter().map(|run| (&run[..], None)).collect() }
+    pub fn search<'a>(&'a self, caches: &'a Caches) -> Search<'a> {
+        Search { caches, runs: self.runs.iter().map(|run| (&run[..], None)).collect() }
     }
 }
 
 /// Takes keys in any order, and is fastest if they rise.
 pub struct Search<'a> {
-    descriptors: &'a DescriptorTable,
+    caches: &'a Caches,
     runs: Vec<(&'a [Sealed], Option<Cursor<'a>>)>,
 }
 
@@ -60,7 +68,7 @@ impl Search<'_> {
             let cursor = match place {
                 Some(cursor) if cursor.reader.file.keys.contains(&key) => cursor,
                 _ => match run.get(run.partition_point(|file| *file.keys.end() < key)) {
-                    Some(file) if file.keys.contains(&key) => place.insert(Cursor::new(file, self.descriptors)),
+                    Some(file) if file.keys.contains(&key) => place.insert(Cursor::new(file, self.caches)),
                     _ => continue,
                 },
             };
@@ -95,9 +103,9 @@ struct Cursor<'a> {
 }
 
 impl<'a> Cursor<'a> {
-    fn new(file: &'a Sealed, descriptors: &'a DescriptorTable) -> Self {
+    fn new(file: &'a Sealed, caches: &'a Caches) -> Self {
         let [filter, index, rows] = Default::default();
-        Self { reader: Reader { file, descriptors }, filter, index, rows }
+        Self { reader: Reader { file, caches }, filter, index, rows }
     }
 
     /// The key must be within the file's.
@@ -119,7 +127,7 @@ impl<'a> Cursor<'a> {
 
 struct Reader<'a> {
     file: &'a Sealed,
-    descriptors: &'a DescriptorTable,
+    caches: &'a Caches,
 }
 
 impl Reader<'_> {
@@ -133,25 +141,25 @@ impl Reader<'_> {
     }
 
     fn load(&self, handle: BlockHandle, kind: BlockType) -> Result<Block> {
-        let Sealed { table, id, .. } = self.file;
-        let cache = (kind != BlockType::Data).then_some(&table.cache);
-        if let Some(block) = cache.and_then(|cache| cache.get_block(*id, handle.offset())) {
+        let name = (self.file.table.id(), *handle.offset());
+        let cache = (kind != BlockType::Data).then_some(&self.caches.indexes);
+        if let Some(block) = cache.and_then(|cache| cache.get(name)) {
             return Ok(block);
         }
         let block = Block::from_file(&*self.opened()?, handle, CompressionType::None)?;
         if block.header.block_type != kind {
             return Err(Error::InvalidHeader("block"));
         }
-        cache.inspect(|cache| cache.insert_block(*id, handle.offset(), block.clone()));
+        cache.inspect(|cache| cache.insert(name, &block));
         Ok(block)
     }
 
     fn opened(&self) -> Result<Arc<File>> {
-        if let Some(opened) = self.descriptors.access_for_table(&self.file.id) {
+        if let Some(opened) = self.caches.descriptors.access_for_table(&self.file.id) {
             return Ok(opened);
         }
         let opened = Arc::new(File::open(&*self.file.table.path)?);
-        self.descriptors.insert_for_table(self.file.id, opened.clone());
+        self.caches.descriptors.insert_for_table(self.file.id, opened.clone());
         Ok(opened)
     }
 }

@@ -1,4 +1,5 @@
-//! Sorted files of rows, by `lsm-tree`, which has no log and starts no threads. Only `search` and `round` also know it.
+//! Sorted files of rows, by `lsm-tree`, which has no log and starts no threads. Only `search`, `index_cache`
+//! and `round` also know it.
 
 use std::{
     collections::HashSet,
@@ -21,13 +22,14 @@ use parking_lot::{RwLock, RwLockUpgradableReadGuard};
 
 use super::{
     engine::EngineFile,
+    index_cache::IndexCache,
     round,
-    search::{Snapshot, number_of},
+    search::{Caches, Snapshot, number_of},
 };
 use crate::files::damaged;
 
-/// For indexes and filters.
-const CACHE_BYTES: u64 = 32 << 20;
+/// The tree's own cache, which only scans use.
+const SCAN_CACHE_BYTES: u64 = 1 << 20;
 /// A merge waits for this many new files. More would cost reads, and fewer would copy rows more often.
 const LEAST_MERGED: u8 = 16;
 /// A read may have to look in every unmerged file, so no more should be added once there are this many. A merge takes
@@ -47,7 +49,7 @@ pub struct Tree {
     tree: AnyTree,
     /// What reads see. The tree locks its own list of files while it syncs the next.
     snapshot: RwLock<Arc<Snapshot>>,
-    descriptors: Arc<DescriptorTable>,
+    caches: Caches,
     folder: PathBuf,
     least_file_bytes: u64,
 }
@@ -63,6 +65,7 @@ fn attempt<T>(work: impl FnOnce() -> lsm_tree::Result<T>) -> Result<T> {
 }
 
 impl Tree {
+    /// It caches as many bytes of indexes as its least file has.
     pub fn open(folder: &Path, least_file_bytes: u64) -> Result<Self> {
         let open_files = sysinfo::System::open_files_limit().map_or(64, |limit| (limit / 8).clamp(8, 4096));
         let descriptors = Arc::new(DescriptorTable::new(open_files));
@@ -72,17 +75,18 @@ impl Tree {
             .with_compaction_filter_factory(Some(Arc::new(round::Hook)))
             // The default follows a feature that any other crate in the build could turn on.
             .data_block_compression_policy(CompressionPolicy::all(CompressionType::None))
-            // Indexes and filters are paged through the cache, so that memory does not follow the number of rows.
-            .use_cache(Arc::new(Cache::with_capacity_bytes(CACHE_BYTES)))
+            .use_cache(Arc::new(Cache::with_capacity_bytes(SCAN_CACHE_BYTES)))
             // New files count as the first level. They are many, so each must seldom claim a row that it lacks.
             .filter_policy(FilterPolicy::new([16.0, 16.0, 10.0].map(|bits| Bloom(BitsPerKey(bits)))))
+            // Indexes and filters are paged, so that memory does not follow the number of rows.
             .index_block_partitioning_policy(PinningPolicy::all(true))
             .filter_block_partitioning_policy(PinningPolicy::all(true))
             .index_block_pinning_policy(PinningPolicy::all(false))
             .filter_block_pinning_policy(PinningPolicy::all(false));
         let tree = attempt(|| config.open())?;
         writes.set(tree.get_highest_seqno().map_or(0, |highest| highest + 1));
-        let opened = Self { tree, snapshot: RwLock::default(), descriptors, folder: folder.into(), least_file_bytes };
+        let caches = Caches { descriptors, indexes: IndexCache::new(least_file_bytes as usize) };
+        let opened = Self { tree, snapshot: RwLock::default(), caches, folder: folder.into(), least_file_bytes };
         opened.change(|| Ok(())).map(|()| opened)
     }
 
@@ -105,7 +109,7 @@ impl Tree {
     pub fn get<T>(&self, keys: impl Iterator<Item = (u64, T)>, mut found: impl FnMut(T, &[u8])) -> Result<()> {
         let snapshot = self.snapshot.read().clone();
         attempt(|| {
-            let mut search = snapshot.search(&self.descriptors);
+            let mut search = snapshot.search(&self.caches);
             for (key, label) in keys {
                 search.find(key)?.inspect(|row| found(label, row));
             }

@@ -4,6 +4,8 @@ use std::{collections::HashMap, ops::Range};
 
 use parking_lot::RwLock;
 
+use super::pages::Pages;
+
 /// What a row takes beside its own bytes, with the slack of the map and the list that sorts it.
 const BYTES_A_ROW: usize = 80;
 /// The buffer is full when one shard is, so each needs enough rows to fill evenly.
@@ -20,17 +22,18 @@ struct Locked(RwLock<Shard>);
 
 struct Shard {
     places: HashMap<u64, Range<usize>>,
-    rows: Vec<u8>,
+    rows: Pages,
+    used: usize,
     room: usize,
 }
 
 impl Shard {
     fn new(room: usize) -> Self {
-        Self { places: HashMap::new(), rows: Vec::new(), room }
+        Self { places: HashMap::new(), rows: Pages::default(), used: 0, room }
     }
 
     fn is_full(&self) -> bool {
-        self.rows.len() + BYTES_A_ROW * self.places.len() >= self.room
+        self.used + BYTES_A_ROW * self.places.len() >= self.room
     }
 
     fn rows(&self) -> impl Iterator<Item = (u64, &[u8])> {
@@ -71,15 +74,10 @@ impl WriteBuffer {
     /// Says whether it found the buffer full. A key's rows all have one size.
     pub fn put(&self, key: u64, row: &[u8]) -> bool {
         let shard = &mut *self.shard_of(key).write();
-        let end = shard.rows.len();
-        if end == 0 {
-            shard.rows.reserve_exact(shard.room);
-        }
-        let place = shard.places.entry(key).or_insert(end..end + row.len()).clone();
-        match place.start == end {
-            true => shard.rows.extend_from_slice(row),
-            false => shard.rows[place].copy_from_slice(row),
-        }
+        let place = shard.places.entry(key).or_insert(shard.used..shard.used + row.len()).clone();
+        shard.used = shard.used.max(place.end);
+        shard.rows.grow_to(shard.used.max(shard.room));
+        shard.rows[place].copy_from_slice(row);
         shard.is_full()
     }
 
@@ -98,11 +96,11 @@ impl WriteBuffer {
         read(&rows)
     }
 
-    /// Keeps its memory, which an allocator would otherwise hold once for every thread.
+    /// Keeps its memory.
     pub fn clear(&self) {
         for mut shard in self.shards().map(RwLock::write) {
             shard.places.clear();
-            shard.rows.clear();
+            shard.used = 0;
         }
     }
 

@@ -1,0 +1,49 @@
+//! Memory straight from the system. An allocator would keep it once it is freed, and once for each thread that asked.
+
+use std::{
+    alloc::{Layout, handle_alloc_error},
+    ops::{Deref, DerefMut},
+};
+
+use memmap2::MmapMut;
+
+/// Bytes that take no memory until they are written.
+#[derive(Default)]
+pub struct Pages(Option<MmapMut>);
+
+impl Pages {
+    /// Keeps its bytes, and adds zeros until it has at least `least`. Like a `Vec`, it aborts if there is no room.
+    pub fn grow_to(&mut self, least: usize) {
+        if self.len() >= least {
+            return;
+        }
+        let bytes = least.max(2 * self.len());
+        let layout = Layout::array::<u8>(bytes).unwrap_or(Layout::new::<u8>());
+        let mut grown = MmapMut::map_anon(bytes).unwrap_or_else(|_| handle_alloc_error(layout));
+        grown[..self.len()].copy_from_slice(self);
+        self.0 = Some(grown);
+    }
+}
+
+impl Deref for Pages {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        self.0.as_deref().unwrap_or_default()
+    }
+}
+
+impl DerefMut for Pages {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        self.0.as_deref_mut().unwrap_or_default()
+    }
+}
+
+#[test]
+fn growing_keeps_the_bytes() {
+    let mut pages = Pages::default();
+    pages.grow_to(3);
+    pages.copy_from_slice(&[1, 2, 3]);
+    pages.grow_to(10_000);
+    assert!(pages.len() == 10_000 && pages[..3] == [1, 2, 3] && pages[3..].iter().all(|&byte| byte == 0));
+}
