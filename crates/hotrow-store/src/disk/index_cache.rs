@@ -3,20 +3,19 @@
 //! The tree's own cache allocates each block on whichever thread read it. An allocator keeps freed blocks for each
 //! thread, so the process would grow for as long as blocks come and go.
 
-use std::collections::{HashMap, VecDeque};
-
 use lsm_tree::{
     TableId,
     table::{Block, block::Header},
 };
 use parking_lot::Mutex;
 
-use super::pages::Pages;
+use super::{pages::Pages, spread};
 
 /// Also the largest block that is kept.
 const RING_BYTES: usize = 1 << 20;
-/// The least room that a block takes, which bounds how many are listed.
-const LEAST_BYTES: usize = 512;
+/// A ring lists one block for each so many of its bytes, in sets.
+const BYTES_A_PLACE: usize = 512;
+const WAYS: usize = 8;
 
 /// A block's file, and its offset there.
 pub type Name = (TableId, u64);
@@ -32,16 +31,20 @@ struct Ring {
     room: usize,
     bytes: Pages,
     end: u64,
-    places: HashMap<Name, Place>,
-    /// Each copy that is not yet overwritten, with its start, the oldest first.
-    order: VecDeque<(Name, u64)>,
+    /// Some may have been overwritten since.
+    sets: Vec<[Option<Place>; WAYS]>,
 }
 
 #[derive(Clone, Copy)]
 struct Place {
+    name: Name,
     header: Header,
     start: u64,
-    length: usize,
+    length: u32,
+}
+
+fn key_of((file, offset): Name) -> u64 {
+    file.rotate_left(32) ^ offset
 }
 
 impl IndexCache {
@@ -50,16 +53,21 @@ impl IndexCache {
         Self { rings: (0..count).map(|_| Mutex::new(Ring { room: bytes / count, ..Ring::default() })).collect() }
     }
 
-    fn ring_of(&self, (file, offset): Name) -> &Mutex<Ring> {
-        &self.rings[super::spread(file.rotate_left(32) ^ offset, self.rings.len())]
+    fn ring_of(&self, name: Name) -> &Mutex<Ring> {
+        &self.rings[spread(key_of(name), self.rings.len())]
     }
 
     pub fn get(&self, name: Name) -> Option<Block> {
         let mut ring = self.ring_of(name).lock();
-        let (Place { header, start, length }, room) = (*ring.places.get(&name)?, ring.room as u64);
-        let block = Block { header, data: ring.bytes[(start % room) as usize..][..length].into() };
+        let Place { header, start, length, .. } =
+            *ring.set_of(name)?.iter().flatten().find(|place| place.name == name)?;
+        let (age, room) = (ring.end - start, ring.room as u64);
+        if age > room {
+            return None;
+        }
+        let block = Block { header, data: ring.bytes[(start % room) as usize..][..length as usize].into() };
         // One that is in use is copied ahead before its turn comes.
-        if ring.end - start > room / 4 * 3 {
+        if age > room / 4 * 3 {
             ring.push(name, &block);
         }
         Some(block)
@@ -71,26 +79,30 @@ impl IndexCache {
 }
 
 impl Ring {
+    fn set_of(&mut self, name: Name) -> Option<&mut [Option<Place>; WAYS]> {
+        let number = spread(key_of(name).reverse_bits(), self.sets.len());
+        self.sets.get_mut(number)
+    }
+
     fn push(&mut self, name: Name, Block { header, data }: &Block) {
-        let (taken, room) = (data.len().max(LEAST_BYTES) as u64, self.room as u64);
-        if taken > room {
+        let (length, room) = (data.len() as u64, self.room as u64);
+        if length > room {
             return;
         }
-        if self.bytes.is_empty() {
-            // Taken whole, so that a long run needs no more memory than a short one.
+        if self.sets.is_empty() {
+            // All is taken at once, so that a long run needs no more memory than a short one.
+            self.sets = vec![[None; WAYS]; self.room.div_ceil(WAYS * BYTES_A_PLACE)];
             self.bytes.grow_to(self.room);
             self.bytes.fill(0);
         }
-        let start = if self.end % room + taken > room { self.end.next_multiple_of(room) } else { self.end };
-        self.end = start + taken;
-        while let Some((old, old_start)) = self.order.pop_front_if(|(_, start)| *start + room < self.end) {
-            if self.places.get(&old).is_some_and(|place| place.start == old_start) {
-                self.places.remove(&old);
-            }
-        }
+        let start = if self.end % room + length > room { self.end.next_multiple_of(room) } else { self.end };
+        self.end = start + length;
         self.bytes[(start % room) as usize..][..data.len()].copy_from_slice(data);
-        self.places.insert(name, Place { header: *header, start, length: data.len() });
-        self.order.push_back((name, start));
+        // Its own way, or else an empty one, or else the oldest.
+        let rank = |way: &&mut Option<Place>| way.map_or((true, 0), |place| (place.name != name, place.start + 1));
+        if let Some(way) = self.set_of(name).and_then(|set| set.iter_mut().min_by_key(rank)) {
+            *way = Some(Place { name, header: *header, start, length: length as u32 });
+        }
     }
 }
 
@@ -124,11 +136,8 @@ mod tests {
                 }
                 None => cache.insert(name, &expected),
             }
-            let ring = cache.rings[0].lock();
-            assert!(ring.bytes.len() <= room && ring.places.len() <= ring.order.len());
-            assert!(ring.order.len() <= room / LEAST_BYTES);
         }
-        assert!(hits > 2000, "{hits} hits");
+        assert!(hits > 2000 && cache.rings[0].lock().bytes.len() == room, "{hits} hits");
     }
 
     #[test]

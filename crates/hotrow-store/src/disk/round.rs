@@ -6,11 +6,12 @@
 
 use std::{
     cell::Cell,
-    panic::resume_unwind,
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
     sync::mpsc::{Receiver, Sender, channel},
 };
 
 use lsm_tree::compaction::{CompactionFilter, Factory, ItemAccessor, Verdict, filter::Context};
+use rayon::{ThreadPool, ThreadPoolBuilder};
 
 /// A thread's part in a round. Each channel speaks by closing too.
 struct Turn {
@@ -20,26 +21,36 @@ struct Turn {
 
 thread_local!(static TURN: Cell<Option<Turn>> = const { Cell::new(None) });
 
-/// Calls `compact` on up to `most` threads. Its tree must have the [`Hook`].
-pub fn run(most: usize, compact: impl Fn() -> lsm_tree::Result<()> + Sync) -> lsm_tree::Result<()> {
-    std::thread::scope(|scope| {
-        let (mut threads, mut holds, compact) = (Vec::new(), Vec::new(), &compact);
-        for _ in 0..most {
-            let ((has_begun, beginning), (hold, all_are_chosen)) = (channel(), channel());
-            holds.push(hold);
-            threads.push(std::thread::Builder::new().name("hotrow-merge".into()).spawn_scoped(scope, move || {
-                TURN.set(Some(Turn { has_begun, all_are_chosen }));
-                let outcome = compact();
-                TURN.take();
-                outcome
-            })?);
-            if beginning.recv().is_err() {
-                break;
+/// Threads that last, since an allocator keeps a merge's memory for each thread that has run one.
+pub struct Mergers(ThreadPool);
+
+impl Mergers {
+    pub fn start(threads: usize) -> std::io::Result<Self> {
+        let pool = ThreadPoolBuilder::new().num_threads(threads).thread_name(|_| "hotrow-merge".into()).build();
+        pool.map(Self).map_err(std::io::Error::other)
+    }
+
+    /// Calls `compact` up to once on each thread. Its tree must have the [`Hook`].
+    pub fn run(&self, compact: impl Fn() -> lsm_tree::Result<()> + Sync) -> lsm_tree::Result<()> {
+        let (mut outcomes, compact) = (Vec::from_iter((0..self.0.current_num_threads()).map(|_| None)), &compact);
+        self.0.in_place_scope(|scope| {
+            let mut holds = Vec::new();
+            for outcome in &mut outcomes {
+                let ((has_begun, beginning), (hold, all_are_chosen)) = (channel(), channel());
+                holds.push(hold);
+                scope.spawn(move |_| {
+                    TURN.set(Some(Turn { has_begun, all_are_chosen }));
+                    // The turn must end even so, or the round would wait for ever.
+                    *outcome = Some(catch_unwind(AssertUnwindSafe(compact)));
+                    TURN.take();
+                });
+                if beginning.recv().is_err() {
+                    break;
+                }
             }
-        }
-        drop(holds);
-        threads.into_iter().try_for_each(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)))
-    })
+        });
+        outcomes.into_iter().flatten().try_for_each(|outcome| outcome.unwrap_or_else(|panic| resume_unwind(panic)))
+    }
 }
 
 pub struct Hook;
@@ -75,6 +86,8 @@ impl CompactionFilter for Merge {
 
 #[test]
 fn nothing_is_chosen_after_the_files_have_changed() {
+    let mergers = Mergers::start(4).unwrap();
+    assert!(catch_unwind(AssertUnwindSafe(|| mergers.run(|| panic!("damage")))).is_err());
     for (merges, expected) in [(0, "m"), (2, "ccmii"), (9, "cccciiii")] {
         let events = parking_lot::Mutex::new(String::new());
         let compact = || {
@@ -86,7 +99,7 @@ fn nothing_is_chosen_after_the_files_have_changed() {
             }
             Ok(())
         };
-        run(4, compact).unwrap();
+        mergers.run(compact).unwrap();
         assert_eq!(*events.lock(), expected, "c is a merge chosen, i one installed, and m a move");
     }
 }

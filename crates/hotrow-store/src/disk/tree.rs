@@ -23,7 +23,7 @@ use parking_lot::{RwLock, RwLockUpgradableReadGuard};
 use super::{
     engine::EngineFile,
     index_cache::IndexCache,
-    round,
+    round::{self, Mergers},
     search::{Caches, Snapshot, number_of},
 };
 use crate::files::damaged;
@@ -50,6 +50,7 @@ pub struct Tree {
     /// What reads see. The tree locks its own list of files while it syncs the next.
     snapshot: RwLock<Arc<Snapshot>>,
     caches: Caches,
+    mergers: Mergers,
     folder: PathBuf,
     least_file_bytes: u64,
 }
@@ -86,7 +87,14 @@ impl Tree {
         let tree = attempt(|| config.open())?;
         writes.set(tree.get_highest_seqno().map_or(0, |highest| highest + 1));
         let caches = Caches { descriptors, indexes: IndexCache::new(least_file_bytes as usize) };
-        let opened = Self { tree, snapshot: RwLock::default(), caches, folder: folder.into(), least_file_bytes };
+        let opened = Self {
+            tree,
+            snapshot: RwLock::default(),
+            caches,
+            mergers: Mergers::start(MERGES_AT_ONCE)?,
+            folder: folder.into(),
+            least_file_bytes,
+        };
         opened.change(|| Ok(())).map(|()| opened)
     }
 
@@ -164,7 +172,7 @@ impl Tree {
             let strategy = Leveled::default().with_l0_threshold(LEAST_MERGED).with_table_target_size(file_bytes);
             match self.level_above_a_gap() {
                 Some(level) => self.tree.compact(Arc::new(MoveDown(level, level + 1)), NEWEST)?,
-                None => round::run(MERGES_AT_ONCE, || self.tree.compact(Arc::new(strategy.clone()), NEWEST))?,
+                None => self.mergers.run(|| self.tree.compact(Arc::new(strategy.clone()), NEWEST))?,
             }
             let is_idle = || self.tree.current_version().id() == before;
             // The strategy may find nothing that it likes while writers wait. And it never joins files that do not
