@@ -1,4 +1,4 @@
-use std::{any::Any, borrow::Cow, ops::Range, sync::Arc};
+use std::{any::Any, borrow::Cow, ops::Range, sync::Arc, time::Duration};
 
 use crate::{Allocation, Buffer, Counters, Error, Kernel, Launch, Memory, Result};
 
@@ -83,6 +83,12 @@ impl Limits {
 pub struct Info {
     /// The name that its driver gives it.
     pub name: String,
+    /// Who makes it, or for a GPU that is emulated, the emulation. Empty for the CPU.
+    pub vendor: String,
+    /// The software that runs it, with versions. Empty for the CPU.
+    pub driver: String,
+    /// Lanes in a wave, where kernels are compiled for that.
+    pub wave: Option<u32>,
     /// Whether it is a GPU that the CPU emulates.
     pub emulated: bool,
     /// Whether its "device memory" is the host's, which an allocation must then fit.
@@ -116,6 +122,9 @@ pub trait HostView {
 /// Work for a worker thread. It may run inside a driver's callback, so it must own no [`Buffer`] or [`Event`].
 pub type HostJob = Box<dyn FnOnce(&dyn HostView) -> Result<()> + Send>;
 
+/// Waits for a kernel, and says how long the device spent on it. [`Error::Unavailable`] if the device has no clock.
+pub type Stopwatch = Box<dyn FnOnce() -> Result<Duration> + Send>;
+
 /// A device. Only the [`crate::Launcher`] calls it. A failure of queued work is returned by every later wait.
 pub trait Backend: Send + Sync {
     /// What the device is and can do.
@@ -130,6 +139,8 @@ pub trait Backend: Send + Sync {
     fn download(&self, ranges: &mut [Download<'_>]) -> Result<()>;
     /// Queues a kernel on `launch.stream()`, passing each of its launches through [`Launch::admit`].
     fn run(&self, launch: &mut Launch<'_>, kernel: Kernel) -> Result<()>;
+    /// The same between two readings of the device's clock. It costs the host much more.
+    fn run_timed(&self, launch: &mut Launch<'_>, kernel: Kernel) -> Result<Stopwatch>;
     /// Queues a job on [`Stream::Host`], with the buffers that it may touch.
     fn run_on_host(&self, buffers: Vec<Buffer>, job: HostJob) -> Result<()>;
     /// Starts any work that the backend has been collecting.

@@ -1,9 +1,10 @@
 use std::{
-    collections::VecDeque,
+    collections::{BTreeMap, VecDeque},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
     },
+    time::Duration,
 };
 
 use bytemuck::Pod;
@@ -11,7 +12,7 @@ use parking_lot::Mutex;
 
 use crate::{
     Backend, Buffer, Counters, Download, Error, Event, HostJob, Info, Kernel, Launch, Memory, Page, Result, RowFormat,
-    RowOrder, Rows, Stream, host,
+    RowOrder, Rows, Stopwatch, Stream, host,
 };
 
 /// Steps that a caller may queue before it is made to wait for the device.
@@ -31,6 +32,8 @@ pub struct Launcher {
     /// Whether each stream has ever been given work. Calibration and select use only one.
     used: [AtomicBool; Stream::ALL.len()],
     pipeline: Mutex<Pipeline>,
+    /// While kernels are being timed, each one so far.
+    stopwatches: Mutex<Option<Vec<(&'static str, Stopwatch)>>>,
 }
 
 #[derive(Default)]
@@ -47,6 +50,7 @@ impl Launcher {
             scratch: Default::default(),
             used: Stream::ALL.map(|stream| (stream == Stream::Compute).into()),
             pipeline: Mutex::default(),
+            stopwatches: Mutex::default(),
         }
     }
 
@@ -156,13 +160,38 @@ impl Launcher {
         self.used[stream as usize].store(true, Ordering::Relaxed);
         let name = kernel.name();
         let mut launch = Launch { launcher: self, stream, scratch: &mut self.scratch[stream as usize].lock() };
-        let queued = kernel.check().and_then(|()| self.backend.run(&mut launch, kernel));
+        let queued = kernel.check().and_then(|()| self.queue(&mut launch, kernel));
         // The caller may change or destroy its own buffers as soon as a call returns, even with an error.
         let started = if self.info().shared_queue && stream == Stream::Compute { self.submit() } else { Ok(()) };
         queued
             .and(started)
             .and_then(|()| launch.settle())
             .map_err(|error| error.during(format_args!("kernel `{name}`")))
+    }
+
+    fn queue(&self, launch: &mut Launch<'_>, kernel: Kernel) -> Result<()> {
+        if self.stopwatches.lock().is_none() {
+            return self.backend.run(launch, kernel);
+        }
+        let timed = (kernel.name(), self.backend.run_timed(launch, kernel)?);
+        if let Some(stopwatches) = &mut *self.stopwatches.lock() {
+            stopwatches.push(timed);
+        }
+        Ok(())
+    }
+
+    /// Times every kernel from now on.
+    pub fn start_timing(&self) {
+        *self.stopwatches.lock() = Some(Vec::new());
+    }
+
+    /// Ends that, waits for those kernels, and sums the device's time by their name.
+    pub fn stop_timing(&self) -> Result<BTreeMap<&'static str, Duration>> {
+        let (stopwatches, mut sums) = (self.stopwatches.lock().take(), BTreeMap::new());
+        for (name, stopwatch) in stopwatches.into_iter().flatten() {
+            *sums.entry(name).or_default() += stopwatch()?;
+        }
+        Ok(sums)
     }
 
     /// See [`Backend::run_on_host`].

@@ -25,7 +25,7 @@ mod rows;
 pub mod sort;
 mod worker;
 
-pub use backend::{Backend, Download, Event, HostAccess, HostJob, HostView, Info, Limits, Stream};
+pub use backend::{Backend, Download, Event, HostAccess, HostJob, HostView, Info, Limits, Stopwatch, Stream};
 pub use buffer::{Allocation, Buffer, Memory, WeakBuffer};
 pub use counters::{Counter, Counters};
 pub use encoding::Encoding;

@@ -93,6 +93,11 @@ impl Worker {
 }
 
 impl Ticket {
+    /// How much work is before it.
+    pub fn number(&self) -> u64 {
+        self.number
+    }
+
     /// Whether everything before it has run.
     pub fn is_done(&self) -> bool {
         *self.progress.finished.lock() >= self.number

@@ -29,7 +29,7 @@ pub fn cpu(isa: Isa) -> Opened {
 }
 
 fn wgpu(baseline: bool, binding_bytes: Option<usize>) -> Opened {
-    Ok(Arc::new(WgpuBackend::open(Options { baseline, binding_bytes, hardware_only: false })?))
+    Ok(Arc::new(WgpuBackend::open(Options { baseline, binding_bytes, ..Options::default() })?))
 }
 
 fn cuda() -> Opened {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use hotrow_backend::{
     Allocation, Backend, Buffer, Counters, Download, Error, Event, HostAccess, HostJob, Info, Kernel, Launch, Memory,
-    Result, Stream,
+    Result, Stopwatch, Stream,
 };
 use parking_lot::Mutex;
 
@@ -69,6 +69,28 @@ impl Watched {
         }
     }
 
+    fn before_kernel(&self, launch: &Launch<'_>, kernel: &Kernel) -> Result<()> {
+        if self.failing_kernel.lock().take_if(|name| *name == kernel.name()).is_some() {
+            return Err(Error::Device("injected".into()));
+        }
+        if let Some((blocks, threads)) = self.extra_launch.lock().take() {
+            launch.admit("extra", blocks, threads)?;
+        }
+        self.order.lock().run(launch.stream(), kernel)?;
+        match kernel {
+            Kernel::Pool(step) => self.poison(&step.output)?,
+            Kernel::WeightGradient(step) => self.poison(&step.results)?,
+            Kernel::ScreenGradient(step) => step.screened.iter().try_for_each(|screened| self.poison(screened))?,
+            Kernel::Calibrate(step) => {
+                step.bin_ids.iter().chain([&step.predictions]).try_for_each(|output| self.poison(output))?
+            }
+            Kernel::SelectRows(step) => step.0.members.iter().try_for_each(|member| self.poison(&member.by_pick))?,
+            Kernel::SumPicks(step) => step.0.members.iter().try_for_each(|member| self.poison(&member.by_row))?,
+            _ => {}
+        }
+        Ok(())
+    }
+
     fn poison(&self, buffer: &Buffer) -> Result<()> {
         self.inner.upload(buffer, 0, &vec![POISON; buffer.bytes()])
     }
@@ -112,25 +134,13 @@ impl Backend for Watched {
     }
 
     fn run(&self, launch: &mut Launch<'_>, kernel: Kernel) -> Result<()> {
-        if self.failing_kernel.lock().take_if(|name| *name == kernel.name()).is_some() {
-            return Err(Error::Device("injected".into()));
-        }
-        if let Some((blocks, threads)) = self.extra_launch.lock().take() {
-            launch.admit("extra", blocks, threads)?;
-        }
-        self.order.lock().run(launch.stream(), &kernel)?;
-        match &kernel {
-            Kernel::Pool(step) => self.poison(&step.output)?,
-            Kernel::WeightGradient(step) => self.poison(&step.results)?,
-            Kernel::ScreenGradient(step) => step.screened.iter().try_for_each(|screened| self.poison(screened))?,
-            Kernel::Calibrate(step) => {
-                step.bin_ids.iter().chain([&step.predictions]).try_for_each(|output| self.poison(output))?
-            }
-            Kernel::SelectRows(step) => step.0.members.iter().try_for_each(|member| self.poison(&member.by_pick))?,
-            Kernel::SumPicks(step) => step.0.members.iter().try_for_each(|member| self.poison(&member.by_row))?,
-            _ => {}
-        }
+        self.before_kernel(launch, &kernel)?;
         self.inner.run(launch, kernel)
+    }
+
+    fn run_timed(&self, launch: &mut Launch<'_>, kernel: Kernel) -> Result<Stopwatch> {
+        self.before_kernel(launch, &kernel)?;
+        self.inner.run_timed(launch, kernel)
     }
 
     fn run_on_host(&self, buffers: Vec<Buffer>, job: HostJob) -> Result<()> {

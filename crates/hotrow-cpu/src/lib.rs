@@ -20,11 +20,11 @@ mod update;
 mod vector;
 mod view;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use hotrow_backend::{
     Allocation, Backend, Buffer, Counters, Download, Error, Event, Failure, HostAccess, HostJob, Info, Kernel, Launch,
-    Limits, Memory, Result, Stream, Ticket, Worker,
+    Limits, Memory, Result, Stopwatch, Stream, Ticket, Worker,
     host::{self, HostMemory, InPlaceView},
 };
 pub use vector::Isa;
@@ -49,6 +49,9 @@ impl CpuBackend {
         let start = |stream| Worker::start(&format!("hotrow-{stream:?}"), failure.clone());
         let info = Info {
             name: format!("{} threads, {isa}", host::threads()?.current_num_threads()),
+            vendor: String::new(),
+            driver: String::new(),
+            wave: None,
             emulated: false,
             uses_host_memory: true,
             shared_queue: false,
@@ -61,6 +64,21 @@ impl CpuBackend {
 
     fn stream(&self, stream: Stream) -> &Worker {
         &self.streams[stream as usize]
+    }
+
+    /// The kernel as work for its stream.
+    fn prepare(&self, launch: &mut Launch<'_>, kernel: Kernel) -> Result<impl FnOnce() -> Result<()> + use<>> {
+        launch.admit(kernel.name(), 1, 1)?;
+        let scratch = match &kernel {
+            Kernel::GroupIds(step) => Some(launch.scratch(0, group_ids::scratch_bytes(step))?),
+            Kernel::SumPicks(step) => Some(launch.scratch(0, select::scratch_bytes(step))?),
+            _ => None,
+        };
+        let (isa, threads) = (self.isa, host::threads()?);
+        Ok(move || {
+            let outcome = threads.install(|| execute(&kernel, isa, scratch.as_ref()));
+            outcome.map_err(|error| error.during(format_args!("kernel `{}`", kernel.name())))
+        })
     }
 }
 
@@ -110,17 +128,16 @@ impl Backend for CpuBackend {
     }
 
     fn run(&self, launch: &mut Launch<'_>, kernel: Kernel) -> Result<()> {
-        launch.admit(kernel.name(), 1, 1)?;
-        let scratch = match &kernel {
-            Kernel::GroupIds(step) => Some(launch.scratch(0, group_ids::scratch_bytes(step))?),
-            Kernel::SumPicks(step) => Some(launch.scratch(0, select::scratch_bytes(step))?),
-            _ => None,
-        };
-        let (isa, threads) = (self.isa, host::threads()?);
+        self.stream(launch.stream()).push(self.prepare(launch, kernel)?)
+    }
+
+    fn run_timed(&self, launch: &mut Launch<'_>, kernel: Kernel) -> Result<Stopwatch> {
+        let (work, (report, reported)) = (self.prepare(launch, kernel)?, std::sync::mpsc::channel());
         self.stream(launch.stream()).push(move || {
-            let outcome = threads.install(|| execute(&kernel, isa, scratch.as_ref()));
-            outcome.map_err(|error| error.during(format_args!("kernel `{}`", kernel.name())))
-        })
+            let start = Instant::now();
+            work().map(|()| _ = report.send(start.elapsed()))
+        })?;
+        Ok(Box::new(move || reported.recv().map_err(|_| Error::Device("a timed kernel did not finish".into()))))
     }
 
     fn run_on_host(&self, buffers: Vec<Buffer>, job: HostJob) -> Result<()> {

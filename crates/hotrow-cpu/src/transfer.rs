@@ -10,6 +10,9 @@ use crate::view::{self, RowsView, SlotsView, View};
 /// Rows in one task.
 const TASK_ROWS: usize = 256;
 
+/// Large enough that the C library writes past the caches.
+const COPY_TASK_BYTES: usize = 32 << 20;
+
 pub fn init_rows(InitRows { rows, table, initializer }: &InitRows) -> Result<()> {
     let view = RowsView::of(rows)?;
     let ids = (0..(table.end - table.start) as usize).into_par_iter().with_min_len(TASK_ROWS);
@@ -42,6 +45,9 @@ pub fn publish_moves(PublishMoves { moves, to }: &PublishMoves) -> Result<()> {
 
 pub fn copy_bytes(step: &CopyBytes) -> Result<()> {
     let from = View::<u8>::of(&step.from)?.slice(step.from_offset..step.from_offset + step.bytes);
-    View::of(&step.to)?.slice_mut(step.to_offset..step.to_offset + step.bytes).copy_from_slice(from);
+    let to = View::of(&step.to)?.slice_mut(step.to_offset..step.to_offset + step.bytes);
+    to.par_chunks_mut(COPY_TASK_BYTES)
+        .zip(from.par_chunks(COPY_TASK_BYTES))
+        .for_each(|(to, from)| to.copy_from_slice(from));
     Ok(())
 }

@@ -1,6 +1,7 @@
 use std::{
     ffi::{CStr, c_int, c_void},
     ptr,
+    time::Duration,
 };
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
@@ -30,10 +31,14 @@ fn check(call: &str, status: CUresult) -> Result<()> {
     }
 }
 
+/// `cuEventElapsedTime_v2` came with this version.
+const TIMING_VERSION: c_int = 12_080;
+
 /// An NVIDIA GPU.
 pub struct CudaDriver {
     device: sys::CUdevice,
     context: Handle,
+    version: c_int,
     properties: Properties,
     compiler: Nvrtc,
 }
@@ -59,8 +64,22 @@ impl CudaDriver {
             // SAFETY: as above.
             unsafe { cuda!(cuDeviceGetAttribute(&mut value, attribute, device)) }.map(|()| value)
         };
+        let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let compiler = Nvrtc::open(10 * major + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?)?;
+        let (mut context, mut version) = (ptr::null_mut(), 0);
+        // SAFETY: as above.
+        unsafe { cuda!(cuDriverGetVersion(&mut version)) }?;
+        let (driver_major, [compiler_major, compiler_minor]) = (version / 1000, compiler.version());
+        if driver_major < compiler_major {
+            return Err(Error::Unavailable(format!(
+                "libnvrtc is from CUDA {compiler_major} and the driver only runs CUDA {driver_major}; \
+                 update the driver, or put an older NVRTC on the library path"
+            )));
+        }
         let properties = Properties {
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
+            vendor: "NVIDIA",
+            driver: format!("CUDA {driver_major}.{}, NVRTC {compiler_major}.{compiler_minor}", version % 1000 / 10),
             wave: attribute(Attribute::CU_DEVICE_ATTRIBUTE_WARP_SIZE)? as u32,
             multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
             limits: Limits {
@@ -71,21 +90,9 @@ impl CudaDriver {
             emulated: false,
             integrated: attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
         };
-        let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-        let compiler = Nvrtc::open(10 * major + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?)?;
-        let (mut context, mut version) = (ptr::null_mut(), 0);
-        // SAFETY: as above.
-        unsafe { cuda!(cuDriverGetVersion(&mut version)) }?;
-        let (driver_major, compiler_major) = (version / 1000, compiler.major_version());
-        if driver_major < compiler_major {
-            return Err(Error::Unavailable(format!(
-                "libnvrtc is from CUDA {compiler_major} and the driver only runs CUDA {driver_major}; \
-                 update the driver, or put an older NVRTC on the library path"
-            )));
-        }
         // SAFETY: as above.
         unsafe { cuda!(cuDevicePrimaryCtxRetain(&mut context, device)) }?;
-        Ok(Self { device, context: Handle(context as usize), properties, compiler })
+        Ok(Self { device, context: Handle(context as usize), version, properties, compiler })
     }
 
     /// Leaves the thread's own context as it found it.
@@ -150,11 +157,21 @@ impl Driver for CudaDriver {
         in_context!(self, cuStreamDestroy_v2(stream.0 as _))
     }
 
-    unsafe fn record(&self, stream: Handle) -> Result<Handle> {
+    unsafe fn record(&self, stream: Handle, timed: bool) -> Result<Handle> {
         let mut event = ptr::null_mut();
-        in_context!(self, cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
+        let flags = if timed { 0 } else { sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32 };
+        in_context!(self, cuEventCreate(&mut event, flags))?;
         let recorded = in_context!(self, cuEventRecord(event, stream.0 as _));
         recorded.map(|()| Handle(event as usize)).inspect_err(|_| _ = in_context!(self, cuEventDestroy_v2(event)))
+    }
+
+    unsafe fn elapsed(&self, start: Handle, end: Handle) -> Result<Duration> {
+        if self.version < TIMING_VERSION {
+            return Err(Error::Unavailable("timing kernels needs a driver for CUDA 12.8".into()));
+        }
+        let mut millis = 0.0;
+        in_context!(self, cuEventElapsedTime_v2(&mut millis, start.0 as _, end.0 as _))?;
+        Ok(Duration::from_secs_f32(millis.max(0.0) / 1e3))
     }
 
     unsafe fn destroy_event(&self, event: Handle) -> Result<()> {

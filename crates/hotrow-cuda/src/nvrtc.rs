@@ -54,8 +54,8 @@ impl Nvrtc {
         Ok(Self { version: [major, minor], architecture, through_ptx: architecture != capability })
     }
 
-    pub(crate) fn major_version(&self) -> c_int {
-        self.version[0]
+    pub(crate) fn version(&self) -> [c_int; 2] {
+        self.version
     }
 }
 

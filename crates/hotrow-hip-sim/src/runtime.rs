@@ -8,9 +8,10 @@ use std::{
     ffi::{CStr, c_char, c_int, c_void},
     ptr,
     sync::{
-        Arc, LazyLock,
+        Arc, LazyLock, OnceLock,
         atomic::{AtomicUsize, Ordering},
     },
+    time::Instant,
 };
 
 use hip_sys::hiprt::{self as sys, hipDeviceProp_t, hipHostFn_t};
@@ -37,6 +38,8 @@ const PATIENT_QUERIES: u32 = 100;
 struct Event {
     point: Option<Point>,
     queries: u32,
+    /// When it happened, if it is one that keeps time.
+    moment: Option<Arc<OnceLock<Instant>>>,
 }
 
 #[derive(Default)]
@@ -196,10 +199,10 @@ extern "C" fn order_after(stream: usize, event: usize, flags: u32) -> Status {
 }
 
 #[unsafe(export_name = "hipEventCreateWithFlags")]
-extern "C" fn create_event(event: Option<&mut usize>, _flags: u32) -> Status {
+extern "C" fn create_event(event: Option<&mut usize>, flags: u32) -> Status {
     let create = || {
-        let handle = new_handle();
-        DEVICE.events.lock().insert(handle, Event::default());
+        let (handle, moment) = (new_handle(), (flags & sys::hipEventDisableTiming == 0).then(Arc::default));
+        DEVICE.events.lock().insert(handle, Event { moment, ..Event::default() });
         Ok(handle)
     };
     on_device("hipEventCreateWithFlags", || give(event, create))
@@ -208,7 +211,11 @@ extern "C" fn create_event(event: Option<&mut usize>, _flags: u32) -> Status {
 #[unsafe(export_name = "hipEventRecord")]
 extern "C" fn record(event: usize, stream: usize) -> Status {
     attempt("hipEventRecord", || {
-        let recorded = Event { point: Some(DEVICE.streams.end_of(stream)?), queries: 0 };
+        let moment = DEVICE.events.lock().get(&event).ok_or(INVALID_HANDLE)?.moment.as_ref().map(|_| Arc::default());
+        if let Some(moment) = Option::<Arc<OnceLock<_>>>::clone(&moment) {
+            queue(stream, move || _ = moment.set(Instant::now()))?;
+        }
+        let recorded = Event { point: Some(DEVICE.streams.end_of(stream)?), queries: 0, moment };
         DEVICE.events.lock().get_mut(&event).map(|event| *event = recorded).ok_or(INVALID_HANDLE)
     })
 }
@@ -231,6 +238,15 @@ extern "C" fn query(event: usize) -> Status {
 #[unsafe(export_name = "hipEventSynchronize")]
 extern "C" fn wait(event: usize) -> Status {
     complete("hipEventSynchronize", || point_of(event).map(|point| DEVICE.streams.finish(Vec::from_iter(point))))
+}
+
+#[unsafe(export_name = "hipEventElapsedTime")]
+extern "C" fn elapsed(millis: Option<&mut f32>, start: usize, end: usize) -> Status {
+    let moment_of = |event| {
+        let moment = DEVICE.events.lock().get(&event).and_then(|event| event.moment.clone()).ok_or(INVALID_HANDLE)?;
+        moment.get().copied().ok_or(NOT_READY)
+    };
+    attempt("hipEventElapsedTime", || give(millis, || Ok(1e3 * (moment_of(end)? - moment_of(start)?).as_secs_f32())))
 }
 
 #[unsafe(export_name = "hipEventDestroy")]

@@ -59,6 +59,7 @@ checked_functions! {
         hipEventRecord(hipEvent_t, hipStream_t);
         hipEventQuery(hipEvent_t);
         hipEventSynchronize(hipEvent_t);
+        hipEventElapsedTime(*mut f32, hipEvent_t, hipEvent_t);
         hipEventDestroy(hipEvent_t);
         hipMemcpyAsync(*mut c_void, *const c_void, usize, hipMemcpyKind, hipStream_t);
         hipMemsetAsync(*mut c_void, c_int, usize, hipStream_t);

@@ -1,6 +1,7 @@
 use std::{
     ffi::{c_char, c_int, c_void},
     ptr,
+    time::Duration,
 };
 
 use hip_sys::hiprt::{self as sys, hipDeviceProp_t, hipError_t};
@@ -94,6 +95,8 @@ impl HipDriver {
         let properties = Properties {
             // Some cards have no name, or only "AMD Radeon Graphics".
             name: if emulated { name } else { format!("{name} {target}").trim().into() },
+            vendor: "AMD",
+            driver: format!("HIP {version}"),
             wave: device.warpSize as u32,
             multiprocessors: device.multiProcessorCount as usize,
             limits: Limits {
@@ -187,12 +190,19 @@ impl Driver for HipDriver {
         release!(self, hipStreamDestroy(stream.0 as _))
     }
 
-    unsafe fn record(&self, stream: Handle) -> Result<Handle> {
+    unsafe fn record(&self, stream: Handle, timed: bool) -> Result<Handle> {
         // The host and other streams read what was written before an event, so it must flush the device's caches.
-        let flags = sys::hipEventDisableTiming | sys::hipEventReleaseToSystem;
+        let flags =
+            if timed { sys::hipEventDefault } else { sys::hipEventDisableTiming | sys::hipEventReleaseToSystem };
         let event = create!(self, hipEventCreateWithFlags(_, flags), hipEventDestroy)?;
         let recorded = on_device!(self, hipEventRecord(event, stream.0 as _));
         recorded.map(|()| Handle(event as usize)).inspect_err(|_| _ = release!(self, hipEventDestroy(event)))
+    }
+
+    unsafe fn elapsed(&self, start: Handle, end: Handle) -> Result<Duration> {
+        let mut millis = 0.0;
+        on_device!(self, hipEventElapsedTime(&mut millis, start.0 as _, end.0 as _))?;
+        Ok(Duration::from_secs_f32(millis.max(0.0) / 1e3))
     }
 
     unsafe fn destroy_event(&self, event: Handle) -> Result<()> {

@@ -1,11 +1,12 @@
 use std::{
     collections::{HashMap, hash_map::Entry},
-    sync::Arc,
+    sync::{Arc, mpsc},
+    time::Duration,
 };
 
 use hotrow_backend::{
-    Allocation, Backend, Buffer, Counters, Download, Event, Failure, HostAccess, HostJob, Info, Kernel, Launch, Memory,
-    Result, Stream, host::InPlaceView,
+    Allocation, Backend, Buffer, Counters, Download, Event, Failure, HostAccess, HostJob, HostView, Info, Kernel,
+    Launch, Memory, Result, Stopwatch, Stream, host::InPlaceView,
 };
 use parking_lot::Mutex;
 
@@ -16,6 +17,9 @@ use crate::{
     resources::{Context, OwnedEvent, OwnedModule, OwnedStream, Region},
     staging::Staging,
 };
+
+/// Queueing a kernel may itself wait for the stream, so a hold ends by itself.
+const LONGEST_HOLD: Duration = Duration::from_millis(2);
 
 /// A GPU behind a [`Driver`].
 pub struct SimtBackend {
@@ -52,6 +56,9 @@ impl SimtBackend {
         let device = driver.properties();
         let info = Info {
             name: device.name.clone(),
+            vendor: device.vendor.into(),
+            driver: device.driver.clone(),
+            wave: Some(device.wave),
             emulated: device.emulated,
             uses_host_memory: device.integrated,
             shared_queue: compute.is_some(),
@@ -149,6 +156,20 @@ impl Backend for SimtBackend {
 
     fn run(&self, launch: &mut Launch<'_>, kernel: Kernel) -> Result<()> {
         kernels::run(self, launch, &kernel)
+    }
+
+    fn run_timed(&self, launch: &mut Launch<'_>, kernel: Kernel) -> Result<Stopwatch> {
+        // The stream is held until all is queued, or the clock would also count the host's time between launches.
+        let (stream, (_holding, held)) = (self.stream(launch.stream()), mpsc::channel::<()>());
+        let hold = move |_: &dyn HostView| {
+            _ = held.recv_timeout(LONGEST_HOLD);
+            Ok(())
+        };
+        self.host_jobs.queue(stream, Box::new(hold), InPlaceView::new(&[])?)?;
+        let start = stream.record_time()?;
+        self.run(launch, kernel)?;
+        let end = stream.record_time()?;
+        Ok(Box::new(move || end.time_since(&start)))
     }
 
     fn run_on_host(&self, buffers: Vec<Buffer>, job: HostJob) -> Result<()> {

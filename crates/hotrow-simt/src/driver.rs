@@ -1,4 +1,4 @@
-use std::ffi::c_void;
+use std::{ffi::c_void, time::Duration};
 
 use hotrow_backend::{Limits, Result};
 
@@ -19,6 +19,10 @@ pub type HostCall = unsafe extern "C" fn(*mut c_void);
 pub struct Properties {
     /// Its name.
     pub name: String,
+    /// Who makes it.
+    pub vendor: &'static str,
+    /// The software that runs it, with versions.
+    pub driver: String,
     /// Lanes in a wave.
     pub wave: u32,
     /// Its multiprocessors, or compute units.
@@ -58,8 +62,10 @@ pub trait Driver: Send + Sync {
     fn create_stream(&self, urgent: bool) -> Result<Handle>;
     /// Destroys a stream.
     unsafe fn destroy_stream(&self, stream: Handle) -> Result<()>;
-    /// Makes an event at the present end of `stream`.
-    unsafe fn record(&self, stream: Handle) -> Result<Handle>;
+    /// Makes an event at the present end of `stream`. One that is `timed` also reads the device's clock.
+    unsafe fn record(&self, stream: Handle, timed: bool) -> Result<Handle>;
+    /// The time from one timed event to another. Both have happened.
+    unsafe fn elapsed(&self, start: Handle, end: Handle) -> Result<Duration>;
     /// Destroys an event, which need not have happened yet.
     unsafe fn destroy_event(&self, event: Handle) -> Result<()>;
     /// Makes later work on `stream` run after `event`.

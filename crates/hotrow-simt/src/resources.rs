@@ -1,6 +1,6 @@
 //! Owners of what a driver hands out. Their destructors are what makes the driver's contract hold.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use hotrow_backend::{Counters, Error, Failure, Result, host::HostMemory};
 
@@ -94,8 +94,16 @@ impl OwnedStream {
     }
 
     pub fn record(&self) -> Result<OwnedEvent> {
+        self.mark(false)
+    }
+
+    pub fn record_time(&self) -> Result<OwnedEvent> {
+        self.mark(true)
+    }
+
+    fn mark(&self, timed: bool) -> Result<OwnedEvent> {
         // SAFETY: the stream is alive.
-        let handle = self.context.queue(|driver| unsafe { driver.record(self.handle) })?;
+        let handle = self.context.queue(|driver| unsafe { driver.record(self.handle, timed) })?;
         Ok(OwnedEvent { context: self.context.clone(), handle })
     }
 
@@ -128,6 +136,13 @@ impl OwnedEvent {
         // SAFETY: the event is alive.
         self.context.queue(|driver| unsafe { driver.wait(self.handle) })?;
         self.context.failure.check()
+    }
+
+    /// Waits for it. Both are from [`OwnedStream::record_time`] on one stream.
+    pub fn time_since(&self, start: &Self) -> Result<Duration> {
+        self.wait()?;
+        // SAFETY: the events are alive.
+        unsafe { self.context.driver.elapsed(start.handle, self.handle) }
     }
 }
 

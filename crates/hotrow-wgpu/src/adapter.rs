@@ -3,6 +3,8 @@
 use hotrow_backend::{Error, HostAccess, Info, Limits, Result};
 use wgpu::{DeviceType, Features};
 
+use crate::stopwatch::CLOCK;
+
 /// Shaders index words with 32 bits, and some drivers mishandle a binding of exactly 2 GiB.
 const LARGEST_BINDING: usize = (2 << 30) - 256;
 
@@ -15,15 +17,25 @@ pub struct Options {
     pub baseline: bool,
     /// Keep bindings to this many bytes, so that small tables span several.
     pub binding_bytes: Option<usize>,
+    /// Pass over this many more capable adapters.
+    pub ordinal: usize,
 }
 
 pub fn open(options: Options) -> Result<(wgpu::Device, wgpu::Queue)> {
     let descriptor = wgpu::InstanceDescriptor::new_without_display_handle_from_env();
     let backends = descriptor.backends;
-    let adapters = pollster::block_on(wgpu::Instance::new(descriptor).enumerate_adapters(backends));
+    let mut adapters = pollster::block_on(wgpu::Instance::new(descriptor).enumerate_adapters(backends));
     let ranks = [DeviceType::DiscreteGpu, DeviceType::IntegratedGpu, DeviceType::VirtualGpu, DeviceType::Other];
     let rank = |adapter: &wgpu::Adapter| ranks.iter().position(|&kind| kind == adapter.get_info().device_type);
-    let adapter = adapters.into_iter().min_by_key(|adapter| rank(adapter).unwrap_or(ranks.len())).ok_or_else(|| {
+    adapters.sort_by_key(|adapter| rank(adapter).unwrap_or(ranks.len()));
+    if (1..=options.ordinal).contains(&adapters.len()) {
+        return Err(Error::Unavailable(format!(
+            "wgpu offers no adapter {}: it finds {}",
+            options.ordinal,
+            adapters.len()
+        )));
+    }
+    let adapter = adapters.into_iter().nth(options.ordinal).ok_or_else(|| {
         Error::Unavailable(
             "no Vulkan, Metal or DirectX 12 adapter was found; on Linux, install the Vulkan loader \
              (libvulkan.so.1) and the GPU's Vulkan driver"
@@ -37,7 +49,7 @@ pub fn open(options: Options) -> Result<(wgpu::Device, wgpu::Queue)> {
     let (required_features, required_limits) = if options.baseline {
         (Features::empty(), wgpu::Limits::default())
     } else {
-        (usable(&about, adapter.features()), adapter.limits())
+        (mappable(&about, adapter.features()) | adapter.features() & CLOCK, adapter.limits())
     };
     let descriptor =
         wgpu::DeviceDescriptor { label: Some("hotrow"), required_features, required_limits, ..Default::default() };
@@ -45,10 +57,26 @@ pub fn open(options: Options) -> Result<(wgpu::Device, wgpu::Queue)> {
     opened.map_err(|error| Error::Unavailable(format!("{} cannot be opened: {error}", about.name)))
 }
 
-/// Those of `features` that hotrow has a use for.
-fn usable(about: &wgpu::AdapterInfo, features: Features) -> Features {
+/// The one of `features` that lets kernels reach host memory, if it works there.
+fn mappable(about: &wgpu::AdapterInfo, features: Features) -> Features {
     // DirectX 12 cannot bind its readback heap as storage.
     if about.backend == wgpu::Backend::Dx12 { Features::empty() } else { features & Features::MAPPABLE_PRIMARY_BUFFERS }
+}
+
+fn vendor_of(about: &wgpu::AdapterInfo) -> String {
+    let known = [
+        (0x10de, "NVIDIA"),
+        (0x1002, "AMD"),
+        (0x8086, "Intel"),
+        (0x106b, "Apple"),
+        (0x13b5, "Arm"),
+        (0x5143, "Qualcomm"),
+        (0x1_0005, "Mesa"),
+        (0x1414, "Microsoft"),
+    ];
+    // Metal gives no number, and begins a name with the vendor's.
+    let found = known.into_iter().find(|&(number, name)| number == about.vendor || about.name.starts_with(name));
+    found.map_or_else(|| format!("Vendor {:#06x}", about.vendor), |(_, name)| name.into())
 }
 
 /// What a device is, with bindings of at most `binding_bytes` if that is given.
@@ -58,10 +86,17 @@ pub fn describe(device: &wgpu::Device, binding_bytes: Option<usize>) -> Info {
     let allowed = (limits.max_storage_buffer_binding_size as usize).min(buffer_bytes);
     Info {
         name: format!("{} through {:?}", about.name, about.backend),
+        vendor: vendor_of(&about),
+        driver: format!("{} {}", about.driver, about.driver_info).trim().into(),
+        wave: None,
         emulated: about.device_type == DeviceType::Cpu,
         uses_host_memory: about.device_type != DeviceType::DiscreteGpu,
         shared_queue: false,
-        host_access: if usable(&about, device.features()).is_empty() { HostAccess::None } else { HostAccess::Kernels },
+        host_access: if mappable(&about, device.features()).is_empty() {
+            HostAccess::None
+        } else {
+            HostAccess::Kernels
+        },
         limits: Limits {
             buffer_bytes,
             binding_bytes: allowed.min(binding_bytes.unwrap_or(LARGEST_BINDING)) / 256 * 256,

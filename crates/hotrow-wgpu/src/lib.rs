@@ -9,13 +9,17 @@ mod kernels;
 mod queue;
 mod readback;
 mod shader;
+mod stopwatch;
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 pub use adapter::Options;
 use hotrow_backend::{
     Allocation, Backend, Buffer, Counters, Download, Event, HostAccess, HostJob, Info, Kernel, Launch, Memory, Result,
-    Stream, Ticket, Worker,
+    Stopwatch, Stream, Ticket, Worker,
 };
 use queue::{Gpu, Submission};
 use readback::CopyingView;
@@ -31,6 +35,8 @@ pub struct WgpuBackend {
     /// Stands in for a binding that a launch does not touch.
     placeholder: wgpu::Buffer,
     host_jobs: Worker,
+    /// How many of them a caller has waited for.
+    awaited_jobs: AtomicU64,
 }
 
 /// What an [`Event`] stands for here.
@@ -59,6 +65,7 @@ impl WgpuBackend {
             pipelines: Pipelines::default(),
             placeholder: gpu.create_buffer(256, BufferUsages::STORAGE)?,
             host_jobs: Worker::start("hotrow-Host", gpu.failure.clone())?,
+            awaited_jobs: 0.into(),
             gpu,
         })
     }
@@ -96,6 +103,12 @@ impl Backend for WgpuBackend {
         self.gpu.add_kernel(|| kernels::run(self, launch, &kernel))
     }
 
+    fn run_timed(&self, launch: &mut Launch<'_>, kernel: Kernel) -> Result<Stopwatch> {
+        // Or a full block of parameters could start a new submit between the readings.
+        self.gpu.submit()?;
+        stopwatch::around(&self.gpu, || self.run(launch, kernel))
+    }
+
     fn run_on_host(&self, buffers: Vec<Buffer>, job: HostJob) -> Result<()> {
         // The job's copies join the queue behind all that is on it now, which is the order that it needs.
         self.gpu.submit()?;
@@ -117,9 +130,12 @@ impl Backend for WgpuBackend {
     fn order_after(&self, stream: Stream, event: &Event) -> Result<()> {
         if let Point::HostJobs(ticket) = event.handle()?
             && stream != Stream::Host
-            && !ticket.is_done()
         {
-            self.gpu.counters.waits.add(1);
+            // Even if the job happens to be done, so that the count depends only on the order of calls.
+            self.gpu
+                .counters
+                .waits
+                .add((self.awaited_jobs.fetch_max(ticket.number(), Relaxed) < ticket.number()).into());
             ticket.wait();
         }
         self.gpu.failure.check()
@@ -137,6 +153,7 @@ impl Backend for WgpuBackend {
             Point::Queue(submission) => self.gpu.wait(submission),
             Point::HostJobs(ticket) => {
                 ticket.wait();
+                self.awaited_jobs.fetch_max(ticket.number(), Relaxed);
                 // What the jobs uploaded is part of them.
                 self.gpu.wait(&self.gpu.latest())
             }

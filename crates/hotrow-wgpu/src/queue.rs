@@ -118,6 +118,10 @@ impl Gpu {
         }
     }
 
+    pub fn nanos_a_tick(&self) -> f64 {
+        self.queue.get_timestamp_period().into()
+    }
+
     pub fn create_buffer(&self, bytes: usize, usage: BufferUsages) -> Result<wgpu::Buffer> {
         self.failure.check()?;
         create_buffer(&self.device, bytes, usage)

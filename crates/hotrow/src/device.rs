@@ -35,19 +35,21 @@ impl BackendKind {
         }
     }
 
-    /// With `hardware_only`, software Vulkan does not count.
+    /// Its device number `ordinal`. With `hardware_only`, software Vulkan does not count.
     #[cfg_attr(not(feature = "wgpu"), expect(unused_variables))]
-    fn open(self, hardware_only: bool) -> hotrow_backend::Result<Arc<dyn Backend>> {
+    fn open(self, ordinal: u16, hardware_only: bool) -> hotrow_backend::Result<Arc<dyn Backend>> {
         Ok(match self {
+            Self::Cpu if ordinal > 0 => return Err(hotrow_backend::Error::Unavailable("it has one device".into())),
             Self::Cpu => Arc::new(hotrow_cpu::CpuBackend::open(hotrow_cpu::Isa::best())?),
             #[cfg(feature = "wgpu")]
             Self::Wgpu => {
-                Arc::new(hotrow_wgpu::WgpuBackend::open(hotrow_wgpu::Options { hardware_only, ..Default::default() })?)
+                let options = hotrow_wgpu::Options { hardware_only, ordinal: ordinal.into(), ..Default::default() };
+                Arc::new(hotrow_wgpu::WgpuBackend::open(options)?)
             }
             #[cfg(feature = "cuda")]
-            Self::Cuda => Arc::new(hotrow_cuda::open()?),
+            Self::Cuda => Arc::new(hotrow_simt::SimtBackend::open(Box::new(hotrow_cuda::CudaDriver::open(ordinal)?))?),
             #[cfg(feature = "hip")]
-            Self::Hip => Arc::new(hotrow_hip::open()?),
+            Self::Hip => Arc::new(hotrow_simt::SimtBackend::open(Box::new(hotrow_hip::HipDriver::open(ordinal)?))?),
             #[cfg(not(all(feature = "wgpu", feature = "cuda", feature = "hip")))]
             _ => {
                 return Err(hotrow_backend::Error::Unavailable(format!(
@@ -103,7 +105,7 @@ impl Device {
             return chosen.map_err(|error| error.during("HOTROW_BACKEND"));
         }
         for kind in [BackendKind::Cuda, BackendKind::Hip, BackendKind::Wgpu] {
-            match kind.open(true) {
+            match kind.open(0, true) {
                 Ok(backend) => return Self::over(kind, backend),
                 Err(error) => tracing::info!("passing over the {kind} backend: {error}"),
             }
@@ -116,10 +118,12 @@ impl Device {
     /// # Errors
     /// [`crate::ErrorKind::Unavailable`], naming the library or device that is missing.
     pub fn open(kind: BackendKind) -> Result<Self> {
-        Self::over(
-            kind,
-            kind.open(false).map_err(|error| error.during(format_args!("cannot open the {kind} backend")))?,
-        )
+        Self::open_nth(kind, 0)
+    }
+
+    pub(crate) fn open_nth(kind: BackendKind, ordinal: u16) -> Result<Self> {
+        let opened = kind.open(ordinal, false);
+        Self::over(kind, opened.map_err(|error| error.during(format_args!("cannot open the {kind} backend")))?)
     }
 
     pub(crate) fn over(kind: BackendKind, backend: Arc<dyn Backend>) -> Result<Self> {

@@ -1,8 +1,8 @@
-//! Hooks for the conformance suite. Not part of the public API.
+//! Hooks for the conformance suite and the benchmarks. Not part of the public API.
 
 use std::sync::Arc;
 
-use hotrow_backend::Backend;
+use hotrow_backend::{Backend, Launcher};
 use hotrow_store::disk::DiskTuning;
 
 pub use crate::tables::Tuning;
@@ -11,6 +11,16 @@ use crate::{BackendKind, Device, Result, Tables, TablesBuilder, tables::Version}
 /// A device over any backend, such as one wrapped to watch or hold its work.
 pub fn device_over(kind: BackendKind, backend: Arc<dyn Backend>) -> Result<Device> {
     Device::over(kind, backend)
+}
+
+/// A backend's device number `ordinal`, of which [`Device::open`] takes the first.
+pub fn open_nth(kind: BackendKind, ordinal: u16) -> Result<Device> {
+    Device::open_nth(kind, ordinal)
+}
+
+/// The way to a device's backend.
+pub fn launcher(device: &Device) -> &Launcher {
+    device.launcher()
 }
 
 /// Changes what tables otherwise choose for themselves.

@@ -1,6 +1,8 @@
 //! Waits, allocations and the order of work, seen through the launcher's counters and a gate.
 
-use hotrow::{Batch, Placement, Tables, Tensor, internals};
+use std::time::Instant;
+
+use hotrow::{BackendKind, Batch, Placement, Tables, Tensor, internals};
 use hotrow_backend::{Backend, Buffer, Memory, Stream};
 
 use super::{PLACEMENTS, ROW_BYTES, cases, pattern, patterned, train};
@@ -16,6 +18,7 @@ cases! {
     buffers_grow_for_a_larger_batch_and_that_is_counted,
     two_threads_share_a_device,
     the_guards_catch_an_overrun,
+    timing_kernels_changes_no_row,
 }
 
 const ROWS: u64 = 2000;
@@ -47,6 +50,26 @@ fn a_warm_step_neither_allocates_nor_waits(rig: &Rig) -> Outcome {
         assert_eq!(tables.cache_stats()?.write_backs > 0, placement == Placement::Host);
         assert!(rig.device.counters().waits > end.waits, "a real wait must be counted");
     }
+    Ok(())
+}
+
+fn timing_kernels_changes_no_row(rig: &Rig) -> Outcome {
+    let (mut tables, launcher) = (stocked(rig, Placement::Host, 8)?, internals::launcher(&rig.device));
+    let start = Instant::now();
+    launcher.start_timing();
+    train(rig, &mut tables, &rig.singles(0..IDS)?)?;
+    match launcher.stop_timing() {
+        Err(hotrow_backend::Error::Unavailable(_)) if rig.traits.kind == BackendKind::Wgpu && !rig.traits.direct => {}
+        times => {
+            let times = times?;
+            assert!(
+                ["pool", "update"].iter().all(|name| !times[name].is_zero() && times[name] < start.elapsed()),
+                "{times:?}"
+            );
+        }
+    }
+    assert_eq!(tables.read_rows("t0", 0..IDS)?, pattern(0, 0..IDS, 4, -1.0));
+    assert!(launcher.stop_timing()?.is_empty());
     Ok(())
 }
 
