@@ -1,56 +1,119 @@
-//! Timing, and random inputs.
+//! The meter that times.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
-use fastrand::Rng;
-use hotrow::{BackendKind, Device};
+use hotrow::{BackendKind, Device, internals};
+use hotrow_results::{Ceilings, Measurement, median};
+use indexmap::IndexMap;
 
-pub const ROUNDS: usize = 5;
+use crate::meter::{Meter, Pace, Variant, Work};
+
+// `bench_fbgemm.py` has the same rounds.
+const ROUNDS: usize = 5;
+const GPU_CALLS: usize = 40;
+const CPU_CALLS: usize = 4;
+const FRESH_CALLS: usize = 20;
+/// Fewer than a caller may queue before it is held back.
+const BRIEF_CALLS: usize = 200;
+const PROFILED_CALLS: usize = 8;
+/// The most calls that a [`Pace::Fresh`] variant gets after its warm-up.
+pub const MOST_FRESH_CALLS: usize = ROUNDS * FRESH_CALLS + PROFILED_CALLS;
 /// Under Vulkan a GPU slows its clock while the host checks results, and takes about 0.3 s of work to raise it.
 const GPU_WARM_UP: Duration = Duration::from_millis(500);
 
-/// Named measurements.
-pub type Figures = Vec<(&'static str, f64)>;
-
-/// The median, least and most wall time a call over the rounds. Each round ends with one wait.
-pub fn measure(device: &Device, calls: usize, call: impl FnMut() -> Result<()>) -> Result<Figures> {
-    device.wait()?;
-    time_rounds(calls, call, || Ok(device.wait()?))
+#[derive(Default)]
+pub struct Timer {
+    /// Without them it takes wall times alone.
+    pub ceilings: Option<Ceilings>,
+    pub results: IndexMap<String, Measurement>,
 }
 
-fn time_rounds(calls: usize, mut call: impl FnMut() -> Result<()>, wait: impl Fn() -> Result<()>) -> Result<Figures> {
-    let mut rounds = [0.0; ROUNDS];
-    for micros in &mut rounds {
-        let start = Instant::now();
-        (0..calls).try_for_each(|_| call())?;
-        wait()?;
-        *micros = start.elapsed().as_secs_f64() * 1e6 / calls as f64;
-    }
-    rounds.sort_by(f64::total_cmp);
-    Ok(vec![("wall_us", rounds[ROUNDS / 2]), ("min_us", rounds[0]), ("max_us", rounds[ROUNDS - 1])])
+fn micros_a_call(time: Duration, calls: usize) -> f64 {
+    (time.as_nanos() as f64 / calls as f64).round() / 1e3
 }
 
-pub fn warm_and_measure(device: &Device, call: impl FnMut() -> Result<()>) -> Result<Figures> {
-    warm_and_measure_until(device, call, || Ok(device.wait()?))
-}
-
-/// The same with the caller's way to wait.
-pub fn warm_and_measure_until(
-    device: &Device,
-    mut call: impl FnMut() -> Result<()>,
-    wait: impl Fn() -> Result<()>,
-) -> Result<Figures> {
-    (0..3).try_for_each(|_| call())?;
-    let (start, is_gpu) = (Instant::now(), device.backend() != BackendKind::Cpu);
+/// Returns how many rounds to time, and of how many calls.
+fn warm_up(device: &Device, pace: Pace, work: &mut dyn Work) -> Result<(usize, usize)> {
+    let is_gpu = device.backend() != BackendKind::Cpu && !device.is_emulated();
+    let calls = match pace {
+        Pace::Once(calls) => return Ok(device.wait().map(|()| (1, calls))?),
+        Pace::Fresh(calls) => return work.round(device, calls).map(|()| (ROUNDS, FRESH_CALLS)),
+        Pace::Brief => BRIEF_CALLS,
+        Pace::Repeated if is_gpu => GPU_CALLS,
+        Pace::Repeated => CPU_CALLS,
+    };
+    (0..3).try_for_each(|_| work.call())?;
+    let start = Instant::now();
     while is_gpu && start.elapsed() < GPU_WARM_UP {
-        call()?;
+        work.call()?;
     }
-    wait()?;
-    time_rounds(if is_gpu { 40 } else { 4 }, call, wait)
+    work.finish(device).map(|()| (ROUNDS, calls))
 }
 
-/// Standard normal values.
-pub fn normal(rng: &mut Rng, count: usize) -> Vec<f32> {
-    (0..count).map(|_| (-2.0 * (1.0 - rng.f32()).ln()).sqrt() * (std::f32::consts::TAU * rng.f32()).cos()).collect()
+/// The device's time a call, by kernel. Nothing if it has no clock.
+fn profile(device: &Device, calls: usize, work: &mut dyn Work) -> Result<BTreeMap<String, f64>> {
+    let launcher = internals::launcher(device);
+    launcher.start_timing();
+    let (outcome, times) = (work.round(device, calls), launcher.stop_timing());
+    match outcome.map(|()| times)? {
+        Err(hotrow_backend::Error::Unavailable(why)) => {
+            println!("  no device time: {why}");
+            Ok(BTreeMap::new())
+        }
+        times => Ok(times?.into_iter().map(|(kernel, time)| (kernel.into(), micros_a_call(time, calls))).collect()),
+    }
+}
+
+/// Warms the work up and times it. Each round ends with one wait.
+pub fn time(device: &Device, pace: Pace, work: &mut dyn Work) -> Result<Measurement> {
+    let (rounds, calls) = warm_up(device, pace, work)?;
+    let (cache_before, before) = (work.cache_stats()?, device.counters());
+    let (mut samples_us, mut host_us) = (Vec::new(), Vec::new());
+    for _ in 0..rounds {
+        let start = Instant::now();
+        (0..calls).try_for_each(|_| work.call())?;
+        host_us.push(micros_a_call(start.elapsed(), calls));
+        work.finish(device)?;
+        samples_us.push(micros_a_call(start.elapsed(), calls));
+    }
+    let (after, cache) = (device.counters(), work.cache_stats()?);
+    let a_call = |count: u64| (count as f64 / (rounds * calls) as f64).round();
+    // Rows on the staged path are in both counts, and those that kernels move by themselves only in the cache's.
+    let link_bytes = [
+        after.bytes_uploaded - before.bytes_uploaded,
+        after.bytes_downloaded - before.bytes_downloaded,
+        cache.bytes_fetched - cache_before.bytes_fetched,
+        cache.bytes_written_back - cache_before.bytes_written_back,
+    ];
+    let (missed, hit) = (cache.misses - cache_before.misses, cache.hits - cache_before.hits);
+    let rows = [("distinct_rows", missed + hit), ("missed_rows", missed)].into_iter().filter(|_| missed + hit > 0);
+    Ok(Measurement {
+        calls,
+        wall_us: median(&samples_us),
+        host_us: median(&host_us),
+        samples_us,
+        link_bytes: a_call(link_bytes.into_iter().fold(0, u64::max)),
+        notes: rows.map(|(name, count)| (name.into(), a_call(count))).collect(),
+        ..Measurement::default()
+    })
+}
+
+impl Meter for Timer {
+    fn measure(&mut self, device: &Device, variant: Variant<'_>) -> Result<Option<&mut Measurement>> {
+        let Variant { name, pace, memory_bytes, work } = variant;
+        let mut measured = Measurement { memory_bytes: memory_bytes as f64, ..time(device, pace, work)? };
+        if let Some(ceilings) = self.ceilings {
+            measured.ceiling_share = Some(ceilings.share(&measured));
+            // A single call, such as a first step, cannot be made again.
+            if !matches!(pace, Pace::Once(1)) {
+                measured.kernels_us = profile(device, PROFILED_CALLS.min(measured.calls), work)?;
+                measured.device_us = measured.kernels_us.values().copied().reduce(|sum, micros| sum + micros);
+            }
+        }
+        Ok(Some(self.results.entry(name).insert_entry(measured).into_mut()))
+    }
 }

@@ -25,6 +25,7 @@ pub fn run(archive: &Path) -> Result<()> {
         "--exclude=xtask",
         "--exclude=hotrow-budgets",
         "--exclude=hotrow-hip-sim",
+        "--exclude=hotrow-results",
         "--features=hip",
         "--bins",
         "--tests",
@@ -39,13 +40,20 @@ pub fn run(archive: &Path) -> Result<()> {
             continue;
         };
         let is_test = message["profile"]["test"] == true;
-        if is_test && !has_tests(executable)? {
+        // The gates' tests run programs and read files of the repository.
+        if is_test && (name == "gates" || !has_tests(executable)?) {
             continue;
         }
         let packed = folder.join(if is_test { format!("test-{name}") } else { name.into() });
         succeed(Command::new("strip").arg(executable).arg("-o").arg(packed))?;
     }
     std::fs::copy(root().join("xtask/run-tests"), folder.join("run-tests"))?;
+    succeed(
+        Command::new("cp")
+            .arg("-R")
+            .args(["benches/counts", "benches/bench_fbgemm.py", "benches/workloads.json"].map(|path| root().join(path)))
+            .arg(&folder),
+    )?;
 
     // The executables share most of their code, which a large dictionary stores once.
     let mut tar = Command::new("tar");

@@ -1,7 +1,10 @@
 //! The workspace's chores: `cargo xtask --help` lists them.
 
+mod bench;
 mod bundle;
+mod counts;
 mod kernels;
+mod report;
 mod sim;
 mod test;
 mod tools;
@@ -28,6 +31,16 @@ enum Chore {
         #[arg(long)]
         bless: bool,
     },
+    /// Count what a step asks of the CPU, wgpu and simulated HIP, and fail if that is not the baseline
+    Counts {
+        /// Rewrite the baselines with the present counts
+        #[arg(long)]
+        bless: bool,
+    },
+    /// Time every case on every backend and device of this machine
+    Bench(bench::Arguments),
+    /// Write an HTML page of the benchmark history, and the tables in the docs
+    Report(report::Arguments),
     /// Pack the test, example and benchmark executables, for a GPU host that has no Rust
     Bundle {
         /// The archive to write [default: target/hotrow-bundle.tar.xz]
@@ -41,6 +54,9 @@ fn main() -> Result<ExitCode> {
         Chore::Test => test::run()?,
         Chore::Sim(arguments) => return sim::run(arguments),
         Chore::Kernels { bless } => kernels::run(bless)?,
+        Chore::Counts { bless } => counts::run(bless)?,
+        Chore::Bench(arguments) => return bench::run(arguments),
+        Chore::Report(arguments) => report::run(arguments)?,
         Chore::Bundle { out } => bundle::run(&out.unwrap_or_else(|| target().join("hotrow-bundle.tar.xz")))?,
     }
     Ok(ExitCode::SUCCESS)

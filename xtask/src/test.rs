@@ -13,10 +13,11 @@ use crate::{cargo, sim::Simulator, tools};
 /// What a machine with no GPU can run. Under CI, skipping any of it is a failure.
 const REQUIRED_IN_CI: &str = "cpu,wgpu,nvrtc,rocm,sim";
 const WITH_REAL_COMPILERS: &str = "--bin=hotrow-budgets --test=click_model -- --ignored with_real_compilers";
-const SIMULATED: [&str; 3] = [
+const SIMULATED: [&str; 4] = [
     "--test=conformance -- hip",
     "--test=click_model -- --include-ignored --skip=with_real_compilers hip::",
     "--test=simulator",
+    "--test=gates -- --ignored simulated",
 ];
 
 #[derive(Default)]
@@ -38,6 +39,11 @@ pub fn run() -> Result<()> {
     let mut debugging = tests("--test=conformance -- cpu::");
     debugging.env("HOTROW_DEBUG", "1");
     report.add_chosen("HOTROW_DEBUG", read(debugging, "")?);
+
+    // Run as tests, Criterion's benchmarks check their output and make one call.
+    let mut criterion = read(tests("--bench=kernels -- ^cpu/hbc-5k"), "")?;
+    criterion.succeeded &= criterion.lines.iter().any(|line| line == "Success");
+    report.add("Criterion", criterion);
 
     let mut compiling = tests(WITH_REAL_COMPILERS);
     match tools::provide_compilers(&mut compiling) {

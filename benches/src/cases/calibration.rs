@@ -2,14 +2,13 @@
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
-use hotrow::{Calibrator, Device, Logits, Tensor};
+use hotrow::{Calibrator, Logits, Tensor};
 use rayon::prelude::*;
 
-use crate::{
-    floats::Real,
-    timing::{self, Figures},
-};
+use super::floats::{Real, normal};
+use crate::meter::Bench;
 
+pub const VARIANTS: [&str; 3] = ["plain", "by-feature", "generic"];
 const POSITIVE_WEIGHT: f64 = 0.4;
 const BIN_WEIGHT: f64 = 0.9995;
 
@@ -20,12 +19,9 @@ pub struct Shape {
     segments: usize,
 }
 
-pub fn run<T: Real>(
-    device: &Device,
-    &Shape { logits: count, bins, segments }: &Shape,
-) -> Result<Vec<(&'static str, Figures)>> {
-    let rng = &mut Rng::with_seed(1);
-    let given: Vec<T> = timing::normal(rng, count).into_iter().map(T::nearest).collect();
+pub fn run<T: Real>(bench: &mut Bench, &Shape { logits: count, bins, segments }: &Shape) -> Result<()> {
+    let (device, rng) = (bench.device, &mut Rng::with_seed(1));
+    let given: Vec<T> = normal(rng, count).into_iter().map(T::nearest).collect();
     let chosen: Vec<_> = (0..count).map(|_| rng.bool().then(|| rng.u32(0..segments as u32))).collect();
     let (examples, positives): (Vec<_>, Vec<_>) =
         (0..bins * (segments + 1)).map(|_| (1.0 + rng.f64(), rng.f64())).unzip();
@@ -38,12 +34,15 @@ pub fn run<T: Real>(
     let by_feature = Logits::with_jagged_segments(&logits, &values, &lengths);
     let builder =
         Calibrator::builder(device, bins).positive_weight(POSITIVE_WEIGHT).bin_weight(BIN_WEIGHT).in_use_above(0);
-    let variants = [
-        ("plain", builder.clone(), Logits::from(&logits)),
-        ("by-feature", builder.clone().segments(segments), by_feature),
-        ("generic", builder.segments(segments).boundaries(&boundaries), by_feature),
+    let settings = [
+        (builder.clone(), Logits::from(&logits)),
+        (builder.clone().segments(segments), by_feature),
+        (builder.segments(segments).boundaries(&boundaries), by_feature),
     ];
-    let measured = variants.into_iter().map(|(variant, builder, logits)| {
+    for (variant, (builder, logits)) in VARIANTS.into_iter().zip(settings) {
+        if !bench.wants(variant) {
+            continue;
+        }
         let mut calibrator = builder.build()?;
         let (all_bins, has_segments) = (bins * (calibrator.segments() + 1), calibrator.segments() > 0);
         calibrator.set_counts(&examples[..all_bins], &positives[..all_bins])?;
@@ -65,7 +64,9 @@ pub fn run<T: Real>(
             Ok(())
         };
         (0..count).into_par_iter().try_for_each(check).context(variant)?;
-        Ok((variant, timing::warm_and_measure(device, || Ok(calibrator.apply_with_bins(logits).map(drop)?))?))
-    });
-    measured.collect()
+        let segment_words = if has_segments { count + values.shape()[0] } else { 0 };
+        let bytes = 2 * count * size_of::<T>() + (count + segment_words) * size_of::<i64>();
+        bench.repeat(variant, bytes, || Ok(calibrator.apply_with_bins(logits).map(drop)?))?;
+    }
+    Ok(())
 }

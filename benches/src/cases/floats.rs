@@ -1,5 +1,6 @@
-//! The types that cases name.
+//! The types that cases name, and random values.
 
+use fastrand::Rng;
 use hotrow::{Float, f16};
 
 pub trait Real: Float + Into<f32> + Send + Sync {
@@ -22,4 +23,9 @@ impl Real for f16 {
     fn nearest(value: f32) -> Self {
         Self::from_f32(value)
     }
+}
+
+/// Standard normal values.
+pub fn normal(rng: &mut Rng, count: usize) -> Vec<f32> {
+    (0..count).map(|_| (-2.0 * (1.0 - rng.f32()).ln()).sqrt() * (std::f32::consts::TAU * rng.f32()).cos()).collect()
 }

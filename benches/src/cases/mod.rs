@@ -1,82 +1,142 @@
-//! The cases of `workloads.json`.
+//! The cases of `workloads.json`, and their scaled-down forms in `counts/cases.json`.
 
-use anyhow::{Result, bail};
+mod bag_inputs;
+mod bags;
+mod calibration;
+mod disk;
+mod floats;
+mod launch;
+mod options;
+mod select;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+pub use disk::EngineKind;
 use hotrow::{BackendKind, Device, Precision, f16};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::{bags, calibration, disk, options, select, timing::Figures};
+use crate::{
+    devices::Found,
+    meter::{Bench, Meter},
+};
 
-#[derive(Deserialize)]
-struct Shared {
-    dtype: String,
-    #[serde(default)]
-    cpu: bool,
+/// What decides whether, and where, cases run.
+#[derive(Default)]
+pub struct Setting {
+    /// Even those that are long, or meant for another kind of device.
+    pub all: bool,
+    /// Where the disk cases may write.
+    pub disk: Option<PathBuf>,
+    /// What they run on, if not hotrow.
+    pub engine: Option<EngineKind>,
 }
 
-enum Work {
+enum Family {
     Calibration(calibration::Shape),
-    Bags(bags::Shape),
+    Bags(bag_inputs::Shape),
     Disk(disk::Shape),
-    Options(bags::Shape),
+    Launch,
+    Options(bag_inputs::Shape),
     Select(select::Shape),
 }
 
+/// One shape of one family of work.
 pub struct Case {
-    shared: Shared,
-    work: Work,
+    /// The `CASE` of `CASE/VARIANT`.
+    pub name: String,
+    family: Family,
+    dtype: String,
+    checksum: String,
+    is_for_cpu: bool,
+    is_long: bool,
+    is_scaled_down: bool,
 }
 
-pub fn all() -> Result<Vec<(String, Case)>> {
-    let families: Map<String, Value> = serde_json::from_str(include_str!("../workloads.json"))?;
+/// Those of the exact gate.
+pub fn scaled_down() -> Result<Vec<Case>> {
+    parse(include_str!("../../counts/cases.json"), true)
+}
+
+/// Every case.
+pub fn all() -> Result<Vec<Case>> {
+    Ok(parse(include_str!("../../workloads.json"), false)?.into_iter().chain(scaled_down()?).collect())
+}
+
+pub(crate) fn parse(text: &str, is_scaled_down: bool) -> Result<Vec<Case>> {
     let mut cases = Vec::new();
-    for (family, members) in families {
+    for (family, members) in serde_json::from_str::<Map<String, Value>>(text)? {
         for (name, fields) in Map::deserialize(members)? {
-            let work = match family.as_str() {
-                "hbc" => Work::Calibration(Deserialize::deserialize(&fields)?),
-                "bag" => Work::Bags(Deserialize::deserialize(&fields)?),
-                "disk" => Work::Disk(Deserialize::deserialize(&fields)?),
-                "options" => Work::Options(Deserialize::deserialize(&fields)?),
-                "select" => Work::Select(Deserialize::deserialize(&fields)?),
+            let mut fields = Map::deserialize(fields)?;
+            let [is_for_cpu, is_long] = ["cpu", "long"].map(|flag| fields.remove(flag) == Some(true.into()));
+            fields.sort_keys();
+            let fields = Value::from(fields);
+            let family = match family.as_str() {
+                "hbc" => Family::Calibration(Deserialize::deserialize(&fields)?),
+                "bag" => Family::Bags(Deserialize::deserialize(&fields)?),
+                "disk" => Family::Disk(Deserialize::deserialize(&fields)?),
+                "launch" => Family::Launch,
+                "options" => Family::Options(Deserialize::deserialize(&fields)?),
+                "select" => Family::Select(Deserialize::deserialize(&fields)?),
                 other => bail!("unknown family of cases {other:?}"),
             };
-            cases.push((name, Case { shared: Shared::deserialize(&fields)?, work }));
+            let dtype = fields["dtype"].as_str().with_context(|| format!("{name} has no dtype"))?.into();
+            let checksum = format!("{:08x}", crc32fast::hash(fields.to_string().as_bytes()));
+            cases.push(Case { name, family, dtype, checksum, is_for_cpu, is_long, is_scaled_down });
         }
     }
     Ok(cases)
 }
 
 impl Case {
-    pub fn skip_reason(&self, backend: BackendKind, disk: &disk::Arguments) -> Option<String> {
-        if matches!(self.work, Work::Disk(_)) && disk.folder.is_none() {
-            return Some("the case needs --disk".into());
-        }
-        (backend == BackendKind::Cpu && !self.shared.cpu).then(|| "the case is for GPUs".into())
+    /// `CASE/VARIANT` for each variant.
+    pub fn names(&self) -> impl Iterator<Item = String> {
+        let variants = match &self.family {
+            Family::Calibration(_) => calibration::VARIANTS.into(),
+            Family::Bags(_) => bags::VARIANTS.into(),
+            Family::Disk(_) => disk::VARIANTS.into(),
+            Family::Launch => launch::VARIANTS.into(),
+            Family::Options(_) => Vec::from(options::VARIANTS.map(|(name, _)| name)),
+            Family::Select(_) => select::VARIANTS.into(),
+        };
+        variants.into_iter().map(|variant| format!("{}/{variant}", self.name))
     }
 
-    /// The figures of each variant.
-    pub fn run(&self, device: &Device, disk: &disk::Arguments) -> Result<Vec<(&'static str, Figures)>> {
-        match (&self.work, self.shared.dtype.as_str()) {
-            (Work::Calibration(shape), "f32") => calibration::run::<f32>(device, shape),
-            (Work::Calibration(shape), "f16") => calibration::run::<f16>(device, shape),
-            (Work::Select(shape), "f32") => select::run::<f32>(device, shape),
-            (Work::Select(shape), "f16") => select::run::<f16>(device, shape),
-            (Work::Bags(shape), "f32") => bags::run(device, shape, Precision::F32),
-            (Work::Bags(shape), "f16") => bags::run(device, shape, Precision::F16),
-            (Work::Options(shape), "f32") => options::run(device, shape),
-            (Work::Disk(shape), "f32") => disk::run(device, shape, disk),
+    /// Those that can be called any number of times.
+    pub fn repeatable_names(&self) -> impl Iterator<Item = String> {
+        self.names().filter(|name| !matches!(self.family, Family::Disk(_)) && !name.ends_with(bags::FIRST_STEP))
+    }
+
+    /// Why it is not to run there.
+    pub fn skip_reason(&self, device: &Found, setting: &Setting) -> Option<&'static str> {
+        let (is_disk, emulated) = (matches!(self.family, Family::Disk(_)), device.key.emulated);
+        let is_for_gpus = !self.is_for_cpu && !self.is_scaled_down;
+        let reasons = [
+            (is_disk && setting.disk.is_none(), "it needs --disk"),
+            (!is_disk && setting.engine.is_some(), "--engine is for the disk cases"),
+            (!setting.all && self.is_long, "it is long; --all runs it"),
+            (!setting.all && self.is_scaled_down && !emulated, "it is scaled down; --all runs it"),
+            (!setting.all && !self.is_scaled_down && emulated, "it is too large for an emulated GPU; --all runs it"),
+            (!setting.all && is_for_gpus && device.backend == BackendKind::Cpu, "it is for GPUs; --all runs it"),
+        ];
+        reasons.into_iter().find_map(|(holds, why)| holds.then_some(why))
+    }
+
+    /// Checks the variants that `wanted` names, and hands each to `meter`.
+    pub fn run(&self, device: &Device, wanted: &[String], setting: &Setting, meter: &mut dyn Meter) -> Result<()> {
+        let bench = &mut Bench { device, case: &self.name, shape: &self.checksum, wanted, meter };
+        match (&self.family, self.dtype.as_str()) {
+            (Family::Calibration(shape), "f32") => calibration::run::<f32>(bench, shape),
+            (Family::Calibration(shape), "f16") => calibration::run::<f16>(bench, shape),
+            (Family::Select(shape), "f32") => select::run::<f32>(bench, shape),
+            (Family::Select(shape), "f16") => select::run::<f16>(bench, shape),
+            (Family::Bags(shape), "f32") => bags::run(bench, shape, Precision::F32),
+            (Family::Bags(shape), "f16") => bags::run(bench, shape, Precision::F16),
+            (Family::Options(shape), "f32") => options::run(bench, shape),
+            (Family::Disk(shape), "f32") => disk::run(bench, shape, setting),
+            (Family::Launch, "f32") => launch::run(bench),
             (_, dtype) => bail!("unknown dtype {dtype:?}"),
         }
     }
-}
-
-#[test]
-fn the_cpu_runs_the_cases_marked_for_it() {
-    let no_disk = disk::Arguments::default();
-    let runnable =
-        all().unwrap().into_iter().filter(|(_, case)| case.skip_reason(BackendKind::Cpu, &no_disk).is_none());
-    assert_eq!(
-        runnable.map(|(name, _)| name).collect::<Vec<_>>(),
-        ["hbc-1m-f32", "select-wide", "bag-small", "bag-cpu-zipf", "options-cpu-zipf"]
-    );
 }

@@ -1,126 +1,134 @@
 //! The `options` cases: what each option costs, on one shape of device tables. FBGEMM does not run these.
 
-use anyhow::{Result, ensure};
-use fastrand::Rng;
-use hotrow::{
-    Adagrad, Adam, BadIds, Batch, Device, ErrorKind, Optimizer, Precision, RowwiseAdagrad, Sgd, Tensor, WeightDecay,
-    f16,
+use anyhow::{Context, Result, ensure};
+use hotrow::{BadIds, Device, ErrorKind, Precision, Tables, TablesBuilder, f16};
+
+use super::{
+    bag_inputs::{Inputs, ROTATING_BATCHES, Rule, Shape, rotating},
+    floats::Real,
 };
+use crate::meter::{Bench, Pace, Work};
 
-use crate::{
-    bags::{self, LEARNING_RATE, ROTATING_BATCHES, Shape, rotate},
-    timing::{self, Figures},
-};
+const MAX_GRADIENT: f32 = 1.0;
 
-type Variants = Vec<(&'static str, Figures)>;
+/// Checks one variant on tables of its own, and measures it.
+type Run = fn(&mut Trial) -> Result<()>;
 
-struct Inputs<'a> {
-    device: &'a Device,
-    shape: &'a Shape,
-    good: Vec<Batch>,
-    gradient: Tensor<f32>,
+pub const VARIANTS: [(&str, Run); 20] = [
+    ("forward", |trial| trial.look_up::<f32>(trial.plain, Precision::F32, 32)),
+    ("forward-to-f16", |trial| trial.look_up::<f16>(trial.plain, Precision::F32, 32)),
+    ("forward-weighted", |trial| trial.look_up::<f32>(trial.weighted, Precision::F32, 32)),
+    ("forward-f16", |trial| trial.look_up::<f32>(trial.plain, Precision::F16, 16)),
+    ("forward-int8", |trial| trial.look_up::<f32>(trial.plain, Precision::Int8, 8)),
+    ("forward-int4", |trial| trial.look_up::<f32>(trial.plain, Precision::Int4, 4)),
+    ("forward-skipped", |trial| trial.bad_ids(BadIds::Skip, false)),
+    ("forward-refused", |trial| trial.bad_ids(BadIds::Refuse, false)),
+    ("train", |trial| trial.train_by(Rule::default())),
+    ("train-weighted", |trial| trial.train(trial.weighted, trial.builder(), Rule::default(), f32::INFINITY)),
+    ("weights-gradient", |trial| trial.weights_gradient()),
+    ("train-skipped", |trial| trial.bad_ids(BadIds::Skip, true)),
+    ("train-refused", |trial| trial.bad_ids(BadIds::Refuse, true)),
+    ("train-checked", |trial| {
+        trial.train(trial.plain, trial.builder().check_gradients(true), Rule::default(), f32::INFINITY)
+    }),
+    ("train-clipped", |trial| {
+        trial.train(trial.plain, trial.builder().max_gradient(MAX_GRADIENT), Rule::default(), MAX_GRADIENT)
+    }),
+    ("train-sgd", |trial| trial.train_by(Rule::Sgd)),
+    ("train-regularized", |trial| trial.train_by(Rule::Regularized)),
+    ("train-adagrad", |trial| trial.train_by(Rule::Adagrad)),
+    ("train-partial-adam", |trial| trial.train_by(Rule::PartialAdam)),
+    ("train-adam", |trial| trial.train_by(Rule::Adam)),
+];
+
+pub struct Trial<'a, 'b> {
+    bench: &'a mut Bench<'b>,
+    variant: &'a str,
+    plain: &'a Inputs<'a>,
+    weighted: &'a Inputs<'a>,
 }
 
-pub fn run(device: &Device, shape: &Shape) -> Result<Variants> {
-    let values = timing::normal(&mut Rng::with_seed(1), shape.batch * shape.tables * shape.dim);
-    let gradient = Tensor::upload(device, &values, &[shape.batch, shape.tables * shape.dim])?;
-    let inputs = Inputs { device, shape, good: batches(device, shape, 0)?, gradient };
-    Ok([inputs.kinds_of_batch()?, inputs.bad_ids()?, inputs.optimizers()?, inputs.precisions()?].concat())
+pub fn run(bench: &mut Bench, shape: &Shape) -> Result<()> {
+    let inputs = || Inputs::new(bench.device, shape, ROTATING_BATCHES);
+    let (plain, weighted) = (&inputs()?, &inputs()?.weighted(bench.device)?);
+    for (variant, run) in VARIANTS {
+        if bench.wants(variant) {
+            run(&mut Trial { bench, variant, plain, weighted }).context(variant)?;
+        }
+    }
+    Ok(())
 }
 
-/// With `shift` added to every id.
-fn batches(device: &Device, shape: &Shape, shift: i64) -> Result<Vec<Batch>> {
-    let offsets = shape.offsets(device)?;
-    let batch = |number| {
-        let ids: Vec<_> = shape.draw_ids(number).into_iter().map(|id| id + shift).collect();
-        Ok(Batch::new(shape.batch, &Tensor::upload(device, &ids, &[ids.len()])?, &offsets))
-    };
-    (0..ROTATING_BATCHES).map(batch).collect()
-}
-
-impl Inputs<'_> {
-    fn trained(&self) -> hotrow::TablesBuilder {
-        self.shape.builder(self.device, Precision::F32).optimizer(RowwiseAdagrad::new(LEARNING_RATE))
+impl Trial<'_, '_> {
+    fn builder(&self) -> TablesBuilder {
+        self.plain.shape.builder(self.bench.device, Precision::F32).optimizer(Rule::default().optimizer())
     }
 
-    fn train(&self, tables: &mut hotrow::Tables, batches: &[Batch]) -> Result<Figures> {
-        rotate(self.device, batches, |batch| bags::train(tables, batch, &self.gradient))
+    fn look_up<T: Real>(&mut self, inputs: &Inputs, precision: Precision, weight_bits: usize) -> Result<()> {
+        let tables = &mut inputs.shape.builder(self.bench.device, precision).build()?;
+        inputs.check_forward(&inputs.read_rows(tables)?, &tables.lookup_as::<T>(&inputs.batches[0])?)?;
+        let call = rotating(&inputs.batches, |batch| Ok(tables.lookup_as::<T>(batch)?));
+        self.bench.repeat(self.variant, inputs.forward_bytes(weight_bits, size_of::<T>()), call)
     }
 
-    fn look_up(&self, tables: &mut hotrow::Tables, batches: &[Batch]) -> Result<Figures> {
-        rotate(self.device, batches, |batch| Ok(tables.lookup(batch).map(drop)?))
+    fn train_by(&mut self, rule: Rule) -> Result<()> {
+        self.train(self.plain, self.builder(), rule, f32::INFINITY)
     }
 
-    fn kinds_of_batch(&self) -> Result<Variants> {
-        let (mut tables, ids) = (self.trained().build()?, self.shape.tables * self.shape.batch * self.shape.bag);
-        let weights = Tensor::upload(self.device, &timing::normal(&mut Rng::with_seed(2), ids), &[ids])?;
-        let weighted: Vec<_> = self.good.iter().map(|batch| batch.clone().weights(&weights)).collect();
-        let mut results = vec![
-            ("forward", self.look_up(&mut tables, &self.good)?),
-            ("train", self.train(&mut tables, &self.good)?),
-            ("forward-to-f16", rotate(self.device, &self.good, |batch| Ok(tables.lookup_as::<f16>(batch).map(drop)?))?),
-            ("forward-weighted", self.look_up(&mut tables, &weighted)?),
-            ("train-weighted", self.train(&mut tables, &weighted)?),
-        ];
-        let handle = tables.prefetch(&weighted[0])?;
-        let of_weights = || Ok(tables.weights_gradient(&handle, &self.gradient).map(drop)?);
-        results.push(("weights-gradient", timing::warm_and_measure(self.device, of_weights)?));
-        Ok(results)
+    fn train(&mut self, inputs: &Inputs, builder: TablesBuilder, rule: Rule, max_gradient: f32) -> Result<()> {
+        let tables = &mut builder.optimizer(rule.optimizer()).build()?;
+        let before = inputs.read_rows(tables)?;
+        inputs.check_forward(&before, &inputs.train(tables, &inputs.batches[0])?)?;
+        inputs.check_update(&before, &inputs.read_rows(tables)?, rule, max_gradient, 0.0)?;
+        let bytes = inputs.train_bytes(32, tables)?;
+        self.bench.repeat(self.variant, bytes, rotating(&inputs.batches, |batch| inputs.train(tables, batch)))
     }
 
-    fn bad_ids(&self) -> Result<Variants> {
-        let bad = batches(self.device, self.shape, self.shape.rows as i64)?;
-        let mut skipping = self.trained().bad_ids(BadIds::Skip).build()?;
-        let mut results = vec![
-            ("forward-skipped", self.look_up(&mut skipping, &bad)?),
-            ("train-skipped", self.train(&mut skipping, &bad)?),
-        ];
-        ensure!(skipping.skipped_ids()? > 0 && skipping.steps()? == 0, "bad ids were not skipped");
-        drop(skipping);
+    fn weights_gradient(&mut self) -> Result<()> {
+        let (inputs, tables) = (self.weighted, &mut self.builder().build()?);
+        let (rows, batch) = (inputs.read_rows(tables)?, tables.prefetch(&inputs.batches[0])?);
+        inputs.check_weights_gradient(&rows, &tables.weights_gradient(&batch, &inputs.gradient)?)?;
+        let call = || Ok(tables.weights_gradient(&batch, &inputs.gradient).map(drop)?);
+        // It reads a gradient where a forward pass writes an output, and writes a float an id where that reads one.
+        self.bench.repeat(self.variant, inputs.forward_bytes(32, 4), call)
+    }
 
-        // Each wait returns the error, so these end their rounds themselves.
-        let mut refusing = self.trained().build()?;
-        let refused = || {
-            let is_refused = self.device.wait().is_err_and(|error| error.kind() == ErrorKind::InvalidInput);
-            ensure!(is_refused, "bad ids were not refused");
-            Ok(())
+    /// Every id is outside its table.
+    fn bad_ids(&mut self, policy: BadIds, training: bool) -> Result<()> {
+        let (inputs, device) = (self.plain, self.bench.device);
+        let bad = inputs.shape.batches(device, ROTATING_BATCHES, inputs.shape.rows as i64)?;
+        let tables = &mut self.builder().bad_ids(policy).build()?;
+        let call = |tables: &mut Tables, batch: &_| {
+            if training { inputs.train(tables, batch) } else { Ok(tables.lookup(batch)?) }
         };
-        let look_up = || Ok(refusing.lookup(&bad[0]).map(drop)?);
-        results.push(("forward-refused", timing::warm_and_measure_until(self.device, look_up, refused)?));
-        let train = || bags::train(&mut refusing, &bad[0], &self.gradient);
-        results.push(("train-refused", timing::warm_and_measure_until(self.device, train, refused)?));
-        Ok(results)
-    }
-
-    fn optimizers(&self) -> Result<Variants> {
-        let with = |optimizer: Optimizer| self.trained().optimizer(optimizer);
-        let regularized = RowwiseAdagrad::new(LEARNING_RATE).weight_decay(WeightDecay::L2(0.01)).max_norm(1.0);
-        let builders = [
-            ("train-checked", self.trained().check_gradients(true)),
-            ("train-clipped", self.trained().max_gradient(1.0)),
-            ("train-sgd", with(Sgd::new(LEARNING_RATE).into())),
-            ("train-regularized", with(regularized.into())),
-            ("train-adagrad", with(Adagrad::new(LEARNING_RATE).into())),
-            ("train-partial-adam", with(Adam::partial_rowwise(LEARNING_RATE).into())),
-            ("train-adam", with(Adam::new(LEARNING_RATE).into())),
-        ];
-        builders.into_iter().map(|(name, builder)| Ok((name, self.train(&mut builder.build()?, &self.good)?))).collect()
-    }
-
-    fn precisions(&self) -> Result<Variants> {
-        let precisions =
-            [("forward-f16", Precision::F16), ("forward-int8", Precision::Int8), ("forward-int4", Precision::Int4)];
-        let time = |(name, precision)| {
-            Ok((name, self.look_up(&mut self.shape.builder(self.device, precision).build()?, &self.good)?))
-        };
-        precisions.into_iter().map(time).collect()
+        let output = call(tables, &bad[0])?;
+        wait_under(policy, device)?;
+        ensure!(output.read()?.iter().all(|&pooled| pooled == 0.0) && tables.steps()? == 0, "bad ids had an effect");
+        let work = &mut WithBadIds { policy, call: rotating(&bad, |batch| call(tables, batch)) };
+        self.bench.measure(self.variant, Pace::Repeated, inputs.forward_bytes(0, 4), work).map(drop)
     }
 }
 
-#[test]
-fn a_small_shape_runs_every_variant() {
-    let shape = serde_json::json!({"tables": 2, "rows": 100, "dim": 8, "batch": 16, "bag": 3, "alpha": 1.05});
-    let results =
-        run(&Device::open(hotrow::BackendKind::Cpu).unwrap(), &serde_json::from_value(shape).unwrap()).unwrap();
-    assert!(results.len() == 20 && results.iter().all(|(_, figures)| figures[0].1 > 0.0));
+/// Waits for bad ids, which must be an error or none as `policy` has it.
+fn wait_under(policy: BadIds, device: &Device) -> Result<()> {
+    match device.wait() {
+        Err(error) if policy == BadIds::Refuse && error.kind() == ErrorKind::InvalidInput => Ok(()),
+        Ok(()) if policy == BadIds::Refuse => anyhow::bail!("bad ids were not refused"),
+        outcome => Ok(outcome?),
+    }
+}
+
+struct WithBadIds<F> {
+    policy: BadIds,
+    call: F,
+}
+
+impl<F: FnMut() -> Result<()>> Work for WithBadIds<F> {
+    fn call(&mut self) -> Result<()> {
+        (self.call)()
+    }
+
+    fn wait(&mut self, device: &Device) -> Result<()> {
+        wait_under(self.policy, device)
+    }
 }

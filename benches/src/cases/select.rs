@@ -1,14 +1,16 @@
 //! The `select` cases.
 
+use std::collections::HashSet;
+
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
-use hotrow::{Device, Tensor, group_index_select, group_index_select_backward};
+use hotrow::{Tensor, group_index_select, group_index_select_backward};
 use rayon::prelude::*;
 
-use crate::{
-    floats::Real,
-    timing::{self, Figures},
-};
+use super::floats::{Real, normal};
+use crate::meter::Bench;
+
+pub const VARIANTS: [&str; 2] = ["forward", "backward"];
 
 #[derive(serde::Deserialize)]
 pub struct Shape {
@@ -28,9 +30,14 @@ struct Member<T> {
 impl<T: Real> Member<T> {
     fn draw(shape: &Shape, number: usize) -> Self {
         let (rng, width) = (&mut Rng::with_seed(number as u64), shape.cols[number % shape.cols.len()]);
-        let mut rows = |count: usize| timing::normal(rng, count * width).into_iter().map(T::nearest).collect();
+        let mut rows = |count: usize| normal(rng, count * width).into_iter().map(T::nearest).collect();
         let (input, gradient) = (rows(shape.rows), rows(shape.picks));
         Self { width, ids: (0..shape.picks).map(|_| rng.i64(0..shape.rows as i64)).collect(), input, gradient }
+    }
+
+    /// The fewest bytes that a pass moves, if it touches so many rows of the input.
+    fn bytes(&self, rows: usize) -> usize {
+        size_of_val(&*self.ids) + (self.ids.len() + rows) * self.width * size_of::<T>()
     }
 
     fn check(&self, output: &[T], sums: &[T]) -> Result<()> {
@@ -47,7 +54,8 @@ impl<T: Real> Member<T> {
     }
 }
 
-pub fn run<T: Real>(device: &Device, shape: &Shape) -> Result<Vec<(&'static str, Figures)>> {
+pub fn run<T: Real>(bench: &mut Bench, shape: &Shape) -> Result<()> {
+    let device = bench.device;
     let members: Vec<Member<T>> = (0..shape.groups).into_par_iter().map(|number| Member::draw(shape, number)).collect();
     let (mut ids, mut inputs, mut gradients) = (Vec::new(), Vec::new(), Vec::new());
     for member in &members {
@@ -63,8 +71,7 @@ pub fn run<T: Real>(device: &Device, shape: &Shape) -> Result<Vec<(&'static str,
             member.check(&output.read()?, &sums.read()?).with_context(|| format!("member {number}"))
         },
     )?;
-    Ok(vec![
-        ("forward", timing::warm_and_measure(device, || Ok(forward().map(drop)?))?),
-        ("backward", timing::warm_and_measure(device, || Ok(backward().map(drop)?))?),
-    ])
+    let picked = members.par_iter().map(|member| member.bytes(member.ids.iter().collect::<HashSet<_>>().len()));
+    bench.repeat("forward", picked.sum(), || Ok(forward().map(drop)?))?;
+    bench.repeat("backward", members.iter().map(|member| member.bytes(shape.rows)).sum(), || Ok(backward().map(drop)?))
 }

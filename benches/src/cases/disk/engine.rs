@@ -12,6 +12,7 @@ use super::{ROW_BYTES, Subject, WIDTH, rocksdb::RocksDb};
 const THREADS: usize = 16;
 const TASK_ROWS: usize = 64;
 
+/// What the disk cases can run on in place of hotrow.
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum EngineKind {
     /// Loads librocksdb from the library path
@@ -24,6 +25,13 @@ pub enum EngineKind {
     Fjall,
     /// fjall with its rows apart from its keys
     FjallSeparated,
+}
+
+impl EngineKind {
+    /// As on the command line.
+    pub fn name(self) -> String {
+        clap::ValueEnum::to_possible_value(&self).map(|value| value.get_name().into()).unwrap_or_default()
+    }
 }
 
 /// Ids come sorted, and rows are [`ROW_BYTES`] each.

@@ -65,6 +65,5 @@ pub fn uncache(folder: &Path) -> Result<bool> {
 
 #[cfg(not(target_os = "linux"))]
 pub fn uncache(_: &Path) -> Result<bool> {
-    println!("forward-cold skipped: it needs Linux");
     Ok(false)
 }

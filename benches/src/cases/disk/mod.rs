@@ -9,58 +9,48 @@ mod plain;
 mod rocksdb;
 mod tables;
 
-use std::{
-    path::{Path, PathBuf},
-    time::Instant,
-};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use engine::{Bare, EngineKind};
+use engine::Bare;
+pub use engine::EngineKind;
 use fastrand::Rng;
-use hotrow::Device;
+use hotrow::{CacheStats, Device};
 use tables::Trained;
 
-use crate::timing::Figures;
+use super::Setting;
+use crate::meter::{Bench, Pace, Work};
 
+pub const VARIANTS: [&str; 6] = ["fill", "train", "forward", "forward-cold", "save", "load"];
 const WIDTH: usize = 128;
 const ROW_BYTES: usize = 4 * WIDTH;
 /// Few enough that most of their rows are not back in the system's cache.
-const COLD_STEPS: u64 = 8;
+const COLD_STEPS: usize = 8;
 /// The rows whose ids are multiples of this are checked.
 const CHECKED_STRIDE: u64 = 101;
-
-#[derive(Default, clap::Args)]
-#[group(id = "disk-arguments")]
-pub struct Arguments {
-    /// Run the disk cases, in a temporary folder inside this one
-    #[arg(long = "disk", value_name = "DIR")]
-    pub folder: Option<PathBuf>,
-    /// Run them on this bare engine, in place of hotrow
-    #[arg(long, value_enum, requires = "folder")]
-    engine: Option<EngineKind>,
-}
 
 #[derive(serde::Deserialize)]
 pub struct Shape {
     rows: u64,
     batch: usize,
-    steps: u64,
+    steps: usize,
     cache_mib: u64,
     host_cache_mib: u64,
 }
 
 impl Shape {
-    /// The batches that reach every row once, scattered.
+    /// Batches that reach every row once, scattered, and then do so again.
     fn fill(&self) -> impl Iterator<Item = Vec<u64>> + use<> {
         let (rows, batch) = (self.rows, self.batch as u64);
         (0..rows / batch)
+            .cycle()
             .map(move |step| (step * batch..(step + 1) * batch).map(|id| id * 2_654_435_761 % rows).collect())
     }
 
     /// Batches of distinct, uniform ids.
-    fn uniform(&self, seed: u64, steps: u64) -> impl Iterator<Item = Vec<u64>> + use<> {
+    fn uniform(&self, seed: u64) -> impl Iterator<Item = Vec<u64>> + use<> {
         let (rows, batch, mut rng) = (self.rows, self.batch, Rng::with_seed(seed));
-        (0..steps).map(move |_| {
+        std::iter::repeat_with(move || {
             let mut ids = Vec::new();
             while ids.len() < batch {
                 ids.resize_with(batch, || rng.u64(..rows));
@@ -78,95 +68,109 @@ trait Subject {
     /// Ends the steps, and makes their changes durable.
     fn flush(&mut self) -> Result<()>;
     fn read(&mut self, id: u64) -> Result<Vec<f32>>;
+
+    fn cache_stats(&self) -> Result<CacheStats> {
+        Ok(CacheStats::default())
+    }
 }
 
-struct Run<'a> {
-    shape: &'a Shape,
-    folder: &'a Path,
+/// Steps on a subject, which keep track of what its rows must be.
+struct Steps<S> {
+    subject: S,
+    batches: Box<dyn Iterator<Item = Vec<u64>>>,
+    training: bool,
     /// How often each checked row was trained.
     trained: Vec<u16>,
-    results: Vec<(&'static str, Figures)>,
 }
 
-impl Run<'_> {
-    /// Times work that returns how many rows it handled.
-    fn measure(&mut self, variant: &'static str, work: impl FnOnce(&mut Self) -> Result<u64>) -> Result<()> {
-        let start = Instant::now();
-        let (rows, peak_bytes) = machine::with_peak_memory(|| work(self))?;
-        let (seconds, mib) = (start.elapsed().as_secs_f64(), |bytes: u64| bytes as f64 / f64::from(1 << 20));
-        let figures = vec![
-            ("wall_us", 1e6 * seconds * self.shape.batch as f64 / rows as f64),
-            ("rows_a_second", rows as f64 / seconds),
+impl<S: Subject> Work for Steps<S> {
+    fn call(&mut self) -> Result<()> {
+        let ids = self.batches.next().context("there are no batches")?;
+        let checked = ids.iter().filter(|&id| self.training && id % CHECKED_STRIDE == 0);
+        checked.for_each(|&id| self.trained[(id / CHECKED_STRIDE) as usize] += 1);
+        self.subject.step(ids, self.training)
+    }
+
+    fn finish(&mut self, _: &Device) -> Result<()> {
+        self.subject.flush()
+    }
+
+    fn cache_stats(&self) -> Result<CacheStats> {
+        self.subject.cache_stats()
+    }
+}
+
+impl<S: Subject> Steps<S> {
+    /// Runs every variant that has steps.
+    fn run(bench: &mut Bench, shape: &Shape, store: &Path, subject: S) -> Result<Self> {
+        let trained = vec![0; shape.rows.div_ceil(CHECKED_STRIDE) as usize];
+        let mut steps = Self { subject, batches: Box::new(shape.uniform(0)), training: true, trained };
+        steps.round(bench.device, 1)?;
+        steps.check(|count| count > 0)?;
+        let mut phase = |variant, batches, calls, training| {
+            (steps.batches, steps.training) = (batches, training);
+            // A row is read and an output written. Training also reads a gradient, and reads and writes the row.
+            let bytes = shape.batch * ROW_BYTES * if training { 5 } else { 2 };
+            measure(bench, store, variant, Load { calls, rows: shape.batch as u64, bytes }, &mut steps)
+        };
+        phase("fill", Box::new(shape.fill()), shape.rows as usize / shape.batch, true)?;
+        phase("train", Box::new(shape.uniform(1)), shape.steps, true)?;
+        phase("forward", Box::new(shape.uniform(2)), shape.steps, false)?;
+        if machine::uncache(store)? {
+            phase("forward-cold", Box::new(shape.uniform(3)), COLD_STEPS, false)?;
+        }
+        ensure!(!steps.trained.contains(&0), "the fill missed rows");
+        steps.check(|_| true).map(|()| steps)
+    }
+
+    /// Checks the rows that were trained a `chosen` number of times.
+    fn check(&mut self, chosen: impl Fn(u16) -> bool) -> Result<()> {
+        for (id, &count) in
+            (0..).step_by(CHECKED_STRIDE as usize).zip(&self.trained).filter(|&(_, &count)| chosen(count))
+        {
+            ensure!(self.subject.read(id)? == [-f32::from(count); WIDTH], "row {id} is wrong");
+        }
+        Ok(())
+    }
+}
+
+/// A variant's calls, and the rows and bytes of each.
+struct Load {
+    calls: usize,
+    rows: u64,
+    bytes: usize,
+}
+
+fn measure(bench: &mut Bench, store: &Path, variant: &str, load: Load, work: &mut dyn Work) -> Result<()> {
+    let (measured, peak_bytes) =
+        machine::with_peak_memory(|| bench.measure(variant, Pace::Once(load.calls), load.bytes, work))?;
+    if let Some(measured) = measured {
+        let mib = |bytes: u64| bytes as f64 / f64::from(1 << 20);
+        let notes = [
+            ("rows_a_second", (1e6 * load.rows as f64 / measured.wall_us).round()),
             ("process_peak_mib", mib(peak_bytes)),
-            ("disk_mib", mib(machine::bytes_in(self.folder))),
+            ("disk_mib", mib(machine::bytes_in(store))),
         ];
-        self.results.push((variant, figures));
-        Ok(())
+        measured.notes.extend(notes.map(|(name, value)| (name.into(), value)));
     }
-
-    fn steps(
-        &mut self,
-        subject: &mut impl Subject,
-        batches: impl Iterator<Item = Vec<u64>>,
-        training: bool,
-    ) -> Result<u64> {
-        let mut rows = 0;
-        for ids in batches {
-            let checked = ids.iter().filter(|&id| training && id % CHECKED_STRIDE == 0);
-            checked.for_each(|&id| self.trained[(id / CHECKED_STRIDE) as usize] += 1);
-            rows += ids.len() as u64;
-            subject.step(ids, training)?;
-        }
-        subject.flush()?;
-        Ok(rows)
-    }
-
-    fn all_steps(&mut self, subject: &mut impl Subject) -> Result<()> {
-        let shape = self.shape;
-        self.measure("fill", |run| run.steps(subject, shape.fill(), true))?;
-        self.measure("train", |run| run.steps(subject, shape.uniform(1, shape.steps), true))?;
-        self.measure("forward", |run| run.steps(subject, shape.uniform(2, shape.steps), false))?;
-        if machine::uncache(self.folder)? {
-            self.measure("forward-cold", |run| run.steps(subject, shape.uniform(3, COLD_STEPS), false))?;
-        }
-        self.check(subject)
-    }
-
-    fn check(&self, subject: &mut impl Subject) -> Result<()> {
-        ensure!(!self.trained.contains(&0), "the fill missed rows");
-        for (id, &count) in (0..).step_by(CHECKED_STRIDE as usize).zip(&self.trained) {
-            ensure!(subject.read(id)? == [-f32::from(count); WIDTH], "row {id} is wrong");
-        }
-        Ok(())
-    }
+    Ok(())
 }
 
-pub fn run(device: &Device, shape: &Shape, arguments: &Arguments) -> Result<Vec<(&'static str, Figures)>> {
-    let within = arguments.folder.as_ref().context("there is no --disk")?;
+pub fn run(bench: &mut Bench, shape: &Shape, setting: &Setting) -> Result<()> {
+    let within = setting.disk.as_ref().context("there is no --disk")?;
     let folder = tempfile::tempdir_in(within).with_context(|| format!("cannot write in {}", within.display()))?;
     let (store, checkpoint) = (folder.path().join("store"), folder.path().join("checkpoint"));
-    let trained = vec![0; shape.rows.div_ceil(CHECKED_STRIDE) as usize];
-    let mut run = Run { shape, folder: &store, trained, results: Vec::new() };
-    if let Some(kind) = arguments.engine {
-        run.all_steps(&mut Bare::open(kind, &store, (shape.cache_mib + shape.host_cache_mib) << 20)?)?;
-        return Ok(run.results);
+    if let Some(kind) = setting.engine {
+        let engine = Bare::open(kind, &store, (shape.cache_mib + shape.host_cache_mib) << 20)?;
+        return Steps::run(bench, shape, &store, engine).map(drop);
     }
-    let mut subject = Trained::open(device, &store, shape)?;
-    run.all_steps(&mut subject)?;
-    run.measure("save", |_| Ok(subject.tables.save(&checkpoint).map(|()| shape.rows)?))?;
-    run.measure("load", |_| Ok(subject.tables.load(&checkpoint).map(|()| shape.rows)?))?;
-    run.check(&mut subject)?;
-    run.results[0].1.push(("peak_mib", device.counters().peak_device_bytes as f64 / f64::from(1 << 20)));
-    Ok(run.results)
-}
-
-#[test]
-fn a_small_shape_runs_and_passes_its_check() {
-    let shape = Shape { rows: 4096, batch: 256, steps: 3, cache_mib: 0, host_cache_mib: 1 };
-    let device = Device::open(hotrow::BackendKind::Cpu).unwrap();
-    for engine in [None].into_iter().chain(cfg!(unix).then_some(Some(EngineKind::Plain))) {
-        let results = run(&device, &shape, &Arguments { folder: Some(std::env::temp_dir()), engine }).unwrap();
-        assert_eq!([results[0].0, results[1].0, results[2].0], ["fill", "train", "forward"]);
-        assert!(results.iter().all(|(_, figures)| figures.iter().all(|&(_, value)| value > 0.0)), "{results:?}");
+    let mut steps = Steps::run(bench, shape, &store, Trained::open(bench.device, &store, shape)?)?;
+    if !bench.wants("save") && !bench.wants("load") {
+        return Ok(());
     }
+    // They pass through the host's memory alone.
+    let (tables, whole) = (&mut steps.subject.tables, || Load { calls: 1, rows: shape.rows, bytes: 0 });
+    measure(bench, &store, "save", whole(), &mut || Ok(tables.save(&checkpoint)?))?;
+    measure(bench, &store, "load", whole(), &mut || Ok(tables.load(&checkpoint)?))?;
+    steps.check(|_| true)
 }

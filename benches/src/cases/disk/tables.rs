@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use hotrow::{Batch, Device, Placement, Prefetched, Sgd, Table, Tables, Tensor};
+use hotrow::{Batch, CacheStats, Device, Placement, Prefetched, Sgd, Table, Tables, Tensor};
 
 use super::{Shape, Subject, WIDTH};
 
@@ -55,5 +55,9 @@ impl Subject for Trained<'_> {
 
     fn read(&mut self, id: u64) -> Result<Vec<f32>> {
         Ok(self.tables.read_rows("rows", [id])?)
+    }
+
+    fn cache_stats(&self) -> Result<CacheStats> {
+        Ok(self.tables.cache_stats()?)
     }
 }

@@ -193,7 +193,7 @@ impl Application {
         // SAFETY: both ranges are of that size, and last until the wait.
         unsafe {
             self.driver.copy(self.stream, to, from, 4 * values.len())?;
-            let done = self.driver.record(self.stream)?;
+            let done = self.driver.record(self.stream, false)?;
             self.driver.wait(done).and(self.driver.destroy_event(done))?;
         }
         Ok(values)

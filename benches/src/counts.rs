@@ -1,0 +1,199 @@
+//! The exact gate: what a warm step asks of a device, on scaled-down cases, held to committed baselines.
+
+use std::{collections::BTreeMap, path::Path};
+
+use anyhow::{Context, Result, ensure};
+use hotrow::{BackendKind, CacheStats, Counters, Device, internals};
+use hotrow_backend::HostAccess;
+use hotrow_results::Measurement;
+
+use crate::{
+    cases::{self, Case, Setting},
+    devices::{Choice, Found},
+    meter::{Meter, Pace, Variant, Work},
+};
+
+const WARM_CALLS: usize = 3;
+const COUNTED_CALLS: usize = 4;
+const COLUMNS: [&str; 9] = [
+    "calls",
+    "launches",
+    "waits",
+    "allocations",
+    "misses",
+    "bytes_uploaded",
+    "bytes_downloaded",
+    "bytes_fetched",
+    "bytes_written_back",
+];
+
+type Totals = [u64; COLUMNS.len()];
+
+/// The meter that counts: the totals of each variant over a few calls.
+#[derive(Default)]
+pub struct Tally(BTreeMap<String, Totals>);
+
+fn totals(calls: usize, device: Counters, cache: CacheStats) -> Totals {
+    let Counters { launches, waits, allocations, bytes_uploaded, bytes_downloaded, .. } = device;
+    [
+        calls as u64,
+        launches,
+        waits,
+        allocations,
+        cache.misses,
+        bytes_uploaded,
+        bytes_downloaded,
+        cache.bytes_fetched,
+        cache.bytes_written_back,
+    ]
+}
+
+/// Each call is waited for, so that no count depends on how far the host got ahead.
+fn count(device: &Device, work: &mut dyn Work, calls: usize) -> Result<Totals> {
+    let cache = work.cache_stats()?;
+    let start = device.counters();
+    // The same waits with no work are taken off.
+    (0..calls).try_for_each(|_| device.wait())?;
+    let (idle, before) = (totals(0, start, cache), totals(0, device.counters(), cache));
+    for left in (0..calls).rev() {
+        work.call()?;
+        if left == 0 { work.finish(device) } else { work.wait(device) }?;
+    }
+    let after = totals(calls, device.counters(), work.cache_stats()?);
+    Ok(std::array::from_fn(|column| after[column] - before[column] - (before[column] - idle[column])))
+}
+
+impl Meter for Tally {
+    fn measure(&mut self, device: &Device, variant: Variant<'_>) -> Result<Option<&mut Measurement>> {
+        let (warm, calls) = match variant.pace {
+            Pace::Repeated | Pace::Brief => (WARM_CALLS, COUNTED_CALLS),
+            Pace::Fresh(warm) => (warm, COUNTED_CALLS),
+            Pace::Once(calls) => (0, calls),
+        };
+        count(device, variant.work, warm)?;
+        self.0.insert(variant.name, count(device, variant.work, calls)?);
+        Ok(None)
+    }
+}
+
+impl Tally {
+    fn to_csv(&self) -> String {
+        let line = |(name, totals): (&String, &Totals)| {
+            format!("{name},{}\n", totals.map(|total| total.to_string()).join(","))
+        };
+        format!("case,{}\n{}", COLUMNS.join(","), self.0.iter().map(line).collect::<String>())
+    }
+
+    fn from_csv(text: &str) -> Result<Self> {
+        let mut lines = text.lines();
+        ensure!(lines.next() == Some(Self::default().to_csv().trim()), "line 1 is not the header");
+        let parse = |line: &str| {
+            let (name, totals) = line.split_once(',')?;
+            let totals: Vec<_> = totals.split(',').map(|total| total.parse().ok()).collect::<Option<_>>()?;
+            Some((name.into(), totals.try_into().ok()?))
+        };
+        let rows = (2..).zip(lines).map(|(number, line)| {
+            parse(line).with_context(|| format!("line {number} does not have a number for each column"))
+        });
+        rows.collect::<Result<_>>().map(Self)
+    }
+
+    /// A line for each difference. A gain is one too, or a later loss could hide in it.
+    fn changes_from(&self, baseline: &Self) -> Vec<String> {
+        let mut changes = Vec::new();
+        for (name, totals) in &self.0 {
+            let Some(expected) = baseline.0.get(name) else {
+                changes.push(format!("{name} has no baseline"));
+                continue;
+            };
+            for ((column, now), before) in
+                COLUMNS.iter().zip(totals).zip(expected).filter(|((_, now), before)| now != before)
+            {
+                changes.push(format!(
+                    "{name}: {column} {} from {before} to {now}",
+                    if now > before { "rose" } else { "fell" }
+                ));
+            }
+        }
+        changes.extend(
+            baseline.0.keys().filter(|&name| !self.0.contains_key(name)).map(|name| format!("{name} did not run")),
+        );
+        changes
+    }
+
+    /// Fails, naming the vendor, the case and the count, unless all is as in the device's baseline in `folder`.
+    pub fn hold(&self, folder: &Path, device: &Found) -> Result<()> {
+        let path = folder.join(baseline_of(device)?);
+        let read = || Self::from_csv(&std::fs::read_to_string(&path)?);
+        let changes = self.changes_from(&read().with_context(|| format!("cannot read {}", path.display()))?);
+        let lines: String = changes
+            .iter()
+            .map(|change| format!("\n  {}, {}: {change}", device.key.vendor, device.key.backend))
+            .collect();
+        ensure!(
+            changes.is_empty(),
+            "the counts of {} are not those of {}; if that is meant, bless them{lines}",
+            device.key.device,
+            path.display()
+        );
+        Ok(())
+    }
+}
+
+/// Devices that take the same paths through the code share one.
+fn baseline_of(found: &Found) -> Result<String> {
+    let device = found.open()?;
+    let (backend, info) = (found.backend, internals::launcher(&device).info());
+    Ok(match (info.wave, info.host_access) {
+        (Some(wave), _) if backend == BackendKind::Hip => format!("{backend}-wave{wave}.csv"),
+        (_, HostAccess::None) => format!("{backend}-staged.csv"),
+        _ => format!("{backend}.csv"),
+    })
+}
+
+/// Gives `meter` every variant of every scaled-down case.
+pub fn run_cases(device: &Found, meter: &mut dyn Meter) -> Result<()> {
+    let setting = Setting { disk: Some(std::env::temp_dir()), ..Setting::default() };
+    let run = |case: Case| {
+        let outcome = case.run(&device.open()?, &Vec::from_iter(case.names()), &setting, meter);
+        outcome.with_context(|| format!("{}: {}", device.key, case.name))
+    };
+    cases::scaled_down()?.into_iter().try_for_each(run)
+}
+
+/// Holds each chosen device to its baseline, or with `bless` rewrites that.
+pub fn run(folder: &Path, devices: &Choice, bless: bool) -> Result<()> {
+    let mut failures = Vec::new();
+    for device in devices.find()? {
+        let (mut tally, path) = (Tally::default(), folder.join(baseline_of(&device)?));
+        let outcome = run_cases(&device, &mut tally).and_then(|()| match bless {
+            true => std::fs::write(&path, tally.to_csv()).with_context(|| format!("cannot write {}", path.display())),
+            false => tally.hold(folder, &device),
+        });
+        match outcome {
+            Ok(()) => println!(
+                "{}: {} cases {} {}",
+                device.key.device,
+                tally.0.len(),
+                if bless { "are now" } else { "match" },
+                path.display()
+            ),
+            Err(error) => failures.push(format!("{error:#}")),
+        }
+    }
+    ensure!(failures.is_empty(), "{}", failures.join("\n"));
+    Ok(())
+}
+
+#[test]
+fn every_difference_from_a_baseline_is_named() {
+    let tally = |rows: &[(&str, u64)]| {
+        Tally(rows.iter().map(|&(name, waits)| (name.into(), [4, 8, waits, 0, 0, 0, 0, 0, 0])).collect())
+    };
+    let baseline = Tally::from_csv(&tally(&[("a", 1), ("b", 1), ("c", 1), ("d", 1)]).to_csv()).unwrap();
+    assert_eq!(
+        tally(&[("a", 1), ("b", 2), ("c", 0), ("e", 1)]).changes_from(&baseline),
+        ["b: waits rose from 1 to 2", "c: waits fell from 1 to 0", "e has no baseline", "d did not run"]
+    );
+    assert!(["", &(baseline.to_csv() + "f,1,2\n")].iter().all(|text| Tally::from_csv(text).is_err()));
+}

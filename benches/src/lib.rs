@@ -1,0 +1,12 @@
+//! hotrow's benchmarks. docs/benchmarks.md describes them.
+//!
+//! A case builds its inputs, checks its output, and hands each variant to a [`meter::Meter`], which times or counts it.
+
+pub mod cases;
+mod ceilings;
+pub mod counts;
+pub mod devices;
+pub mod matrix;
+pub mod meter;
+pub mod pairs;
+mod timer;

@@ -1,0 +1,182 @@
+//! The timing gate's verdicts on pairs of runs of two builds.
+
+use std::{collections::BTreeMap, fmt};
+
+use anyhow::{Result, ensure};
+use indexmap::IndexMap;
+use serde::Serialize;
+
+use crate::{
+    Key, Run, figure,
+    interval::{interval, least_pairs, median},
+};
+
+/// A change in time by less than this factor is none.
+pub const MARGIN: f64 = 1.03;
+
+/// The pairs so far. Each case on each device stands alone, so no gain can hide a loss.
+#[derive(Default)]
+pub struct Comparison {
+    commits: Option<[String; 2]>,
+    devices: BTreeMap<Key, IndexMap<String, Standing>>,
+}
+
+enum Standing {
+    /// The old and the new time of each pair.
+    Timed(Vec<[f64; 2]>),
+    /// Only the old build ran it, for this reason.
+    Lost(String),
+    NotCompared(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+enum Verdict {
+    Faster,
+    Same,
+    Slower,
+    Inconclusive,
+    Lost,
+    NotCompared,
+}
+
+/// A verdict for each case on each device.
+#[derive(Serialize)]
+pub struct Judgement {
+    /// The old and the new.
+    commits: [String; 2],
+    findings: Vec<Finding>,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    #[serde(flatten)]
+    key: Key,
+    case: String,
+    verdict: Verdict,
+    detail: String,
+    pairs_us: Vec<[f64; 2]>,
+}
+
+impl Comparison {
+    /// Refuses a number of pairs with which no case could be called slower.
+    pub fn check_pairs(pairs: usize, cases: usize) -> Result<()> {
+        let least = least_pairs(cases);
+        ensure!(pairs >= least, "{pairs} pairs can show nothing about {cases} cases, which need at least {least}");
+        Ok(())
+    }
+
+    /// Adds two runs that were made one right after the other, in either order.
+    pub fn add(&mut self, old: &Run, new: &Run) -> Result<()> {
+        ensure!(
+            old.key == new.key,
+            "results with different keys are never compared:\n  {:?}\n  {:?}",
+            old.key,
+            new.key
+        );
+        let commits = [old, new].map(|run| run.commit.clone());
+        ensure!(*self.commits.get_or_insert_with(|| commits.clone()) == commits, "a build changed between pairs");
+        let cases = self.devices.entry(old.key.clone()).or_default();
+        let names = [old, new]
+            .map(|run| run.results.keys().chain(&run.planned).chain(run.skipped.keys()).chain(run.failed.keys()));
+        for name in names.into_iter().flatten().collect::<indexmap::IndexSet<_>>() {
+            match (cases.entry(name.clone()).or_insert(Standing::Timed(Vec::new())), Standing::of(name, old, new)) {
+                (Standing::Timed(pairs), Standing::Timed(more)) => pairs.extend(more),
+                (Standing::Lost(_), _) | (_, Standing::Timed(_)) => {}
+                (standing, worse) => *standing = worse,
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives each case its verdict.
+    pub fn judge(self) -> Judgement {
+        let standings = || self.devices.iter().flat_map(|(key, cases)| cases.iter().map(move |case| (key, case)));
+        let cases = standings().filter(|(_, (_, standing))| matches!(standing, Standing::Timed(_))).count();
+        let find = |(key, (case, standing)): (&Key, (&String, &Standing))| {
+            let ((verdict, detail), pairs_us) = match standing {
+                Standing::Timed(pairs) => (weigh(pairs, cases), pairs.clone()),
+                Standing::Lost(why) => ((Verdict::Lost, why.clone()), Vec::new()),
+                Standing::NotCompared(why) => ((Verdict::NotCompared, why.clone()), Vec::new()),
+            };
+            Finding { key: key.clone(), case: case.clone(), verdict, detail, pairs_us }
+        };
+        Judgement { findings: standings().map(find).collect(), commits: self.commits.unwrap_or_default() }
+    }
+}
+
+impl Standing {
+    fn of(name: &String, old: &Run, new: &Run) -> Self {
+        let why_not = |run: &Run| run.failed.get(name).or(run.skipped.get(name)).cloned();
+        let has = |run: &Run| run.results.contains_key(name) || run.planned.contains(name);
+        match (old.results.get(name), new.results.get(name)) {
+            (Some(old), Some(new)) if old.shape == new.shape => Self::Timed(vec![[old.wall_us, new.wall_us]]),
+            (Some(_), Some(_)) => Self::NotCompared("its shape has changed".into()),
+            _ if has(old) && has(new) => Self::Timed(Vec::new()),
+            _ => match (why_not(old), why_not(new)) {
+                (_, Some(why)) if has(old) || new.failed.contains_key(name) => Self::Lost(why),
+                (_, Some(why)) => Self::NotCompared(why),
+                (Some(why), None) => Self::NotCompared(format!("in the old build, {why}")),
+                (None, None) => Self::NotCompared("only one build has it".into()),
+            },
+        }
+    }
+}
+
+fn weigh(pairs: &[[f64; 2]], cases: usize) -> (Verdict, String) {
+    let logs: Vec<_> = pairs.iter().map(|[old, new]| (new / old).ln()).collect();
+    let Some([least, most]) = interval(&logs, cases) else {
+        return (Verdict::NotCompared, format!("{} pairs are too few", pairs.len()));
+    };
+    let verdict = match MARGIN.ln() {
+        margin if least > margin => Verdict::Slower,
+        margin if most < -margin => Verdict::Faster,
+        margin if -margin <= least && most <= margin => Verdict::Same,
+        _ => Verdict::Inconclusive,
+    };
+    let [old, new] = [0, 1].map(|side| figure(median(&pairs.iter().map(|pair| pair[side]).collect::<Vec<_>>())));
+    let [change, least, most] = [median(&logs), least, most].map(|log| 100.0 * log.exp_m1());
+    (verdict, format!("{change:+.1}% [{least:+.1}%, {most:+.1}%], {old} to {new} us"))
+}
+
+impl Judgement {
+    /// Fails, naming each vendor and case, if one is slower or no longer runs, or if none was compared.
+    pub fn pass(&self) -> Result<()> {
+        let worse = self.findings.iter().filter(|found| matches!(found.verdict, Verdict::Slower | Verdict::Lost));
+        let worse: Vec<_> = worse
+            .map(|Finding { key, case, verdict, detail, .. }| format!("{key}: {case} is {verdict}: {detail}"))
+            .collect();
+        ensure!(worse.is_empty(), "the timing gate failed\n  {}", worse.join("\n  "));
+        ensure!(self.findings.iter().any(|found| found.verdict != Verdict::NotCompared), "no case was compared");
+        Ok(())
+    }
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(match self {
+            Self::Faster => "faster",
+            Self::Same => "same",
+            Self::Slower => "slower",
+            Self::Inconclusive => "inconclusive",
+            Self::Lost => "lost",
+            Self::NotCompared => "not compared",
+        })
+    }
+}
+
+impl fmt::Display for Judgement {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(formatter, "The change in time from {} to {}", self.commits[0], self.commits[1])?;
+        for findings in self.findings.chunk_by(|one, other| one.key == other.key) {
+            writeln!(formatter, "{}", findings[0].key)?;
+            for Finding { case, verdict, detail, .. } in findings {
+                writeln!(formatter, "  {case:38} {verdict:13} {detail}")?;
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests;

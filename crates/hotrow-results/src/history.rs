@@ -1,0 +1,139 @@
+//! The recorded runs: a folder for each device, and a file for each run, so that no two branches collide.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{Key, Peer, Run, text::slug};
+
+/// Every recorded run, the oldest commit first.
+pub struct History(Vec<Run>);
+
+impl History {
+    pub(crate) fn new(mut runs: Vec<Run>) -> Self {
+        runs.sort_by_cached_key(|run| (run.committed.clone(), run.date.clone(), run.key.clone()));
+        Self(runs)
+    }
+
+    /// Reads the history in `folder`.
+    pub fn read(folder: &Path) -> Result<Self> {
+        let mut runs = Vec::new();
+        for device in entries(folder)?.into_iter().filter(|path| path.is_dir()) {
+            for file in entries(&device)?.into_iter().filter(|path| path.extension().is_some_and(|end| end == "json")) {
+                runs.extend(Run::read_all(&file)?);
+            }
+        }
+        Ok(Self::new(runs))
+    }
+
+    /// Adds runs, each with those of `peers` that ran on its device, and returns their files. If one is refused, all are.
+    pub fn record(folder: &Path, runs: Vec<Run>, peers: &[Peer]) -> Result<Vec<PathBuf>> {
+        // wgpu adds its API to a device's name.
+        let ran_on = |peer: &Peer, run: &Run| {
+            run.key
+                .device
+                .strip_prefix(&peer.hardware)
+                .is_some_and(|rest| rest.is_empty() || rest.starts_with(" through ") || rest.starts_with(", "))
+        };
+        for peer in peers {
+            ensure!(
+                runs.iter().any(|run| ran_on(peer, run)),
+                "{} ran on {:?}, and none of these runs did",
+                peer.peer,
+                peer.hardware
+            );
+        }
+        let mut files = BTreeMap::new();
+        for mut run in runs {
+            check_whole(&run).with_context(|| format!("cannot record the run of {}", run.key))?;
+            run.peers.extend(peers.iter().filter(|peer| ran_on(peer, &run)).cloned().collect::<Vec<_>>());
+            let name = slug(&format!("{} {} {}", run.date.replace([':', '-'], ""), run.commit, run.key.backend));
+            let path = folder.join(slug(&run.key.device)).join(name + ".json");
+            ensure!(!path.exists() && !files.contains_key(&path), "{} is recorded already", path.display());
+            files.insert(path, serde_json::to_string(&run)? + "\n");
+        }
+        for (path, text) in &files {
+            let write = || fs::create_dir_all(path.parent().unwrap_or(folder)).and_then(|()| fs::write(path, text));
+            write().with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        Ok(files.into_keys().collect())
+    }
+
+    pub(crate) fn runs(&self) -> &[Run] {
+        &self.0
+    }
+
+    /// The runs that may be compared with each other.
+    pub(crate) fn series(&self) -> BTreeMap<&Key, Vec<&Run>> {
+        let mut series = BTreeMap::<_, Vec<_>>::new();
+        self.0.iter().for_each(|run| series.entry(&run.key).or_default().push(run));
+        series
+    }
+
+    /// Those that no newer driver has ended.
+    pub(crate) fn current_series(&self) -> BTreeMap<&Key, Vec<&Run>> {
+        let mut series = self.series();
+        series.retain(|&key, _| {
+            let is_alike = |run: &&Run| Key { driver: key.driver.clone(), ..run.key.clone() } == *key;
+            self.0.iter().rfind(is_alike).is_some_and(|newest| newest.key == *key)
+        });
+        series
+    }
+}
+
+fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
+    let list = || fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<_>>();
+    list().with_context(|| format!("cannot read {}", folder.display()))
+}
+
+fn check_whole(run: &Run) -> Result<()> {
+    let is_commit = !run.commit.is_empty() && run.commit.bytes().all(|digit| digit.is_ascii_hexdigit());
+    ensure!(is_commit, "it was built from {:?}; commit the changes, and run it again", run.commit);
+    ensure!(run.peer.is_none(), "it is a peer's, which goes beside a run of hotrow with --peer");
+    ensure!(run.failed.is_empty(), "some of its cases failed");
+    ensure!(run.planned.is_empty() && !run.results.is_empty() && run.ceilings.is_some(), "it is incomplete");
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{peer, run};
+
+    #[test]
+    fn runs_are_kept_by_device_in_the_order_of_commits_with_their_own_peers() {
+        let folder = tempfile::tempdir().unwrap();
+        let runs = [("AMD", "b"), ("NVIDIA", "c"), ("AMD", "a")]
+            .map(|(vendor, commit)| run(vendor, commit, &[("x/train", 2.0)]));
+        let files = History::record(folder.path(), runs.to_vec(), &[peer(&runs[1], &[("x/train", 6.0)])]).unwrap();
+        assert_eq!(files[0], folder.path().join("amd-card/20260102t030405z-a-wgpu.json"));
+        let history = History::read(folder.path()).unwrap();
+        let found: Vec<_> =
+            history.runs().iter().map(|run| (&*run.commit, run.speed_up("fbgemm", "x/train"))).collect();
+        assert_eq!(found, [("a", None), ("b", None), ("c", Some(3.0))]);
+        assert!(
+            History::record(folder.path(), runs.to_vec(), &[]).unwrap_err().to_string().contains("recorded already")
+        );
+    }
+
+    #[test]
+    fn a_doubtful_run_is_refused_and_nothing_is_written() {
+        let (folder, good) = (tempfile::tempdir().unwrap(), run("AMD", "a", &[("x/train", 2.0)]));
+        let other = || Run { commit: "b".into(), ..good.clone() };
+        for (bad, peers, why) in [
+            (Run { commit: "b-dirty".into(), ..other() }, vec![], "commit the changes"),
+            (Run { peer: Some("rocksdb".into()), ..other() }, vec![], "--peer"),
+            (Run { failed: [("y/train".into(), "wrong".into())].into(), ..other() }, vec![], "failed"),
+            (Run { planned: vec!["y/train".into()], ..other() }, vec![], "incomplete"),
+            (other(), vec![peer(&run("NVIDIA", "a", &[]), &[])], "none of these runs"),
+            (other(), vec![Peer { hardware: "AMD".into(), ..peer(&good, &[]) }], "none of these runs"),
+        ] {
+            let error = format!("{:#}", History::record(folder.path(), vec![good.clone(), bad], &peers).unwrap_err());
+            assert!(error.contains(why) && entries(folder.path()).unwrap().is_empty(), "{error}");
+        }
+    }
+}

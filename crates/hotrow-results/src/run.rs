@@ -1,0 +1,231 @@
+//! What `hotrow-bench` writes, and the history keeps.
+
+use std::{collections::BTreeMap, fmt, fs, path::Path};
+
+use anyhow::{Context, Result, ensure};
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::{Map, Value};
+
+/// The version of these files.
+pub const FORMAT: u32 = 1;
+
+/// All but the commit that decides a time. Results are compared only if theirs are equal.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Key {
+    /// Who makes the device.
+    pub vendor: String,
+    /// Its name.
+    pub device: String,
+    /// hotrow's way to it.
+    pub backend: String,
+    /// The software under that, with versions.
+    pub driver: String,
+    /// The processor that feeds it, and how many of its threads are used.
+    pub host: String,
+    /// Whether it is software Vulkan or the simulator, whose times say nothing of any GPU's.
+    pub emulated: bool,
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let caveat = if self.emulated { " (emulated on the CPU: not a GPU's speed)" } else { "" };
+        write!(formatter, "{}: {} on {}{caveat}", self.vendor, self.backend, self.device)
+    }
+}
+
+/// The rates of plain copies, in GB a second.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Ceilings {
+    /// Within the device's memory, counting bytes read and bytes written.
+    pub memory: f64,
+    /// From the host's memory to the device's.
+    pub link: f64,
+}
+
+impl Ceilings {
+    /// How near a call comes to the ceiling that it is nearer to, from 0 to 1.
+    pub fn share(self, measured: &Measurement) -> f64 {
+        (measured.memory_bytes / self.memory).max(measured.link_bytes / self.link) / 1e3 / measured.wall_us
+    }
+}
+
+/// One variant of one case. Every figure is for one call.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Measurement {
+    /// A checksum of the case's shape. Results are compared only if theirs are equal.
+    pub shape: String,
+    /// How many calls each sample is the mean of.
+    pub calls: usize,
+    /// The wall time of each round, in order.
+    pub samples_us: Vec<f64>,
+    /// Their median.
+    pub wall_us: f64,
+    /// The median time that the caller spent in the call, without the round's wait.
+    pub host_us: f64,
+    /// The sum of `kernels_us`, if they were timed. Streams overlap, so it may pass the wall time.
+    pub device_us: Option<f64>,
+    /// By the device's clock, in a round of their own.
+    pub kernels_us: BTreeMap<String, f64>,
+    /// The fewest bytes that the work can read and write in the device's memory.
+    pub memory_bytes: f64,
+    /// The bytes that were counted between host and device, in the busier direction.
+    pub link_bytes: f64,
+    /// See [`Ceilings::share`].
+    pub ceiling_share: Option<f64>,
+    /// Figures that only some cases have.
+    #[serde(flatten)]
+    pub notes: BTreeMap<String, f64>,
+}
+
+/// One build's results on one device. Results are named `CASE/VARIANT`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Run {
+    /// See [`FORMAT`].
+    pub format: u32,
+    /// Where it ran.
+    #[serde(flatten)]
+    pub key: Key,
+    /// The device's number on its backend.
+    pub ordinal: u16,
+    /// What was built. It ends in `-dirty` if files had changed since.
+    pub commit: String,
+    /// When that was committed, in UTC.
+    pub committed: String,
+    /// When it ran, in UTC.
+    pub date: String,
+    /// Set if this is not hotrow as it comes, and so can only be another run's [`Peer`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peer: Option<String>,
+    /// As measured before the cases.
+    pub ceilings: Option<Ceilings>,
+    /// What is still to run.
+    pub planned: Vec<String>,
+    /// What has run.
+    pub results: IndexMap<String, Measurement>,
+    /// What did not, and why.
+    pub skipped: IndexMap<String, String>,
+    /// What gave an error or a wrong result.
+    pub failed: IndexMap<String, String>,
+    /// What else ran on the same machine, in the same sitting.
+    pub peers: Vec<Peer>,
+}
+
+/// Another program's results.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Peer {
+    /// Its name, and after a space any version.
+    pub peer: String,
+    /// What it ran on.
+    #[serde(alias = "device")]
+    pub hardware: String,
+    /// Its figures. A variant with several settings has `-SETTING` after its name.
+    pub results: IndexMap<String, Map<String, Value>>,
+}
+
+fn read<T: DeserializeOwned>(path: &Path, parse: impl FnOnce(Value) -> Result<T>) -> Result<T> {
+    let parsed = || parse(serde_json::from_slice(&fs::read(path)?)?);
+    parsed().with_context(|| format!("cannot read results from {}", path.display()))
+}
+
+impl Run {
+    /// Reads what [`Self::write_all`] wrote.
+    pub fn read_all(path: &Path) -> Result<Vec<Self>> {
+        let parse = |run: Value| {
+            ensure!(run["format"] == FORMAT, "their format is {}, and this build reads {FORMAT}", run["format"]);
+            let run: Self = serde_json::from_value(run)?;
+            for (name, Measurement { samples_us, wall_us, .. }) in &run.results {
+                ensure!(
+                    !samples_us.is_empty() && samples_us.iter().chain([wall_us]).all(|&time| time > 0.0),
+                    "{name} has no time"
+                );
+            }
+            Ok(run)
+        };
+        read(path, |file| match file {
+            Value::Array(runs) => runs.into_iter().map(parse).collect(),
+            run => Ok(vec![parse(run)?]),
+        })
+    }
+
+    /// Writes one run as a JSON object, and any other number as an array.
+    pub fn write_all(runs: &[Self], path: &Path) -> Result<()> {
+        let text =
+            if let [run] = runs { serde_json::to_string_pretty(run) } else { serde_json::to_string_pretty(runs) };
+        fs::write(path, text? + "\n").with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    /// The figures of the peer called `peer` for a result, at its fastest setting.
+    pub fn of_peer(&self, peer: &str, name: &str) -> Option<&Map<String, Value>> {
+        let results = || self.peers.iter().filter(|found| found.is_called(peer)).flat_map(|found| &found.results);
+        // `forward-cold` is a variant of its own, and no setting of `forward`.
+        let is_setting = |label: &str| {
+            label.strip_prefix(name).is_some_and(|rest| rest.starts_with('-')) && !self.results.contains_key(label)
+        };
+        let timed = results().filter(|(label, _)| *label == name || is_setting(label));
+        let timed = timed.filter_map(|(_, figures)| Some((figures.get("wall_us")?.as_f64()?, figures)));
+        timed.min_by(|one, other| one.0.total_cmp(&other.0)).map(|(_, figures)| figures)
+    }
+
+    /// How many times as fast as that peer a result is.
+    pub fn speed_up(&self, peer: &str, name: &str) -> Option<f64> {
+        Some(self.of_peer(peer, name)?["wall_us"].as_f64()? / self.results.get(name)?.wall_us)
+    }
+}
+
+impl Peer {
+    /// Reads the output of `bench_fbgemm.py`, or of `hotrow-bench` with `--engine` or `--label`.
+    pub fn read(path: &Path) -> Result<Self> {
+        read(path, |peer| Ok(serde_json::from_value(peer)?))
+    }
+
+    pub(crate) fn is_called(&self, name: &str) -> bool {
+        self.peer.split(' ').next() == Some(name)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use approx::assert_relative_eq;
+
+    use super::*;
+    use crate::testing::{peer, run};
+
+    #[test]
+    fn a_peer_counts_at_its_fastest_setting() {
+        let mut ours = run("NVIDIA", "a", &[("x/train", 10.0), ("x/forward", 10.0), ("x/forward-cold", 10.0)]);
+        ours.peers = vec![peer(
+            &ours,
+            &[("x/train-lru", 50.0), ("x/train-lfu", 30.0), ("x/forward", 20.0), ("x/forward-cold", 5.0)],
+        )];
+        assert_eq!(
+            ["x/train", "x/forward", "y/train"].map(|name| ours.speed_up("fbgemm", name)),
+            [Some(3.0), Some(2.0), None]
+        );
+        assert_eq!(ours.speed_up("rocksdb", "x/train"), None);
+    }
+
+    #[test]
+    fn the_share_is_of_the_nearer_ceiling() {
+        let ceilings = Ceilings { memory: 1000.0, link: 50.0 };
+        let moving = |link_bytes| Measurement { wall_us: 1000.0, memory_bytes: 2e8, link_bytes, ..Default::default() };
+        assert_relative_eq!(ceilings.share(&moving(0.0)), 0.2);
+        assert_relative_eq!(ceilings.share(&moving(2.5e7)), 0.5);
+    }
+
+    #[test]
+    fn files_come_back_or_say_what_is_wrong() {
+        let (folder, good) = (tempfile::tempdir().unwrap(), run("AMD", "a", &[("x/train", 10.0)]));
+        let path = folder.path().join("runs.json");
+        let read_back = |runs: &[Run]| Run::write_all(runs, &path).and_then(|()| Run::read_all(&path));
+        for count in 0..3 {
+            assert_eq!(read_back(&vec![good.clone(); count]).unwrap().len(), count);
+        }
+        for (bad, why) in
+            [(Run { format: 2, ..good }, "format is 2"), (run("AMD", "a", &[("x/train", 0.0)]), "x/train has no time")]
+        {
+            let error = format!("{:#}", read_back(&[bad]).unwrap_err());
+            assert!(error.contains("runs.json") && error.contains(why), "{error}");
+        }
+    }
+}
