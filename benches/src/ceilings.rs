@@ -1,7 +1,7 @@
 //! How fast a device can copy, which no case can beat.
 
 use anyhow::Result;
-use hotrow::{Device, internals};
+use hotrow::{Device, Tensor, group_index_select, internals};
 use hotrow_backend::{HostAccess, Memory, Stream, kernel::CopyBytes};
 use hotrow_results::Ceilings;
 
@@ -11,10 +11,31 @@ use crate::{meter::Pace, timer};
 const BYTES: usize = 512 << 20;
 /// An emulated device's rates mean little, and the simulator has little memory.
 const EMULATED_BYTES: usize = 16 << 20;
+const ROW_FLOATS: usize = 256;
+
+/// In GB/s. A ceiling is the best that was seen.
+fn best_rate(device: &Device, bytes: usize, pace: Pace, mut copy: impl FnMut() -> Result<()>) -> Result<f64> {
+    let samples = timer::time(device, pace, &mut copy)?.samples_us;
+    Ok(bytes as f64 / samples.into_iter().fold(f64::INFINITY, f64::min) / 1e3)
+}
+
+/// A driver's own copy can be far slower than a kernel's: on an H100, Vulkan's has a third of the rate.
+fn kernel_copy_rate(device: &Device, values: &[f32]) -> Result<f64> {
+    let rows = values.len() / ROW_FLOATS;
+    let values = &values[..rows * ROW_FLOATS];
+    let from = [Tensor::upload(device, values, &[rows, ROW_FLOATS])?];
+    let in_order = [Tensor::upload(device, &Vec::from_iter(0..rows as i32), &[rows])?];
+    best_rate(device, size_of_val(values), Pace::Repeated, || Ok(group_index_select(&from, &in_order).map(drop)?))
+}
 
 pub fn measure(device: &Device) -> Result<Ceilings> {
     let (launcher, bytes) = (internals::launcher(device), if device.is_emulated() { EMULATED_BYTES } else { BYTES });
     let bytes = bytes.min(launcher.info().limits.binding_bytes);
+    // Memory that was never written may all be one page of zeros.
+    let mut floats = vec![0f32; bytes / size_of::<f32>()];
+    fastrand::Rng::with_seed(1).fill(bytemuck::cast_slice_mut(&mut floats));
+    let (by_kernel, values) = (kernel_copy_rate(device, &floats)?, bytemuck::cast_slice::<_, u8>(&floats));
+
     let allocate = |memory| launcher.allocate("a copy", bytes, memory);
     let (on_device, on_host, to) =
         (allocate(Memory::Device)?, allocate(Memory::HostVisible)?, allocate(Memory::Device)?);
@@ -25,20 +46,12 @@ pub fn measure(device: &Device) -> Result<Ceilings> {
         )?;
         Ok(launcher.end_step()?)
     };
-    // A ceiling is the best that was seen.
-    let rate = |pace, call: &mut dyn FnMut() -> Result<()>| {
-        let samples = timer::time(device, pace, &mut || call())?.samples_us;
-        anyhow::Ok(bytes as f64 / samples.into_iter().fold(f64::INFINITY, f64::min) / 1e3)
-    };
-    // Memory that was never written may all be one page of zeros.
-    let mut values = vec![0u8; bytes];
-    fastrand::Rng::with_seed(1).fill(&mut values);
-    launcher.upload(&on_device, 0, &values)?;
+    launcher.upload(&on_device, 0, values)?;
     copy(&on_device, &on_host)?;
-    let memory = 2.0 * rate(Pace::Repeated, &mut || copy(&on_device, &to))?;
+    let memory = 2.0 * best_rate(device, bytes, Pace::Repeated, || copy(&on_device, &to))?.max(by_kernel);
     let link = match launcher.info().host_access {
-        HostAccess::None => rate(Pace::Once(2), &mut || Ok(launcher.upload(&to, 0, &values)?))?,
-        _ => rate(Pace::Repeated, &mut || copy(&on_host, &to))?,
+        HostAccess::None => best_rate(device, bytes, Pace::Once(2), || Ok(launcher.upload(&to, 0, values)?))?,
+        _ => best_rate(device, bytes, Pace::Repeated, || copy(&on_host, &to))?,
     };
     Ok(Ceilings { memory, link })
 }

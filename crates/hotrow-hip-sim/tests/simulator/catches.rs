@@ -68,7 +68,7 @@ impl Bench {
     fn with_event(&self, wait: impl FnOnce(Handle)) {
         // SAFETY: the stream and the event are alive.
         unsafe {
-            let event = DRIVER.record(self.streams[0]).unwrap();
+            let event = DRIVER.record(self.streams[0], false).unwrap();
             wait(event);
             DRIVER.destroy_event(event).unwrap();
         }
