@@ -3,7 +3,8 @@
 use std::process::Command;
 
 /// What decides the executable. The history and the baselines do not.
-const SOURCES: [&str; 9] = [
+const SOURCES: [&str; 10] = [
+    "../.cargo",
     "../Cargo.toml",
     "../Cargo.lock",
     "../crates",

@@ -48,6 +48,8 @@ jobs:
           # The merge, and the base that it was made on.
           fetch-depth: 2
           persist-credentials: false
+      - if: matrix.vendor == 'nvidia'
+        run: cargo run --release --package hotrow-bench --features hip -- counts benches/counts --backend cuda
       - run: cargo xtask bench --against HEAD^1 --backend "$BACKENDS" --out verdicts.json -- --vendor "$VENDOR"
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}

@@ -125,7 +125,8 @@ impl Tally {
     pub fn hold(&self, folder: &Path, device: &Found) -> Result<()> {
         let path = folder.join(baseline_of(device)?);
         let read = || Self::from_csv(&std::fs::read_to_string(&path)?);
-        let changes = self.changes_from(&read().with_context(|| format!("cannot read {}", path.display()))?);
+        let changes = self
+            .changes_from(&read().with_context(|| format!("cannot read {}, which --bless writes", path.display()))?);
         let lines: String = changes
             .iter()
             .map(|change| format!("\n  {}, {}: {change}", device.key.vendor, device.key.backend))

@@ -49,7 +49,7 @@ impl Choice {
         for backend in BACKENDS.into_iter().filter(|kind| self.backend.is_empty() || self.backend.contains(kind)) {
             match self.find_on(backend) {
                 Ok(devices) => found.extend(devices),
-                Err(error) if self.backend.is_empty() => println!("{backend} is skipped: {error:#}"),
+                Err(error) if self.backend.is_empty() => eprintln!("{backend} is skipped: {error:#}"),
                 Err(error) => return Err(error),
             }
         }

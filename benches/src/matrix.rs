@@ -129,6 +129,7 @@ fn time_case(device: &Found, case: &Case, names: &[String], setting: &Setting, r
             .downcast_ref::<hotrow::Error>()
             .is_some_and(|error| matches!(error.kind(), ErrorKind::OutOfMemory | ErrorKind::Limit))
     };
+    let is_checked = outcome.is_ok();
     let (has_failed, why) = match outcome {
         Ok(()) => (false, "this system or engine cannot run it".into()),
         Err(error) if is_too_large(&error) => (false, format!("it does not fit the device: {error:#}")),
@@ -137,7 +138,7 @@ fn time_case(device: &Found, case: &Case, names: &[String], setting: &Setting, r
     run.planned.retain(|name| !names.contains(name));
     for name in names {
         // A check may come after a timing, and then nothing of the case can be trusted.
-        match timer.results.swap_remove(name).filter(|_| !has_failed) {
+        match timer.results.swap_remove(name).filter(|_| is_checked) {
             Some(measured) => {
                 println!("  {name:36} {}", describe(&measured));
                 run.results.insert(name.clone(), measured);

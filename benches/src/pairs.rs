@@ -15,6 +15,8 @@ use regex::Regex;
 
 use crate::{devices::Choice, matrix::Selection};
 
+const LIST: &str = "--list";
+
 /// The arguments of `compare`.
 #[derive(clap::Args)]
 #[group(skip)]
@@ -36,7 +38,7 @@ pub struct Arguments {
 /// Fails if the new build is slower at any case on any device, or no longer runs one.
 pub fn run(arguments: &Arguments) -> Result<()> {
     let (programs, selection) = ([&arguments.old, &arguments.new], &arguments.selection);
-    let [old, new] = programs.map(|program| ask(program, selection, "--list"));
+    let [old, new] = programs.map(|program| ask(program, selection, LIST));
     let (old, new, mut comparison) = (old?, new?, Comparison::default());
     ensure!(old.len() == new.len(), "the old build finds {} devices, and the new one {}", old.len(), new.len());
     let (mut jobs, mut cases) = (Vec::new(), 0);
@@ -104,5 +106,7 @@ fn ask(program: &Path, selection: &Selection, flag: &str) -> Result<Vec<Run>> {
         output.status,
         said.trim()
     );
+    // It names the backends that it leaves out.
+    said.lines().filter(|_| flag == LIST).for_each(|line| eprintln!("{}: {line}", program.display()));
     runs.with_context(|| format!("{} gave no results", program.display()))
 }

@@ -50,7 +50,11 @@ pub fn run(Arguments { against, backend, only, out, disk, more }: Arguments) -> 
 
 fn build(source: &Path, target: &Path) -> Result<PathBuf> {
     let options = ["build", "--release", "--package=hotrow-bench", "--features=hip", "--target-dir"];
-    succeed(cargo().current_dir(source).args(options).arg(target))?;
+    // From inside the repository, Cargo would give another revision the working tree's settings too.
+    let mut cargo = cargo();
+    cargo.current_dir(root().parent().unwrap_or(root())).args(options).arg(target);
+    cargo.arg("--manifest-path").arg(source.join("Cargo.toml")).arg("--config").arg(source.join(".cargo/config.toml"));
+    succeed(&mut cargo)?;
     Ok(target.join("release/hotrow-bench").with_extension(std::env::consts::EXE_EXTENSION))
 }
 

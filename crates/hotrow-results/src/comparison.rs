@@ -1,6 +1,9 @@
 //! The timing gate's verdicts on pairs of runs of two builds.
 
-use std::{collections::BTreeMap, fmt};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
 
 use anyhow::{Result, ensure};
 use indexmap::IndexMap;
@@ -19,6 +22,8 @@ pub const MARGIN: f64 = 1.03;
 pub struct Comparison {
     commits: Option<[String; 2]>,
     devices: BTreeMap<Key, IndexMap<String, Standing>>,
+    /// The devices on which both builds meant to run some case.
+    planned: BTreeSet<Key>,
 }
 
 enum Standing {
@@ -46,6 +51,8 @@ pub struct Judgement {
     /// The old and the new.
     commits: [String; 2],
     findings: Vec<Finding>,
+    #[serde(skip)]
+    planned: BTreeSet<Key>,
 }
 
 #[derive(Serialize)]
@@ -76,14 +83,20 @@ impl Comparison {
         );
         let commits = [old, new].map(|run| run.commit.clone());
         ensure!(*self.commits.get_or_insert_with(|| commits.clone()) == commits, "a build changed between pairs");
+        if old.planned.iter().any(|name| new.planned.contains(name)) {
+            self.planned.insert(old.key.clone());
+        }
         let cases = self.devices.entry(old.key.clone()).or_default();
         let names = [old, new]
             .map(|run| run.results.keys().chain(&run.planned).chain(run.skipped.keys()).chain(run.failed.keys()));
         for name in names.into_iter().flatten().collect::<indexmap::IndexSet<_>>() {
             match (cases.entry(name.clone()).or_insert(Standing::Timed(Vec::new())), Standing::of(name, old, new)) {
                 (Standing::Timed(pairs), Standing::Timed(more)) => pairs.extend(more),
-                (Standing::Lost(_), _) | (_, Standing::Timed(_)) => {}
-                (standing, worse) => *standing = worse,
+                (Standing::Lost(_), _) => {}
+                // A pair that the old build missed says nothing against the others.
+                (Standing::Timed(pairs), Standing::NotCompared(_)) if !pairs.is_empty() => {}
+                (Standing::NotCompared(_), Standing::Timed(more)) if more.is_empty() => {}
+                (standing, newer) => *standing = newer,
             }
         }
         Ok(())
@@ -101,7 +114,8 @@ impl Comparison {
             };
             Finding { key: key.clone(), case: case.clone(), verdict, detail, pairs_us }
         };
-        Judgement { findings: standings().map(find).collect(), commits: self.commits.unwrap_or_default() }
+        let findings = standings().map(find).collect();
+        Judgement { findings, commits: self.commits.unwrap_or_default(), planned: self.planned }
     }
 }
 
@@ -140,14 +154,23 @@ fn weigh(pairs: &[[f64; 2]], cases: usize) -> (Verdict, String) {
 }
 
 impl Judgement {
-    /// Fails, naming each vendor and case, if one is slower or no longer runs, or if none was compared.
+    /// Fails, naming each vendor and case, if one is slower, no longer runs or got too few pairs, or if none was compared
+    /// on some device.
     pub fn pass(&self) -> Result<()> {
-        let worse = self.findings.iter().filter(|found| matches!(found.verdict, Verdict::Slower | Verdict::Lost));
+        let worse = self.findings.iter().filter(|found| match found.verdict {
+            Verdict::Slower | Verdict::Lost => true,
+            Verdict::NotCompared => !found.pairs_us.is_empty(),
+            Verdict::Faster | Verdict::Same | Verdict::Inconclusive => false,
+        });
         let worse: Vec<_> = worse
             .map(|Finding { key, case, verdict, detail, .. }| format!("{key}: {case} is {verdict}: {detail}"))
             .collect();
         ensure!(worse.is_empty(), "the timing gate failed\n  {}", worse.join("\n  "));
-        ensure!(self.findings.iter().any(|found| found.verdict != Verdict::NotCompared), "no case was compared");
+        let compared = || self.findings.iter().filter(|found| found.verdict != Verdict::NotCompared);
+        for key in &self.planned {
+            ensure!(compared().any(|found| found.key == *key), "no case was compared for {key}");
+        }
+        ensure!(compared().next().is_some(), "no case was compared");
         Ok(())
     }
 }

@@ -34,10 +34,9 @@ impl History {
     pub fn record(folder: &Path, runs: Vec<Run>, peers: &[Peer]) -> Result<Vec<PathBuf>> {
         // wgpu adds its API to a device's name.
         let ran_on = |peer: &Peer, run: &Run| {
-            run.key
-                .device
-                .strip_prefix(&peer.hardware)
-                .is_some_and(|rest| rest.is_empty() || rest.starts_with(" through ") || rest.starts_with(", "))
+            let rest = run.key.device.strip_prefix(&peer.hardware);
+            rest.is_some_and(|rest| rest.is_empty() || rest.starts_with(" through ") || rest.starts_with(", "))
+                && peer.backend.as_ref().is_none_or(|backend| *backend == run.key.backend)
         };
         for peer in peers {
             ensure!(
@@ -131,6 +130,7 @@ mod tests {
             (Run { planned: vec!["y/train".into()], ..other() }, vec![], "incomplete"),
             (other(), vec![peer(&run("NVIDIA", "a", &[]), &[])], "none of these runs"),
             (other(), vec![Peer { hardware: "AMD".into(), ..peer(&good, &[]) }], "none of these runs"),
+            (other(), vec![Peer { backend: Some("cuda".into()), ..peer(&good, &[]) }], "none of these runs"),
         ] {
             let error = format!("{:#}", History::record(folder.path(), vec![good.clone(), bad], &peers).unwrap_err());
             assert!(error.contains(why) && entries(folder.path()).unwrap().is_empty(), "{error}");

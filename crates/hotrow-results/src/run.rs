@@ -119,6 +119,9 @@ pub struct Peer {
     /// What it ran on.
     #[serde(alias = "device")]
     pub hardware: String,
+    /// The backend that it used, if it is hotrow.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backend: Option<String>,
     /// Its figures. A variant with several settings has `-SETTING` after its name.
     pub results: IndexMap<String, Map<String, Value>>,
 }

@@ -17,6 +17,7 @@ const END: &str = "<!-- end -->";
 
 /// `page` with what is between each pair of markers written afresh.
 pub fn fill_tables(page: &str, history: &History) -> Result<String> {
+    ensure!(page.contains(START), "it has no table's marker");
     let mut parts = page.split(START);
     let mut filled = parts.next().unwrap_or_default().to_owned();
     for part in parts {
@@ -92,14 +93,18 @@ impl<'a> Column<'a> {
 impl Request {
     fn table(&self, history: &History) -> Result<String> {
         let columns = self.columns.values().map(|text| Column::parse(text)).collect::<Result<Vec<_>>>()?;
+        let peers_for = |run: &Run| {
+            let backend = run.key.backend.clone();
+            columns
+                .iter()
+                .filter(move |column| column.backend == backend)
+                .filter_map(|column| column.of.or(column.versus))
+        };
         // A backend's cells in a row all come from one run, which has every peer that they name.
         let serves = |run: &&Run| {
-            let own = columns.iter().filter(|column| column.backend == run.key.backend);
-            let has_peers = own
-                .clone()
-                .filter_map(|column| column.of.or(column.versus))
-                .all(|name| run.peers.iter().any(|peer| peer.is_called(name)));
-            !run.key.emulated && run.key.device.contains(&self.device) && own.count() > 0 && has_peers
+            let is_wanted = columns.iter().any(|column| column.backend == run.key.backend);
+            let has_peers = peers_for(run).all(|name| run.peers.iter().any(|peer| peer.is_called(name)));
+            !run.key.emulated && run.key.device.contains(&self.device) && is_wanted && has_peers
         };
         let (runs, wanted): (Vec<_>, _) = (history.runs().iter().filter(serves).collect(), Regex::new(&self.rows)?);
         let devices: BTreeSet<_> = runs.iter().map(|run| (&run.key.backend, &run.key.device)).collect();
@@ -111,8 +116,9 @@ impl Request {
         let (mut rows, mut commits) = (Vec::new(), BTreeSet::new());
         for name in names {
             let mut cell = |column: &Column| {
-                let run =
-                    runs.iter().rfind(|run| run.key.backend == column.backend && run.results.contains_key(name))?;
+                let own = runs.iter().filter(|run| run.key.backend == column.backend && run.results.contains_key(name));
+                // Of equals, this takes the last.
+                let run = own.max_by_key(|run| peers_for(run).all(|peer| run.of_peer(peer, name).is_some()))?;
                 commits.insert(in_markdown(&run.commit));
                 column.cell(run, name)
             };
@@ -135,7 +141,9 @@ mod tests {
     fn history() -> History {
         let mut raced = run("AMD", "b", &[("x/train", 1000.0), ("x/forward", 5.0), ("y/train", 1.0)]);
         raced.peers.push(peer(&raced, &[("x/train-lfu", 2500.0)]));
-        History::new(vec![raced, run("AMD", "c", &[("x/train", 900.0)]), run("NVIDIA", "d", &[("x/train", 1.0)])])
+        let mut later = run("AMD", "c", &[("x/train", 900.0)]);
+        later.peers.push(peer(&later, &[("y/train", 1.0)]));
+        History::new(vec![raced, later, run("NVIDIA", "d", &[("x/train", 1.0)])])
     }
 
     fn marker(device: &str, columns: &str) -> String {
@@ -160,6 +168,7 @@ mod tests {
     fn a_wrong_marker_is_an_error() {
         let ours = r#""Ours": "wgpu wall_us""#;
         for (page, why) in [
+            ("Only words".into(), "no table's marker"),
             (marker("AMD", ours), "no <!-- end -->"),
             (marker("card", ours) + END, "several devices"),
             (marker("Intel", ours) + END, "no figure"),

@@ -4,6 +4,9 @@ use std::collections::BTreeMap;
 
 use crate::{Measurement, Run, comparison::MARGIN};
 
+/// A case of one round has no spread to judge by.
+const ONE_ROUND_MARGIN: f64 = 1.5;
+
 /// One run.
 pub struct Point<'a> {
     pub run: &'a Run,
@@ -13,15 +16,25 @@ pub struct Point<'a> {
     pub regressions: Vec<(&'a str, f64)>,
 }
 
-/// The runs have one key, and are in order. Cases with a single sample have no spread to judge by, and are left out.
+fn has_regressed(before: &Measurement, now: &Measurement) -> bool {
+    let mut old = before.samples_us.clone();
+    old.sort_by(f64::total_cmp);
+    match old[..] {
+        // The slowest round may have paid for something that happens once.
+        [.., next_slowest, _] => now.samples_us.iter().all(|new| new / next_slowest > MARGIN),
+        _ => now.wall_us / before.wall_us > ONE_ROUND_MARGIN,
+    }
+}
+
+/// The runs have one key, and are in order. A single call, such as a first step, varies too much and is left out.
 pub fn trend<'a>(runs: &[&'a Run]) -> Vec<Point<'a>> {
     let mut first_and_last = BTreeMap::<_, [&Measurement; 2]>::new();
     let point = |&run: &&'a Run| {
         let mut regressions = Vec::new();
-        for (name, now) in run.results.iter().filter(|(_, now)| now.samples_us.len() > 1) {
+        for (name, now) in run.results.iter().filter(|(_, now)| now.samples_us.len() > 1 || now.calls > 1) {
             let [_, last] = first_and_last.entry((name, &now.shape)).or_insert([now; 2]);
             let before = std::mem::replace(last, now);
-            if now.samples_us.iter().all(|new| before.samples_us.iter().all(|old| new / old > MARGIN)) {
+            if has_regressed(before, now) {
                 regressions.push((&**name, now.wall_us / before.wall_us));
             }
         }
@@ -48,4 +61,21 @@ fn a_regression_is_marked_even_while_the_mean_improves() {
     );
     approx::assert_relative_eq!(points[1].speed, 2.0, epsilon = 1e-12);
     approx::assert_relative_eq!(points[2].speed, 2.0 * (16.0f64 / 16.5).sqrt(), epsilon = 1e-12);
+}
+
+#[test]
+fn neither_one_slow_round_nor_a_single_round_hides_a_regression() {
+    let is_marked = |calls: usize, samples: [&[f64]; 2]| {
+        let runs = samples.map(|samples| {
+            let (mut run, wall_us) = (crate::testing::run("AMD", "a", &[]), crate::median(samples));
+            let measured = Measurement { calls, wall_us, samples_us: samples.into(), ..Default::default() };
+            run.results.insert("x".into(), measured);
+            run
+        });
+        !trend(&runs.each_ref())[1].regressions.is_empty()
+    };
+    assert!(is_marked(20, [&[900.0, 10.0, 10.0], &[900.0, 11.0, 11.0]]));
+    assert!(!is_marked(20, [&[900.0, 10.0, 10.0], &[999.0, 11.0, 10.0]]));
+    assert!(is_marked(80, [&[10.0], &[16.0]]) && !is_marked(80, [&[10.0], &[14.0]]));
+    assert!(!is_marked(1, [&[10.0], &[900.0]]));
 }

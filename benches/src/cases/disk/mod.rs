@@ -165,12 +165,16 @@ pub fn run(bench: &mut Bench, shape: &Shape, setting: &Setting) -> Result<()> {
         return Steps::run(bench, shape, &store, engine).map(drop);
     }
     let mut steps = Steps::run(bench, shape, &store, Trained::open(bench.device, &store, shape)?)?;
-    if !bench.wants("save") && !bench.wants("load") {
-        return Ok(());
+    let batch = shape.fill().next().context("there are no batches")?;
+    if bench.wants("save") || bench.wants("load") {
+        // They pass through the host's memory alone.
+        let (subject, whole) = (&mut steps.subject, || Load { calls: 1, rows: shape.rows, bytes: 0 });
+        measure(bench, &store, "save", whole(), &mut || Ok(subject.tables.save(&checkpoint)?))?;
+        // The load must undo this step, which has the checked row 0.
+        subject.step(batch.clone(), true)?;
+        subject.flush()?;
+        measure(bench, &store, "load", whole(), &mut || Ok(subject.tables.load(&checkpoint)?))?;
+        steps.check(|_| true)?;
     }
-    // They pass through the host's memory alone.
-    let (tables, whole) = (&mut steps.subject.tables, || Load { calls: 1, rows: shape.rows, bytes: 0 });
-    measure(bench, &store, "save", whole(), &mut || Ok(tables.save(&checkpoint)?))?;
-    measure(bench, &store, "load", whole(), &mut || Ok(tables.load(&checkpoint)?))?;
-    steps.check(|_| true)
+    steps.subject.check_forward(&batch)
 }

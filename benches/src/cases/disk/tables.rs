@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use hotrow::{Batch, CacheStats, Device, Placement, Prefetched, Sgd, Table, Tables, Tensor};
 
 use super::{Shape, Subject, WIDTH};
@@ -29,6 +29,19 @@ impl<'a> Trained<'a> {
         Ok(Self { device, gradient, waiting: None, tables })
     }
 
+    /// Checks that a forward pass alone gives these rows.
+    pub fn check_forward(&mut self, ids: &[u64]) -> Result<()> {
+        let batch = self.tables.prefetch_forward_only(&self.batch_of(ids)?)?;
+        let output = self.tables.forward(&batch)?.read()?;
+        drop(batch);
+        ensure!(output == self.tables.read_rows("rows", ids.iter().copied())?, "a forward pass gave other rows");
+        Ok(())
+    }
+
+    fn batch_of(&self, ids: &[u64]) -> Result<Batch> {
+        Ok(Batch::one_hot(ids.len(), &Tensor::<i64>::upload(self.device, bytemuck::cast_slice(ids), &[ids.len()])?))
+    }
+
     fn advance(&mut self, next: Option<(Prefetched, bool)>) -> Result<()> {
         if let Some((batch, training)) = std::mem::replace(&mut self.waiting, next) {
             self.tables.forward(&batch)?;
@@ -42,9 +55,9 @@ impl<'a> Trained<'a> {
 
 impl Subject for Trained<'_> {
     fn step(&mut self, ids: Vec<u64>, training: bool) -> Result<()> {
-        let ids = Tensor::<i64>::upload(self.device, bytemuck::cast_slice(&ids), &[ids.len()])?;
+        let batch = self.batch_of(&ids)?;
         let prefetch = if training { Tables::prefetch } else { Tables::prefetch_forward_only };
-        let next = prefetch(&mut self.tables, &Batch::one_hot(ids.shape()[0], &ids))?;
+        let next = prefetch(&mut self.tables, &batch)?;
         self.advance(Some((next, training)))
     }
 

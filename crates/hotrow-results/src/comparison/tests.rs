@@ -89,3 +89,34 @@ fn too_few_pairs_do_not_pass() {
     assert!(comparison.judge().pass().is_err() && Comparison::default().judge().pass().is_err());
     assert!(Comparison::check_pairs(5, 1).is_err() && Comparison::check_pairs(6, 1).is_ok());
 }
+
+fn skipping(mut run: Run, case: &str) -> Run {
+    run.results.shift_remove(case);
+    run.skipped.insert(case.into(), "it does not fit".into());
+    run
+}
+
+#[test]
+fn pairs_that_the_old_build_missed_do_not_excuse_a_case() {
+    let old = run("AMD", "old", &[("a/kept", 1.0), ("a/large", 1.0)]);
+    let (missing, new) = (skipping(old.clone(), "a/large"), run("AMD", "new", &[("a/kept", 1.0), ("a/large", 1.5)]));
+    for (missed, why) in [(0..1, "is slower"), (5..6, "is slower"), (11..12, "is slower"), (1..11, "too few")] {
+        let mut comparison = Comparison::default();
+        (0..12).for_each(|pair| comparison.add(if missed.contains(&pair) { &missing } else { &old }, &new).unwrap());
+        let error = comparison.judge().pass().unwrap_err().to_string();
+        assert!(error.contains("a/large") && error.contains(why), "{error}");
+    }
+}
+
+#[test]
+fn a_device_on_which_nothing_ran_fails_if_something_was_planned() {
+    let outcome = |planned: &[&str]| {
+        let (intel, mut comparison) = (run("Intel", "a", &[("a/large", 1.0)]), Comparison::default());
+        let listing = Run { planned: planned.iter().map(|&name| name.into()).collect(), ..run("AMD", "a", &[]) };
+        let amd = skipping(run("AMD", "a", &[]), "a/large");
+        [&listing].into_iter().chain([&intel, &amd].repeat(12)).for_each(|run| comparison.add(run, run).unwrap());
+        comparison.judge().pass()
+    };
+    assert!(outcome(&[]).is_ok());
+    assert!(outcome(&["a/large"]).unwrap_err().to_string().contains("no case was compared for AMD"));
+}

@@ -38,8 +38,9 @@ pub fn page(history: &History) -> String {
                 h2 { "Trend by vendor" }
                 p {
                     "A line is the geometric mean, over its cases, of their speed against their first run. Higher is \
-                     faster. A red diamond marks a run in which every sample of some case took over 3% longer than every \
-                     sample of its run before. A new driver or host starts a new line."
+                     faster. A red diamond marks a run in which some case fell back beyond its spread. Runs are not \
+                     paired, so a noisy machine draws false marks: confirm one with the timing gate. A new driver or \
+                     host starts a new line."
                 }
                 @if !absent.is_empty() { p.warning { "No GPU has results from: " (absent.join(", ")) "." } }
                 div.vendors { @for (&(emulated, name), series) in &vendors { (vendor(name, emulated, series)) } }
