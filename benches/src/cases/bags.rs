@@ -1,9 +1,12 @@
-//! The `bag` and `cached` cases.
+//! The `bag`, `cached` and `growth` cases.
 
 use anyhow::{Context, Result};
 use hotrow::{Batch, CacheStats, Precision, Prefetched, Tables, Tensor};
 
-use super::bag_inputs::{Inputs, ROTATING_BATCHES, Shape, rotating};
+use super::{
+    bag_inputs::{Inputs, ROTATING_BATCHES, rotating},
+    bag_shape::Shape,
+};
 use crate::{
     meter::{Bench, Pace, Work},
     timer::MOST_FRESH_CALLS,

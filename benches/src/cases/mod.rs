@@ -1,6 +1,7 @@
 //! The cases of `workloads.json`, and their scaled-down forms in `counts/cases.json`.
 
 mod bag_inputs;
+mod bag_shape;
 mod bags;
 mod calibration;
 mod disk;
@@ -35,10 +36,10 @@ pub struct Setting {
 
 enum Family {
     Calibration(calibration::Shape),
-    Bags(bag_inputs::Shape),
+    Bags(bag_shape::Shape),
     Disk(disk::Shape),
     Launch,
-    Options(bag_inputs::Shape),
+    Options(bag_shape::Shape),
     Select(select::Shape),
 }
 
@@ -74,7 +75,7 @@ pub(crate) fn parse(text: &str, is_scaled_down: bool) -> Result<Vec<Case>> {
             let fields = Value::from(fields);
             let family = match family.as_str() {
                 "hbc" => Family::Calibration(Deserialize::deserialize(&fields)?),
-                "bag" => Family::Bags(Deserialize::deserialize(&fields)?),
+                "bag" | "growth" => Family::Bags(Deserialize::deserialize(&fields)?),
                 "disk" => Family::Disk(Deserialize::deserialize(&fields)?),
                 "launch" => Family::Launch,
                 "options" => Family::Options(Deserialize::deserialize(&fields)?),

@@ -4,7 +4,8 @@ use anyhow::{Context, Result, ensure};
 use hotrow::{BadIds, Device, ErrorKind, Precision, Tables, TablesBuilder, f16};
 
 use super::{
-    bag_inputs::{Inputs, ROTATING_BATCHES, Rule, Shape, rotating},
+    bag_inputs::{Inputs, ROTATING_BATCHES, Rule, rotating},
+    bag_shape::Shape,
     floats::Real,
 };
 use crate::meter::{Bench, Pace, Work};
