@@ -15,6 +15,9 @@ use crate::{Buffer, Error, HostView, Result};
 /// Asking the system costs more than a small allocation does.
 const CHECKED_FROM_BYTES: usize = 64 << 20;
 
+/// The size of a cache line.
+pub const LINE_BYTES: usize = 64;
+
 /// Refuses a size that the system would grant now and kill the process for later.
 pub fn check_fits(bytes: usize) -> Result<()> {
     if bytes < CHECKED_FROM_BYTES {
@@ -40,17 +43,44 @@ pub fn threads() -> Result<&'static ThreadPool> {
         .map_err(Error::clone)
 }
 
-/// Asks for the cache lines of `bytes` at `address`, which need not be valid.
+/// Asks for the cache line at `address`, which need not be valid.
 #[inline(always)]
-pub fn prefetch(address: *const u8, bytes: usize) {
+pub fn prefetch_line(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
-    for offset in (0..bytes).step_by(64) {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        // SAFETY: SSE is part of x86-64, and a prefetch never faults.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.wrapping_add(offset).cast()) };
+    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
     }
     #[cfg(not(target_arch = "x86_64"))]
-    let _ = (address, bytes);
+    let _ = address;
+}
+
+/// The same for all the lines of `bytes` at `address`.
+#[inline(always)]
+pub fn prefetch(address: *const u8, bytes: usize) {
+    (0..bytes.div_ceil(LINE_BYTES)).for_each(|line| prefetch_line(address.wrapping_add(LINE_BYTES * line)));
+    // Bytes that start within a line may reach into one more.
+    prefetch_line(address.wrapping_add(bytes.saturating_sub(1)));
+}
+
+/// [`prefetch`] for many addresses, in as few instructions as can be.
+#[inline(always)]
+pub fn prefetch_each(addresses: impl Iterator<Item = *const u8>, bytes: usize) {
+    #[inline(always)]
+    fn unrolled<const LINES: usize>(addresses: impl Iterator<Item = *const u8>, bytes: usize) {
+        for address in addresses {
+            (0..LINES).for_each(|line| prefetch_line(address.wrapping_add(LINE_BYTES * line)));
+            prefetch_line(address.wrapping_add(bytes - 1));
+        }
+    }
+    match bytes.div_ceil(LINE_BYTES) {
+        0 => {}
+        1 => unrolled::<1>(addresses, bytes),
+        2 => unrolled::<2>(addresses, bytes),
+        4 => unrolled::<4>(addresses, bytes),
+        8 => unrolled::<8>(addresses, bytes),
+        _ => addresses.for_each(|address| prefetch(address, bytes)),
+    }
 }
 
 /// Zeroed, page-aligned memory that threads and devices share. Streams and events keep their accesses apart.

@@ -37,6 +37,7 @@ impl Initializer {
     }
 
     /// Writes the weights of `row` into zeroed words. A quantized table has no bound, and stays zero.
+    #[inline(always)]
     pub fn fill(&self, row: u64, format: RowFormat, words: &mut [u32]) {
         if self.step == 0.0 || format.encoding.is_quantized() {
             // Written all the same, so that the memory is there before the first step needs it.
@@ -49,6 +50,7 @@ impl Initializer {
         }
     }
 
+    #[inline(always)]
     fn fill_with<T: bytemuck::Pod>(&self, row: u64, width: u32, words: &mut [u32], narrow: impl Fn(f32) -> T) {
         let row_hash = mix(mix(row as u32 ^ self.keys[0]).wrapping_add((row >> 32) as u32));
         for (weight, column) in bytemuck::cast_slice_mut(words).iter_mut().zip(0..width) {

@@ -16,6 +16,9 @@ use crate::{
     view::{self, GrowingList, View},
 };
 
+/// Sets that are asked for together.
+const SET_BURST: usize = 32;
+
 fn runs_of(directory: &Directory, index: &BatchIndex) -> Result<Range<usize>> {
     let group_runs = View::<u32>::of(&index.group_runs)?;
     Ok(group_runs.get(directory.group) as usize..group_runs.get(directory.group + 1) as usize)
@@ -52,8 +55,9 @@ pub fn plan_cache(step: &PlanCache) -> Result<()> {
     };
     plan.cache.index_overflow();
     let runs = runs_of(&step.directory, &step.index)?;
-    runs.clone().for_each(|run| plan.probe(run));
-    (0..plan.misses.moves().len()).for_each(|miss| plan.admit(miss));
+    plan.visit_sets(runs.clone(), |plan, run| plan.row_of(run), Plan::probe);
+    let misses = 0..plan.misses.moves().len();
+    plan.visit_sets(misses, |plan, miss| plan.misses.moves()[miss].row, |plan, _, set_number| plan.admit(set_number));
     let free = plan.sweep(view::write(&step.directory.free, step.directory.overflow_entries as usize)?);
     plan.place(free);
     plan.victims.moves().iter().for_each(|victim| plan.cache.note(victim.row, WRITTEN_BACK));
@@ -66,9 +70,27 @@ impl Plan<'_> {
         self.runs.get(run).key - self.cache.shape.first_key
     }
 
-    fn probe(&mut self, run: usize) {
+    /// Visits each item with the set of its row, which it has asked for in a burst before.
+    fn visit_sets(
+        &mut self,
+        items: Range<usize>,
+        row_of: impl Fn(&mut Self, usize) -> u64,
+        visit: impl Fn(&mut Self, usize, usize),
+    ) {
+        let mut found = [(0, 0); SET_BURST];
+        for first in items.clone().step_by(SET_BURST) {
+            let burst = first..items.end.min(first + SET_BURST);
+            for (found, item) in found.iter_mut().zip(burst.clone()) {
+                let row = row_of(self, item);
+                *found = (row, self.cache.set_of(row));
+            }
+            found[..burst.len()].iter().for_each(|&(row, set_number)| self.cache.prefetch_for(row, set_number));
+            burst.zip(found).for_each(|(item, (_, set_number))| visit(self, item, set_number));
+        }
+    }
+
+    fn probe(&mut self, run: usize, set_number: usize) {
         let (row, uses) = (self.row_of(run), self.runs.get(run + 1).start - self.runs.get(run).start);
-        let set_number = self.cache.set_of(row);
         let slot = self.cache.find_slot(row, set_number);
         self.runs.at(run).slot = slot;
         self.cache.note(row, REQUESTED);
@@ -94,9 +116,8 @@ impl Plan<'_> {
         }
     }
 
-    /// Serves the bids of a miss's set, unless that is done.
-    fn admit(&mut self, miss: usize) {
-        let set_number = self.cache.set_of(self.misses.moves()[miss].row);
+    /// Serves the bids of a set, unless that is done.
+    fn admit(&mut self, set_number: usize) {
         for bid in std::mem::take(&mut self.cache.sets[set_number].bids).into_iter().take_while(|&bid| bid != 0) {
             directory::forget_if_due(&mut self.cache.sets[set_number], self.cache.tally.era);
             self.serve_bid(set_number, bid);
@@ -187,9 +208,12 @@ impl Plan<'_> {
 pub fn release(Release { directory, index, trained }: &Release) -> Result<()> {
     let mut cache = DirectoryView::of(directory)?;
     let dirty = if *trained && View::<Verdict>::of(&index.verdict)?.get(0).kind == SOUND { DIRTY } else { 0 };
-    for run in View::<Run>::of(&index.runs)?.slice(runs_of(directory, index)?) {
-        let (_, state) = cache.entry(run.slot);
-        *state = (*state - PIN) | dirty;
+    for burst in View::<Run>::of(&index.runs)?.slice(runs_of(directory, index)?).chunks(SET_BURST) {
+        burst.iter().for_each(|run| cache.prefetch_state(run.slot));
+        for run in burst {
+            let (_, state) = cache.entry(run.slot);
+            *state = (*state - PIN) | dirty;
+        }
     }
     Ok(())
 }

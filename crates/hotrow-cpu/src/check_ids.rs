@@ -1,17 +1,22 @@
+use std::ops::Range;
+
 use bytemuck::Pod;
 use hotrow_backend::{
     Buffer, Result,
-    kernel::{BatchShape, CheckIds},
-    records::{BAD_ID, BAD_OFFSET, Fault, NONE, Progress, SOUND, Term, Verdict},
+    kernel::{BatchShape, CheckIds, Layout},
+    records::{BAD_ID, BAD_OFFSET, Fault, Feature, NONE, Progress, SOUND, Term, Verdict},
 };
 use rayon::prelude::*;
 
-use crate::view::{self, View};
+use crate::{
+    vector::Isa,
+    view::{self, View},
+};
 
 /// Bags in one task.
 const TASK_BAGS: usize = 512;
 
-pub fn check_ids(step: &CheckIds) -> Result<()> {
+pub fn check_ids(step: &CheckIds, isa: Isa) -> Result<()> {
     let (layout, index) = (&step.layout, &step.index);
     let offsets = view::write::<u32>(&index.offsets, index.shape.bags + 1)?;
     let mut found = match &step.offsets {
@@ -24,7 +29,8 @@ pub fn check_ids(step: &CheckIds) -> Result<()> {
     };
     let used = if found.is_some() { 0 } else { offsets[index.shape.bags] as usize };
     if found.is_none() {
-        let bad = if step.ids.wide { copy_ids::<i64>(step, offsets)? } else { copy_ids::<i32>(step, offsets)? };
+        let bad =
+            if step.ids.wide { copy_ids::<i64>(step, offsets, isa)? } else { copy_ids::<i32>(step, offsets, isa)? };
         if layout.skips_bad_ids {
             view::only::<Progress>(&layout.progress)?.skipped_ids += bad.count;
         } else {
@@ -76,46 +82,66 @@ impl BadIds {
     }
 }
 
-fn copy_ids<T: Pod + Into<i64> + Sync>(step: &CheckIds, offsets: &[u32]) -> Result<BadIds> {
+fn copy_ids<T: Pod + Into<i64> + Sync>(step: &CheckIds, offsets: &[u32], isa: Isa) -> Result<BadIds> {
     let (layout, index) = (&step.layout, &step.index);
     let ids = view::read::<T>(&step.ids.buffer, index.ids)?;
     let weights = step.weights.as_ref().map(|weights| view::read::<f32>(weights, index.ids)).transpose()?;
     let (slots, keys, terms) = (View::of(&index.slots)?, View::of(&index.keys)?, View::of(&index.terms)?);
     let own_weights = View::<f32>::of(&index.slots)?.skip(index.ids);
+    let copy_bags = |feature: &Feature, samples: Range<u32>| {
+        let Feature { rows, first_slot, first_key, first_bag, .. } = *feature;
+        let offsets = &offsets[(first_bag + samples.start) as usize..][..=samples.len()];
+        let positions = offsets[0] as usize..offsets[samples.len()] as usize;
+        let (ids, mut count) = (ids[positions.clone()].iter().map(|&id| id.into() as u64), 0);
+        isa.run(
+            #[inline(always)]
+            || {
+                let (mut bad, end_key) = (0, layout.end_key);
+                for (slot, id) in slots.slice_mut(positions.clone()).iter_mut().zip(ids.clone()) {
+                    *slot = if id < rows { first_slot.saturating_add(id as u32) } else { NONE };
+                    bad += u64::from(id >= rows);
+                }
+                count = bad;
+                if let Some(weights) = weights {
+                    let given = weights[positions.clone()].iter().zip(ids.clone());
+                    for (own, (&weight, id)) in own_weights.slice_mut(positions.clone()).iter_mut().zip(given) {
+                        *own = if id < rows { weight } else { 0.0 };
+                    }
+                }
+                if step.with_keys {
+                    for (key, id) in keys.slice_mut(positions.clone()).iter_mut().zip(ids.clone()) {
+                        *key = if id < rows { first_key + id } else { end_key };
+                    }
+                    write_terms(layout, feature, samples.start, offsets, terms);
+                }
+            },
+        );
+        let (position, value) = (count > 0).then(|| positions.zip(ids).find(|&(_, id)| id >= rows))??;
+        let bag = first_bag + samples.start + offsets.partition_point(|&offset| offset as usize <= position) as u32 - 1;
+        let first = Some(Fault { kind: BAD_ID, position: position as u32, bag, value, ..Fault::default() });
+        Some(BadIds { count, first })
+    };
     let of_features = index.shape.features.par_iter().map(|feature| {
-        let copy_bag = |sample: u32| {
-            let bag = feature.first_bag + sample;
-            let positions = offsets[bag as usize] as usize..offsets[bag as usize + 1] as usize;
-            let ids = ids[positions.clone()].iter().map(|&id| id.into() as u64);
-            for (slot, id) in slots.slice_mut(positions.clone()).iter_mut().zip(ids.clone()) {
-                *slot = if id < feature.rows { feature.first_slot.saturating_add(id as u32) } else { NONE };
-            }
-            if let Some(weights) = weights {
-                for (position, id) in positions.clone().zip(ids.clone()) {
-                    *own_weights.at(position) = if id < feature.rows { weights[position] } else { 0.0 };
-                }
-            }
-            if step.with_keys {
-                for (key, id) in keys.slice_mut(positions.clone()).iter_mut().zip(ids.clone()) {
-                    *key = if id < feature.rows { feature.first_key + id } else { layout.end_key };
-                }
-                let scale = if layout.mean { 1.0 / positions.len() as f32 } else { 1.0 };
-                let bag_cell = feature.first_cell + sample * feature.pitch;
-                for (term, position) in terms.slice_mut(positions.clone()).iter_mut().zip(positions.clone()) {
-                    *term =
-                        Term { cell: if layout.sequence { position as u32 * feature.width } else { bag_cell }, scale };
-                }
-            }
-            let mut bad = positions.zip(ids).filter(|&(_, id)| id >= feature.rows);
-            let (position, value) = bad.next()?;
-            let first = Some(Fault { kind: BAD_ID, position: position as u32, bag, value, ..Fault::default() });
-            Some(BadIds { count: 1 + bad.count() as u64, first })
-        };
-        (0..feature.samples)
-            .into_par_iter()
-            .with_min_len(TASK_BAGS)
-            .filter_map(copy_bag)
-            .reduce(BadIds::default, BadIds::then)
+        let firsts = (0..feature.samples).into_par_iter().step_by(TASK_BAGS);
+        let tasks = firsts.map(|first| first..feature.samples.min(first + TASK_BAGS as u32));
+        tasks.filter_map(|samples| copy_bags(feature, samples)).reduce(BadIds::default, BadIds::then)
     });
     Ok(of_features.with_min_len(TASK_BAGS / index.shape.usual_samples() as usize).reduce(BadIds::default, BadIds::then))
+}
+
+/// `offsets` are those of some of the feature's bags, from that of `first_sample`.
+#[inline(always)]
+fn write_terms(layout: &Layout, feature: &Feature, first_sample: u32, offsets: &[u32], terms: View<'_, Term>) {
+    for (&[first, end], sample) in offsets.array_windows().zip(first_sample..) {
+        let scale = if layout.mean { 1.0 / (end - first) as f32 } else { 1.0 };
+        let terms = terms.slice_mut(first as usize..end as usize);
+        if layout.sequence {
+            terms
+                .iter_mut()
+                .zip(first..)
+                .for_each(|(term, position)| *term = Term { cell: position * feature.width, scale });
+        } else {
+            terms.fill(Term { cell: feature.first_cell + sample * feature.pitch, scale });
+        }
+    }
 }

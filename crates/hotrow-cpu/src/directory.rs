@@ -1,7 +1,7 @@
 //! One cache's directory, which [`Directory`] describes.
 
 use hotrow_backend::{
-    Result,
+    Result, host,
     init::mix,
     kernel::Directory,
     records::{
@@ -18,11 +18,17 @@ pub struct DirectoryView<'a> {
     pub overflow: &'a mut [Overflow],
     pub tally: &'a mut Tally,
     tables: &'a mut [TableTally],
+    /// The one last noted, since rows mostly come in order.
+    last_table: usize,
     buckets: &'a mut [u32],
 }
 
 fn hash_of(row: u64) -> u32 {
     mix(row as u32 ^ mix((row >> 32) as u32))
+}
+
+fn bucket_of(shape: &Directory, row: u64) -> usize {
+    (hash_of(row) & (shape.bucket_count - 1)) as usize
 }
 
 impl<'a> DirectoryView<'a> {
@@ -35,19 +41,36 @@ impl<'a> DirectoryView<'a> {
             overflow: view::write(&shape.overflow, shape.overflow_entries as usize)?,
             tally: bytemuck::from_bytes_mut(tally),
             tables: bytemuck::cast_slice_mut(tables),
+            last_table: 0,
             buckets: view::write(&shape.buckets, shape.bucket_count as usize)?,
         })
     }
 
     /// Adds one to a count of the row's table.
     pub fn note(&mut self, row: u64, which: u32) {
-        let table = self.tables.partition_point(|table| table.first_row <= row) - 1;
-        self.tables[table].counts[which as usize] += 1;
+        let is_after = |table: usize| self.tables.get(table).is_none_or(|table| table.first_row > row);
+        if is_after(self.last_table) || !is_after(self.last_table + 1) {
+            self.last_table = self.tables.partition_point(|table| table.first_row <= row) - 1;
+        }
+        self.tables[self.last_table].counts[which as usize] += 1;
     }
 
     pub fn set_of(&self, row: u64) -> usize {
         let (low, sets) = (row as u32, self.shape.sets);
         ((low % sets + mix((low / sets) ^ mix((row >> 32) as u32)) % sets) % sets) as usize
+    }
+
+    /// Asks for what [`Self::find_slot`] reads first.
+    pub fn prefetch_for(&self, row: u64, set_number: usize) {
+        host::prefetch(self.sets.as_ptr().wrapping_add(set_number).cast(), size_of::<Set>());
+        host::prefetch_line(self.buckets.as_ptr().wrapping_add(bucket_of(self.shape, row)).cast());
+    }
+
+    /// Asks for the state of a slot that is a way.
+    pub fn prefetch_state(&self, slot: u32) {
+        if slot < self.shape.ways {
+            host::prefetch_line(self.sets[(slot % self.shape.sets) as usize].state.as_ptr().cast());
+        }
     }
 
     pub fn slot_of(&self, set: usize, way: usize) -> u32 {
@@ -69,7 +92,7 @@ impl<'a> DirectoryView<'a> {
         self.buckets.fill(0);
         for (number, entry) in self.overflow[..self.tally.high_water as usize].iter_mut().enumerate() {
             if entry.state & VALID != 0 {
-                let bucket = &mut self.buckets[(hash_of(entry.row) & (self.shape.bucket_count - 1)) as usize];
+                let bucket = &mut self.buckets[bucket_of(self.shape, entry.row)];
                 entry.next = std::mem::replace(bucket, number as u32 + 1);
             }
         }
@@ -78,12 +101,16 @@ impl<'a> DirectoryView<'a> {
     /// The row's slot, or [`NONE`].
     pub fn find_slot(&self, row: u64, set_number: usize) -> u32 {
         let set = &self.sets[set_number];
-        let holds_row =
-            |&way: &usize| set.low[way] == row as u32 && row_in(set, way) == row && set.state[way] & VALID != 0;
-        if let Some(way) = (0..WAYS as usize).find(holds_row) {
+        // With no early exit, this vectorizes.
+        let holds_row = |way: usize| {
+            (set.low[way] == row as u32) & (set.high[way] == (row >> 32) as u32) & (set.state[way] & VALID != 0)
+        };
+        let ways = (0..WAYS as usize).fold(0u32, |ways, way| ways | u32::from(holds_row(way)) << way);
+        if ways != 0 {
+            let way = ways.trailing_zeros() as usize;
             return self.slot_of(set_number, way);
         }
-        let mut link = self.buckets[(hash_of(row) & (self.shape.bucket_count - 1)) as usize];
+        let mut link = self.buckets[bucket_of(self.shape, row)];
         while let Some(number) = link.checked_sub(1) {
             let entry = &self.overflow[number as usize];
             if entry.row == row {

@@ -9,8 +9,9 @@ use rayon::prelude::*;
 
 use crate::{
     floats,
+    rows::SlotsView,
     vector::{self, Isa},
-    view::{self, SlotsView, View},
+    view::{self, View},
 };
 
 /// Elements of a gradient in one task.
@@ -75,7 +76,7 @@ pub fn weight_gradient(step: &WeightGradient, isa: Isa) -> Result<()> {
                         let group = groups.partition_point(|group| group.keys.end <= keys[position]);
                         let (format, (rows, row)) = (groups[group].format(), views[group].find(slots[position]));
                         let (weights, Term { cell, scale }) = (&mut room[..format.width as usize], terms[position]);
-                        format.encoding.decode(rows.weights(row), 0, weights);
+                        format.encoding.decode(rows.weights.row(row), 0, weights);
                         *result = scale * vector::dot(weights, &gradient[cell as usize..][..weights.len()]);
                     }
                 },

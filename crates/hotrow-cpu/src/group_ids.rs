@@ -1,117 +1,197 @@
+//! Sorts a batch table by table. Bad ids and padding get no run, and nothing here needs `run_of`.
+
 use std::ops::Range;
 
 use hotrow_backend::{
     Buffer, Result,
-    kernel::{GroupIds, Locate},
-    records::{NONE, Run, Term},
-    sort::{self, FROM_HIGH_WORDS, FROM_LOW_WORDS, Pass},
+    kernel::{BatchIndex, GroupIds, Locate},
+    records::{BAD_OFFSET, Feature, NONE, Run, Term, Verdict},
 };
 use rayon::prelude::*;
 
-use crate::view::{self, View};
+use crate::{
+    sort::{Item, sort},
+    vector::Isa,
+    view::{self, View},
+};
 
-/// As many bits as keep one stretch's counts and write positions in the first-level cache.
-const DIGIT_BITS: u32 = 11;
-/// The fewest items worth a thread.
-const STRETCH_ITEMS: usize = 8192;
-
-/// A word of a key, and the key's position.
-type Item = [u32; 2];
+/// The most items in one task.
+const TASK_ITEMS: usize = 8192;
 
 pub fn scratch_bytes(step: &GroupIds) -> usize {
-    2 * step.index.ids * size_of::<Item>()
+    step.index.ids * (size_of::<Run>() + size_of::<Item>())
 }
 
-/// Splits the items among the threads.
-fn stretches(count: usize) -> Vec<Range<usize>> {
-    let length = count.div_ceil(rayon::current_num_threads()).max(STRETCH_ITEMS);
-    (0..count).step_by(length).map(|first| first..count.min(first + length)).collect()
+fn tasks(items: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    items.clone().step_by(TASK_ITEMS).map(move |first| first..items.end.min(first + TASK_ITEMS))
 }
 
-pub fn group_ids(step: &GroupIds, scratch: &Buffer) -> Result<()> {
-    let count = step.index.ids;
-    let keys = view::read::<u64>(&step.index.keys, count)?;
-    let (mut sorted, mut spare) = (View::<Item>::of(scratch)?, View::<Item>::of(scratch)?.skip(count));
-    for pass in sort::passes(step.layout.end_key, DIGIT_BITS) {
-        let last = sorted.slice(0..count);
-        match pass.source {
-            FROM_LOW_WORDS => scatter_digits(pass, count, spare, |item| [keys[item] as u32, item as u32]),
-            FROM_HIGH_WORDS => {
-                scatter_digits(pass, count, spare, |item| [(keys[last[item][1] as usize] >> 32) as u32, last[item][1]]);
-            }
-            _ => scatter_digits(pass, count, spare, |item| last[item]),
-        }
-        (sorted, spare) = (spare, sorted);
-    }
-    let sorted = sorted.slice(0..count);
-    if step.layout.end_key > u64::from(u32::MAX) {
-        write_runs(step, sorted, |item| keys[sorted[item][1] as usize])
-    } else {
-        write_runs(step, sorted, |item| sorted[item][0].into())
-    }
+/// Some of one table's positions, and where those that have a row go among the items.
+struct Stretch<'a> {
+    feature: &'a Feature,
+    positions: Range<usize>,
+    items: Range<usize>,
 }
 
-fn scatter_digits(pass: Pass, count: usize, output: View<'_, Item>, item_at: impl Fn(usize) -> Item + Sync) {
-    let digit_of = |item: Item| (item[0] >> pass.shift) as usize & ((1 << pass.bits) - 1);
-    let stretches = stretches(count);
-    let count_digits = |stretch: &Range<usize>| {
-        let mut counts = vec![0u32; 1 << pass.bits];
-        stretch.clone().for_each(|item| counts[digit_of(item_at(item))] += 1);
-        counts
-    };
-    let mut places: Vec<_> = stretches.par_iter().map(count_digits).collect();
-    let mut next = 0;
-    for digit in 0..1 << pass.bits {
-        for counts in &mut places {
-            (counts[digit], next) = (next, next + counts[digit]);
-        }
+fn keys_of(feature: &Feature) -> Range<u64> {
+    feature.first_key..feature.first_key + feature.rows
+}
+
+/// In key order, and within a table in position order.
+fn stretches<'a>(index: &'a BatchIndex, keys: &[u64], isa: Isa) -> Result<Vec<Stretch<'a>>> {
+    if View::<Verdict>::of(&index.verdict)?.get(0).kind == BAD_OFFSET {
+        return Ok(Vec::new());
     }
-    stretches.into_par_iter().zip(places).for_each(|(stretch, mut places)| {
-        for item in stretch.map(&item_at) {
-            let place = &mut places[digit_of(item)];
-            *output.at(*place as usize) = item;
-            *place += 1;
-        }
+    let offsets = view::read::<u32>(&index.offsets, index.shape.bags + 1)?;
+    let of_features = index.shape.grouped.iter().flat_map(|feature| {
+        let [first, end] = [0, feature.samples].map(|sample| offsets[(feature.first_bag + sample) as usize] as usize);
+        tasks(first..end).map(move |positions| Stretch { feature, positions, items: 0..0 })
     });
+    let mut stretches: Vec<_> = of_features.collect();
+    stretches.par_iter_mut().for_each(|stretch| {
+        let (keys, end_key) = (&keys[stretch.positions.clone()], keys_of(stretch.feature).end);
+        isa.run(
+            #[inline(always)]
+            || stretch.items.end = keys.iter().filter(|&&key| key < end_key).count(),
+        );
+    });
+    stretches.iter_mut().fold(0, |before, stretch| {
+        stretch.items = before..before + stretch.items.end;
+        stretch.items.end
+    });
+    Ok(stretches)
 }
 
-fn write_runs(step: &GroupIds, sorted: &[Item], key_at: impl Fn(usize) -> u64 + Sync) -> Result<()> {
-    let (layout, index) = (&step.layout, &step.index);
-    let (slots, terms) = (view::read::<u32>(&index.slots, index.ids)?, view::read::<Term>(&index.terms, index.ids)?);
-    let (positions, run_of) = (View::of(&index.positions)?, View::of(&index.run_of)?);
-    let (sorted_terms, runs) = (View::of(&index.sorted_terms)?, View::of(&index.runs)?);
-    let weights = view::weights(index)?;
-    let starts_run = |item: usize| item == 0 || key_at(item) != key_at(item - 1);
-    let stretches = stretches(index.ids);
-    let mut earlier: Vec<_> =
-        stretches.par_iter().map(|items| items.clone().filter(|&item| starts_run(item)).count()).collect();
-    let run_count = earlier.iter_mut().fold(0, |total, count| total + std::mem::replace(count, total));
-    stretches.into_par_iter().zip(earlier).for_each(|(items, mut started)| {
-        for item in items {
-            let position = sorted[item][1] as usize;
-            if starts_run(item) {
-                *runs.at(started) = Run { key: key_at(item), start: item as u32, slot: slots[position] };
-                started += 1;
-            }
-            *positions.at(item) = position as u32;
-            *run_of.at(item) = started as u32 - 1;
-            let Term { cell, scale } = terms[position];
-            *sorted_terms.at(item) = Term { cell, scale: weights.get(position).map_or(scale, |weight| scale * weight) };
-        }
-    });
-    *runs.at(run_count) = Run { key: u64::MAX, start: index.ids as u32, slot: NONE };
+pub fn group_ids(step: &GroupIds, isa: Isa, scratch: &Buffer) -> Result<()> {
+    let (GroupIds { layout, index }, sorter) = (step, Sorter::new(step, isa, scratch)?);
+    let stretches = stretches(index, sorter.keys, isa)?;
+    let tables = stretches.par_chunk_by(|one, next| one.feature.first_key == next.feature.first_key);
+    let pieces: Vec<&[Run]> = tables.flat_map_iter(|table| sorter.group_table(table)).collect();
+
+    let run_count: usize = pieces.iter().map(|piece| piece.len()).sum();
+    let runs = view::write::<Run>(&index.runs, run_count + 1)?;
+    runs[run_count] =
+        Run { key: u64::MAX, start: stretches.last().map_or(0, |last| last.items.end as u32), slot: NONE };
+    let mut rest = &mut *runs;
+    let places: Vec<_> = pieces.iter().filter_map(|piece| rest.split_off_mut(..piece.len())).collect();
+    places.into_par_iter().zip(pieces).for_each(|(place, piece)| place.copy_from_slice(piece));
 
     let group_runs = view::write::<u32>(&index.group_runs, layout.groups + 1)?;
     for (first_run, &key) in group_runs.iter_mut().zip(view::read::<u64>(&layout.group_keys, layout.groups + 1)?) {
-        *first_run = runs.slice(0..run_count).partition_point(|run| run.key < key) as u32;
+        *first_run = runs.partition_point(|run| run.key < key) as u32;
     }
     Ok(())
 }
 
-pub fn locate(Locate { index }: &Locate) -> Result<()> {
-    let (slots, runs) = (View::<u32>::of(&index.slots)?, View::<Run>::of(&index.runs)?);
-    let positions = view::read::<u32>(&index.positions, index.ids)?;
-    let items = positions.par_iter().zip(view::read::<u32>(&index.run_of, index.ids)?).with_min_len(STRETCH_ITEMS);
-    items.for_each(|(&position, &run)| *slots.at(position as usize) = runs.get(run as usize).slot);
+/// Takes a table through every stage while it is in one core's cache.
+struct Sorter<'a> {
+    isa: Isa,
+    /// Whether an item holds its term's cell, which saves looking it up, and not its position. Nothing needs a position
+    /// if every scale is 1 and no row is cached.
+    holds_cells: bool,
+    keys: &'a [u64],
+    terms: &'a [Term],
+    weights: &'a [f32],
+    /// Each has the low word of an id.
+    items: View<'a, Item>,
+    positions: View<'a, u32>,
+    sorted_terms: View<'a, Term>,
+    /// Until all are counted, each task's runs start where its items do.
+    loose_runs: View<'a, Run>,
+}
+
+impl<'a> Sorter<'a> {
+    fn new(GroupIds { layout, index }: &'a GroupIds, isa: Isa, scratch: &'a Buffer) -> Result<Self> {
+        let is_resident = index.shape.features.iter().all(|feature| feature.first_slot != NONE);
+        Ok(Self {
+            isa,
+            holds_cells: is_resident && !layout.mean && !index.weighted,
+            keys: view::read(&index.keys, index.ids)?,
+            terms: view::read(&index.terms, index.ids)?,
+            weights: view::weights(index)?,
+            items: View::of(scratch)?.skip(index.ids * size_of::<Run>() / size_of::<Item>()),
+            positions: View::of(&index.positions)?,
+            sorted_terms: View::of(&index.sorted_terms)?,
+            loose_runs: View::of(scratch)?,
+        })
+    }
+
+    /// Returns the table's runs, in pieces.
+    fn group_table(&self, table: &[Stretch<'_>]) -> Vec<&'a [Run]> {
+        table.par_iter().for_each(|stretch| self.list_items(stretch));
+        let (feature, own) = (table[0].feature, table[0].items.start..table[table.len() - 1].items.end);
+        let (items, spare) =
+            (self.items.slice_mut(own.clone()), bytemuck::cast_slice_mut(self.sorted_terms.slice_mut(own.clone())));
+        let bits = u64::BITS - (feature.rows - 1).leading_zeros();
+        sort(items, spare, bits.min(32), self.keys.len());
+        if bits <= 32 {
+            return self.write_table(feature, own, |[id, _]| id.into());
+        }
+        // No table this large is resident.
+        let id_of = |[_, position]: Item| self.keys[position as usize] - feature.first_key;
+        items.par_iter_mut().with_min_len(TASK_ITEMS).for_each(|item| item[0] = (id_of(*item) >> 32) as u32);
+        sort(items, spare, bits - 32, self.keys.len());
+        self.write_table(feature, own, id_of)
+    }
+
+    fn list_items(&self, Stretch { feature, positions, items }: &Stretch<'_>) {
+        let (own_keys, items, holds_cells) = (keys_of(feature), self.items.slice_mut(items.clone()), self.holds_cells);
+        let given = self.keys[positions.clone()].iter().zip(&self.terms[positions.clone()]).zip(positions.clone());
+        let item_of = |((key, term), position): ((&u64, &Term), usize)| {
+            [(key - own_keys.start) as u32, if holds_cells { term.cell } else { position as u32 }]
+        };
+        if items.len() == positions.len() {
+            self.isa.run(
+                #[inline(always)]
+                || items.iter_mut().zip(given).for_each(|(item, given)| *item = item_of(given)),
+            );
+        } else {
+            let sound = given.filter(|((key, _), _)| own_keys.contains(key));
+            items.iter_mut().zip(sound).for_each(|(item, given)| *item = item_of(given));
+        }
+    }
+
+    fn write_table(&self, feature: &Feature, own: Range<usize>, id_of: impl Fn(Item) -> u64 + Sync) -> Vec<&'a [Run]> {
+        let write = |task: Range<usize>| {
+            self.write_terms(task.clone());
+            let mut last_id = if task.start > own.start { id_of(self.items.get(task.start - 1)) } else { u64::MAX };
+            let (&Feature { first_key, first_slot, .. }, runs, mut count) =
+                (feature, self.loose_runs.slice_mut(task.clone()), 0);
+            for (&item, start) in self.items.slice(task.clone()).iter().zip(task) {
+                // Writing a run for every item, and keeping few, avoids a branch that cannot be predicted.
+                let id = id_of(item);
+                runs[count] =
+                    Run { key: first_key + id, start: start as u32, slot: first_slot.saturating_add(id as u32) };
+                count += usize::from(id != std::mem::replace(&mut last_id, id));
+            }
+            &runs[..count]
+        };
+        tasks(own.clone()).collect::<Vec<_>>().into_par_iter().map(write).collect()
+    }
+
+    fn write_terms(&self, task: Range<usize>) {
+        let items = self.items.slice(task.clone()).iter().zip(self.sorted_terms.slice_mut(task.clone()));
+        if self.holds_cells {
+            return self.isa.run(
+                #[inline(always)]
+                || items.for_each(|(&[_, cell], term)| *term = Term { cell, scale: 1.0 }),
+            );
+        }
+        for ((&[_, position], term), sorted_position) in items.zip(self.positions.slice_mut(task)) {
+            (*sorted_position, *term) = (position, self.terms[position as usize]);
+            if let Some(weight) = self.weights.get(position as usize) {
+                term.scale *= weight;
+            }
+        }
+    }
+}
+
+pub fn locate(Locate { layout, index }: &Locate) -> Result<()> {
+    let (slots, positions) = (View::<u32>::of(&index.slots)?, view::read::<u32>(&index.positions, index.ids)?);
+    let run_count = View::<u32>::of(&index.group_runs)?.get(layout.groups) as usize;
+    view::read::<Run>(&index.runs, run_count + 1)?.par_windows(2).with_min_len(TASK_ITEMS / 4).for_each(|pair| {
+        let positions = &positions[pair[0].start as usize..pair[1].start as usize];
+        positions.iter().for_each(|&position| *slots.at(position as usize) = pair[0].slot);
+    });
     Ok(())
 }

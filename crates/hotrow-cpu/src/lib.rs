@@ -3,6 +3,7 @@
 //! Each stream is a thread, so work is queued and ordered exactly as on a GPU. Kernels spread over rayon threads and
 //! use the vector instructions that the processor has. Every [`Isa`] gives the same bits.
 
+mod append;
 mod binning;
 mod cache;
 mod calibration;
@@ -11,10 +12,14 @@ mod directory;
 mod floats;
 mod gradient;
 mod group_ids;
+mod lookahead;
 mod pool;
 mod rounding;
+mod rows;
 mod rules;
 mod select;
+mod sort;
+mod sum;
 mod transfer;
 mod update;
 mod vector;
@@ -177,8 +182,8 @@ impl Backend for CpuBackend {
 fn execute(kernel: &Kernel, isa: Isa, scratch: Option<&Buffer>) -> Result<()> {
     let scratch = || scratch.ok_or_else(|| Error::Device("no scratch".into()));
     match kernel {
-        Kernel::CheckIds(step) => check_ids::check_ids(step),
-        Kernel::GroupIds(step) => group_ids::group_ids(step, scratch()?),
+        Kernel::CheckIds(step) => check_ids::check_ids(step, isa),
+        Kernel::GroupIds(step) => group_ids::group_ids(step, isa, scratch()?),
         Kernel::Locate(step) => group_ids::locate(step),
         Kernel::Pool(step) => pool::pool(step, isa),
         Kernel::ScreenGradient(step) => gradient::screen_gradient(step, isa),
@@ -188,7 +193,7 @@ fn execute(kernel: &Kernel, isa: Isa, scratch: Option<&Buffer>) -> Result<()> {
         Kernel::Release(step) => cache::release(step),
         Kernel::CollectDirty(step) => cache::collect_dirty(step),
         Kernel::FindRows(step) => cache::find_rows(step),
-        Kernel::InitRows(step) => transfer::init_rows(step),
+        Kernel::InitRows(step) => transfer::init_rows(step, isa),
         Kernel::MoveRows(step) => transfer::move_rows(step),
         Kernel::PublishMoves(step) => transfer::publish_moves(step),
         Kernel::CopyBytes(step) => transfer::copy_bytes(step),

@@ -21,39 +21,73 @@ fn mean_square(values: &[f32]) -> f32 {
     vector::dot(values, values) / values.len() as f32
 }
 
-/// Leaves `gradient` spoilt.
+/// A row on its way through a rule, which spoils its gradient.
+#[derive(Default)]
+pub struct Row<'a> {
+    pub weights: &'a mut [f32],
+    pub state: &'a mut [f32],
+    pub gradient: &'a mut [f32],
+    pub rate: f32,
+}
+
+/// Rows that are updated together. A row-wise rule is a long chain of slow operations on one number, and the processor
+/// overlaps the chains only if they are side by side.
+pub const BLOCK: usize = 8;
+
+/// Takes at most a [`BLOCK`].
 #[inline(always)]
-pub fn apply(
-    rule: &Rule,
-    progress: &Progress,
-    rate: f32,
-    weights: &mut [f32],
-    state: &mut [f32],
-    gradient: &mut [f32],
-) {
+pub fn apply(rule: &Rule, progress: &Progress, width: usize, rows: &mut [Row<'_>]) {
     match rule.kind {
-        SGD => vector::add_scaled(weights, -rate, gradient),
+        SGD => {
+            for row in rows {
+                vector::add_scaled(&mut row.weights[..width], -row.rate, &row.gradient[..width]);
+            }
+        }
         ADAGRAD => {
-            for ((weight, squares), gradient) in weights.iter_mut().zip(state).zip(&*gradient) {
-                *squares += gradient * gradient;
-                *weight -= rate * gradient / (squares.sqrt() + rule.epsilon);
+            for Row { weights, state, gradient, rate } in rows {
+                let (rate, epsilon) = (*rate, rule.epsilon);
+                for ((weight, squares), gradient) in weights.iter_mut().zip(&mut **state).zip(&**gradient) {
+                    *squares += gradient * gradient;
+                    *weight -= rate * gradient / (squares.sqrt() + epsilon);
+                }
             }
         }
-        ROWWISE_ADAGRAD => {
-            state[0] += mean_square(gradient);
-            vector::add_scaled(weights, -rate / (state[0].sqrt() + rule.epsilon), gradient);
-        }
-        REGULARIZED_ADAGRAD => {
-            vector::add_scaled(gradient, rule.l2, weights);
-            state[0] += mean_square(gradient);
-            scale(weights, 1.0 - rate * rule.decay);
-            vector::add_scaled(weights, -rate / (state[0].sqrt() + rule.epsilon), gradient);
-            let norm = vector::dot(weights, weights).sqrt();
-            if rule.max_norm > 0.0 && norm > rule.max_norm {
-                scale(weights, rule.max_norm / norm);
+        ROWWISE_ADAGRAD | REGULARIZED_ADAGRAD => rowwise_adagrad(rule, width, rows),
+        _ => {
+            for row in rows {
+                adam(rule, progress, row.rate, row.weights, row.state, row.gradient);
             }
         }
-        _ => adam(rule, progress, rate, weights, state, gradient),
+    }
+}
+
+#[inline(always)]
+fn rowwise_adagrad(rule: &Rule, width: usize, rows: &mut [Row<'_>]) {
+    let (is_regularized, mut squares) = (rule.kind == REGULARIZED_ADAGRAD, [0.0; BLOCK]);
+    for (row, squares) in rows.iter_mut().zip(&mut squares) {
+        if is_regularized {
+            vector::add_scaled(row.gradient, rule.l2, row.weights);
+        }
+        *squares = vector::dot(&row.gradient[..width], &row.gradient[..width]);
+    }
+    let mut gains = [0.0; BLOCK];
+    for ((row, squares), gain) in rows.iter_mut().zip(squares).zip(&mut gains) {
+        row.state[0] += squares / width as f32;
+        *gain = -row.rate / (row.state[0].sqrt() + rule.epsilon);
+    }
+    for (row, gain) in rows.iter_mut().zip(gains) {
+        if is_regularized {
+            scale(row.weights, 1.0 - row.rate * rule.decay);
+        }
+        vector::add_scaled(&mut row.weights[..width], gain, &row.gradient[..width]);
+    }
+    if is_regularized && rule.max_norm > 0.0 {
+        for row in rows {
+            let norm = vector::dot(row.weights, row.weights).sqrt();
+            if norm > rule.max_norm {
+                scale(row.weights, rule.max_norm / norm);
+            }
+        }
     }
 }
 

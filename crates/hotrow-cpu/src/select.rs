@@ -8,6 +8,7 @@ use hotrow_backend::{
 use rayon::prelude::*;
 
 use crate::{
+    append::Appender,
     floats::{narrow, widen},
     vector::{Isa, add_scaled},
     view::{self, IntegersView, View},
@@ -17,6 +18,8 @@ use crate::{
 const TASK_BYTES: usize = 32 << 10;
 /// Rows are asked for this many picks ahead, and this many bytes of each: the processor finds the rest.
 const AHEAD: (usize, usize) = (8, 256);
+/// An output this large would not stay in the caches.
+const UNCACHED_BYTES: usize = 32 << 20;
 /// Columns that are summed together.
 const COLUMNS: usize = 1024;
 
@@ -43,15 +46,23 @@ fn rows_of(bytes: &mut [u8], row_bytes: usize) -> impl IndexedParallelIterator<I
 }
 
 pub fn select_rows(SelectRows(selection): &SelectRows) -> Result<()> {
+    let row_bytes = |member: &Member| member.width * selection.format.bytes();
+    let is_large =
+        selection.members.iter().map(|member| member.picks * row_bytes(member)).sum::<usize>() >= UNCACHED_BYTES;
     selection.members.par_iter().zip(checked_ids(selection)?).try_for_each(|(member, ids)| {
-        let (row_bytes, input) = (member.width * selection.format.bytes(), View::<u8>::of(&member.by_row)?);
-        rows_of(view::write(&member.by_pick, member.picks * row_bytes)?, row_bytes).for_each(|(position, output)| {
-            if let Some(later) = row_of(member, &ids, (position + AHEAD.0).min(member.picks - 1)) {
-                input.prefetch(later * row_bytes, row_bytes.min(AHEAD.1));
-            }
-            match row_of(member, &ids, position) {
-                Some(row) => output.copy_from_slice(input.slice(row * row_bytes..(row + 1) * row_bytes)),
-                None => output.fill(0),
+        let (row_bytes, input) = (row_bytes(member), View::<u8>::of(&member.by_row)?);
+        let (output, task_rows) =
+            (view::write::<u8>(&member.by_pick, member.picks * row_bytes)?, TASK_BYTES.div_ceil(row_bytes.max(1)));
+        output.par_chunks_mut(task_rows * row_bytes.max(1)).enumerate().for_each(|(task, output)| {
+            let mut output = Appender::new(output, is_large);
+            for position in task * task_rows..member.picks.min((task + 1) * task_rows) {
+                if let Some(later) = row_of(member, &ids, (position + AHEAD.0).min(member.picks - 1)) {
+                    input.prefetch(later * row_bytes, row_bytes.min(AHEAD.1));
+                }
+                match row_of(member, &ids, position) {
+                    Some(row) => output.copy(input.slice(row * row_bytes..(row + 1) * row_bytes)),
+                    None => output.zeros(row_bytes),
+                }
             }
         });
         Ok(())

@@ -5,33 +5,56 @@ use hotrow_backend::{
 };
 use rayon::prelude::*;
 
-use crate::view::{self, RowsView, SlotsView, View};
+use crate::{
+    rows::{RowsView, SlotsView},
+    vector::Isa,
+    view::{self, View},
+};
 
 /// Rows in one task.
 const TASK_ROWS: usize = 256;
+/// Rows that are asked for together.
+const BURST_ROWS: usize = 32;
 
 /// Large enough that the C library writes past the caches.
 const COPY_TASK_BYTES: usize = 32 << 20;
 
-pub fn init_rows(InitRows { rows, table, initializer }: &InitRows) -> Result<()> {
+pub fn init_rows(InitRows { rows, table, initializer }: &InitRows, isa: Isa) -> Result<()> {
     let view = RowsView::of(rows)?;
     let ids = (0..(table.end - table.start) as usize).into_par_iter().with_min_len(TASK_ROWS);
-    ids.for_each(|id| initializer.fill(id as u64, rows.format, view.weights_mut(table.start as usize + id)));
+    ids.for_each(|id| {
+        isa.run(
+            #[inline(always)]
+            || initializer.fill(id as u64, rows.format, view.weights.row_mut(table.start as usize + id)),
+        )
+    });
     Ok(())
 }
 
 pub fn move_rows(step: &MoveRows) -> Result<()> {
     let (slots, far) = (SlotsView::of(&step.slots)?, RowsView::of(&step.far)?);
-    let moves = view::listed(&step.moves)?.par_iter().with_min_len(TASK_ROWS).enumerate();
-    moves.filter(|(_, listed)| listed.slot != NONE).for_each(|(place, listed)| {
-        let near = slots.find(listed.slot);
+    let ends_of = |place: usize, listed: &Move| {
         let far = (&far, if step.far_index == FarIndex::Row { listed.row as usize } else { place });
-        let (from, to) = if step.direction == Direction::In { (far, near) } else { (near, far) };
-        if listed.run != STATE_ONLY {
-            to.0.weights_mut(to.1).copy_from_slice(from.0.weights(from.1));
+        let near = (listed.slot != NONE).then(|| slots.find(listed.slot))?;
+        Some(if step.direction == Direction::In { (far, near) } else { (near, far) })
+    };
+    let bursts = view::listed(&step.moves)?.par_chunks(BURST_ROWS).with_min_len(TASK_ROWS / BURST_ROWS).enumerate();
+    bursts.for_each(|(number, burst)| {
+        let moves = burst
+            .iter()
+            .zip(number * BURST_ROWS..)
+            .filter_map(|(listed, place)| Some((listed, ends_of(place, listed)?)));
+        for (_, (from, to)) in moves.clone() {
+            from.0.prefetch_start(from.1);
+            to.0.prefetch_start(to.1);
         }
-        if step.with_state {
-            to.0.state_mut(to.1).copy_from_slice(from.0.state_mut(from.1));
+        for (listed, (from, to)) in moves {
+            if listed.run != STATE_ONLY {
+                to.0.weights.row_mut(to.1).copy_from_slice(from.0.weights.row(from.1));
+            }
+            if step.with_state {
+                to.0.state.row_mut(to.1).copy_from_slice(from.0.state.row(from.1));
+            }
         }
     });
     Ok(())

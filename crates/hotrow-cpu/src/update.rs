@@ -1,46 +1,68 @@
 use std::ops::Range;
 
 use hotrow_backend::{
-    Encoding, Result,
+    Encoding, Result, RowFormat, host,
     kernel::{Group, Located, Update},
-    records::{Progress, Run, SEGMENT, SOUND, TableEntry, Term, Verdict},
+    records::{Progress, Rule, Run, SEGMENT, SOUND, TableEntry, Term, Verdict},
 };
 use rayon::prelude::*;
 
 use crate::{
-    rounding, rules,
-    vector::{self, Addends, Isa},
-    view::{self, SlotsView, View},
+    lookahead::Lookahead,
+    rounding,
+    rows::SlotsView,
+    rules::{self, BLOCK, Row},
+    sum::{Addends, sum_into},
+    vector::{self, Isa, Room},
+    view::{self, View},
 };
 
-/// Runs in one task.
-const TASK_RUNS: usize = 256;
-/// How many runs ahead rows are asked for, and how many terms ahead their gradients.
-const AHEAD: usize = 8;
+/// The bytes of rows in one task, and the most runs.
+const TASK_BYTES: usize = 512 << 10;
+const MOST_TASK_RUNS: usize = 1024;
+/// A row is asked for this many bytes of rows ahead, and at most this many rows.
+const AHEAD_BYTES: usize = 8 << 10;
+const MOST_AHEAD: usize = 16;
 
+#[derive(Clone, Copy)]
 struct Terms<'a> {
     terms: &'a [Term],
-    gradient: View<'a, f32>,
+    gradient: &'a [f32],
+    width: usize,
 }
 
-impl Addends for Terms<'_> {
+impl<'a> Addends for Terms<'a> {
+    type Row = &'a [f32];
+
     #[inline(always)]
-    fn add_to<const N: usize>(&self, sum: &mut [f32; N], item: usize, column: usize) {
-        if let Some(later) = self.terms.get(item + AHEAD) {
-            self.gradient.prefetch(later.cell as usize + column, N);
-        }
+    fn row(self, item: usize) -> Option<(Self::Row, f32)> {
         let Term { cell, scale } = self.terms[item];
-        vector::add_scaled(sum, scale, &self.gradient.slice(cell as usize + column..cell as usize + column + N)[..N]);
+        Some((&self.gradient[cell as usize..][..self.width], scale))
+    }
+
+    #[inline(always)]
+    fn columns_of<const LANES: usize>(row: Self::Row, first: usize) -> [f32; LANES] {
+        *row[first..].first_chunk().expect("within the row")
     }
 }
 
 impl Terms<'_> {
+    #[inline(never)]
+    fn prefetch(&self, items: Range<usize>) {
+        let rows = self.terms[items].iter().map(|term| self.gradient.as_ptr().wrapping_add(term.cell as usize).cast());
+        host::prefetch_each(rows, 4 * self.width);
+    }
+
     #[inline(always)]
-    fn sum_run(&self, items: Range<usize>, sum: &mut [f32], partial: &mut [f32]) {
-        for start in items.clone().step_by(SEGMENT as usize) {
-            let is_first = start == items.start;
-            let segment = start..items.end.min(start + SEGMENT as usize);
-            vector::sum_into(if is_first { &mut *sum } else { &mut *partial }, self, segment);
+    fn sum_run(self, items: Range<usize>, lookahead: &mut Lookahead, sum: &mut [f32], partial: &mut [f32]) {
+        let mut start = items.start;
+        while start < items.end {
+            let (is_first, segment) = (start == items.start, start..items.end.min(start + SEGMENT as usize));
+            if let Some(due) = lookahead.due_before(segment.end) {
+                self.prefetch(due);
+            }
+            start = segment.end;
+            sum_into(if is_first { &mut *sum } else { &mut *partial }, false, self, segment);
             if !is_first {
                 vector::add_scaled(sum, 1.0, partial);
             }
@@ -66,48 +88,106 @@ pub fn update(step: &Update, isa: Isa) -> Result<()> {
 
 /// `runs` ends with the run after the group's last.
 fn update_group(step: &Update, progress: &Progress, group: &Group, runs: &[Run], isa: Isa) -> Result<()> {
-    let Located { layout, index, .. } = &step.batch;
-    let terms = Terms { terms: view::read(&index.sorted_terms, index.ids)?, gradient: View::of(&step.gradient)? };
-    let tables = View::<TableEntry>::of(&layout.tables)?.slice(group.tables.clone());
-    let (slots, width, encoding) =
-        (SlotsView::of(&group.slots)?, group.format().width as usize, group.format().encoding);
-    let run_count = runs.len() - 1;
-    let buffers = || [width, width, width.next_multiple_of(2)].map(|length| vec![0.0; length]);
-    (0..run_count.div_ceil(TASK_RUNS)).into_par_iter().for_each_init(buffers, |[gradient, partial, widened], task| {
-        isa.run(
-            #[inline(always)]
-            || {
-                let mut table = tables.partition_point(|table| table.first_key <= runs[task * TASK_RUNS].key) - 1;
-                for number in task * TASK_RUNS..run_count.min((task + 1) * TASK_RUNS) {
-                    let (rows, row) = slots.find(runs[run_count.min(number + AHEAD)].slot);
-                    rows.prefetch_row(row);
-
-                    let run = runs[number];
-                    terms.sum_run(run.start as usize..runs[number + 1].start as usize, gradient, partial);
-                    while tables.get(table + 1).is_some_and(|next| next.first_key <= run.key) {
-                        table += 1;
-                    }
-                    let ((rows, row), table) = (slots.find(run.slot), &tables[table]);
-                    let stored = rows.weights_mut(row);
-                    let weights = if encoding == Encoding::F32 {
-                        bytemuck::cast_slice_mut(stored)
-                    } else {
-                        encoding.decode(stored, 0, &mut widened[..width]);
-                        &mut widened[..width]
-                    };
-                    rules::apply(&step.rule, progress, table.learning_rate, weights, rows.state_mut(row), gradient);
-                    match encoding {
-                        Encoding::F32 => {}
-                        _ if step.rule.stochastic == 0 => encoding.encode(&widened[..width], stored),
-                        _ => {
-                            let hash = rounding::hash_in(table.noise_key, progress.steps);
-                            let hash = rounding::hash_in(hash, run.key - table.first_key);
-                            rounding::round_randomly(encoding, widened, hash, stored);
-                        }
-                    }
-                }
-            },
-        );
+    let (Located { layout, index, .. }, format) = (&step.batch, group.format());
+    let (width, run_count) = (format.width as usize, runs.len() - 1);
+    let (terms, gradient) = (view::read(&index.sorted_terms, index.ids)?, view::read(&step.gradient, index.cells)?);
+    let updater = Updater {
+        rule: &step.rule,
+        progress,
+        format,
+        terms: Terms { terms, gradient, width },
+        tables: View::<TableEntry>::of(&layout.tables)?.slice(group.tables.clone()),
+        slots: SlotsView::of(&group.slots)?,
+        runs,
+    };
+    let task_runs = (TASK_BYTES / format.bytes()).clamp(BLOCK, MOST_TASK_RUNS);
+    let rooms = || [Room::new(1 + BLOCK, width), Room::new(BLOCK, width.next_multiple_of(2))];
+    (0..run_count).into_par_iter().step_by(task_runs).for_each_init(rooms, |rooms, first| {
+        let numbers = first..run_count.min(first + task_runs);
+        // A constant width removes the choices and loop counters from each run, and a tenth to a quarter of its time.
+        macro_rules! with {
+            ($encoding:expr, $width:expr) => {
+                isa.run(
+                    #[inline(always)]
+                    || updater.update($encoding, $width, numbers, rooms),
+                )
+            };
+        }
+        match (format.encoding, width) {
+            (Encoding::F32, 32) => with!(Encoding::F32, 32),
+            (Encoding::F32, 64) => with!(Encoding::F32, 64),
+            (Encoding::F32, 128) => with!(Encoding::F32, 128),
+            (encoding, width) => with!(encoding, width),
+        }
     });
     Ok(())
+}
+
+/// One group's part of an update.
+struct Updater<'a> {
+    rule: &'a Rule,
+    progress: &'a Progress,
+    format: RowFormat,
+    terms: Terms<'a>,
+    tables: &'a [TableEntry],
+    slots: SlotsView<'a>,
+    runs: &'a [Run],
+}
+
+impl Updater<'_> {
+    #[inline(always)]
+    fn update(&self, encoding: Encoding, width: usize, numbers: Range<usize>, [sums, widened]: &mut [Room; 2]) {
+        let (&Self { tables, slots, runs, .. }, terms) = (self, Terms { width, ..self.terms });
+        let items = runs[numbers.start].start as usize..runs[numbers.end].start as usize;
+        let (mut terms_ahead, mut starts_ahead) =
+            (Lookahead::new(items, 4 * width), Lookahead::new(numbers.clone(), 2 * host::LINE_BYTES));
+        let rows_ahead = (AHEAD_BYTES / self.format.bytes()).clamp(1, MOST_AHEAD);
+        let mut table = tables.partition_point(|table| table.first_key <= runs[numbers.start].key) - 1;
+        for first in numbers.clone().step_by(BLOCK) {
+            // Whole rows in bursts are slower here, where they come in the order of their addresses.
+            if let Some(due) = starts_ahead.due_before(first + BLOCK) {
+                host::prefetch(runs.as_ptr().wrapping_add(due.end).cast(), size_of_val(&runs[due.clone()]));
+                slots.prefetch_starts(runs[due].iter().map(|run| run.slot));
+            }
+            let (block, mut sums) = (first..numbers.end.min(first + BLOCK), sums.rows());
+            let (partial, mut rows, mut of_tables) =
+                (&mut sums.next().unwrap_or_default()[..width], <[Row; BLOCK]>::default(), [0; BLOCK]);
+            for ((place, number), (gradient, widened)) in block.clone().enumerate().zip(sums.zip(widened.rows())) {
+                slots.prefetch_rest(runs[(runs.len() - 2).min(number + rows_ahead)].slot, encoding.bytes(width));
+                let (run, gradient) = (runs[number], &mut gradient[..width]);
+                terms.sum_run(run.start as usize..runs[number + 1].start as usize, &mut terms_ahead, gradient, partial);
+                while tables.get(table + 1).is_some_and(|next| next.first_key <= run.key) {
+                    table += 1;
+                }
+                let (home, row) = slots.find(run.slot);
+                let weights = if encoding == Encoding::F32 {
+                    bytemuck::cast_slice_mut(home.weights.row_mut(row))
+                } else {
+                    encoding.decode(home.weights.row(row), 0, &mut widened[..width]);
+                    &mut widened[..width]
+                };
+                rows[place] =
+                    Row { weights, state: home.state.row_mut(row), gradient, rate: tables[table].learning_rate };
+                of_tables[place] = table;
+            }
+            rules::apply(self.rule, self.progress, width, &mut rows[..block.len()]);
+            if encoding != Encoding::F32 {
+                for ((run, table), widened) in runs[block].iter().zip(of_tables).zip(widened.rows()) {
+                    self.narrow(run, &tables[table], widened);
+                }
+            }
+        }
+    }
+
+    /// Rounds a run's weights into its 16-bit row.
+    #[inline(always)]
+    fn narrow(&self, run: &Run, table: &TableEntry, weights: &[f32]) {
+        let ((home, row), encoding) = (self.slots.find(run.slot), self.format.encoding);
+        if self.rule.stochastic == 0 {
+            return encoding.encode(&weights[..self.terms.width], home.weights.row_mut(row));
+        }
+        let hash =
+            rounding::hash_in(rounding::hash_in(table.noise_key, self.progress.steps), run.key - table.first_key);
+        rounding::round_randomly(encoding, weights, hash, home.weights.row_mut(row));
+    }
 }

@@ -1,7 +1,7 @@
 //! Vector instructions. Kernels are written once, over arrays of fixed size, and compiled for each [`Isa`].
 //! Nothing is fused or reordered, so all give the same bits.
 
-use std::{fmt, ops::Range};
+use std::{array::from_fn, fmt, hint::black_box};
 
 /// A set of vector instructions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,36 +74,6 @@ impl fmt::Display for Isa {
     }
 }
 
-/// Rows to add up.
-pub trait Addends {
-    /// Adds an item's columns from `column` on, times its factor, to `sum`.
-    fn add_to<const N: usize>(&self, sum: &mut [f32; N], item: usize, column: usize);
-}
-
-/// Overwrites `sum` with the items' sum, in their order, keeping as many columns in registers as fit.
-#[inline(always)]
-pub fn sum_into(sum: &mut [f32], addends: &impl Addends, items: Range<usize>) {
-    let mut column = 0;
-    sum_blocks::<64>(sum, &mut column, addends, &items);
-    sum_blocks::<32>(sum, &mut column, addends, &items);
-    sum_blocks::<16>(sum, &mut column, addends, &items);
-    sum_blocks::<8>(sum, &mut column, addends, &items);
-    sum_blocks::<4>(sum, &mut column, addends, &items);
-    sum_blocks::<1>(sum, &mut column, addends, &items);
-}
-
-#[inline(always)]
-fn sum_blocks<const N: usize>(sum: &mut [f32], column: &mut usize, addends: &impl Addends, items: &Range<usize>) {
-    while *column + N <= sum.len() {
-        let mut block = [0.0; N];
-        for item in items.clone() {
-            addends.add_to(&mut block, item, *column);
-        }
-        sum[*column..*column + N].copy_from_slice(&block);
-        *column += N;
-    }
-}
-
 /// `sum += factor * row`.
 #[inline(always)]
 pub fn add_scaled(sum: &mut [f32], factor: f32, row: &[f32]) {
@@ -123,10 +93,31 @@ pub fn dot(one: &[f32], other: &[f32]) -> f32 {
             lanes[lane] += block[lane] * other[lane];
         }
     }
-    for half in [8, 4, 2, 1] {
-        for lane in 0..half {
-            lanes[lane] += lanes[lane + half];
-        }
+    // If it sees how lanes are added, the compiler splits the vectors above into odd pieces.
+    let lanes = black_box(lanes);
+    let [a, b, c, d] =
+        black_box(from_fn(|lane| (lanes[lane] + lanes[lane + 8]) + (lanes[lane + 4] + lanes[lane + 12])));
+    rest.iter().zip(other_rest).fold((a + c) + (b + d), |sum, (one, other)| sum + one * other)
+}
+
+/// Rows of `f32` that each start a cache line, so that no vector straddles two.
+pub struct Room {
+    lines: Vec<Line>,
+    width: usize,
+}
+
+#[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
+struct Line([f32; 16]);
+
+impl Room {
+    pub fn new(rows: usize, width: usize) -> Self {
+        Self { lines: vec![Line::default(); rows * width.div_ceil(16)], width }
     }
-    rest.iter().zip(other_rest).fold(lanes[0], |sum, (one, other)| sum + one * other)
+
+    #[inline(always)]
+    pub fn rows(&mut self) -> impl Iterator<Item = &mut [f32]> {
+        let width = self.width;
+        self.lines.chunks_exact_mut(width.div_ceil(16)).map(move |lines| &mut bytemuck::cast_slice_mut(lines)[..width])
+    }
 }

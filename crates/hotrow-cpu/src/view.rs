@@ -7,7 +7,7 @@ use std::{marker::PhantomData, ops::Range};
 
 use bytemuck::Pod;
 use hotrow_backend::{
-    Buffer, Result, Rows, Slots,
+    Buffer, Result,
     host::{self, HostMemory},
     kernel::{BatchIndex, Integers, MoveList, Report},
     records::{Fault, Move, SOUND},
@@ -21,17 +21,23 @@ pub struct View<'a, T> {
     memory: PhantomData<&'a HostMemory>,
 }
 
-// SAFETY: a view is a reference to `HostMemory`, which threads share under the module's rule.
+// SAFETY: a view borrows memory that threads share under the module's rule.
 unsafe impl<T: Pod> Send for View<'_, T> {}
 // SAFETY: as above.
 unsafe impl<T: Pod> Sync for View<'_, T> {}
+
+impl<'a, T> From<&'a mut [T]> for View<'a, T> {
+    fn from(elements: &'a mut [T]) -> Self {
+        Self { start: elements.as_mut_ptr(), len: elements.len(), memory: PhantomData }
+    }
+}
 
 impl<'a, T: Pod> View<'a, T> {
     pub fn of(buffer: &'a Buffer) -> Result<Self> {
         Ok(Self { start: buffer.host()?.address().cast(), len: buffer.bytes() / size_of::<T>(), memory: PhantomData })
     }
 
-    fn empty() -> Self {
+    pub fn empty() -> Self {
         Self { start: std::ptr::dangling_mut(), len: 0, memory: PhantomData }
     }
 
@@ -48,7 +54,7 @@ impl<'a, T: Pod> View<'a, T> {
 
     #[inline(always)]
     pub fn slice(self, range: Range<usize>) -> &'a [T] {
-        // SAFETY: the range is inside page-aligned memory, any bits are a `T`, and by the module's rule none writes it.
+        // SAFETY: the range is inside memory aligned for `T`, any bits are a `T`, and by the module's rule none writes it.
         unsafe { std::slice::from_raw_parts(self.start_of(&range), range.end - range.start) }
     }
 
@@ -162,72 +168,54 @@ impl<'a> GrowingList<'a> {
     }
 }
 
-/// Rows, which on this backend never take more than one page.
+/// Equally long slices, equally far apart. Their bounds are checked once, so that one costs a single comparison.
 #[derive(Clone, Copy)]
-pub struct RowsView<'a> {
-    words: View<'a, u32>,
+pub struct Strided<'a, T> {
+    elements: View<'a, T>,
     rows: usize,
-    weight_words: usize,
-    state_words: usize,
+    length: usize,
     pitch: usize,
-    state_start: usize,
-    state_pitch: usize,
 }
 
-impl<'a> RowsView<'a> {
-    pub fn of(rows: &'a Rows) -> Result<Self> {
-        let (weight_words, state_words) = (rows.format.words() as usize, rows.format.state as usize);
-        let none =
-            Self { words: View::empty(), rows: 0, weight_words, state_words, pitch: 0, state_start: 0, state_pitch: 0 };
-        let Some(page) = rows.pages.first() else { return Ok(none) };
-        let (pitch, state_start, state_pitch) = (page.pitch, page.state_start, page.state_pitch);
-        Ok(Self { words: View::of(&page.buffer)?, rows: page.rows as usize, pitch, state_start, state_pitch, ..none })
+impl<'a, T: Pod> Strided<'a, T> {
+    pub fn new(elements: View<'a, T>, rows: usize, length: usize, pitch: usize) -> Self {
+        let pitch = if length == 0 { 0 } else { pitch };
+        let end = rows.checked_sub(1).map_or(0, |last| last.saturating_mul(pitch).saturating_add(length));
+        assert!(end <= elements.len, "outside the buffer");
+        Self { elements, rows, length, pitch }
     }
 
     #[inline(always)]
-    pub fn weights(&self, row: usize) -> &'a [u32] {
-        self.words.slice(row * self.pitch..row * self.pitch + self.weight_words)
+    pub fn rows(&self) -> usize {
+        self.rows
     }
 
     #[inline(always)]
-    pub fn weights_mut(&self, row: usize) -> &'a mut [u32] {
-        self.words.slice_mut(row * self.pitch..row * self.pitch + self.weight_words)
+    pub fn length(&self) -> usize {
+        self.length
+    }
+
+    /// For a prefetch, so the row need not be in bounds.
+    #[inline(always)]
+    pub fn address(&self, row: usize) -> *const u8 {
+        self.elements.start.wrapping_add(row.wrapping_mul(self.pitch)).cast()
     }
 
     #[inline(always)]
-    pub fn state_mut(&self, row: usize) -> &'a mut [f32] {
-        let first = self.state_start + row * self.state_pitch;
-        bytemuck::cast_slice_mut(self.words.slice_mut(first..first + self.state_words))
+    fn start_of(&self, row: usize) -> *mut T {
+        assert!(row < self.rows, "outside the rows");
+        self.address(row).cast_mut().cast()
     }
 
     #[inline(always)]
-    pub fn prefetch_weights(&self, row: usize, words: Range<usize>) {
-        self.words.prefetch(row * self.pitch + words.start, words.end - words.start);
+    pub fn row(&self, row: usize) -> &'a [T] {
+        // SAFETY: `new` has found every row inside the view, and by the module's rule none writes this one.
+        unsafe { std::slice::from_raw_parts(self.start_of(row), self.length) }
     }
 
     #[inline(always)]
-    pub fn prefetch_row(&self, row: usize) {
-        self.prefetch_weights(row, 0..self.weight_words);
-        self.words.prefetch(self.state_start + row * self.state_pitch, self.state_words);
-    }
-}
-
-/// [`Slots`].
-#[derive(Clone, Copy)]
-pub struct SlotsView<'a> {
-    near: RowsView<'a>,
-    spill: RowsView<'a>,
-}
-
-impl<'a> SlotsView<'a> {
-    pub fn of(slots: &'a Slots) -> Result<Self> {
-        Ok(Self { near: RowsView::of(&slots.near)?, spill: RowsView::of(&slots.spill)? })
-    }
-
-    /// The rows that hold `slot`, and its place among them.
-    #[inline(always)]
-    pub fn find(&self, slot: u32) -> (&RowsView<'a>, usize) {
-        let slot = slot as usize;
-        if slot < self.near.rows { (&self.near, slot) } else { (&self.spill, slot - self.near.rows) }
+    pub fn row_mut(&self, row: usize) -> &'a mut [T] {
+        // SAFETY: as for `row`; by the module's rule nothing else touches it.
+        unsafe { std::slice::from_raw_parts_mut(self.start_of(row), self.length) }
     }
 }

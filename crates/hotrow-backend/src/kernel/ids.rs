@@ -101,13 +101,13 @@ pub struct BatchIndex {
     pub keys: Buffer,
     /// By position: the [`Term`].
     pub terms: Buffer,
-    /// In sorted order: the position, as a `u32`.
+    /// In sorted order: the position, as a `u32`. A backend may leave this and `run_of` out where it has no use for them.
     pub positions: Buffer,
     /// In sorted order: the number of the run, as a `u32`.
     pub run_of: Buffer,
     /// In sorted order: the [`Term`].
     pub sorted_terms: Buffer,
-    /// The [`Run`]s in key order, then one that starts at `ids`.
+    /// The [`Run`]s in key order, then one that starts at their end. Bad ids and padding have one with `end_key`, or none.
     pub runs: Buffer,
     /// As `u32`: each group's first run, then the end of the last group's runs.
     pub group_runs: Buffer,
@@ -213,6 +213,8 @@ impl Step for GroupIds {
 /// Gives every position the slot of its run, once the caches have placed them.
 #[derive(Clone)]
 pub struct Locate {
+    /// The tables.
+    pub layout: Arc<Layout>,
     /// The planned batch.
     pub index: Arc<BatchIndex>,
 }

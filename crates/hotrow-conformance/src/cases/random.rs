@@ -158,7 +158,10 @@ fn many_different_widths(rig: &Rig) -> Outcome {
 /// Kernels keep narrow rows in registers, and take wide ones in several rounds.
 fn every_optimizer_on_narrow_and_wide_rows(rig: &Rig) -> Outcome {
     let rng = &mut Rng::with_seed(11);
-    for (rule, widths) in Rule::ALL.into_iter().flat_map(|rule| [(rule, [4, 128, 1028]), (rule, [1, 127, 1031])]) {
+    for (rule, widths) in Rule::ALL
+        .into_iter()
+        .flat_map(|rule| [[4, 128, 1028], [1, 127, 1031], [32, 64, 92]].map(|widths| (rule, widths)))
+    {
         let batches = (0..3).map(|_| bags_of(3, 60, |_, _| vec![0, 0, 0, rng.u64(..5)])).collect();
         let scenario = Scenario::training(widths.map(|width| (5, width)).into(), vec![0, 1, 2], batches);
         let setups = [Setup::cached(0, 2), Setup { on_disk: u64::MAX, moves_half_way: true, ..Setup::cached(0, 2) }];

@@ -173,6 +173,6 @@ pub(super) fn group_ids(queue: &mut Queue<'_, '_>, GroupIds { layout, index }: &
     queue.threads("find_groups", layout.groups + 1, &params)
 }
 
-pub(super) fn locate(queue: &Queue<'_, '_>, Locate { index }: &Locate) -> Result<()> {
+pub(super) fn locate(queue: &Queue<'_, '_>, Locate { index, .. }: &Locate) -> Result<()> {
     queue.threads("locate", index.ids, &index_params(index)?)
 }

@@ -173,7 +173,7 @@ pub(super) fn group_ids(queue: &mut Queue<'_, '_>, GroupIds { layout, index }: &
     queue.threads((GROUP, "find_groups"), index.ids, &params, &bindings)
 }
 
-pub(super) fn locate(queue: &Queue<'_, '_>, Locate { index }: &Locate) -> Result<()> {
+pub(super) fn locate(queue: &Queue<'_, '_>, Locate { index, .. }: &Locate) -> Result<()> {
     let bindings = [
         ("slots", whole(&index.slots)?),
         ("positions", whole(&index.positions)?),

@@ -108,7 +108,7 @@ impl Tables {
         }
         self.caches.iter_mut().try_for_each(|cache| cache.plan(launcher, index, self.demand))?;
         self.demand.note_plan();
-        launcher.run(Stream::Plan, Locate { index: index.clone() })?;
+        launcher.run(Stream::Plan, Locate { layout: self.layout.clone(), index: index.clone() })?;
         self.caches.iter_mut().try_for_each(|cache| cache.exchange(launcher))?;
         self.undelivered = self.caches.iter().any(Cache::is_staged).then(|| index.clone());
         launcher.follow(Stream::Refill, Stream::Plan)?;

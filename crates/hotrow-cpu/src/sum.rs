@@ -1,0 +1,108 @@
+//! Sums of rows, held in registers.
+
+use std::ops::Range;
+
+use crate::vector::add_scaled;
+
+/// The most columns that one pass over the rows sums.
+const PASS: usize = 128;
+
+/// Rows to add up.
+pub trait Addends: Copy {
+    type Row: Copy;
+
+    /// An item's row and its factor.
+    fn row(self, item: usize) -> Option<(Self::Row, f32)>;
+
+    fn columns_of<const LANES: usize>(row: Self::Row, first: usize) -> [f32; LANES];
+}
+
+/// Adds the items to `sum` in their order. Unless it `resumes`, what `sum` held does not count.
+#[inline(always)]
+pub fn sum_into(mut sum: &mut [f32], resumes: bool, addends: impl Addends, items: Range<usize>) {
+    let mut first = 0;
+    while !sum.is_empty() {
+        let length = match sum.len() {
+            0..4 => 1,
+            rest @ 4..=PASS => rest,
+            rest => PASS.min((rest - 16) / 16 * 16),
+        };
+        let pass = Pass { sum: sum.split_off_mut(..length).unwrap_or_default(), first, resumes, items: items.clone() };
+        match length {
+            0..4 => pass.run::<1, 1, _>(addends),
+            4..8 => pass.run::<4, 2, _>(addends),
+            8..16 => pass.run::<8, 2, _>(addends),
+            16 => pass.run::<16, 1, _>(addends),
+            17..=32 => pass.run::<16, 2, _>(addends),
+            33..=48 => pass.run::<16, 3, _>(addends),
+            49..=64 => pass.run::<16, 4, _>(addends),
+            65..=80 => pass.run::<16, 5, _>(addends),
+            81..=96 => pass.run::<16, 6, _>(addends),
+            97..=112 => pass.run::<16, 7, _>(addends),
+            _ => pass.run::<16, 8, _>(addends),
+        }
+        first += length;
+    }
+}
+
+/// The columns from `first` on that `sum` has room for.
+struct Pass<'a> {
+    sum: &'a mut [f32],
+    first: usize,
+    resumes: bool,
+    items: Range<usize>,
+}
+
+impl Pass<'_> {
+    /// The last vector ends with the columns. It may sum some a second time, to the same bits, which costs less than a
+    /// further pass for the rest would.
+    #[inline(always)]
+    fn run<const LANES: usize, const VECTORS: usize, A: Addends>(self, addends: A) {
+        // If it knows the range of this, the compiler splits the last vector into odd pieces.
+        let last = std::hint::black_box(self.sum.len() - LANES);
+        let start_of = |vector: usize| if vector + 1 < VECTORS { vector * LANES } else { last };
+        let mut vectors = [[0.0; LANES]; VECTORS];
+        if self.resumes {
+            for (number, vector) in vectors.iter_mut().enumerate() {
+                vector.copy_from_slice(&self.sum[start_of(number)..][..LANES]);
+            }
+        }
+        for item in self.items {
+            let Some((row, factor)) = addends.row(item) else { continue };
+            for (number, vector) in vectors.iter_mut().enumerate() {
+                add_scaled(vector, factor, &A::columns_of::<LANES>(row, self.first + start_of(number)));
+            }
+        }
+        for (number, vector) in vectors.iter().enumerate() {
+            self.sum[start_of(number)..][..LANES].copy_from_slice(vector);
+        }
+    }
+}
+
+#[test]
+fn every_width_is_summed_in_order_and_can_be_resumed() {
+    #[derive(Clone, Copy)]
+    struct Rows<'a>(&'a [Vec<f32>]);
+    impl<'a> Addends for Rows<'a> {
+        type Row = &'a [f32];
+
+        fn row(self, item: usize) -> Option<(Self::Row, f32)> {
+            (item != 2).then(|| (&self.0[item][..], item as f32 + 0.3))
+        }
+
+        fn columns_of<const LANES: usize>(row: Self::Row, first: usize) -> [f32; LANES] {
+            *row[first..].first_chunk().unwrap()
+        }
+    }
+    for width in 1..=3 * PASS + 17 {
+        let rows: Vec<Vec<_>> =
+            (0..7).map(|item| (0..width).map(|column| ((item * 1000 + column) as f32).sin()).collect()).collect();
+        let total = |column: usize| {
+            [0, 1, 3, 4, 5, 6].iter().fold(0.0, |sum, &item| sum + (item as f32 + 0.3) * rows[item][column])
+        };
+        let mut sum = vec![f32::NAN; width];
+        sum_into(&mut sum, false, Rows(&rows), 0..4);
+        sum_into(&mut sum, true, Rows(&rows), 4..7);
+        assert_eq!(sum, (0..width).map(total).collect::<Vec<_>>(), "{width} columns");
+    }
+}
