@@ -11,7 +11,7 @@ use rayon::prelude::*;
 
 use crate::{
     floats::{narrow, widen},
-    vector::Isa,
+    isa::Isa,
     view::{self, IntegersView},
 };
 

@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use crate::{
     binning::{BLOCK, Placed, Placer},
     floats::narrow,
-    vector::Isa,
+    isa::Isa,
     view::{self, View},
 };
 

@@ -9,7 +9,7 @@ use hotrow_backend::{
 use rayon::prelude::*;
 
 use crate::{
-    vector::Isa,
+    isa::Isa,
     view::{self, View},
 };
 

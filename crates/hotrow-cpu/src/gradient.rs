@@ -9,8 +9,9 @@ use rayon::prelude::*;
 
 use crate::{
     floats,
+    isa::Isa,
     rows::SlotsView,
-    vector::{self, Isa},
+    vector::{self, LANES},
     view::{self, View},
 };
 
@@ -77,7 +78,8 @@ pub fn weight_gradient(step: &WeightGradient, isa: Isa) -> Result<()> {
                         let (format, (rows, row)) = (groups[group].format(), views[group].find(slots[position]));
                         let (weights, Term { cell, scale }) = (&mut room[..format.width as usize], terms[position]);
                         format.encoding.decode(rows.weights.row(row), 0, weights);
-                        *result = scale * vector::dot(weights, &gradient[cell as usize..][..weights.len()]);
+                        *result =
+                            scale * vector::dot::<[f32; LANES]>(weights, &gradient[cell as usize..][..weights.len()]);
                     }
                 },
             );

@@ -10,8 +10,8 @@ use hotrow_backend::{
 use rayon::prelude::*;
 
 use crate::{
+    isa::Isa,
     sort::{Item, sort},
-    vector::Isa,
     view::{self, View},
 };
 

@@ -12,6 +12,7 @@ mod directory;
 mod floats;
 mod gradient;
 mod group_ids;
+mod isa;
 mod lookahead;
 mod pool;
 mod rounding;
@@ -32,7 +33,7 @@ use hotrow_backend::{
     Limits, Memory, Result, Stopwatch, Stream, Ticket, Worker,
     host::{self, HostMemory, InPlaceView},
 };
-pub use vector::Isa;
+pub use isa::Isa;
 use view::View;
 
 /// The host's processors as a device.

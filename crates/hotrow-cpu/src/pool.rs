@@ -2,17 +2,18 @@ use std::ops::Range;
 
 use hotrow_backend::{
     Encoding, Format, Result, host,
-    kernel::{Located, Pool},
+    kernel::{Layout, Located, Pool},
     records::{BAD_OFFSET, FORMAT_BF16, FORMAT_F16, FORMAT_F32, FORMAT_INT4, FORMAT_INT8, Feature, Verdict},
 };
 use rayon::prelude::*;
 
 use crate::{
     floats,
+    isa::{Isa, Work},
     lookahead::Lookahead,
     rows::SlotsView,
     sum::{Addends, sum_into},
-    vector::Isa,
+    vector::{LANES, Vector},
     view::{self, View},
 };
 
@@ -37,10 +38,28 @@ impl<'a, const ENCODING: u32> Addends for Rows<'a, ENCODING> {
     }
 
     #[inline(always)]
-    fn columns_of<const LANES: usize>(row: Self::Row, first: usize) -> [f32; LANES] {
-        let mut values = [0.0; LANES];
+    fn columns_of<const N: usize>(row: Self::Row, first: usize) -> [f32; N] {
+        let mut values = [0.0; N];
         ENCODINGS[ENCODING as usize].decode(row, first, &mut values);
         values
+    }
+}
+
+impl<const ENCODING: u32> Rows<'_, ENCODING> {
+    #[inline(always)]
+    fn sum_bag<V: Vector<LANES>>(&self, positions: Range<usize>, lookahead: &mut Lookahead, sum: &mut [f32]) {
+        let mut first = positions.start;
+        loop {
+            let end = positions.end.min(first + lookahead.burst);
+            if let Some(due) = lookahead.due_before(end) {
+                self.rows.prefetch_weights(&self.slots[due]);
+            }
+            sum_into::<V>(sum, first > positions.start, *self, first..end);
+            if end == positions.end {
+                return;
+            }
+            first = end;
+        }
     }
 }
 
@@ -74,57 +93,60 @@ pub fn pool(step: &Pool, isa: Isa) -> Result<()> {
     })
 }
 
-/// `offsets` are the feature's. A sequence is pooled as bags of one id.
 fn pool_task<const ENCODING: u32>(
-    Pool { batch: Located { layout, groups, index }, output, format }: &Pool,
+    step: &Pool,
     feature: &Feature,
     offsets: &[u32],
     bags: Range<usize>,
     isa: Isa,
 ) -> Result<()> {
+    let Located { groups, index, .. } = &step.batch;
     let rows = Rows::<ENCODING> {
         slots: view::read(&index.slots, index.ids)?,
         weights: view::weights(index)?,
         rows: SlotsView::of(&groups[feature.group as usize].slots)?,
     };
-    let (output, width) = (View::<u8>::of(output)?, feature.width as usize);
-    let mut room = vec![0.0; if *format == Format::F32 { 0 } else { width }];
-    let start_of = |bag: usize| if layout.sequence { offsets[0] as usize + bag } else { offsets[bag] as usize };
-    let row_bytes = ENCODINGS[ENCODING as usize].bytes(width);
-    let mut lookahead = Lookahead::new(start_of(bags.start)..start_of(bags.end), row_bytes);
-    isa.run(
-        #[inline(always)]
-        || {
-            for bag in bags {
-                let positions = start_of(bag)..start_of(bag + 1);
-                let cell = if layout.sequence {
-                    positions.start * width
-                } else {
-                    feature.first_cell as usize + bag * feature.pitch as usize
-                };
-                let cells = output.slice_mut(cell * format.bytes()..(cell + width) * format.bytes());
-                let sum = if room.is_empty() { bytemuck::cast_slice_mut(cells) } else { &mut room[..] };
-                let mut first = positions.start;
-                loop {
-                    let end = positions.end.min(first + lookahead.burst);
-                    if let Some(due) = lookahead.due_before(end) {
-                        rows.rows.prefetch_weights(&rows.slots[due]);
-                    }
-                    sum_into(sum, first > positions.start, rows, first..end);
-                    first = end;
-                    if first == positions.end {
-                        break;
-                    }
-                }
-                if layout.mean && !positions.is_empty() {
-                    let scale = 1.0 / positions.len() as f32;
-                    sum.iter_mut().for_each(|value| *value *= scale);
-                }
-                if !room.is_empty() {
-                    floats::narrow(*format, &room, cells);
-                }
-            }
-        },
-    );
+    isa.run(Task { step, feature, offsets, bags, rows, output: View::of(&step.output)? });
     Ok(())
+}
+
+/// Some of a feature's bags. A sequence is pooled as bags of one id.
+struct Task<'a, const ENCODING: u32> {
+    step: &'a Pool,
+    feature: &'a Feature,
+    /// The feature's.
+    offsets: &'a [u32],
+    bags: Range<usize>,
+    rows: Rows<'a, ENCODING>,
+    output: View<'a, u8>,
+}
+
+impl<const ENCODING: u32> Work for Task<'_, ENCODING> {
+    #[inline(always)]
+    fn run<V: Vector<LANES>>(self) {
+        let Self { step: &Pool { ref batch, format, .. }, feature, offsets, bags, rows, output } = self;
+        let (&Layout { sequence, mean, .. }, width) = (&*batch.layout, feature.width as usize);
+        let start_of = |bag: usize| if sequence { offsets[0] as usize + bag } else { offsets[bag] as usize };
+        let mut lookahead =
+            Lookahead::new(start_of(bags.start)..start_of(bags.end), ENCODINGS[ENCODING as usize].bytes(width));
+        let mut room = vec![0.0; if format == Format::F32 { 0 } else { width }];
+        for bag in bags {
+            let positions = start_of(bag)..start_of(bag + 1);
+            let cell = if sequence {
+                positions.start * width
+            } else {
+                feature.first_cell as usize + bag * feature.pitch as usize
+            };
+            let cells = output.slice_mut(cell * format.bytes()..(cell + width) * format.bytes());
+            let sum = if room.is_empty() { bytemuck::cast_slice_mut(cells) } else { &mut room[..] };
+            rows.sum_bag::<V>(positions.clone(), &mut lookahead, sum);
+            if mean && !positions.is_empty() {
+                let scale = 1.0 / positions.len() as f32;
+                sum.iter_mut().for_each(|value| *value *= scale);
+            }
+            if !room.is_empty() {
+                floats::narrow(format, &room, cells);
+            }
+        }
+    }
 }

@@ -63,7 +63,7 @@ impl<'a> SlotsView<'a> {
         }
         std::hint::cold_path();
         // With one length on both paths, a loop's checks of its columns stay the same throughout.
-        (slot != NONE).then(|| &self.spill.weights.row(slot as usize - near.rows())[..near.length()])
+        if slot == NONE { None } else { Some(&self.spill.weights.row(slot as usize - near.rows())[..near.length()]) }
     }
 
     /// Asks for the weights in `slots`.

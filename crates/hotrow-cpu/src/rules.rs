@@ -2,7 +2,7 @@
 
 use hotrow_backend::records::{ADAGRAD, ADAM, Progress, REGULARIZED_ADAGRAD, ROWWISE_ADAGRAD, Rule, SGD};
 
-use crate::vector;
+use crate::vector::{self, LANES, Vector};
 
 /// `1 - beta^steps`, built from such differences so that a `beta` near 1 loses nothing.
 pub fn bias_after(beta: f32, steps: u64) -> f32 {
@@ -17,17 +17,22 @@ pub fn bias_after(beta: f32, steps: u64) -> f32 {
 }
 
 #[inline(always)]
-fn mean_square(values: &[f32]) -> f32 {
-    vector::dot(values, values) / values.len() as f32
+fn mean_square<V: Vector<LANES>>(values: &[f32]) -> f32 {
+    vector::dot::<V>(values, values) / values.len() as f32
 }
 
 /// A row on its way through a rule, which spoils its gradient.
-#[derive(Default)]
 pub struct Row<'a> {
     pub weights: &'a mut [f32],
     pub state: &'a mut [f32],
     pub gradient: &'a mut [f32],
     pub rate: f32,
+}
+
+impl Row<'_> {
+    pub const fn none() -> Self {
+        Self { weights: &mut [], state: &mut [], gradient: &mut [], rate: 0.0 }
+    }
 }
 
 /// Rows that are updated together. A row-wise rule is a long chain of slow operations on one number, and the processor
@@ -36,11 +41,11 @@ pub const BLOCK: usize = 8;
 
 /// Takes at most a [`BLOCK`].
 #[inline(always)]
-pub fn apply(rule: &Rule, progress: &Progress, width: usize, rows: &mut [Row<'_>]) {
+pub fn apply<V: Vector<LANES>>(rule: &Rule, progress: &Progress, width: usize, rows: &mut [Row<'_>]) {
     match rule.kind {
         SGD => {
             for row in rows {
-                vector::add_scaled(&mut row.weights[..width], -row.rate, &row.gradient[..width]);
+                vector::add_scaled_row::<V>(&mut row.weights[..width], -row.rate, &row.gradient[..width]);
             }
         }
         ADAGRAD => {
@@ -52,26 +57,26 @@ pub fn apply(rule: &Rule, progress: &Progress, width: usize, rows: &mut [Row<'_>
                 }
             }
         }
-        ROWWISE_ADAGRAD | REGULARIZED_ADAGRAD => rowwise_adagrad(rule, width, rows),
+        ROWWISE_ADAGRAD | REGULARIZED_ADAGRAD => rowwise_adagrad::<V>(rule, width, rows),
         _ => {
             for row in rows {
-                adam(rule, progress, row.rate, row.weights, row.state, row.gradient);
+                adam::<V>(rule, progress, row.rate, row.weights, row.state, row.gradient);
             }
         }
     }
 }
 
 #[inline(always)]
-fn rowwise_adagrad(rule: &Rule, width: usize, rows: &mut [Row<'_>]) {
-    let (is_regularized, mut squares) = (rule.kind == REGULARIZED_ADAGRAD, [0.0; BLOCK]);
+fn rowwise_adagrad<V: Vector<LANES>>(rule: &Rule, width: usize, rows: &mut [Row<'_>]) {
+    let (is_regularized, mut squares) = (rule.kind == REGULARIZED_ADAGRAD, [[0.0; LANES]; BLOCK]);
     for (row, squares) in rows.iter_mut().zip(&mut squares) {
         if is_regularized {
-            vector::add_scaled(row.gradient, rule.l2, row.weights);
+            vector::add_scaled_row::<V>(row.gradient, rule.l2, row.weights);
         }
-        *squares = vector::dot(&row.gradient[..width], &row.gradient[..width]);
+        *squares = vector::multiply::<V>(&row.gradient[..width], &row.gradient[..width]);
     }
     let mut gains = [0.0; BLOCK];
-    for ((row, squares), gain) in rows.iter_mut().zip(squares).zip(&mut gains) {
+    for ((row, squares), gain) in rows.iter_mut().zip(vector::totals(&squares)).zip(&mut gains) {
         row.state[0] += squares / width as f32;
         *gain = -row.rate / (row.state[0].sqrt() + rule.epsilon);
     }
@@ -79,11 +84,11 @@ fn rowwise_adagrad(rule: &Rule, width: usize, rows: &mut [Row<'_>]) {
         if is_regularized {
             scale(row.weights, 1.0 - row.rate * rule.decay);
         }
-        vector::add_scaled(&mut row.weights[..width], gain, &row.gradient[..width]);
+        vector::add_scaled_row::<V>(&mut row.weights[..width], gain, &row.gradient[..width]);
     }
     if is_regularized && rule.max_norm > 0.0 {
         for row in rows {
-            let norm = vector::dot(row.weights, row.weights).sqrt();
+            let norm = vector::dot::<V>(row.weights, row.weights).sqrt();
             if norm > rule.max_norm {
                 scale(row.weights, rule.max_norm / norm);
             }
@@ -97,7 +102,14 @@ fn scale(weights: &mut [f32], factor: f32) {
 }
 
 #[inline(always)]
-fn adam(rule: &Rule, progress: &Progress, rate: f32, weights: &mut [f32], state: &mut [f32], gradient: &[f32]) {
+fn adam<V: Vector<LANES>>(
+    rule: &Rule,
+    progress: &Progress,
+    rate: f32,
+    weights: &mut [f32],
+    state: &mut [f32],
+    gradient: &[f32],
+) {
     let (first, second) = state.split_at_mut(weights.len());
     let (gain, correction, keep) = (rate / progress.first_bias, 1.0 / progress.second_bias, 1.0 - rate * rule.decay);
     let divisor = |second: &mut f32, square: f32| {
@@ -114,7 +126,7 @@ fn adam(rule: &Rule, progress: &Progress, rate: f32, weights: &mut [f32], state:
             step(weight, first, gradient, divisor(second, gradient * gradient));
         }
     } else {
-        let divisor = divisor(&mut second[0], mean_square(gradient));
+        let divisor = divisor(&mut second[0], mean_square::<V>(gradient));
         for ((weight, first), &gradient) in columns {
             step(weight, first, gradient, divisor);
         }

@@ -10,7 +10,8 @@ use rayon::prelude::*;
 use crate::{
     append::Appender,
     floats::{narrow, widen},
-    vector::{Isa, add_scaled},
+    isa::Isa,
+    vector::add_scaled,
     view::{self, IntegersView, View},
 };
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::vector::add_scaled;
+use crate::vector::{LANES, Vector};
 
 /// The most columns that one pass over the rows sums.
 const PASS: usize = 128;
@@ -14,32 +14,32 @@ pub trait Addends: Copy {
     /// An item's row and its factor.
     fn row(self, item: usize) -> Option<(Self::Row, f32)>;
 
-    fn columns_of<const LANES: usize>(row: Self::Row, first: usize) -> [f32; LANES];
+    fn columns_of<const N: usize>(row: Self::Row, first: usize) -> [f32; N];
 }
 
 /// Adds the items to `sum` in their order. Unless it `resumes`, what `sum` held does not count.
 #[inline(always)]
-pub fn sum_into(mut sum: &mut [f32], resumes: bool, addends: impl Addends, items: Range<usize>) {
+pub fn sum_into<V: Vector<LANES>>(mut sum: &mut [f32], resumes: bool, addends: impl Addends, items: Range<usize>) {
     let mut first = 0;
     while !sum.is_empty() {
         let length = match sum.len() {
             0..4 => 1,
             rest @ 4..=PASS => rest,
-            rest => PASS.min((rest - 16) / 16 * 16),
+            rest => PASS.min((rest - LANES) / LANES * LANES),
         };
         let pass = Pass { sum: sum.split_off_mut(..length).unwrap_or_default(), first, resumes, items: items.clone() };
         match length {
-            0..4 => pass.run::<1, 1, _>(addends),
-            4..8 => pass.run::<4, 2, _>(addends),
-            8..16 => pass.run::<8, 2, _>(addends),
-            16 => pass.run::<16, 1, _>(addends),
-            17..=32 => pass.run::<16, 2, _>(addends),
-            33..=48 => pass.run::<16, 3, _>(addends),
-            49..=64 => pass.run::<16, 4, _>(addends),
-            65..=80 => pass.run::<16, 5, _>(addends),
-            81..=96 => pass.run::<16, 6, _>(addends),
-            97..=112 => pass.run::<16, 7, _>(addends),
-            _ => pass.run::<16, 8, _>(addends),
+            0..4 => pass.run::<[f32; 1], 1, 1, _>(addends),
+            4..8 => pass.run::<[f32; 4], 4, 2, _>(addends),
+            8..16 => pass.run::<[f32; 8], 8, 2, _>(addends),
+            16 => pass.run::<V, LANES, 1, _>(addends),
+            17..=32 => pass.run::<V, LANES, 2, _>(addends),
+            33..=48 => pass.run::<V, LANES, 3, _>(addends),
+            49..=64 => pass.run::<V, LANES, 4, _>(addends),
+            65..=80 => pass.run::<V, LANES, 5, _>(addends),
+            81..=96 => pass.run::<V, LANES, 6, _>(addends),
+            97..=112 => pass.run::<V, LANES, 7, _>(addends),
+            _ => pass.run::<V, LANES, 8, _>(addends),
         }
         first += length;
     }
@@ -57,24 +57,23 @@ impl Pass<'_> {
     /// The last vector ends with the columns. It may sum some a second time, to the same bits, which costs less than a
     /// further pass for the rest would.
     #[inline(always)]
-    fn run<const LANES: usize, const VECTORS: usize, A: Addends>(self, addends: A) {
-        // If it knows the range of this, the compiler splits the last vector into odd pieces.
-        let last = std::hint::black_box(self.sum.len() - LANES);
-        let start_of = |vector: usize| if vector + 1 < VECTORS { vector * LANES } else { last };
-        let mut vectors = [[0.0; LANES]; VECTORS];
+    fn run<V: Vector<N>, const N: usize, const VECTORS: usize, A: Addends>(self, addends: A) {
+        let last = self.sum.len() - N;
+        let start_of = |vector: usize| if vector + 1 < VECTORS { vector * N } else { last };
+        let mut vectors = [V::of([0.0; N]); VECTORS];
         if self.resumes {
             for (number, vector) in vectors.iter_mut().enumerate() {
-                vector.copy_from_slice(&self.sum[start_of(number)..][..LANES]);
+                *vector = V::of(*self.sum[start_of(number)..].first_chunk().expect("within the sum"));
             }
         }
         for item in self.items {
             let Some((row, factor)) = addends.row(item) else { continue };
             for (number, vector) in vectors.iter_mut().enumerate() {
-                add_scaled(vector, factor, &A::columns_of::<LANES>(row, self.first + start_of(number)));
+                *vector = vector.plus_scaled(factor, A::columns_of(row, self.first + start_of(number)));
             }
         }
         for (number, vector) in vectors.iter().enumerate() {
-            self.sum[start_of(number)..][..LANES].copy_from_slice(vector);
+            self.sum[start_of(number)..][..N].copy_from_slice(&vector.lanes());
         }
     }
 }
@@ -90,7 +89,7 @@ fn every_width_is_summed_in_order_and_can_be_resumed() {
             (item != 2).then(|| (&self.0[item][..], item as f32 + 0.3))
         }
 
-        fn columns_of<const LANES: usize>(row: Self::Row, first: usize) -> [f32; LANES] {
+        fn columns_of<const N: usize>(row: Self::Row, first: usize) -> [f32; N] {
             *row[first..].first_chunk().unwrap()
         }
     }
@@ -101,8 +100,8 @@ fn every_width_is_summed_in_order_and_can_be_resumed() {
             [0, 1, 3, 4, 5, 6].iter().fold(0.0, |sum, &item| sum + (item as f32 + 0.3) * rows[item][column])
         };
         let mut sum = vec![f32::NAN; width];
-        sum_into(&mut sum, false, Rows(&rows), 0..4);
-        sum_into(&mut sum, true, Rows(&rows), 4..7);
+        sum_into::<[f32; LANES]>(&mut sum, false, Rows(&rows), 0..4);
+        sum_into::<[f32; LANES]>(&mut sum, true, Rows(&rows), 4..7);
         assert_eq!(sum, (0..width).map(total).collect::<Vec<_>>(), "{width} columns");
     }
 }

@@ -6,8 +6,8 @@ use hotrow_backend::{
 use rayon::prelude::*;
 
 use crate::{
+    isa::Isa,
     rows::{RowsView, SlotsView},
-    vector::Isa,
     view::{self, View},
 };
 

@@ -8,12 +8,13 @@ use hotrow_backend::{
 use rayon::prelude::*;
 
 use crate::{
+    isa::{Isa, Work},
     lookahead::Lookahead,
     rounding,
     rows::SlotsView,
     rules::{self, BLOCK, Row},
     sum::{Addends, sum_into},
-    vector::{self, Isa, Room},
+    vector::{self, LANES, Room, Vector},
     view::{self, View},
 };
 
@@ -41,7 +42,7 @@ impl<'a> Addends for Terms<'a> {
     }
 
     #[inline(always)]
-    fn columns_of<const LANES: usize>(row: Self::Row, first: usize) -> [f32; LANES] {
+    fn columns_of<const N: usize>(row: Self::Row, first: usize) -> [f32; N] {
         *row[first..].first_chunk().expect("within the row")
     }
 }
@@ -54,7 +55,13 @@ impl Terms<'_> {
     }
 
     #[inline(always)]
-    fn sum_run(self, items: Range<usize>, lookahead: &mut Lookahead, sum: &mut [f32], partial: &mut [f32]) {
+    fn sum_run<V: Vector<LANES>>(
+        self,
+        items: Range<usize>,
+        lookahead: &mut Lookahead,
+        sum: &mut [f32],
+        partial: &mut [f32],
+    ) {
         let mut start = items.start;
         while start < items.end {
             let (is_first, segment) = (start == items.start, start..items.end.min(start + SEGMENT as usize));
@@ -62,9 +69,9 @@ impl Terms<'_> {
                 self.prefetch(due);
             }
             start = segment.end;
-            sum_into(if is_first { &mut *sum } else { &mut *partial }, false, self, segment);
+            sum_into::<V>(if is_first { &mut *sum } else { &mut *partial }, false, self, segment);
             if !is_first {
-                vector::add_scaled(sum, 1.0, partial);
+                vector::add_scaled_row::<V>(sum, 1.0, partial);
             }
         }
     }
@@ -104,23 +111,33 @@ fn update_group(step: &Update, progress: &Progress, group: &Group, runs: &[Run],
     let rooms = || [Room::new(1 + BLOCK, width), Room::new(BLOCK, width.next_multiple_of(2))];
     (0..run_count).into_par_iter().step_by(task_runs).for_each_init(rooms, |rooms, first| {
         let numbers = first..run_count.min(first + task_runs);
-        // A constant width removes the choices and loop counters from each run, and a tenth to a quarter of its time.
-        macro_rules! with {
-            ($encoding:expr, $width:expr) => {
-                isa.run(
-                    #[inline(always)]
-                    || updater.update($encoding, $width, numbers, rooms),
-                )
-            };
-        }
+        let updater = &updater;
         match (format.encoding, width) {
-            (Encoding::F32, 32) => with!(Encoding::F32, 32),
-            (Encoding::F32, 64) => with!(Encoding::F32, 64),
-            (Encoding::F32, 128) => with!(Encoding::F32, 128),
-            (encoding, width) => with!(encoding, width),
+            (Encoding::F32, 32) => isa.run(Task::<32> { updater, numbers, rooms }),
+            (Encoding::F32, 64) => isa.run(Task::<64> { updater, numbers, rooms }),
+            (Encoding::F32, 128) => isa.run(Task::<128> { updater, numbers, rooms }),
+            _ => isa.run(Task::<ANY_FORMAT> { updater, numbers, rooms }),
         }
     });
     Ok(())
+}
+
+/// Some of a group's runs. A constant width of `f32` rows saves up to a quarter of the time, in choices and counters.
+struct Task<'a, const WIDTH: usize> {
+    updater: &'a Updater<'a>,
+    numbers: Range<usize>,
+    rooms: &'a mut [Room; 2],
+}
+
+const ANY_FORMAT: usize = 0;
+
+impl<const WIDTH: usize> Work for Task<'_, WIDTH> {
+    #[inline(always)]
+    fn run<V: Vector<LANES>>(self) {
+        let RowFormat { encoding, width, .. } = self.updater.format;
+        let (encoding, width) = if WIDTH == ANY_FORMAT { (encoding, width as usize) } else { (Encoding::F32, WIDTH) };
+        self.updater.update::<V>(encoding, width, self.numbers, self.rooms);
+    }
 }
 
 /// One group's part of an update.
@@ -136,7 +153,13 @@ struct Updater<'a> {
 
 impl Updater<'_> {
     #[inline(always)]
-    fn update(&self, encoding: Encoding, width: usize, numbers: Range<usize>, [sums, widened]: &mut [Room; 2]) {
+    fn update<V: Vector<LANES>>(
+        &self,
+        encoding: Encoding,
+        width: usize,
+        numbers: Range<usize>,
+        [sums, widened]: &mut [Room; 2],
+    ) {
         let (&Self { tables, slots, runs, .. }, terms) = (self, Terms { width, ..self.terms });
         let items = runs[numbers.start].start as usize..runs[numbers.end].start as usize;
         let (mut terms_ahead, mut starts_ahead) =
@@ -150,12 +173,17 @@ impl Updater<'_> {
                 slots.prefetch_starts(runs[due].iter().map(|run| run.slot));
             }
             let (block, mut sums) = (first..numbers.end.min(first + BLOCK), sums.rows());
-            let (partial, mut rows, mut of_tables) =
-                (&mut sums.next().unwrap_or_default()[..width], <[Row; BLOCK]>::default(), [0; BLOCK]);
+            let partial = &mut sums.next().unwrap_or_default()[..width];
+            let (mut rows, mut of_tables) = ([const { Row::none() }; BLOCK], [0; BLOCK]);
             for ((place, number), (gradient, widened)) in block.clone().enumerate().zip(sums.zip(widened.rows())) {
                 slots.prefetch_rest(runs[(runs.len() - 2).min(number + rows_ahead)].slot, encoding.bytes(width));
                 let (run, gradient) = (runs[number], &mut gradient[..width]);
-                terms.sum_run(run.start as usize..runs[number + 1].start as usize, &mut terms_ahead, gradient, partial);
+                terms.sum_run::<V>(
+                    run.start as usize..runs[number + 1].start as usize,
+                    &mut terms_ahead,
+                    gradient,
+                    partial,
+                );
                 while tables.get(table + 1).is_some_and(|next| next.first_key <= run.key) {
                     table += 1;
                 }
@@ -170,7 +198,7 @@ impl Updater<'_> {
                     Row { weights, state: home.state.row_mut(row), gradient, rate: tables[table].learning_rate };
                 of_tables[place] = table;
             }
-            rules::apply(self.rule, self.progress, width, &mut rows[..block.len()]);
+            rules::apply::<V>(self.rule, self.progress, width, &mut rows[..block.len()]);
             if encoding != Encoding::F32 {
                 for ((run, table), widened) in runs[block].iter().zip(of_tables).zip(widened.rows()) {
                     self.narrow(run, &tables[table], widened);

@@ -1,80 +1,54 @@
-//! Vector instructions. Kernels are written once, over arrays of fixed size, and compiled for each [`Isa`].
-//! Nothing is fused or reordered, so all give the same bits.
+//! Arithmetic on rows. Where the compiler is left to find the vectors in an unrolled loop, it often splits them into odd
+//! pieces, at up to three times the cost. So those loops are written over [`Vector`].
 
-use std::{array::from_fn, fmt, hint::black_box};
+use std::{array::from_fn, hint::black_box};
 
-/// A set of vector instructions.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Isa {
-    /// AVX-512F.
-    Avx512,
-    /// AVX2.
-    Avx2,
-    /// NEON.
-    Neon,
-    /// What every processor of the target has.
-    Plain,
-}
+/// The floats in the widest vector.
+pub const LANES: usize = 16;
 
-impl Isa {
-    /// All of them, best first.
-    pub const ALL: [Self; 4] = [Self::Avx512, Self::Avx2, Self::Neon, Self::Plain];
+/// `N` floats in registers.
+pub trait Vector<const N: usize>: Copy {
+    fn of(lanes: [f32; N]) -> Self;
+    fn lanes(self) -> [f32; N];
+    fn plus(self, other: Self) -> Self;
+    fn times(self, other: Self) -> Self;
 
-    /// The best that this processor has.
-    pub fn best() -> Self {
-        Self::ALL.into_iter().find(|isa| isa.is_available()).unwrap_or(Self::Plain)
-    }
-
-    /// Whether this processor has it.
-    pub fn is_available(self) -> bool {
-        match self {
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => is_x86_feature_detected!("avx512f"),
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => is_x86_feature_detected!("avx2"),
-            #[cfg(target_arch = "aarch64")]
-            Self::Neon => std::arch::is_aarch64_feature_detected!("neon"),
-            other => other == Self::Plain,
-        }
-    }
-
-    /// Runs `work` compiled for this set. It and all that it calls must be `#[inline(always)]`.
+    /// `self + factor * row`, rounded twice.
     #[inline(always)]
-    pub(crate) fn run(self, work: impl FnOnce()) {
-        macro_rules! with {
-            ($feature:literal) => {{
-                #[target_feature(enable = $feature)]
-                fn compiled(work: impl FnOnce()) {
-                    work();
-                }
-                // SAFETY: the guard of the arm has just found the feature.
-                unsafe { compiled(work) }
-            }};
-        }
-        match self {
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx512 if self.is_available() => with!("avx512f"),
-            #[cfg(target_arch = "x86_64")]
-            Self::Avx2 if self.is_available() => with!("avx2"),
-            #[cfg(target_arch = "aarch64")]
-            Self::Neon if self.is_available() => with!("neon"),
-            _ => work(),
-        }
+    fn plus_scaled(self, factor: f32, row: [f32; N]) -> Self {
+        self.plus(Self::of([factor; N]).times(Self::of(row)))
     }
 }
 
-impl fmt::Display for Isa {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::Avx512 => "AVX-512",
-            Self::Avx2 => "AVX2",
-            Self::Neon => "NEON",
-            Self::Plain => "plain code",
-        })
+impl<const N: usize> Vector<N> for [f32; N] {
+    #[inline(always)]
+    fn of(lanes: Self) -> Self {
+        lanes
+    }
+
+    #[inline(always)]
+    fn lanes(self) -> Self {
+        self
+    }
+
+    #[inline(always)]
+    fn plus(mut self, other: Self) -> Self {
+        for lane in 0..N {
+            self[lane] += other[lane];
+        }
+        self
+    }
+
+    #[inline(always)]
+    fn times(mut self, other: Self) -> Self {
+        for lane in 0..N {
+            self[lane] *= other[lane];
+        }
+        self
     }
 }
 
-/// `sum += factor * row`.
+/// `sum += factor * row`, over as much as both have.
 #[inline(always)]
 pub fn add_scaled(sum: &mut [f32], factor: f32, row: &[f32]) {
     for (sum, value) in sum.iter_mut().zip(row) {
@@ -82,22 +56,63 @@ pub fn add_scaled(sum: &mut [f32], factor: f32, row: &[f32]) {
     }
 }
 
-/// The dot product, in an order that vectorizes.
+/// The same for equal lengths. A last vector that overlaps the one before takes the place of a loop over the rest.
 #[inline(always)]
-pub fn dot(one: &[f32], other: &[f32]) -> f32 {
-    const LANES: usize = 16;
-    let ((blocks, rest), (other_blocks, other_rest)) = (one.as_chunks::<LANES>(), other.as_chunks::<LANES>());
-    let mut lanes = [0.0; LANES];
-    for (block, other) in blocks.iter().zip(other_blocks) {
-        for lane in 0..LANES {
-            lanes[lane] += block[lane] * other[lane];
-        }
+pub fn add_scaled_row<V: Vector<LANES>>(sum: &mut [f32], factor: f32, row: &[f32]) {
+    let row = &row[..sum.len()];
+    let (Some(&last_sum), Some(&last)) = (sum.last_chunk(), row.last_chunk()) else {
+        return add_scaled(sum, factor, row);
+    };
+    let (last, before) = (V::of(last_sum).plus_scaled(factor, last), sum.len() - 1);
+    for (sum, &values) in sum[..before].as_chunks_mut().0.iter_mut().zip(row.as_chunks().0) {
+        *sum = V::of(*sum).plus_scaled(factor, values).lanes();
     }
-    // If it sees how lanes are added, the compiler splits the vectors above into odd pieces.
-    let lanes = black_box(lanes);
-    let [a, b, c, d] =
-        black_box(from_fn(|lane| (lanes[lane] + lanes[lane + 8]) + (lanes[lane + 4] + lanes[lane + 12])));
-    rest.iter().zip(other_rest).fold((a + c) + (b + d), |sum, (one, other)| sum + one * other)
+    sum[before + 1 - LANES..].copy_from_slice(&last.lanes());
+}
+
+/// From `n` on, a mask of the last `n` lanes.
+const KEEP_LAST: [[u32; LANES]; 2] = [[0; LANES], [u32::MAX; LANES]];
+
+/// A dot product, as sums that [`totals`] adds.
+#[inline(always)]
+pub fn multiply<V: Vector<LANES>>(one: &[f32], other: &[f32]) -> [f32; LANES] {
+    let other = &other[..one.len()];
+    let (Some(&last), Some(&other_last)) = (one.last_chunk(), other.last_chunk()) else {
+        let mut lanes = [0.0; LANES];
+        lanes.iter_mut().zip(one).zip(other).for_each(|((lane, one), other)| *lane = one * other);
+        return lanes;
+    };
+    let ((blocks, rest), mut sums) = (one.as_chunks(), V::of([0.0; LANES]));
+    if !rest.is_empty() {
+        let mut lanes = V::of(last).times(V::of(other_last)).lanes();
+        for (lane, mask) in lanes.iter_mut().zip(&KEEP_LAST.as_flattened()[rest.len()..][..LANES]) {
+            *lane = f32::from_bits(lane.to_bits() & mask);
+        }
+        sums = V::of(lanes);
+    }
+    for (&block, &other) in blocks.iter().zip(other.as_chunks().0) {
+        sums = sums.plus(V::of(block).times(V::of(other)));
+    }
+    sums.lanes()
+}
+
+/// Finishes several dot products. The compiler vectorizes each stage only if it cannot see the next.
+#[inline(always)]
+pub fn totals<const N: usize>(products: &[[f32; LANES]; N]) -> [f32; N] {
+    let mut quarters = [[0.0; 4]; N];
+    for (quarter, lanes) in quarters.iter_mut().zip(black_box(products)) {
+        *quarter = from_fn(|lane| (lanes[lane] + lanes[lane + 8]) + (lanes[lane + 4] + lanes[lane + 12]));
+    }
+    let mut totals = [0.0; N];
+    for (total, [a, b, c, d]) in totals.iter_mut().zip(black_box(&quarters)) {
+        *total = (a + c) + (b + d);
+    }
+    totals
+}
+
+#[inline(always)]
+pub fn dot<V: Vector<LANES>>(one: &[f32], other: &[f32]) -> f32 {
+    totals(&[multiply::<V>(one, other)])[0]
 }
 
 /// Rows of `f32` that each start a cache line, so that no vector straddles two.
@@ -108,16 +123,28 @@ pub struct Room {
 
 #[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C, align(64))]
-struct Line([f32; 16]);
+struct Line([f32; LANES]);
 
 impl Room {
     pub fn new(rows: usize, width: usize) -> Self {
-        Self { lines: vec![Line::default(); rows * width.div_ceil(16)], width }
+        Self { lines: vec![Line::default(); rows * width.div_ceil(LANES)], width }
     }
 
     #[inline(always)]
     pub fn rows(&mut self) -> impl Iterator<Item = &mut [f32]> {
         let width = self.width;
-        self.lines.chunks_exact_mut(width.div_ceil(16)).map(move |lines| &mut bytemuck::cast_slice_mut(lines)[..width])
+        self.lines
+            .chunks_exact_mut(width.div_ceil(LANES))
+            .map(move |lines| &mut bytemuck::cast_slice_mut(lines)[..width])
+    }
+}
+
+#[test]
+fn each_column_counts_once() {
+    for width in 1..70 {
+        let (mut one, other): (Vec<_>, Vec<_>) = (1..=width).map(|column| (column as f32, 2.0)).unzip();
+        assert_eq!(dot::<[f32; LANES]>(&one, &other), (width * (width + 1)) as f32);
+        add_scaled_row::<[f32; LANES]>(&mut one, 1.5, &other);
+        assert_eq!(one, (4..width + 4).map(|sum| sum as f32).collect::<Vec<_>>());
     }
 }

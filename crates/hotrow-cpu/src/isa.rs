@@ -1,0 +1,133 @@
+//! Sets of vector instructions. Kernels are written once, and compiled for each [`Isa`].
+//! Nothing is fused or reordered, so all give the same bits.
+
+use std::fmt;
+
+use crate::vector::{LANES, Vector};
+
+/// A set of vector instructions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Isa {
+    /// AVX-512F.
+    Avx512,
+    /// AVX2.
+    Avx2,
+    /// NEON.
+    Neon,
+    /// What every processor of the target has.
+    Plain,
+}
+
+impl Isa {
+    /// All of them, best first.
+    pub const ALL: [Self; 4] = [Self::Avx512, Self::Avx2, Self::Neon, Self::Plain];
+
+    /// The best that this processor has.
+    pub fn best() -> Self {
+        Self::ALL.into_iter().find(|isa| isa.is_available()).unwrap_or(Self::Plain)
+    }
+
+    /// Whether this processor has it.
+    pub fn is_available(self) -> bool {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => is_x86_feature_detected!("avx512f"),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => is_x86_feature_detected!("avx2"),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => std::arch::is_aarch64_feature_detected!("neon"),
+            other => other == Self::Plain,
+        }
+    }
+
+    /// Runs `work` compiled for this set. It and all that it calls must be `#[inline(always)]`.
+    #[inline(always)]
+    pub(crate) fn run(self, work: impl Work) {
+        macro_rules! with {
+            ($feature:literal, $vector:ty) => {{
+                #[target_feature(enable = $feature)]
+                fn compiled(work: impl Work) {
+                    work.run::<$vector>();
+                }
+                // SAFETY: the guard of the arm has just found the feature.
+                unsafe { compiled(work) }
+            }};
+        }
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 if self.is_available() => with!("avx512f", x86::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 if self.is_available() => with!("avx2", x86::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon if self.is_available() => with!("neon", [f32; LANES]),
+            _ => work.run::<[f32; LANES]>(),
+        }
+    }
+}
+
+/// What an [`Isa`] runs. A closure is one that leaves its loops to the compiler.
+pub trait Work {
+    fn run<V: Vector<LANES>>(self);
+}
+
+impl<F: FnOnce()> Work for F {
+    #[inline(always)]
+    fn run<V: Vector<LANES>>(self) {
+        self();
+    }
+}
+
+/// Only [`Isa::run`] names these types, once it has found their instructions.
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::{arch::x86_64::*, mem::transmute};
+
+    use crate::vector::{LANES, Vector};
+
+    macro_rules! vector {
+        ($name:ident: [$register:ty; $($part:literal),+], $add:ident, $multiply:ident) => {
+            #[derive(Clone, Copy)]
+            pub(super) struct $name([$register; [$($part),+].len()]);
+
+            impl Vector<LANES> for $name {
+                #[inline(always)]
+                fn of(lanes: [f32; LANES]) -> Self {
+                    // SAFETY: both are as many floats.
+                    unsafe { transmute::<[f32; LANES], Self>(lanes) }
+                }
+
+                #[inline(always)]
+                fn lanes(self) -> [f32; LANES] {
+                    // SAFETY: as above.
+                    unsafe { transmute::<Self, [f32; LANES]>(self) }
+                }
+
+                #[inline(always)]
+                fn plus(self, other: Self) -> Self {
+                    // SAFETY: the processor has the instruction wherever the type is in use.
+                    unsafe { Self([$($add(self.0[$part], other.0[$part])),+]) }
+                }
+
+                #[inline(always)]
+                fn times(self, other: Self) -> Self {
+                    // SAFETY: as above.
+                    unsafe { Self([$($multiply(self.0[$part], other.0[$part])),+]) }
+                }
+            }
+        };
+    }
+
+    vector!(Avx512: [__m512; 0], _mm512_add_ps, _mm512_mul_ps);
+    vector!(Avx2: [__m256; 0, 1], _mm256_add_ps, _mm256_mul_ps);
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Avx512 => "AVX-512",
+            Self::Avx2 => "AVX2",
+            Self::Neon => "NEON",
+            Self::Plain => "plain code",
+        })
+    }
+}
