@@ -72,16 +72,14 @@ impl Encoding {
                 convert(&row[1..], column, weights, |code: u8| f32::from(code) * scale + bias);
             }
             Self::Int4 => {
-                let ((scale, bias), bytes) = (scale_and_bias(row), bytemuck::cast_slice::<_, u8>(&row[1..]));
-                let value = |code: u8| f32::from(code & 15) * scale + bias;
-                let (odd, weights) = weights.split_at_mut((column % 2).min(weights.len()));
-                odd.iter_mut().for_each(|weight| *weight = value(bytes[column / 2] >> 4));
-                let ((pairs, last), bytes) = (weights.as_chunks_mut::<2>(), &bytes[column.div_ceil(2)..]);
-                let (whole, rest) = bytes.split_at(pairs.len());
-                for (pair, &byte) in pairs.iter_mut().zip(whole) {
-                    *pair = [value(byte), value(byte >> 4)];
+                let ((scale, bias), words) = (scale_and_bias(row), &row[1..]);
+                for (weights, word) in weights.chunks_mut(8).zip(column / 8..) {
+                    let pair = u64::from(words[word]) | u64::from(words.get(word + 1).copied().unwrap_or(0)) << 32;
+                    let codes = (pair >> (column % 8 * 4)) as u32;
+                    for (place, weight) in weights.iter_mut().enumerate() {
+                        *weight = (codes >> (4 * place) & 15) as i32 as f32 * scale + bias;
+                    }
                 }
-                last.iter_mut().for_each(|weight| *weight = value(rest[0]));
             }
         }
     }

@@ -13,11 +13,9 @@ use hotrow_backend::{
 
 use crate::{
     directory::{self, DirectoryView},
+    lookahead::BURST_ROWS,
     view::{self, GrowingList, View},
 };
-
-/// Sets that are asked for together.
-const SET_BURST: usize = 32;
 
 fn runs_of(directory: &Directory, index: &BatchIndex) -> Result<Range<usize>> {
     let group_runs = View::<u32>::of(&index.group_runs)?;
@@ -77,9 +75,9 @@ impl Plan<'_> {
         row_of: impl Fn(&mut Self, usize) -> u64,
         visit: impl Fn(&mut Self, usize, usize),
     ) {
-        let mut found = [(0, 0); SET_BURST];
-        for first in items.clone().step_by(SET_BURST) {
-            let burst = first..items.end.min(first + SET_BURST);
+        let mut found = [(0, 0); BURST_ROWS];
+        for first in items.clone().step_by(BURST_ROWS) {
+            let burst = first..items.end.min(first + BURST_ROWS);
             for (found, item) in found.iter_mut().zip(burst.clone()) {
                 let row = row_of(self, item);
                 *found = (row, self.cache.set_of(row));
@@ -208,7 +206,7 @@ impl Plan<'_> {
 pub fn release(Release { directory, index, trained }: &Release) -> Result<()> {
     let mut cache = DirectoryView::of(directory)?;
     let dirty = if *trained && View::<Verdict>::of(&index.verdict)?.get(0).kind == SOUND { DIRTY } else { 0 };
-    for burst in View::<Run>::of(&index.runs)?.slice(runs_of(directory, index)?).chunks(SET_BURST) {
+    for burst in View::<Run>::of(&index.runs)?.slice(runs_of(directory, index)?).chunks(BURST_ROWS) {
         burst.iter().for_each(|run| cache.prefetch_state(run.slot));
         for run in burst {
             let (_, state) = cache.entry(run.slot);

@@ -1,15 +1,16 @@
 //! What reads a gradient besides the update.
 
 use hotrow_backend::{
-    Result,
+    Result, RowFormat, host,
     kernel::{Located, ScreenGradient, WeightGradient},
-    records::{BAD_GRADIENT, BAD_OFFSET, BAD_WEIGHT, Fault, NONE, SOUND, Term, Verdict},
+    records::{BAD_GRADIENT, BAD_OFFSET, BAD_WEIGHT, Fault, SOUND, Term, Verdict},
 };
 use rayon::prelude::*;
 
 use crate::{
     floats,
     isa::Isa,
+    lookahead::BURST_ROWS,
     rows::SlotsView,
     vector::{self, LANES},
     view::{self, View},
@@ -63,6 +64,10 @@ pub fn weight_gradient(step: &WeightGradient, isa: Isa) -> Result<()> {
     let (slots, keys) = (view::read::<u32>(&index.slots, index.ids)?, view::read::<u64>(&index.keys, index.ids)?);
     let (terms, gradient) = (view::read::<Term>(&index.terms, index.ids)?, view::read(&step.gradient, index.cells)?);
     let views = groups.iter().map(|group| SlotsView::of(&group.slots)).collect::<Result<Vec<_>>>()?;
+    let row_at = |position: usize| {
+        let group = groups.partition_point(|group| group.keys.end <= keys[position]);
+        Some((views.get(group)?.weights(slots[position])?, groups[group].format()))
+    };
     let (tasks, widest) = (results.par_chunks_mut(TASK_POSITIONS).enumerate(), step.batch.widest());
     tasks.for_each_init(
         || vec![0.0; widest],
@@ -70,16 +75,23 @@ pub fn weight_gradient(step: &WeightGradient, isa: Isa) -> Result<()> {
             isa.run(
                 #[inline(always)]
                 || {
-                    for (result, position) in results.iter_mut().zip(task * TASK_POSITIONS..) {
-                        if slots[position] == NONE {
-                            continue;
+                    for (results, first) in
+                        results.chunks_mut(BURST_ROWS).zip((task * TASK_POSITIONS..).step_by(BURST_ROWS))
+                    {
+                        let mut rows = [None; BURST_ROWS];
+                        for (row, position) in rows.iter_mut().zip(first..first + results.len()) {
+                            *row = row_at(position);
                         }
-                        let group = groups.partition_point(|group| group.keys.end <= keys[position]);
-                        let (format, (rows, row)) = (groups[group].format(), views[group].find(slots[position]));
-                        let (weights, Term { cell, scale }) = (&mut room[..format.width as usize], terms[position]);
-                        format.encoding.decode(rows.weights.row(row), 0, weights);
-                        *result =
-                            scale * vector::dot::<[f32; LANES]>(weights, &gradient[cell as usize..][..weights.len()]);
+                        rows.iter()
+                            .flatten()
+                            .for_each(|(row, _)| host::prefetch(row.as_ptr().cast(), size_of_val(*row)));
+                        for ((result, row), &Term { cell, scale }) in results.iter_mut().zip(rows).zip(&terms[first..])
+                        {
+                            let Some((row, RowFormat { encoding, width, .. })) = row else { continue };
+                            let weights = &mut room[..width as usize];
+                            encoding.decode(row, 0, weights);
+                            *result = scale * vector::dot::<[f32; LANES]>(weights, &gradient[cell as usize..]);
+                        }
                     }
                 },
             );

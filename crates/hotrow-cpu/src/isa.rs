@@ -42,7 +42,14 @@ impl Isa {
 
     /// Runs `work` compiled for this set. It and all that it calls must be `#[inline(always)]`.
     #[inline(always)]
-    pub(crate) fn run(self, work: impl Work) {
+    pub(crate) fn run(self, work: impl FnOnce()) {
+        // The bound matters: a closure that is not inferred to be `FnOnce` is called through a shim that is not inlined.
+        self.run_on_vectors(work);
+    }
+
+    /// The same for work that names its vectors.
+    #[inline(always)]
+    pub(crate) fn run_on_vectors(self, work: impl Work) {
         macro_rules! with {
             ($feature:literal, $vector:ty) => {{
                 #[target_feature(enable = $feature)]
@@ -77,7 +84,7 @@ impl<F: FnOnce()> Work for F {
     }
 }
 
-/// Only [`Isa::run`] names these types, once it has found their instructions.
+/// Only [`Isa::run_on_vectors`] names these types, once it has found their instructions.
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::{arch::x86_64::*, mem::transmute};

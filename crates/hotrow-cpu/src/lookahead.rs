@@ -9,6 +9,9 @@ use std::ops::Range;
 const BURST_BYTES: usize = 8 << 10;
 const MOST_BURST_ROWS: usize = 64;
 
+/// A burst where each is used up before the next is asked for.
+pub const BURST_ROWS: usize = 32;
+
 /// Says when to ask for which items.
 pub struct Lookahead {
     unasked: Range<usize>,

@@ -106,7 +106,7 @@ fn pool_task<const ENCODING: u32>(
         weights: view::weights(index)?,
         rows: SlotsView::of(&groups[feature.group as usize].slots)?,
     };
-    isa.run(Task { step, feature, offsets, bags, rows, output: View::of(&step.output)? });
+    isa.run_on_vectors(Task { step, feature, offsets, bags, rows, output: View::of(&step.output)? });
     Ok(())
 }
 

@@ -7,14 +7,13 @@ use rayon::prelude::*;
 
 use crate::{
     isa::Isa,
+    lookahead::BURST_ROWS,
     rows::{RowsView, SlotsView},
     view::{self, View},
 };
 
 /// Rows in one task.
 const TASK_ROWS: usize = 256;
-/// Rows that are asked for together.
-const BURST_ROWS: usize = 32;
 
 /// Large enough that the C library writes past the caches.
 const COPY_TASK_BYTES: usize = 32 << 20;

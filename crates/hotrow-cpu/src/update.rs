@@ -113,10 +113,10 @@ fn update_group(step: &Update, progress: &Progress, group: &Group, runs: &[Run],
         let numbers = first..run_count.min(first + task_runs);
         let updater = &updater;
         match (format.encoding, width) {
-            (Encoding::F32, 32) => isa.run(Task::<32> { updater, numbers, rooms }),
-            (Encoding::F32, 64) => isa.run(Task::<64> { updater, numbers, rooms }),
-            (Encoding::F32, 128) => isa.run(Task::<128> { updater, numbers, rooms }),
-            _ => isa.run(Task::<ANY_FORMAT> { updater, numbers, rooms }),
+            (Encoding::F32, 32) => isa.run_on_vectors(Task::<32> { updater, numbers, rooms }),
+            (Encoding::F32, 64) => isa.run_on_vectors(Task::<64> { updater, numbers, rooms }),
+            (Encoding::F32, 128) => isa.run_on_vectors(Task::<128> { updater, numbers, rooms }),
+            _ => isa.run_on_vectors(Task::<ANY_FORMAT> { updater, numbers, rooms }),
         }
     });
     Ok(())
