@@ -64,7 +64,7 @@ impl Rule {
     }
 }
 
-/// Batches on the device, and what it takes to check the first. The last bag of each table is held to plain arithmetic.
+/// Batches on the device, and what it takes to check the first. One bag of each table is held to plain arithmetic.
 pub struct Inputs<'a> {
     pub shape: &'a Shape,
     pub batches: Vec<Batch>,
@@ -119,9 +119,15 @@ impl<'a> Inputs<'a> {
         Ok(bytes)
     }
 
-    fn last_bag(&self, table: usize) -> std::ops::Range<usize> {
-        let end = (table + 1) * self.shape.ids_a_table();
-        end - self.shape.length(self.shape.batch - 1)..end
+    /// The table's last that has ids. Odd tables stop one short, so that a ragged batch has both kinds of bag checked.
+    fn checked_sample(&self, table: usize) -> usize {
+        (0..self.shape.batch - table % 2).rfind(|&sample| self.shape.length(sample) > 0).unwrap_or(0)
+    }
+
+    fn checked_bag(&self, table: usize) -> std::ops::Range<usize> {
+        let (shape, sample) = (self.shape, self.checked_sample(table));
+        let first = table * shape.ids_a_table() + (0..sample).map(|earlier| shape.length(earlier)).sum::<usize>();
+        first..first + shape.length(sample)
     }
 
     /// A bag's place in the output, and in the gradient.
@@ -134,19 +140,19 @@ impl<'a> Inputs<'a> {
         self.weights.as_ref().map_or(1.0, |weights| weights[position].into())
     }
 
-    /// The rows of each table's last bag.
+    /// The rows of each table's checked bag.
     pub fn read_rows(&self, tables: &mut Tables) -> Result<Vec<Vec<f32>>> {
-        let ids = |table| self.first_ids[self.last_bag(table)].iter().map(|&id| id as u64);
+        let ids = |table| self.first_ids[self.checked_bag(table)].iter().map(|&id| id as u64);
         (0..self.shape.tables).map(|table| Ok(tables.read_rows(&table.to_string(), ids(table))?)).collect()
     }
 
     pub fn check_forward<T: Real>(&self, rows: &[Vec<f32>], output: &Tensor<T>) -> Result<()> {
         let output = output.read()?;
         for (table, rows) in rows.iter().enumerate() {
-            let bag = self.last_bag(table);
+            let bag = self.checked_bag(table);
             // An `f32` sum of thousands of terms rounds thousands of times.
             let tolerance = TOLERANCE * (bag.len() as f64 / 20.0).max(1.0);
-            for (column, pooled) in output[self.cells(table, self.shape.batch - 1)].iter().enumerate() {
+            for (column, pooled) in output[self.cells(table, self.checked_sample(table))].iter().enumerate() {
                 let terms = bag.clone().zip(rows[column..].iter().step_by(self.shape.width(table)));
                 let sum = terms.map(|(position, &value)| self.weight(position) * f64::from(value)).sum();
                 ensure!(
@@ -162,8 +168,8 @@ impl<'a> Inputs<'a> {
     pub fn check_weights_gradient(&self, rows: &[Vec<f32>], results: &Tensor<f32>) -> Result<()> {
         let results = results.read()?;
         for (table, rows) in rows.iter().enumerate() {
-            for (position, row) in self.last_bag(table).zip(rows.chunks(self.shape.width(table))) {
-                let terms = row.iter().zip(&self.gradient_values[self.cells(table, self.shape.batch - 1)]);
+            for (position, row) in self.checked_bag(table).zip(rows.chunks(self.shape.width(table))) {
+                let terms = row.iter().zip(&self.gradient_values[self.cells(table, self.checked_sample(table))]);
                 let product = terms.map(|(&weight, &cell)| f64::from(weight) * f64::from(cell)).sum();
                 ensure!(
                     results[position].is_near(product, TOLERANCE),
@@ -174,7 +180,7 @@ impl<'a> Inputs<'a> {
         Ok(())
     }
 
-    /// Holds the first row of each last bag, after the tables' first step, to within `slack` more than usual.
+    /// Holds the first row of each checked bag, after the tables' first step, to within `slack` more than usual.
     pub fn check_update(
         &self,
         before: &[Vec<f32>],
@@ -184,7 +190,7 @@ impl<'a> Inputs<'a> {
         slack: f64,
     ) -> Result<()> {
         for (table, (before, after)) in before.iter().zip(after).enumerate() {
-            let (bag, mut total) = (self.last_bag(table), vec![0.0; self.shape.width(table)]);
+            let (bag, mut total) = (self.checked_bag(table), vec![0.0; self.shape.width(table)]);
             let samples =
                 (0..self.shape.batch).flat_map(|sample| std::iter::repeat_n(sample, self.shape.length(sample)));
             let positions = (table * self.shape.ids_a_table()..).zip(samples);
@@ -221,7 +227,7 @@ pub fn rotating<T>(batches: &[Batch], mut call: impl FnMut(&Batch) -> Result<T>)
 #[test]
 fn the_checks_refuse_wrong_results() {
     let device = Device::open(hotrow::BackendKind::Cpu).unwrap();
-    let shape = serde_json::json!({"tables": 2, "rows": 100, "dim": [8, 5], "batch": 16, "bag": 3, "longest": 9, "alpha": 1.05});
+    let shape = serde_json::json!({"tables": 2, "rows": 100, "dim": [8, 5], "batch": 1024, "bag": 3, "longest": 50, "alpha": 1.05});
     let shape: Shape = serde_json::from_value(shape).unwrap();
     let inputs = Inputs::new(&device, &shape, 1).unwrap();
     let mut tables = shape.builder(&device, hotrow::Precision::F32).optimizer(Rule::Sgd.optimizer()).build().unwrap();

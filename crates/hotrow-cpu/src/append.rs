@@ -1,6 +1,7 @@
 //! Filling memory from front to back, past the caches if asked. An ordinary store first reads the line that it writes.
 
 /// What one streaming store writes, and is aligned to.
+#[cfg(target_arch = "x86_64")]
 const UNIT: usize = 16;
 
 pub struct Appender<'a> {

@@ -85,7 +85,7 @@ pub struct Placer<'a> {
 
 impl<'a> Placer<'a> {
     /// Reports a bad length.
-    pub fn new(logits: &'a Logits, isa: Isa) -> Result<Self> {
+    pub fn new(logits: &'a Logits) -> Result<Self> {
         let (Binning { bins, cells, .. }, count) = (logits.binning, logits.count);
         let (edges, guide) = view::read::<u32>(&logits.edges, (bins - 1 + cells) as usize)?.split_at(bins as usize - 1);
         let mut placer = Self {
@@ -101,27 +101,16 @@ impl<'a> Placer<'a> {
         if let Some(Segments { values, value_count, lengths }) = &logits.segments {
             placer.values = Some(IntegersView::of(values, *value_count)?);
             if let Some(lengths) = lengths {
-                placer.sum_lengths(IntegersView::of(lengths, count)?, *value_count, isa)?;
+                placer.sum_lengths(IntegersView::of(lengths, count)?, *value_count)?;
             }
         }
         Ok(placer)
     }
 
-    fn sum_lengths(&mut self, lengths: IntegersView<'a>, value_count: usize, isa: Isa) -> Result<()> {
+    fn sum_lengths(&mut self, lengths: IntegersView<'a>, value_count: usize) -> Result<()> {
         // A negative length becomes a huge one.
         let length = |position| (lengths.get(position) as usize).min(value_count + 1);
-        let total_of = |stretch: Range<usize>| {
-            let (held, mut total) = (move |length: i64| (length as usize).min(value_count + 1), 0);
-            isa.run(
-                #[inline(always)]
-                || match lengths {
-                    IntegersView::Narrow(all) => total = all[stretch].iter().map(|&length| held(length.into())).sum(),
-                    IntegersView::Wide(all) => total = all[stretch].iter().map(|&length| held(length)).sum(),
-                },
-            );
-            total
-        };
-        let totals: Vec<usize> = self.stretches().map(total_of).collect();
+        let totals: Vec<usize> = self.stretches().map(|stretch| stretch.map(length).sum()).collect();
         let mut before = 0;
         for (number, total) in totals.into_iter().enumerate() {
             self.first_values.push(before);

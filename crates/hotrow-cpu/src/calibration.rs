@@ -24,7 +24,7 @@ fn first_bad_example(placer: &Placer<'_>, labels: &[f32]) -> Option<Fault> {
 }
 
 pub fn count_bins(step: &CountBins, isa: Isa) -> Result<()> {
-    let (placer, labels) = (Placer::new(&step.logits, isa)?, view::read::<f32>(&step.labels, step.logits.count)?);
+    let (placer, labels) = (Placer::new(&step.logits)?, view::read::<f32>(&step.labels, step.logits.count)?);
     if placer.first_bad_length.is_some() {
         return Ok(());
     }
@@ -61,7 +61,7 @@ pub fn prepare_bins(step: &PrepareBins) -> Result<()> {
 }
 
 pub fn calibrate(step: &Calibrate, isa: Isa) -> Result<()> {
-    let (placer, format) = (Placer::new(&step.logits, isa)?, step.logits.format);
+    let (placer, format) = (Placer::new(&step.logits)?, step.logits.format);
     let rates = view::read::<f32>(&step.rates, step.logits.all_bins())?;
     let predictions = View::<u8>::of(&step.predictions)?;
     let bin_ids = step.bin_ids.as_ref().map(View::<i64>::of).transpose()?;

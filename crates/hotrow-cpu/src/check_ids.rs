@@ -89,7 +89,7 @@ fn copy_ids<T: Pod + Into<i64> + Sync>(step: &CheckIds, offsets: &[u32], isa: Is
     let (slots, keys, terms) = (View::of(&index.slots)?, View::of(&index.keys)?, View::of(&index.terms)?);
     let own_weights = View::<f32>::of(&index.slots)?.skip(index.ids);
     let copy_bags = |feature: &Feature, samples: Range<u32>| {
-        let Feature { rows, first_slot, first_key, first_bag, .. } = *feature;
+        let feature @ Feature { rows, first_key, first_bag, .. } = *feature;
         let offsets = &offsets[(first_bag + samples.start) as usize..][..=samples.len()];
         let positions = offsets[0] as usize..offsets[samples.len()] as usize;
         let (ids, mut count) = (ids[positions.clone()].iter().map(|&id| id.into() as u64), 0);
@@ -98,7 +98,7 @@ fn copy_ids<T: Pod + Into<i64> + Sync>(step: &CheckIds, offsets: &[u32], isa: Is
             || {
                 let (mut bad, end_key) = (0, layout.end_key);
                 for (slot, id) in slots.slice_mut(positions.clone()).iter_mut().zip(ids.clone()) {
-                    *slot = if id < rows { first_slot.saturating_add(id as u32) } else { NONE };
+                    *slot = if id < rows { feature.slot_of(id) } else { NONE };
                     bad += u64::from(id >= rows);
                 }
                 count = bad;
@@ -112,7 +112,7 @@ fn copy_ids<T: Pod + Into<i64> + Sync>(step: &CheckIds, offsets: &[u32], isa: Is
                     for (key, id) in keys.slice_mut(positions.clone()).iter_mut().zip(ids.clone()) {
                         *key = if id < rows { first_key + id } else { end_key };
                     }
-                    write_terms(layout, feature, samples.start, offsets, terms);
+                    write_terms(layout, &feature, samples.start, offsets, terms);
                 }
             },
         );

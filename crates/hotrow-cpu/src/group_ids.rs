@@ -155,13 +155,11 @@ impl<'a> Sorter<'a> {
         let write = |task: Range<usize>| {
             self.write_terms(task.clone());
             let mut last_id = if task.start > own.start { id_of(self.items.get(task.start - 1)) } else { u64::MAX };
-            let (&Feature { first_key, first_slot, .. }, runs, mut count) =
-                (feature, self.loose_runs.slice_mut(task.clone()), 0);
+            let (feature, runs, mut count) = (*feature, self.loose_runs.slice_mut(task.clone()), 0);
             for (&item, start) in self.items.slice(task.clone()).iter().zip(task) {
                 // Writing a run for every item, and keeping few, avoids a branch that cannot be predicted.
                 let id = id_of(item);
-                runs[count] =
-                    Run { key: first_key + id, start: start as u32, slot: first_slot.saturating_add(id as u32) };
+                runs[count] = Run { key: feature.first_key + id, start: start as u32, slot: feature.slot_of(id) };
                 count += usize::from(id != std::mem::replace(&mut last_id, id));
             }
             &runs[..count]

@@ -40,7 +40,7 @@ impl Isa {
         }
     }
 
-    /// Runs `work` compiled for this set. It and all that it calls must be `#[inline(always)]`.
+    /// Runs `work` compiled for this set. Of it and what it calls, only what is `#[inline(always)]` is.
     #[inline(always)]
     pub(crate) fn run(self, work: impl FnOnce()) {
         // The bound matters: a closure that is not inferred to be `FnOnce` is called through a shim that is not inlined.

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-/// The bytes of rows in one burst. Two bursts are in the first-level cache at a time.
+/// The bytes of rows in one burst. A few must fit the first-level cache together.
 const BURST_BYTES: usize = 8 << 10;
 const MOST_BURST_ROWS: usize = 64;
 

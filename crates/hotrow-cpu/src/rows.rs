@@ -84,9 +84,9 @@ impl<'a> SlotsView<'a> {
         slots.map(|slot| self.find(slot)).for_each(|(rows, row)| rows.prefetch_start(row));
     }
 
-    /// Asks for the rest of a row, whose weights take `bytes`.
+    /// Asks for a whole row, whose weights take `bytes`.
     #[inline(always)]
-    pub fn prefetch_rest(&self, slot: u32, bytes: usize) {
+    pub fn prefetch_row(&self, slot: u32, bytes: usize) {
         let (rows, row) = self.find(slot);
         host::prefetch(rows.weights.address(row), bytes);
         if rows.state.length() > 1 {

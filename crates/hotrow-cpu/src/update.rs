@@ -176,7 +176,7 @@ impl Updater<'_> {
             let partial = &mut sums.next().unwrap_or_default()[..width];
             let (mut rows, mut of_tables) = ([const { Row::none() }; BLOCK], [0; BLOCK]);
             for ((place, number), (gradient, widened)) in block.clone().enumerate().zip(sums.zip(widened.rows())) {
-                slots.prefetch_rest(runs[(runs.len() - 2).min(number + rows_ahead)].slot, encoding.bytes(width));
+                slots.prefetch_row(runs[(runs.len() - 2).min(number + rows_ahead)].slot, encoding.bytes(width));
                 let (run, gradient) = (runs[number], &mut gradient[..width]);
                 terms.sum_run::<V>(
                     run.start as usize..runs[number + 1].start as usize,

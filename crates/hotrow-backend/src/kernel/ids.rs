@@ -14,7 +14,7 @@ pub struct Layout {
     pub group_keys: Buffer,
     /// How many groups there are.
     pub groups: usize,
-    /// One past the last key. Bad ids and padding get this key, and so sort last.
+    /// One past the last key. Bad ids and padding get this key.
     pub end_key: u64,
     /// One [`crate::records::Progress`].
     pub progress: Buffer,
@@ -57,6 +57,12 @@ pub struct BatchShape {
 }
 
 impl Feature {
+    /// The slot of a row of a device table, and [`crate::records::NONE`] for any other table.
+    #[inline(always)]
+    pub fn slot_of(&self, id: u64) -> u32 {
+        self.first_slot.saturating_add(id as u32)
+    }
+
     /// How many tiles of [`POOL_TILE`] its output has.
     pub fn tiles(&self) -> u32 {
         (self.samples * self.width.div_ceil(4)).div_ceil(POOL_TILE)
@@ -225,6 +231,7 @@ impl Step for Locate {
     }
 
     fn check(&self) -> Result<()> {
+        holds::<u32>("group_runs", &self.index.group_runs, self.layout.groups + 1)?;
         self.index.check_runs()
     }
 }

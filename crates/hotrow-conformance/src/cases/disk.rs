@@ -26,6 +26,7 @@ use crate::{
 cases! {
     a_store_reopens_as_its_last_flush,
     vast_tables_take_the_space_of_their_written_rows,
+    ids_that_share_their_low_word_are_grouped_apart,
     the_l2_cache_spares_the_disk,
     a_flush_completes_and_returns_bad_input,
     an_output_outlives_its_tables,
@@ -80,6 +81,16 @@ fn a_store_reopens_as_its_last_flush(rig: &Rig) -> Outcome {
     let mut tables = builder.table(narrow).table(wide).build()?;
     assert!(everything(&mut tables)? == flushed);
     assert_eq!((&flushed[0][..], tables.table_learning_rate("wide")?), (&[3.0, 9.0][..], 0.5));
+    Ok(())
+}
+
+fn ids_that_share_their_low_word_are_grouped_apart(rig: &Rig) -> Outcome {
+    let mut tables =
+        declared(over_store(rig, &rig.folder()?, 1000).cache_bytes(20_000), Disk, &[(1 << 48, 4)]).build()?;
+    let (ids, times) = ([7, (1 << 32) + 7, (1 << 47) + 7], 40);
+    let initial = tables.read_rows("t0", ids)?;
+    train(rig, &mut tables, &rig.singles(ids.repeat(times))?)?;
+    assert_eq!(tables.read_rows("t0", ids)?, initial.iter().map(|weight| weight - times as f32).collect::<Vec<_>>());
     Ok(())
 }
 

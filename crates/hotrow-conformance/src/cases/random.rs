@@ -57,11 +57,12 @@ fn cache_counts_are_those_of_the_cpu(rig: &Rig) -> Outcome {
 
 fn every_instruction_set_gives_the_same_bits(rig: &Rig) -> Outcome {
     let rng = &mut Rng::with_seed(4);
-    let batches = (0..3).map(|_| bags_of(3, 200, |_, _| (0..4).map(|_| skewed(rng, 50)).collect())).collect();
-    let scenario = Scenario {
-        pooling: Pooling::Mean,
-        ..Scenario::training(vec![(50, 1), (50, 127), (50, 256)], vec![0, 1, 2], batches)
-    };
+    // Each width takes other code, and a long bag is summed in several goes.
+    let widths = [1, 5, 12, 16, 32, 40, 64, 70, 92, 100, 127, 128, 256];
+    let mut bag = |_, sample| (0..if sample == 0 { 70 } else { 4 }).map(|_| skewed(rng, 50)).collect();
+    let batches = (0..2).map(|_| bags_of(widths.len(), 200, &mut bag)).collect();
+    let (tables, features) = (widths.map(|width| (50, width)).into(), (0..widths.len()).collect());
+    let scenario = Scenario { pooling: Pooling::Mean, ..Scenario::training(tables, features, batches) };
     let precisions = vec![Precision::F16, Precision::Bf16];
     let narrow = Scenario { rule: Rule::Adam, weighted: true, precisions, ..scenario.clone() };
     let best = (scenario.run_checked(rig)?, narrow.run(rig, Setup::resident())?.0);
@@ -172,10 +173,12 @@ fn every_optimizer_on_narrow_and_wide_rows(rig: &Rig) -> Outcome {
 
 fn a_large_skewed_batch(rig: &Rig) -> Outcome {
     let rng = &mut Rng::with_seed(9);
-    let batches = (0..3)
-        .map(|_| bags_of(2, 30_000, |_, _| (0..rng.usize(..20)).map(|_| skewed(rng, 300_000)).collect()))
-        .collect();
-    let scenario = Scenario::training(vec![(300_000, 8), (300_000, 8)], vec![0, 1], batches);
+    // A few ids of the last batch are outside their table.
+    let id = |rng: &mut Rng, batch| if batch == 2 && rng.usize(..3000) == 0 { 300_000 } else { skewed(rng, 300_000) };
+    let batches =
+        (0..3).map(|batch| bags_of(2, 30_000, |_, _| (0..rng.usize(..20)).map(|_| id(rng, batch)).collect())).collect();
+    let scenario =
+        Scenario { skips_bad_ids: true, ..Scenario::training(vec![(300_000, 8), (300_000, 8)], vec![0, 1], batches) };
     scenario.check(rig, &[Setup::cached(1 << 20, 2)])
 }
 
