@@ -12,7 +12,10 @@ use rayon::prelude::*;
 use crate::{
     floats::{narrow, widen},
     isa::Isa,
-    view::{self, IntegersView},
+    view::{
+        self,
+        IntegersView::{self, Narrow, Wide},
+    },
 };
 
 /// Logits that go through each stage together.
@@ -230,17 +233,26 @@ impl<'a> Placer<'a> {
         };
         let Some(last_value) = values.len().checked_sub(1) else { return };
         let end = self.first_bad_length.map_or(positions.end, |bad| bad.min(positions.end));
-        let mut add = |length: i64, bin: &mut u32| {
-            *bin += first_bin(values.get(last_value.min(*next_value)), length == 1);
-            *next_value += length as usize;
-        };
-        match lengths {
-            IntegersView::Narrow(all) => {
-                all[..end].iter().skip(positions.start).zip(bins).for_each(|(&length, bin)| add(length.into(), bin))
-            }
-            IntegersView::Wide(all) => {
-                all[..end].iter().skip(positions.start).zip(bins).for_each(|(&length, bin)| add(length, bin))
-            }
+        // Only finding the values goes one at a time. The rest vectorizes.
+        macro_rules! add {
+            ($lengths:ident, $values:ident) => {{
+                let (lengths, values) = (&$lengths[positions.start.min(end)..end], &$values[..=last_value]);
+                let (mut next, mut found) = (*next_value, [0; BLOCK]);
+                for (found, &length) in found.iter_mut().zip(lengths) {
+                    *found = values[last_value.min(next)];
+                    next += length as usize;
+                }
+                *next_value = next;
+                for ((bin, value), &length) in bins.iter_mut().zip(&found).zip(lengths) {
+                    *bin += first_bin((*value).into(), length == 1);
+                }
+            }};
+        }
+        match (lengths, values) {
+            (Narrow(lengths), Narrow(values)) => add!(lengths, values),
+            (Narrow(lengths), Wide(values)) => add!(lengths, values),
+            (Wide(lengths), Narrow(values)) => add!(lengths, values),
+            (Wide(lengths), Wide(values)) => add!(lengths, values),
         }
     }
 }
