@@ -12,6 +12,11 @@ const MOST_BURST_ROWS: usize = 64;
 /// A burst where each is used up before the next is asked for.
 pub const BURST_ROWS: usize = 32;
 
+/// How far ahead to ask for rows that come one at a time, after a burst has translated their addresses.
+pub fn rows_ahead(row_bytes: usize) -> usize {
+    (BURST_BYTES / row_bytes).clamp(1, 16)
+}
+
 /// Says when to ask for which items.
 pub struct Lookahead {
     unasked: Range<usize>,

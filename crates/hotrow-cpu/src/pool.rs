@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use crate::{
     floats,
     isa::{Isa, Work},
-    lookahead::Lookahead,
+    lookahead::{Lookahead, rows_ahead},
     rows::SlotsView,
     sum::{Addends, sum_into},
     vector::{LANES, Vector},
@@ -19,6 +19,8 @@ use crate::{
 
 /// About how many bytes of rows one task reads.
 const TASK_BYTES: usize = 512 << 10;
+/// From this width on, whole `f32` rows are too much for a burst.
+const WIDE_COLUMNS: u32 = 96;
 const ENCODINGS: [Encoding; 5] = [Encoding::F32, Encoding::F16, Encoding::Bf16, Encoding::Int8, Encoding::Int4];
 
 /// The encoding is a constant, so that the loop over a bag has no choice to make.
@@ -27,6 +29,8 @@ struct Rows<'a, const ENCODING: u32> {
     slots: &'a [u32],
     weights: &'a [f32],
     rows: SlotsView<'a>,
+    /// For wide rows, how many positions ahead each is asked for. A burst then asks only for their first lines.
+    lead: Option<usize>,
 }
 
 impl<'a, const ENCODING: u32> Addends for Rows<'a, ENCODING> {
@@ -43,6 +47,15 @@ impl<'a, const ENCODING: u32> Addends for Rows<'a, ENCODING> {
         ENCODINGS[ENCODING as usize].decode(row, first, &mut values);
         values
     }
+
+    #[inline(always)]
+    fn prefetch_after(self, position: usize, first: usize, count: usize) {
+        if ENCODING == FORMAT_F32
+            && let Some(&later) = self.lead.and_then(|lead| self.slots.get(position + lead))
+        {
+            self.rows.prefetch_words(later, first, count);
+        }
+    }
 }
 
 impl<const ENCODING: u32> Rows<'_, ENCODING> {
@@ -52,7 +65,7 @@ impl<const ENCODING: u32> Rows<'_, ENCODING> {
         loop {
             let end = positions.end.min(first + lookahead.burst);
             if let Some(due) = lookahead.due_before(end) {
-                self.rows.prefetch_weights(&self.slots[due]);
+                self.rows.prefetch_weights(&self.slots[due], self.lead.is_none());
             }
             sum_into::<V>(sum, first > positions.start, *self, first..end);
             if end == positions.end {
@@ -104,6 +117,7 @@ fn pool_task<const ENCODING: u32>(
     let rows = Rows::<ENCODING> {
         slots: view::read(&index.slots, index.ids)?,
         weights: view::weights(index)?,
+        lead: (ENCODING == FORMAT_F32 && feature.width >= WIDE_COLUMNS).then(|| rows_ahead(4 * feature.width as usize)),
         rows: SlotsView::of(&groups[feature.group as usize].slots)?,
     };
     isa.run_on_vectors(Task { step, feature, offsets, bags, rows, output: View::of(&step.output)? });
@@ -127,8 +141,8 @@ impl<const ENCODING: u32> Work for Task<'_, ENCODING> {
         let Self { step: &Pool { ref batch, format, .. }, feature, offsets, bags, rows, output } = self;
         let (&Layout { sequence, mean, .. }, width) = (&*batch.layout, feature.width as usize);
         let start_of = |bag: usize| if sequence { offsets[0] as usize + bag } else { offsets[bag] as usize };
-        let mut lookahead =
-            Lookahead::new(start_of(bags.start)..start_of(bags.end), ENCODINGS[ENCODING as usize].bytes(width));
+        let burst_row_bytes = ENCODINGS[ENCODING as usize].bytes(rows.lead.map_or(width, |_| WIDE_COLUMNS as usize));
+        let mut lookahead = Lookahead::new(start_of(bags.start)..start_of(bags.end), burst_row_bytes);
         let mut room = vec![0.0; if format == Format::F32 { 0 } else { width }];
         for bag in bags {
             let positions = start_of(bag)..start_of(bag + 1);

@@ -66,15 +66,23 @@ impl<'a> SlotsView<'a> {
         if slot == NONE { None } else { Some(&self.spill.weights.row(slot as usize - near.rows())[..near.length()]) }
     }
 
-    /// Asks for the weights in `slots`.
+    /// Asks for the weights in `slots`: `whole`, or their first lines.
     #[inline(never)]
-    pub fn prefetch_weights(&self, slots: &[u32]) {
+    pub fn prefetch_weights(&self, slots: &[u32], whole: bool) {
         let (near, spill) = (self.near.weights, self.spill.weights);
-        let (slots, bytes) = (slots.iter().map(|&slot| slot as usize), 4 * near.length());
+        let (slots, bytes) = (slots.iter().map(|&slot| slot as usize), if whole { 4 * near.length() } else { 1 });
         host::prefetch_each(slots.clone().filter(|&slot| slot < near.rows()).map(|slot| near.address(slot)), bytes);
         if spill.rows() > 0 {
             let rows = slots.filter_map(|slot| slot.checked_sub(near.rows())).filter(|&row| row < spill.rows());
             host::prefetch_each(rows.map(|row| spill.address(row)), bytes);
+        }
+    }
+
+    /// Asks for `count` words from `first` of the weights in `slot`, which need not be in bounds.
+    #[inline(always)]
+    pub fn prefetch_words(&self, slot: u32, first: usize, count: usize) {
+        if (slot as usize) < self.near.weights.rows() {
+            host::prefetch(self.near.weights.address(slot as usize).wrapping_add(4 * first), 4 * count);
         }
     }
 

@@ -15,6 +15,10 @@ pub trait Addends: Copy {
     fn row(self, item: usize) -> Option<(Self::Row, f32)>;
 
     fn columns_of<const N: usize>(row: Self::Row, first: usize) -> [f32; N];
+
+    /// May ask for `count` columns from `first` of a later item's row.
+    #[inline(always)]
+    fn prefetch_after(self, _item: usize, _first: usize, _count: usize) {}
 }
 
 /// Adds the items to `sum` in their order. Unless it `resumes`, what `sum` held does not count.
@@ -67,6 +71,7 @@ impl Pass<'_> {
             }
         }
         for item in self.items {
+            addends.prefetch_after(item, self.first, VECTORS * N);
             let Some((row, factor)) = addends.row(item) else { continue };
             for (number, vector) in vectors.iter_mut().enumerate() {
                 *vector = vector.plus_scaled(factor, A::columns_of(row, self.first + start_of(number)));

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 
 use crate::{
     isa::{Isa, Work},
-    lookahead::Lookahead,
+    lookahead::{Lookahead, rows_ahead},
     rounding,
     rows::SlotsView,
     rules::{self, BLOCK, Row},
@@ -21,9 +21,6 @@ use crate::{
 /// The bytes of rows in one task, and the most runs.
 const TASK_BYTES: usize = 512 << 10;
 const MOST_TASK_RUNS: usize = 1024;
-/// A row is asked for this many bytes of rows ahead, and at most this many rows.
-const AHEAD_BYTES: usize = 8 << 10;
-const MOST_AHEAD: usize = 16;
 
 #[derive(Clone, Copy)]
 struct Terms<'a> {
@@ -164,7 +161,7 @@ impl Updater<'_> {
         let items = runs[numbers.start].start as usize..runs[numbers.end].start as usize;
         let (mut terms_ahead, mut starts_ahead) =
             (Lookahead::new(items, 4 * width), Lookahead::new(numbers.clone(), 2 * host::LINE_BYTES));
-        let rows_ahead = (AHEAD_BYTES / self.format.bytes()).clamp(1, MOST_AHEAD);
+        let lead = rows_ahead(self.format.bytes());
         let mut table = tables.partition_point(|table| table.first_key <= runs[numbers.start].key) - 1;
         for first in numbers.clone().step_by(BLOCK) {
             // Whole rows in bursts are slower here, where they come in the order of their addresses.
@@ -176,7 +173,7 @@ impl Updater<'_> {
             let partial = &mut sums.next().unwrap_or_default()[..width];
             let (mut rows, mut of_tables) = ([const { Row::none() }; BLOCK], [0; BLOCK]);
             for ((place, number), (gradient, widened)) in block.clone().enumerate().zip(sums.zip(widened.rows())) {
-                slots.prefetch_row(runs[(runs.len() - 2).min(number + rows_ahead)].slot, encoding.bytes(width));
+                slots.prefetch_row(runs[(runs.len() - 2).min(number + lead)].slot, encoding.bytes(width));
                 let (run, gradient) = (runs[number], &mut gradient[..width]);
                 terms.sum_run::<V>(
                     run.start as usize..runs[number + 1].start as usize,
