@@ -58,28 +58,26 @@ pub fn prefetch_line(address: *const u8) {
 /// The same for all the lines of `bytes` at `address`.
 #[inline(always)]
 pub fn prefetch(address: *const u8, bytes: usize) {
-    (0..bytes.div_ceil(LINE_BYTES)).for_each(|line| prefetch_line(address.wrapping_add(LINE_BYTES * line)));
+    prefetch_lines(address, bytes.div_ceil(LINE_BYTES), bytes);
+}
+
+/// `lines` follows from `bytes`, and is given so that it can be a constant.
+#[inline(always)]
+fn prefetch_lines(address: *const u8, lines: usize, bytes: usize) {
+    (0..lines).for_each(|line| prefetch_line(address.wrapping_add(LINE_BYTES * line)));
     // Bytes that start within a line may reach into one more.
     prefetch_line(address.wrapping_add(bytes.saturating_sub(1)));
 }
 
-/// [`prefetch`] for many addresses, in as few instructions as can be.
+/// [`prefetch`] for many addresses, unrolled for the usual sizes.
 #[inline(always)]
 pub fn prefetch_each(addresses: impl Iterator<Item = *const u8>, bytes: usize) {
-    #[inline(always)]
-    fn unrolled<const LINES: usize>(addresses: impl Iterator<Item = *const u8>, bytes: usize) {
-        for address in addresses {
-            (0..LINES).for_each(|line| prefetch_line(address.wrapping_add(LINE_BYTES * line)));
-            prefetch_line(address.wrapping_add(bytes - 1));
-        }
-    }
     match bytes.div_ceil(LINE_BYTES) {
-        0 => {}
-        1 => unrolled::<1>(addresses, bytes),
-        2 => unrolled::<2>(addresses, bytes),
-        4 => unrolled::<4>(addresses, bytes),
-        8 => unrolled::<8>(addresses, bytes),
-        _ => addresses.for_each(|address| prefetch(address, bytes)),
+        1 => addresses.for_each(|address| prefetch_lines(address, 1, bytes)),
+        2 => addresses.for_each(|address| prefetch_lines(address, 2, bytes)),
+        4 => addresses.for_each(|address| prefetch_lines(address, 4, bytes)),
+        8 => addresses.for_each(|address| prefetch_lines(address, 8, bytes)),
+        lines => addresses.for_each(|address| prefetch_lines(address, lines, bytes)),
     }
 }
 

@@ -23,7 +23,8 @@ fn digit([word, _]: Item, shift: u32, bits: u32) -> usize {
     (word >> shift) as usize & ((1u64 << bits) - 1) as usize
 }
 
-/// Sorts `items` by the low `bits` of their words. They are among `all_items` being sorted at once. It spoils `spare`, which is as long.
+/// Sorts `items` by the low `bits` of their words. They are among `all_items` being sorted at once.
+/// It spoils `spare`, which is as long.
 pub fn sort(items: &mut [Item], spare: &mut [Item], bits: u32, all_items: usize) {
     let most_unsplit = (all_items / rayon::current_num_threads()).clamp(UNSPLIT.0, UNSPLIT.1);
     sort_into(items, spare, bits, most_unsplit, false);
