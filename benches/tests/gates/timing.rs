@@ -38,9 +38,9 @@ fn build(folder: &Path, name: &str, times: [f64; 2]) -> PathBuf {
     Run::write_all(&listings, &folder.join(format!("{name}-list"))).unwrap();
     let script = r#"#!/bin/sh
 case "$*" in *--list*) what=list ;; *--backend=hip*) what=hip ;; *) what=cuda ;; esac
-for out; do :; done
+for last_argument; do :; done
 echo "${0##*/}-$what" >> calls
-cp "$0-$what" "$out"
+cp "$0-$what" "$last_argument"
 "#;
     let (path, _alone) = (folder.join(name), ONE_AT_A_TIME.lock());
     fs::write(&path, script).and_then(|()| fs::set_permissions(&path, fs::Permissions::from_mode(0o755))).unwrap();

@@ -60,7 +60,7 @@ fn every_instruction_set_gives_the_same_bits(rig: &Rig) -> Outcome {
     // Each width takes other code, and a long bag is summed in several goes.
     let widths = [1, 5, 12, 16, 32, 40, 64, 70, 92, 100, 127, 128, 256];
     let mut bag = |_, sample| (0..if sample == 0 { 70 } else { 4 }).map(|_| skewed(rng, 50)).collect();
-    let batches = (0..2).map(|_| bags_of(widths.len(), 200, &mut bag)).collect();
+    let batches = (0..3).map(|_| bags_of(widths.len(), 200, &mut bag)).collect();
     let (tables, features) = (widths.map(|width| (50, width)).into(), (0..widths.len()).collect());
     let scenario = Scenario { pooling: Pooling::Mean, ..Scenario::training(tables, features, batches) };
     let precisions = vec![Precision::F16, Precision::Bf16];
