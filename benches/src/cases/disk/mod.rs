@@ -9,7 +9,7 @@ mod plain;
 mod rocksdb;
 mod tables;
 
-use std::path::Path;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use engine::Bare;
@@ -102,7 +102,7 @@ impl<S: Subject> Work for Steps<S> {
 
 impl<S: Subject> Steps<S> {
     /// Runs every variant that has steps.
-    fn run(bench: &mut Bench, shape: &Shape, store: &Path, subject: S) -> Result<Self> {
+    fn run(bench: &mut Bench, shape: &Shape, site: &Site, subject: S) -> Result<Self> {
         let trained = vec![0; shape.rows.div_ceil(CHECKED_STRIDE) as usize];
         let mut steps = Self { subject, batches: Box::new(shape.uniform(0)), training: true, trained };
         steps.round(bench.device, 1)?;
@@ -111,12 +111,12 @@ impl<S: Subject> Steps<S> {
             (steps.batches, steps.training) = (batches, training);
             // A row is read and an output written. Training also reads a gradient, and reads and writes the row.
             let bytes = shape.batch * ROW_BYTES * if training { 5 } else { 2 };
-            measure(bench, store, variant, Load { calls, rows: shape.batch as u64, bytes }, &mut steps)
+            measure(bench, site, variant, Load { calls, rows: shape.batch as u64, bytes }, &mut steps)
         };
         phase("fill", Box::new(shape.fill()), shape.rows as usize / shape.batch, true)?;
         phase("train", Box::new(shape.uniform(1)), shape.steps, true)?;
         phase("forward", Box::new(shape.uniform(2)), shape.steps, false)?;
-        if machine::uncache(store)? {
+        if machine::uncache(&site.store)? {
             phase("forward-cold", Box::new(shape.uniform(3)), COLD_STEPS, false)?;
         }
         ensure!(!steps.trained.contains(&0), "the fill missed rows");
@@ -134,6 +134,12 @@ impl<S: Subject> Steps<S> {
     }
 }
 
+/// Where a case keeps its rows, and what the process had resident before it made them.
+struct Site {
+    store: PathBuf,
+    start_bytes: u64,
+}
+
 /// A variant's calls, and the rows and bytes of each.
 struct Load {
     calls: usize,
@@ -141,7 +147,7 @@ struct Load {
     bytes: usize,
 }
 
-fn measure(bench: &mut Bench, store: &Path, variant: &str, load: Load, work: &mut dyn Work) -> Result<()> {
+fn measure(bench: &mut Bench, site: &Site, variant: &str, load: Load, work: &mut dyn Work) -> Result<()> {
     let (measured, peak_bytes) =
         machine::with_peak_memory(|| bench.measure(variant, Pace::Once(load.calls), load.bytes, work))?;
     if let Some(measured) = measured {
@@ -149,7 +155,8 @@ fn measure(bench: &mut Bench, store: &Path, variant: &str, load: Load, work: &mu
         let notes = [
             ("rows_a_second", (1e6 * load.rows as f64 / measured.wall_us).round()),
             ("process_peak_mib", mib(peak_bytes)),
-            ("disk_mib", mib(machine::bytes_in(store))),
+            ("process_start_mib", mib(site.start_bytes)),
+            ("disk_mib", mib(machine::bytes_in(&site.store))),
         ];
         measured.notes.extend(notes.map(|(name, value)| (name.into(), value)));
     }
@@ -160,20 +167,24 @@ pub fn run(bench: &mut Bench, shape: &Shape, setting: &Setting) -> Result<()> {
     let within = setting.disk.as_ref().context("there is no --disk")?;
     let folder = tempfile::tempdir_in(within).with_context(|| format!("cannot write in {}", within.display()))?;
     let (store, checkpoint) = (folder.path().join("store"), folder.path().join("checkpoint"));
-    if let Some(kind) = setting.engine {
-        let engine = Bare::open(kind, &store, (shape.cache_mib + shape.host_cache_mib) << 20)?;
-        return Steps::run(bench, shape, &store, engine).map(drop);
+    if setting.engine.is_none() {
+        tables::warm_device(bench.device)?;
     }
-    let mut steps = Steps::run(bench, shape, &store, Trained::open(bench.device, &store, shape)?)?;
+    let site = &Site { store, start_bytes: machine::with_peak_memory(|| Ok(()))?.1 };
+    if let Some(kind) = setting.engine {
+        let engine = Bare::open(kind, &site.store, (shape.cache_mib + shape.host_cache_mib) << 20)?;
+        return Steps::run(bench, shape, site, engine).map(drop);
+    }
+    let mut steps = Steps::run(bench, shape, site, Trained::open(bench.device, &site.store, shape)?)?;
     let batch = shape.fill().next().context("there are no batches")?;
     if bench.wants("save") || bench.wants("load") {
         // They pass through the host's memory alone.
         let (subject, whole) = (&mut steps.subject, || Load { calls: 1, rows: shape.rows, bytes: 0 });
-        measure(bench, &store, "save", whole(), &mut || Ok(subject.tables.save(&checkpoint)?))?;
+        measure(bench, site, "save", whole(), &mut || Ok(subject.tables.save(&checkpoint)?))?;
         // The load must undo this step, which has the checked row 0.
         subject.step(batch.clone(), true)?;
         subject.flush()?;
-        measure(bench, &store, "load", whole(), &mut || Ok(subject.tables.load(&checkpoint)?))?;
+        measure(bench, site, "load", whole(), &mut || Ok(subject.tables.load(&checkpoint)?))?;
         steps.check(|_| true)?;
     }
     steps.subject.check_forward(&batch)

@@ -15,6 +15,16 @@ pub struct Trained<'a> {
     pub tables: Tables,
 }
 
+/// Has the process load the device's driver and kernel compiler, with a step on one row.
+pub fn warm_device(device: &Device) -> Result<()> {
+    let table = Table::new("row", 1, WIDTH).placement(Placement::Host);
+    let mut tables = Tables::builder(device).table(table).cache_bytes(0).optimizer(Sgd::new(1.0)).build()?;
+    let batch = tables.prefetch(&Batch::one_hot(1, &Tensor::upload(device, &[0i64], &[1])?))?;
+    let output = tables.forward(&batch)?;
+    tables.backward(batch, &output)?;
+    Ok(device.wait()?)
+}
+
 impl<'a> Trained<'a> {
     pub fn open(device: &'a Device, store: &Path, shape: &Shape) -> Result<Self> {
         let tables = Tables::builder(device)
