@@ -23,14 +23,8 @@ DEVICE i64 offset(const CheckParams& p, u32 index) {
   return p.offsets ? integer_at(p.offsets, p.wide_offsets, index) : index;
 }
 
-// The bag that holds a position, or `bags` for padding. Stays in bounds whatever the offsets are.
 DEVICE u32 bag_of(const CheckParams& p, u32 position) {
-  if (!p.offsets) return position;
-  if (p.bags == 0) return 0;
-  // Exact when bags are equally long.
-  u32 guess = min(u32((position + 0.5f) * p.bags_per_id), p.bags - 1);
-  if (offset(p, guess) <= position && position < offset(p, guess + 1)) return guess;
-  return partition_point(0, p.bags, [&](u32 bag) { return offset(p, bag + 1) <= position; });
+  return p.offsets ? find_bag(position, p.bags, p.bags_per_id, [&](u32 index) { return offset(p, index); }) : position;
 }
 
 DEVICE u32 feature_of(const CheckParams& p, u32 bag) {

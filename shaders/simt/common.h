@@ -25,6 +25,14 @@ template <class Below> DEVICE u32 partition_point(u32 first, u32 end, Below belo
   return first;
 }
 
+// The bag that holds a position, or `bags` for padding. Stays in bounds whatever `offset` gives.
+template <class Offset> DEVICE u32 find_bag(u32 position, u32 bags, float bags_per_id, Offset offset) {
+  if (bags == 0) return 0;
+  u32 guess = min(u32((position + 0.5f) * bags_per_id), bags - 1);
+  if (offset(guess) <= position && position < offset(guess + 1)) return guess;
+  return partition_point(0, bags, [&](u32 bag) { return offset(bag + 1) <= position; });
+}
+
 // One of a caller's i32 or i64 values. A negative one comes out huge.
 DEVICE u64 integer_at(const void* values, bool wide, u32 index) {
   return wide ? static_cast<const i64*>(values)[index] : static_cast<const int*>(values)[index];

@@ -5,8 +5,8 @@
 // count_digits: reads words; writes how often each digit is in each tile, digit after digit.
 // scan_counts: a block a digit. Turns its counts into offsets, and writes their total.
 // scatter_digits: reads words, positions and offsets; writes words and positions in digit order.
-// count_runs, write_runs: the same two steps for the items that start a run.
-// find_groups: a thread a group. Writes where each group's runs start. A batch with bad offsets has none.
+// count_runs, write_runs: the same two steps for the items that start a run. The latter also writes where each group's
+//   runs start. A batch with bad offsets has none.
 // locate: a thread an item. Writes the slot of its run at its position.
 #include "common.h"
 
@@ -72,9 +72,10 @@ KERNEL(scan_counts, GroupParams) {
 }
 
 // The live lanes of this wave that hold the same digit.
-DEVICE WaveMask lanes_with(u32 digit, u32 bits, bool live) {
+DEVICE WaveMask lanes_with(u32 digit, bool live) {
   WaveMask lanes = wave_ballot(live);
-  for (u32 bit = 0; bit < bits; bit++) {
+#pragma unroll
+  for (u32 bit = 0; bit < DIGIT_BITS; bit++) {
     bool set = digit >> bit & 1;
     WaveMask votes = wave_ballot(set);
     lanes &= set ? votes : ~votes;
@@ -102,7 +103,7 @@ KERNEL(scatter_digits, GroupParams) {
     if (first - lane + k * WAVE >= span.end) break;
     bool live = first + k * WAVE < span.end;
     u32 digit = digit_of(p, words[k]);
-    WaveMask peers = lanes_with(digit, p.bits, live);
+    WaveMask peers = lanes_with(digit, live);
     u32 earlier_peers = wave_count(peers & ((WaveMask(1) << lane) - 1));
     ranks[k] = wave_counts[wave][digit] + earlier_peers;
     wave_barrier();
@@ -163,29 +164,48 @@ KERNEL(count_runs, GroupParams) {
   if (threadIdx.x == 0) p.counts[blockIdx.x] = total;
 }
 
-KERNEL(write_runs, GroupParams) {
-  u32 earlier_runs = p.tiles > 1 ? p.counts[blockIdx.x] : 0;
-  for (u32 k = 0; k < ITEMS && blockIdx.x * TILE + k * BLOCK < p.id_count; k++) {
-    u32 item = blockIdx.x * TILE + k * BLOCK + threadIdx.x, position = p.positions[min(item, p.id_count - 1)], total;
-    Term term = p.terms[position];
-    if (p.weights_start) term.scale *= __uint_as_float(p.slots[p.weights_start + position]);
-    bool starts = starts_run(p, item);
-    u32 run = earlier_runs + block_scan(u32(starts), total) + starts - 1;
-    earlier_runs += total;
-    if (item >= p.id_count) continue;
-    p.run_of[item] = run;
-    p.sorted_terms[item] = term;
-    if (starts) p.runs[run] = {sorted_key(p, item), item, p.slots[position]};
-    if (item < p.id_count - 1) continue;
-    p.runs[run + 1] = {~0ull, p.id_count, NONE};
-    p.totals[0] = run + 1;
-  }
+// Makes `run` the first of each group that starts within the keys from `first_key` to `last_key`.
+DEVICE void start_groups(const GroupParams& p, u64 first_key, u64 last_key, u32 run) {
+  u32 group = partition_point(0, p.groups + 1, [&](u32 group) { return p.group_keys[group] < first_key; });
+  for (; group <= p.groups && p.group_keys[group] <= last_key; group++)
+    p.group_runs[group] = p.verdict->kind == BAD_OFFSET ? 0 : run;
 }
 
-KERNEL(find_groups, GroupParams) {
-  u32 runs = p.id_count == 0 || p.verdict->kind == BAD_OFFSET ? 0 : p.totals[0];
-  FOR_EACH(group, 0, p.groups + 1)
-    p.group_runs[group] = partition_point(0, runs, [&](u32 run) { return p.runs[run].key < p.group_keys[group]; });
+KERNEL(write_runs, GroupParams) {
+  u32 lane = threadIdx.x % WAVE, first = blockIdx.x * TILE + threadIdx.x / WAVE * WAVE * ITEMS + lane;
+  u32 positions[ITEMS], starts = 0, in_wave = 0, unused;
+#pragma unroll
+  for (u32 k = 0; k < ITEMS; k++) {
+    positions[k] = p.positions[min(first + k * WAVE, p.id_count - 1)];
+    starts |= u32(starts_run(p, first + k * WAVE)) << k;
+  }
+  // All of a thread's gathers are in flight before its first store.
+  Term terms[ITEMS];
+  u32 slots[ITEMS];
+#pragma unroll
+  for (u32 k = 0; k < ITEMS; k++) {
+    terms[k] = p.terms[positions[k]];
+    if (p.weights_start) terms[k].scale *= __uint_as_float(p.slots[p.weights_start + positions[k]]);
+    slots[k] = starts >> k & 1 ? p.slots[positions[k]] : NONE;
+    in_wave += wave_count(wave_ballot(starts >> k & 1));
+  }
+  u32 started = (p.tiles > 1 ? p.counts[blockIdx.x] : 0) + block_scan(lane == WAVE - 1 ? in_wave : 0, unused);
+#pragma unroll
+  for (u32 k = 0; k < ITEMS; k++) {
+    WaveMask starters = wave_ballot(starts >> k & 1);
+    u32 item = first + k * WAVE, run = started + wave_count(starters << (WAVE - 1 - lane)) - 1;
+    started += wave_count(starters);
+    if (item >= p.id_count) continue;
+    p.run_of[item] = run;
+    p.sorted_terms[item] = terms[k];
+    if (starts >> k & 1) {
+      p.runs[run] = {sorted_key(p, item), item, slots[k]};
+      start_groups(p, item == 0 ? 0 : sorted_key(p, item - 1) + 1, sorted_key(p, item), run);
+    }
+    if (item < p.id_count - 1) continue;
+    p.runs[run + 1] = {~0ull, p.id_count, NONE};
+    start_groups(p, sorted_key(p, item) + 1, ~0ull, run + 1);
+  }
 }
 
 KERNEL(locate, GroupParams) {

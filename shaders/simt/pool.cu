@@ -1,5 +1,7 @@
 // pool: a thread a chunk of a bag's sum. Reads offsets, slots, rows and, if WEIGHTED, weights; writes the output.
 // A block takes a tile. Blocks go feature after feature, so that one table's hot rows stay in the device's caches.
+// pool_long: a block takes some columns of a bag that has at least `long_bag` ids, which `pool` leaves out. All of its
+//   threads load rows, and a few add them up in position order.
 #include "rows.h"
 
 static_assert(POOL_TILE == BLOCK, "a block a tile");
@@ -11,7 +13,9 @@ struct PoolParams {
   const u32 *offsets, *slots;
   const float* weights;
   void* output;
-  u32 first_group, first_feature, end_feature, first_tile, format, mean;
+  u32 first_group, first_feature, end_feature, first_tile, format, mean, bags, long_bag;
+  float bags_per_id;
+  u32 blocks_a_bag;
 };
 
 constexpr u32 ROWS_IN_FLIGHT = 4;
@@ -36,6 +40,13 @@ template <bool ALIGNED> DEVICE float4 sum_bag(const PoolParams& p, const GroupVi
   return sum;
 }
 
+DEVICE u32 cell_of(const Feature& feature, u32 sample, u32 column) { return feature.first_cell + sample * feature.pitch + column; }
+
+DEVICE void store_sum(const PoolParams& p, u32 cell, u32 width, u32 column, u32 length, float4 sum) {
+  if (p.mean && length > 0) sum = scaled(1.0f / length, sum);
+  store_cells(p.output, p.format, cell, sum, width - column, width % 4 == 0 && cell % 4 == 0);
+}
+
 KERNEL(pool, PoolParams) {
   u32 tile = p.first_tile + blockIdx.x;
   auto reached = [&](u32 index) { return p.features[index].first_tile <= tile; };
@@ -45,11 +56,52 @@ KERNEL(pool, PoolParams) {
   if (sample >= feature.samples) return;
 
   u32 bag = feature.first_bag + sample, start = p.offsets[bag], end = p.offsets[bag + 1];
-  u32 cell = feature.first_cell + sample * feature.pitch + column;
+  u32 cell = cell_of(feature, sample, column);
   if (p.verdict->kind == BAD_OFFSET) end = start = 0;
+  if (end - start >= p.long_bag) return;
   const GroupView group = p.groups[feature.group - p.first_group];
   bool aligned = group.width % 4 == 0;
   float4 sum = aligned ? sum_bag<true>(p, group, start, end, column) : sum_bag<false>(p, group, start, end, column);
-  if (p.mean && end > start) sum = scaled(1.0f / (end - start), sum);
-  store_cells(p.output, p.format, cell, sum, group.width - column, aligned && cell % 4 == 0);
+  store_sum(p, cell, group.width, column, end - start, sum);
+}
+
+KERNEL(pool_long, PoolParams) {
+  constexpr u32 TEAMS = BLOCK / LONG_BAG_CHUNKS, LOADS = 8, ROWS = TEAMS * LOADS;
+  __shared__ float4 rows[ROWS][LONG_BAG_CHUNKS];
+  __shared__ float weights[ROWS];
+  if (p.verdict->kind == BAD_OFFSET) return;
+  u32 witness = blockIdx.x / p.blocks_a_bag * p.long_bag;
+  u32 bag = find_bag(witness, p.bags, p.bags_per_id, [&](u32 index) { return p.offsets[index]; });
+  if (bag == p.bags) return;
+  u32 start = p.offsets[bag], end = p.offsets[bag + 1], number = p.first_feature;
+  if (end - start < p.long_bag || witness - start >= p.long_bag) return;
+  while (number < p.end_feature && bag - p.features[number].first_bag >= p.features[number].samples) number++;
+  u32 team = threadIdx.x / LONG_BAG_CHUNKS, lane = threadIdx.x % LONG_BAG_CHUNKS;
+  u32 first_column = blockIdx.x % p.blocks_a_bag * LONG_BAG_CHUNKS * 4, column = first_column + lane * 4;
+  if (number == p.end_feature || first_column >= p.features[number].width) return;
+
+  const GroupView& group = p.groups[p.features[number].group - p.first_group];
+  float4 sum = zero_chunk();
+  for (u32 first = start; first < end; first += ROWS) {
+    u32 found[LOADS];
+    Stored stored[LOADS];
+#pragma unroll
+    for (u32 k = 0; k < LOADS; k++) {
+      u32 position = first + k * TEAMS + team;
+      found[k] = position < end && column < group.width ? p.slots[position] : NONE;
+    }
+#pragma unroll
+    for (u32 k = 0; k < LOADS; k++)
+      stored[k] = found[k] == NONE ? Stored{} : load_stored(weights_of(group, found[k]), column, group.width - column, group.width % 4 == 0);
+    if (WEIGHTED && threadIdx.x < min(ROWS, end - first)) weights[threadIdx.x] = p.weights[first + threadIdx.x];
+#pragma unroll
+    for (u32 k = 0; k < LOADS; k++) rows[k * TEAMS + team][lane] = decode(stored[k], column);
+    __syncthreads();
+    u32 count = team == 0 ? min(ROWS, end - first) : 0;
+#pragma unroll 8
+    for (u32 row = 0; row < count; row++) sum = add_scaled(sum, WEIGHTED ? weights[row] : 1, rows[row][lane]);
+    __syncthreads();
+  }
+  u32 cell = cell_of(p.features[number], bag - p.features[number].first_bag, column);
+  if (team == 0 && column < group.width) store_sum(p, cell, group.width, column, end - start, sum);
 }

@@ -19,6 +19,8 @@ struct TransferParams {
 
 KERNEL(move_rows, TransferParams) {
   u32 weight_chunks = (p.words + 3) / 4, chunks = weight_chunks + (p.state + 3) / 4;
+  // A packed row is padded, so one request over the link carries the end of its weights and its state.
+  bool far_aligned = (p.words | p.far.state_pitch) % 4 == 0;
   FOR_EACH(number, 0, u64(p.list->count) * chunks) {
     u32 place = number / chunks, chunk = number % chunks;
     Move move = MoveList::moves(p.list)[place];
@@ -30,8 +32,9 @@ KERNEL(move_rows, TransferParams) {
     };
     float* slot = is_near ? address(p.near, move.slot) : address(p.spill, move.slot - p.near_slots);
     float* far = address(p.far, p.by_row ? move.row : place);
-    bool aligned = (p.words | (is_weights ? 0 : p.state)) % 4 == 0;
-    store_chunk(p.inward ? slot : far, load_chunk(p.inward ? far : slot, left, aligned), left, aligned);
+    bool slot_aligned = (p.words | (is_weights ? 0 : p.state)) % 4 == 0;
+    if (p.inward) store_chunk(slot, load_chunk(far, left, far_aligned), left, slot_aligned);
+    else store_chunk(far, load_chunk(slot, left, slot_aligned), left, far_aligned);
   }
 }
 

@@ -1,4 +1,5 @@
-// The backward pass. A team of lanes, as few as cover the row and at most a wave, takes a run or a segment.
+// The backward pass. A team of lanes, at most a wave, takes a run or a segment. hotrow-backend's teams.rs says why a
+// lane holds several chunks. HELD_CHUNKS is how many, or 0 for one at a time if any row is too wide or not aligned.
 // Each group of the launch has `blocks_a_group` blocks.
 //
 // sum_segments: reads the gradient; writes a partial sum for each segment of each run longer than SEGMENT. Counts the step.
@@ -20,18 +21,23 @@ struct UpdateParams {
   u32 first_group, group_count, blocks_a_group, partial_pitch, aligned_gradient, padding;
 };
 
-constexpr u32 ROWS_IN_FLIGHT = 4;
+constexpr bool WHOLE = HELD_CHUNKS > 0;
+constexpr u32 HELD = WHOLE ? HELD_CHUNKS : 1;
+constexpr u32 RUN_ROWS_IN_FLIGHT = WHOLE ? 8 / HELD : 4;
+constexpr u32 SEGMENT_ROWS_IN_FLIGHT = 6;
 
+// A lane's chunks start at `column`, and are `stride` columns apart.
 struct Team {
-  u32 lanes, lane, number, count, first_run, end_run;
+  u32 lanes, column, stride, width, first_run, end_run;
 };
 
-DEVICE Team join_team(const UpdateParams& p, u32 width) {
-  u32 lanes = 1, group = p.first_group + blockIdx.x / p.blocks_a_group;
-  while (lanes < WAVE && lanes * 4 < width) lanes *= 2;
-  u32 thread = blockIdx.x % p.blocks_a_group * BLOCK + threadIdx.x;
-  return {lanes, thread % lanes, thread / lanes, p.blocks_a_group * BLOCK / lanes,
-          p.group_runs[group], p.group_runs[group + 1]};
+// Its lanes are those of `teams::lanes`.
+DEVICE Team join_team(const UpdateParams& p, u32 held) {
+  u32 lanes = 1, group = blockIdx.x / p.blocks_a_group, width = p.groups[group].width;
+  while (lanes < WAVE && 4 * lanes * (lanes < LINE_LANES ? 1 : held) < width) lanes *= 2;
+  const u32* runs = p.group_runs + p.first_group + group;
+  // The mask tells the compiler that every chunk is whole.
+  return {lanes, threadIdx.x % lanes * 4, lanes * 4, WHOLE ? width & ~3u : width, runs[0], runs[1]};
 }
 
 // Within SEGMENT items, at most one long run begins and at most one other begins a later segment.
@@ -39,47 +45,52 @@ DEVICE float* partial_of(const UpdateParams& p, u32 segment_start, bool first_of
   return p.partials + u64(segment_start / SEGMENT * 2 + first_of_run) * p.partial_pitch;
 }
 
-template <bool ALIGNED> DEVICE float4 sum_terms(const UpdateParams& p, u32 start, u32 end, u32 column, u32 width) {
-  float4 sum = zero_chunk();
-  for (u32 item = start; item < end; item += ROWS_IN_FLIGHT) {
-    Term terms[ROWS_IN_FLIGHT];
-    float4 rows[ROWS_IN_FLIGHT];
+// A row of the gradient or of the partial sums, and its factor.
+struct Addend {
+  const float* row;
+  float scale;
+};
+
+// Adds N chunks of the next ROWS addends of the items from `item` to `end`, whose loads are all in flight together.
+// With `segments` they are the partial sums of the run that begins at `start`.
+template <u32 ROWS, u32 N>
+DEVICE void add_rows(const UpdateParams& p, const Team& team, u32 start, u32 item, u32 end, bool segments, u32 column, float4 (&sums)[N]) {
+  Addend addends[ROWS];
+  float4 chunks[ROWS][N];
+  u32 step = segments ? SEGMENT : 1;
 #pragma unroll
-    for (u32 k = 0; k < ROWS_IN_FLIGHT; k++) terms[k] = item + k < end ? p.terms[item + k] : Term{0, 0};
-#pragma unroll
-    for (u32 k = 0; k < ROWS_IN_FLIGHT; k++)
-      rows[k] = item + k < end ? load_chunk(p.gradient + terms[k].cell + column, width - column, ALIGNED) : zero_chunk();
-#pragma unroll
-    for (u32 k = 0; k < ROWS_IN_FLIGHT; k++) sum = add_scaled(sum, terms[k].scale, rows[k]);
+  for (u32 row = 0; row < ROWS; row++) {
+    u32 at = item + row * step;
+    Term term = at < end && !segments ? p.terms[at] : Term{0, 1};
+    addends[row] = {segments ? partial_of(p, at, at == start) : p.gradient + term.cell, term.scale};
   }
-  return sum;
+#pragma unroll
+  for (u32 row = 0; row < ROWS; row++) {
+#pragma unroll
+    for (u32 k = 0; k < N; k++) {
+      u32 at = column + k * team.stride;
+      bool live = item + row * step < end && at < team.width;
+      chunks[row][k] = live ? load_chunk(addends[row].row + at, team.width - at, WHOLE || p.aligned_gradient) : zero_chunk();
+    }
+  }
+#pragma unroll
+  for (u32 row = 0; row < ROWS; row++) {
+#pragma unroll
+    for (u32 k = 0; k < N; k++) sums[k] = add_scaled(sums[k], addends[row].scale, chunks[row][k]);
+  }
 }
 
-DEVICE float4 sum_segment(const UpdateParams& p, u32 start, u32 end, u32 column, u32 width) {
-  return p.aligned_gradient ? sum_terms<true>(p, start, end, column, width)
-                            : sum_terms<false>(p, start, end, column, width);
-}
-
-DEVICE float4 sum_run(const UpdateParams& p, u32 start, u32 end, u32 column, u32 width) {
-  if (end - start <= SEGMENT) return sum_segment(p, start, end, column, width);
-  float4 sum = zero_chunk();
-#pragma unroll 4
-  for (u32 item = start; item < end; item += SEGMENT)
-    sum = add_scaled(sum, 1, load_chunk(partial_of(p, item, item == start) + column, 4, true));
-  return sum;
-}
-
-KERNEL(sum_segments, UpdateParams) {
+KERNEL_FITTING(4, sum_segments, UpdateParams) {
   if (p.verdict->kind != SOUND) return;
   if (thread_number() == 0 && p.first_group == 0 && p.group_runs[p.group_count] > 0) {
     u64 steps = ++p.progress->steps;
     if (IS_ADAM) p.progress->first_bias = bias_after(p.rule.beta1, steps);
     if (IS_ADAM) p.progress->second_bias = bias_after(p.rule.beta2, steps);
   }
-  u32 width = p.groups[blockIdx.x / p.blocks_a_group].width;
-  Team team = join_team(p, width);
+  Team team = join_team(p, 1);
   u32 first_item = p.runs[team.first_run].start, end_item = p.runs[team.end_run].start;
-  for (u32 partial = first_item / SEGMENT * 2 + team.number; partial / 2 * SEGMENT < end_item; partial += team.count) {
+  u32 number = (blockIdx.x % p.blocks_a_group * BLOCK + threadIdx.x) / team.lanes, teams = p.blocks_a_group * BLOCK / team.lanes;
+  for (u32 partial = first_item / SEGMENT * 2 + number; partial / 2 * SEGMENT < end_item; partial += teams) {
     // A long run that begins in this stretch covers its last item. Any other covers its first.
     bool first_of_run = partial % 2;
     u32 stretch = partial / 2 * SEGMENT, witness = first_of_run ? stretch + SEGMENT - 1 : stretch;
@@ -87,9 +98,13 @@ KERNEL(sum_segments, UpdateParams) {
     u32 run = p.run_of[witness], run_start = p.runs[run].start, run_end = p.runs[run + 1].start;
     u32 start = stretch + run_start % SEGMENT;
     if (run_end - run_start <= SEGMENT || (run_start >= stretch) != first_of_run || start >= run_end) continue;
-    for (u32 column = team.lane * 4; column < width; column += team.lanes * 4)
-      store_chunk(partial_of(p, start, first_of_run) + column,
-                  sum_segment(p, start, min(start + SEGMENT, run_end), column, width), 4, true);
+    u32 end = min(start + SEGMENT, run_end);
+    for (u32 column = team.column; column < team.width; column += team.stride) {
+      float4 sum[1] = {};
+      for (u32 item = start; item < end; item += SEGMENT_ROWS_IN_FLIGHT)
+        add_rows<SEGMENT_ROWS_IN_FLIGHT>(p, team, start, item, end, false, column, sum);
+      store_chunk(partial_of(p, start, first_of_run) + column, sum[0], 4, true);
+    }
   }
 }
 
@@ -100,43 +115,66 @@ struct Target {
   float* state;
 };
 
-DEVICE Piece load_piece(const UpdateParams& p, const Target& target, u32 column, u32 width) {
-  Piece piece = {load_weights(target.weights, column, width)};
-  load_moments(piece, target.state, column, width);
-  piece.gradient = sum_run(p, target.start, target.end, column, width);
-  if (RULE == REGULARIZED_ADAGRAD) piece.gradient = add_scaled(piece.gradient, p.rule.l2, piece.weights);
-  return piece;
+DEVICE void load_pieces(const UpdateParams& p, const Team& team, const Target& target, u32 column, Piece (&pieces)[HELD]) {
+  Stored stored[HELD] = {};
+  float4 sums[HELD] = {};
+#pragma unroll
+  for (u32 k = 0; k < HELD; k++) {
+    u32 at = column + k * team.stride;
+    if (at >= team.width) continue;
+    stored[k] = load_stored(target.weights, at, team.width - at, team.width % 4 == 0);
+    load_moments(pieces[k], target.state, at, team.width);
+  }
+  // Most runs have one item.
+  bool segments = target.end - target.start > SEGMENT;
+  u32 step = segments ? SEGMENT : 1;
+  add_rows<1>(p, team, target.start, target.start, target.end, segments, column, sums);
+  for (u32 item = target.start + step; item < target.end; item += RUN_ROWS_IN_FLIGHT * step)
+    add_rows<RUN_ROWS_IN_FLIGHT>(p, team, target.start, item, target.end, segments, column, sums);
+#pragma unroll
+  for (u32 k = 0; k < HELD; k++) {
+    pieces[k].weights = decode(stored[k], column + k * team.stride);
+    pieces[k].gradient = RULE == REGULARIZED_ADAGRAD ? add_scaled(sums[k], p.rule.l2, pieces[k].weights) : sums[k];
+  }
 }
 
-KERNEL(update, UpdateParams) {
+KERNEL_FITTING(HELD == 4 || IS_ADAM || !WHOLE ? 3 : 4, update, UpdateParams) {
   if (p.verdict->kind != SOUND) return;
   const GroupView& group = p.groups[blockIdx.x / p.blocks_a_group];
-  u32 width = group.width;
-  Team team = join_team(p, width);
-  u32 column = team.lane * 4, stride = team.lanes * 4, in_wave = threadIdx.x % WAVE / team.lanes;
+  Team team = join_team(p, HELD);
+  u32 width = team.width, teams = BLOCK / team.lanes, in_wave = threadIdx.x % WAVE / team.lanes;
+  // A block's share is consecutive, so the blocks that run together read one table's gradient, which stays in the cache.
+  u32 share = ((team.end_run - team.first_run + teams - 1) / teams + p.blocks_a_group - 1) / p.blocks_a_group * teams;
+  u32 first = team.first_run + blockIdx.x % p.blocks_a_group * share, end = min(first + share, team.end_run);
   u64 steps = p.progress->steps;
   // The whole wave goes round together, because teams add up their lanes with wave operations.
-  for (u32 number = team.first_run + team.number; number - in_wave < team.end_run; number += team.count) {
-    bool live = number < team.end_run && column < width;
+  for (u32 number = first + threadIdx.x / team.lanes; number - in_wave < end; number += teams) {
+    bool live = number < end && team.column < width;
     Target target = {};
-    Piece held = {};
+    Piece held[HELD] = {};
     float rate = 0, moment = 0;
     u32 hash = 0;
     if (live) {
       Run run = p.runs[number];
       target = {run.start, p.runs[number + 1].start, weights_of(group, run.slot), state_of(group, run.slot)};
-      if (IS_ROWWISE && team.lane == 0) moment = target.state[second_start(width)];
-      held = load_piece(p, target, column, width);
+      if (IS_ROWWISE && team.column == 0) moment = target.state[second_start(width)];
+      load_pieces(p, team, target, team.column, held);
       auto reached = [&](u32 table) { return p.tables[table].first_key <= run.key; };
       const TableEntry& table = p.tables[partition_point(group.first_table + 1, group.end_table, reached) - 1];
       rate = table.learning_rate;
       hash = hash_in(hash_in(table.noise_key, steps), run.key - table.first_key);
     }
-    // Only the first chunk stays in registers. A wider row sums its others again for each pass.
+    // A row that is wider than its team holds sums its other chunks again for each pass.
     auto each_piece = [&](auto work) {
       if (!live) return;
-      work(held, column);
-      for (u32 later = column + stride; later < width; later += stride) work(load_piece(p, target, later, width), later);
+#pragma unroll
+      for (u32 k = 0; k < HELD; k++)
+        if (team.column + k * team.stride < width) work(held[k], team.column + k * team.stride);
+      for (u32 later = team.column + team.stride; !WHOLE && later < width; later += team.stride) {
+        Piece again[HELD] = {};
+        load_pieces(p, team, target, later, again);
+        work(again[0], later);
+      }
     };
 
     Factors factors = {1 - rate * p.rule.decay, rate, 1};
@@ -146,7 +184,7 @@ KERNEL(update, UpdateParams) {
       each_piece([&](const Piece& piece, u32) { squares = add_products(squares, piece.gradient, piece.gradient); });
       moment = team_sum(moment, team.lanes);
       factors.gain /= add_square(p.rule, factors.correction, moment, team_sum(squares, team.lanes) / width);
-      if (live && team.lane == 0) target.state[second_start(width)] = moment;
+      if (live && team.column == 0) target.state[second_start(width)] = moment;
     }
     if (RULE == REGULARIZED_ADAGRAD && p.rule.max_norm > 0) {
       float squares = 0;

@@ -12,6 +12,7 @@ typedef long long i64;
 #ifdef __HIPCC_RTC__
 
 #define KERNEL(name, Params) extern "C" __global__ void __launch_bounds__(BLOCK) name(const Params p)
+#define KERNEL_FITTING(blocks, name, Params) KERNEL(name, Params)
 #define OFFSET_OF(Struct, field) __builtin_offsetof(Struct, field)
 
 #if WAVE == 64
@@ -44,6 +45,9 @@ template <class T> DEVICE void store_once(T* at, T value) { *at = value; }
 
 #define KERNEL(name, Params) \
   extern "C" __global__ void __launch_bounds__(BLOCK) name(const __grid_constant__ Params p)
+// The same, with the registers that let so many blocks share a multiprocessor.
+#define KERNEL_FITTING(blocks, name, Params) \
+  extern "C" __global__ void __launch_bounds__(BLOCK, blocks) name(const __grid_constant__ Params p)
 #define OFFSET_OF(Struct, field) __INTADDR__(&((Struct*)0)->field)
 
 typedef u32 WaveMask;

@@ -1,4 +1,4 @@
-// Helpers for every kernel. Nothing here or in any kernel needs an optional feature.
+// Helpers for every kernel. Only `teams_wave.wgsl` needs an optional feature.
 
 // Threads in a block, which WGSL calls a workgroup.
 const BLOCK = 128u;

@@ -11,6 +11,7 @@
 // A thread a digit.
 const DIGIT_BITS = 7u;
 const TILE = 1024u;
+const ITEMS = TILE / BLOCK;
 const MASK_WORDS = BLOCK / 32u;
 
 struct GroupParams {
@@ -44,7 +45,9 @@ struct GroupParams {
 var<workgroup> scanned: array<u32, BLOCK>;
 var<workgroup> tile_counts: array<atomic<u32>, BLOCK>;
 // For each digit, one bit for each thread that holds it.
-var<workgroup> holders: array<array<atomic<u32>, MASK_WORDS>, BLOCK>;
+var<workgroup> holders: array<array<atomic<u32>, BLOCK>, MASK_WORDS>;
+// A tile's words and positions in digit order, which makes its writes consecutive.
+var<workgroup> ordered: array<vec2<u32>, TILE>;
 
 // The sum of `value` over the earlier threads of the block. Every thread must call it.
 fn block_scan(thread: u32, value: u32) -> u32 {
@@ -72,8 +75,11 @@ fn digit_of(word: u32) -> u32 { return (word >> p.shift) & ((1u << p.bits) - 1u)
 fn count_digits(@builtin(workgroup_id) tile: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     atomicStore(&tile_counts[thread], 0u);
     workgroupBarrier();
-    for (var item = tile.x * TILE + thread; item < tile_end(tile.x); item += BLOCK) {
-        atomicAdd(&tile_counts[digit_of(word_at(item))], 1u);
+    var own: array<u32, ITEMS>;
+    let first = tile.x * TILE + thread;
+    for (var k = 0u; k < ITEMS; k++) { own[k] = word_at(min(first + k * BLOCK, p.id_count - 1u)); }
+    for (var k = 0u; k < ITEMS; k++) {
+        if first + k * BLOCK < p.id_count { atomicAdd(&tile_counts[digit_of(own[k])], 1u); }
     }
     workgroupBarrier();
     if (thread >> p.bits) == 0u { counts[thread * p.tiles + tile.x] = atomicLoad(&tile_counts[thread]); }
@@ -98,40 +104,52 @@ fn scan_counts(@builtin(workgroup_id) digit: vec3<u32>, @builtin(local_invocatio
 // How many of the threads below `end` hold `digit`.
 fn holders_below(digit: u32, end: u32) -> u32 {
     var count = 0u;
-    for (var word = 0u; word * 32u < end; word++) {
-        let below = select((1u << (end % 32u)) - 1u, NONE, word < end / 32u);
-        count += countOneBits(atomicLoad(&holders[digit][word]) & below);
+    for (var word = 0u; word < MASK_WORDS; word++) {
+        let below = select(select(0u, (1u << (end % 32u)) - 1u, word == end / 32u), NONE, word < end / 32u);
+        count += countOneBits(atomicLoad(&holders[word][digit]) & below);
     }
     return count;
 }
 
 @compute @workgroup_size(BLOCK)
 fn scatter_digits(@builtin(workgroup_id) tile: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    var own: array<vec2<u32>, ITEMS>;
+    let first = tile.x * TILE + thread;
+    for (var k = 0u; k < ITEMS; k++) {
+        let item = min(first + k * BLOCK, p.id_count - 1u);
+        own[k] = vec2(word_at(item), item);
+        if p.source != FROM_LOW_WORDS { own[k].y = positions[item]; }
+    }
+    // This thread's digit: how often it is in all tiles, in those before this one, and in those up to it.
     var total = 0u;
-    var earlier_tiles = 0u;
+    var before = 0u;
+    var up_to = 0u;
     if (thread >> p.bits) == 0u {
         total = totals[thread];
-        earlier_tiles = counts[thread * p.tiles + tile.x];
+        before = counts[thread * p.tiles + tile.x];
+        up_to = select(total, counts[thread * p.tiles + min(tile.x + 1u, p.tiles - 1u)], tile.x + 1u < p.tiles);
     }
-    var destination = block_scan(thread, total) + earlier_tiles;
-    for (var first = tile.x * TILE; first < tile_end(tile.x); first += BLOCK) {
-        scanned[thread] = destination;
-        for (var word = 0u; word < MASK_WORDS; word++) { atomicStore(&holders[thread][word], 0u); }
+    var next_place = block_scan(thread, up_to - before);
+    let moved_by = block_scan(thread, total) + before - next_place;
+
+    for (var k = 0u; k < ITEMS; k++) {
+        scanned[thread] = next_place;
+        for (var word = 0u; word < MASK_WORDS; word++) { atomicStore(&holders[word][thread], 0u); }
         workgroupBarrier();
-        let item = first + thread;
-        let word = word_at(min(item, p.id_count - 1u));
-        let digit = digit_of(word);
-        if item < p.id_count { atomicOr(&holders[digit][thread / 32u], 1u << (thread % 32u)); }
+        let live = first + k * BLOCK < p.id_count;
+        let digit = digit_of(own[k].x);
+        if live { atomicOr(&holders[thread / 32u][digit], 1u << (thread % 32u)); }
         workgroupBarrier();
-        if item < p.id_count {
-            let place = scanned[digit] + holders_below(digit, thread);
-            next_words[place] = word;
-            var position = item;
-            if p.source != FROM_LOW_WORDS { position = positions[item]; }
-            next_positions[place] = position;
-        }
-        destination += holders_below(thread, BLOCK);
+        if live { ordered[scanned[digit] + holders_below(digit, thread)] = own[k]; }
+        next_place += holders_below(thread, BLOCK);
         workgroupBarrier();
+    }
+    scanned[thread] = moved_by;
+    workgroupBarrier();
+    for (var place = thread; place < tile_end(tile.x) - tile.x * TILE; place += BLOCK) {
+        let item = scanned[digit_of(ordered[place].x)] + place;
+        next_words[item] = ordered[place].x;
+        next_positions[item] = ordered[place].y;
     }
 }
 
@@ -142,36 +160,40 @@ fn sorted_key(item: u32) -> Wide {
 
 fn starts_run(item: u32) -> bool { return item == 0u || any(sorted_key(item) != sorted_key(max(item, 1u) - 1u)); }
 
-// The consecutive items of a tile that one thread looks at, as first and end.
-fn share_of(tile: u32, thread: u32) -> vec2<u32> {
-    let first = tile * TILE + thread * (TILE / BLOCK);
-    return vec2(first, min(first + TILE / BLOCK, p.id_count));
-}
-
-fn runs_starting_in(items: vec2<u32>) -> u32 {
-    var starts = 0u;
-    for (var item = items.x; item < items.y; item++) { starts += u32(starts_run(item)); }
-    return starts;
+// Sets a bit of `tile_counts` for each item of the tile that starts a run. Every thread must call it.
+fn mark_runs(tile: u32, thread: u32) {
+    atomicStore(&tile_counts[thread], 0u);
+    workgroupBarrier();
+    for (var k = 0u; k < ITEMS; k++) {
+        let place = k * BLOCK + thread;
+        let starts = starts_run(min(tile * TILE + place, p.id_count - 1u)) && tile * TILE + place < p.id_count;
+        if starts { atomicOr(&tile_counts[place / ITEMS], 1u << (place % ITEMS)); }
+    }
+    workgroupBarrier();
 }
 
 @compute @workgroup_size(BLOCK)
 fn count_runs(@builtin(workgroup_id) tile: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let starts = runs_starting_in(share_of(tile.x, thread));
+    mark_runs(tile.x, thread);
+    let starts = countOneBits(atomicLoad(&tile_counts[thread]));
     let earlier = block_scan(thread, starts);
     if thread == BLOCK - 1u { counts[tile.x] = earlier + starts; }
 }
 
 @compute @workgroup_size(BLOCK)
 fn write_runs(@builtin(workgroup_id) tile: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let items = share_of(tile.x, thread);
-    var started = counts[tile.x] + block_scan(thread, runs_starting_in(items));
-    for (var item = items.x; item < items.y; item++) {
-        if starts_run(item) {
-            runs[started] = Run(sorted_key(item), item, slots[positions[item]]);
-            started++;
-        }
-        run_of[item] = started - 1u;
-        if item == p.id_count - 1u { runs[started] = Run(Wide(NONE), p.id_count, NONE); }
+    mark_runs(tile.x, thread);
+    let earlier = counts[tile.x] + block_scan(thread, countOneBits(atomicLoad(&tile_counts[thread])));
+    scanned[thread] = earlier;
+    workgroupBarrier();
+    // Neighbours take neighbouring items, so that their writes are consecutive.
+    for (var place = thread; place < tile_end(tile.x) - tile.x * TILE; place += BLOCK) {
+        let item = tile.x * TILE + place;
+        let marks = atomicLoad(&tile_counts[place / ITEMS]) << (31u - place % ITEMS);
+        let run = scanned[place / ITEMS] + countOneBits(marks) - 1u;
+        if (marks >> 31u) != 0u { runs[run] = Run(sorted_key(item), item, slots[positions[item]]); }
+        run_of[item] = run;
+        if item == p.id_count - 1u { runs[run + 1u] = Run(Wide(NONE), p.id_count, NONE); }
     }
 }
 

@@ -1,5 +1,7 @@
 // pool: a thread a chunk of a bag's sum, for some features of one group and one window of the output.
 // Reads offsets, slots, weights and up to four pages of rows; writes the output.
+// pool_long: a block takes some columns of a bag that has at least `long_bag` ids, which `pool` leaves out. All of its
+//   threads load rows, and a few add them up in position order.
 //
 // Rows on more pages are gathered first, a stretch of positions at a time:
 // gather_rows: a thread a chunk of a position's row. Decodes those that are in `page0` into `gathered`.
@@ -21,7 +23,9 @@ struct PoolParams {
     gathered: u32,
     first_position: u32,
     end_position: u32,
-    @size(12) padding: u32,
+    bags: u32,
+    long_bag: u32,
+    bags_per_id: f32,
 }
 
 @group(0) @binding(0) var<uniform> p: PoolParams;
@@ -76,6 +80,7 @@ fn pool(thread: Thread) {
         if sample >= feature.samples || cell < p.first_cell || cell >= p.end_cell { continue; }
         var bounds = vec2(offsets[feature.first_bag + sample], offsets[feature.first_bag + sample + 1u]);
         if verdict_kind == BAD_OFFSET { bounds = vec2(0u); }
+        if bounds.y - bounds.x >= p.long_bag { continue; }
         let first = max(bounds.x, p.first_position);
         let end = min(bounds.y, p.end_position);
 
@@ -98,6 +103,62 @@ fn pool(thread: Thread) {
         if p.mean != 0u && first < end && end == bounds.y { sum *= 1.0 / f32(bounds.y - bounds.x); }
         store_output(cell - p.first_cell, chunk, sum);
     }
+}
+
+const LONG_TEAMS = BLOCK / LONG_BAG_CHUNKS;
+const LONG_LOADS = 6u;
+const LONG_ROWS = LONG_TEAMS * LONG_LOADS;
+
+var<workgroup> long_rows: array<array<Chunk, LONG_BAG_CHUNKS>, LONG_ROWS>;
+var<workgroup> long_weights: array<f32, LONG_ROWS>;
+
+// The bag that holds a position, or `bags` for padding. A batch with none pools nothing.
+fn bag_of(position: u32) -> u32 {
+    let guess = min(u32((f32(position) + 0.5) * p.bags_per_id), p.bags - 1u);
+    if offsets[guess] <= position && position < offsets[guess + 1u] { return guess; }
+    var first = 0u;
+    var end = p.bags;
+    while first < end {
+        let middle = (first + end) / 2u;
+        if offsets[middle + 1u] <= position { first = middle + 1u; } else { end = middle; }
+    }
+    return first;
+}
+
+@compute @workgroup_size(BLOCK)
+fn pool_long(@builtin(workgroup_id) block: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    if verdict_kind == BAD_OFFSET { return; }
+    let blocks_a_bag = (chunk_count() + LONG_BAG_CHUNKS - 1u) / LONG_BAG_CHUNKS;
+    let witness = block.x / blocks_a_bag * p.long_bag;
+    let bag = bag_of(witness);
+    if bag == p.bags { return; }
+    let start = offsets[bag];
+    let end = offsets[bag + 1u];
+    if end - start < p.long_bag || witness - start >= p.long_bag { return; }
+    var number = p.first_feature;
+    while number < p.end_feature && bag - features[number].first_bag >= features[number].samples { number++; }
+    if number == p.end_feature { return; }
+
+    let team = thread / LONG_BAG_CHUNKS;
+    let lane = thread % LONG_BAG_CHUNKS;
+    let chunk = block.x % blocks_a_bag * LONG_BAG_CHUNKS + lane;
+    let cell = features[number].first_cell + (bag - features[number].first_bag) * features[number].pitch + 4u * chunk;
+    let live = chunk < chunk_count() && cell >= p.first_cell && cell < p.end_cell;
+    var sum = Chunk();
+    for (var first = start; first < end; first += LONG_ROWS) {
+        var stored: array<Stored, LONG_LOADS>;
+        for (var k = 0u; k < LONG_LOADS; k++) { stored[k] = row_at(first + k * LONG_TEAMS + team, select(0u, end, live), chunk); }
+        if thread < LONG_ROWS { long_weights[thread] = weights_at(first + thread, end).x; }
+        for (var k = 0u; k < LONG_LOADS; k++) { long_rows[k * LONG_TEAMS + team][lane] = decode(stored[k], chunk); }
+        workgroupBarrier();
+        // In fours like `pool`, whose padding decides the sign of a zero.
+        for (var four = 0u; team == 0u && four < min(LONG_ROWS, end - first); four += 4u) {
+            for (var k = 0u; k < 4u; k++) { sum = fma(long_rows[four + k][lane], Chunk(long_weights[four + k]), sum); }
+        }
+        workgroupBarrier();
+    }
+    if p.mean != 0u { sum *= 1.0 / f32(end - start); }
+    if live && team == 0u { store_output(cell - p.first_cell, chunk, sum); }
 }
 
 @compute @workgroup_size(BLOCK)

@@ -55,8 +55,9 @@ fn sequence(thread: Thread) {
 fn weight_gradient(
     @builtin(workgroup_id) block: vec3<u32>,
     @builtin(num_workgroups) blocks: vec3<u32>,
-    @builtin(local_invocation_index) thread: u32,
+    member: Member,
 ) {
+    let thread = place_in_block(member);
     let teams = BLOCK / p.lanes;
     let lane = thread % p.lanes;
     // The whole block goes round together, because teams add up their lanes across barriers.

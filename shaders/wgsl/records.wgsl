@@ -6,6 +6,7 @@ alias Wide = vec2<u32>;
 const NONE = 0xffffffffu;
 const SEGMENT = 128u;
 const POOL_TILE = 256u;
+const LONG_BAG_CHUNKS = 16u;
 const SOUND = 0u;
 const BAD_ID = 1u;
 const BAD_OFFSET = 2u;

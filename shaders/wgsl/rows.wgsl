@@ -1,8 +1,11 @@
 // A group's rows, `p.width` wide. A thread works on a chunk of one: four columns, or what is left at the row's end.
-// One of the `words` files says how memory is reached.
+// One of the `words` files says how memory is reached, and one of the `teams` files how neighbours add up.
 
 override ENCODING = FORMAT_F32;
 override RULE = SGD;
+// The chunks that a lane holds in an update, and whether a row has more than its team holds.
+override HELD = 1u;
+override WIDE = false;
 
 alias Chunk = vec4<f32>;
 // A chunk as it is in memory, so that several loads can be in flight before any is decoded: four f32, two pairs of
@@ -15,9 +18,6 @@ alias Stored = vec4<u32>;
 @group(0) @binding(23) var<storage> page3: array<Unit>;
 // The page of a kernel that takes one at a time.
 @group(0) @binding(24) var<storage, read_write> weights: array<Unit>;
-
-var<workgroup> lane_values: array<vec2<f32>, BLOCK>;
-var<workgroup> team_sums: array<vec2<f32>, BLOCK>;
 
 fn unit_at(page: u32, index: u32) -> Unit {
     if page == 0u { return page0[index]; }
@@ -52,18 +52,4 @@ fn decode(stored: Stored, chunk: u32) -> Chunk {
     let codes = (vec4(stored.y) >> ((4u * chunk + vec4(0u, 1u, 2u, 3u)) * bits % 32u)) & vec4((1u << bits) - 1u);
     let header = widen_pair(FORMAT_F16, stored.x);
     return fma(Chunk(codes), header.xxxx, header.yyyy);
-}
-
-// Sums `values` over a team of `lanes` neighbours. Every thread of the block must call it. A team whose first lane
-// is not `live` does no work, and gets anything.
-fn team_sum(thread: u32, lanes: u32, live: bool, values: vec2<f32>) -> vec2<f32> {
-    lane_values[thread] = values;
-    workgroupBarrier();
-    if live && thread % lanes == 0u {
-        var sum = values;
-        for (var other = 1u; other < lanes; other++) { sum += lane_values[thread + other]; }
-        team_sums[thread / lanes] = sum;
-    }
-    workgroupBarrier();
-    return team_sums[thread / lanes];
 }

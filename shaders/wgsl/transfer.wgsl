@@ -1,4 +1,6 @@
 // move_rows: a team of `lanes` threads a listed row. Copies it if its slot and its far row are in these two pages.
+// count_moves, order_moves: a thread a move. A counting sort by stretch of the table, with `scan_counts` between them.
+//   A page's moves are then consecutive, and neighbouring rows share the walk that translates their addresses.
 // publish_moves: a thread a move. Copies a list, header included.
 // init_rows: a thread a word. Writes the initial values of the part of a table that is in one page.
 
@@ -22,7 +24,15 @@ struct TransferParams {
     rows: u32,
     width: u32,
     encoding: u32,
+    // Whether the moves have been ordered, the bits of a row within its bucket, and the far page's buckets.
+    ordered: u32,
+    bucket_bits: u32,
+    first_bucket: u32,
+    last_bucket: u32,
+    @size(8) padding: u32,
 }
+
+const ORDER_BUCKETS = 8192u;
 
 struct MoveList { count: u32, @align(16) moves: array<Move> }
 
@@ -31,6 +41,9 @@ struct MoveList { count: u32, @align(16) moves: array<Move> }
 @group(0) @binding(2) var<storage, read_write> published: MoveList;
 @group(0) @binding(3) var<storage, read_write> near: array<u32>;
 @group(0) @binding(4) var<storage, read_write> far: array<u32>;
+// Where each bucket ends, and then the place in the list of each move.
+@group(0) @binding(5) var<storage, read_write> order: array<atomic<u32>>;
+@group(0) @binding(6) var<storage> ordered: array<u32>;
 
 // The row's place in the page, or NONE.
 fn place_in(page: PageView, row: Wide) -> u32 {
@@ -42,9 +55,31 @@ fn word_of(page: PageView, row: u32, word: u32) -> u32 {
     return select(page.state_start + row * page.state_pitch + word - p.words, row * page.pitch + word, word < p.words);
 }
 
+// A host table has far fewer than 2^44 rows, so `bucket_bits` is below 32.
+fn bucket_of(row: Wide) -> u32 { return (row.x >> p.bucket_bits) | ((row.y << 1u) << (31u - p.bucket_bits)); }
+
+@compute @workgroup_size(BLOCK)
+fn count_moves(thread: Thread) {
+    for (var place = thread.number.x; place < list.count; place += thread_count(thread)) {
+        atomicAdd(&order[bucket_of(list.moves[place].row)], 1u);
+    }
+}
+
+@compute @workgroup_size(BLOCK)
+fn order_moves(thread: Thread) {
+    for (var place = thread.number.x; place < list.count; place += thread_count(thread)) {
+        atomicStore(&order[ORDER_BUCKETS + atomicAdd(&order[bucket_of(list.moves[place].row)], 1u)], place);
+    }
+}
+
 @compute @workgroup_size(BLOCK)
 fn move_rows(thread: Thread) {
-    for (var place = thread.number.x / p.lanes; place < list.count; place += thread_count(thread) / p.lanes) {
+    var bounds = vec2(0u, list.count);
+    if p.ordered != 0u { bounds.y = ordered[p.last_bucket]; }
+    if p.first_bucket > 0u { bounds.x = ordered[p.first_bucket - 1u]; }
+    for (var turn = bounds.x + thread.number.x / p.lanes; turn < bounds.y; turn += thread_count(thread) / p.lanes) {
+        var place = turn;
+        if p.ordered != 0u { place = ordered[ORDER_BUCKETS + turn]; }
         let listed = list.moves[place];
         let near_row = place_in(p.near, wide(listed.slot));
         let far_row = place_in(p.far, select(wide(place), listed.row, p.by_row != 0u));

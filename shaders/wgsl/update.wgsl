@@ -1,13 +1,7 @@
 // The backward pass for one group. A team of `lanes` threads takes a run or a segment.
 //
 // count_step: one thread. Raises the step counter if the batch updates anything.
-// sum_segments: reads the gradient; writes a partial sum for each segment of each run longer than SEGMENT.
-// update: reads the gradient or the partial sums; writes the rows and state that are in one page.
-//
-// A gradient larger than a binding is gathered first, a stretch of sorted items at a time, and summed in the same order:
-// gather_terms: a thread a chunk of an item. Copies its term to `sums` if that is in this window of the gradient.
-// sum_gathered: a thread a chunk of a run. Sums it in place, carrying a run that goes on into the next stretch.
-// update then reads each finished run's sum as `partials`.
+// update: reads the sums of run_sums.wgsl; writes the rows and state that are in one page.
 
 struct UpdateParams {
     rule: Rule,
@@ -53,50 +47,6 @@ fn count_step() {
     counted.second_bias = bias_after(p.rule.beta2, counted.steps);
 }
 
-// Within SEGMENT items, at most one long run begins and at most one other begins a later segment.
-fn partial_of(segment_start: u32, first_of_run: bool) -> u32 {
-    return (segment_start / SEGMENT * 2u + u32(first_of_run)) * chunk_count();
-}
-
-fn sum_segment(start: u32, end: u32, chunk: u32) -> Chunk {
-    var sum = Chunk();
-    for (var item = start; item < end; item++) {
-        let term = terms[item];
-        sum = fma(load_gradient(term.cell + 4u * chunk, chunk), Chunk(term.scale), sum);
-    }
-    return sum;
-}
-
-@compute @workgroup_size(BLOCK)
-fn sum_segments(thread: Thread) {
-    if verdict_kind != SOUND { return; }
-    let first_item = runs[group_runs[p.group]].start;
-    let end_item = runs[group_runs[p.group + 1u]].start;
-    let teams = thread_count(thread) / p.lanes;
-    for (var partial = first_item / SEGMENT * 2u + thread.number.x / p.lanes; partial / 2u * SEGMENT < end_item; partial += teams) {
-        // A long run that begins in this stretch covers its last item. Any other covers its first.
-        let first_of_run = partial % 2u == 1u;
-        let stretch = partial / 2u * SEGMENT;
-        let witness = select(stretch, stretch + SEGMENT - 1u, first_of_run);
-        if witness < first_item || witness >= end_item { continue; }
-        let run_start = runs[run_of[witness]].start;
-        let run_end = runs[run_of[witness] + 1u].start;
-        let start = stretch + run_start % SEGMENT;
-        if run_end - run_start <= SEGMENT || (run_start >= stretch) != first_of_run || start >= run_end { continue; }
-        for (var chunk = thread.number.x % p.lanes; chunk < chunk_count(); chunk += p.lanes) {
-            sums[partial * chunk_count() + chunk] = sum_segment(start, min(start + SEGMENT, run_end), chunk);
-        }
-    }
-}
-
-fn sum_run(start: u32, end: u32, chunk: u32) -> Chunk {
-    if p.gathered != 0u { return partials[(max(start, p.first_item) - p.first_item) * chunk_count() + chunk]; }
-    if end - start <= SEGMENT { return sum_segment(start, end, chunk); }
-    var sum = Chunk();
-    for (var item = start; item < end; item += SEGMENT) { sum += partials[partial_of(item, item == start) + chunk]; }
-    return sum;
-}
-
 fn table_of(key: Wide) -> TableEntry {
     var first = p.first_table + 1u;
     var end = p.end_table;
@@ -129,16 +79,26 @@ fn first_run_from(slot: u32, bounds: vec2<u32>) -> u32 {
     return first;
 }
 
-fn load_piece(items: vec2<u32>, row: u32, chunk: u32) -> Piece {
-    var piece = Piece(decode(load_own(row, chunk), chunk), Chunk(), Chunk(), Chunk());
-    if is_adam() { piece.first = load_moment(first_start(row), chunk); }
-    if is_columnwise() { piece.second = load_moment(second_start(row), chunk); }
-    piece.gradient = sum_run(items.x, items.y, chunk);
-    if RULE == REGULARIZED_ADAGRAD {
-        piece.weights = within_row(piece.weights, chunk);
-        piece.gradient = fma(piece.weights, Chunk(p.rule.l2), piece.gradient);
+// Those that a lane does not hold are zeros.
+fn load_pieces(items: vec2<u32>, row: u32, chunk: u32) -> array<Piece, 2> {
+    var pieces = array<Piece, 2>();
+    var stored = array<Stored, 2>();
+    for (var k = 0u; k < HELD; k++) {
+        if !holds(k, chunk) { continue; }
+        stored[k] = load_own(row, chunk + k * p.lanes);
+        if is_adam() { pieces[k].first = load_moment(first_start(row), chunk + k * p.lanes); }
+        if is_columnwise() { pieces[k].second = load_moment(second_start(row), chunk + k * p.lanes); }
     }
-    return piece;
+    var sums = sum_run(items.x, items.y, chunk);
+    for (var k = 0u; k < HELD; k++) {
+        pieces[k].weights = decode(stored[k], chunk + k * p.lanes);
+        pieces[k].gradient = sums[k];
+        if RULE == REGULARIZED_ADAGRAD {
+            pieces[k].weights = within_row(pieces[k].weights, chunk + k * p.lanes);
+            pieces[k].gradient = fma(pieces[k].weights, Chunk(p.rule.l2), sums[k]);
+        }
+    }
+    return pieces;
 }
 
 fn store_piece(piece: Piece, row: u32, chunk: u32, hash: u32) {
@@ -147,14 +107,25 @@ fn store_piece(piece: Piece, row: u32, chunk: u32, hash: u32) {
     if is_columnwise() { store_moment(second_start(row), chunk, piece.second); }
 }
 
-fn squares_of(values: Chunk) -> f32 { return dot(values, values); }
+fn store_pieces(factors: Factors, pieces: array<Piece, 2>, row: u32, chunk: u32, hash: u32) {
+    store_piece(apply(factors, pieces[0]), row, chunk, hash);
+    if holds(1u, chunk) { store_piece(apply(factors, pieces[1]), row, chunk + p.lanes, hash); }
+}
+
+fn squares_of(one: Chunk, other: Chunk) -> f32 { return dot(one, one) + dot(other, other); }
+fn gradient_squares(pieces: array<Piece, 2>) -> f32 { return squares_of(pieces[0].gradient, pieces[1].gradient); }
+
+fn updated_squares(factors: Factors, pieces: array<Piece, 2>) -> f32 {
+    return squares_of(apply(factors, pieces[0]).weights, apply(factors, pieces[1]).weights);
+}
 
 @compute @workgroup_size(BLOCK)
 fn update(
     @builtin(workgroup_id) block: vec3<u32>,
     @builtin(num_workgroups) blocks: vec3<u32>,
-    @builtin(local_invocation_index) thread: u32,
+    member: Member,
 ) {
+    let thread = place_in_block(member);
     if verdict_kind != SOUND { return; }
     var bounds = vec2(group_runs[p.group], group_runs[p.group + 1u]);
     if p.gathered != 0u { bounds = vec2(first_run_past(p.first_item), first_run_past(p.end_item)); }
@@ -162,30 +133,35 @@ fn update(
     let teams = BLOCK / p.lanes;
     let team = thread / p.lanes;
     let lane = thread % p.lanes;
-    // The whole block goes round together, because teams add up their lanes across barriers.
-    for (var first = bounds.x + block.x * teams; first < bounds.y; first += blocks.x * teams) {
-        let number = min(first + team, bounds.y - 1u);
+    // A block's share is consecutive, so the blocks that run together read one table's gradient, which stays in the cache.
+    let share = ((bounds.y - bounds.x + teams - 1u) / teams + blocks.x - 1u) / blocks.x * teams;
+    let start = bounds.x + block.x * share;
+    let end = min(start + share, bounds.y);
+    // The whole block goes round together, because teams may add up their lanes across barriers.
+    for (var first = start; first < end; first += teams) {
+        let number = min(first + team, end - 1u);
         let run = runs[number];
         let items = vec2(run.start, runs[number + 1u].start);
-        let live = first + team < bounds.y && lane < chunk_count() && run.slot >= p.first_slot && run.slot < p.end_slot;
+        let live = first + team < end && lane < chunk_count() && run.slot >= p.first_slot && run.slot < p.end_slot;
         let row = run.slot - p.first_slot;
-        // Only the first chunk is kept. A wider row sums its others again for each pass.
-        let later = select(chunk_count(), lane + p.lanes, live);
-        var held = Piece();
+        // A row that is wider than its team holds sums its other chunks again for each pass.
+        let stride = HELD * p.lanes;
+        let later = select(chunk_count(), lane + stride, live);
+        var held = array<Piece, 2>();
         var table = TableEntry();
         var moment = 0.0;
         if live {
             if is_rowwise() && lane == 0u { moment = state[second_start(row)]; }
-            held = load_piece(items, row, lane);
+            held = load_pieces(items, row, lane);
             table = table_of(run.key);
         }
 
         var factors = Factors(1.0 - table.learning_rate * p.rule.decay, table.learning_rate, 1.0);
         if is_adam() { factors = Factors(factors.keep, factors.gain / progress.first_bias, 1.0 / progress.second_bias); }
         if is_rowwise() {
-            var squares = squares_of(held.gradient);
-            for (var chunk = later; chunk < chunk_count(); chunk += p.lanes) {
-                squares += squares_of(load_piece(items, row, chunk).gradient);
+            var squares = gradient_squares(held);
+            for (var chunk = later; WIDE && chunk < chunk_count(); chunk += stride) {
+                squares += gradient_squares(load_pieces(items, row, chunk));
             }
             let totals = team_sum(thread, p.lanes, live, vec2(moment, squares));
             let second = add_square(Chunk(totals.x), Chunk(totals.y / f32(p.width)));
@@ -193,63 +169,18 @@ fn update(
             if live && lane == 0u { state[second_start(row)] = second.x; }
         }
         if RULE == REGULARIZED_ADAGRAD && p.rule.max_norm > 0.0 {
-            var squares = squares_of(apply(factors, held).weights);
-            for (var chunk = later; chunk < chunk_count(); chunk += p.lanes) {
-                squares += squares_of(apply(factors, load_piece(items, row, chunk)).weights);
+            var squares = updated_squares(factors, held);
+            for (var chunk = later; WIDE && chunk < chunk_count(); chunk += stride) {
+                squares += updated_squares(factors, load_pieces(items, row, chunk));
             }
             let norm = sqrt(team_sum(thread, p.lanes, live, vec2(squares)).x);
             let shrink = select(1.0, p.rule.max_norm / norm, norm > p.rule.max_norm);
             factors = Factors(factors.keep * shrink, factors.gain * shrink, 1.0);
         }
         let hash = hash_in(hash_in(table.noise_key, progress.steps), wide_sub(run.key, table.first_key));
-        if live { store_piece(apply(factors, held), row, lane, hash); }
-        for (var chunk = later; chunk < chunk_count(); chunk += p.lanes) {
-            store_piece(apply(factors, load_piece(items, row, chunk)), row, chunk, hash);
-        }
-    }
-}
-
-fn in_group(item: u32) -> bool {
-    return verdict_kind == SOUND && item >= runs[group_runs[p.group]].start && item < runs[group_runs[p.group + 1u]].start;
-}
-
-@compute @workgroup_size(BLOCK)
-fn gather_terms(thread: Thread) {
-    for (var number = thread.number.x; number < (p.end_item - p.first_item) * chunk_count(); number += thread_count(thread)) {
-        let item = p.first_item + number / chunk_count();
-        let chunk = number % chunk_count();
-        let cell = terms[item].cell + 4u * chunk;
-        if in_group(item) && cell >= p.first_cell && cell < p.end_cell {
-            sums[number] = load_gradient(cell - p.first_cell, chunk);
-        }
-    }
-}
-
-@compute @workgroup_size(BLOCK)
-fn sum_gathered(thread: Thread) {
-    for (var number = thread.number.x; number < (p.end_item - p.first_item) * chunk_count(); number += thread_count(thread)) {
-        let first = p.first_item + number / chunk_count();
-        let chunk = number % chunk_count();
-        let start = runs[run_of[first]].start;
-        let end = runs[run_of[first] + 1u].start;
-        if !in_group(first) || first != max(start, p.first_item) { continue; }
-        var total = Chunk();
-        var segment = Chunk();
-        if start < first {
-            total = carry[2u * p.parity * chunk_count() + chunk];
-            segment = carry[(2u * p.parity + 1u) * chunk_count() + chunk];
-        }
-        for (var item = first; item < min(end, p.end_item); item++) {
-            segment = fma(sums[(item - p.first_item) * chunk_count() + chunk], Chunk(terms[item].scale), segment);
-            if (item + 1u - start) % SEGMENT == 0u || item + 1u == end {
-                total += segment;
-                segment = Chunk();
-            }
-        }
-        sums[number] = total;
-        if end > p.end_item {
-            carry[2u * (1u - p.parity) * chunk_count() + chunk] = total;
-            carry[(2u * (1u - p.parity) + 1u) * chunk_count() + chunk] = segment;
+        if live { store_pieces(factors, held, row, lane, hash); }
+        for (var chunk = later; WIDE && chunk < chunk_count(); chunk += stride) {
+            store_pieces(factors, load_pieces(items, row, chunk), row, chunk, hash);
         }
     }
 }

@@ -8,6 +8,7 @@ use std::{
 
 use bytemuck::Pod;
 use memmap2::{MmapOptions, MmapRaw};
+use parking_lot::Mutex;
 use rayon::{ThreadPool, ThreadPoolBuilder, prelude::*};
 
 use crate::{Buffer, Error, HostView, Result};
@@ -41,6 +42,19 @@ pub fn threads() -> Result<&'static ThreadPool> {
     POOL.get_or_init(|| start().map_err(|error| Error::Device(format!("cannot start threads: {error}"))))
         .as_ref()
         .map_err(Error::clone)
+}
+
+/// Does brief tasks on the caller and the [`threads`]. It wakes them all at once, where rayon's splitting would have
+/// each wake the next, which can take longer than the tasks.
+pub fn share<T>(tasks: impl ExactSizeIterator<Item = T> + Send, work: impl Fn(T) + Sync) -> Result<()> {
+    let pool = threads()?;
+    let (helpers, tasks) = (tasks.len().min(pool.current_num_threads()).saturating_sub(1), Mutex::new(tasks));
+    let serve = || std::iter::from_fn(|| tasks.lock().next()).for_each(&work);
+    pool.in_place_scope(|scope| {
+        (0..helpers).for_each(|_| scope.spawn(|_| serve()));
+        serve();
+    });
+    Ok(())
 }
 
 /// Asks for the cache line at `address`, which need not be valid.

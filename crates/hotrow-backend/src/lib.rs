@@ -23,6 +23,8 @@ mod launcher;
 pub mod records;
 mod rows;
 pub mod sort;
+pub mod streaming;
+pub mod teams;
 mod worker;
 
 pub use backend::{Backend, Download, Event, HostAccess, HostJob, HostView, Info, Limits, Stopwatch, Stream};

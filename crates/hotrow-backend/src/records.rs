@@ -48,6 +48,8 @@ constants! {
     SEGMENT = 128;
     /// Pooling shares out a feature's output in tiles of this many 4-column chunks.
     POOL_TILE = 256;
+    /// A block that pools a long bag takes this many of its chunks.
+    LONG_BAG_CHUNKS = 16;
 
     /// The input is good.
     SOUND = 0;

@@ -67,6 +67,8 @@ pub struct Traits {
     pub direct: bool,
     /// A worker thread puts victims home.
     pub worker: bool,
+    /// The device waits for that worker, and the caller does not.
+    pub overlaps: bool,
     pub small_bindings: bool,
     /// The backend as users get it. A case that opens its own device runs only there.
     pub as_shipped: bool,
@@ -85,6 +87,7 @@ impl Target {
             kind: self.kind,
             direct: !self.staged && info.host_access != HostAccess::None,
             worker: self.staged || info.host_access != HostAccess::Kernels,
+            overlaps: info.host_access == HostAccess::Shared,
             small_bindings: info.limits.binding_bytes <= SMALL_BINDING,
             as_shipped: self.name == self.kind.to_string(),
         }
@@ -130,7 +133,7 @@ impl Rig {
     }
 
     pub fn tuned(&self, tuning: Tuning) -> TablesBuilder {
-        internals::tuned(Tables::builder(&self.device), Tuning { staged: self.staged, ..tuning })
+        internals::tuned(Tables::builder(&self.device), Tuning { staged: Some(self.staged), ..tuning })
     }
 
     /// A new, empty folder that lasts as long as the case.

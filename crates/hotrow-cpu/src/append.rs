@@ -1,17 +1,15 @@
-//! Filling memory from front to back, past the caches if asked. An ordinary store first reads the line that it writes.
+//! Filling memory from front to back, past the caches if asked.
 
-/// What one streaming store writes, and is aligned to.
-#[cfg(target_arch = "x86_64")]
-const UNIT: usize = 16;
+use hotrow_backend::streaming::Streamer;
 
 pub struct Appender<'a> {
     unwritten: &'a mut [u8],
-    streams: bool,
+    streamer: Option<Streamer<'a>>,
 }
 
 impl<'a> Appender<'a> {
     pub fn new(output: &'a mut [u8], past_caches: bool) -> Self {
-        Self { unwritten: output, streams: past_caches }
+        Self { unwritten: output, streamer: past_caches.then(Streamer::default) }
     }
 
     #[inline(always)]
@@ -26,28 +24,9 @@ impl<'a> Appender<'a> {
     #[inline(always)]
     pub fn copy(&mut self, from: &[u8]) {
         let to = self.take(from.len());
-        // A line that got both kinds of store would be slower than either.
-        #[cfg(target_arch = "x86_64")]
-        if self.streams && (to.as_ptr().addr() | to.len()).is_multiple_of(UNIT) {
-            use std::arch::x86_64::_mm_stream_si128;
-            for (to, from) in to.as_chunks_mut::<UNIT>().0.iter_mut().zip(from.as_chunks::<UNIT>().0) {
-                // SAFETY: `to` is aligned, and stays borrowed until `drop` has fenced.
-                unsafe { _mm_stream_si128(to.as_mut_ptr().cast(), bytemuck::cast(*from)) };
-            }
-            return;
-        }
-        to.copy_from_slice(from);
-    }
-}
-
-impl Drop for Appender<'_> {
-    fn drop(&mut self) {
-        if self.streams {
-            // SAFETY: SSE is part of x86-64.
-            #[cfg(target_arch = "x86_64")]
-            unsafe {
-                std::arch::x86_64::_mm_sfence();
-            }
+        match &mut self.streamer {
+            Some(streamer) => streamer.append(to, from),
+            None => to.copy_from_slice(from),
         }
     }
 }

@@ -1,17 +1,19 @@
 use std::{ops::Range, sync::Arc};
 
+use bytemuck::{cast_slice, cast_slice_mut};
 use hotrow_backend::{
     Result, RowFormat,
     host::{self, HostMemory},
     init::Initializer,
     records::Move,
+    streaming::Streamer,
 };
 use rayon::prelude::*;
 
 /// Bytes that one thread copies before it takes more work.
-const TASK_BYTES: usize = 256 << 10;
+const TASK_BYTES: usize = 64 << 10;
 /// How many rows ahead a thread asks for, to hide the latency of random memory.
-const ROWS_AHEAD: usize = 8;
+const ROWS_AHEAD: usize = 16;
 
 /// One group's rows in host memory, packed. Callers order their calls so that no two touch one row at once.
 #[derive(Clone)]
@@ -47,45 +49,52 @@ impl MemoryStore {
     /// Packs the listed rows into `parcel`, whose `format` may leave out their optimizer state.
     pub fn gather(&self, moves: &[Move], parcel: &mut [u32], format: RowFormat) -> Result<()> {
         let pitch = format.packed_pitch();
-        let tasks = moves.par_chunks(self.task_rows()).zip(parcel.par_chunks_mut(self.task_rows() * pitch));
-        host::threads()?.install(|| {
-            tasks.for_each(|(moves, parcel)| {
-                for (home, packed) in self.homes(moves).zip(parcel.chunks_mut(pitch)) {
-                    // SAFETY: by the type's contract, nothing writes this row now.
-                    packed.copy_from_slice(unsafe { self.memory.slice(home..home + pitch) });
-                }
-            });
-        });
-        Ok(())
+        let tasks = moves.chunks(self.task_rows()).zip(parcel.chunks_mut(self.task_rows() * pitch));
+        host::share(tasks, |(moves, parcel)| {
+            // A device reads lines that cores have changed several times more slowly than it reads memory.
+            let mut streamer = Streamer::default();
+            for (home, packed) in self.homes(moves, |row| host::prefetch(row, 4 * pitch)).zip(parcel.chunks_mut(pitch))
+            {
+                // SAFETY: by the type's contract, nothing writes this row now.
+                streamer.append(cast_slice_mut(packed), unsafe { self.memory.slice(home..home + 4 * pitch) });
+            }
+        })
     }
 
     /// Puts the rows of `parcel` home. What its `format` leaves out stays. No row may be listed twice.
     pub fn scatter(&self, moves: &[Move], parcel: &[u32], format: RowFormat) -> Result<()> {
-        let (pitch, words) = (format.packed_pitch(), format.bytes() / 4);
-        let tasks = moves.par_chunks(self.task_rows()).zip(parcel.par_chunks(self.task_rows() * pitch));
-        host::threads()?.install(|| {
-            tasks.for_each(|(moves, parcel)| {
-                for (home, packed) in self.homes(moves).zip(parcel.chunks(pitch)) {
-                    // SAFETY: the rows are distinct, and by the type's contract nothing else touches them now.
-                    unsafe { self.memory.slice_mut(home..home + words) }.copy_from_slice(&packed[..words]);
-                }
-            });
-        });
-        Ok(())
+        let (pitch, bytes) = (format.packed_pitch(), format.bytes());
+        let tasks = moves.chunks(self.task_rows()).zip(parcel.chunks(self.task_rows() * pitch));
+        // Only the lines that a row shares with its neighbours are read.
+        let ask = |row: *const u8| {
+            if !row.addr().is_multiple_of(host::LINE_BYTES) {
+                host::prefetch_line(row);
+            }
+            if !(row.addr() + bytes).is_multiple_of(host::LINE_BYTES) {
+                host::prefetch_line(row.wrapping_add(bytes));
+            }
+        };
+        host::share(tasks, |(moves, parcel)| {
+            let mut streamer = Streamer::default();
+            for (home, packed) in self.homes(moves, ask).zip(parcel.chunks(pitch)) {
+                // SAFETY: the rows are distinct, and by the type's contract nothing else touches them now.
+                streamer.replace(unsafe { self.memory.slice_mut(home..home + bytes) }, &cast_slice(packed)[..bytes]);
+            }
+        })
     }
 
     fn task_rows(&self) -> usize {
         TASK_BYTES.div_ceil(self.format.bytes())
     }
 
-    /// The first word of each listed row.
-    fn homes(&self, moves: &[Move]) -> impl Iterator<Item = usize> {
-        let pitch = self.format.packed_pitch();
-        moves.iter().enumerate().map(move |(place, listed)| {
-            if let Some(later) = moves.get(place + ROWS_AHEAD) {
-                host::prefetch(self.memory.address().wrapping_add(later.row as usize * pitch * 4), pitch * 4);
-            }
-            listed.row as usize * pitch
+    /// The first byte of each listed row, after `ask` has had its address for a while.
+    fn homes(&self, moves: &[Move], ask: impl Fn(*const u8)) -> impl Iterator<Item = usize> {
+        let home_of = |listed: &Move| 4 * listed.row as usize * self.format.packed_pitch();
+        let mut asks = moves.iter().map(move |listed| ask(self.memory.address().wrapping_add(home_of(listed))));
+        asks.by_ref().take(ROWS_AHEAD).for_each(drop);
+        moves.iter().map(move |listed| {
+            asks.next();
+            home_of(listed)
         })
     }
 }

@@ -49,7 +49,7 @@ pub fn open(options: Options) -> Result<(wgpu::Device, wgpu::Queue)> {
     let (required_features, required_limits) = if options.baseline {
         (Features::empty(), wgpu::Limits::default())
     } else {
-        (mappable(&about, adapter.features()) | adapter.features() & CLOCK, adapter.limits())
+        (mappable(&about, adapter.features()) | adapter.features() & (CLOCK | Features::SUBGROUP), adapter.limits())
     };
     let descriptor =
         wgpu::DeviceDescriptor { label: Some("hotrow"), required_features, required_limits, ..Default::default() };
@@ -61,6 +61,14 @@ pub fn open(options: Options) -> Result<(wgpu::Device, wgpu::Queue)> {
 fn mappable(about: &wgpu::AdapterInfo, features: Features) -> Features {
     // DirectX 12 cannot bind its readback heap as storage.
     if about.backend == wgpu::Backend::Dx12 { Features::empty() } else { features & Features::MAPPABLE_PRIMARY_BUFFERS }
+}
+
+/// The lanes that every wave has, or 0 if kernels may not rely on waves.
+pub fn wave_lanes(device: &wgpu::Device) -> u32 {
+    let about = device.adapter_info();
+    // A driver that picks a narrow size for each kernel need not fill its waves.
+    let is_full = about.subgroup_min_size == about.subgroup_max_size || about.subgroup_min_size >= 32;
+    if is_full && device.features().contains(Features::SUBGROUP) { about.subgroup_min_size } else { 0 }
 }
 
 fn vendor_of(about: &wgpu::AdapterInfo) -> String {

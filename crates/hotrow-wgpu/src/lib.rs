@@ -13,7 +13,7 @@ mod stopwatch;
 
 use std::sync::{
     Arc,
-    atomic::{AtomicU64, Ordering::Relaxed},
+    atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
 };
 
 pub use adapter::Options;
@@ -32,6 +32,10 @@ pub struct WgpuBackend {
     info: Info,
     gpu: Arc<Gpu>,
     pipelines: Pipelines,
+    /// See [`adapter::wave_lanes`].
+    wave_lanes: u32,
+    /// Whether the next kernel over several pages takes the last first.
+    goes_backwards: AtomicBool,
     /// Stands in for a binding that a launch does not touch.
     placeholder: wgpu::Buffer,
     host_jobs: Worker,
@@ -63,9 +67,11 @@ impl WgpuBackend {
         Ok(Self {
             info,
             pipelines: Pipelines::default(),
+            wave_lanes: adapter::wave_lanes(&gpu.device),
             placeholder: gpu.create_buffer(256, BufferUsages::STORAGE)?,
             host_jobs: Worker::start("hotrow-Host", gpu.failure.clone())?,
             awaited_jobs: 0.into(),
+            goes_backwards: false.into(),
             gpu,
         })
     }

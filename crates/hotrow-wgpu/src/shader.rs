@@ -26,22 +26,34 @@ pub struct Variant {
     pub whole_chunks: bool,
     /// Whether every chunk starts at a multiple of 4 in the output.
     pub aligned_cells: bool,
+    /// The chunks that a lane holds.
+    pub held: u32,
+    /// Whether a row has more than its team holds.
+    pub wide: bool,
+    /// Whether a row's team fits in a wave, on a device that lets waves add up.
+    pub in_waves: bool,
     /// The kind of optimizer.
     pub rule: u32,
 }
 
 impl Variant {
-    fn files(self) -> [File; 4] {
+    fn files(self) -> [File; 5] {
         let words = match self.encoding {
             Encoding::F32 if self.whole_chunks => wgsl::WORDS4,
             Encoding::F16 | Encoding::Bf16 if self.whole_chunks => wgsl::WORDS2,
             _ => wgsl::WORDS1,
         };
-        [wgsl::FLOATS, wgsl::ROWS, words, if self.aligned_cells { wgsl::CELLS4 } else { wgsl::CELLS1 }]
+        let cells = if self.aligned_cells { wgsl::CELLS4 } else { wgsl::CELLS1 };
+        [wgsl::FLOATS, wgsl::ROWS, words, cells, if self.in_waves { wgsl::TEAMS_WAVE } else { wgsl::TEAMS_BLOCK }]
     }
 
-    fn overrides(self) -> [(&'static str, f64); 2] {
-        [("ENCODING", f64::from(self.encoding as u32)), ("RULE", f64::from(self.rule))]
+    fn overrides(self) -> [(&'static str, f64); 4] {
+        [
+            ("ENCODING", f64::from(self.encoding as u32)),
+            ("RULE", f64::from(self.rule)),
+            ("HELD", f64::from(self.held)),
+            ("WIDE", f64::from(self.wide)),
+        ]
     }
 }
 
@@ -59,12 +71,14 @@ impl Module {
         shared.chain(self.files.iter().copied()).map(|file| file.text).collect()
     }
 
-    /// Parses the module and validates it for a device with no optional capability.
+    /// Parses the module and validates it for a device with no optional capability but what its variant names.
     pub fn analyze(self) -> Result<(naga::Module, ModuleInfo)> {
         let text = self.text();
         let invalid = |report: String| Error::Device(format!("shader `{}`: {report}", self.name));
         let module = naga::front::wgsl::parse_str(&text).map_err(|error| invalid(error.emit_to_string(&text)))?;
-        let info = Validator::new(ValidationFlags::all(), Capabilities::empty()).validate(&module);
+        let in_waves = self.variant.is_some_and(|variant| variant.in_waves);
+        let capabilities = if in_waves { Capabilities::SUBGROUP } else { Capabilities::empty() };
+        let info = Validator::new(ValidationFlags::all(), capabilities).validate(&module);
         Ok((module, info.map_err(|error| invalid(error.emit_to_string(&text)))?))
     }
 }

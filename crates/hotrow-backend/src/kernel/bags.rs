@@ -1,7 +1,25 @@
 use std::sync::Arc;
 
 use super::{BatchIndex, Group, Layout, Report, Step, holds};
-use crate::{Buffer, Format, Result, records::Rule};
+use crate::{
+    Buffer, Format, Result,
+    records::{LONG_BAG_CHUNKS, NONE, Rule},
+};
+
+const SHORTEST_LONG_BAG: usize = 256;
+/// More blocks than this fill a GPU, however long their bags are.
+const MOST_LONG_BAG_BLOCKS: usize = 2048;
+
+/// The bags that a GPU pools with whole blocks, because a thread that summed one alone would outlast all the rest.
+#[derive(Clone, Copy)]
+pub struct LongBags {
+    /// The least that they have of ids, or [`NONE`]. So each has a position that is a multiple of this, which finds it.
+    pub length: u32,
+    /// The blocks that share one's columns.
+    pub blocks_a_bag: u32,
+    /// The blocks for all such positions.
+    pub blocks: usize,
+}
 
 /// A batch whose rows are in their slots.
 #[derive(Clone)]
@@ -18,6 +36,14 @@ impl Located {
     /// The most columns that a table has.
     pub fn widest(&self) -> usize {
         self.groups.iter().map(|group| group.format().width as usize).max().unwrap_or(1)
+    }
+
+    /// Its long bags, in rows of `width`. None is looked for where the usual bag has one id.
+    pub fn long_bags(&self, width: usize) -> LongBags {
+        let (ids, blocks_a_bag) = (self.index.ids, width.div_ceil(4 * LONG_BAG_CHUNKS as usize));
+        let length = (ids * blocks_a_bag / MOST_LONG_BAG_BLOCKS).max(SHORTEST_LONG_BAG);
+        let blocks = if ids >= length && ids > self.index.shape.bags { ids.div_ceil(length) * blocks_a_bag } else { 0 };
+        LongBags { length: if blocks > 0 { length as u32 } else { NONE }, blocks_a_bag: blocks_a_bag as u32, blocks }
     }
 
     /// Whether every bag starts at a multiple of 4 in the output.

@@ -125,6 +125,11 @@ impl BatchIndex {
         if self.weighted { self.ids as u32 } else { 0 }
     }
 
+    /// Guesses a position's bag, exactly when bags are equally long.
+    pub fn bags_per_id(&self) -> f32 {
+        self.shape.bags as f32 / self.ids.max(1) as f32
+    }
+
     pub(super) fn check_slots(&self) -> Result<()> {
         holds::<Feature>("features", &self.features, self.shape.features.len())?;
         holds::<Feature>("grouped_features", &self.grouped_features, self.shape.features.len())?;

@@ -7,7 +7,7 @@ mod ids;
 mod select;
 mod transfer;
 
-pub use bags::{Located, Pool, ScreenGradient, Update, WeightGradient};
+pub use bags::{Located, LongBags, Pool, ScreenGradient, Update, WeightGradient};
 pub use cache::{CollectDirty, Directory, FindRows, PlanCache, Release};
 pub use calibration::{Calibrate, CountBins, Logits, PrepareBins, Segments};
 pub use ids::{BatchIndex, BatchShape, CheckIds, Group, GroupIds, Integers, Layout, Locate};

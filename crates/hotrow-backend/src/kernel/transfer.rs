@@ -76,6 +76,18 @@ pub struct MoveRows {
     pub direction: Direction,
     /// Whether optimizer state goes with the weights, or for a [`crate::records::STATE_ONLY`] move, alone.
     pub with_state: bool,
+    /// [`Self::order_bytes`] in which a backend may put the moves in the order of a table's rows.
+    pub order: Option<Buffer>,
+}
+
+impl MoveRows {
+    /// The stretches of a table that moves are ordered by.
+    pub const ORDER_BUCKETS: usize = 8192;
+
+    /// A word for each of those, and one for each move.
+    pub fn order_bytes(moves: usize) -> usize {
+        4 * (Self::ORDER_BUCKETS + moves)
+    }
 }
 
 impl Step for MoveRows {
@@ -85,6 +97,7 @@ impl Step for MoveRows {
 
     fn check(&self) -> Result<()> {
         self.moves.check()?;
+        self.order.iter().try_for_each(|order| holds::<u8>("order", order, Self::order_bytes(self.moves.capacity)))?;
         if self.far_index == FarIndex::Place { reaches(&self.far, self.moves.capacity as u64) } else { Ok(()) }
     }
 }

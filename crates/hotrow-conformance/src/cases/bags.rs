@@ -1,14 +1,23 @@
 //! Small bags with known results.
 
-use hotrow::{Placement, Pooling, RowwiseAdagrad, Table};
+use fastrand::Rng;
+use hotrow::{Placement, Pooling, Precision, RowwiseAdagrad, Table};
 
 use super::{PLACEMENTS, ROW_BYTES, cases, pattern, patterned, small, train};
-use crate::{Outcome, reference::assert_close, target::Rig};
+use crate::{
+    Outcome,
+    reference::assert_close,
+    rules::Rule,
+    scenario::{Scenario, Setup, skewed},
+    target::Rig,
+};
 
 cases! {
     ids_past_the_last_offset_are_padding,
     narrow_widths,
     wide_widths,
+    long_bags_among_short_ones,
+    every_size_of_team_updates_its_rows,
     empty_batches_and_bags,
     initial_values_are_fixed,
     initial_values_are_uniform_and_differ_by_seed_and_name,
@@ -45,6 +54,39 @@ fn wide_widths(rig: &Rig) -> Outcome {
             tables.read_rows("t0", [1, 2])?,
             [pattern(0, [1], width, -1.0), pattern(0, [2], width, 0.0)].concat()
         );
+    }
+    Ok(())
+}
+
+/// A GPU pools those of 256 ids or more apart, and finds each by a position that is a multiple of 256.
+fn long_bags_among_short_ones(rig: &Rig) -> Outcome {
+    let rng = &mut Rng::with_seed(1);
+    let lengths = [[256, 0, 255, 1], [3, 257, 0, 700], [0, 0, 2, 256]];
+    for (widths, pooling, precisions) in [
+        ([8, 72], Pooling::Sum, vec![Precision::F32]),
+        ([67, 3], Pooling::Mean, vec![Precision::F32]),
+        ([8, 6], Pooling::Mean, vec![Precision::F16, Precision::F32]),
+    ] {
+        // Id 40 is a bad one.
+        let mut bag = |length| (0..length).map(|_| rng.u64(..=40)).collect();
+        let batches = (0..3).map(|_| lengths.map(|feature| feature.map(&mut bag).into()).into()).collect();
+        let tables = Scenario::training(widths.map(|width| (40, width)).into(), vec![1, 0, 1], batches);
+        let scenario = Scenario { pooling, precisions, weighted: true, skips_bad_ids: true, ..tables };
+        scenario.check(rig, &[Setup::cached(2000, 2)])?;
+    }
+    Ok(())
+}
+
+/// The widest row decides how many chunks a lane holds, and each of these leaves its last lanes short.
+fn every_size_of_team_updates_its_rows(rig: &Rig) -> Outcome {
+    let rng = &mut Rng::with_seed(2);
+    for (width, rule) in [28, 36, 68, 260, 516, 1028].into_iter().zip(Rule::ALL.into_iter().cycle()) {
+        // One run is long enough for partial sums.
+        let mut feature =
+            || (0..12).map(|_| (0..14).map(|id| if id < 3 { skewed(rng, 30) } else { 7 }).collect()).collect();
+        let batches = (0..2).map(|_| vec![feature(), feature()]).collect();
+        let scenario = Scenario { rule, ..Scenario::training(vec![(30, width), (30, 12)], vec![0, 1], batches) };
+        scenario.check(rig, &[Setup { hosted: 1, ..Setup::cached(5000, 1) }])?;
     }
     Ok(())
 }

@@ -13,8 +13,8 @@ cases! {
     a_flush_waits_for_a_held_write_back if |traits| traits.worker,
     a_flush_waits_for_its_own_write_back if |traits| traits.worker,
     finishing_several_batches_at_once_needs_no_more_room if |traits| !traits.small_bindings,
-    a_row_on_its_way_out_is_not_fetched_stale if |traits| traits.worker && traits.direct,
-    a_caller_far_ahead_of_the_device_is_held_back if |traits| traits.worker && traits.direct,
+    a_row_on_its_way_out_is_not_fetched_stale if |traits| traits.overlaps,
+    a_caller_far_ahead_of_the_device_is_held_back if |traits| traits.overlaps,
     buffers_grow_for_a_larger_batch_and_that_is_counted,
     two_threads_share_a_device,
     the_guards_catch_an_overrun,
@@ -148,9 +148,11 @@ fn a_row_on_its_way_out_is_not_fetched_stale(rig: &Rig) -> Outcome {
             let handle = tables.prefetch(&batches[step % 2])?;
             tables.backward(handle, &gradient)?;
             // The first fetch is of other rows than its victims, and overlaps their write-back. The second wants them.
+            // On the staged path even the first is the held worker's.
+            let waits = step > 1 || !rig.traits.direct;
             assert_eq!(
                 (gate.holds(Stream::Host), gate.holds(Stream::Refill), gate.holds(Stream::Compute)),
-                (true, step > 1, step > 1)
+                (true, waits, waits)
             );
         }
         Ok(())

@@ -1,7 +1,7 @@
 use hotrow_backend::{
     Result,
     kernel::{BatchIndex, Located, Pool, WeightGradient},
-    records,
+    records, teams,
 };
 
 use super::{
@@ -25,6 +25,10 @@ records! {
         first_tile: u32,
         format: u32,
         mean: u32,
+        bags: u32,
+        long_bag: u32,
+        bags_per_id: f32,
+        blocks_a_bag: u32,
     }
 
     pub struct PositionParams {
@@ -48,13 +52,6 @@ pub(super) fn weights_of(index: &BatchIndex) -> Result<Address> {
     Ok(address_of(&index.slots)? + 4 * Address::from(index.weights_start()))
 }
 
-impl Queue<'_, '_> {
-    /// The lanes of a team: as few as cover `width` columns, and at most a wave.
-    pub(super) fn lanes_for(&self, width: usize) -> usize {
-        width.div_ceil(4).next_power_of_two().min(self.backend.context.driver.properties().wave as usize)
-    }
-}
-
 pub(super) fn pool(queue: &Queue<'_, '_>, Pool { batch, output, format }: &Pool) -> Result<()> {
     let Located { layout, groups, index } = batch;
     let (output, format) = (address_of(output)?, *format as u32);
@@ -62,6 +59,7 @@ pub(super) fn pool(queue: &Queue<'_, '_>, Pool { batch, output, format }: &Pool)
         let params = PositionParams { output, format, ..PositionParams::default() };
         return by_position(queue, "sequence", batch, batch.widest().div_ceil(4), params);
     }
+    let long = batch.long_bags(batch.widest());
     for part in parts(groups) {
         let features = part.groups[0].features.start..part.groups[part.groups.len() - 1].features.end;
         let tiles = index.shape.tiles(features.clone());
@@ -79,8 +77,14 @@ pub(super) fn pool(queue: &Queue<'_, '_>, Pool { batch, output, format }: &Pool)
             first_tile: tiles.start,
             format,
             mean: layout.mean.into(),
+            bags: index.shape.bags as u32,
+            long_bag: long.length,
+            bags_per_id: index.bags_per_id(),
+            blocks_a_bag: long.blocks_a_bag,
         };
-        queue.variant_blocks("pool", [part.encoding, index.weighted.into()], tiles.len(), &params)?;
+        let variant = [part.encoding, index.weighted.into(), 0];
+        queue.variant_blocks("pool", variant, tiles.len(), &params)?;
+        queue.variant_blocks("pool_long", variant, long.blocks, &params)?;
     }
     Ok(())
 }
@@ -91,7 +95,8 @@ pub(super) fn weight_gradient(
 ) -> Result<()> {
     let params =
         PositionParams { gradient: address_of(gradient)?, output: address_of(results)?, ..PositionParams::default() };
-    by_position(queue, "weight_gradient", batch, queue.lanes_for(batch.widest()), params)
+    let lanes = teams::lanes(batch.widest() as u32, 1).min(queue.backend.context.driver.properties().wave);
+    by_position(queue, "weight_gradient", batch, lanes as usize, params)
 }
 
 fn by_position(
@@ -115,7 +120,7 @@ fn by_position(
             lanes: lanes as u32,
             ..params
         };
-        queue.variant_blocks(name, [part.encoding, 0], queue.blocks_for(index.ids * lanes), &params)?;
+        queue.variant_blocks(name, [part.encoding, 0, 0], queue.blocks_for(index.ids * lanes), &params)?;
     }
     Ok(())
 }

@@ -96,7 +96,7 @@ pub(super) fn check_ids(queue: &Queue<'_, '_>, step: &CheckIds) -> Result<()> {
         skips_bad_ids: layout.skips_bad_ids.into(),
         with_keys: step.with_keys.into(),
         source: step.report.source,
-        bags_per_id: bags as f32 / index.ids.max(1) as f32,
+        bags_per_id: index.bags_per_id(),
     };
     queue.threads("check_ids", index.ids.max(bags + 1), &params)?;
     queue.threads("report_ids", 1, &params)
@@ -169,8 +169,7 @@ pub(super) fn group_ids(queue: &mut Queue<'_, '_>, GroupIds { layout, index }: &
         queue.blocks("count_runs", tiles, &params)?;
         queue.blocks("scan_counts", 1, &params)?;
     }
-    queue.blocks("write_runs", tiles, &params)?;
-    queue.threads("find_groups", layout.groups + 1, &params)
+    queue.blocks("write_runs", tiles, &params)
 }
 
 pub(super) fn locate(queue: &Queue<'_, '_>, Locate { index, .. }: &Locate) -> Result<()> {

@@ -34,12 +34,13 @@ pub const CONSTANTS: &[(&str, u32)] = &[
     ("TILE", ids::TILE as u32),
     ("DIGIT_BITS", ids::DIGIT_BITS),
     ("GROUPS_A_LAUNCH", groups::GROUPS_A_LAUNCH as u32),
+    ("LINE_LANES", hotrow_backend::teams::LINE_LANES),
     ("SELECT_TILE", select::TILE as u32),
     ("RECIPROCAL_BITS", select::RECIPROCAL_BITS),
 ];
 
 /// The values of a module's switches. Each variant is compiled when it is first launched.
-pub type Variant = [u32; 2];
+pub type Variant = [u32; 3];
 
 /// A source file, and the structs that its kernels take.
 pub struct Module {
@@ -64,7 +65,7 @@ macro_rules! modules {
                     file: hotrow_shaders::simt::$file,
                     shapes: const { &[records::shape::<Self>() $(, records::shape::<$nested>())*] },
                     switches: &[],
-                    samples: &[[0, 0]],
+                    samples: &[[0; 3]],
                 };
                 Module { $(switches: &[$(stringify!($switch)),*], samples: &$samples,)? ..plain }
             };
@@ -76,16 +77,17 @@ macro_rules! modules {
 modules! {
     ids::CheckParams => CHECK_IDS,
     ids::GroupParams => GROUP_IDS,
-    bags::PoolParams => POOL + GroupView [ENCODING, WEIGHTED] in [[FORMAT_F32, 0], [FORMAT_F16, 1], [FORMAT_INT8, 0]],
-    bags::PositionParams => POSITIONS [ENCODING] in [[FORMAT_F32, 0], [FORMAT_INT4, 0]],
+    bags::PoolParams => POOL + GroupView [ENCODING, WEIGHTED] in [[FORMAT_F32, 0, 0], [FORMAT_F16, 1, 0], [FORMAT_INT8, 0, 0]],
+    bags::PositionParams => POSITIONS [ENCODING] in [[FORMAT_F32, 0, 0], [FORMAT_INT4, 0, 0]],
     gradient::ScreenParams => GRADIENT,
-    update::UpdateParams => UPDATE [ENCODING, RULE] in [
-        [FORMAT_F32, records::SGD],
-        [FORMAT_BF16, records::ADAGRAD],
-        [FORMAT_F32, records::ROWWISE_ADAGRAD],
-        [FORMAT_F16, records::REGULARIZED_ADAGRAD],
-        [FORMAT_F32, records::ADAM],
-        [FORMAT_F16, records::PARTIAL_ROWWISE_ADAM],
+    update::UpdateParams => UPDATE [ENCODING, RULE, HELD_CHUNKS] in [
+        [FORMAT_F32, records::SGD, 1],
+        [FORMAT_BF16, records::ADAGRAD, 0],
+        [FORMAT_F32, records::ROWWISE_ADAGRAD, 0],
+        [FORMAT_F32, records::ROWWISE_ADAGRAD, 4],
+        [FORMAT_F16, records::REGULARIZED_ADAGRAD, 4],
+        [FORMAT_F32, records::ADAM, 2],
+        [FORMAT_F16, records::PARTIAL_ROWWISE_ADAM, 0],
     ],
     cache::CacheParams => CACHE,
     transfer::TransferParams => TRANSFER + RowsView,
@@ -114,7 +116,7 @@ impl Queue<'_, '_> {
     }
 
     fn blocks<P: Params>(&self, name: &'static str, blocks: usize, params: &P) -> Result<()> {
-        self.variant_blocks(name, [0, 0], blocks, params)
+        self.variant_blocks(name, [0; 3], blocks, params)
     }
 
     fn variant_blocks<P: Params>(&self, name: &'static str, variant: Variant, blocks: usize, params: &P) -> Result<()> {

@@ -1,5 +1,5 @@
 use hotrow_backend::{
-    Result, Rows,
+    Result, Rows, Stream,
     kernel::{CopyBytes, Direction, FarIndex, InitRows, MoveRows, PublishMoves},
     records,
 };
@@ -9,6 +9,12 @@ use crate::Address;
 
 /// Enough blocks to fill the link to the host. More would only take multiprocessors from the work that they overlap.
 const LINK_BLOCKS: usize = 32;
+/// For scattered rows. More only lengthen the queue for address translation, in which other kernels wait too.
+const FETCH_BLOCKS: usize = 20;
+/// The same for rows that come without their state, and so have no victims leaving beside them.
+const BARE_FETCH_BLOCKS: usize = 16;
+/// For rows that leave. Writes that fill the link hold up the requests of the fetch beside them.
+const SHIP_BLOCKS: usize = 10;
 
 records! {
     pub struct RowsView {
@@ -79,7 +85,13 @@ pub(super) fn move_rows(queue: &Queue<'_, '_>, step: &MoveRows) -> Result<()> {
         ..TransferParams::default()
     };
     let chunks = (params.words.div_ceil(4) + params.state.div_ceil(4)) as usize;
-    queue.blocks("move_rows", queue.blocks_for(step.moves.capacity * chunks).min(LINK_BLOCKS), &params)
+    let most_blocks = match (queue.launch.stream(), step.far_index) {
+        (Stream::Plan, _) => SHIP_BLOCKS,
+        (Stream::Refill, FarIndex::Row) if step.with_state => FETCH_BLOCKS,
+        (Stream::Refill, FarIndex::Row) => BARE_FETCH_BLOCKS,
+        _ => LINK_BLOCKS,
+    };
+    queue.blocks("move_rows", queue.blocks_for(step.moves.capacity * chunks).min(most_blocks), &params)
 }
 
 pub(super) fn publish_moves(queue: &Queue<'_, '_>, PublishMoves { moves, to }: &PublishMoves) -> Result<()> {

@@ -3,6 +3,7 @@ use hotrow_backend::{
     kernel::{Located, Update},
     records,
     records::{Rule, SEGMENT},
+    teams,
 };
 
 use super::{
@@ -36,10 +37,13 @@ records! {
 pub(super) fn update(queue: &mut Queue<'_, '_>, Update { batch, gradient, rule }: &Update) -> Result<()> {
     let Located { layout, groups, index } = batch;
     let (partial_count, partial_pitch) = (2 * index.ids.div_ceil(SEGMENT as usize), batch.widest().next_multiple_of(4));
+    let (widest, wave) = (batch.widest() as u32, queue.backend.context.driver.properties().wave);
+    let held = teams::held_chunks(widest, rule.kind);
+    let held = if batch.is_aligned() && teams::lanes(widest, held) <= wave { held } else { 0 };
     // Memory and compiling come first, so that a failure of either changes no row.
     let partials = queue.scratch(0, partial_count * partial_pitch)?;
     for part in parts(groups).skip(1) {
-        queue.backend.function(&UpdateParams::MODULE, [part.encoding, rule.kind], "update")?;
+        queue.backend.function(&UpdateParams::MODULE, [part.encoding, rule.kind, held], "update")?;
     }
     for part in parts(groups) {
         let mut params = UpdateParams {
@@ -60,10 +64,15 @@ pub(super) fn update(queue: &mut Queue<'_, '_>, Update { batch, gradient, rule }
             aligned_gradient: batch.is_aligned().into(),
             ..UpdateParams::default()
         };
-        for (name, teams) in [("sum_segments", partial_count), ("update", index.ids)] {
-            let blocks_a_group = queue.blocks_for(teams * queue.lanes_for(partial_pitch));
+        for (name, rows, each) in [("sum_segments", partial_count, 1), ("update", index.ids, held.max(1))] {
+            let blocks_a_group = queue.blocks_for(rows * teams::lanes(widest, each).min(wave) as usize);
             params.blocks_a_group = blocks_a_group as u32;
-            queue.variant_blocks(name, [part.encoding, rule.kind], blocks_a_group * part.groups.len(), &params)?;
+            queue.variant_blocks(
+                name,
+                [part.encoding, rule.kind, held],
+                blocks_a_group * part.groups.len(),
+                &params,
+            )?;
         }
     }
     Ok(())

@@ -70,7 +70,7 @@ pub(super) fn check_ids(queue: &Queue<'_, '_>, step: &CheckIds) -> Result<()> {
         has_offsets: step.offsets.is_some().into(),
         weights_start: index.weights_start(),
         source: step.report.source,
-        bags_per_id: bags as f32 / index.ids.max(1) as f32,
+        bags_per_id: index.bags_per_id(),
     };
     let bindings = [
         ("ids", integers(&step.ids, index.ids)?),

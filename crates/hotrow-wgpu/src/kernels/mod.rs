@@ -12,12 +12,13 @@ mod tests;
 mod transfer;
 mod update;
 
-use std::ops::Range;
+use std::{ops::Range, sync::atomic::Ordering::Relaxed};
 
 use hotrow_backend::{
     Buffer, Error, Kernel, Launch, Result,
     kernel::{Group, Located},
     records::SGD,
+    teams,
 };
 
 use crate::{
@@ -73,15 +74,9 @@ impl CellWindow {
     }
 }
 
-fn variant_of(batch: &Located, group: &Group) -> Variant {
-    let format = group.format();
-    let whole_chunks = format.width.is_multiple_of(4);
-    Variant { encoding: format.encoding, whole_chunks, aligned_cells: batch.is_aligned(), rule: SGD }
-}
-
-/// The threads of a team: as few as cover a row's chunks, and at most a block.
-fn lanes_for(group: &Group) -> u32 {
-    group.format().width.div_ceil(4).next_power_of_two().min(BLOCK as u32)
+/// The threads of a team whose lanes hold so many chunks.
+fn lanes_for(group: &Group, held: u32) -> u32 {
+    teams::lanes(group.format().width, held).min(BLOCK as u32)
 }
 
 /// Queues the launches of one kernel.
@@ -93,6 +88,28 @@ struct Queue<'a, 'b> {
 impl Queue<'_, '_> {
     fn binding_bytes(&self) -> usize {
         self.backend.info.limits.binding_bytes
+    }
+
+    fn variant_of(&self, batch: &Located, group: &Group, held: u32) -> Variant {
+        let (format, lanes) = (group.format(), lanes_for(group, held));
+        Variant {
+            encoding: format.encoding,
+            whole_chunks: format.width.is_multiple_of(4),
+            aligned_cells: batch.is_aligned(),
+            held,
+            wide: format.width > 4 * held * lanes,
+            in_waves: lanes <= self.backend.wave_lanes,
+            rule: SGD,
+        }
+    }
+
+    /// Orders launches over pages from the end at which the last such ones stopped. A device remembers the addresses of
+    /// only so much memory, and would have forgotten each page by the time it came round again.
+    fn in_turn<T>(&self, mut parts: Vec<T>) -> Vec<T> {
+        if parts.len() > 1 && self.backend.goes_backwards.fetch_not(Relaxed) {
+            parts.reverse();
+        }
+        parts
     }
 
     /// Covers a tensor of `rows` with windows.

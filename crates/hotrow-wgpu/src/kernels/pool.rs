@@ -8,7 +8,7 @@ use hotrow_backend::{
 };
 use hotrow_shaders::wgsl;
 
-use super::{Binding, Queue, gradient, positions, variant_of, whole};
+use super::{Binding, Queue, gradient, positions, whole};
 use crate::shader::{Module, Variant};
 
 pub const POOL: Module = Module::new("pool", &[wgsl::POOL]);
@@ -32,7 +32,9 @@ records! {
         gathered: u32,
         first_position: u32,
         end_position: u32,
-        padding: [u32; 3],
+        bags: u32,
+        long_bag: u32,
+        bags_per_id: f32,
     }
 }
 
@@ -76,9 +78,9 @@ pub(super) fn pool(queue: &mut Queue<'_, '_>, Pool { batch, output, format }: &P
 fn pool_groups(queue: &mut Queue<'_, '_>, batch: &Located, output: &Buffer) -> Result<()> {
     let index = &batch.index;
     for group in batch.groups.iter() {
-        let (variant, width) = (variant_of(batch, group), group.format().width);
+        let (variant, width) = (queue.variant_of(batch, group, 1), group.format().width);
         let (chunks, pages) = (width.div_ceil(4) as usize, group.slots.pages().collect::<Vec<_>>());
-        for span in spans(&index.shape.grouped, group, &pages) {
+        for span in queue.in_turn(spans(&index.shape.grouped, group, &pages)) {
             let (pages, tiles) = (&pages[span.pages], index.shape.tiles(span.features.clone()));
             let mut params = PoolParams {
                 page_starts: std::array::from_fn(|number| pages.get(number).map_or(NONE, |&(first, _)| first as u32)),
@@ -91,6 +93,9 @@ fn pool_groups(queue: &mut Queue<'_, '_>, batch: &Located, output: &Buffer) -> R
                 weights_start: index.weights_start(),
                 mean: batch.layout.mean.into(),
                 end_position: index.ids as u32,
+                bags: index.shape.bags as u32,
+                long_bag: batch.long_bags(width as usize).length,
+                bags_per_id: index.bags_per_id(),
                 ..PoolParams::default()
             };
             if pages.len() <= PAGES && !queue.is_too_long(index.ids) {
@@ -99,7 +104,7 @@ fn pool_groups(queue: &mut Queue<'_, '_>, batch: &Located, output: &Buffer) -> R
                 sum_bags(queue, batch, output, variant, params, std::array::from_fn(bound))?;
                 continue;
             }
-            params.gathered = 1;
+            (params.gathered, params.long_bag) = (1, NONE);
             for stretch in queue.stretches(index.ids, 16 * chunks) {
                 let gathered = queue.launch.scratch(0, 16 * chunks * stretch.len())?;
                 (params.first_position, params.end_position) = (stretch.start as u32, stretch.end as u32);
@@ -123,7 +128,7 @@ fn page_bindings(pages: [&Buffer; PAGES]) -> Result<Vec<(&'static str, Binding<'
 
 fn sum_bags(
     queue: &Queue<'_, '_>,
-    Located { index, .. }: &Located,
+    batch @ Located { index, .. }: &Located,
     output: &Buffer,
     variant: Variant,
     params: PoolParams,
@@ -139,7 +144,12 @@ fn sum_bags(
             ("output", window.of(output, 4)?),
         ];
         let threads = (params.end_tile - params.first_tile) as usize * POOL_TILE as usize;
-        queue.threads((POOL.with(variant), "pool"), threads, &params, &[&own[..], &page_bindings(pages)?].concat())?;
+        let bindings = [&own[..], &page_bindings(pages)?].concat();
+        queue.threads((POOL.with(variant), "pool"), threads, &params, &bindings)?;
+        if params.long_bag != NONE {
+            let blocks = batch.long_bags(params.width as usize).blocks;
+            queue.blocks((POOL.with(variant), "pool_long"), blocks, &params, &bindings)?;
+        }
     }
     Ok(())
 }

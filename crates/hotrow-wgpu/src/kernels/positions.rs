@@ -5,7 +5,7 @@ use hotrow_backend::{
 };
 use hotrow_shaders::wgsl;
 
-use super::{Binding, CellWindow, Queue, lanes_for, part, variant_of, whole};
+use super::{Binding, CellWindow, Queue, lanes_for, part, whole};
 use crate::shader::Module;
 
 pub const POSITIONS: Module = Module::new("positions", &[wgsl::POSITIONS]);
@@ -66,7 +66,7 @@ fn each_page(
                 first_key: group.keys.start,
                 end_key: group.keys.end,
                 width: group.format().width,
-                lanes: lanes_for(group),
+                lanes: lanes_for(group, 1),
                 first_slot: first_slot as u32,
                 end_slot: (first_slot + page.rows) as u32,
                 first_cell: window.cells.start,
@@ -76,7 +76,7 @@ fn each_page(
             };
             let bindings = [own, &shared, &[("weights", part(&page.buffer, 0..4 * page.state_start)?)]].concat();
             queue.threads(
-                (POSITIONS.with(variant_of(batch, group)), entry),
+                (POSITIONS.with(queue.variant_of(batch, group, 1)), entry),
                 index.ids * params.lanes as usize,
                 &params,
                 &bindings,

@@ -32,7 +32,15 @@ const ROW_MODULES: &[(Module, &[Shape])] = &[
 fn modules() -> impl Iterator<Item = (Module, &'static [Shape])> {
     let encodings = [Encoding::F32, Encoding::F16, Encoding::Int8].into_iter();
     let variants = encodings.flat_map(|encoding| {
-        [false, true].map(|aligned_cells| Variant { encoding, whole_chunks: true, aligned_cells, rule: SGD })
+        [false, true].map(|on| Variant {
+            encoding,
+            whole_chunks: true,
+            aligned_cells: on,
+            in_waves: on,
+            held: 1,
+            wide: false,
+            rule: SGD,
+        })
     });
     let varied = variants.flat_map(|variant| ROW_MODULES.iter().map(move |&(module, own)| (module.with(variant), own)));
     PLAIN_MODULES.iter().copied().chain(varied)
@@ -79,7 +87,13 @@ fn constants_have_the_values_that_rust_gives_them() {
     let sorting = [("BLOCK", BLOCK as u32), ("TILE", ids::TILE as u32), ("DIGIT_BITS", ids::DIGIT_BITS)];
     let scanning = [("SEGMENT_TILE", calibration::SEGMENT_TILE as u32)];
     let pairing = [("PAIR_TILE", pair::TILE), ("RECIPROCAL_BITS", pair::RECIPROCAL_BITS)];
-    for (module, own) in [(ids::GROUP, &sorting[..]), (calibration::SEGMENTS, &scanning), (pair::PAIR, &pairing)] {
+    let ordering = [("ORDER_BUCKETS", hotrow_backend::kernel::MoveRows::ORDER_BUCKETS as u32)];
+    for (module, own) in [
+        (transfer::TRANSFER, &ordering[..]),
+        (ids::GROUP, &sorting),
+        (calibration::SEGMENTS, &scanning),
+        (pair::PAIR, &pairing),
+    ] {
         let (parsed, _) = analyzed(module);
         for &(name, value) in CONSTANTS.iter().chain(own) {
             let (_, found) =

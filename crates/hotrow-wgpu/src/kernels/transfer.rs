@@ -1,17 +1,23 @@
 use hotrow_backend::{
-    Page, Result,
+    Buffer, Page, Result,
     kernel::{CopyBytes, Direction, FarIndex, InitRows, MoveRows, PublishMoves},
     records,
 };
 use hotrow_shaders::wgsl;
 
-use super::{BLOCK, Queue, whole};
+use super::{
+    BLOCK, Queue,
+    ids::{GROUP, GroupParams},
+    part, whole,
+};
 use crate::shader::Module;
 
 pub const TRANSFER: Module = Module::new("transfer", &[wgsl::FLOATS, wgsl::TRANSFER]);
 
-/// Enough threads to keep the link to the host busy. Every pair of pages takes a launch, most of which find no work.
+/// Enough threads to keep the link to the host busy.
 const LINK_THREADS: usize = 1024 * BLOCK;
+/// Fewer for moves that are in order, so that rows that are in flight together lie close together.
+const ORDERED_THREADS: usize = 128 * BLOCK;
 
 records! {
     pub struct PageView {
@@ -39,6 +45,11 @@ records! {
         rows: u32,
         width: u32,
         encoding: u32,
+        ordered: u32,
+        bucket_bits: u32,
+        first_bucket: u32,
+        last_bucket: u32,
+        padding: [u32; 2],
     }
 }
 
@@ -69,12 +80,37 @@ pub(super) fn init_rows(queue: &Queue<'_, '_>, InitRows { rows, table, initializ
     Ok(())
 }
 
+/// Sorts the moves into `order`, and returns the bits of a row within its bucket.
+fn order_moves(queue: &Queue<'_, '_>, MoveRows { moves, far, .. }: &MoveRows, order: &Buffer) -> Result<u32> {
+    let buckets = MoveRows::ORDER_BUCKETS;
+    let bucket_bits = far.count().div_ceil(buckets as u64).next_power_of_two().ilog2();
+    let params = TransferParams { bucket_bits, ..TransferParams::default() };
+    let bindings = [("list", whole(&moves.buffer)?), ("order", whole(order)?)];
+    let threads = queue.at_most(LINK_THREADS, moves.capacity);
+    queue.clear(order, 4 * buckets)?;
+    queue.threads((TRANSFER, "count_moves"), threads, &params, &bindings)?;
+    // The total lands on the first place, which is written afterwards.
+    let scanned = [("counts", part(order, 0..4 * buckets)?), ("totals", part(order, 4 * buckets..4 * buckets + 4)?)];
+    queue.blocks((GROUP, "scan_counts"), 1, &GroupParams { tiles: buckets as u32, ..Default::default() }, &scanned)?;
+    queue.threads((TRANSFER, "order_moves"), threads, &params, &bindings).map(|()| bucket_bits)
+}
+
+impl Queue<'_, '_> {
+    /// Software Vulkan has no link to spare, and limits a thread's loops.
+    fn at_most(&self, most: usize, threads: usize) -> usize {
+        if self.backend.info.emulated { threads } else { threads.min(most) }
+    }
+}
+
 pub(super) fn move_rows(queue: &Queue<'_, '_>, step: &MoveRows) -> Result<()> {
     let (words, state) = (step.far.format.words(), if step.with_state { step.far.format.state } else { 0 });
     let lanes = (words + state).next_power_of_two().min(32);
     let by_row = step.far_index == FarIndex::Row;
-    let threads = step.moves.capacity * lanes as usize;
-    let threads = if queue.backend.info.emulated { threads } else { threads.min(LINK_THREADS) };
+    let order = step.order.as_ref().filter(|_| by_row);
+    let bucket_bits = order.map(|order| order_moves(queue, step, order)).transpose()?;
+    let bucket_of = |row: u64| bucket_bits.map_or(0, |bits| (row >> bits) as u32);
+    let most_threads = if order.is_some() { ORDERED_THREADS } else { LINK_THREADS };
+    let threads = queue.at_most(most_threads, step.moves.capacity * lanes as usize);
     for far in step.far.pages.iter().filter(|far| by_row || far.first_row < step.moves.capacity as u64) {
         for (first_slot, near) in step.slots.pages() {
             let params = TransferParams {
@@ -85,10 +121,17 @@ pub(super) fn move_rows(queue: &Queue<'_, '_>, step: &MoveRows) -> Result<()> {
                 lanes,
                 by_row: by_row.into(),
                 inward: (step.direction == Direction::In).into(),
+                ordered: order.is_some().into(),
+                first_bucket: bucket_of(far.first_row),
+                last_bucket: bucket_of(far.first_row + far.rows - 1),
                 ..TransferParams::default()
             };
-            let bindings =
-                [("list", whole(&step.moves.buffer)?), ("near", whole(&near.buffer)?), ("far", whole(&far.buffer)?)];
+            let bindings = [
+                ("list", whole(&step.moves.buffer)?),
+                ("near", whole(&near.buffer)?),
+                ("far", whole(&far.buffer)?),
+                ("ordered", whole(order.unwrap_or(&step.moves.buffer))?),
+            ];
             queue.threads((TRANSFER, "move_rows"), threads, &params, &bindings)?;
         }
     }

@@ -2,17 +2,20 @@ use hotrow_backend::{
     Buffer, Result,
     kernel::{Group, Update},
     records,
-    records::{NONE, Rule, SEGMENT},
+    records::{NONE, PARTIAL_ROWWISE_ADAM, REGULARIZED_ADAGRAD, ROWWISE_ADAGRAD, Rule, SEGMENT},
+    teams,
 };
 use hotrow_shaders::wgsl;
 
-use super::{Binding, CellWindow, Queue, lanes_for, part, variant_of, whole};
+use super::{Binding, CellWindow, Queue, lanes_for, part, whole};
 use crate::shader::{Module, Variant};
 
-pub const UPDATE: Module = Module::new("update", &[wgsl::ROUNDING, wgsl::RULES, wgsl::UPDATE]);
+pub const UPDATE: Module = Module::new("update", &[wgsl::ROUNDING, wgsl::RULES, wgsl::RUN_SUMS, wgsl::UPDATE]);
 
 /// Each thread searches for its page's runs, so more than fill a GPU a few times over only add searches.
-const MOST_SEARCHING_THREADS: usize = 1 << 20;
+const MOST_SEARCHING_THREADS: usize = 1 << 19;
+/// What the shader has room for. With four, each page waited longer for its longest run.
+const MOST_HELD: u32 = 2;
 
 records! {
     pub struct UpdateParams {
@@ -57,21 +60,32 @@ pub(super) fn update(queue: &mut Queue<'_, '_>, step: &Update) -> Result<()> {
     // Scratch comes first, so that running out of memory changes no row.
     let sums = queue.launch.scratch(0, widest_bytes * if gathered { stretches[0].len() } else { partial_count })?;
     let carry = queue.launch.scratch(1, if gathered { 4 * widest_bytes } else { 0 })?;
-    let module_of = |group| UPDATE.with(Variant { rule: step.rule.kind, ..variant_of(batch, group) });
-    let mut backward = Backward { step, module: module_of(&batch.groups[0]), windows, sums, carry };
+    // Only these add up a team's lanes.
+    let is_rowwise = matches!(step.rule.kind, ROWWISE_ADAGRAD | REGULARIZED_ADAGRAD | PARTIAL_ROWWISE_ADAM);
+    let module_of = |queue: &Queue<'_, '_>, group, held| {
+        let variant = queue.variant_of(batch, group, held);
+        UPDATE.with(Variant { rule: step.rule.kind, in_waves: variant.in_waves && is_rowwise, ..variant })
+    };
+    let mut backward = Backward { step, module: module_of(queue, &batch.groups[0], 1), windows, sums, carry };
 
     let group_count = batch.groups.len() as u32;
     let mut params = UpdateParams { rule: step.rule, group_count, gathered: gathered.into(), ..Default::default() };
     backward.launch(queue, "count_step", 1, &params, &[])?;
     for (number, group) in batch.groups.iter().enumerate() {
-        backward.module = module_of(group);
-        (params.group, params.lanes) = (number as u32, lanes_for(group));
+        (params.group, params.lanes) = (number as u32, lanes_for(group, 1));
         (params.width, params.state_pitch) = (group.format().width, group.format().state);
         (params.first_table, params.end_table) = (group.tables.start as u32, group.tables.end as u32);
         let is_resident = index.shape.grouped[group.features.start].first_slot != NONE;
         params.slots_rise = (is_resident && group.slots.pages().count() > 1).into();
         if !gathered {
-            backward.launch(queue, "sum_segments", partial_count * params.lanes as usize, &params, &[])?;
+            backward.module = module_of(queue, group, 1);
+            // It reads no partial sum, and may not see the buffer that it writes under two names.
+            let unread = [("partials", whole(&backward.carry)?)];
+            backward.launch(queue, "sum_segments", partial_count * params.lanes as usize, &params, &unread)?;
+        }
+        let held = teams::held_chunks(params.width, step.rule.kind).min(MOST_HELD);
+        (backward.module, params.lanes) = (module_of(queue, group, held), lanes_for(group, held));
+        if !gathered {
             backward.update_pages(queue, group, index.ids, params)?;
             continue;
         }
@@ -125,7 +139,7 @@ impl Backward<'_> {
     fn update_pages(&self, queue: &Queue<'_, '_>, group: &Group, most_runs: usize, params: UpdateParams) -> Result<()> {
         let most_threads = if params.slots_rise != 0 { MOST_SEARCHING_THREADS } else { usize::MAX };
         let threads = most_threads.min(most_runs * params.lanes as usize);
-        for (first_slot, page) in group.slots.pages() {
+        for (first_slot, page) in queue.in_turn(group.slots.pages().collect()) {
             let params =
                 UpdateParams { first_slot: first_slot as u32, end_slot: (first_slot + page.rows) as u32, ..params };
             let state_end = page.state_start + page.rows as usize * page.state_pitch;

@@ -1,7 +1,7 @@
 //! The lasting lists and parcels through which one plan's rows leave and arrive. They have room for the worst case,
 //! but only what is listed is ever copied.
 
-use std::ops::Range;
+use std::{borrow::Cow, ops::Range};
 
 use hotrow_backend::{
     Buffer, Event, HostView, Launcher, Memory, Page, RowFormat, RowOrder, Rows, Slots, Stream,
@@ -52,7 +52,10 @@ impl Parcel {
         let job = move |view: &dyn HostView| {
             let count = view.read(0, 0..1)?[0] as usize;
             counters.bytes_downloaded.add(move_list_bytes(count));
-            let moves: Vec<Move> = bytemuck::pod_collect_to_vec(&view.read(0, MOVE_WORDS..MOVE_WORDS * (count + 1))?);
+            let words = view.read(0, MOVE_WORDS..MOVE_WORDS * (count + 1))?;
+            // A backend's own copy need not be aligned for moves.
+            let copied = |_| Cow::Owned(bytemuck::pod_collect_to_vec(&words));
+            let moves: Cow<'_, [Move]> = bytemuck::try_cast_slice(&words).map_or_else(copied, Cow::Borrowed);
             let mut pages = moves.chunks(page_rows).zip(1..);
             pages.try_for_each(|(moves, buffer)| handle(view, moves, buffer, 0..moves.len() * pitch))
         };
@@ -71,6 +74,8 @@ pub struct Exchange {
     room: (usize, usize),
     outbox: Option<Parcel>,
     inbox: Option<Parcel>,
+    /// See [`MoveRows::order`]. Only a table that kernels go through page by page has it.
+    order: Option<Buffer>,
     /// When its readers on other streams will be done.
     readers: Vec<Event>,
 }
@@ -86,7 +91,12 @@ impl Exchange {
             buffer.map(|buffer| MoveList { buffer, capacity: 0 })
         };
         let parcel = |needed: bool, room| needed.then(|| Parcel::new(launcher, format, room)).transpose();
+        let is_paged = matches!(home, Home::KernelsOnly(rows) if rows.pages.len() > 1);
+        let order_bytes = MoveRows::order_bytes(room.0.max(room.1));
+        let order =
+            is_paged.then(|| launcher.allocate("the order of the rows on the move", order_bytes, Memory::Device));
         Ok(Self {
+            order: order.transpose()?,
             misses: list(room.0)?,
             victims: list(room.1)?,
             bare: false,
@@ -107,13 +117,17 @@ impl Exchange {
         Ok(self.readers.drain(..).try_for_each(|reader| launcher.order_after(Stream::Plan, &reader))?)
     }
 
+    /// Copies the victims from their slots, on the plan stream.
+    pub fn send(&self, launcher: &Launcher, slots: &Slots, far: Rows, far_index: FarIndex) -> Result<()> {
+        let (moves, slots, order) = (self.victims.clone(), slots.clone(), self.order.clone());
+        let step = MoveRows { moves, slots, far, far_index, direction: Direction::Out, with_state: true, order };
+        Ok(launcher.run(Stream::Plan, step)?)
+    }
+
     /// Returns when the victims will be home.
     pub fn ship_victims(&mut self, launcher: &Launcher, slots: &Slots, store: &HostRows) -> Result<Event> {
         let outbox = present(self.outbox.as_ref())?;
-        let (moves, slots, far) = (self.victims.clone(), slots.clone(), outbox.rows.clone());
-        let step =
-            MoveRows { moves, slots, far, far_index: FarIndex::Place, direction: Direction::Out, with_state: true };
-        launcher.run(Stream::Plan, step)?;
+        self.send(launcher, slots, outbox.rows.clone(), FarIndex::Place)?;
         let (store, format, counters) = (store.clone(), outbox.rows.format, launcher.counters().clone());
         let home = outbox.hand_to_worker(launcher, &self.victims, move |view, moves, buffer, words| {
             counters.bytes_downloaded.add(4 * words.len());
@@ -143,10 +157,10 @@ impl Exchange {
 
     /// Copies the misses to their slots, on the refill stream.
     pub fn fetch(&mut self, launcher: &Launcher, slots: &Slots, far: Rows, far_index: FarIndex) -> Result<()> {
-        let (moves, slots) = (self.misses.clone(), slots.clone());
+        let (moves, slots, order) = (self.misses.clone(), slots.clone(), self.order.clone());
         launcher.run(
             Stream::Refill,
-            MoveRows { moves, slots, far, far_index, direction: Direction::In, with_state: !self.bare },
+            MoveRows { moves, slots, far, far_index, direction: Direction::In, with_state: !self.bare, order },
         )?;
         self.readers.push(launcher.record(Stream::Refill)?);
         Ok(())

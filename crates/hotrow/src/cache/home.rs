@@ -1,7 +1,7 @@
 //! Where a cached group's rows live when they are not on the device.
 
 use hotrow_backend::{
-    HostAccess, Launcher, Memory, RowFormat, RowOrder, Rows, Stream,
+    HostAccess, Launcher, Memory, RowFormat, RowOrder, Rows, Stream, host,
     kernel::{Direction, FarIndex, InitRows, MoveList, MoveRows},
     records::Move,
 };
@@ -53,14 +53,17 @@ impl Home {
         name: &str,
         shape: &CacheShape,
         tables: &[TableRows],
-        staged: bool,
+        staged: Option<bool>,
     ) -> Result<Self> {
         let mapped = || launcher.allocate_rows(name, shape.rows, shape.format, RowOrder::Packed, Memory::HostVisible);
         let initialized = |store: MemoryStore| -> Result<_> {
             tables.iter().cloned().try_for_each(|(table, initializer)| store.initialize(table, initializer))?;
             Ok(HostRows::Memory(store))
         };
-        Ok(match launcher.info().host_access {
+        let (info, threads) = (launcher.info(), host::threads()?.current_num_threads());
+        let is_discrete = info.host_access == HostAccess::Shared && !info.uses_host_memory;
+        let staged = staged.unwrap_or(is_discrete && packs_faster(shape.rows, shape.format.bytes(), threads));
+        Ok(match info.host_access {
             HostAccess::Shared if !staged => {
                 let rows = mapped()?;
                 let store = MemoryStore::over(rows.pages[0].buffer.host()?.clone(), shape.format);
@@ -84,9 +87,11 @@ impl Home {
         Self::Staged(HostRows::Disk(rows))
     }
 
-    /// With two, one plan's victims are shipped while the last one's are put home. Only this path can overlap them.
-    pub(super) fn exchanges(&self) -> usize {
-        if matches!(self, Self::Shared(..)) { 2 } else { 1 }
+    /// With two, one plan's victims are shipped while a worker has the last one's. That needs streams that overlap,
+    /// and a disk is too slow to gain.
+    pub(super) fn exchanges(&self, launcher: &Launcher) -> usize {
+        let is_on_disk = matches!(self, Self::Staged(HostRows::Disk(_)));
+        if launcher.info().host_access == HostAccess::Shared && !is_on_disk { 2 } else { 1 }
     }
 
     /// Copies the listed rows to `piece`, which is one packed page. `list` holds `moves`, whose slots count from 0.
@@ -123,9 +128,26 @@ impl Home {
     }
 }
 
+/// Whether host threads would fetch the rows faster than a kernel. A GPU takes as long to translate a narrow row's
+/// address as a wide one's, unless the table is small enough for it to remember them.
+fn packs_faster(rows: u64, row_bytes: usize, threads: usize) -> bool {
+    const WIDEST_ROW_BYTES: usize = 272;
+    const LEAST_BYTES: u64 = 1 << 30;
+    const LEAST_THREADS: usize = 8;
+    row_bytes <= WIDEST_ROW_BYTES && rows.saturating_mul(row_bytes as u64) >= LEAST_BYTES && threads >= LEAST_THREADS
+}
+
 fn move_rows(launcher: &Launcher, home: &Rows, list: &MoveList, piece: &Rows, direction: Direction) -> Result<()> {
     let (moves, slots, far) = (list.clone(), piece.clone().into(), home.clone());
     let with_state = piece.format.state > 0;
-    Ok(launcher
-        .run(Stream::Compute, MoveRows { moves, slots, far, far_index: FarIndex::Row, direction, with_state })?)
+    Ok(launcher.run(
+        Stream::Compute,
+        MoveRows { moves, slots, far, far_index: FarIndex::Row, direction, with_state, order: None },
+    )?)
+}
+
+#[test]
+fn only_a_large_table_of_narrow_rows_is_packed_and_only_by_many_threads() {
+    assert!(packs_faster(1 << 22, 260, 8));
+    assert!(!packs_faster(1 << 21, 260, 8) && !packs_faster(1 << 22, 516, 8) && !packs_faster(1 << 22, 260, 7));
 }

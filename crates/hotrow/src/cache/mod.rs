@@ -24,9 +24,7 @@ use home::HostRows;
 use hotrow_backend::{
     Event, Launcher, Memory, RowFormat, RowOrder, Slots, Stream,
     init::Initializer,
-    kernel::{
-        BatchIndex, CollectDirty, Direction, Directory, FarIndex, FindRows, MoveList, MoveRows, PlanCache, Release,
-    },
+    kernel::{BatchIndex, CollectDirty, Directory, FarIndex, FindRows, MoveList, PlanCache, Release},
     records::{Move, Overflow, WAYS},
 };
 pub use stats::CacheStats;
@@ -90,7 +88,9 @@ impl CacheShape {
     /// Misses are a fraction of a batch's ids, so room for the worst case would mostly lie idle.
     fn near_overflow_rows(&self, launcher: &Launcher, tuning: Tuning) -> u64 {
         let least = LEAST_NEAR_OVERFLOW_BYTES / self.format.bytes() as u64;
-        let wanted = tuning.near_overflow_rows.unwrap_or(least.max(u64::from(self.ways) / 8).max(self.usual_pins / 4));
+        // State for each column makes a row two or three times as large, and the area could outgrow the cache.
+        let of_pins = self.usual_pins / if self.format.state > 1 { 8 } else { 4 };
+        let wanted = tuning.near_overflow_rows.unwrap_or(least.max(u64::from(self.ways) / 8).max(of_pins));
         let most = (launcher.info().limits.binding_bytes / size_of::<Overflow>()).min(MOST_OVERFLOW_ENTRIES);
         if self.is_complete() { 0 } else { wanted.min(self.rows).min(most as u64) }
     }
@@ -175,8 +175,8 @@ impl Cache {
         if misses > had_misses || victims > had_victims {
             let grown = |needed, had| if needed > had { roomy(needed) } else { had };
             let room = (grown(misses.max(1), had_misses), grown(victims, had_victims));
-            let exchanges =
-                (0..self.home.exchanges()).map(|_| Exchange::new(launcher, &self.home, self.shape.format, room));
+            let exchanges = (0..self.home.exchanges(launcher))
+                .map(|_| Exchange::new(launcher, &self.home, self.shape.format, room));
             let exchanges = exchanges.collect::<Result<_>>()?;
             launcher.wait_idle()?;
             self.exchanges = exchanges;
@@ -280,18 +280,7 @@ impl Cache {
             Home::Shared(_, store) | Home::Staged(store) => {
                 self.written_back = Some(exchange.ship_victims(launcher, &self.slots, store)?);
             }
-            Home::KernelsOnly(rows) => {
-                let (moves, slots, far) = (exchange.victims.clone(), self.slots.clone(), rows.clone());
-                let step = MoveRows {
-                    moves,
-                    slots,
-                    far,
-                    far_index: FarIndex::Row,
-                    direction: Direction::Out,
-                    with_state: true,
-                };
-                launcher.run(Stream::Plan, step)?;
-            }
+            Home::KernelsOnly(rows) => exchange.send(launcher, &self.slots, rows.clone(), FarIndex::Row)?,
         }
         Ok(())
     }

@@ -49,8 +49,8 @@ pub struct TablesBuilder {
 /// Choices that only tests make.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tuning {
-    /// Stage rows, even where kernels could read host memory.
-    pub staged: bool,
+    /// Whether to stage rows where kernels could read host memory, whichever would be faster.
+    pub staged: Option<bool>,
     /// The rows of each overflow area that are in device memory.
     pub near_overflow_rows: Option<u64>,
     /// Added to every key, so that small tables have keys of any size.

@@ -218,7 +218,7 @@ impl Tables {
             cache.find_rows(launcher, moves.clone(), with_state)?;
         }
         let (slots, far) = (self.groups[piece.group].slots.clone(), piece.rows.clone());
-        let step = MoveRows { moves, slots, far, far_index: FarIndex::Place, direction, with_state };
+        let step = MoveRows { moves, slots, far, far_index: FarIndex::Place, direction, with_state, order: None };
         Ok(launcher.run(Stream::Compute, step)?)
     }
 }

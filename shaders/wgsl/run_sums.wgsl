@@ -1,0 +1,139 @@
+// The sum of each run's gradient, with the parameters and bindings of update.wgsl.
+//
+// sum_segments: reads the gradient; writes a partial sum for each segment of each run longer than SEGMENT.
+//   A lane holds one chunk there.
+//
+// A gradient larger than a binding is gathered first, a stretch of sorted items at a time, and summed in the same order:
+// gather_terms: a thread a chunk of an item. Copies its term to `sums` if that is in this window of the gradient.
+// sum_gathered: a thread a chunk of a run. Sums it in place, carrying a run that goes on into the next stretch.
+// update then reads each finished run's sum as `partials`.
+
+// Within SEGMENT items, at most one long run begins and at most one other begins a later segment.
+fn partial_of(segment_start: u32, first_of_run: bool) -> u32 {
+    return (segment_start / SEGMENT * 2u + u32(first_of_run)) * chunk_count();
+}
+
+@compute @workgroup_size(BLOCK)
+fn sum_segments(thread: Thread) {
+    if verdict_kind != SOUND { return; }
+    let first_item = runs[group_runs[p.group]].start;
+    let end_item = runs[group_runs[p.group + 1u]].start;
+    let teams = thread_count(thread) / p.lanes;
+    for (var partial = first_item / SEGMENT * 2u + thread.number.x / p.lanes; partial / 2u * SEGMENT < end_item; partial += teams) {
+        // A long run that begins in this stretch covers its last item. Any other covers its first.
+        let first_of_run = partial % 2u == 1u;
+        let stretch = partial / 2u * SEGMENT;
+        let witness = select(stretch, stretch + SEGMENT - 1u, first_of_run);
+        if witness < first_item || witness >= end_item { continue; }
+        let run_start = runs[run_of[witness]].start;
+        let run_end = runs[run_of[witness] + 1u].start;
+        let start = stretch + run_start % SEGMENT;
+        if run_end - run_start <= SEGMENT || (run_start >= stretch) != first_of_run || start >= run_end { continue; }
+        for (var chunk = thread.number.x % p.lanes; chunk < chunk_count(); chunk += p.lanes) {
+            sums[partial * chunk_count() + chunk] = sum_addends(start, min(start + SEGMENT, run_end), false, chunk)[0];
+        }
+    }
+}
+
+// A lane's chunks of a row. It has HELD of them, one or two, `p.lanes` apart.
+alias Held = mat2x4<f32>;
+
+fn holds(k: u32, chunk: u32) -> bool { return k < HELD && chunk + k * p.lanes < chunk_count(); }
+
+fn held_gradient(cell: u32, chunk: u32) -> Held {
+    var held = Held();
+    for (var k = 0u; k < HELD; k++) {
+        let own = chunk + k * p.lanes;
+        if holds(k, chunk) { held[k] = load_gradient(cell + 4u * own, own); }
+    }
+    return held;
+}
+
+fn held_partials(first: u32, chunk: u32) -> Held {
+    var held = Held();
+    for (var k = 0u; k < HELD; k++) {
+        if holds(k, chunk) { held[k] = partials[first + chunk + k * p.lanes]; }
+    }
+    return held;
+}
+
+fn add_scaled(sums: Held, addend: Addend) -> Held {
+    let held = addend.held;
+    let factor = Chunk(addend.scale);
+    return Held(fma(held[0], factor, sums[0]), fma(held[1], factor, sums[1]));
+}
+
+// One addend of a run: a term, or with `segments` the partial sum of the segment that starts at `item`.
+struct Addend { held: Held, scale: f32 }
+
+fn addend(start: u32, item: u32, segments: bool, chunk: u32) -> Addend {
+    // Drivers may regroup a chain of plain additions.
+    if segments { return Addend(held_partials(partial_of(item, item == start), chunk), f32(min(p.width, 1u))); }
+    return Addend(held_gradient(terms[item].cell, chunk), terms[item].scale);
+}
+
+fn sum_addends(start: u32, end: u32, segments: bool, chunk: u32) -> Held {
+    let step = select(1u, SEGMENT, segments);
+    var sums = Held();
+    var item = start;
+    for (; item + 3u * step < end; item += 4u * step) {
+        let a = addend(start, item, segments, chunk);
+        let b = addend(start, item + step, segments, chunk);
+        let c = addend(start, item + 2u * step, segments, chunk);
+        let d = addend(start, item + 3u * step, segments, chunk);
+        sums = add_scaled(add_scaled(add_scaled(add_scaled(sums, a), b), c), d);
+    }
+    for (; item < end; item += step) { sums = add_scaled(sums, addend(start, item, segments, chunk)); }
+    return sums;
+}
+
+fn sum_run(start: u32, end: u32, chunk: u32) -> Held {
+    if p.gathered != 0u { return held_partials((max(start, p.first_item) - p.first_item) * chunk_count(), chunk); }
+    if end - start > SEGMENT { return sum_addends(start, end, true, chunk); }
+    return sum_addends(start, end, false, chunk);
+}
+
+fn in_group(item: u32) -> bool {
+    return verdict_kind == SOUND && item >= runs[group_runs[p.group]].start && item < runs[group_runs[p.group + 1u]].start;
+}
+
+@compute @workgroup_size(BLOCK)
+fn gather_terms(thread: Thread) {
+    for (var number = thread.number.x; number < (p.end_item - p.first_item) * chunk_count(); number += thread_count(thread)) {
+        let item = p.first_item + number / chunk_count();
+        let chunk = number % chunk_count();
+        let cell = terms[item].cell + 4u * chunk;
+        if in_group(item) && cell >= p.first_cell && cell < p.end_cell {
+            sums[number] = load_gradient(cell - p.first_cell, chunk);
+        }
+    }
+}
+
+@compute @workgroup_size(BLOCK)
+fn sum_gathered(thread: Thread) {
+    for (var number = thread.number.x; number < (p.end_item - p.first_item) * chunk_count(); number += thread_count(thread)) {
+        let first = p.first_item + number / chunk_count();
+        let chunk = number % chunk_count();
+        let start = runs[run_of[first]].start;
+        let end = runs[run_of[first] + 1u].start;
+        if !in_group(first) || first != max(start, p.first_item) { continue; }
+        var total = Chunk();
+        var segment = Chunk();
+        if start < first {
+            total = carry[2u * p.parity * chunk_count() + chunk];
+            segment = carry[(2u * p.parity + 1u) * chunk_count() + chunk];
+        }
+        for (var item = first; item < min(end, p.end_item); item++) {
+            segment = fma(sums[(item - p.first_item) * chunk_count() + chunk], Chunk(terms[item].scale), segment);
+            if (item + 1u - start) % SEGMENT == 0u || item + 1u == end {
+                total += segment;
+                segment = Chunk();
+            }
+        }
+        sums[number] = total;
+        if end > p.end_item {
+            carry[2u * (1u - p.parity) * chunk_count() + chunk] = total;
+            carry[(2u * (1u - p.parity) + 1u) * chunk_count() + chunk] = segment;
+        }
+    }
+}
