@@ -13,9 +13,11 @@ fn team_sum(thread: u32, lanes: u32, live: bool, values: vec2<f32>) -> vec2<f32>
     lane_values[thread] = values;
     workgroupBarrier();
     if live && thread % lanes == 0u {
-        var sum = values;
-        for (var other = 1u; other < lanes; other++) { sum += lane_values[thread + other]; }
-        team_sums[thread / lanes] = sum;
+        // In pairs like a wave, so that the bits do not depend on an optional feature.
+        for (var distance = 1u; distance < lanes; distance *= 2u) {
+            for (var at = thread; at < thread + lanes; at += 2u * distance) { lane_values[at] += lane_values[at + distance]; }
+        }
+        team_sums[thread / lanes] = lane_values[thread];
     }
     workgroupBarrier();
     return team_sums[thread / lanes];

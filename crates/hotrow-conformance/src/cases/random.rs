@@ -89,6 +89,8 @@ fn small_bindings_give_the_same_bits(rig: &Rig) -> Outcome {
         ([68, 4], Pooling::Mean, Rule::Adam, Precision::F16),
         ([67, 3], Pooling::Sum, Rule::RowwiseDecoupledWithMaxNorm, Precision::Bf16),
         ([20, 20], Pooling::None, Rule::PartialRowwiseAdam, Precision::F32),
+        // Teams that fit even the narrowest waves, which a baseline device does without.
+        ([60, 16], Pooling::Sum, Rule::Rowwise, Precision::F32),
     ] {
         let bag =
             &mut |feature: usize, _| (0..rng.usize(..4)).map(|_| skewed(rng, [3, 20_000, 1500][feature])).collect();
