@@ -1,5 +1,7 @@
 //! Choosing an adapter and opening it.
 
+use std::sync::LazyLock;
+
 use hotrow_backend::{Error, HostAccess, Info, Limits, Result};
 use wgpu::{DeviceType, Features};
 
@@ -21,10 +23,12 @@ pub struct Options {
     pub ordinal: usize,
 }
 
+/// It is never dropped. NVIDIA's driver offers no adapter once it has been unloaded and loaded a few dozen times.
+static INSTANCE: LazyLock<wgpu::Instance> =
+    LazyLock::new(|| wgpu::Instance::new(wgpu::InstanceDescriptor::new_without_display_handle_from_env()));
+
 pub fn open(options: Options) -> Result<(wgpu::Device, wgpu::Queue)> {
-    let descriptor = wgpu::InstanceDescriptor::new_without_display_handle_from_env();
-    let backends = descriptor.backends;
-    let mut adapters = pollster::block_on(wgpu::Instance::new(descriptor).enumerate_adapters(backends));
+    let mut adapters = pollster::block_on(INSTANCE.enumerate_adapters(wgpu::Backends::all()));
     let ranks = [DeviceType::DiscreteGpu, DeviceType::IntegratedGpu, DeviceType::VirtualGpu, DeviceType::Other];
     let rank = |adapter: &wgpu::Adapter| ranks.iter().position(|&kind| kind == adapter.get_info().device_type);
     adapters.sort_by_key(|adapter| rank(adapter).unwrap_or(ranks.len()));
