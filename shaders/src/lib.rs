@@ -36,6 +36,7 @@ pub mod simt {
         GROUP_IDS = "group_ids.cu",
         POOL = "pool.cu",
         POSITIONS = "positions.cu",
+        READ_BINS = "read_bins.cu",
         RECORDS = "records.h",
         ROUNDING = "rounding.h",
         ROWS = "rows.h",

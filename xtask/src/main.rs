@@ -4,6 +4,7 @@ mod bench;
 mod bundle;
 mod counts;
 mod kernels;
+mod python;
 mod report;
 mod sim;
 mod test;
@@ -23,6 +24,12 @@ use clap::Parser;
 enum Chore {
     /// Run every test that this machine can, and list what it cannot
     Test,
+    /// Build the Python wheel, install it into a clean environment, and run its tests
+    Python {
+        /// Arguments for pytest
+        #[arg(last = true)]
+        pytest: Vec<String>,
+    },
     /// Run a command with a simulated AMD GPU in place of ROCm
     Sim(sim::Arguments),
     /// Compile every GPU kernel for AMD and NVIDIA, and fail if one uses more than its budget
@@ -52,6 +59,7 @@ enum Chore {
 fn main() -> Result<ExitCode> {
     match Chore::parse() {
         Chore::Test => test::run()?,
+        Chore::Python { pytest } => python::run(&pytest)?,
         Chore::Sim(arguments) => return sim::run(arguments),
         Chore::Kernels { bless } => kernels::run(bless)?,
         Chore::Counts { bless } => counts::run(bless)?,

@@ -8,10 +8,10 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{cargo, sim::Simulator, tools};
+use crate::{cargo, python::Environment, sim::Simulator, tools};
 
 /// What a machine with no GPU can run. Under CI, skipping any of it is a failure.
-const REQUIRED_IN_CI: &str = "cpu,wgpu,nvrtc,rocm,sim";
+const REQUIRED_IN_CI: &str = "cpu,wgpu,nvrtc,rocm,sim,python";
 const WITH_REAL_COMPILERS: &str = "--bin=hotrow-budgets --test=click_model -- --ignored with_real_compilers";
 const SIMULATED: [&str; 4] = [
     "--test=conformance -- hip",
@@ -19,6 +19,7 @@ const SIMULATED: [&str; 4] = [
     "--test=simulator",
     "--test=gates -- --ignored simulated",
 ];
+const SIMULATED_IN_PYTHON: &str = "tests/simulated";
 
 #[derive(Default)]
 struct Report {
@@ -51,8 +52,15 @@ pub fn run() -> Result<()> {
         Err(error) => report.lacks("rocm", &required, error),
     }
 
+    let python = Environment::tools().map_err(|error| report.lacks("python", &required, error)).ok();
+    let python = python.map(|tools| tools.with_fresh_wheel()).transpose()?;
+    if let Some(mut pytest) = python.as_ref().map(Environment::pytest) {
+        tools::provide(pytest.env("HOTROW_REQUIRE", &required))?;
+        report.add("Python", read(pytest, "")?);
+    }
+
     match Simulator::check_needs() {
-        Ok(()) => run_simulated(&Simulator::build()?, &mut report)?,
+        Ok(()) => run_simulated(&Simulator::build()?, python.as_ref(), &mut report)?,
         Err(error) => report.lacks("sim", &required, error),
     }
 
@@ -63,14 +71,23 @@ pub fn run() -> Result<()> {
 }
 
 /// The simulator uses one core, so both widths run at once.
-fn run_simulated(simulator: &Simulator, report: &mut Report) -> Result<()> {
+fn run_simulated(simulator: &Simulator, python: Option<&Environment>, report: &mut Report) -> Result<()> {
     let at_width = |wave| {
-        SIMULATED.map(|selection| {
-            let mut command = tests(selection);
+        let in_python = python.map(|python| {
+            let mut pytest = python.pytest();
+            pytest.arg(SIMULATED_IN_PYTHON);
+            (SIMULATED_IN_PYTHON, pytest)
+        });
+        let run = |(selection, mut command): (&str, Command)| {
             simulator.serve(command.env("HOTROW_REQUIRE", "hip"), wave);
-            let name = format!("wave {wave} {selection}");
-            (name, read(command, &format!("[wave {wave}] ")))
-        })
+            (format!("wave {wave} {selection}"), read(command, &format!("[wave {wave}] ")))
+        };
+        SIMULATED
+            .map(|selection| (selection, tests(selection)))
+            .into_iter()
+            .chain(in_python)
+            .map(run)
+            .collect::<Vec<_>>()
     };
     let outputs = std::thread::scope(|scope| {
         [64, 32].map(|wave| scope.spawn(move || at_width(wave))).map(|thread| thread.join().ok())

@@ -57,7 +57,7 @@ fn nvrtc() -> Result<PathBuf> {
     Ok(folder.join("nvidia/cu13/lib"))
 }
 
-fn system_has(library: &str) -> bool {
+pub fn system_has(library: &str) -> bool {
     // SAFETY: these are the vendors' own libraries, which the tests are about to load anyway.
     unsafe { libloading::Library::new(library) }.is_ok()
 }

@@ -57,7 +57,7 @@ impl Buffer {
         Self::within(allocation, 0, bytes, charged_to)
     }
 
-    /// Wraps `bytes` of a caller's own memory, from byte `start` of what `handle` stands for. Kernels only read it.
+    /// Wraps `bytes` of a caller's own memory, from byte `start` of what `handle` stands for.
     pub fn adopted(handle: Arc<dyn Any + Send + Sync>, start: usize, bytes: usize) -> Self {
         Self::within(Allocation { handle, host: None }, start, bytes, None)
     }

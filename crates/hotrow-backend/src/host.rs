@@ -95,11 +95,21 @@ pub fn prefetch_each(addresses: impl Iterator<Item = *const u8>, bytes: usize) {
     }
 }
 
-/// Zeroed, page-aligned memory that threads and devices share. Streams and events keep their accesses apart.
-pub struct HostMemory(MmapRaw);
+/// Memory that threads and devices share. Streams and events keep their accesses apart.
+pub struct HostMemory {
+    address: *mut u8,
+    bytes: usize,
+    /// Nothing, if it is a caller's own.
+    _map: Option<MmapRaw>,
+}
+
+// SAFETY: it is plain memory, which only unsafe methods touch.
+unsafe impl Send for HostMemory {}
+// SAFETY: as above.
+unsafe impl Sync for HostMemory {}
 
 impl HostMemory {
-    /// Allocates at least one byte.
+    /// Allocates at least one byte, zeroed and page-aligned.
     pub fn new(bytes: usize) -> Result<Self> {
         check_fits(bytes)?;
         let map = MmapOptions::new().len(bytes.max(1)).map_anon();
@@ -107,26 +117,39 @@ impl HostMemory {
         // Only a hint: random rows miss the TLB less in huge pages.
         #[cfg(target_os = "linux")]
         let _ = map.advise(memmap2::Advice::HugePage);
-        Ok(Self(map.into()))
+        let map = MmapRaw::from(map);
+        Ok(Self { address: map.as_mut_ptr(), bytes: map.len(), _map: Some(map) })
+    }
+
+    /// A caller's own memory.
+    ///
+    /// # Safety
+    /// `address` is a multiple of 16, and the range stays allocated until the work on it has run.
+    pub unsafe fn adopted(address: *mut u8, bytes: usize) -> Self {
+        Self { address, bytes, _map: None }
     }
 
     /// Faults in new memory on all threads, which a driver that pins it would do on one.
     pub fn touch(&mut self) -> Result<()> {
-        // SAFETY: the borrow is exclusive.
-        let bytes = unsafe { self.slice_mut::<u8>(0..self.bytes()) };
-        let pages = bytes.par_chunks_mut(4096).with_min_len(512);
+        let pages = self.as_mut_bytes().par_chunks_mut(4096).with_min_len(512);
         threads()?.install(|| pages.for_each(|page| *std::hint::black_box(&mut page[0]) = 0));
         Ok(())
     }
 
+    /// All of it, while nothing shares it.
+    pub fn as_mut_bytes(&mut self) -> &mut [u8] {
+        // SAFETY: the borrow is exclusive.
+        unsafe { self.slice_mut(0..self.bytes) }
+    }
+
     /// The first byte.
     pub fn address(&self) -> *mut u8 {
-        self.0.as_mut_ptr()
+        self.address
     }
 
     /// The size in bytes.
     pub fn bytes(&self) -> usize {
-        self.0.len()
+        self.bytes
     }
 
     /// Elements `range`, reading the memory as an array of `T`.

@@ -65,6 +65,10 @@ constants! {
     BAD_GRADIENT = 5;
     /// The same for a per-sample weight.
     BAD_WEIGHT = 6;
+    /// A caller's own count of a bin's examples or positives is negative or not finite. The bin is not in use.
+    BAD_COUNT = 7;
+    /// A caller's own boundary is out of order, or outside 0 to 1.
+    BAD_BOUNDARY = 8;
 
     /// [`crate::Format::F32`].
     FORMAT_F32 = 0;

@@ -75,6 +75,7 @@ fn accesses(kernel: &Kernel) -> (Vec<&Buffer>, Vec<&Buffer>) {
         Kernel::InitRows(_)
         | Kernel::CountBins(_)
         | Kernel::PrepareBins(_)
+        | Kernel::ReadBins(_)
         | Kernel::Calibrate(_)
         | Kernel::SelectRows(_)
         | Kernel::SumPicks(_) => (vec![], vec![]),

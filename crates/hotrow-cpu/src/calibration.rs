@@ -31,7 +31,7 @@ pub fn count_bins(step: &CountBins, isa: Isa) -> Result<()> {
     if let Some(fault) = first_bad_example(&placer, labels) {
         return view::report(&step.logits.report, fault);
     }
-    let counts = parking_lot::Mutex::new(view::write::<Bin>(&step.bins, step.logits.all_bins())?);
+    let counts = parking_lot::Mutex::new(view::write::<Bin>(&step.bins, step.logits.binning.all_bins())?);
     placer.stretches().for_each(|stretch| {
         let mut bins = Vec::with_capacity(stretch.len());
         placer.place(
@@ -62,7 +62,7 @@ pub fn prepare_bins(step: &PrepareBins) -> Result<()> {
 
 pub fn calibrate(step: &Calibrate, isa: Isa) -> Result<()> {
     let (placer, format) = (Placer::new(&step.logits)?, step.logits.format);
-    let rates = view::read::<f32>(&step.rates, step.logits.all_bins())?;
+    let rates = view::read::<f32>(&step.rates, step.logits.binning.all_bins())?;
     let predictions = View::<u8>::of(&step.predictions)?;
     let bin_ids = step.bin_ids.as_ref().map(View::<i64>::of).transpose()?;
     placer.stretches().for_each(|stretch| {

@@ -120,6 +120,7 @@ template <class T> T atomicExch(T* at, T value) {
   return old;
 }
 template <class T> T atomicAdd(T* at, T value) { return atomicExch(at, T(*at + value)); }
+template <class T> T atomicCAS(T* at, T expected, T value) { return atomicExch(at, *at == expected ? value : *at); }
 template <class T> T atomicMax(T* at, T value) { return atomicExch(at, max(*at, value)); }
 
 struct alignas(16) float4 { float x, y, z, w; };
@@ -131,4 +132,5 @@ static inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(
 
 extern "C" {
 float fmaf(float, float, float), sqrtf(float), expf(float), truncf(float), fminf(float, float), fmaxf(float, float);
+double exp(double);
 }

@@ -32,14 +32,18 @@ impl Rocm {
         let chosen = std::env::var_os("ROCM_PATH").filter(|root| !root.is_empty());
         // An empty folder leaves the search to the system's loader.
         let usual = [PathBuf::new(), "/opt/rocm/lib".into()];
-        for folder in chosen.map(|root| Path::new(&root).join("lib")).into_iter().chain(usual) {
-            for version in VERSIONS {
-                let path = |name: &str| folder.join(format!("lib{name}.so.{version}"));
-                match load(&path("amdhip64")) {
-                    Ok(runtime) => return Self::with(runtime, &path("hiprtc")),
-                    Err(why) if is_absent(&why, &path("amdhip64")) => {}
-                    Err(why) => return Err(unusable(&path("amdhip64"), &why)),
-                }
+        let folders = chosen.map(|root| Path::new(&root).join("lib")).into_iter().chain(usual);
+        // A process that has a runtime, as PyTorch brings one, keeps to it: its streams mean nothing to another.
+        let loaded =
+            VERSIONS.into_iter().filter(|&version| is_loaded(version)).map(|version| (PathBuf::new(), version));
+        for (folder, version) in
+            loaded.chain(folders.flat_map(|folder| VERSIONS.map(|version| (folder.clone(), version))))
+        {
+            let path = |name: &str| folder.join(format!("lib{name}.so.{version}"));
+            match load(&path("amdhip64")) {
+                Ok(runtime) => return Self::with(runtime, &path("hiprtc")),
+                Err(why) if is_absent(&why, &path("amdhip64")) => {}
+                Err(why) => return Err(unusable(&path("amdhip64"), &why)),
             }
         }
         Err(Error::Unavailable(
@@ -98,6 +102,18 @@ pub unsafe fn static_text(text: *const c_char) -> String {
 fn load(path: &Path) -> std::result::Result<&'static Library, String> {
     // SAFETY: it is AMD's library, whose initializers may run at any time.
     unsafe { Library::new(path) }.map(|library| &*Box::leak(Box::new(library))).map_err(|error| reason(&error))
+}
+
+#[cfg(unix)]
+fn is_loaded(version: u32) -> bool {
+    let (name, flags) = (format!("libamdhip64.so.{version}"), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+    // SAFETY: this loads nothing.
+    unsafe { libloading::os::unix::Library::open(Some(name), flags) }.is_ok()
+}
+
+#[cfg(not(unix))]
+fn is_loaded(_version: u32) -> bool {
+    false
 }
 
 fn reason(error: &libloading::Error) -> String {

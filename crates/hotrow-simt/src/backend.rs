@@ -84,6 +84,15 @@ impl SimtBackend {
         })
     }
 
+    /// Makes another of the caller's streams [`Stream::Compute`], behind all that is queued.
+    ///
+    /// # Safety
+    /// As for [`Self::on_stream`], which was given a stream. No other thread queues work meanwhile.
+    pub unsafe fn move_to(&self, compute: Handle) -> Result<()> {
+        // SAFETY: the caller vouches for it.
+        unsafe { self.stream(Stream::Compute).move_to(compute) }
+    }
+
     pub(crate) fn stream(&self, stream: Stream) -> &OwnedStream {
         &self.streams[stream as usize]
     }
@@ -129,8 +138,9 @@ impl Backend for SimtBackend {
             Memory::HostVisible => Region::on_host(&self.context, bytes)?,
             Memory::Device => {
                 let region = Region::on_device(&self.context, bytes)?;
+                let stream = self.setup_stream.handle();
                 // SAFETY: the range is the region's.
-                self.context.queue(|driver| unsafe { driver.zero(self.setup_stream.handle, region.address, bytes) })?;
+                self.context.queue(|driver| unsafe { driver.zero(stream, region.address, bytes) })?;
                 self.setup_stream.record()?.wait()?;
                 region
             }
@@ -149,7 +159,7 @@ impl Backend for SimtBackend {
         let queued = ranges.iter_mut().filter(|range| !range.into.is_empty()).try_for_each(|range| {
             let (to, from) = (range.into.as_mut_ptr() as Address, address_of(range.buffer)? + range.offset as Address);
             // SAFETY: the launcher has checked the range, and one of the waits below comes before the borrow ends.
-            self.context.queue(|driver| unsafe { driver.copy(stream.handle, to, from, range.into.len()) })
+            self.context.queue(|driver| unsafe { driver.copy(stream.handle(), to, from, range.into.len()) })
         });
         queued.and_then(|()| stream.record()?.wait()).inspect_err(|_| _ = self.context.driver.synchronize())
     }

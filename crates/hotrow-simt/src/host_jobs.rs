@@ -54,7 +54,7 @@ impl HostJobs {
                 .lock()
                 .insert(number, Waiting { owner: self.owner, job, view, failure: self.context.failure.clone() });
             // SAFETY: the stream is alive, and the number is never followed as a pointer.
-            unsafe { driver.call_on_host(stream.handle, run, std::ptr::without_provenance_mut(number)) }
+            unsafe { driver.call_on_host(stream.handle(), run, std::ptr::without_provenance_mut(number)) }
         })
     }
 }

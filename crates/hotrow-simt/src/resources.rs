@@ -1,6 +1,12 @@
 //! Owners of what a driver hands out. Their destructors are what makes the driver's contract hold.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::Duration,
+};
 
 use hotrow_backend::{Counters, Error, Failure, Result, host::HostMemory};
 
@@ -77,7 +83,7 @@ impl Drop for Region {
 
 pub struct OwnedStream {
     context: Arc<Context>,
-    pub handle: Handle,
+    handle: AtomicUsize,
     /// Whether it is the caller's, and so outlives this.
     adopted: bool,
 }
@@ -86,11 +92,29 @@ impl OwnedStream {
     /// # Safety
     /// The stream is the device's, and outlives this.
     pub unsafe fn adopted(context: &Arc<Context>, handle: Handle) -> Self {
-        Self { context: context.clone(), handle, adopted: true }
+        Self { context: context.clone(), handle: handle.0.into(), adopted: true }
     }
 
     pub fn new(context: &Arc<Context>, urgent: bool) -> Result<Self> {
-        Ok(Self { context: context.clone(), handle: context.driver.create_stream(urgent)?, adopted: false })
+        Ok(Self { context: context.clone(), handle: context.driver.create_stream(urgent)?.0.into(), adopted: false })
+    }
+
+    pub fn handle(&self) -> Handle {
+        Handle(self.handle.load(Ordering::Acquire))
+    }
+
+    /// Goes on in another of the caller's streams, behind all that is queued.
+    ///
+    /// # Safety
+    /// As for [`Self::adopted`], which made it. No other thread queues work meanwhile.
+    pub unsafe fn move_to(&self, next: Handle) -> Result<()> {
+        if next.0 != self.handle().0 {
+            let end = self.record()?;
+            // SAFETY: the event is alive, and the caller vouches for the stream.
+            self.context.queue(|driver| unsafe { driver.order_after(next, end.handle) })?;
+            self.handle.store(next.0, Ordering::Release);
+        }
+        Ok(())
     }
 
     pub fn record(&self) -> Result<OwnedEvent> {
@@ -103,20 +127,20 @@ impl OwnedStream {
 
     fn mark(&self, timed: bool) -> Result<OwnedEvent> {
         // SAFETY: the stream is alive.
-        let handle = self.context.queue(|driver| unsafe { driver.record(self.handle, timed) })?;
+        let handle = self.context.queue(|driver| unsafe { driver.record(self.handle(), timed) })?;
         Ok(OwnedEvent { context: self.context.clone(), handle })
     }
 
     pub fn order_after(&self, event: &OwnedEvent) -> Result<()> {
         // SAFETY: the stream and the event are alive.
-        self.context.queue(|driver| unsafe { driver.order_after(self.handle, event.handle) })
+        self.context.queue(|driver| unsafe { driver.order_after(self.handle(), event.handle) })
     }
 }
 
 impl Drop for OwnedStream {
     fn drop(&mut self) {
         // SAFETY: the stream is this one's.
-        let destroy = || unsafe { self.context.driver.destroy_stream(self.handle) };
+        let destroy = || unsafe { self.context.driver.destroy_stream(self.handle()) };
         self.context.destroy_when_idle(|| if self.adopted { Ok(()) } else { destroy() });
     }
 }

@@ -45,7 +45,8 @@ impl Staging {
             unsafe {
                 let staged = memory.slice_mut(self.next..self.next + piece.len());
                 staged.copy_from_slice(piece);
-                self.context.queue(|driver| driver.copy(stream.handle, to, staged.as_ptr() as Address, piece.len()))?;
+                self.context
+                    .queue(|driver| driver.copy(stream.handle(), to, staged.as_ptr() as Address, piece.len()))?;
             }
             (to, data) = (to + piece.len() as Address, rest);
             self.next = (self.next + piece.len()).next_multiple_of(256) % memory.bytes();

@@ -26,6 +26,9 @@
 
 #![deny(unsafe_code)]
 
+#[cfg(feature = "binding")]
+#[doc(hidden)]
+pub mod binding;
 mod cache;
 mod calibration;
 mod device;

@@ -79,9 +79,17 @@ fn output_shapes(input_shapes: &[impl AsRef<[usize]>], id_shapes: &[impl AsRef<[
 /// As for [`group_index_select_shapes`], or if the tensors are on different devices. An id outside its input gives a
 /// row of zeros, and is returned by the next wait.
 pub fn group_index_select<T: Float>(inputs: &[Tensor<T>], ids: &[Tensor<impl Integer>]) -> Result<Vec<Tensor<T>>> {
+    select_into(inputs, ids, &[])
+}
+
+pub(crate) fn select_into<T: Float>(
+    inputs: &[Tensor<T>],
+    ids: &[Tensor<impl Integer>],
+    into: &[Tensor<T>],
+) -> Result<Vec<Tensor<T>>> {
     let shapes = output_shapes(&shapes_of(inputs), &shapes_of(ids))?;
     let Some(device) = inputs.first().map(|input| &input.storage.device) else { return Ok(Vec::new()) };
-    let outputs = collect(shapes.iter().map(|shape| Tensor::unwritten(device, shape)))?;
+    let outputs = results(device, &shapes, into)?;
     device.launcher().run(Stream::Compute, SelectRows(selection(device, inputs, &outputs, ids)?))?;
     device.launcher().end_operator()?;
     Ok(outputs)
@@ -98,6 +106,15 @@ pub fn group_index_select_backward<T: Float>(
     ids: &[Tensor<impl Integer>],
     input_shapes: &[impl AsRef<[usize]>],
 ) -> Result<Vec<Tensor<T>>> {
+    select_backward_into(gradients, ids, input_shapes, &[])
+}
+
+pub(crate) fn select_backward_into<T: Float>(
+    gradients: &[Tensor<T>],
+    ids: &[Tensor<impl Integer>],
+    input_shapes: &[impl AsRef<[usize]>],
+    into: &[Tensor<T>],
+) -> Result<Vec<Tensor<T>>> {
     let (given, members) = (gradients.len(), input_shapes.len());
     let shapes = output_shapes(input_shapes, &shapes_of(ids))?;
     ensure!(given == members, InvalidInput, "there are {given} `gradients` for {members} members");
@@ -109,10 +126,14 @@ pub fn group_index_select_backward<T: Float>(
         );
     }
     let Some(device) = gradients.first().map(|gradient| &gradient.storage.device) else { return Ok(Vec::new()) };
-    let sums = collect(input_shapes.iter().map(|shape| Tensor::unwritten(device, shape.as_ref())))?;
+    let sums = results(device, input_shapes, into)?;
     device.launcher().run(Stream::Compute, SumPicks(selection(device, &sums, gradients, ids)?))?;
     device.launcher().end_operator()?;
     Ok(sums)
+}
+
+fn results<T: Float>(device: &Device, shapes: &[impl AsRef<[usize]>], into: &[Tensor<T>]) -> Result<Vec<Tensor<T>>> {
+    collect(shapes.iter().enumerate().map(|(member, shape)| Tensor::result(device, shape.as_ref(), into.get(member))))
 }
 
 /// With one allocation, which collecting into a `Result` does not manage. A small group's time is the host's.

@@ -115,6 +115,14 @@ impl<T: Element> Tensor<T> {
         Self::over(device, shape, true, |bytes| device.0.buffers.take(device.launcher(), bytes))
     }
 
+    /// The same for a call's result, unless the caller has said where it goes.
+    pub(crate) fn result(device: &Device, shape: &[usize], into: Option<&Self>) -> Result<Self> {
+        let Some(into) = into else { return Self::unwritten(device, shape) };
+        let given = into.shape();
+        ensure!(given == shape, InvalidInput, "a result of shape {shape:?} has been given room of shape {given:?}");
+        into.storage.buffer_on(device, "result").map(|_| into.clone())
+    }
+
     /// A tensor in a caller's own memory, which `adopt` is asked for by its bytes. An empty one needs none.
     #[cfg(all(feature = "interop", any(feature = "wgpu", feature = "cuda", feature = "hip")))]
     pub(crate) fn adopted(

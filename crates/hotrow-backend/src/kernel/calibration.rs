@@ -1,6 +1,6 @@
 use super::{Integers, Report, Step, holds};
 use crate::{
-    Buffer, Format, Result,
+    Buffer, Error, Format, Result,
     records::{Bin, Binning},
 };
 
@@ -34,15 +34,22 @@ pub struct Logits {
     pub report: Report,
 }
 
-impl Logits {
+impl Binning {
     /// The bins of all segments.
     pub fn all_bins(&self) -> usize {
-        self.binning.bins as usize * (self.binning.segments as usize + 1)
+        self.bins as usize * (self.segments as usize + 1)
     }
 
+    /// The words of the edges and the guide.
+    pub fn edge_words(&self) -> usize {
+        (self.bins - 1 + self.cells) as usize
+    }
+}
+
+impl Logits {
     fn check(&self) -> Result<()> {
         holds::<u8>("logits", &self.buffer, self.count * self.format.bytes())?;
-        holds::<u32>("edges", &self.edges, (self.binning.bins - 1 + self.binning.cells) as usize)?;
+        holds::<u32>("edges", &self.edges, self.binning.edge_words())?;
         let Some(Segments { values, value_count, lengths }) = &self.segments else { return Ok(()) };
         values.check("segment values", if lengths.is_some() { *value_count } else { self.count })?;
         lengths.iter().try_for_each(|lengths| lengths.check("segment lengths", self.count))
@@ -70,7 +77,7 @@ impl Step for CountBins {
     fn check(&self) -> Result<()> {
         self.logits.check()?;
         holds::<f32>("labels", &self.labels, self.logits.count)?;
-        holds::<Bin>("bins", &self.bins, self.logits.all_bins())
+        holds::<Bin>("bins", &self.bins, self.logits.binning.all_bins())
     }
 }
 
@@ -98,6 +105,52 @@ impl Step for PrepareBins {
     }
 }
 
+/// Makes rates, and edges, from a caller's own `f64` arrays in device memory. Only CUDA and HIP are given such arrays:
+/// the host reads those in its own memory.
+#[derive(Clone)]
+pub struct ReadBins {
+    /// The bins.
+    pub binning: Binning,
+    /// Each bin's examples.
+    pub examples: Buffer,
+    /// Its positives.
+    pub positives: Buffer,
+    /// A bin with more examples is in use.
+    pub in_use_above: f64,
+    /// The share of a bin in a prediction.
+    pub bin_weight: f64,
+    /// As in [`PrepareBins`].
+    pub rates: Buffer,
+    /// The probabilities between the bins, unless `edges` is ready.
+    pub boundaries: Option<Buffer>,
+    /// Gets their edges, and the guide to those.
+    pub edges: Buffer,
+    /// Where bad input is reported.
+    pub report: Report,
+}
+
+impl ReadBins {
+    /// What the other backends say to it.
+    pub fn refusal() -> Error {
+        Error::Unfit("only CUDA and HIP read a caller's counts from device memory".into())
+    }
+}
+
+impl Step for ReadBins {
+    fn is_empty(&self) -> bool {
+        false
+    }
+
+    fn check(&self) -> Result<()> {
+        let (bins, edges) = (self.binning.all_bins(), self.binning.bins as usize - 1);
+        holds::<f64>("examples", &self.examples, bins)?;
+        holds::<f64>("positives", &self.positives, bins)?;
+        holds::<f32>("rates", &self.rates, bins)?;
+        holds::<u32>("edges", &self.edges, self.binning.edge_words())?;
+        self.boundaries.iter().try_for_each(|boundaries| holds::<f64>("boundaries", boundaries, edges))
+    }
+}
+
 /// Blends each probability with the rate of its bin. NaN gives NaN, and the first bin of its segment.
 #[derive(Clone)]
 pub struct Calibrate {
@@ -121,7 +174,7 @@ impl Step for Calibrate {
     fn check(&self) -> Result<()> {
         let Logits { count, format, .. } = self.logits;
         self.logits.check()?;
-        holds::<f32>("rates", &self.rates, self.logits.all_bins())?;
+        holds::<f32>("rates", &self.rates, self.logits.binning.all_bins())?;
         // Kernels write whole pairs.
         let count = count.next_multiple_of(2);
         holds::<u8>("predictions", &self.predictions, count * format.bytes())?;

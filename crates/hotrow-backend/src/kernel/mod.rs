@@ -9,7 +9,7 @@ mod transfer;
 
 pub use bags::{Located, LongBags, Pool, ScreenGradient, Update, WeightGradient};
 pub use cache::{CollectDirty, Directory, FindRows, PlanCache, Release};
-pub use calibration::{Calibrate, CountBins, Logits, PrepareBins, Segments};
+pub use calibration::{Calibrate, CountBins, Logits, PrepareBins, ReadBins, Segments};
 pub use ids::{BatchIndex, BatchShape, CheckIds, Group, GroupIds, Integers, Layout, Locate};
 pub use select::{Member, SelectRows, Selection, SumPicks};
 pub use transfer::{CopyBytes, Direction, FarIndex, InitRows, MoveList, MoveRows, PublishMoves};
@@ -87,6 +87,7 @@ kernels! {
     CopyBytes = "copy_bytes",
     CountBins = "count_bins",
     PrepareBins = "prepare_bins",
+    ReadBins = "read_bins",
     Calibrate = "calibrate",
     SelectRows = "select_rows",
     SumPicks = "sum_picks",

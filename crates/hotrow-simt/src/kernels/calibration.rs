@@ -1,6 +1,6 @@
 use hotrow_backend::{
     Result,
-    kernel::{Calibrate, CountBins, Logits, PrepareBins, Segments},
+    kernel::{Calibrate, CountBins, Logits, PrepareBins, ReadBins, Segments},
     records,
     records::Binning,
 };
@@ -36,6 +36,21 @@ records! {
         value_count: u32,
         wide_values: u32,
         wide_lengths: u32,
+        source: u32,
+    }
+
+    pub struct ReadParams {
+        examples: Address,
+        positives: Address,
+        boundaries: Address,
+        rates: Address,
+        edges: Address,
+        fault: Address,
+        batch: u64,
+        in_use_above: f64,
+        bin_weight: f64,
+        binning: Binning,
+        count: u32,
         source: u32,
     }
 }
@@ -88,6 +103,26 @@ pub(super) fn prepare_bins(queue: &Queue<'_, '_>, step: &PrepareBins) -> Result<
         (address_of(&step.bins)?, address_of(&step.rates)?, step);
     let params = CalibrationParams { bins, rates, count: *count, bin_weight: *bin_weight, ..Default::default() };
     queue.threads("prepare_bins", step.count as usize, &params)
+}
+
+pub(super) fn read_bins(queue: &Queue<'_, '_>, step: &ReadBins) -> Result<()> {
+    let params = ReadParams {
+        examples: address_of(&step.examples)?,
+        positives: address_of(&step.positives)?,
+        boundaries: step.boundaries.as_ref().map_or(Ok(0), address_of)?,
+        rates: address_of(&step.rates)?,
+        edges: address_of(&step.edges)?,
+        fault: address_of(&step.report.fault)?,
+        batch: step.report.batch,
+        in_use_above: step.in_use_above,
+        bin_weight: step.bin_weight,
+        binning: step.binning,
+        count: step.binning.all_bins() as u32,
+        source: step.report.source,
+    };
+    queue.threads("read_bins", params.count as usize, &params)?;
+    let cells = if step.boundaries.is_some() { step.binning.cells } else { 0 };
+    queue.threads("guide_to_edges", cells as usize, &params)
 }
 
 pub(super) fn calibrate(queue: &mut Queue<'_, '_>, step: &Calibrate) -> Result<()> {

@@ -92,6 +92,7 @@ modules! {
     cache::CacheParams => CACHE,
     transfer::TransferParams => TRANSFER + RowsView,
     calibration::CalibrationParams => CALIBRATION,
+    calibration::ReadParams => READ_BINS,
     select::SelectParams => SELECT_ROWS + Members + MemberView,
     select::SumParams => SUM_PICKS,
 }
@@ -110,7 +111,7 @@ struct Queue<'a, 'b> {
 impl Queue<'_, '_> {
     /// Queues one admitted launch, copy or clear.
     fn send(&self, name: &str, call: impl FnOnce(&dyn Driver, Handle) -> Result<()>) -> Result<()> {
-        let stream = self.backend.stream(self.launch.stream()).handle;
+        let stream = self.backend.stream(self.launch.stream()).handle();
         let sent = self.backend.context.queue(|driver| call(driver, stream)).and_then(|()| self.launch.settle());
         sent.map_err(|error| error.during(format_args!("launch `{name}`")))
     }
@@ -174,6 +175,7 @@ pub fn run(backend: &SimtBackend, launch: &mut Launch<'_>, kernel: &Kernel) -> R
         Kernel::CopyBytes(step) => transfer::copy_bytes(queue, step),
         Kernel::CountBins(step) => calibration::count_bins(queue, step),
         Kernel::PrepareBins(step) => calibration::prepare_bins(queue, step),
+        Kernel::ReadBins(step) => calibration::read_bins(queue, step),
         Kernel::Calibrate(step) => calibration::calibrate(queue, step),
         Kernel::SelectRows(step) => select::select_rows(queue, step),
         Kernel::SumPicks(step) => select::sum_picks(queue, step),

@@ -13,7 +13,7 @@ use hotrow_backend::{Encoding, RowFormat};
 pub use reader::Reader;
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
-pub use writer::Writer;
+pub use writer::{Collector, Sink, Writer};
 
 use crate::Contents;
 
@@ -48,6 +48,18 @@ pub struct Header {
     pub contents: Contents,
     /// One for each table, or none if there is no optimizer.
     pub learning_rates: Vec<LearningRate>,
+}
+
+/// One of a checkpoint's tensors, in memory.
+pub struct Named<Data> {
+    /// Its name in a file.
+    pub name: String,
+    /// Its type.
+    pub dtype: Dtype,
+    /// Its shape.
+    pub shape: Vec<usize>,
+    /// Its values, in row-major order.
+    pub data: Data,
 }
 
 /// A tensor that holds the same part of each row of a table.

@@ -17,7 +17,7 @@ pub struct PlainWeights {
 impl PlainWeights {
     /// Takes the tensor `NAME.weight` or `NAME`, or else the only one that ends in `.NAME.weight`. A lone table also
     /// takes `weight`.
-    pub fn find(file: &TensorFile, tables: &[TableLayout], number: usize) -> Result<Self> {
+    pub fn find(file: &TensorFile<'_>, tables: &[TableLayout], number: usize) -> Result<Self> {
         let table = &tables[number];
         let (table_name, weight) = (&table.name, format!("{}.weight", table.name));
         let mut names: Vec<_> =
@@ -51,10 +51,10 @@ impl PlainWeights {
     }
 
     /// Reads the next rows, which have these ids, into zeroed packed ones.
-    pub fn read(&mut self, file: &TensorFile, ids: &[u64], rows: &mut [u32], format: RowFormat) -> Result<()> {
+    pub fn read(&mut self, file: &TensorFile<'_>, ids: &[u64], rows: &mut [u32], format: RowFormat) -> Result<()> {
         let (width, bytes) = (format.width as usize, self.encoding.bytes(format.width as usize));
         let (mut part, mut words, mut weights) = (vec![0; ids.len() * bytes], vec![0; width], vec![0.0; width]);
-        self.cursor.read(&file.file, &mut part)?;
+        self.cursor.read(file, &mut part)?;
         for ((given, row), id) in part.chunks(bytes).zip(rows.chunks_mut(format.packed_pitch())).zip(ids) {
             if self.encoding == format.encoding {
                 cast_slice_mut(row)[..bytes].copy_from_slice(given);

@@ -5,7 +5,7 @@ use hotrow_backend::{Encoding, Error, Result, RowFormat};
 use safetensors::Dtype;
 
 use super::{
-    CHECKSUMS, Column, HEADER, Header, KIND, VERSION, columns, ids_name, part_rows,
+    CHECKSUMS, Column, HEADER, Header, KIND, Named, VERSION, columns, ids_name, part_rows,
     plain::PlainWeights,
     tensors::{Cursor, TensorFile},
 };
@@ -15,16 +15,17 @@ use crate::{
 };
 
 /// A checkpoint, or plain weights, whose layout fits some tables. Its rows are checked as they are read.
-pub struct Reader {
-    file: TensorFile,
+pub struct Reader<'a> {
+    file: TensorFile<'a>,
     /// The tables, with the file's seed and steps.
     ours: Contents,
     /// Nothing for plain weights.
     header: Option<Header>,
-    checksums: BTreeMap<String, u32>,
+    /// Nothing for plain weights, or tensors in memory.
+    checksums: Option<BTreeMap<String, u32>>,
 }
 
-impl Reader {
+impl<'a> Reader<'a> {
     /// Opens it for the tables of `ours`.
     pub fn open(path: &Path, ours: Contents) -> Result<Self> {
         let file = TensorFile::open(path)?;
@@ -34,19 +35,33 @@ impl Reader {
                 return Err(damaged(format_args!("it has `{CHECKSUMS}`, but its metadata has no `{KIND}`")));
             }
             (0..ours.tables.len()).try_for_each(|table| PlainWeights::find(&file, &ours.tables, table).map(drop))?;
-            return Ok(Self { file, ours: Contents { steps: 0, ..ours }, header: None, checksums: BTreeMap::new() });
+            return Ok(Self { file, ours: Contents { steps: 0, ..ours }, header: None, checksums: None });
         };
         check_version(version, VERSION)?;
         let mut names = file.metadata.offset_keys();
         names.sort_unstable();
         let mut checksums = vec![0; names.len()];
-        file.cursor(CHECKSUMS, Dtype::I32, &[names.len()])?.read(&file.file, cast_slice_mut(&mut checksums))?;
+        file.cursor(CHECKSUMS, Dtype::I32, &[names.len()])?.read(&file, cast_slice_mut(&mut checksums))?;
         let checksums: BTreeMap<_, u32> = names.into_iter().zip(checksums).collect();
         if checksums[CHECKSUMS] != file.header_checksum {
             return Err(damaged("the checksum of its header is wrong"));
         }
 
-        let header: Header = serde_json::from_str(file.text(HEADER).unwrap_or_default()).map_err(damaged)?;
+        let header = serde_json::from_str(file.text(HEADER).unwrap_or_default()).map_err(damaged)?;
+        Self::checked(file, header, Some(checksums), ours)
+    }
+
+    /// The same for a checkpoint's header and tensors in memory.
+    pub fn lent(header: Header, tensors: &[Named<&'a [u8]>], ours: Contents) -> Result<Self> {
+        Self::checked(TensorFile::lent(tensors)?, header, None, ours)
+    }
+
+    fn checked(
+        file: TensorFile<'a>,
+        header: Header,
+        checksums: Option<BTreeMap<String, u32>>,
+        ours: Contents,
+    ) -> Result<Self> {
         let (stored, rates) = (&header.contents, &header.learning_rates);
         stored.check_tables(&ours)?;
         // Without one on either side, there is no state to mistake.
@@ -102,7 +117,7 @@ impl Reader {
         let (mut part, mut least_id) = (Vec::new(), 0);
         self.parts(table, count, visit, |ids, rows| {
             if let Some(cursor) = &mut listed_ids {
-                cursor.read(&self.file.file, cast_slice_mut(ids))?;
+                cursor.read(&self.file, cast_slice_mut(ids))?;
                 for &id in &*ids {
                     if !(least_id..layout.rows).contains(&id) {
                         return Err(damaged(format_args!("`{ids_name}` has {id}, out of order or outside its table")));
@@ -112,7 +127,7 @@ impl Reader {
             }
             for (cursor, Column { bytes, .. }) in &mut columns {
                 part.resize(ids.len() * bytes.len(), 0);
-                cursor.read(&self.file.file, &mut part)?;
+                cursor.read(&self.file, &mut part)?;
                 // Tables with no optimizer take no moments.
                 let rows =
                     cast_slice_mut(rows).chunks_mut(4 * format.packed_pitch()).filter(|_| bytes.end <= format.bytes());
@@ -165,7 +180,7 @@ impl Reader {
     }
 
     fn check(&self, name: &str, cursor: &Cursor) -> Result<()> {
-        if self.checksums.get(name) == Some(&cursor.checksum()) {
+        if self.checksums.as_ref().is_none_or(|checksums| checksums.get(name) == Some(&cursor.checksum())) {
             return Ok(());
         }
         Err(damaged(format_args!("the checksum of `{name}` is wrong")))

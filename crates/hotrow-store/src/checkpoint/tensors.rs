@@ -16,6 +16,7 @@ use safetensors::{
 };
 use serde_json::{Map, json};
 
+use super::Named;
 use crate::files::damaged;
 
 /// The format's own limit.
@@ -41,27 +42,41 @@ impl Cursor {
         self.checksum.clone().finalize()
     }
 
-    pub fn read(&mut self, mut file: &File, into: &mut [u8]) -> io::Result<()> {
-        self.advance(file, into.len())?;
-        file.read_exact(into)?;
-        self.checksum.update(into);
+    pub fn read(&mut self, file: &TensorFile<'_>, into: &mut [u8]) -> io::Result<()> {
+        let start = self.advance(into.len())?;
+        match &file.data {
+            Data::File(file) => {
+                let mut file = file;
+                file.seek(SeekFrom::Start(start))?;
+                file.read_exact(into)?;
+                self.checksum.update(into);
+            }
+            Data::Lent(tensors) => {
+                let (first, bytes) = tensors.range(..=start).next_back().ok_or(io::ErrorKind::UnexpectedEof)?;
+                (&bytes[(start - first) as usize..]).read_exact(into)?;
+            }
+        }
         Ok(())
     }
 
     pub fn write(&mut self, mut file: &File, data: &[u8]) -> io::Result<()> {
-        self.advance(file, data.len())?;
+        file.seek(SeekFrom::Start(self.advance(data.len())?))?;
         self.checksum.update(data);
         file.write_all(data)
     }
 
-    fn advance(&mut self, mut file: &File, bytes: usize) -> io::Result<()> {
+    /// Returns where those bytes start.
+    fn advance(&mut self, bytes: usize) -> io::Result<u64> {
         if bytes as u64 > self.bytes_left() {
             return Err(io::Error::other("a tensor has more rows than were counted"));
         }
-        file.seek(SeekFrom::Start(self.left.start))?;
         self.left.start += bytes as u64;
-        Ok(())
+        Ok(self.left.start - bytes as u64)
     }
+}
+
+pub fn bytes_of(dtype: Dtype, shape: &[usize]) -> usize {
+    shape.iter().product::<usize>() * (dtype.bitsize() / 8)
 }
 
 /// Writes the header of a file. Returns its checksum, and a cursor for each tensor.
@@ -74,7 +89,7 @@ pub fn lay_out(
     tensors.sort_by_key(|(_, dtype, _)| std::cmp::Reverse(dtype.bitsize()));
     let (mut header, mut offsets, mut end) = (Map::from_iter([("__metadata__".into(), metadata)]), Vec::new(), 0);
     for (name, dtype, shape) in tensors {
-        let data_offsets = (end, end + shape.iter().product::<usize>() * (dtype.bitsize() / 8));
+        let data_offsets = (end, end + bytes_of(dtype, &shape));
         end = data_offsets.1;
         header.insert(name.clone(), json!(TensorInfo { dtype, shape, data_offsets }));
         offsets.push((name, data_offsets));
@@ -89,15 +104,33 @@ pub fn lay_out(
     Ok((crc32fast::hash(&header), offsets.into_iter().map(cursor).collect()))
 }
 
-/// A file whose tensors fill it exactly.
-pub struct TensorFile {
-    pub file: File,
+enum Data<'a> {
+    File(File),
+    /// Each tensor, by where it would start in a file.
+    Lent(BTreeMap<u64, &'a [u8]>),
+}
+
+/// A file whose tensors fill it exactly, or tensors in memory that stand for one.
+pub struct TensorFile<'a> {
+    data: Data<'a>,
     pub metadata: Metadata,
     pub header_checksum: u32,
     data_start: usize,
 }
 
-impl TensorFile {
+impl<'a> TensorFile<'a> {
+    pub fn lent(tensors: &[Named<&'a [u8]>]) -> Result<Self> {
+        let (mut infos, mut starts, mut end) = (Vec::new(), BTreeMap::new(), 0);
+        for Named { name, dtype, shape, data } in tensors {
+            starts.insert(end as u64, *data);
+            let data_offsets = (end, end + data.len());
+            infos.push((name.clone(), TensorInfo { dtype: *dtype, shape: shape.clone(), data_offsets }));
+            end = data_offsets.1;
+        }
+        let metadata = Metadata::new(None, infos).map_err(damaged)?;
+        Ok(Self { data: Data::Lent(starts), metadata, header_checksum: 0, data_start: 0 })
+    }
+
     pub fn open(path: &Path) -> Result<Self> {
         // Opening a pipe would wait for its other end.
         if !path.metadata()?.is_file() {
@@ -119,7 +152,8 @@ impl TensorFile {
         if found != needed {
             return Err(damaged(format_args!("its tensors take {needed} bytes, and {found} are there")));
         }
-        Ok(Self { file, metadata, header_checksum: crc32fast::hash(&header), data_start: LENGTH_BYTES + length })
+        let header_checksum = crc32fast::hash(&header);
+        Ok(Self { data: Data::File(file), metadata, header_checksum, data_start: LENGTH_BYTES + length })
     }
 
     pub fn text(&self, key: &str) -> Option<&str> {

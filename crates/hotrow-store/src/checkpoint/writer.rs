@@ -1,51 +1,73 @@
 use std::{collections::BTreeMap, path::Path};
 
 use bytemuck::cast_slice;
-use hotrow_backend::{Error, Result};
+use hotrow_backend::{
+    Error, Result,
+    host::{self, HostMemory},
+};
 use safetensors::Dtype;
 use serde_json::json;
 
 use super::{
-    CHECKSUMS, HEADER, Header, KIND, VERSION, columns, ids_name,
-    tensors::{self, Cursor},
+    CHECKSUMS, HEADER, Header, KIND, Named, VERSION, columns, ids_name,
+    tensors::{self, Cursor, bytes_of},
 };
 use crate::{Contents, Replacement};
 
-/// A checkpoint on its way to a path. Dropped unfinished, it leaves what was there.
-pub struct Writer {
-    replacement: Replacement,
-    contents: Contents,
-    header_checksum: u32,
-    cursors: BTreeMap<String, Cursor>,
-}
-
-impl Writer {
-    /// `listed` says, for each table, how many rows will come with their ids, or else that all will come without.
-    pub fn create(path: &Path, header: &Header, listed: &[Option<u64>]) -> Result<Self> {
-        let (contents, mut tensors) = (header.contents.clone(), Vec::new());
-        for (table, &listed) in listed.iter().enumerate() {
-            let rows = listed.unwrap_or(contents.tables[table].rows);
-            tensors.extend(listed.map(|rows| (ids_name(&contents, table), Dtype::I64, vec![rows as usize])));
-            let columns = columns(&contents, table).into_iter();
-            tensors.extend(columns.map(|column| (column.name.clone(), column.dtype, column.shape(rows))));
-        }
-        tensors.push((CHECKSUMS.into(), Dtype::I32, vec![tensors.len() + 1]));
-        let metadata = json!({ KIND: VERSION.to_string(), HEADER: json!(header).to_string() });
-        let replacement = Replacement::begin(path)?;
-        let (header_checksum, cursors) = tensors::lay_out(replacement.file(), metadata, tensors)?;
-        Ok(Self { replacement, contents, header_checksum, cursors })
-    }
+/// Where a checkpoint's tensors go, each a part at a time.
+pub trait Sink {
+    /// Adds to the tensor called `name`.
+    fn write(&mut self, name: &str, data: &[u8]) -> Result<()>;
 
     /// Adds a table's next rows, packed, with their ids if it lists them.
-    pub fn append(&mut self, table: usize, ids: Option<&[u64]>, rows: &[u32]) -> Result<()> {
-        let (pitch, mut part) = (4 * self.contents.format(table).packed_pitch(), Vec::new());
-        ids.map_or(Ok(()), |ids| self.write(&ids_name(&self.contents, table), cast_slice(ids)))?;
-        for column in columns(&self.contents, table) {
+    fn append(&mut self, contents: &Contents, table: usize, ids: Option<&[u64]>, rows: &[u32]) -> Result<()> {
+        let (pitch, mut part) = (4 * contents.format(table).packed_pitch(), Vec::new());
+        ids.map_or(Ok(()), |ids| self.write(&ids_name(contents, table), cast_slice(ids)))?;
+        for column in columns(contents, table) {
             part.clear();
             cast_slice(rows).chunks(pitch).for_each(|row| part.extend_from_slice(&row[column.bytes.clone()]));
             self.write(&column.name, &part)?;
         }
         Ok(())
+    }
+}
+
+/// `listed` says, for each table, how many rows will come with their ids, or else that all will come without.
+fn tensors_of(contents: &Contents, listed: &[Option<u64>]) -> Vec<(String, Dtype, Vec<usize>)> {
+    let mut tensors = Vec::new();
+    for (table, &listed) in listed.iter().enumerate() {
+        let rows = listed.unwrap_or(contents.tables[table].rows);
+        tensors.extend(listed.map(|rows| (ids_name(contents, table), Dtype::I64, vec![rows as usize])));
+        let columns = columns(contents, table).into_iter();
+        tensors.extend(columns.map(|column| (column.name.clone(), column.dtype, column.shape(rows))));
+    }
+    tensors
+}
+
+fn not_laid_out(name: &str) -> Error {
+    Error::Io(format!("`{name}` was not laid out"))
+}
+
+fn miscounted(name: &str) -> Error {
+    Error::Io(format!("`{name}` has not the rows that were counted"))
+}
+
+/// A checkpoint on its way to a path. Dropped unfinished, it leaves what was there.
+pub struct Writer {
+    replacement: Replacement,
+    header_checksum: u32,
+    cursors: BTreeMap<String, Cursor>,
+}
+
+impl Writer {
+    /// `listed` has a count for each table whose rows will come with their ids.
+    pub fn create(path: &Path, header: &Header, listed: &[Option<u64>]) -> Result<Self> {
+        let mut tensors = tensors_of(&header.contents, listed);
+        tensors.push((CHECKSUMS.into(), Dtype::I32, vec![tensors.len() + 1]));
+        let metadata = json!({ KIND: VERSION.to_string(), HEADER: json!(header).to_string() });
+        let replacement = Replacement::begin(path)?;
+        let (header_checksum, cursors) = tensors::lay_out(replacement.file(), metadata, tensors)?;
+        Ok(Self { replacement, header_checksum, cursors })
     }
 
     /// Puts it at its path, durably.
@@ -56,13 +78,49 @@ impl Writer {
         let checksums: Vec<_> = self.cursors.iter().map(checksum).collect();
         self.write(CHECKSUMS, cast_slice(&checksums))?;
         match self.cursors.iter().find(|(_, cursor)| cursor.bytes_left() > 0) {
-            Some((name, _)) => Err(Error::Io(format!("`{name}` has fewer rows than were counted"))),
+            Some((name, _)) => Err(miscounted(name)),
             None => Ok(self.replacement.finish()?),
         }
     }
+}
 
+impl Sink for Writer {
     fn write(&mut self, name: &str, data: &[u8]) -> Result<()> {
-        let cursor = self.cursors.get_mut(name).ok_or_else(|| Error::Io(format!("`{name}` was not laid out")))?;
+        let cursor = self.cursors.get_mut(name).ok_or_else(|| not_laid_out(name))?;
         Ok(cursor.write(self.replacement.file(), data)?)
+    }
+}
+
+/// A checkpoint's tensors on their way into memory, each with its bytes so far.
+pub struct Collector(BTreeMap<String, (Named<HostMemory>, usize)>);
+
+impl Collector {
+    /// As for [`Writer::create`].
+    pub fn new(contents: &Contents, listed: &[Option<u64>]) -> Result<Self> {
+        let tensors = tensors_of(contents, listed);
+        host::check_fits(tensors.iter().map(|(_, dtype, shape)| bytes_of(*dtype, shape)).sum())?;
+        let start = |(name, dtype, shape): (String, Dtype, Vec<usize>)| {
+            let data = HostMemory::new(bytes_of(dtype, &shape))?;
+            Ok((name.clone(), (Named { name, dtype, shape, data }, 0)))
+        };
+        tensors.into_iter().map(start).collect::<Result<_>>().map(Self)
+    }
+
+    /// The tensors, in the order of their names.
+    pub fn finish(self) -> Result<Vec<Named<HostMemory>>> {
+        let whole = |(tensor, bytes): (Named<HostMemory>, usize)| {
+            if bytes == bytes_of(tensor.dtype, &tensor.shape) { Ok(tensor) } else { Err(miscounted(&tensor.name)) }
+        };
+        self.0.into_values().map(whole).collect()
+    }
+}
+
+impl Sink for Collector {
+    fn write(&mut self, name: &str, data: &[u8]) -> Result<()> {
+        let (tensor, bytes) = self.0.get_mut(name).ok_or_else(|| not_laid_out(name))?;
+        let room = tensor.data.as_mut_bytes().get_mut(*bytes..*bytes + data.len()).ok_or_else(|| miscounted(name))?;
+        room.copy_from_slice(data);
+        *bytes += data.len();
+        Ok(())
     }
 }

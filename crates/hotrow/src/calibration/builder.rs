@@ -10,9 +10,13 @@ use crate::{Device, Float, Result, error::ensure};
 const MOST_BINS: usize = 1 << 24;
 const MOST_BINS_IN_ALL: usize = 1 << 28;
 
+pub(super) fn describe_boundary(position: usize, boundary: f64) -> String {
+    format!("`boundaries` has {boundary} at position {position}, and must be sorted and within 0 to 1")
+}
+
 /// All that decides what a calibrator does, besides its counts.
 #[derive(Clone, Debug)]
-pub(super) struct Settings {
+pub(crate) struct Settings {
     pub bins: usize,
     pub segments: usize,
     pub spacing: Spacing,
@@ -24,6 +28,19 @@ pub(super) struct Settings {
 impl Settings {
     pub fn all_bins(&self) -> usize {
         self.bins.saturating_mul(self.segments.saturating_add(1))
+    }
+
+    /// Checks that a caller has one of each count for every bin.
+    pub fn check_lengths(&self, examples: usize, positives: usize) -> Result<()> {
+        let (&Self { bins, segments, .. }, needed) = (self, self.all_bins());
+        let each = || match segments {
+            0 => String::new(),
+            _ => format!(" ({bins} for each of {segments} `segments` and for segment 0)"),
+        };
+        for (name, given) in [("examples", examples), ("positives", positives)] {
+            ensure!(given == needed, InvalidInput, "`{name}` has {given} counts for {needed} bins{}", each());
+        }
+        Ok(())
     }
 
     pub fn check(&self) -> Result<()> {
@@ -53,11 +70,8 @@ impl Settings {
                 );
                 let mut before = 0.0;
                 for (position, &boundary) in boundaries.iter().enumerate() {
-                    ensure!(
-                        (before..=1.0).contains(&boundary),
-                        InvalidInput,
-                        "`boundaries` has {boundary} at position {position}, and must be sorted and within 0 to 1"
-                    );
+                    let is_sound = (before..=1.0).contains(&boundary);
+                    ensure!(is_sound, InvalidInput, "{}", describe_boundary(position, boundary));
                     before = boundary;
                 }
             }

@@ -59,33 +59,52 @@ fn solve(near: f64, past: impl Fn(f64) -> bool) -> f32 {
     from_ordinal(below)
 }
 
+/// Sets up `binning` for a guide from `first` to `last`, for edges that mostly lie within `spread` of each other.
+fn shape_guide(binning: &mut Binning, [first, last]: [f32; 2], spread: f32) {
+    let finest = (MOST_CELLS_A_BIN * binning.bins as f32 / spread).min(LARGEST_SCALE);
+    let scale = f32::from_bits(finest.to_bits() >> 23 << 23);
+    let origin = (first * scale).trunc();
+    (binning.origin, binning.scale, binning.cells) = (origin, scale, ((last * scale).trunc() - origin) as u32 + 1);
+}
+
 /// Sets up `binning` for a guide to `edges`, and returns that.
 fn guide_to(edges: &[f32], binning: &mut Binning) -> Vec<u32> {
     let [first, last] =
         [edges.first(), edges.last()].map(|edge| edge.map_or(0.0, |edge| edge.clamp(-GUIDED_LIMIT, GUIDED_LIMIT)));
-    let finest = (MOST_CELLS_A_BIN * binning.bins as f32 / (last - first)).min(LARGEST_SCALE);
-    let scale = f32::from_bits(finest.to_bits() >> 23 << 23);
-    let origin = (first * scale).trunc();
-    let last_cell = (last * scale).trunc() - origin;
-    let mut guide = vec![0; last_cell as usize + 1];
+    shape_guide(binning, [first, last], last - first);
+    let (Binning { origin, scale, .. }, last_cell) = (*binning, (binning.cells - 1) as f32);
+    let mut guide = vec![0; binning.cells as usize];
     edges.iter().for_each(|edge| guide[((edge * scale).trunc() - origin).clamp(0.0, last_cell) as usize] += 1);
     guide
         .iter_mut()
         .fold(0, |before, entry| before + std::mem::replace(entry, before | GUIDE_FULL.min(*entry) << GUIDE_SHIFT));
-    (binning.origin, binning.scale, binning.cells) = (origin, scale, guide.len() as u32);
     guide
 }
 
-/// What kernels need to find bins: the record, and the words of the edges and any guide.
-pub fn prepare(spacing: &Spacing, bins: usize, segments: usize, positive_weight: f64) -> (Binning, Vec<u32>) {
+fn unspaced(bins: usize, segments: usize, positive_weight: f64) -> Binning {
     let shift = positive_weight.ln();
-    let mut binning = Binning {
+    Binning {
         shift: shift as f32,
         shift_rest: (shift - f64::from(shift as f32)) as f32,
         bins: bins as u32,
         segments: segments as u32,
         ..Binning::default()
-    };
+    }
+}
+
+/// The record for boundaries that only the device can see.
+#[cfg(feature = "binding")]
+pub fn for_unseen_boundaries(bins: usize, segments: usize, positive_weight: f64) -> Binning {
+    /// That of some thousands of evenly spaced probabilities.
+    const USUAL_SPREAD: f32 = 16.0;
+    let mut binning = unspaced(bins, segments, positive_weight);
+    shape_guide(&mut binning, [-GUIDED_LIMIT, GUIDED_LIMIT], USUAL_SPREAD);
+    binning
+}
+
+/// What kernels need to find bins: the record, and the words of the edges and any guide.
+pub fn prepare(spacing: &Spacing, bins: usize, segments: usize, positive_weight: f64) -> (Binning, Vec<u32>) {
+    let mut binning = unspaced(bins, segments, positive_weight);
     let words = match *spacing {
         Spacing::Even { lower, upper } => {
             let step = (upper - lower) / bins as f64;

@@ -1,8 +1,12 @@
 use std::fmt;
 
-use hotrow_backend::kernel::Segments;
+use hotrow_backend::{
+    Buffer,
+    kernel::{self, Segments},
+    records::Binning,
+};
 
-use crate::{Device, Float, Integer, Result, Tensor, error::ensure, tensor::Storage};
+use crate::{Device, Float, Integer, Result, Tensor, error::ensure, fault::Source, tensor::Storage};
 
 /// Kernels number logits and segment values with 31 bits.
 const MOST: usize = i32::MAX as usize;
@@ -34,8 +38,26 @@ impl<'a, T: Float> Logits<'a, T> {
         Self { lengths: Some(&lengths.storage), ..Self::with_segments(logits, values) }
     }
 
-    /// Checks all that the host can see, for a calibrator with `segments`.
-    pub(super) fn checked_segments(&self, device: &Device, segments: usize) -> Result<Option<Segments>> {
+    /// Checks all that the host can see.
+    pub(super) fn checked(
+        &self,
+        device: &Device,
+        binning: Binning,
+        edges: &Buffer,
+        source: &Source,
+    ) -> Result<kernel::Logits> {
+        Ok(kernel::Logits {
+            buffer: self.tensor.storage.buffer_on(device, "logits")?,
+            format: T::FORMAT,
+            count: self.tensor.storage.len,
+            segments: self.checked_segments(device, binning.segments as usize)?,
+            binning,
+            edges: edges.clone(),
+            report: source.next_batch(),
+        })
+    }
+
+    fn checked_segments(&self, device: &Device, segments: usize) -> Result<Option<Segments>> {
         let count = self.tensor.storage.len;
         ensure!(count <= MOST, Limit, "`logits` has {count} values, and the limit is {MOST}");
         let Some(values) = self.values else {

@@ -1,5 +1,7 @@
 //! Histogram binning calibration.
 
+#[cfg(feature = "binding")]
+pub(crate) mod arrays;
 mod builder;
 mod edges;
 mod file;
@@ -10,7 +12,7 @@ mod report;
 use std::{fmt, path::Path};
 
 pub use builder::CalibratorBuilder;
-use builder::Settings;
+pub(crate) use builder::Settings;
 use edges::Spacing;
 use hotrow_backend::{
     Buffer, Download, Memory, Stream,
@@ -49,7 +51,7 @@ type Counts = (Vec<f64>, Vec<f64>);
 /// ```
 pub struct Calibrator {
     device: Device,
-    settings: Settings,
+    pub(crate) settings: Settings,
     source: Source,
     /// The examples and positives given to [`Self::set_counts`], at full precision.
     loaded: Counts,
@@ -183,7 +185,11 @@ impl Calibrator {
     /// # Errors
     /// If the two would put a logit in different bins, or as for [`Device::wait`]. Nothing is then added.
     pub fn merge(&mut self, other: &Self) -> Result<()> {
-        let (ours, theirs) = (&self.settings, &other.settings);
+        self.merge_with(&other.settings, || other.counts())
+    }
+
+    pub(crate) fn merge_with(&mut self, theirs: &Settings, counts: impl FnOnce() -> Result<Counts>) -> Result<()> {
+        let ours = &self.settings;
         for (same, name) in [
             (ours.bins == theirs.bins, "`bins`"),
             (ours.segments == theirs.segments, "`segments`"),
@@ -195,7 +201,7 @@ impl Calibrator {
         let add = |ours: Vec<f64>, theirs: Vec<f64>| {
             ours.iter().zip(theirs).map(|(ours, theirs)| ours + theirs).collect::<Vec<_>>()
         };
-        let (ours, theirs) = (self.counts()?, other.counts()?);
+        let (ours, theirs) = (self.counts()?, counts()?);
         self.set_counts(&add(ours.0, theirs.0), &add(ours.1, theirs.1))
     }
 
@@ -215,7 +221,7 @@ impl Calibrator {
     /// # Errors
     /// If the segments do not match the logits or the calibrator. A bad segment length is returned by the next wait.
     pub fn apply<'a, T: Float>(&self, logits: impl Into<Logits<'a, T>>) -> Result<Tensor<T>> {
-        self.calibrate(logits.into(), None)
+        self.calibrate(logits.into(), None, None)
     }
 
     /// Like [`Self::apply`], and also returns each logit's bin. NaN is in the first bin of its segment.
@@ -225,7 +231,7 @@ impl Calibrator {
     pub fn apply_with_bins<'a, T: Float>(&self, logits: impl Into<Logits<'a, T>>) -> Result<(Tensor<T>, Tensor<i64>)> {
         let logits = logits.into();
         let bin_ids = Tensor::unwritten(&self.device, logits.tensor.shape())?;
-        Ok((self.calibrate(logits, Some(bin_ids.storage.buffer.clone()))?, bin_ids))
+        Ok((self.calibrate(logits, None, Some(&bin_ids))?, bin_ids))
     }
 
     /// Waits, and scores the raw probabilities, the shift alone, and the bins. The examples should be held out from
@@ -277,15 +283,7 @@ impl Calibrator {
     }
 
     fn checked<T: Float>(&self, logits: Logits<'_, T>) -> Result<kernel::Logits> {
-        Ok(kernel::Logits {
-            buffer: logits.tensor.storage.buffer_on(&self.device, "logits")?,
-            format: T::FORMAT,
-            count: logits.tensor.storage.len,
-            segments: logits.checked_segments(&self.device, self.settings.segments)?,
-            binning: self.binning,
-            edges: self.edges.clone(),
-            report: self.source.next_batch(),
-        })
+        logits.checked(&self.device, self.binning, &self.edges, &self.source)
     }
 
     fn prepare(&self) -> Result<()> {
@@ -295,40 +293,48 @@ impl Calibrator {
         Ok(self.device.launcher().end_operator()?)
     }
 
-    fn calibrate<T: Float>(&self, logits: Logits<'_, T>, bin_ids: Option<Buffer>) -> Result<Tensor<T>> {
-        let predictions = Tensor::unwritten(&self.device, logits.tensor.shape())?;
-        let step = Calibrate {
-            logits: self.checked(logits)?,
-            rates: self.rates.clone(),
-            raw_weight: (1.0 - self.settings.bin_weight) as f32,
-            predictions: predictions.storage.buffer.clone(),
-            bin_ids,
-        };
-        self.device.launcher().run(Stream::Compute, step)?;
-        self.device.launcher().end_operator()?;
+    pub(crate) fn calibrate<T: Float>(
+        &self,
+        logits: Logits<'_, T>,
+        into: Option<&Tensor<T>>,
+        bin_ids: Option<&Tensor<i64>>,
+    ) -> Result<Tensor<T>> {
+        let predictions = Tensor::result(&self.device, logits.tensor.shape(), into)?;
+        blend(self.checked(logits)?, &self.rates, self.settings.bin_weight, &predictions, bin_ids)?;
         Ok(predictions)
     }
 }
 
+fn blend<T: Float>(
+    logits: kernel::Logits,
+    rates: &Buffer,
+    bin_weight: f64,
+    predictions: &Tensor<T>,
+    bin_ids: Option<&Tensor<i64>>,
+) -> Result<()> {
+    let device = &predictions.storage.device;
+    let step = Calibrate {
+        logits,
+        rates: rates.clone(),
+        raw_weight: (1.0 - bin_weight) as f32,
+        predictions: predictions.storage.buffer.clone(),
+        bin_ids: bin_ids.map(|bin_ids| bin_ids.storage.buffer_on(device, "bin_ids")).transpose()?,
+    };
+    device.launcher().run(Stream::Compute, step)?;
+    Ok(device.launcher().end_operator()?)
+}
+
 /// Checks counts, and puts them as the device keeps them.
 fn records_of(settings: &Settings, examples: &[f64], positives: &[f64]) -> Result<Vec<Bin>> {
-    let (&Settings { bins, segments, in_use_above, .. }, needed) = (settings, settings.all_bins());
-    for (name, given) in [("examples", examples.len()), ("positives", positives.len())] {
-        let each = if segments == 0 {
-            String::new()
-        } else {
-            format!(" ({bins} for each of {segments} `segments` and for segment 0)")
-        };
-        ensure!(given == needed, InvalidInput, "`{name}` has {given} counts for {needed} bins{each}");
-    }
-    let mut records = zeroed::<Bin>(needed)?;
+    settings.check_lengths(examples.len(), positives.len())?;
+    let mut records = zeroed::<Bin>(settings.all_bins())?;
     for (bin, (&examples, &positives)) in examples.iter().zip(positives).enumerate() {
         let possible = 0.0 <= positives && positives <= examples && examples <= MOST_EXAMPLES;
         ensure!(possible, InvalidInput, "bin {bin} cannot have {positives} `positives` among {examples} `examples`");
         // A count that has decayed to almost nothing keeps its share of positives.
         let (kept, share) = (examples.max(FEWEST_EXAMPLES), if examples > 0.0 { positives / examples } else { 0.0 });
         records[bin] = Bin {
-            examples_needed: ((in_use_above as f64 - examples).floor() + 1.0) as u64,
+            examples_needed: ((settings.in_use_above as f64 - examples).floor() + 1.0) as u64,
             loaded_examples: kept as f32,
             loaded_positives: (kept * share) as f32,
             ..Bin::default()

@@ -7,7 +7,7 @@
 //! long as it holds their [`Tensor`](crate::Tensor). After that they are reused, by work queued later.
 
 #[cfg(any(feature = "cuda", feature = "hip"))]
-mod stream;
+pub(crate) mod stream;
 #[cfg(feature = "wgpu")]
 mod wgpu_device;
 

@@ -12,7 +12,7 @@ use crate::{
 /// `CU_STREAM_PER_THREAD` and `hipStreamPerThread`.
 const PER_THREAD_STREAM: usize = 2;
 /// Kernels load this many bytes at once.
-const ALIGNMENT: usize = 16;
+pub(crate) const ALIGNMENT: usize = 16;
 
 /// A [`Device`] that reads and writes tensors on an application's `CUstream` or `hipStream_t`, on the visible GPU
 /// number `ordinal`. A null stream is the default one. A cache's transfers still overlap, on streams of its own.
@@ -23,8 +23,20 @@ const ALIGNMENT: usize = 16;
 /// # Safety
 /// `stream` belongs to that GPU, in its primary context, and outlives the device and all that is made from it.
 pub unsafe fn adopt_stream(kind: BackendKind, ordinal: u16, stream: *mut c_void) -> Result<Device> {
+    // SAFETY: the caller vouches for the stream.
+    Device::over(kind, unsafe { backend_on(kind, ordinal, stream) }?)
+}
+
+pub(crate) fn shared_stream(stream: *mut c_void) -> Result<Handle> {
     let is_shared = stream.addr() != PER_THREAD_STREAM;
     ensure!(is_shared, InvalidInput, "`stream` is the per-thread default stream, and any thread may use a `Device`");
+    Ok(Handle(stream as usize))
+}
+
+/// # Safety
+/// As for [`adopt_stream`].
+pub(crate) unsafe fn backend_on(kind: BackendKind, ordinal: u16, stream: *mut c_void) -> Result<Arc<SimtBackend>> {
+    let stream = shared_stream(stream)?;
     let driver: Box<dyn Driver> = match kind {
         #[cfg(feature = "cuda")]
         BackendKind::Cuda => Box::new(hotrow_cuda::CudaDriver::open(ordinal)?),
@@ -35,7 +47,13 @@ pub unsafe fn adopt_stream(kind: BackendKind, ordinal: u16, stream: *mut c_void)
         _ => return Err(error!(Unavailable, "hotrow was built without its `{kind}` feature")),
     };
     // SAFETY: the caller vouches for the stream.
-    Device::over(kind, Arc::new(unsafe { SimtBackend::on_stream(driver, Some(Handle(stream as usize))) }?))
+    Ok(Arc::new(unsafe { SimtBackend::on_stream(driver, Some(stream)) }?))
+}
+
+pub(crate) fn check_pointer<T>(pointer: *const T) -> Result<()> {
+    let is_usable = !pointer.is_null() && pointer.addr().is_multiple_of(ALIGNMENT);
+    ensure!(is_usable, InvalidInput, "`pointer` is {pointer:p}, and must be a multiple of {ALIGNMENT} and not null");
+    Ok(())
 }
 
 fn check_adopted(device: &Device) -> Result<()> {
@@ -56,12 +74,7 @@ fn check_adopted(device: &Device) -> Result<()> {
 pub unsafe fn adopt_pointer<T: Element>(device: &Device, pointer: *const T, shape: &[usize]) -> Result<Tensor<T>> {
     check_adopted(device)?;
     Tensor::adopted(device, shape, |bytes| {
-        let is_usable = !pointer.is_null() && pointer.addr().is_multiple_of(ALIGNMENT);
-        ensure!(
-            is_usable,
-            InvalidInput,
-            "`pointer` is {pointer:p}, and must be a multiple of {ALIGNMENT} and not null"
-        );
+        check_pointer(pointer)?;
         // SAFETY: the caller vouches for the range.
         Ok(unsafe { hotrow_simt::adopt_memory(pointer as u64, bytes) })
     })

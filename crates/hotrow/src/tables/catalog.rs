@@ -104,8 +104,7 @@ impl Catalog {
             InvalidInput,
             "table {name:?} is {precision:?}, which is for serving, so its tables take no optimizer"
         );
-        let state = optimizer.map_or(0, |optimizer| optimizer.kind().state_words(table.width)) as u32;
-        let format = RowFormat { encoding: precision.encoding(), width: table.width as u32, state };
+        let format = table.format(optimizer);
         ensure!(self.by_name.insert(name.clone(), number).is_none(), InvalidInput, "two tables are called {name:?}");
         let most_rows = if table.placement == Placement::Device { MOST_DEVICE_ROWS } else { u64::MAX };
         ensure!(

@@ -4,7 +4,7 @@ use std::{path::Path, sync::Arc};
 
 use hotrow_store::{
     Contents,
-    checkpoint::{Header, LearningRate, Reader, Writer, part_rows},
+    checkpoint::{Header, LearningRate, Reader, Sink, Writer, part_rows},
     disk::DiskStore,
 };
 
@@ -40,7 +40,8 @@ impl Tables {
     /// the file's.
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        self.read_checkpoint(path).map_err(|error| error.during(format_args!("cannot load {}", path.display())))
+        self.read_from(|ours| Reader::open(path, ours))
+            .map_err(|error| error.during(format_args!("cannot load {}", path.display())))
     }
 
     /// The seed that they were built with, or that came with their store or checkpoint.
@@ -58,6 +59,15 @@ impl Tables {
     }
 
     fn write_checkpoint(&mut self, path: &Path) -> Result<()> {
+        let (_, writer) = self.write_into(|header, listed| Writer::create(path, header, listed))?;
+        Ok(writer.finish()?)
+    }
+
+    /// Writes all the rows into the sink that `start` makes, given how many each disk table lists.
+    pub(crate) fn write_into<S: Sink>(
+        &mut self,
+        start: impl FnOnce(&Header, &[Option<u64>]) -> hotrow_backend::Result<S>,
+    ) -> Result<(Header, S)> {
         self.settle()?;
         if self.store.is_some() {
             self.drain_caches()?;
@@ -74,27 +84,30 @@ impl Tables {
             }));
         }
         let header = Header { contents, learning_rates };
-        let mut writer = Writer::create(path, &header, &listed)?;
-        for (number, table) in header.contents.tables.iter().enumerate() {
+        let (mut sink, contents) = (start(&header, &listed)?, &header.contents);
+        for (number, table) in contents.tables.iter().enumerate() {
             let Some((store, stored)) = self.stored(&table.name) else {
-                self.read_table(&table.name, |rows| Ok(writer.append(number, None, rows)?))?;
+                self.read_table(&table.name, |rows| Ok(sink.append(contents, number, None, rows)?))?;
                 continue;
             };
             let mut next_id = Some(0);
             while let Some(first_id) = next_id {
-                let (ids, rows) = store.read_written(stored, first_id, part_rows(header.contents.format(number)))?;
-                writer.append(number, Some(&ids), &rows)?;
+                let (ids, rows) = store.read_written(stored, first_id, part_rows(contents.format(number)))?;
+                sink.append(contents, number, Some(&ids), &rows)?;
                 next_id = ids.last().map(|last| last + 1);
             }
         }
-        Ok(writer.finish()?)
+        Ok((header, sink))
     }
 
-    fn read_checkpoint(&mut self, path: &Path) -> Result<()> {
-        let alive = Arc::strong_count(&self.finished) - 1;
-        ensure!(alive == 0, InvalidInput, "{alive} prefetched batches are alive; finish or drop them first");
+    /// Replaces everything with what `open` finds for these tables.
+    pub(crate) fn read_from<'a>(
+        &mut self,
+        open: impl FnOnce(Contents) -> hotrow_backend::Result<Reader<'a>>,
+    ) -> Result<()> {
+        self.check_none_alive()?;
         self.settle()?;
-        let reader = Reader::open(path, self.contents())?;
+        let reader = open(self.contents())?;
         let Contents { seed, steps, tables, .. } = reader.contents();
         let is_on_disk = |name| self.catalog.entry(name).is_ok_and(|entry| entry.table.placement == Placement::Disk);
         let names = tables.iter().map(|table| &table.name[..]).enumerate();
@@ -119,7 +132,24 @@ impl Tables {
         })
     }
 
-    fn load_rows(&self, reader: &Reader, number: usize, name: &str) -> Result<()> {
+    /// Sends the changed rows home, and leaves the device's caches empty.
+    #[cfg(feature = "binding")]
+    pub(crate) fn empty_caches(&mut self) -> Result<()> {
+        self.check_none_alive()?;
+        self.drain_caches()?;
+        self.guarded(|tables| {
+            tables.caches.iter().try_for_each(|cache| cache.forget(tables.device.launcher()))?;
+            Ok(tables.device.launcher().wait_idle()?)
+        })
+    }
+
+    fn check_none_alive(&self) -> Result<()> {
+        let alive = Arc::strong_count(&self.finished) - 1;
+        ensure!(alive == 0, InvalidInput, "{alive} prefetched batches are alive; finish or drop them first");
+        Ok(())
+    }
+
+    fn load_rows(&self, reader: &Reader<'_>, number: usize, name: &str) -> Result<()> {
         let mut write = self.table_writer(name)?;
         if reader.listed(number).is_some() {
             reader.read_initial(number, &mut write)?;
@@ -127,7 +157,7 @@ impl Tables {
         reader.read(number, &mut write)
     }
 
-    fn load_settings(&mut self, reader: &Reader) -> Result<()> {
+    fn load_settings(&mut self, reader: &Reader<'_>) -> Result<()> {
         let Contents { seed, steps, tables, .. } = reader.contents();
         self.seed = *seed;
         self.upload_steps(*steps)?;

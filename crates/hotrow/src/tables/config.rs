@@ -1,10 +1,10 @@
 //! What a user says about tables before they exist.
 
 use half::{bf16, f16};
-use hotrow_backend::{Encoding, init::Initializer};
+use hotrow_backend::{Encoding, RowFormat, init::Initializer};
 use hotrow_store::TableLayout;
 
-use super::optimizer::{SMALLEST_SETTING, check_rate};
+use super::optimizer::{Optimizer, SMALLEST_SETTING, check_rate};
 use crate::{
     Result,
     error::{ensure, error},
@@ -142,12 +142,18 @@ impl Table {
         Initializer::new(seed, &self.name, self.bound())
     }
 
+    /// It has been checked.
+    pub(crate) fn format(&self, optimizer: Option<Optimizer>) -> RowFormat {
+        let state = optimizer.map_or(0, |optimizer| optimizer.kind().state_words(self.width)) as u32;
+        RowFormat { encoding: self.precision.encoding(), width: self.width as u32, state }
+    }
+
     pub(super) fn layout(&self) -> TableLayout {
         let (name, rows, width) = (self.name.clone(), self.rows, self.width as u32);
         TableLayout { name, rows, width, precision: self.precision.encoding(), initial_bound: self.bound().into() }
     }
 
-    pub(super) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         let Self { name, rows, width, precision, .. } = self;
         ensure!(
             *rows > 0 && *width > 0,

@@ -108,9 +108,13 @@ impl Tables {
     /// # Errors
     /// As for [`Self::forward`].
     pub fn forward_as<T: Float>(&mut self, batch: &Prefetched) -> Result<Tensor<T>> {
+        self.forward_into(batch, None)
+    }
+
+    pub(crate) fn forward_into<T: Float>(&mut self, batch: &Prefetched, into: Option<&Tensor<T>>) -> Result<Tensor<T>> {
         // Device tables can be pooled while the batch is still being sorted.
         self.await_batch(batch, !self.caches.is_empty())?;
-        let pooled = self.pool(&batch.checked)?;
+        let pooled = self.pool(&batch.checked, into)?;
         self.device.launcher().end_call()?;
         Ok(pooled)
     }
@@ -128,14 +132,18 @@ impl Tables {
     /// # Errors
     /// As for [`Self::lookup`].
     pub fn lookup_as<T: Float>(&mut self, batch: &Batch) -> Result<Tensor<T>> {
+        self.lookup_into(batch, None)
+    }
+
+    pub(crate) fn lookup_into<T: Float>(&mut self, batch: &Batch, into: Option<&Tensor<T>>) -> Result<Tensor<T>> {
         let pooled = if self.caches.is_empty() {
             self.guarded(Self::catch_up)?;
             let checked = self.check_ids(batch, None)?;
             self.workspaces.give_back(&checked.index, None);
-            self.pool(&checked)?
+            self.pool(&checked, into)?
         } else {
             let prefetched = self.prefetch_forward_only(batch)?;
-            self.forward_as(&prefetched)?
+            self.forward_into(&prefetched, into)?
         };
         self.device.launcher().end_step()?;
         Ok(pooled)
@@ -188,8 +196,8 @@ impl Tables {
         Located { layout: self.layout.clone(), groups: self.groups.clone(), index: batch.index.clone() }
     }
 
-    fn pool<T: Float>(&self, batch: &Checked) -> Result<Tensor<T>> {
-        let pooled = Tensor::unwritten(&self.device, &batch.output)?;
+    fn pool<T: Float>(&self, batch: &Checked, into: Option<&Tensor<T>>) -> Result<Tensor<T>> {
+        let pooled = Tensor::result(&self.device, &batch.output, into)?;
         let step = Pool { batch: self.located(batch), output: pooled.storage.buffer.clone(), format: T::FORMAT };
         self.device.launcher().run(Stream::Compute, step)?;
         Ok(pooled)

@@ -59,9 +59,18 @@ impl Tables {
     /// # Errors
     /// If the batch has no weights, is forward-only or is from other tables, or `gradient` has the wrong shape.
     pub fn weights_gradient<T: Float>(&mut self, batch: &Prefetched, gradient: &Tensor<T>) -> Result<Tensor<f32>> {
+        self.weights_gradient_into(batch, gradient, None)
+    }
+
+    pub(crate) fn weights_gradient_into<T: Float>(
+        &mut self,
+        batch: &Prefetched,
+        gradient: &Tensor<T>,
+        into: Option<&Tensor<f32>>,
+    ) -> Result<Tensor<f32>> {
         ensure!(batch.checked.index.weighted, InvalidInput, "the batch has no weights");
         let gradient = self.screen(batch, gradient, None)?;
-        let results = Tensor::unwritten(&self.device, &[batch.checked.index.ids])?;
+        let results = Tensor::result(&self.device, &[batch.checked.index.ids], into)?;
         let (batch, launcher) = (self.located(&batch.checked), self.device.launcher());
         let step = WeightGradient { batch, gradient: gradient.buffer, results: results.storage.buffer.clone() };
         launcher.run(Stream::Compute, step)?;
@@ -84,7 +93,14 @@ impl Tables {
         })
     }
 
-    /// The same for one table, which from then on has a rate of its own.
+    #[cfg(feature = "binding")]
+    pub(crate) fn share_learning_rate(&mut self, learning_rate: f32) -> Result<()> {
+        check_rate(learning_rate, "the optimizer")?;
+        self.training.iter_mut().for_each(|training| training.has_own_rate.fill(false));
+        self.set_learning_rate(learning_rate)
+    }
+
+    /// Sets the learning rate of one table, which from then on has a rate of its own.
     ///
     /// # Errors
     /// If there is no optimizer or no such table, or the rate is negative or not finite.

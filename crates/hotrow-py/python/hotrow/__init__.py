@@ -1,0 +1,6 @@
+"""Embedding tables larger than GPU memory, on any vendor's GPU. `hotrow.torch` has them for PyTorch."""
+
+from hotrow import _native
+
+__all__ = ["__version__"]
+__version__ = _native.VERSION

@@ -1,0 +1,39 @@
+"""hotrow for PyTorch, under FBGEMM's names. Importing it registers the operators in `torch.ops.hotrow`."""
+
+from hotrow.torch import _binning as _binning
+from hotrow.torch import _select as _select
+from hotrow.torch._bags import EmbeddingBags
+from hotrow.torch._calibrator import CalibrationReport, Calibrator, ReliabilityRow, Scores
+from hotrow.torch._devices import synchronize
+from hotrow.torch._enums import (
+    BoundsCheckMode,
+    CacheAlgorithm,
+    ComputeDevice,
+    EmbeddingLocation,
+    EmbOptimType,
+    PoolingMode,
+    SparseType,
+    WeightDecayMode,
+)
+
+SplitTableBatchedEmbeddingBagsCodegen = EmbeddingBags
+OptimType = EmbOptimType
+
+__all__ = [
+    "BoundsCheckMode",
+    "CacheAlgorithm",
+    "CalibrationReport",
+    "Calibrator",
+    "ComputeDevice",
+    "EmbOptimType",
+    "EmbeddingBags",
+    "EmbeddingLocation",
+    "OptimType",
+    "PoolingMode",
+    "ReliabilityRow",
+    "Scores",
+    "SparseType",
+    "SplitTableBatchedEmbeddingBagsCodegen",
+    "WeightDecayMode",
+    "synchronize",
+]

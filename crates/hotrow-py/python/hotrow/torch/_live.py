@@ -1,0 +1,158 @@
+"""Tensors that stand for a table's rows, wherever those are.
+
+FBGEMM hands out views of its memory. hotrow's rows have no one address, so each operator on such a tensor fetches the rows
+that it covers, and stores them again if it has changed them.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hotrow.torch._rows import Part
+
+
+def _nested(value: Any, change: Callable[["LiveRows"], Any]) -> Any:
+    if isinstance(value, list | tuple):
+        return [_nested(each, change) for each in value]
+    return change(value) if isinstance(value, LiveRows) else value
+
+
+def _live_among(value: Any) -> Iterator["LiveRows"]:
+    for each in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(each, LiveRows):
+            yield each
+
+
+class _Fetched:
+    """One copy of all the rows that some views of a part cover, so that views which overlap still do."""
+
+    def __init__(self, views: list["LiveRows"]) -> None:
+        self._part = views[0].part
+        self._width = self._part.shape[1] if len(self._part.shape) > 1 else 1
+        spans = [view.cells() for view in views if view.numel()] or [range(0)]
+        first, end = min(span.start for span in spans), max(span.stop for span in spans)
+        self._rows = range(first // self._width, -(-end // self._width))
+        self._values = self._part.read(self._rows).to(views[0].device)
+
+    def view(self, live: "LiveRows") -> Tensor:
+        offset = live.storage_offset() - self._rows.start * self._width if live.numel() else 0
+        return self._values.as_strided(live.shape, live.stride(), offset)
+
+    def holds(self, value: object) -> bool:
+        ours = self._values.untyped_storage()
+        return type(value) is Tensor and value.layout == torch.strided and value.untyped_storage() is ours
+
+    def store(self) -> None:
+        self._part.write(self._rows, self._values)
+
+
+class LiveRows(Tensor):
+    """Reading it gives the newest values, and changing it in place changes the table."""
+
+    part: Part
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def of(part: Part, device: torch.device, layout: Tensor | None = None) -> "LiveRows":
+        """All of the part, or the view of it that the meta tensor `layout` describes."""
+        if layout is None:
+            layout = torch.empty(part.shape, device="meta")
+        live = Tensor._make_wrapper_subclass(
+            LiveRows, layout.shape, layout.stride(), layout.storage_offset(), dtype=part.dtype, device=device
+        )
+        live.part = part
+        return live
+
+    def cells(self) -> range:
+        """From its first element to its last, among those of the whole part."""
+        start = int(self.storage_offset())
+        return range(start, start + sum((length - 1) * step for length, step in zip(self.shape, self.stride())) + 1)
+
+    def _layout(self) -> Tensor:
+        whole = torch.empty(self.part.shape, dtype=self.dtype, device="meta")
+        return whole.as_strided(self.shape, self.stride(), self.storage_offset())
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        # Other libraries' operators, such as the collectives, write tensors without saying so.
+        if func.namespace not in ("aten", "hotrow") or torch.Tag.inplace_view in func.tags:
+            raise NotImplementedError(f"{func} cannot work on a table's rows; use `get_weights` and `set_weights`")
+        # Inference mode passes on whole such operators as `to` and `reshape`, which only sometimes give a view.
+        if (outcome := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return outcome
+        return _view(func, args, kwargs) if func.is_view else _compute(func, args, kwargs)
+
+    def _snapshot(self) -> Tensor:
+        return self.detach().clone()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """A copy, which is read-only so that no write to it is lost."""
+        array = self._snapshot().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def tolist(self) -> Any:
+        return self._snapshot().tolist()
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
+        return f"LiveRows({self.part.table!r}, {self.part.name!r}, shape={list(self.shape)}, dtype={self.dtype})"
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self._snapshot()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._snapshot().__reduce_ex__(protocol)
+
+    def __dlpack__(self, *args: object, **kwargs: object) -> Any:
+        raise BufferError("a table's rows have no one address; use `get_weights`")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data":
+            raise NotImplementedError("setting `data` cannot change a table's rows; use `copy_` or `set_weights`")
+        super().__setattr__(name, value)
+
+
+def _view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    base = args[0]
+    if not isinstance(base, LiveRows):
+        return _compute(func, args, kwargs)
+    layout = base._layout()
+
+    def wrap(view: Tensor) -> LiveRows:
+        if view.dtype != base.dtype or view.is_neg() or view.untyped_storage() is not layout.untyped_storage():
+            raise NotImplementedError(f"{func} cannot work on a table's rows; use `clone` first")
+        return LiveRows.of(base.part, base.device, view)
+
+    views = func(layout, *args[1:], **kwargs)
+    return wrap(views) if isinstance(views, Tensor) else [wrap(view) for view in views]
+
+
+def _compute(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    schema = func._schema.arguments
+    given = {argument.name: value for argument, value in zip(schema, args)} | kwargs
+    views = [view for value in given.values() for view in _live_among(value)]
+    fetched = {part: _Fetched([view for view in views if view.part == part]) for part in {view.part for view in views}}
+    copies = {id(view): fetched[view.part].view(view) for view in views}
+
+    def plain(value: Any) -> Any:
+        return _nested(value, lambda view: copies[id(view)])
+
+    outcome = func(*plain(args), **{name: plain(value) for name, value in kwargs.items()})
+    names = [argument.name for argument in schema if argument.alias_info and argument.alias_info.is_write]
+    written = [view for name in names for view in _live_among(given.get(name))]
+    if any(copies[id(view)].shape != view.shape for view in written):
+        raise ValueError(f"{func} would change the shape of a table's rows")
+    originals = {id(copies[id(view)]): view for view in written}
+
+    def result(value: Any) -> Any:
+        if id(value) not in originals and any(each.holds(value) for each in fetched.values()):
+            raise NotImplementedError(f"{func} would give a view of a mere copy of a table's rows")
+        return originals.get(id(value), value)
+
+    outcome = type(outcome)(map(result, outcome)) if isinstance(outcome, list | tuple) else result(outcome)
+    for part in {view.part for view in written}:
+        fetched[part].store()
+    return outcome

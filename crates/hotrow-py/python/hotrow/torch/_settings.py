@@ -1,0 +1,207 @@
+"""FBGEMM's arguments as the native module's settings. What hotrow lacks is refused by name."""
+
+import operator
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import TypeAlias, TypeVar
+
+import torch
+
+from hotrow.torch._enums import ComputeDevice, EmbeddingLocation, EmbOptimType, SparseType, WeightDecayMode
+
+Spec: TypeAlias = tuple[int, int, EmbeddingLocation, ComputeDevice]
+Choice = TypeVar("Choice", bound=Enum)
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+# Each optimizer's moments in FBGEMM's order: our name, its name, and whether a row has just one value.
+MOMENTS: dict[str, list[tuple[str, str, bool]]] = {
+    "exact_sgd": [],
+    "exact_adagrad": [("second_moment", "sum", False)],
+    "exact_rowwise_adagrad": [("second_moment", "sum", True)],
+    "adam": [("first_moment", "exp_avg", False), ("second_moment", "exp_avg_sq", False)],
+    "partial_rowwise_adam": [("first_moment", "exp_avg", False), ("second_moment", "exp_avg_sq", True)],
+}
+_WAYS_IN_FBGEMM = 32
+
+# These change nothing that a caller of hotrow could see.
+_IDLE = {
+    "embedding_table_index_type",
+    "embedding_table_offset_type",
+    "eta",
+    "gather_uvm_cache_stats",
+    "momentum",
+    "prefetch_pipeline",
+    "uvm_host_mapped",
+}
+# These are taken only if they are left off.
+_LACKING = {
+    "cache_reserved_memory",
+    "counter_based_regularization",
+    "cowclip_regularization",
+    "emainplace_mode",
+    "embedding_shard_info",
+    "enable_raw_embedding_streaming",
+    "enforce_hbm",
+    "ensemble_mode",
+    "extra_optimizer_config",
+    "global_weight_decay",
+    "hash_zch_identities",
+    "hash_zch_runtime_meta",
+    "multipass_prefetch_config",
+    "optimizer_state_dtypes",
+    "record_cache_metrics",
+    "res_params",
+    "stats_reporter_config",
+    "tbe_input_multiplexer_config",
+    "use_experimental_tbe",
+    "use_local_cache",
+    "uvm_non_rowwise_momentum",
+    "vbe_output",
+    "vbe_output_offsets",
+}
+
+
+@dataclass(frozen=True)
+class TableSettings:
+    name: str
+    rows: int
+    width: int
+    placement: str
+    cached_share: float
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    name: str
+    learning_rate: float
+    epsilon: float
+    betas: tuple[float, float]
+    l2: float
+    decay: float
+    max_norm: float
+
+
+@dataclass(frozen=True)
+class Settings:
+    tables: list[TableSettings]
+    features: list[int]
+    precision: str
+    initial_bound: float
+    pooling: str
+    optimizer: OptimizerSettings
+    max_gradient: float | None
+    stochastic_rounding: bool
+    skips_bad_ids: bool
+    is_lru: bool
+    cache_bytes: int | None
+    host_cache_bytes: int
+    store: str | None
+    seed: int | None
+
+
+def not_negative(name: str, value: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"`{name}` is {value!r}, and must be an integer") from None
+    if not 0 <= number < 2**64:
+        raise ValueError(f"`{name}` is {number}, and must be at least 0 and below 2**64")
+    return number
+
+
+def refuse_lacking(arguments: Mapping[str, object]) -> None:
+    for name, value in arguments.items():
+        if name in _IDLE:
+            continue
+        if name not in _LACKING:
+            raise TypeError(f"unexpected keyword argument `{name}`")
+        if value is not None and not (isinstance(value, bool | int | float) and value == 0):
+            raise NotImplementedError(f"hotrow does not support `{name}`")
+
+
+def choice(name: str, value: object, kind: type[Choice], supported: Sequence[str] = ()) -> Choice:
+    """Also takes a member of FBGEMM's own enum, or a member's value."""
+    try:
+        member = kind[value.name] if isinstance(value, Enum) else kind(value)
+    except (KeyError, ValueError):
+        raise ValueError(f"`{name}` is {value!r}, and must be a member of {kind.__name__}") from None
+    if supported and member.name.lower() not in supported:
+        others = ", ".join(supported).upper()
+        raise NotImplementedError(f"hotrow does not support {kind.__name__}.{member.name} for `{name}`; it has {others}")
+    return member
+
+
+def float_type(name: str, value: SparseType) -> str:
+    return choice(name, value, SparseType, list(DTYPES)).name.lower()
+
+
+def checked_specs(specs: Sequence[Spec]) -> list[Spec]:
+    if not specs:
+        raise ValueError("`embedding_specs` is empty")
+    checked = []
+    for number, spec in enumerate(specs):
+        name = f"embedding_specs[{number}]"
+        if len(spec) != 4:
+            raise ValueError(f"`{name}` must be (rows, dim, EmbeddingLocation, ComputeDevice)")
+        location = choice(name, spec[2], EmbeddingLocation, ["device", "managed", "managed_caching", "host"])
+        compute = choice(name, spec[3], ComputeDevice, ["cpu", "cuda"])
+        checked.append((not_negative(f"{name}[0]", spec[0]), not_negative(f"{name}[1]", spec[1]), location, compute))
+    if len({spec[3] for spec in checked}) > 1:
+        raise ValueError("all of `embedding_specs` must have one ComputeDevice")
+    return checked
+
+
+def tables_of(
+    specs: list[Spec], names: Sequence[str] | None, backend: str, load_factor: float, has_store: bool
+) -> list[TableSettings]:
+    names = [f"table{number}" for number in range(len(specs))] if names is None else names
+    if len(names) != len(specs):
+        raise ValueError(f"there are {len(names)} `table_names` for {len(specs)} tables")
+    if not 0 <= load_factor <= 1:
+        raise ValueError(f"`cache_load_factor` is {load_factor}, and must be from 0 to 1")
+    if has_store and all(spec[2] != EmbeddingLocation.MANAGED_CACHING for spec in specs):
+        raise ValueError("`storage_dir` holds the MANAGED_CACHING tables, and there is none")
+    homes = {
+        EmbeddingLocation.DEVICE: ("device", 0.0),
+        EmbeddingLocation.MANAGED: ("host", 0.0),
+        EmbeddingLocation.MANAGED_CACHING: ("disk" if has_store else "host", load_factor),
+        EmbeddingLocation.HOST: ("device", 0.0) if backend == "cpu" else ("host", load_factor),
+    }
+    return [TableSettings(name, rows, width, *homes[location]) for name, (rows, width, location, _) in zip(names, specs)]
+
+
+def cache_bytes_of(
+    tables: list[TableSettings], precision: str, optimizer: OptimizerSettings, cache_bytes: int | None, sets: int
+) -> int | None:
+    """Nothing, if it is left to the load factor."""
+    if cache_bytes is not None and sets:
+        raise ValueError("`cache_bytes` and `cache_sets` cannot both be given")
+    if not not_negative("cache_sets", sets):
+        return None if cache_bytes is None else not_negative("cache_bytes", cache_bytes)
+    width = max((table.width for table in tables if table.placement != "device"), default=0)
+    state = sum(1 if is_rowwise else width for _, _, is_rowwise in MOMENTS[optimizer.name])
+    return sets * _WAYS_IN_FBGEMM * (width * DTYPES[precision].itemsize + state * torch.float32.itemsize)
+
+
+def optimizer_of(
+    kind: EmbOptimType,
+    learning_rate: float,
+    epsilon: float,
+    betas: tuple[float, float],
+    weight_decay: float,
+    mode: WeightDecayMode,
+    max_norm: float,
+) -> OptimizerSettings:
+    name = choice("optimizer", kind, EmbOptimType, list(MOMENTS)).name.lower()
+    mode = choice("weight_decay_mode", mode, WeightDecayMode, ["none", "l2", "decouple"])
+    is_rowwise_adagrad = name == "exact_rowwise_adagrad"
+    l2 = weight_decay if is_rowwise_adagrad and mode == WeightDecayMode.L2 else 0.0
+    decay = weight_decay if name.endswith("adam") or (is_rowwise_adagrad and mode == WeightDecayMode.DECOUPLE) else 0.0
+    used_norm = max_norm if is_rowwise_adagrad else 0.0
+    for argument, given, used in ("weight_decay", weight_decay, l2 or decay), ("max_norm", max_norm, used_norm):
+        if given and not used:
+            settings = f"{name.upper()} and WeightDecayMode.{mode.name}"
+            warnings.warn(f"`{argument}` has no effect with {settings}, as in FBGEMM", stacklevel=3)
+    return OptimizerSettings(name, learning_rate, epsilon, betas, l2, decay, used_norm)

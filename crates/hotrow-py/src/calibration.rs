@@ -1,0 +1,236 @@
+//! Histogram binning: a calibrator, and FBGEMM's operators, which are given their counts with every call.
+
+use std::path::PathBuf;
+
+use dlpark::DlpackElement;
+use hotrow::{
+    Float, Logits, Tensor,
+    binding::{self, Arrays, Bins},
+};
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+
+use crate::{
+    device::{Call, Device, Owned, Stream},
+    error::Result,
+    lent::{Lent, with_float, with_integer},
+};
+
+/// Logits, with any segment values and their lengths.
+#[derive(FromPyObject)]
+pub struct LentLogits(Lent, Option<Lent>, Option<Lent>);
+
+impl LentLogits {
+    fn visit<'a, T: Float + DlpackElement, R>(
+        &'a self,
+        call: &mut Call<'_, 'a>,
+        work: impl FnOnce(&mut Call<'_, 'a>, Logits<'_, T>) -> Result<R>,
+    ) -> Result<R> {
+        let logits: Tensor<T> = call.input(&self.0, "logit")?;
+        let Some(values) = &self.1 else { return work(call, (&logits).into()) };
+        with_integer!(values, "segment_value", V => {
+            let values = call.input::<V>(values, "segment_value")?;
+            let Some(lengths) = &self.2 else { return work(call, Logits::with_segments(&logits, &values)) };
+            with_integer!(lengths, "segment_lengths", L => {
+                let lengths = call.input::<L>(lengths, "segment_lengths")?;
+                work(call, Logits::with_jagged_segments(&logits, &values, &lengths))
+            })
+        })
+    }
+}
+
+#[derive(FromPyObject)]
+enum LentBins {
+    Even(usize, f64, f64),
+    Between(Lent),
+}
+
+/// [`Arrays`], as the Python tuple `_Arrays`.
+#[derive(FromPyObject)]
+pub struct LentArrays {
+    bins: LentBins,
+    segments: usize,
+    positive_weight: f64,
+    in_use_above: u64,
+    bin_weight: f64,
+    examples: Lent,
+    positives: Lent,
+}
+
+#[pyfunction]
+pub fn calibrate_with_arrays(
+    py: Python<'_>,
+    device: &Device,
+    stream: Stream,
+    logits: LentLogits,
+    arrays: LentArrays,
+    mut predictions: Lent,
+    mut bin_ids: Lent,
+) -> Result<()> {
+    let LentArrays { ref bins, segments, positive_weight, in_use_above, bin_weight, ref examples, ref positives } =
+        arrays;
+    device.call(py, stream, |call| {
+        let bins = match *bins {
+            LentBins::Even(bins, lower, upper) => Bins::Even(bins, [lower, upper]),
+            LentBins::Between(ref boundaries) => Bins::Between(call.doubles(boundaries, "bin_boundaries")?),
+        };
+        let examples = call.doubles(examples, "bin_num_examples")?;
+        let positives = call.doubles(positives, "bin_num_positives")?;
+        let arrays = Arrays { bins, segments, positive_weight, in_use_above, bin_weight, examples, positives };
+        let (predictions, bin_ids) = (&mut predictions, call.result(&mut bin_ids)?);
+        with_float!(logits.0, "logit", T => logits.visit::<T, _>(call, |call, logits| {
+            let predictions = call.result(predictions)?;
+            Ok(call.arrays().calibrate(logits, &arrays, &predictions, &bin_ids)?)
+        }))
+    })
+}
+
+/// The arguments of the Python class, by name.
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Settings {
+    bins: usize,
+    segments: usize,
+    positive_weight: f64,
+    in_use_above: u64,
+    bin_weight: f64,
+    range: Option<(f64, f64)>,
+    boundaries: Option<Vec<f64>>,
+    equal_counts: Option<Lent>,
+}
+
+impl Settings {
+    fn build(&self, device: &hotrow::Device) -> Result<hotrow::Calibrator> {
+        let mut builder = hotrow::Calibrator::builder(device, self.bins)
+            .segments(self.segments)
+            .positive_weight(self.positive_weight)
+            .in_use_above(self.in_use_above)
+            .bin_weight(self.bin_weight);
+        if let Some((lower, upper)) = self.range {
+            builder = builder.range(lower, upper);
+        }
+        if let Some(boundaries) = &self.boundaries {
+            builder = builder.boundaries(boundaries);
+        }
+        if let Some(sample) = &self.equal_counts {
+            builder = with_float!(sample, "equal_counts", T => Ok(builder.equal_counts(sample.values::<T>("equal_counts")?)))?;
+        }
+        Ok(builder.build()?)
+    }
+}
+
+#[pyclass(frozen, module = "hotrow._native")]
+pub struct Calibrator {
+    device: Py<Device>,
+    calibrator: Owned<Mutex<hotrow::Calibrator>>,
+}
+
+/// Each row's lower and upper prediction, examples, and predicted and observed share.
+type Reliability = Vec<(f64, f64, u64, f64, f64)>;
+/// The log loss, calibration error and reliability of the raw, shifted and binned; the standard error; and the text.
+type Report = ([(f64, f64, Reliability); 3], f64, String);
+
+impl Calibrator {
+    fn open(
+        py: Python<'_>,
+        device: Py<Device>,
+        open: impl FnOnce(&hotrow::Device) -> Result<hotrow::Calibrator> + Send,
+    ) -> Result<Self> {
+        let calibrator = device.get().call(py, None, |call| open(call.device()))?;
+        Ok(Self { device, calibrator: Owned::new(Mutex::new(calibrator)) })
+    }
+
+    fn call<'a, T: Send>(
+        &self,
+        py: Python<'_>,
+        stream: Stream,
+        work: impl FnOnce(&mut Call<'_, 'a>, &mut hotrow::Calibrator) -> Result<T> + Send,
+    ) -> Result<T> {
+        self.device.get().call(py, stream, |call| work(call, &mut self.calibrator.lock()))
+    }
+}
+
+#[pymethods]
+impl Calibrator {
+    #[new]
+    fn new(py: Python<'_>, device: Py<Device>, settings: Settings) -> Result<Self> {
+        Self::open(py, device, |device| settings.build(device))
+    }
+
+    #[staticmethod]
+    fn load(py: Python<'_>, device: Py<Device>, path: PathBuf) -> Result<Self> {
+        Self::open(py, device, |device| Ok(hotrow::Calibrator::load(device, path)?))
+    }
+
+    fn save(&self, py: Python<'_>, path: PathBuf) -> Result<()> {
+        self.call(py, None, |_, calibrator| Ok(calibrator.save(path)?))
+    }
+
+    /// Its bins, segments, and any boundaries.
+    fn layout(&self, py: Python<'_>) -> Result<(usize, usize, Option<Vec<f64>>)> {
+        self.call(py, None, |_, ours| Ok((ours.bins(), ours.segments(), ours.boundaries().map(Vec::from))))
+    }
+
+    fn accumulate(&self, py: Python<'_>, stream: Stream, logits: LentLogits, labels: Lent) -> Result<()> {
+        self.call(py, stream, |call, calibrator| {
+            let labels = call.input(&labels, "labels")?;
+            with_float!(logits.0, "logit", T => {
+                logits.visit::<T, _>(call, |_, logits| Ok(calibrator.accumulate(logits, &labels)?))
+            })
+        })
+    }
+
+    fn apply(
+        &self,
+        py: Python<'_>,
+        stream: Stream,
+        logits: LentLogits,
+        mut predictions: Lent,
+        mut bin_ids: Option<Lent>,
+    ) -> Result<()> {
+        self.call(py, stream, |call, calibrator| {
+            let (predictions, bin_ids) =
+                (&mut predictions, bin_ids.as_mut().map(|lent| call.result(lent)).transpose()?);
+            with_float!(logits.0, "logit", T => logits.visit::<T, _>(call, |call, logits| {
+                Ok(binding::calibrate(calibrator, logits, &call.result(predictions)?, bin_ids.as_ref())?)
+            }))
+        })
+    }
+
+    fn report(&self, py: Python<'_>, stream: Stream, logits: LentLogits, labels: Lent) -> Result<Report> {
+        let report = self.call(py, stream, |call, calibrator| {
+            let labels = call.input(&labels, "labels")?;
+            with_float!(logits.0, "logit", T => {
+                logits.visit::<T, _>(call, |_, logits| Ok(calibrator.report(logits, &labels)?))
+            })
+        })?;
+        let scores = [&report.raw, &report.shifted, &report.binned].map(|scores| {
+            let rows =
+                scores.reliability.iter().map(|row| (row.lower, row.upper, row.examples, row.predicted, row.observed));
+            (scores.log_loss, scores.calibration_error, rows.collect())
+        });
+        Ok((scores, report.standard_error, report.to_string()))
+    }
+
+    fn counts(&self, py: Python<'_>) -> Result<(Vec<f64>, Vec<f64>)> {
+        self.call(py, None, |_, calibrator| Ok(calibrator.counts()?))
+    }
+
+    fn set_counts(&self, py: Python<'_>, examples: Lent, positives: Lent) -> Result<()> {
+        self.call(
+            py,
+            None,
+            |_, ours| Ok(ours.set_counts(examples.values("examples")?, positives.values("positives")?)?),
+        )
+    }
+
+    fn decay(&self, py: Python<'_>, factor: f64) -> Result<()> {
+        self.call(py, None, |_, calibrator| Ok(calibrator.decay(factor)?))
+    }
+
+    fn merge(&self, py: Python<'_>, other: &Self) -> Result<()> {
+        // It goes through a copy, since holding two devices at once could deadlock.
+        let copy = other.call(py, None, |_, theirs| Ok(binding::tally(theirs)?))?;
+        self.call(py, None, |_, ours| Ok(binding::merge(ours, copy)?))
+    }
+}

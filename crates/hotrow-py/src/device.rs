@@ -1,0 +1,211 @@
+//! A device, and the way that every call reaches it: without the GIL, one at a time, and on the caller's stream.
+
+use std::{ffi::c_void, fmt::Display, mem::ManuallyDrop, ops::Deref, sync::OnceLock};
+
+use dlpark::{DlpackElement, ffi::DLDeviceType};
+use hotrow::{
+    BackendKind, Element, Tensor,
+    binding::{self, ArrayCalibrator, Delivery, Doubles, MovableStream},
+};
+use parking_lot::Mutex;
+use pyo3::{exceptions::PyRuntimeError, prelude::*};
+
+use crate::{
+    error::{Result, invalid},
+    lent::Lent,
+};
+
+/// The stream of a call whose tensors are on a GPU. Nothing, if they are on the host.
+pub type Stream = Option<usize>;
+
+/// Whether this is a fork of the process that first asked. The library's threads are then gone.
+fn is_forked() -> bool {
+    static FIRST: OnceLock<u32> = OnceLock::new();
+    *FIRST.get_or_init(std::process::id) != std::process::id()
+}
+
+fn check_process() -> Result<()> {
+    let advice = "hotrow was in use when this process was forked, and cannot work in it; use the 'spawn' start method";
+    if is_forked() { Err(PyRuntimeError::new_err(advice).into()) } else { Ok(()) }
+}
+
+/// Something that a forked process must not drop, since that would wait for threads that it does not have.
+pub struct Owned<T>(ManuallyDrop<T>);
+
+impl<T> Owned<T> {
+    pub fn new(value: T) -> Self {
+        Self(ManuallyDrop::new(value))
+    }
+}
+
+impl<T> Deref for Owned<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        if !is_forked() {
+            // SAFETY: it is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.0) }
+        }
+    }
+}
+
+struct Opened {
+    device: hotrow::Device,
+    ordinal: u16,
+    stream: Option<MovableStream>,
+    arrays: ArrayCalibrator,
+}
+
+#[pyclass(frozen, module = "hotrow._native")]
+pub struct Device {
+    opened: Owned<Mutex<Opened>>,
+    #[pyo3(get)]
+    backend: String,
+}
+
+#[pymethods]
+impl Device {
+    /// `ordinal` chooses among the GPUs of CUDA and HIP.
+    #[new]
+    fn new(py: Python<'_>, backend: &str, ordinal: u16) -> Result<Self> {
+        check_process()?;
+        let kind: BackendKind = backend.parse()?;
+        let (device, stream) = py.detach(|| match kind {
+            BackendKind::Cuda | BackendKind::Hip => {
+                MovableStream::open(kind, ordinal).map(|(device, stream)| (device, Some(stream)))
+            }
+            _ => hotrow::Device::open(kind).map(|device| (device, None)),
+        })?;
+        let opened = Opened { arrays: ArrayCalibrator::new(&device), device, ordinal, stream };
+        Ok(Self { opened: Owned::new(Mutex::new(opened)), backend: kind.to_string() })
+    }
+
+    fn wait(&self, py: Python<'_>) -> Result<()> {
+        self.call(py, None, |call| Ok(call.device().wait()?))
+    }
+
+    /// Its waits, allocations, and bytes uploaded and downloaded.
+    fn counters(&self, py: Python<'_>) -> Result<(u64, u64, u64, u64)> {
+        let counters = self.call(py, None, |call| Ok(call.device().counters()))?;
+        Ok((counters.waits, counters.allocations, counters.bytes_uploaded, counters.bytes_downloaded))
+    }
+}
+
+impl Device {
+    /// Runs `work`. Results on the host are complete when it returns, and those on a GPU are queued on `stream`.
+    pub fn call<'a, T: Send>(
+        &self,
+        py: Python<'_>,
+        stream: Stream,
+        work: impl FnOnce(&mut Call<'_, 'a>) -> Result<T> + Send,
+    ) -> Result<T> {
+        check_process()?;
+        py.detach(|| {
+            let opened = &mut *self.opened.lock();
+            if let (Some(ours), Some(stream)) = (&mut opened.stream, stream) {
+                // SAFETY: the caller vouches for its stream, and the lock keeps other calls out.
+                unsafe { ours.move_to(stream as *mut c_void) }?;
+            }
+            let mut call = Call { opened, is_on_gpu: stream.is_some(), borrows_host: false, deliveries: Vec::new() };
+            let outcome = work(&mut call);
+            call.finish(outcome)
+        })
+    }
+}
+
+/// One call's use of a device, and of tensors that live for `'a`.
+pub struct Call<'d, 'a> {
+    opened: &'d mut Opened,
+    is_on_gpu: bool,
+    /// Whether the CPU's kernels have been given the caller's memory.
+    borrows_host: bool,
+    deliveries: Vec<Delivery<'a>>,
+}
+
+impl<'a> Call<'_, 'a> {
+    pub fn device(&self) -> &hotrow::Device {
+        &self.opened.device
+    }
+
+    pub fn arrays(&mut self) -> &mut ArrayCalibrator {
+        &mut self.opened.arrays
+    }
+
+    /// `name` is the argument's.
+    pub fn input<T>(&mut self, lent: &'a Lent, name: impl Display) -> Result<Tensor<T>>
+    where
+        T: Element + DlpackElement,
+    {
+        if self.is_in_place(lent, &name)? {
+            return self.adopt(lent.pointer(name)?, lent, false);
+        }
+        Ok(Tensor::upload(self.device(), lent.values(name)?, &lent.shape)?)
+    }
+
+    pub fn result<T: Element + DlpackElement>(&mut self, lent: &'a mut Lent) -> Result<Tensor<T>> {
+        let pointer = lent.pointer("result")?;
+        if self.is_in_place(lent, "result")? {
+            return self.adopt(pointer, lent, true);
+        }
+        let tensor = binding::unwritten(self.device(), &lent.shape)?;
+        self.deliveries.push(Delivery::new(&tensor, lent.bytes_mut("result")?));
+        Ok(tensor)
+    }
+
+    pub fn doubles(&mut self, lent: &'a Lent, name: &str) -> Result<Doubles<'a>> {
+        self.is_in_place(lent, name)?;
+        if lent.is_on_host() {
+            return Ok(Doubles::Host(lent.values(name)?));
+        }
+        Ok(Doubles::Device(self.adopt(lent.pointer::<f64>(name)?.cast(), lent, false)?))
+    }
+
+    fn adopt<T: Element>(&mut self, pointer: *mut T, lent: &Lent, is_result: bool) -> Result<Tensor<T>> {
+        self.borrows_host |= lent.is_on_host();
+        // SAFETY: it is where the device's kernels can use it, and `finish` waits if that is the host. `Lent` has the rest.
+        Ok(unsafe { binding::adopt(self.device(), pointer, &lent.shape, is_result) }?)
+    }
+
+    /// Whether kernels can use a tensor where it is. One on the host can also be copied.
+    fn is_in_place(&self, lent: &Lent, name: impl Display) -> Result<bool> {
+        let (backend, ours, theirs) = (self.device().backend(), self.opened.ordinal, lent.device.device_id);
+        if lent.is_on_host() == self.is_on_gpu {
+            return Err(invalid(format!("`{name}` is not on the same device as the call's other tensors")));
+        }
+        match (lent.device.device_type, backend) {
+            _ if lent.is_on_host() => Ok(backend == BackendKind::Cpu),
+            (DLDeviceType::CUDA, BackendKind::Cuda) | (DLDeviceType::ROCM, BackendKind::Hip) => {
+                let elsewhere = || invalid(format!("`{name}` is on GPU {theirs}, and the work is on GPU {ours}"));
+                if theirs == i32::from(ours) { Ok(true) } else { Err(elsewhere()) }
+            }
+            _ => Err(invalid(format!("`{name}` is on a GPU that the {backend} backend cannot use; pass CPU tensors"))),
+        }
+    }
+
+    fn finish<T>(mut self, outcome: Result<T>) -> Result<T> {
+        if outcome.is_err() {
+            self.deliveries.clear();
+        }
+        if self.borrows_host || !self.deliveries.is_empty() {
+            let waited = binding::download(&self.opened.device, &mut self.deliveries);
+            self.borrows_host = false;
+            return outcome.and_then(|value| Ok(waited.map(|()| value)?));
+        }
+        outcome
+    }
+}
+
+impl Drop for Call<'_, '_> {
+    /// After a panic too, the CPU's kernels must be done with the caller's memory before it is given back.
+    fn drop(&mut self) {
+        if self.borrows_host {
+            _ = self.device().wait();
+        }
+    }
+}

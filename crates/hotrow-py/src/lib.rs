@@ -1,0 +1,30 @@
+//! Internal to the Python package `hotrow`, and free to change: its native module.
+//!
+//! It knows no framework. Tensors, results included, are the caller's own, and come as DLPack capsules. Its Python
+//! caller vouches for what a capsule cannot say: see [`lent::Lent`].
+
+mod calibration;
+mod device;
+mod error;
+mod lent;
+mod rows;
+mod select;
+mod settings;
+mod state;
+mod tables;
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::{
+        calibration::{Calibrator, calibrate_with_arrays},
+        device::Device,
+        rows::{read_rows, reset_rows, write_rows},
+        select::{select, select_backward, select_shapes},
+        state::{load_state, state},
+        tables::{Prefetched, Tables},
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

@@ -1,0 +1,89 @@
+//! Reading and writing chosen rows, through tensors on the host.
+
+use std::ops::Range;
+
+use hotrow::Moment;
+use pyo3::prelude::*;
+
+use crate::{
+    error::{Result, invalid},
+    lent::Lent,
+    tables::Tables,
+};
+
+/// Rows are read in parts of about this size, so that a table needs no second copy.
+const PART_BYTES: usize = 32 << 20;
+
+#[derive(FromPyObject)]
+pub enum Rows {
+    Range(u64, u64),
+    Listed(Lent),
+}
+
+impl Rows {
+    fn count(&self) -> usize {
+        match self {
+            Self::Range(start, end) => end.saturating_sub(*start) as usize,
+            Self::Listed(ids) => ids.shape.iter().product(),
+        }
+    }
+
+    /// The ids at these places.
+    fn ids(&self, places: Range<usize>) -> Result<Box<dyn Iterator<Item = u64> + '_>> {
+        let ids = match self {
+            Self::Range(start, _) => return Ok(Box::new(places.map(move |place| start + place as u64))),
+            Self::Listed(ids) => &ids.values::<i64>("ids")?[places.clone()],
+        };
+        match ids.iter().zip(places).find(|(id, _)| **id < 0) {
+            Some((id, position)) => Err(invalid(format!("id {id} at position {position} is negative"))),
+            None => Ok(Box::new(ids.iter().map(|&id| id as u64))),
+        }
+    }
+}
+
+/// Nothing, for the weights.
+fn moment_of(part: &str) -> Result<Option<Moment>> {
+    match part {
+        "weight" => Ok(None),
+        "first_moment" => Ok(Some(Moment::First)),
+        "second_moment" => Ok(Some(Moment::Second)),
+        _ => Err(invalid(format!("a row has no {part:?}"))),
+    }
+}
+
+/// Fills `into` with that part of the rows, as it is stored.
+#[pyfunction]
+pub fn read_rows(py: Python<'_>, tables: &Tables, table: &str, part: &str, rows: Rows, mut into: Lent) -> Result<()> {
+    tables.with(py, |tables| {
+        let (moment, count, into) = (moment_of(part)?, rows.count(), into.bytes_mut("result")?);
+        let row_bytes = (into.len() / count.max(1)).max(1);
+        let part_rows = PART_BYTES.div_ceil(row_bytes);
+        for (into, first) in into.chunks_mut(part_rows * row_bytes).zip((0..).step_by(part_rows)) {
+            let ids = rows.ids(first..count.min(first + part_rows))?;
+            match moment {
+                None => into.copy_from_slice(&tables.export_rows(table, ids, 1)?),
+                Some(moment) => into.copy_from_slice(bytemuck::cast_slice(&tables.read_state(table, ids, moment)?)),
+            }
+        }
+        Ok(())
+    })
+}
+
+/// Replaces that part. `values` are `float32`, or else weights as they are stored.
+#[pyfunction]
+pub fn write_rows(py: Python<'_>, tables: &Tables, table: &str, part: &str, rows: Rows, values: Lent) -> Result<()> {
+    tables.with(py, |tables| {
+        let ids = rows.ids(0..rows.count())?;
+        Ok(match moment_of(part)? {
+            Some(moment) => tables.write_state(table, ids, moment, values.values("values")?),
+            None if values.is::<f32>() => tables.write_rows(table, ids, values.values("values")?),
+            None => tables.import_rows(table, ids, values.bytes("values")?, 1),
+        }?)
+    })
+}
+
+/// Sets the rows' optimizer state to zero.
+#[pyfunction]
+pub fn reset_rows(py: Python<'_>, tables: &Tables, table: &str, rows: Rows) -> Result<()> {
+    tables.with(py, |tables| Ok(tables.reset_state(table, rows.ids(0..rows.count())?)?))
+}

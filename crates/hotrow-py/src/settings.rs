@@ -1,0 +1,118 @@
+//! Tables from the Python class `Settings`, whose choices are names in lower case.
+
+use std::path::PathBuf;
+
+use hotrow::{
+    Adagrad, Adam, BadIds, CachePolicy, Device, Optimizer, Placement, Pooling, Precision, Rounding, RowwiseAdagrad,
+    Sgd, Table, Tables, WeightDecay, binding,
+};
+use pyo3::prelude::*;
+
+use crate::error::{Result, invalid};
+
+#[derive(FromPyObject)]
+struct TableSettings {
+    name: String,
+    rows: u64,
+    width: usize,
+    placement: String,
+    /// The part of it that adds to the cache's budget, unless that is given.
+    cached_share: f64,
+}
+
+#[derive(FromPyObject)]
+struct OptimizerSettings {
+    name: String,
+    learning_rate: f32,
+    epsilon: f32,
+    betas: (f32, f32),
+    l2: f32,
+    decay: f32,
+    max_norm: f32,
+}
+
+#[derive(FromPyObject)]
+pub struct Settings {
+    tables: Vec<TableSettings>,
+    features: Vec<usize>,
+    precision: String,
+    initial_bound: f32,
+    pooling: String,
+    optimizer: OptimizerSettings,
+    max_gradient: Option<f32>,
+    stochastic_rounding: bool,
+    skips_bad_ids: bool,
+    is_lru: bool,
+    cache_bytes: Option<u64>,
+    host_cache_bytes: u64,
+    store: Option<PathBuf>,
+    seed: Option<u64>,
+}
+
+fn choose<T, const N: usize>(name: &str, choices: [(&str, T); N]) -> Result<T> {
+    let found = choices.into_iter().find_map(|(known, choice)| (known == name).then_some(choice));
+    found.ok_or_else(|| invalid(format!("{name:?} is not a known setting")))
+}
+
+impl OptimizerSettings {
+    fn build(&self) -> Result<Optimizer> {
+        let Self { learning_rate: rate, epsilon, betas: (beta1, beta2), l2, decay, max_norm, .. } = *self;
+        let adam = |adam: Adam| adam.epsilon(epsilon).betas(beta1, beta2).weight_decay(decay).into();
+        let mut rowwise = RowwiseAdagrad::new(rate).epsilon(epsilon);
+        if l2 != 0.0 || decay != 0.0 {
+            rowwise = rowwise.weight_decay(if l2 != 0.0 { WeightDecay::L2(l2) } else { WeightDecay::Decoupled(decay) });
+        }
+        if max_norm != 0.0 {
+            rowwise = rowwise.max_norm(max_norm);
+        }
+        let choices = [
+            ("exact_sgd", Sgd::new(rate).into()),
+            ("exact_adagrad", Adagrad::new(rate).epsilon(epsilon).into()),
+            ("exact_rowwise_adagrad", rowwise.into()),
+            ("adam", adam(Adam::new(rate))),
+            ("partial_rowwise_adam", adam(Adam::partial_rowwise(rate))),
+        ];
+        choose(&self.name, choices)
+    }
+}
+
+impl Settings {
+    pub fn build(&self, device: &Device) -> Result<Tables> {
+        let optimizer = self.optimizer.build()?;
+        let precisions = [("fp32", Precision::F32), ("fp16", Precision::F16), ("bf16", Precision::Bf16)];
+        let poolings = [("sum", Pooling::Sum), ("mean", Pooling::Mean), ("none", Pooling::None)];
+        let placements = [("device", Placement::Device), ("host", Placement::Host), ("disk", Placement::Disk)];
+        let mut builder = Tables::builder(device).optimizer(optimizer).pooling(choose(&self.pooling, poolings)?);
+        let (mut shared_bytes, mut has_cache) = (0.0, false);
+        for TableSettings { name, rows, width, placement, cached_share } in &self.tables {
+            let (placement, precision) = (choose(placement, placements)?, choose(&self.precision, precisions)?);
+            let table = Table::new(name, *rows, *width).placement(placement).precision(precision);
+            shared_bytes += (cached_share * *rows as f64).ceil() * binding::bytes_per_row(&table, optimizer)? as f64;
+            has_cache |= placement != Placement::Device;
+            builder = builder.table(table.initial_bound(self.initial_bound));
+        }
+        for &table in &self.features {
+            let missing = || invalid(format!("`feature_table_map` has {table}, and there is no such table"));
+            builder = builder.feature(&self.tables.get(table).ok_or_else(missing)?.name);
+        }
+        if let Some(limit) = self.max_gradient {
+            builder = builder.max_gradient(limit);
+        }
+        if !self.stochastic_rounding {
+            builder = builder.rounding(Rounding::Nearest);
+        }
+        if self.skips_bad_ids {
+            builder = builder.bad_ids(BadIds::Skip);
+        }
+        if self.is_lru && has_cache {
+            builder = builder.cache_policy(CachePolicy::Lru);
+        }
+        if let Some(folder) = &self.store {
+            builder = builder.store(folder).host_cache_bytes(self.host_cache_bytes);
+        }
+        if let Some(seed) = self.seed {
+            builder = builder.seed(seed);
+        }
+        Ok(builder.cache_bytes(self.cache_bytes.unwrap_or(shared_bytes as u64)).build()?)
+    }
+}

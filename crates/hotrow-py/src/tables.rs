@@ -1,0 +1,193 @@
+//! Embedding tables, and their batches in flight.
+
+use std::{
+    path::PathBuf,
+    sync::{Arc, Weak},
+};
+
+use hotrow::{Batch, Samples, binding};
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+
+use crate::{
+    device::{Call, Device, Owned, Stream},
+    error::{Result, invalid},
+    lent::{Lent, with_float, with_integer},
+    settings::Settings,
+};
+
+#[derive(FromPyObject)]
+enum Counts {
+    Shared(usize),
+    Each(Vec<usize>),
+}
+
+/// Samples, ids, offsets and any weights.
+#[derive(FromPyObject)]
+struct LentBatch(Counts, Lent, Lent, Option<Lent>);
+
+impl LentBatch {
+    fn batch<'a>(&'a self, call: &mut Call<'_, 'a>) -> Result<Batch> {
+        let Self(counts, ids, offsets, weights) = self;
+        let samples = match counts {
+            Counts::Shared(samples) => Samples::from(*samples),
+            Counts::Each(samples) => samples.into(),
+        };
+        let batch = with_integer!(ids, "indices", I => with_integer!(offsets, "offsets", O => {
+            Ok(Batch::new(samples, &call.input::<I>(ids, "indices")?, &call.input::<O>(offsets, "offsets")?))
+        }))?;
+        let Some(weights) = weights else { return Ok(batch) };
+        Ok(batch.weights(&call.input(weights, "per_sample_weights")?))
+    }
+}
+
+type Slot = Mutex<Option<hotrow::Prefetched>>;
+
+/// It is spent by a backward pass, and by whatever replaces all the rows.
+#[pyclass(frozen, module = "hotrow._native")]
+pub struct Prefetched(Owned<Arc<Slot>>);
+
+#[pymethods]
+impl Prefetched {
+    #[getter]
+    fn is_spent(&self) -> bool {
+        self.0.lock().is_none()
+    }
+}
+
+fn spent() -> crate::error::Error {
+    invalid("another thread has just spent this batch".into())
+}
+
+#[pyclass(frozen, module = "hotrow._native")]
+pub struct Tables {
+    device: Py<Device>,
+    tables: Owned<Mutex<hotrow::Tables>>,
+    in_flight: Mutex<Vec<Weak<Slot>>>,
+}
+
+impl Tables {
+    fn call<'a, T: Send>(
+        &self,
+        py: Python<'_>,
+        stream: Stream,
+        work: impl FnOnce(&mut Call<'_, 'a>, &mut hotrow::Tables) -> Result<T> + Send,
+    ) -> Result<T> {
+        self.device.get().call(py, stream, |call| work(call, &mut self.tables.lock()))
+    }
+
+    /// For work that takes no tensor to the device.
+    pub fn with<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&mut hotrow::Tables) -> Result<T> + Send,
+    ) -> Result<T> {
+        self.call(py, None, |_, tables| work(tables))
+    }
+
+    /// The same for work that needs no batch to be in flight. Python's graphs may hold them for any time.
+    pub fn alone(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&mut hotrow::Tables) -> hotrow::Result<()> + Send,
+    ) -> Result<()> {
+        self.with(py, |tables| {
+            self.in_flight.lock().drain(..).filter_map(|slot| slot.upgrade()).for_each(|slot| *slot.lock() = None);
+            Ok(work(tables)?)
+        })
+    }
+}
+
+#[pymethods]
+impl Tables {
+    #[new]
+    fn new(py: Python<'_>, device: Py<Device>, settings: Settings) -> Result<Self> {
+        let tables = device.get().call(py, None, |call| settings.build(call.device()))?;
+        Ok(Self { device, tables: Owned::new(Mutex::new(tables)), in_flight: Mutex::default() })
+    }
+
+    fn prefetch(&self, py: Python<'_>, stream: Stream, batch: LentBatch, trainable: bool) -> Result<Prefetched> {
+        self.call(py, stream, |call, tables| {
+            let batch = batch.batch(call)?;
+            let prefetched = if trainable { tables.prefetch(&batch) } else { tables.prefetch_forward_only(&batch) }?;
+            let (slot, mut in_flight) = (Arc::new(Mutex::new(Some(prefetched))), self.in_flight.lock());
+            in_flight.retain(|slot| slot.upgrade().is_some_and(|slot| slot.lock().is_some()));
+            in_flight.push(Arc::downgrade(&slot));
+            Ok(Prefetched(Owned::new(slot)))
+        })
+    }
+
+    fn forward(&self, py: Python<'_>, stream: Stream, batch: &Prefetched, mut output: Lent) -> Result<()> {
+        self.call(py, stream, |call, tables| {
+            let batch = batch.0.lock();
+            let batch = batch.as_ref().ok_or_else(spent)?;
+            with_float!(output, "output", T => Ok(binding::forward::<T>(tables, batch, &call.result(&mut output)?)?))
+        })
+    }
+
+    fn lookup(&self, py: Python<'_>, stream: Stream, batch: LentBatch, mut output: Lent) -> Result<()> {
+        self.call(py, stream, |call, tables| {
+            let batch = batch.batch(call)?;
+            with_float!(output, "output", T => Ok(binding::lookup::<T>(tables, &batch, &call.result(&mut output)?)?))
+        })
+    }
+
+    /// Writes any gradient of the batch's weights, and then updates the rows if it is to.
+    fn backward(
+        &self,
+        py: Python<'_>,
+        stream: Stream,
+        batch: &Prefetched,
+        gradient: Lent,
+        mut weights_gradient: Option<Lent>,
+        updates: bool,
+    ) -> Result<()> {
+        self.call(py, stream, |call, tables| {
+            let batch = batch.0.lock().take().ok_or_else(spent)?;
+            with_float!(gradient, "gradient", T => {
+                let gradient = call.input::<T>(&gradient, "gradient")?;
+                if let Some(lent) = &mut weights_gradient {
+                    binding::weights_gradient(tables, &batch, &gradient, &call.result(lent)?)?;
+                }
+                if updates { Ok(tables.backward(batch, &gradient)?) } else { Ok(()) }
+            })
+        })
+    }
+
+    fn flush(&self, py: Python<'_>) -> Result<()> {
+        self.with(py, |tables| Ok(tables.flush()?))
+    }
+
+    fn save(&self, py: Python<'_>, path: PathBuf) -> Result<()> {
+        self.with(py, |tables| Ok(tables.save(path)?))
+    }
+
+    fn load(&self, py: Python<'_>, path: PathBuf) -> Result<()> {
+        self.alone(py, |tables| tables.load(path))
+    }
+
+    fn empty_caches(&self, py: Python<'_>) -> Result<()> {
+        self.alone(py, binding::empty_caches)
+    }
+
+    fn learning_rate(&self, py: Python<'_>, table: &str) -> Result<f32> {
+        self.with(py, |tables| Ok(tables.table_learning_rate(table)?))
+    }
+
+    fn set_learning_rate(&self, py: Python<'_>, rate: f32) -> Result<()> {
+        self.with(py, |tables| Ok(binding::share_learning_rate(tables, rate)?))
+    }
+
+    fn set_steps(&self, py: Python<'_>, steps: u64) -> Result<()> {
+        self.with(py, |tables| Ok(tables.set_steps(steps)?))
+    }
+
+    fn skipped_ids(&self, py: Python<'_>) -> Result<u64> {
+        self.with(py, |tables| Ok(tables.skipped_ids()?))
+    }
+
+    /// Hits, misses and overflows.
+    fn cache_stats(&self, py: Python<'_>) -> Result<(u64, u64, u64)> {
+        self.with(py, |tables| Ok(tables.cache_stats().map(|stats| (stats.hits, stats.misses, stats.overflows))?))
+    }
+}

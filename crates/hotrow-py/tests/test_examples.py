@@ -1,0 +1,48 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from support import close, same
+
+EXAMPLES = Path(__file__).parents[3] / "examples/python"
+
+
+def run(*command):
+    outcome = subprocess.run([sys.executable, *map(str, command)], capture_output=True, text=True, timeout=600, check=False)
+    assert outcome.returncode == 0, outcome.stderr
+    return outcome.stdout
+
+
+def test_the_dlrm_has_fbgemms_losses_with_only_the_import_changed(tmp_path):
+    """On the GPU, if there is one."""
+    ours, theirs = EXAMPLES / "dlrm.py", tmp_path / "dlrm.py"
+    head, tail = ours.read_text().split("from hotrow.torch import")
+    assert "hotrow" not in tail
+    theirs.write_text(head + "from fbgemm_gpu.split_table_batched_embeddings_ops_training import" + tail)
+    found, expected = (
+        torch.tensor([float(line.split()[-1]) for line in run(script).splitlines()]) for script in (ours, theirs)
+    )
+    assert len(found) == 100
+    close(found, expected, atol=1e-4, rtol=0)
+    assert found[-10:].mean() < found[:10].mean() - 0.05
+
+
+def test_two_ranks_give_the_result_of_one(tmp_path):
+    for ranks in 1, 2:
+        launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"
+        run(*launcher, EXAMPLES / "sharded.py", "--out", tmp_path / f"{ranks}.pt")
+    one, two = (torch.load(tmp_path / f"{ranks}.pt") for ranks in (1, 2))
+    close(two, one)
+    same(two["counts"], one["counts"])
+    assert one["counts"][0].sum() == 512 * 5
+    assert one["losses"][-10:].mean() < one["losses"][:10].mean() - 0.05
+
+
+def test_the_code_in_the_manual_runs(capsys):
+    page = (EXAMPLES.parents[1] / "docs/pytorch.md").read_text()
+    names = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)  # noqa: S102
+    assert (names["pooled"].shape, names["probabilities"].shape) == ((2, 16), (2000,))
+    assert "log loss" in capsys.readouterr().out

@@ -1,0 +1,134 @@
+import copy
+import io
+import pickle
+from pathlib import Path
+
+import hotrow.torch as ht
+import pytest
+import torch
+from support import CACHED, Location, bags, batch_of, moved, pattern, patterned, random_batch, same
+
+CPU = torch.device("cpu")
+SHAPES = [(60, 8), (9, 3)]
+FILES = Path(__file__).with_name("files")
+
+
+def adam(device, location=CACHED, **options):
+    """Its steps depend on its moments, step count, seed and learning rate."""
+    options = {"weights_precision": ht.SparseType.FP16, "initial_bound": 0.5, "cache_bytes": 400, **options}
+    return bags(device, SHAPES, location, optimizer=ht.EmbOptimType.ADAM, **options)
+
+
+def train(module, device, seed):
+    torch.manual_seed(seed)
+    for _ in range(3):
+        output = module(*moved(device, *random_batch([60, 9], 4)))
+        output.backward(torch.randn(output.shape).to(device))
+    return [module.get_weights(table) for table in range(2)]
+
+
+@pytest.mark.parametrize("first", ["memory", "disk"])
+@pytest.mark.parametrize("second", ["device", "memory", "disk"])
+def test_training_resumes_with_the_same_bits(device, tmp_path, first, second):
+    def build(where, folder, **options):
+        options |= {"storage_dir": tmp_path / folder} if where == "disk" else {}
+        return torch.nn.Sequential(adam(device, Location.DEVICE if where == "device" else CACHED, **options))
+
+    source, resumed, file = build(first, "a", seed=2**64 - 3), build(second, "b"), io.BytesIO()
+    source[0].set_learning_rate(0.03)
+    train(source[0], device, 1)
+    train(resumed[0], device, 2)
+    torch.save(source.state_dict(), file)
+    file.seek(0)
+    resumed.load_state_dict(torch.load(file, weights_only=True))
+    same(train(resumed[0], device, 3), train(source[0], device, 3))
+
+
+def test_a_state_is_a_copy_that_has_the_cached_rows_and_flushes(device, tmp_path):
+    def reopened():
+        return bags(device, [(2**40, 4)], storage_dir=tmp_path, cache_bytes=1024, learning_rate=1)
+
+    module = reopened()
+    module(*batch_of(device, [3, 3, 2**39])).sum().backward()
+    state = module.state_dict()
+    module(*batch_of(device, [3, 4])).sum().backward()
+    assert (state["table0.ids"].tolist(), state["table0.weight"][:, 0].tolist()) == ([3, 2**39], [-2, -1])
+    with pytest.raises((OSError, ValueError), match="in use"):
+        reopened()
+    del module
+    same(reopened().state_dict(), state)
+
+
+def test_an_untouched_disk_table_has_a_state(tmp_path):
+    module = bags(CPU, [(2**40, 4)], storage_dir=tmp_path, cache_bytes=0)
+    state = module.state_dict()
+    module.set_weights(0, torch.ones(1, 4), torch.tensor([5]))
+    module.load_state_dict(state)
+    assert module.get_weights(0, torch.tensor([5])).tolist() == [[0] * 4]
+
+
+def test_a_state_of_version_1_loads():
+    module = adam(CPU)
+    module.load_state_dict(torch.load(FILES / "state-1.pt", weights_only=True))
+    same(module.state_dict(), torch.load(FILES / "state-1.pt", weights_only=True))
+    assert (int(module.state_dict()["steps"]), module.get_learning_rate()) == (3, pytest.approx(0.03))
+
+
+def test_a_pickle_of_version_1_loads():
+    module = pickle.loads((FILES / "module-1.pickle").read_bytes())
+    same(module.state_dict(), torch.load(FILES / "state-1.pt", weights_only=True))
+
+
+def test_weights_alone_load_when_not_strict():
+    module = adam(CPU)
+    train(module, CPU, 1)
+    before, weights = module.state_dict(), {"table1.weight": torch.ones(9, 3).half()}
+    outcome = module.load_state_dict(weights | {"other": torch.ones(1)}, strict=False)
+    assert ("table1.first_moment" in outcome.missing_keys, outcome.unexpected_keys) == (True, ["other"])
+    same(module.state_dict(), before | weights)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": torch.tensor(2)}, "version 2"),
+        ({"table1.second_moment": torch.zeros(9, 1)}, "table1.second_moment"),
+        ({"table1.weight": torch.zeros(9, 3)}, "table1.weight"),
+        ({"table1.weight": torch.zeros(9, 3).double()}, "table1.weight"),
+        ({"table1.ids": torch.arange(9).flip(0)}, "out of order"),
+        ({"table1.ids": torch.arange(9), "initial_bound": torch.tensor(0.25)}, "initial bound"),
+        ({"steps": torch.tensor(-1)}, "`steps` is -1"),
+        ({"steps": 3}, "must be a tensor"),
+        ({"learning_rate": torch.tensor(torch.nan)}, "learning rates"),
+    ],
+)
+def test_a_bad_state_changes_nothing(change, message):
+    module, other = adam(CPU), adam(CPU)
+    train(other, CPU, 1)
+    before = module.state_dict()
+    with pytest.raises(RuntimeError, match=message):
+        module.load_state_dict(other.state_dict() | change)
+    same(module.state_dict(), before)
+
+
+def test_a_copy_trains_apart_and_alike(device):
+    module = adam(device)
+    train(module, device, 1)
+    copied = copy.deepcopy(module)
+    same(train(copied, device, 2), train(module, device, 2))
+
+
+def test_disk_tables_refuse_to_be_copied(tmp_path):
+    with pytest.raises(TypeError, match="storage_dir"):
+        copy.deepcopy(adam(CPU, storage_dir=tmp_path))
+
+
+def test_checkpoint_files(device, tmp_path):
+    module, other = patterned(device), bags(device, [(8, 4)])
+    module(*batch_of(device, [3, 3])).sum().backward()
+    module.save_checkpoint(tmp_path / "tables.safetensors")
+    other.load_checkpoint(str(tmp_path / "tables.safetensors"))
+    assert other.get_weights(0)[3].tolist() == [28, 29, 30, 31]
+    with pytest.raises(OSError, match="missing"):
+        other.load_checkpoint(tmp_path / "missing")
+    same(other.get_weights(0)[:3], pattern(0, 3))

@@ -1,0 +1,63 @@
+"""GPU tensors, through PyTorch's own streams and allocator."""
+
+import pytest
+import torch
+from conftest import need
+from hotrow.torch._devices import open_device
+from support import batch_of, pattern, patterned, same
+from test_binning import GENERIC, arguments, assert_as_fbgemm, ours
+
+# About a tenth of a second.
+CYCLES = 200_000_000
+
+
+@pytest.fixture
+def gpu():
+    need("hip" if torch.version.hip else "cuda", "cuda")
+    return torch.device("cuda")
+
+
+def test_calls_follow_the_current_stream_without_waiting_or_copying(gpu):
+    module, side = patterned(gpu), torch.cuda.Stream()
+    given = arguments(GENERIC)
+    held = {name: value.to(gpu) if torch.is_tensor(value) else value for name, value in given.items()}
+    ids, offsets = batch_of(gpu, [0])
+    for step in range(4):
+        torch.cuda.synchronize()
+        before = open_device(gpu).counters()
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(CYCLES)
+            ids.fill_(step)
+            output = module(ids, offsets)
+            output.sum().backward()
+            [picked], calibrated = (
+                torch.ops.hotrow.group_index_select_dim0([output.detach()], [ids * 0]),
+                ours(GENERIC, gpu, held),
+            )
+        is_queued, after = not side.query(), open_device(gpu).counters()
+        side.synchronize()
+        same(picked, pattern(0, 8)[[step]])
+    assert (is_queued, after) == (True, before)
+    assert_as_fbgemm(GENERIC, given, calibrated)
+
+
+def test_a_freed_input_lasts_until_its_kernel_has_run(gpu):
+    side, ids = torch.cuda.Stream(), torch.arange(256, device=gpu)
+    for _ in range(3):
+        rows = torch.ones(256, 256, device=gpu)
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(CYCLES)
+            [picked] = torch.ops.hotrow.group_index_select_dim0([rows], [ids])
+        del rows
+        torch.zeros(256, 256, device=gpu)
+        side.synchronize()
+        assert picked.min() == 1
+
+
+def test_tensors_in_two_places_or_for_another_backend_are_refused(gpu):
+    ids, offsets = batch_of(gpu, [0])
+    with pytest.raises(ValueError, match="`offsets` is not on the same device"):
+        patterned(gpu)(ids, offsets.cpu())
+    with pytest.raises(ValueError, match="the cpu backend cannot use"):
+        patterned(gpu, backend="cpu")(ids, offsets)

@@ -1,0 +1,128 @@
+"""Reading and writing rows, and FBGEMM's habits with `split_embedding_weights`."""
+
+import copy
+import pickle
+
+import hotrow.torch as ht
+import pytest
+import torch
+from support import Location, bags, batch_of, pattern, patterned, same
+
+CPU = torch.device("cpu")
+W = pattern(0, 8)
+WRITES = {
+    "copy": lambda w: w.copy_(W * 3),
+    "data": lambda w: w.data.copy_(W * 3),
+    "detached": lambda w: w.detach().cpu().float().contiguous().zero_(),
+    "row": lambda w: w.__setitem__(3, 7.0),
+    "rows": lambda w: w.__setitem__(torch.tensor([1, 5]), 7.0),
+    "mask": lambda w: w.__setitem__(w > 25, 0),
+    "column": lambda w: w[2:7:2, 1].add_(1),
+    "flat": lambda w: w.view(-1)[6:11].neg_(),
+    "transposed": lambda w: w.t()[1].fill_(5),
+    "pieces": lambda w: [piece.mul_(number) for number, piece in enumerate(w.chunk(3))],
+    "iterated": lambda w: [row.sub_(1) for row in w],
+    "row to row": lambda w: w[0].copy_(w[7]),
+    "overlapping rows": lambda w: torch._foreach_add_([w[:, 0], w[:, 1]], 1),
+    "out": lambda w: torch.add(W, 1, out=w),
+    "chained": lambda w: w.mul_(2).add_(1),
+    "augmented": lambda w: w.__iadd__(1).__imul__(2),
+    "initialized": lambda w: torch.nn.init.xavier_uniform_(w),
+    "parameter": lambda w: torch.nn.init.normal_(torch.nn.Parameter(w)),
+    "indexed": lambda w: w.index_copy_(0, torch.tensor([6]), W[:1]),
+    "nothing": lambda w: w[8:].zero_(),
+    "unsafe chunk": lambda w: w.unsafe_chunk(2)[1].zero_(),
+    "numpy": lambda w: w.numpy().fill(0),
+    "assigned": lambda w: setattr(w, "data", W * 3),
+    "set": lambda w: w.set_(W * 3),
+    "resized": lambda w: w.resize_(2, 2).zero_(),
+    "bits": lambda w: w.view(torch.int32).zero_(),
+    "exported": lambda w: torch.from_dlpack(w).zero_(),
+}
+REFUSED = {"unsafe chunk", "numpy", "assigned", "set", "resized", "bits", "exported"}
+
+
+@pytest.mark.parametrize("name", WRITES)
+@pytest.mark.parametrize("is_inference", [False, True])
+def test_a_write_takes_effect_or_raises(name, is_inference):
+    module, expected = patterned(CPU), W.clone()
+    module(*batch_of(CPU, [0, 3]))
+    with torch.inference_mode(is_inference):
+        if name in REFUSED:
+            with pytest.raises((NotImplementedError, ValueError, BufferError), match="rows|read-only"):
+                WRITES[name](module.split_embedding_weights()[0])
+        else:
+            for target in module.split_embedding_weights()[0], expected:
+                torch.manual_seed(3)
+                WRITES[name](target)
+            assert name == "nothing" or not expected.equal(W)
+    same(module(torch.arange(8), torch.arange(9)), expected)
+
+
+@pytest.mark.parametrize("location", [Location.DEVICE, Location.MANAGED_CACHING])
+def test_views_are_live_on_every_backend(device, location):
+    module = patterned(device, [(8, 4), (3, 2)], location, optimizer=ht.EmbOptimType.EXACT_ROWWISE_ADAGRAD, eps=1.0)
+    [weights, _], [[sums], _] = module.split_embedding_weights(), module.split_optimizer_states()
+    module.prefetch(*(batch := batch_of(device, [1], [])))
+    weights[1], sums[1] = 5, 8
+    output = module(*batch)
+    output.sum().backward()
+    assert output.tolist() == [[5, 5, 5, 5, 0, 0]]
+    assert (weights[1].tolist(), sums[:3].tolist()) == ([4.75] * 4, [0, 9, 0])
+
+
+def test_copies_of_a_view_are_plain_tensors():
+    weights = patterned(CPU).split_embedding_weights()[0]
+    for copied in (
+        weights.clone(),
+        copy.deepcopy(weights),
+        pickle.loads(pickle.dumps(weights)),
+        torch.tensor(weights.numpy()),
+    ):
+        assert type(copied) is torch.Tensor
+        same(copied, W)
+    torch.testing.assert_close(weights, W)
+    same(patterned(CPU).get_weights(0), weights.t().reshape(-1).view(4, 8).t())
+    other = bags(CPU, [(8, 4)])
+    other.set_weights(0, weights)
+    same(other.get_weights(0), W)
+
+
+def test_a_collective_cannot_write_a_view_unseen(tmp_path):
+    weights = patterned(CPU).split_embedding_weights()[0]
+    torch.distributed.init_process_group("gloo", (tmp_path / "group").as_uri(), rank=0, world_size=1)
+    try:
+        with pytest.raises(NotImplementedError, match="set_weights"):
+            torch.distributed.broadcast(weights, 0)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_a_few_rows_of_a_vast_table_cost_only_themselves(device, tmp_path):
+    module, ids = bags(device, [(2**40, 4)], storage_dir=tmp_path, cache_bytes=1024), torch.tensor([2**40 - 1, 5])
+    module.set_weights(0, W[:2], ids)
+    module.split_embedding_weights()[0][2**39] = 3
+    same(module.get_weights(0, ids), W[:2])
+    assert module(*batch_of(device, [2**39, 2**40 - 1, 6])).tolist() == [[3, 4, 5, 6]]
+
+
+def test_a_table_of_several_parts_is_read_whole():
+    module, weights = bags(CPU, [(70_001, 128)]), torch.randn(70_001, 128)
+    module.set_weights(0, weights)
+    same(module.get_weights(0), weights)
+    same(module.get_weights(0, torch.arange(70_001).flip(0)), weights.flip(0))
+
+
+def test_bad_rows_change_nothing(device):
+    module = patterned(device, weights_precision=ht.SparseType.FP16)
+    for arguments, kind, message in [
+        ((1, W), ValueError, "no table 1"),
+        ((0, W.t()), ValueError, r"shape \[4, 8\]"),
+        ((0, W * 1000), ValueError, "row 7 .* out of the range"),
+        ((0, W[:2], torch.tensor([0, 8])), ValueError, "id 8 at position 1"),
+        ((0, W[:2], torch.tensor([1, -1])), ValueError, "id -1 at position 1"),
+        ((0, W[:1], torch.tensor([1.0])), TypeError, "`ids`"),
+    ]:
+        with pytest.raises(kind, match=message):
+            module.set_weights(*arguments)
+    same(module.get_weights(0), W.half())

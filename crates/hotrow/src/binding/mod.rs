@@ -1,0 +1,86 @@
+//! Hooks for the Python package. Not part of the public API.
+
+mod memory;
+mod state;
+
+pub use memory::{Delivery, MovableStream, adopt, download, unwritten};
+pub use state::{Dtype, HostMemory, Named, Scalars, load_state, state};
+
+pub use crate::calibration::arrays::{ArrayCalibrator, Arrays, Bins, Doubles};
+use crate::{
+    Batch, Calibrator, Float, Integer, Logits, Optimizer, Prefetched, Result, Table, Tables, Tensor,
+    calibration::Settings, select,
+};
+
+/// [`Tables::bytes_per_row`], before the tables are built.
+pub fn bytes_per_row(table: &Table, optimizer: Optimizer) -> Result<usize> {
+    table.check().map(|()| table.format(Some(optimizer)).bytes())
+}
+
+/// Sends the changed rows home, and leaves the device's caches empty.
+pub fn empty_caches(tables: &mut Tables) -> Result<()> {
+    tables.empty_caches()
+}
+
+/// Sets the learning rate of every table, even one to which a checkpoint has given its own.
+pub fn share_learning_rate(tables: &mut Tables, rate: f32) -> Result<()> {
+    tables.share_learning_rate(rate)
+}
+
+/// A copy of all that merging needs from a calibrator.
+pub struct Tally(Settings, (Vec<f64>, Vec<f64>));
+
+/// The first half of [`Calibrator::merge`], for the other calibrator.
+pub fn tally(calibrator: &Calibrator) -> Result<Tally> {
+    Ok(Tally(calibrator.settings.clone(), calibrator.counts()?))
+}
+
+/// The second half.
+pub fn merge(calibrator: &mut Calibrator, Tally(settings, counts): Tally) -> Result<()> {
+    calibrator.merge_with(&settings, || Ok(counts))
+}
+
+/// [`Tables::forward_as`], into the caller's own tensor.
+pub fn forward<T: Float>(tables: &mut Tables, batch: &Prefetched, into: &Tensor<T>) -> Result<()> {
+    tables.forward_into(batch, Some(into)).map(drop)
+}
+
+/// The same for [`Tables::lookup_as`].
+pub fn lookup<T: Float>(tables: &mut Tables, batch: &Batch, into: &Tensor<T>) -> Result<()> {
+    tables.lookup_into(batch, Some(into)).map(drop)
+}
+
+/// The same for [`Tables::weights_gradient`].
+pub fn weights_gradient<T: Float>(
+    tables: &mut Tables,
+    batch: &Prefetched,
+    gradient: &Tensor<T>,
+    into: &Tensor<f32>,
+) -> Result<()> {
+    tables.weights_gradient_into(batch, gradient, Some(into)).map(drop)
+}
+
+/// The same for [`Calibrator::apply`] and [`Calibrator::apply_with_bins`].
+pub fn calibrate<T: Float>(
+    calibrator: &Calibrator,
+    logits: Logits<'_, T>,
+    into: &Tensor<T>,
+    bin_ids: Option<&Tensor<i64>>,
+) -> Result<()> {
+    calibrator.calibrate(logits, Some(into), bin_ids).map(drop)
+}
+
+/// The same for [`crate::group_index_select`].
+pub fn select<T: Float>(inputs: &[Tensor<T>], ids: &[Tensor<impl Integer>], into: &[Tensor<T>]) -> Result<()> {
+    select::select_into(inputs, ids, into).map(drop)
+}
+
+/// The same for [`crate::group_index_select_backward`].
+pub fn select_backward<T: Float>(
+    gradients: &[Tensor<T>],
+    ids: &[Tensor<impl Integer>],
+    into: &[Tensor<T>],
+) -> Result<()> {
+    let shapes: Vec<_> = into.iter().map(Tensor::shape).collect();
+    select::select_backward_into(gradients, ids, &shapes, into).map(drop)
+}

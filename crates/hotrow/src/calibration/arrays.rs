@@ -1,0 +1,185 @@
+//! Calibration with counts and boundaries that are the caller's own `f64` arrays, and may change between calls.
+
+use std::collections::VecDeque;
+
+use hotrow_backend::{
+    Buffer, Stream,
+    kernel::ReadBins,
+    records::{BAD_BOUNDARY, BAD_COUNT, Binning, Fault},
+};
+
+use super::{
+    Logits, blend,
+    builder::{Settings, describe_boundary},
+    edges::{self, Spacing},
+};
+use crate::{
+    Device, Float, Result, Tensor,
+    error::{ensure, error},
+    fault::Source,
+};
+
+/// Solving for edges takes far longer than a call, so those of this many settings are kept.
+const REMEMBERED: usize = 64;
+
+/// An array of `f64`.
+#[derive(Clone)]
+pub enum Doubles<'a> {
+    /// The host reads it.
+    Host(&'a [f64]),
+    /// Its bits, for a CUDA or HIP kernel to read.
+    Device(Tensor<i64>),
+}
+
+impl Doubles<'_> {
+    fn len(&self) -> usize {
+        match self {
+            Self::Host(values) => values.len(),
+            Self::Device(bits) => bits.storage.len,
+        }
+    }
+}
+
+/// The bins of one segment.
+pub enum Bins<'a> {
+    /// So many, from one probability to another.
+    Even(usize, [f64; 2]),
+    /// One more than there are boundaries.
+    Between(Doubles<'a>),
+}
+
+/// One call's settings, as in [`crate::CalibratorBuilder`], and counts. There may be more positives than examples.
+#[expect(missing_docs)]
+pub struct Arrays<'a> {
+    pub bins: Bins<'a>,
+    pub segments: usize,
+    pub positive_weight: f64,
+    pub in_use_above: u64,
+    pub bin_weight: f64,
+    pub examples: Doubles<'a>,
+    pub positives: Doubles<'a>,
+}
+
+impl Arrays<'_> {
+    /// Boundaries on the device are left to it.
+    fn checked_settings(&self) -> Result<Settings> {
+        let (bins, spacing) = match &self.bins {
+            &Bins::Even(bins, [lower, upper]) => (bins, Spacing::Even { lower, upper }),
+            Bins::Between(Doubles::Host(values)) => (values.len() + 1, Spacing::Boundaries(values.to_vec())),
+            Bins::Between(unseen) => (unseen.len() + 1, Spacing::Even { lower: 0.0, upper: 1.0 }),
+        };
+        let Self { segments, positive_weight, in_use_above, bin_weight, .. } = *self;
+        let settings = Settings { bins, segments, spacing, positive_weight, in_use_above, bin_weight };
+        settings.check()?;
+        settings.check_lengths(self.examples.len(), self.positives.len())?;
+        Ok(settings)
+    }
+}
+
+/// Calibrates with [`Arrays`], without waiting.
+pub struct ArrayCalibrator {
+    device: Device,
+    source: Source,
+    /// The newest first.
+    solved: VecDeque<(Settings, Binning, Tensor<i32>)>,
+}
+
+fn describe_count(bin: usize, count: f64) -> String {
+    format!("bin {bin} has a count of {count}; its examples and positives must be finite and not negative")
+}
+
+fn describe(fault: &Fault) -> String {
+    let (position, value) = (fault.position as usize, f64::from_bits(fault.value));
+    match fault.kind {
+        BAD_COUNT => format!("calibration: {}", describe_count(position, value)),
+        BAD_BOUNDARY => format!("calibration: {}", describe_boundary(position, value)),
+        _ => super::describe(fault),
+    }
+}
+
+impl ArrayCalibrator {
+    /// For one device.
+    pub fn new(device: &Device) -> Self {
+        Self { device: device.clone(), source: device.0.faults.register(describe), solved: VecDeque::new() }
+    }
+
+    /// Writes each logit's prediction and bin. A bad count or boundary on the device is returned by the next wait.
+    pub fn calibrate<T: Float>(
+        &mut self,
+        logits: Logits<'_, T>,
+        arrays: &Arrays<'_>,
+        predictions: &Tensor<T>,
+        bin_ids: &Tensor<i64>,
+    ) -> Result<()> {
+        let settings = arrays.checked_settings()?;
+        let predictions = Tensor::result(&self.device, logits.tensor.shape(), Some(predictions))?;
+        let (binning, edges, boundaries) = match &arrays.bins {
+            Bins::Between(Doubles::Device(boundaries)) => {
+                let binning = edges::for_unseen_boundaries(settings.bins, settings.segments, settings.positive_weight);
+                let edges = Tensor::unwritten(&self.device, &[binning.edge_words()])?;
+                (binning, edges, Some(self.buffer_of(boundaries)?))
+            }
+            _ => self.solve(&settings).map(|(binning, edges)| (binning, edges, None))?,
+        };
+        let checked = logits.checked(&self.device, binning, &edges.storage.buffer, &self.source)?;
+        let rates = match (&arrays.examples, &arrays.positives, boundaries) {
+            (Doubles::Host(examples), Doubles::Host(positives), None) => {
+                Tensor::upload(&self.device, &rates_of(&settings, examples, positives)?, &[examples.len()])?
+            }
+            (Doubles::Device(examples), Doubles::Device(positives), boundaries) => {
+                let rates = Tensor::unwritten(&self.device, &[settings.all_bins()])?;
+                let step = ReadBins {
+                    binning,
+                    examples: self.buffer_of(examples)?,
+                    positives: self.buffer_of(positives)?,
+                    in_use_above: settings.in_use_above as f64,
+                    bin_weight: settings.bin_weight,
+                    rates: rates.storage.buffer.clone(),
+                    boundaries,
+                    edges: checked.edges.clone(),
+                    report: checked.report.clone(),
+                };
+                self.device.launcher().run(Stream::Compute, step).map(|()| rates)?
+            }
+            _ => return Err(error!(InvalidInput, "some of the arrays are on the device, and some on the host")),
+        };
+        blend(checked, &rates.storage.buffer, settings.bin_weight, &predictions, Some(bin_ids))
+    }
+
+    fn buffer_of(&self, bits: &Tensor<i64>) -> Result<Buffer> {
+        bits.storage.buffer_on(&self.device, "an array")
+    }
+
+    fn solve(&mut self, settings: &Settings) -> Result<(Binning, Tensor<i32>)> {
+        let Settings { bins, segments, ref spacing, positive_weight, .. } = *settings;
+        let is_same = |known: &Settings| {
+            (known.bins, known.segments, known.positive_weight, &known.spacing)
+                == (bins, segments, positive_weight, spacing)
+        };
+        if let Some((_, binning, edges)) = self.solved.iter().find(|(known, ..)| is_same(known)) {
+            return Ok((*binning, edges.clone()));
+        }
+        let (binning, words) = edges::prepare(spacing, bins, segments, positive_weight);
+        let edges = Tensor::upload(&self.device, bytemuck::cast_slice(&words), &[words.len()])?;
+        self.solved.truncate(REMEMBERED - 1);
+        self.solved.push_front((settings.clone(), binning, edges.clone()));
+        Ok((binning, edges))
+    }
+}
+
+/// What `read_bins` makes of the same counts.
+fn rates_of(settings: &Settings, examples: &[f64], positives: &[f64]) -> Result<Vec<f32>> {
+    let is_count = |count: f64| (0.0..=f64::MAX).contains(&count);
+    for counts in [examples, positives] {
+        // A search that stops early would not be vectorized.
+        let are_sound = counts.iter().fold(true, |so_far, &count| so_far & is_count(count));
+        let bin = || counts.iter().position(|&count| !is_count(count)).unwrap_or(0);
+        ensure!(are_sound, InvalidInput, "{}", describe_count(bin(), counts[bin()]));
+    }
+    let (in_use_above, bin_weight) = (settings.in_use_above as f64, settings.bin_weight);
+    let rate = |(&examples, &positives): (&f64, &f64)| {
+        let rate = (positives / examples * bin_weight) as f32;
+        if examples > in_use_above { rate } else { -1.0 }
+    };
+    Ok(examples.iter().zip(positives).map(rate).collect())
+}
