@@ -2,7 +2,7 @@
 
 use std::{ffi::c_void, fmt::Display, mem::ManuallyDrop, ops::Deref, sync::OnceLock};
 
-use dlpark::{DlpackElement, ffi::DLDeviceType};
+use dlpark::DlpackElement;
 use hotrow::{
     BackendKind, Element, Tensor,
     binding::{self, ArrayCalibrator, Delivery, Doubles, MovableStream},
@@ -15,8 +15,8 @@ use crate::{
     lent::Lent,
 };
 
-/// The stream of a call whose tensors are on a GPU. Nothing, if they are on the host.
-pub type Stream = Option<usize>;
+/// For a call whose tensors are on a GPU: the backend that owns them, the GPU's number, and the stream.
+pub type Stream = Option<(String, u16, usize)>;
 
 /// Whether this is a fork of the process that first asked. The library's threads are then gone.
 fn is_forked() -> bool {
@@ -60,6 +60,25 @@ struct Opened {
     ordinal: u16,
     stream: Option<MovableStream>,
     arrays: ArrayCalibrator,
+}
+
+impl Opened {
+    /// Another GPU's stream would fail the device for good.
+    fn move_to(&mut self, backend: &str, ordinal: u16, stream: usize) -> Result<()> {
+        let (ours, our_ordinal) = (self.device.backend(), self.ordinal);
+        match &mut self.stream {
+            Some(own) if (backend.parse::<BackendKind>()?, ordinal) == (ours, our_ordinal) => {
+                // SAFETY: the caller vouches for its stream, and the borrow keeps other calls out.
+                Ok(unsafe { own.move_to(stream as *mut c_void) }?)
+            }
+            Some(_) => {
+                Err(invalid(format!("the tensors are on {backend}:{ordinal}, and the work is on {ours}:{our_ordinal}")))
+            }
+            None => {
+                Err(invalid(format!("the tensors are on a GPU, which the {ours} backend cannot use; pass CPU tensors")))
+            }
+        }
+    }
 }
 
 #[pyclass(frozen, module = "hotrow._native")]
@@ -108,10 +127,7 @@ impl Device {
         check_process()?;
         py.detach(|| {
             let opened = &mut *self.opened.lock();
-            if let (Some(ours), Some(stream)) = (&mut opened.stream, stream) {
-                // SAFETY: the caller vouches for its stream, and the lock keeps other calls out.
-                unsafe { ours.move_to(stream as *mut c_void) }?;
-            }
+            stream.iter().try_for_each(|(backend, ordinal, stream)| opened.move_to(backend, *ordinal, *stream))?;
             let mut call = Call { opened, is_on_gpu: stream.is_some(), borrows_host: false, deliveries: Vec::new() };
             let outcome = work(&mut call);
             call.finish(outcome)
@@ -174,17 +190,11 @@ impl<'a> Call<'_, 'a> {
 
     /// Whether kernels can use a tensor where it is. One on the host can also be copied.
     fn is_in_place(&self, lent: &Lent, name: impl Display) -> Result<bool> {
-        let (backend, ours, theirs) = (self.device().backend(), self.opened.ordinal, lent.device.device_id);
-        if lent.is_on_host() == self.is_on_gpu {
-            return Err(invalid(format!("`{name}` is not on the same device as the call's other tensors")));
-        }
-        match (lent.device.device_type, backend) {
-            _ if lent.is_on_host() => Ok(backend == BackendKind::Cpu),
-            (DLDeviceType::CUDA, BackendKind::Cuda) | (DLDeviceType::ROCM, BackendKind::Hip) => {
-                let elsewhere = || invalid(format!("`{name}` is on GPU {theirs}, and the work is on GPU {ours}"));
-                if theirs == i32::from(ours) { Ok(true) } else { Err(elsewhere()) }
-            }
-            _ => Err(invalid(format!("`{name}` is on a GPU that the {backend} backend cannot use; pass CPU tensors"))),
+        let is_on_our_gpu = !lent.is_on_host() && lent.device.device_id == i32::from(self.opened.ordinal);
+        match (self.is_on_gpu, lent.is_on_host()) {
+            (true, _) if is_on_our_gpu => Ok(true),
+            (false, true) => Ok(self.device().backend() == BackendKind::Cpu),
+            _ => Err(invalid(format!("`{name}` is not on the same device as the call's other tensors"))),
         }
     }
 

@@ -1,7 +1,9 @@
 import pytest
 import torch
+from hotrow.torch import Calibrator
 from support import batch_of, close, moved, pattern, patterned, same
 from test_binning import NAMES, arguments
+from torch.fx.experimental.proxy_tensor import make_fx
 
 
 @pytest.fixture(autouse=True)
@@ -43,3 +45,19 @@ def test_the_module_trains_between_compiled_graphs(device):
     for _ in range(3):
         compiled(*batch_of(device, [0, 1, 2, 3], [4, 5, 6, 7])).backward()
     same(module.get_weights(0), pattern(0, 8) - 6)
+
+
+def test_a_calibrator_runs_between_compiled_graphs(device):
+    calibrator, logits = Calibrator(4, device=device), torch.randn(7, device=device)
+    close(torch.compile(lambda logits: calibrator.apply(logits * 2) + 1)(logits), (logits * 2).sigmoid() + 1)
+
+
+@pytest.mark.parametrize("trace", [torch.jit.trace, lambda function, example: make_fx(function)(example)])
+def test_a_trace_has_the_operators_and_refuses_the_rest(trace):
+    rows, ids = pattern(0, 8), torch.tensor([0, 1])
+    traced = trace(lambda ids: torch.ops.hotrow.group_index_select_dim0([rows], [ids])[0], ids)
+    same(traced(ids + 2), rows[2:4])
+    calibrator, module = Calibrator(4), patterned(rows.device).requires_grad_(False)
+    for function in lambda ids: calibrator.apply(ids.float()), lambda ids: module(ids, ids):
+        with pytest.raises(NotImplementedError, match="can be traced"):
+            trace(function, ids)

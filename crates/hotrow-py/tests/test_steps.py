@@ -30,6 +30,20 @@ def test_forward_gives_its_own_batch_whatever_was_prefetched(device):
     same(module(ids, offsets, torch.tensor([2.0], device=device)), 2 * W[[3]])
 
 
+def test_a_buffer_refilled_in_inference_mode_gives_its_new_ids(device):
+    module = patterned(device)
+    with torch.inference_mode():
+        ids, offsets = batch_of(device, [1])
+        module.prefetch(ids, offsets)
+        same(module(ids.fill_(5), offsets), W[[5]])
+
+
+def test_weights_of_another_type_get_a_gradient_of_it(device):
+    weights = torch.full((1,), 2, dtype=torch.float16, device=device, requires_grad=True)
+    patterned(device)(*batch_of(device, [1]), weights).sum().backward()
+    same(weights.grad, torch.tensor([46.0]).half())
+
+
 def test_an_evaluation_in_between_leaves_the_prefetched_batch(device):
     module, batch = patterned(device), batch_of(device, [1])
     module.prefetch(*batch)

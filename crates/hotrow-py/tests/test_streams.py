@@ -41,14 +41,15 @@ def test_calls_follow_the_current_stream_without_waiting_or_copying(gpu):
     assert_as_fbgemm(GENERIC, given, calibrated)
 
 
-def test_a_freed_input_lasts_until_its_kernel_has_run(gpu):
+@pytest.mark.parametrize("layout", [torch.detach, torch.t])
+def test_a_freed_input_lasts_until_its_kernel_has_run(gpu, layout):
     side, ids = torch.cuda.Stream(), torch.arange(256, device=gpu)
     for _ in range(3):
         rows = torch.ones(256, 256, device=gpu)
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             torch.cuda._sleep(CYCLES)
-            [picked] = torch.ops.hotrow.group_index_select_dim0([rows], [ids])
+            [picked] = torch.ops.hotrow.group_index_select_dim0([layout(rows)], [ids])
         del rows
         torch.zeros(256, 256, device=gpu)
         side.synchronize()
@@ -61,3 +62,10 @@ def test_tensors_in_two_places_or_for_another_backend_are_refused(gpu):
         patterned(gpu)(ids, offsets.cpu())
     with pytest.raises(ValueError, match="the cpu backend cannot use"):
         patterned(gpu, backend="cpu")(ids, offsets)
+
+
+def test_a_graph_capture_is_refused_and_loses_nothing(gpu):
+    module, batch = patterned(gpu), batch_of(gpu, [0])
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(NotImplementedError, match="CUDA graph"):
+        module(batch[0] + 1, batch[1])
+    same(module.get_weights(0), pattern(0, 8))

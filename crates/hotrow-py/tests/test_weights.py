@@ -31,6 +31,10 @@ WRITES = {
     "parameter": lambda w: torch.nn.init.normal_(torch.nn.Parameter(w)),
     "indexed": lambda w: w.index_copy_(0, torch.tensor([6]), W[:1]),
     "nothing": lambda w: w[8:].zero_(),
+    "shallow copy": lambda w: copy.copy(w).zero_(),
+    "applied": lambda w: w.apply_(abs),
+    "shared": lambda w: w.share_memory_(),
+    "storage": lambda w: w.untyped_storage().fill_(0),
     "unsafe chunk": lambda w: w.unsafe_chunk(2)[1].zero_(),
     "numpy": lambda w: w.numpy().fill(0),
     "assigned": lambda w: setattr(w, "data", W * 3),
@@ -39,7 +43,7 @@ WRITES = {
     "bits": lambda w: w.view(torch.int32).zero_(),
     "exported": lambda w: torch.from_dlpack(w).zero_(),
 }
-REFUSED = {"unsafe chunk", "numpy", "assigned", "set", "resized", "bits", "exported"}
+REFUSED = {"applied", "shared", "storage", "unsafe chunk", "numpy", "assigned", "set", "resized", "bits", "exported"}
 
 
 @pytest.mark.parametrize("name", WRITES)
@@ -86,6 +90,22 @@ def test_copies_of_a_view_are_plain_tensors():
     other = bags(CPU, [(8, 4)])
     other.set_weights(0, weights)
     same(other.get_weights(0), W)
+
+
+def test_a_slice_of_a_view_can_be_an_input():
+    [weights], other = patterned(CPU).split_embedding_weights(), bags(CPU, [(4, 4)])
+    other.set_weights(0, weights[4:])
+    same(other(*batch_of(CPU, [0], [1], [2], [3]), weights[1]), W[4:] * W[1][:, None])
+    other.load_state_dict({"table0.weight": weights[2:6]}, strict=False)
+    same(other.get_weights(0), W[2:6])
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch.utils.dlpack.to_dlpack(weights[4:])
+
+
+def test_a_write_stores_only_the_rows_that_it_changed(tmp_path):
+    module = bags(CPU, [(1000, 4)], storage_dir=tmp_path)
+    module.split_embedding_weights()[0][2:][torch.tensor([5, 900])] = -0.0
+    assert module.state_dict()["table0.ids"].tolist() == [7, 902]
 
 
 def test_a_collective_cannot_write_a_view_unseen(tmp_path):

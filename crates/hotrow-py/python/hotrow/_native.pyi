@@ -19,7 +19,7 @@ __all__ = [
 ]
 
 _Capsule: TypeAlias = Any
-_Stream: TypeAlias = int | None
+_Stream: TypeAlias = tuple[str, int, int] | None
 _Path: TypeAlias = str | PathLike[str]
 _Batch: TypeAlias = tuple[int | list[int], _Capsule, _Capsule, _Capsule | None]
 _Logits: TypeAlias = tuple[_Capsule, _Capsule | None, _Capsule | None]

@@ -19,6 +19,7 @@ from torch.utils.dlpack import to_dlpack
 CPU = torch.device("cpu")
 DEVICE = open_device(CPU, "hip")
 HIP = ctypes.CDLL(os.path.join(os.environ["ROCM_PATH"], "lib/libamdhip64.so"))
+DEFAULT_STREAM = "hip", 0, 0
 DLPACK_ROCM, NON_BLOCKING, ANY_DIRECTION = 10, 1, 4
 capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -36,7 +37,7 @@ def hip(name, *given):
 def new_stream():
     stream = ctypes.c_size_t()
     hip("hipStreamCreateWithPriority", ctypes.byref(stream), NON_BLOCKING, 0)
-    return stream.value
+    return "hip", 0, stream.value
 
 
 class OnGpu:
@@ -53,11 +54,11 @@ class OnGpu:
         return copy
 
     def queue_copy(self, source, stream):
-        hip("hipMemcpyAsync", self.address, source.address, self.host.nbytes, ANY_DIRECTION, stream)
+        hip("hipMemcpyAsync", self.address, source.address, self.host.nbytes, ANY_DIRECTION, stream[2])
 
     def read(self, stream):
         """It waits for that stream alone."""
-        hip("hipMemcpyAsync", self.host.data_ptr(), self.address, self.host.nbytes, ANY_DIRECTION, stream)
+        hip("hipMemcpyAsync", self.host.data_ptr(), self.address, self.host.nbytes, ANY_DIRECTION, stream[2])
         return self.host.clone()
 
     def lend(self, device_id=0):
@@ -106,7 +107,7 @@ def test_the_device_finds_the_edges_that_the_host_does(boundaries):
     counts = torch.full(((len(boundaries) + 1) * (SEGMENTS + 1),), 20.0, dtype=torch.float64)
     given = arguments(GENERIC, logit.shape) | {"logit": logit, "bin_boundaries": boundaries, "positive_weight": 1.0}
     given |= {"bin_num_examples": counts, "bin_num_positives": 20 * torch.rand_like(counts)}
-    close(calibrate(given, 0), getattr(torch.ops.hotrow, GENERIC)(**given), equal_nan=True)
+    close(calibrate(given, DEFAULT_STREAM), getattr(torch.ops.hotrow, GENERIC)(**given), equal_nan=True)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +123,7 @@ def test_the_device_finds_the_edges_that_the_host_does(boundaries):
 def test_a_bad_array_is_raised_once_by_the_next_wait(name, value, message):
     given = arguments(GENERIC)
     given[name][198] = value
-    calibrate(given, 0)
+    calibrate(given, DEFAULT_STREAM)
     with pytest.raises(ValueError, match=message):
         DEVICE.wait()
     DEVICE.wait()
@@ -156,12 +157,16 @@ def test_select_writes_the_callers_memory(dtype):
     same([picked.read(stream), summed.read(stream)], [rows[ids], rows * torch.tensor([1, 0, 0, 0, 2])[:, None]])
 
 
-def test_tensors_that_are_elsewhere_are_refused():
-    rows, ids = OnGpu((1, 4)), OnGpu.of(torch.tensor([0]))
-    for device, lent_ids, message in [
-        (DEVICE, ids.lend(device_id=1), "is on GPU 1, and the work is on GPU 0"),
-        (DEVICE, to_dlpack(torch.tensor([0])), "not on the same device"),
-        (open_device(CPU, "cpu"), ids.lend(), "the cpu backend cannot use"),
+def test_tensors_that_are_elsewhere_are_refused_and_harm_nothing():
+    rows, ids, unknown_stream = OnGpu((1, 4)), OnGpu.of(torch.tensor([0])), 12345
+    for device, stream, lent_ids, message in [
+        (DEVICE, ("hip", 1, unknown_stream), ids.lend(), "on hip:1, and the work is on hip:0"),
+        (DEVICE, ("cuda", 0, unknown_stream), ids.lend(), "on cuda:0, and the work is on hip:0"),
+        (DEVICE, DEFAULT_STREAM, ids.lend(device_id=1), "not on the same device"),
+        (DEVICE, DEFAULT_STREAM, to_dlpack(torch.tensor([0])), "not on the same device"),
+        (DEVICE, None, to_dlpack(torch.tensor([0])), "not on the same device"),
+        (open_device(CPU, "cpu"), DEFAULT_STREAM, ids.lend(), "the cpu backend cannot use"),
     ]:
         with pytest.raises(ValueError, match=message):
-            _native.select(device, 0, [rows.lend()], [lent_ids], [OnGpu((1, 4)).lend()])
+            _native.select(device, stream, [rows.lend()], [lent_ids], [OnGpu((1, 4)).lend()])
+        device.wait()

@@ -21,6 +21,7 @@ from hotrow.torch._enums import (
     SparseType,
     WeightDecayMode,
 )
+from hotrow.torch._lending import uncompiled
 from hotrow.torch._live import LiveRows
 from hotrow.torch._rows import Part
 from hotrow.torch._settings import DTYPES, MOMENTS, Spec, choice, float_type, not_negative, refuse_lacking
@@ -123,6 +124,7 @@ class EmbeddingBags(nn.Module):
         self._skipped_when_warned = 0
         self._stats_when_reset = [0] * 5
 
+    @uncompiled
     def forward(
         self,
         indices: Tensor,
@@ -135,23 +137,10 @@ class EmbeddingBags(nn.Module):
     ) -> Tensor:
         """Pools one bag for each feature and sample, feature after feature. The result is on the device of `indices`."""
         refuse_lacking(others)
-        arguments = indices, offsets, per_sample_weights, feature_requires_grad, batch_size_per_feature_per_rank
-        pool = torch.compiler.disable(self._pool) if torch.compiler.is_compiling() else self._pool
-        output: Tensor = pool(*arguments)
-        return output
-
-    def _pool(
-        self,
-        indices: Tensor,
-        offsets: Tensor,
-        weights: Tensor | None,
-        wanted: Tensor | None,
-        per_rank: Sequence[Sequence[int]] | None,
-    ) -> Tensor:
+        weights, wanted, per_rank = per_sample_weights, feature_requires_grad, batch_size_per_feature_per_rank
         features, anchor = len(self.feature_table_map), self.placeholder_autograd_tensor
         if wanted is not None and wanted.shape != (features,):
             raise ValueError(f"`feature_requires_grad` has shape {list(wanted.shape)}, and there are {features} features")
-        weights = None if weights is None else weights.float()
         batch = Batch(samples_of(offsets, features, per_rank), indices, offsets, weights)
         if torch.is_grad_enabled() and (anchor.requires_grad or (weights is not None and weights.requires_grad)):
             output: Tensor = Step.apply(anchor, weights, self._stepper, batch, wanted)
@@ -161,6 +150,7 @@ class EmbeddingBags(nn.Module):
             return output
         return rank_by_rank(output, self._stepper.widths, per_rank)
 
+    @uncompiled
     def prefetch(
         self,
         indices: Tensor,

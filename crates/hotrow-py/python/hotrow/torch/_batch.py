@@ -22,7 +22,7 @@ class Batch(NamedTuple):
     weights: Tensor | None
 
     def lend(self, call: Call) -> tuple[int | list[int], Capsule, Capsule, Capsule | None]:
-        return self.samples, call.lend(self.indices), call.lend(self.offsets), call.lend_any(self.weights)
+        return self.samples, call.lend(self.indices), call.lend(self.offsets), call.lend_any(self.weights, torch.float32)
 
     def pooled_shape(self, widths: list[int]) -> tuple[int, ...]:
         if isinstance(self.samples, int):
@@ -66,12 +66,19 @@ class Waiting(NamedTuple):
     # Keeps other tensors from getting the addresses in `identity`.
     batch: Batch
 
+    def serves(self, batch: Batch, is_trainable: bool) -> bool:
+        """Whether it can stand for a batch of the same identity. Inference tensors do not count their changes."""
+        is_same = batch.weights is None and not (batch.indices.is_inference() or batch.offsets.is_inference())
+        return is_same and self.is_trainable >= is_trainable and not self.prefetched.is_spent
+
 
 def _identity(batch: Batch) -> object:
-    return batch.samples, [
-        (each.data_ptr(), each.device, each.dtype, each.shape, each.stride(), None if each.is_inference() else each._version)
-        for each in (batch.indices, batch.offsets)
-    ]
+    def of(tensor: Tensor) -> object:
+        place = tensor.data_ptr() if type(tensor) is Tensor else (id(tensor),)
+        version = None if tensor.is_inference() else tensor._version
+        return place, version, tensor.device, tensor.dtype, tensor.shape, tensor.stride()
+
+    return batch.samples, of(batch.indices), of(batch.offsets)
 
 
 class Queue:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hotrow import _native
 from hotrow.torch._devices import open_device
-from hotrow.torch._lending import Call, Capsule, lend_from_host
+from hotrow.torch._lending import Call, Capsule, lend_from_host, uncompiled
 from hotrow.torch._settings import not_negative
 
 
@@ -119,13 +119,15 @@ class Calibrator:
         """The probabilities between the bins, unless they are evenly spaced."""
         return self._native.layout()[2]
 
+    @uncompiled
     def accumulate(
         self, logit: Tensor, labels: Tensor, segment_value: Tensor | None = None, segment_lengths: Tensor | None = None
     ) -> None:
         """Counts a batch into the bins. A label is 0 or 1, of any type."""
         call, logits = _lend(logit, segment_value, segment_lengths)
-        self._native.accumulate(call.stream, logits, call.lend(labels.float()))
+        self._native.accumulate(call.stream, logits, call.lend(labels, torch.float32))
 
+    @uncompiled
     def apply(self, logit: Tensor, segment_value: Tensor | None = None, segment_lengths: Tensor | None = None) -> Tensor:
         """The calibrated probability of each logit, in the same shape and type. It has no gradient."""
         call, logits = _lend(logit, segment_value, segment_lengths)
@@ -133,6 +135,7 @@ class Calibrator:
         self._native.apply(call.stream, logits, lent, None)
         return predictions
 
+    @uncompiled
     def apply_with_bins(
         self, logit: Tensor, segment_value: Tensor | None = None, segment_lengths: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
@@ -143,12 +146,13 @@ class Calibrator:
         self._native.apply(call.stream, logits, lent, lent_bin_ids)
         return predictions, bin_ids
 
+    @uncompiled
     def report(
         self, logit: Tensor, labels: Tensor, segment_value: Tensor | None = None, segment_lengths: Tensor | None = None
     ) -> CalibrationReport:
         """Waits, and scores examples that were held out from those that were counted."""
         call, logits = _lend(logit, segment_value, segment_lengths)
-        scores, standard_error, text = self._native.report(call.stream, logits, call.lend(labels.float()))
+        scores, standard_error, text = self._native.report(call.stream, logits, call.lend(labels, torch.float32))
         raw, shifted, binned = (Scores(loss, error, [ReliabilityRow(*row) for row in rows]) for loss, error, rows in scores)
         return CalibrationReport(raw, shifted, binned, standard_error, text)
 

@@ -7,6 +7,9 @@ import torch
 
 from hotrow import _native
 
+# ROCm's tensors are also called CUDA tensors.
+GPU_BACKEND = "hip" if torch.version.hip else "cuda"
+
 _opened: dict[tuple[str, int], _native.Device] = {}
 _opening = threading.Lock()
 
@@ -18,7 +21,7 @@ def backend_for(device: torch.device, backend: str | None = None) -> str:
     chosen = (os.environ.get("HOTROW_BACKEND") or None) if backend is None else backend
     if chosen is not None:
         return chosen.strip().lower()
-    return "cpu" if device.type == "cpu" else "hip" if torch.version.hip else "cuda"
+    return "cpu" if device.type == "cpu" else GPU_BACKEND
 
 
 def _ordinal(device: torch.device) -> int:

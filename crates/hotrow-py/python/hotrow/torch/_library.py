@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import torch
 
+from hotrow.torch._lending import uncompiled
+
 LIBRARY = torch.library.Library("hotrow", "DEF")
 
 # A CUDA graph cannot capture the events and pooled memory behind a call. Older releases lack that tag.
@@ -12,5 +14,5 @@ _TAGS = tuple(getattr(torch.Tag, name) for name in ("pt2_compliant_tag", "cudagr
 
 def define(name: str, schema: str, kernel: Callable[..., object], fake: Callable[..., object]) -> None:
     LIBRARY.define(name + schema, tags=_TAGS)
-    LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    LIBRARY.impl(name, uncompiled(kernel), "CompositeExplicitAutograd")
     torch.library.register_fake(f"hotrow::{name}", fake, lib=LIBRARY)

@@ -28,13 +28,14 @@ def _live_among(value: Any) -> Iterator["LiveRows"]:
 class _Fetched:
     """One copy of all the rows that some views of a part cover, so that views which overlap still do."""
 
-    def __init__(self, views: list["LiveRows"]) -> None:
+    def __init__(self, views: list["LiveRows"], is_written: bool) -> None:
         self._part = views[0].part
         self._width = self._part.shape[1] if len(self._part.shape) > 1 else 1
         spans = [view.cells() for view in views if view.numel()] or [range(0)]
         first, end = min(span.start for span in spans), max(span.stop for span in spans)
         self._rows = range(first // self._width, -(-end // self._width))
         self._values = self._part.read(self._rows).to(views[0].device)
+        self._before = self._bits().clone() if is_written else None
 
     def view(self, live: "LiveRows") -> Tensor:
         offset = live.storage_offset() - self._rows.start * self._width if live.numel() else 0
@@ -45,7 +46,17 @@ class _Fetched:
         return type(value) is Tensor and value.layout == torch.strided and value.untyped_storage() is ours
 
     def store(self) -> None:
-        self._part.write(self._rows, self._values)
+        """Only the rows that were changed: another thread may have trained the rest, and on disk they would take space."""
+        if self._before is None:
+            return
+        changed = (self._bits() != self._before).any(1)
+        if changed.all():
+            self._part.write(self._rows, self._values)
+        else:
+            self._part.write(changed.nonzero().flatten() + self._rows.start, self._values[changed])
+
+    def _bits(self) -> Tensor:
+        return self._values.view(len(self._rows), self._width).view(torch.int16)
 
 
 class LiveRows(Tensor):
@@ -63,6 +74,8 @@ class LiveRows(Tensor):
             LiveRows, layout.shape, layout.stride(), layout.storage_offset(), dtype=part.dtype, device=device
         )
         live.part = part
+        # Whatever went straight for its memory would crash.
+        torch._C._set_throw_on_mutable_data_ptr(live)
         return live
 
     def cells(self) -> range:
@@ -100,14 +113,19 @@ class LiveRows(Tensor):
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"LiveRows({self.part.table!r}, {self.part.name!r}, shape={list(self.shape)}, dtype={self.dtype})"
 
+    def __copy__(self) -> Tensor:
+        return self.detach()
+
     def __deepcopy__(self, memo: object) -> Tensor:
         return self._snapshot()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._snapshot().__reduce_ex__(protocol)
 
-    def __dlpack__(self, *args: object, **kwargs: object) -> Any:
-        raise BufferError("a table's rows have no one address; use `get_weights`")
+    def _refuse_address(self, *args: object, **kwargs: object) -> Any:
+        raise BufferError("a table's rows have no one address; use `get_weights` and `set_weights`")
+
+    __dlpack__ = apply_ = map_ = map2_ = data_ptr = share_memory_ = storage = untyped_storage = _refuse_address
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "data":
@@ -134,15 +152,18 @@ def _compute(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     schema = func._schema.arguments
     given = {argument.name: value for argument, value in zip(schema, args)} | kwargs
     views = [view for value in given.values() for view in _live_among(value)]
-    fetched = {part: _Fetched([view for view in views if view.part == part]) for part in {view.part for view in views}}
+    names = [argument.name for argument in schema if argument.alias_info and argument.alias_info.is_write]
+    written = [view for name in names for view in _live_among(given.get(name))]
+    fetched = {
+        part: _Fetched([view for view in views if view.part == part], any(view.part == part for view in written))
+        for part in {view.part for view in views}
+    }
     copies = {id(view): fetched[view.part].view(view) for view in views}
 
     def plain(value: Any) -> Any:
         return _nested(value, lambda view: copies[id(view)])
 
     outcome = func(*plain(args), **{name: plain(value) for name, value in kwargs.items()})
-    names = [argument.name for argument in schema if argument.alias_info and argument.alias_info.is_write]
-    written = [view for name in names for view in _live_among(given.get(name))]
     if any(copies[id(view)].shape != view.shape for view in written):
         raise ValueError(f"{func} would change the shape of a table's rows")
     originals = {id(copies[id(view)]): view for view in written}
@@ -153,6 +174,6 @@ def _compute(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return originals.get(id(value), value)
 
     outcome = type(outcome)(map(result, outcome)) if isinstance(outcome, list | tuple) else result(outcome)
-    for part in {view.part for view in written}:
-        fetched[part].store()
+    for each in fetched.values():
+        each.store()
     return outcome

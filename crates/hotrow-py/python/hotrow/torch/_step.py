@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from hotrow import _native
 from hotrow.torch._batch import Batch, Queue
-from hotrow.torch._lending import Call
+from hotrow.torch._lending import Call, uncompiled
 from hotrow.torch._settings import Settings
 
 
@@ -37,7 +37,7 @@ class Stepper:
         output, lent = call.result(shape, self._output_dtype)
         # One that cannot be used still holds its rows on the device while they are asked for again.
         waiting = self._queue.take(batch)
-        if waiting and batch.weights is None and waiting.is_trainable >= is_trainable and not waiting.prefetched.is_spent:
+        if waiting and waiting.serves(batch, is_trainable):
             prefetched = waiting.prefetched
         elif is_trainable:
             prefetched = self.begin(call, batch, True)
@@ -66,6 +66,7 @@ class Step(torch.autograd.Function):
         return output
 
     @staticmethod
+    @uncompiled
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor | None, None, None, None]:
         stepper, call = ctx.stepper, Call(gradient.device)
