@@ -16,6 +16,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Kernels load and store this many bytes at once.
 ALIGNMENT = 16
+# PyTorch is removing TorchScript.
+_is_jit_tracing = getattr(torch.jit, "is_tracing", lambda: False)
 
 
 def uncompiled(function: Function) -> Function:
@@ -49,7 +51,7 @@ class Call:
     """
 
     def __init__(self, device: torch.device) -> None:
-        if torch.jit.is_tracing() or get_proxy_mode() is not None:
+        if _is_jit_tracing() or get_proxy_mode() is not None:
             raise NotImplementedError("of hotrow, only `torch.ops.hotrow` can be traced")
         self._device = device
         self._stream: torch.cuda.Stream | None = None
