@@ -1,7 +1,7 @@
 use hotrow_backend::{
     Result,
-    kernel::{Calibrate, CountBins, PrepareBins},
-    records::{BAD_EXAMPLE, Bin, Fault},
+    kernel::{Calibrate, CountBins, OwnCounts, PrepareBins, Rates, ReadBins},
+    records::{BAD_COUNT, BAD_EXAMPLE, Bin, Fault},
 };
 use rayon::prelude::*;
 
@@ -60,9 +60,51 @@ pub fn prepare_bins(step: &PrepareBins) -> Result<()> {
     Ok(())
 }
 
+fn bad_count((bin, count): (usize, f64)) -> Fault {
+    Fault { kind: BAD_COUNT, position: bin as u32, value: count.to_bits(), ..Fault::default() }
+}
+
+fn arrays_of(counts: &OwnCounts, bins: usize) -> Result<(&[f64], &[f64])> {
+    Ok((view::read(&counts.examples, bins)?, view::read(&counts.positives, bins)?))
+}
+
+pub fn read_bins(step: &ReadBins) -> Result<()> {
+    if step.boundaries.is_some() {
+        return Err(OwnCounts::refusal());
+    }
+    let (examples, positives) = arrays_of(&step.counts, step.binning.all_bins())?;
+    let counts = examples.iter().copied().zip(positives.iter().copied());
+    let found = step.counts.rule.apply(counts, view::write(&step.rates, examples.len())?);
+    found.map_or(Ok(()), |found| view::report(&step.report, bad_count(found)))
+}
+
 pub fn calibrate(step: &Calibrate, isa: Isa) -> Result<()> {
+    let all_bins = step.logits.binning.all_bins();
+    let counts = match &step.rates {
+        Rates::Own(counts) => counts,
+        Rates::Prepared(rates) => {
+            let rates = view::read::<f32>(rates, all_bins)?;
+            return blend(
+                step,
+                isa,
+                #[inline(always)]
+                |bins, found| found.iter_mut().zip(bins).for_each(|(rate, &bin)| *rate = rates[bin as usize]),
+            );
+        }
+    };
+    let ((examples, positives), any_bad) = (arrays_of(counts, all_bins)?, std::sync::OnceLock::new());
+    blend(step, isa, |bins, found| {
+        let of_bins = bins.iter().map(|&bin| (examples[bin as usize], positives[bin as usize]));
+        if let Some((place, count)) = counts.rule.apply(of_bins, found) {
+            any_bad.get_or_init(|| (bins[place] as usize, count));
+        }
+    })?;
+    any_bad.into_inner().map_or(Ok(()), |found| view::report(&step.logits.report, bad_count(found)))
+}
+
+/// `find_rates` writes the rate of each of some bins.
+fn blend(step: &Calibrate, isa: Isa, find_rates: impl Fn(&[u32], &mut [f32]) + Sync) -> Result<()> {
     let (placer, format) = (Placer::new(&step.logits)?, step.logits.format);
-    let rates = view::read::<f32>(&step.rates, step.logits.binning.all_bins())?;
     let predictions = View::<u8>::of(&step.predictions)?;
     let bin_ids = step.bin_ids.as_ref().map(View::<i64>::of).transpose()?;
     placer.stretches().for_each(|stretch| {
@@ -72,7 +114,7 @@ pub fn calibrate(step: &Calibrate, isa: Isa) -> Result<()> {
             #[inline(always)]
             |Placed { positions, probabilities, bins }| {
                 let blended = &mut [0.0; BLOCK][..bins.len()];
-                blended.iter_mut().zip(bins).for_each(|(rate, &bin)| *rate = rates[bin as usize]);
+                find_rates(bins, blended);
                 // Read in the loop, it would be gathered again for every lane.
                 let raw_weight = step.raw_weight;
                 for (rate, &raw) in blended.iter_mut().zip(probabilities) {

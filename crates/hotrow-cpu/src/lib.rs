@@ -200,7 +200,7 @@ fn execute(kernel: &Kernel, isa: Isa, scratch: Option<&Buffer>) -> Result<()> {
         Kernel::CopyBytes(step) => transfer::copy_bytes(step),
         Kernel::CountBins(step) => calibration::count_bins(step, isa),
         Kernel::PrepareBins(step) => calibration::prepare_bins(step),
-        Kernel::ReadBins(_) => Err(hotrow_backend::kernel::ReadBins::refusal()),
+        Kernel::ReadBins(step) => calibration::read_bins(step),
         Kernel::Calibrate(step) => calibration::calibrate(step, isa),
         Kernel::SelectRows(step) => select::select_rows(step),
         Kernel::SumPicks(step) => select::sum_picks(step, isa, scratch()?),

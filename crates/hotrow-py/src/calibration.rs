@@ -72,7 +72,7 @@ pub fn calibrate_with_arrays(
     device.call(py, stream, |call| {
         let bins = match *bins {
             LentBins::Even(bins, lower, upper) => Bins::Even(bins, [lower, upper]),
-            LentBins::Between(ref boundaries) => Bins::Between(call.doubles(boundaries, "bin_boundaries")?),
+            LentBins::Between(ref boundaries) => Bins::Between(call.boundaries(boundaries, "bin_boundaries")?),
         };
         let examples = call.doubles(examples, "bin_num_examples")?;
         let positives = call.doubles(positives, "bin_num_positives")?;

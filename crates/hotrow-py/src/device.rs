@@ -175,11 +175,15 @@ impl<'a> Call<'_, 'a> {
     }
 
     pub fn doubles(&mut self, lent: &'a Lent, name: &str) -> Result<Doubles<'a>> {
-        self.is_in_place(lent, name)?;
-        if lent.is_on_host() {
+        if !self.is_in_place(lent, name)? {
             return Ok(Doubles::Host(lent.values(name)?));
         }
         Ok(Doubles::Device(self.adopt(lent.pointer::<f64>(name)?.cast(), lent, false)?))
+    }
+
+    /// The host reads these wherever it can, since it remembers what it has made of them.
+    pub fn boundaries(&mut self, lent: &'a Lent, name: &str) -> Result<Doubles<'a>> {
+        if self.is_on_gpu { self.doubles(lent, name) } else { Ok(Doubles::Host(lent.values(name)?)) }
     }
 
     fn adopt<T: Element>(&mut self, pointer: *mut T, lent: &Lent, is_result: bool) -> Result<Tensor<T>> {

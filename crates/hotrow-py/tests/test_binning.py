@@ -88,6 +88,16 @@ def test_each_setting_gets_its_own_edges(device):
         assert_as_fbgemm(PLAIN, given | change, ours(PLAIN, device, given | change))
 
 
+def test_a_bad_count_is_named_when_there_are_more_bins_than_logits(device):
+    given = arguments(BY_FEATURE, (50,))
+    found = ours(BY_FEATURE, device, given)
+    assert_as_fbgemm(BY_FEATURE, given, found)
+    bin = int(found[1][7])
+    given["bin_num_positives"][bin] = torch.inf
+    with raises_by_the_next_wait(f"bin {bin} has a count of inf"):
+        ours(BY_FEATURE, device, given)
+
+
 def test_no_segments_and_no_boundaries(device):
     given = arguments(GENERIC) | {"num_segments": 0, "bin_boundaries": torch.zeros(0, dtype=torch.float64)}
     given |= {"bin_num_examples": torch.tensor([20.0]).double(), "bin_num_positives": torch.tensor([5.0]).double()}

@@ -105,20 +105,68 @@ impl Step for PrepareBins {
     }
 }
 
-/// Makes rates, and edges, from a caller's own `f64` arrays in device memory. Only CUDA and HIP are given such arrays:
-/// the host reads those in its own memory.
+/// A caller's own `f64` counts, where kernels can read them. wgpu has no `f64`, and is never given any.
 #[derive(Clone)]
-pub struct ReadBins {
-    /// The bins.
-    pub binning: Binning,
+pub struct OwnCounts {
     /// Each bin's examples.
     pub examples: Buffer,
     /// Its positives.
     pub positives: Buffer,
+    /// How they become a rate.
+    pub rule: RateRule,
+}
+
+impl OwnCounts {
+    /// What a backend says to arrays that it cannot read.
+    pub fn refusal() -> Error {
+        Error::Unfit("this backend needs the host to read a caller's counts or boundaries first".into())
+    }
+
+    fn check(&self, bins: usize) -> Result<()> {
+        holds::<f64>("examples", &self.examples, bins)?;
+        holds::<f64>("positives", &self.positives, bins)
+    }
+}
+
+/// How a caller's own counts become what [`PrepareBins`] writes.
+#[derive(Clone, Copy)]
+pub struct RateRule {
     /// A bin with more examples is in use.
     pub in_use_above: f64,
     /// The share of a bin in a prediction.
     pub bin_weight: f64,
+}
+
+impl RateRule {
+    #[inline(always)]
+    fn is_count(count: f64) -> bool {
+        (0.0..=f64::MAX).contains(&count)
+    }
+
+    /// Writes the rate of each pair of examples and positives. Returns the place and value of the first bad count.
+    #[inline(always)]
+    pub fn apply(self, counts: impl Iterator<Item = (f64, f64)> + Clone, rates: &mut [f32]) -> Option<(usize, f64)> {
+        // A loop that could stop early would not be vectorized.
+        let mut are_sound = true;
+        for (rate, (examples, positives)) in rates.iter_mut().zip(counts.clone()) {
+            let is_sound = Self::is_count(examples) & Self::is_count(positives);
+            let used = (positives / examples * self.bin_weight) as f32;
+            *rate = if is_sound & (examples > self.in_use_above) { used } else { -1.0 };
+            are_sound &= is_sound;
+        }
+        let mut each =
+            counts.enumerate().flat_map(|(place, (examples, positives))| [(place, examples), (place, positives)]);
+        if are_sound { None } else { each.find(|&(_, count)| !Self::is_count(count)) }
+    }
+}
+
+/// Makes rates from a caller's own counts and, on CUDA and HIP, edges from its boundaries.
+#[derive(Clone)]
+pub struct ReadBins {
+    /// The bins.
+    pub binning: Binning,
+    /// Their counts.
+    pub counts: OwnCounts,
     /// As in [`PrepareBins`].
     pub rates: Buffer,
     /// The probabilities between the bins, unless `edges` is ready.
@@ -129,13 +177,6 @@ pub struct ReadBins {
     pub report: Report,
 }
 
-impl ReadBins {
-    /// What the other backends say to it.
-    pub fn refusal() -> Error {
-        Error::Unfit("only CUDA and HIP read a caller's counts from device memory".into())
-    }
-}
-
 impl Step for ReadBins {
     fn is_empty(&self) -> bool {
         false
@@ -143,11 +184,26 @@ impl Step for ReadBins {
 
     fn check(&self) -> Result<()> {
         let (bins, edges) = (self.binning.all_bins(), self.binning.bins as usize - 1);
-        holds::<f64>("examples", &self.examples, bins)?;
-        holds::<f64>("positives", &self.positives, bins)?;
+        self.counts.check(bins)?;
         holds::<f32>("rates", &self.rates, bins)?;
         holds::<u32>("edges", &self.edges, self.binning.edge_words())?;
         self.boundaries.iter().try_for_each(|boundaries| holds::<f64>("boundaries", boundaries, edges))
+    }
+}
+
+/// Where [`Calibrate`] finds a bin's rate.
+#[derive(Clone)]
+pub enum Rates {
+    /// What [`PrepareBins`] or [`ReadBins`] wrote.
+    Prepared(Buffer),
+    /// On the CPU alone, which then reads only the bins that have a logit.
+    Own(OwnCounts),
+}
+
+impl Rates {
+    /// For a GPU.
+    pub fn prepared(&self) -> Result<&Buffer> {
+        if let Self::Prepared(rates) = self { Ok(rates) } else { Err(OwnCounts::refusal()) }
     }
 }
 
@@ -156,8 +212,8 @@ impl Step for ReadBins {
 pub struct Calibrate {
     /// The logits.
     pub logits: Logits,
-    /// What [`PrepareBins`] wrote.
-    pub rates: Buffer,
+    /// The bins' rates.
+    pub rates: Rates,
     /// The share of the probability in the blend.
     pub raw_weight: f32,
     /// Gets the predictions, in the logits' format.
@@ -174,7 +230,10 @@ impl Step for Calibrate {
     fn check(&self) -> Result<()> {
         let Logits { count, format, .. } = self.logits;
         self.logits.check()?;
-        holds::<f32>("rates", &self.rates, self.logits.binning.all_bins())?;
+        match &self.rates {
+            Rates::Prepared(rates) => holds::<f32>("rates", rates, self.logits.binning.all_bins())?,
+            Rates::Own(counts) => counts.check(self.logits.binning.all_bins())?,
+        }
         // Kernels write whole pairs.
         let count = count.next_multiple_of(2);
         holds::<u8>("predictions", &self.predictions, count * format.bytes())?;

@@ -9,7 +9,7 @@ mod transfer;
 
 pub use bags::{Located, LongBags, Pool, ScreenGradient, Update, WeightGradient};
 pub use cache::{CollectDirty, Directory, FindRows, PlanCache, Release};
-pub use calibration::{Calibrate, CountBins, Logits, PrepareBins, ReadBins, Segments};
+pub use calibration::{Calibrate, CountBins, Logits, OwnCounts, PrepareBins, RateRule, Rates, ReadBins, Segments};
 pub use ids::{BatchIndex, BatchShape, CheckIds, Group, GroupIds, Integers, Layout, Locate};
 pub use select::{Member, SelectRows, Selection, SumPicks};
 pub use transfer::{CopyBytes, Direction, FarIndex, InitRows, MoveList, MoveRows, PublishMoves};

@@ -107,15 +107,15 @@ pub(super) fn prepare_bins(queue: &Queue<'_, '_>, step: &PrepareBins) -> Result<
 
 pub(super) fn read_bins(queue: &Queue<'_, '_>, step: &ReadBins) -> Result<()> {
     let params = ReadParams {
-        examples: address_of(&step.examples)?,
-        positives: address_of(&step.positives)?,
+        examples: address_of(&step.counts.examples)?,
+        positives: address_of(&step.counts.positives)?,
         boundaries: step.boundaries.as_ref().map_or(Ok(0), address_of)?,
         rates: address_of(&step.rates)?,
         edges: address_of(&step.edges)?,
         fault: address_of(&step.report.fault)?,
         batch: step.report.batch,
-        in_use_above: step.in_use_above,
-        bin_weight: step.bin_weight,
+        in_use_above: step.counts.rule.in_use_above,
+        bin_weight: step.counts.rule.bin_weight,
         binning: step.binning,
         count: step.binning.all_bins() as u32,
         source: step.report.source,
@@ -128,7 +128,7 @@ pub(super) fn read_bins(queue: &Queue<'_, '_>, step: &ReadBins) -> Result<()> {
 pub(super) fn calibrate(queue: &mut Queue<'_, '_>, step: &Calibrate) -> Result<()> {
     let (params, blocks) = begin(queue, &step.logits)?;
     let params = CalibrationParams {
-        rates: address_of(&step.rates)?,
+        rates: address_of(step.rates.prepared()?)?,
         predictions: address_of(&step.predictions)?,
         bin_ids: step.bin_ids.as_ref().map_or(Ok(0), address_of)?,
         raw_weight: step.raw_weight,

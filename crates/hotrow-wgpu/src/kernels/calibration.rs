@@ -183,7 +183,7 @@ pub(super) fn calibrate(queue: &mut Queue<'_, '_>, step: &Calibrate) -> Result<(
             ("logits", elements(&logits.buffer, &window, logits.format.bytes())?),
             ("values", elements(&values.buffer, &range, values.bytes())?),
             ("edges", whole(&logits.edges)?),
-            ("rates", whole(&step.rates)?),
+            ("rates", whole(step.rates.prepared()?)?),
             (output, elements(&step.predictions, &pairs, 2 * logits.format.bytes())?),
             ("bin_ids", step.bin_ids.as_ref().map_or_else(unused, |bin_ids| elements(bin_ids, &pairs, 16))?),
         ];

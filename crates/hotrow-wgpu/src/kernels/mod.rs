@@ -225,7 +225,7 @@ pub fn run(backend: &WgpuBackend, launch: &mut Launch<'_>, kernel: &Kernel) -> R
         Kernel::CopyBytes(step) => transfer::copy_bytes(queue, step),
         Kernel::CountBins(step) => calibration::count_bins(queue, step),
         Kernel::PrepareBins(step) => calibration::prepare_bins(queue, step),
-        Kernel::ReadBins(_) => Err(hotrow_backend::kernel::ReadBins::refusal()),
+        Kernel::ReadBins(_) => Err(hotrow_backend::kernel::OwnCounts::refusal()),
         Kernel::Calibrate(step) => calibration::calibrate(queue, step),
         Kernel::SelectRows(step) => select::select_rows(queue, step),
         Kernel::SumPicks(step) => select::sum_picks(queue, step),

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use hotrow_backend::{
     Buffer, Stream,
-    kernel::ReadBins,
+    kernel::{OwnCounts, RateRule, Rates, ReadBins},
     records::{BAD_BOUNDARY, BAD_COUNT, Binning, Fault},
 };
 
@@ -13,11 +13,7 @@ use super::{
     builder::{Settings, describe_boundary},
     edges::{self, Spacing},
 };
-use crate::{
-    Device, Float, Result, Tensor,
-    error::{ensure, error},
-    fault::Source,
-};
+use crate::{BackendKind, Device, Float, Result, Tensor, error::error, fault::Source, tensor::zeroed};
 
 /// Solving for edges takes far longer than a call, so those of this many settings are kept.
 const REMEMBERED: usize = 64;
@@ -27,7 +23,7 @@ const REMEMBERED: usize = 64;
 pub enum Doubles<'a> {
     /// The host reads it.
     Host(&'a [f64]),
-    /// Its bits, for a CUDA or HIP kernel to read.
+    /// Its bits, for a kernel to read: counts on the CPU, and boundaries too on CUDA and HIP.
     Device(Tensor<i64>),
 }
 
@@ -122,28 +118,29 @@ impl ArrayCalibrator {
             _ => self.solve(&settings).map(|(binning, edges)| (binning, edges, None))?,
         };
         let checked = logits.checked(&self.device, binning, &edges.storage.buffer, &self.source)?;
+        let rule = RateRule { in_use_above: settings.in_use_above as f64, bin_weight: settings.bin_weight };
+        let finish = |logits, rates| blend(logits, rates, rule.bin_weight, &predictions, Some(bin_ids));
         let rates = match (&arrays.examples, &arrays.positives, boundaries) {
             (Doubles::Host(examples), Doubles::Host(positives), None) => {
-                Tensor::upload(&self.device, &rates_of(&settings, examples, positives)?, &[examples.len()])?
+                Tensor::upload(&self.device, &rates_of(rule, examples, positives)?, &[examples.len()])?
             }
             (Doubles::Device(examples), Doubles::Device(positives), boundaries) => {
-                let rates = Tensor::unwritten(&self.device, &[settings.all_bins()])?;
-                let step = ReadBins {
-                    binning,
-                    examples: self.buffer_of(examples)?,
-                    positives: self.buffer_of(positives)?,
-                    in_use_above: settings.in_use_above as f64,
-                    bin_weight: settings.bin_weight,
-                    rates: rates.storage.buffer.clone(),
-                    boundaries,
-                    edges: checked.edges.clone(),
-                    report: checked.report.clone(),
-                };
+                let counts =
+                    OwnCounts { examples: self.buffer_of(examples)?, positives: self.buffer_of(positives)?, rule };
+                if self.device.backend() == BackendKind::Cpu
+                    && boundaries.is_none()
+                    && checked.count < binning.all_bins()
+                {
+                    return finish(checked, Rates::Own(counts));
+                }
+                let rates = Tensor::unwritten(&self.device, &[binning.all_bins()])?;
+                let (edges, report) = (checked.edges.clone(), checked.report.clone());
+                let step = ReadBins { binning, counts, rates: rates.storage.buffer.clone(), boundaries, edges, report };
                 self.device.launcher().run(Stream::Compute, step).map(|()| rates)?
             }
             _ => return Err(error!(InvalidInput, "some of the arrays are on the device, and some on the host")),
         };
-        blend(checked, &rates.storage.buffer, settings.bin_weight, &predictions, Some(bin_ids))
+        finish(checked, Rates::Prepared(rates.storage.buffer.clone()))
     }
 
     fn buffer_of(&self, bits: &Tensor<i64>) -> Result<Buffer> {
@@ -167,19 +164,8 @@ impl ArrayCalibrator {
     }
 }
 
-/// What `read_bins` makes of the same counts.
-fn rates_of(settings: &Settings, examples: &[f64], positives: &[f64]) -> Result<Vec<f32>> {
-    let is_count = |count: f64| (0.0..=f64::MAX).contains(&count);
-    for counts in [examples, positives] {
-        // A search that stops early would not be vectorized.
-        let are_sound = counts.iter().fold(true, |so_far, &count| so_far & is_count(count));
-        let bin = || counts.iter().position(|&count| !is_count(count)).unwrap_or(0);
-        ensure!(are_sound, InvalidInput, "{}", describe_count(bin(), counts[bin()]));
-    }
-    let (in_use_above, bin_weight) = (settings.in_use_above as f64, settings.bin_weight);
-    let rate = |(&examples, &positives): (&f64, &f64)| {
-        let rate = (positives / examples * bin_weight) as f32;
-        if examples > in_use_above { rate } else { -1.0 }
-    };
-    Ok(examples.iter().zip(positives).map(rate).collect())
+fn rates_of(rule: RateRule, examples: &[f64], positives: &[f64]) -> Result<Vec<f32>> {
+    let mut rates = zeroed(examples.len())?;
+    let found = rule.apply(examples.iter().copied().zip(positives.iter().copied()), &mut rates);
+    found.map_or(Ok(rates), |(bin, count)| Err(error!(InvalidInput, "{}", describe_count(bin, count))))
 }

@@ -16,7 +16,7 @@ pub(crate) use builder::Settings;
 use edges::Spacing;
 use hotrow_backend::{
     Buffer, Download, Memory, Stream,
-    kernel::{self, Calibrate, CountBins, PrepareBins},
+    kernel::{self, Calibrate, CountBins, PrepareBins, Rates},
     records::{BAD_LENGTH, Bin, Binning, Fault, Verdict},
 };
 pub use logits::Logits;
@@ -300,14 +300,20 @@ impl Calibrator {
         bin_ids: Option<&Tensor<i64>>,
     ) -> Result<Tensor<T>> {
         let predictions = Tensor::result(&self.device, logits.tensor.shape(), into)?;
-        blend(self.checked(logits)?, &self.rates, self.settings.bin_weight, &predictions, bin_ids)?;
+        blend(
+            self.checked(logits)?,
+            Rates::Prepared(self.rates.clone()),
+            self.settings.bin_weight,
+            &predictions,
+            bin_ids,
+        )?;
         Ok(predictions)
     }
 }
 
 fn blend<T: Float>(
     logits: kernel::Logits,
-    rates: &Buffer,
+    rates: Rates,
     bin_weight: f64,
     predictions: &Tensor<T>,
     bin_ids: Option<&Tensor<i64>>,
@@ -315,7 +321,7 @@ fn blend<T: Float>(
     let device = &predictions.storage.device;
     let step = Calibrate {
         logits,
-        rates: rates.clone(),
+        rates,
         raw_weight: (1.0 - bin_weight) as f32,
         predictions: predictions.storage.buffer.clone(),
         bin_ids: bin_ids.map(|bin_ids| bin_ids.storage.buffer_on(device, "bin_ids")).transpose()?,
