@@ -2,7 +2,7 @@
 //
 // read_bins: a thread a bin. Reads its counts, and any boundary above it; writes its rate and edge. Reports a bad one.
 // guide_to_edges: a thread a cell. Reads the edges; writes its entry of the guide.
-#include "common.h"
+#include "binning.h"
 
 constexpr double LARGEST_DOUBLE = 1.7976931348623157e308;
 
@@ -57,7 +57,7 @@ KERNEL(read_bins, ReadParams) {
 KERNEL(guide_to_edges, ReadParams) {
   u32 count = p.binning.bins - 1, *guide = reinterpret_cast<u32*>(p.edges + count);
   auto cell_of = [&](u32 edge) {
-    return u32(fminf(fmaxf(truncf(p.edges[edge] * p.binning.scale) - p.binning.origin, 0), p.binning.cells - 1));
+    return index_of(truncf(p.edges[edge] * p.binning.scale) - p.binning.origin, p.binning.cells - 1);
   };
   FOR_EACH(cell, 0, p.binning.cells) {
     u32 first = partition_point(0, count, [&](u32 edge) { return cell_of(edge) < cell; });

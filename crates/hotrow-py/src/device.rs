@@ -84,8 +84,6 @@ impl Opened {
 #[pyclass(frozen, module = "hotrow._native")]
 pub struct Device {
     opened: Owned<Mutex<Opened>>,
-    #[pyo3(get)]
-    backend: String,
 }
 
 #[pymethods]
@@ -102,7 +100,7 @@ impl Device {
             _ => hotrow::Device::open(kind).map(|device| (device, None)),
         })?;
         let opened = Opened { arrays: ArrayCalibrator::new(&device), device, ordinal, stream };
-        Ok(Self { opened: Owned::new(Mutex::new(opened)), backend: kind.to_string() })
+        Ok(Self { opened: Owned::new(Mutex::new(opened)) })
     }
 
     fn wait(&self, py: Python<'_>) -> Result<()> {

@@ -177,12 +177,12 @@ class EmbeddingBags(nn.Module):
 
     def get_weights(self, table: int | str, ids: Tensor | None = None) -> Tensor:
         """Waits, and returns a copy on the CPU of a table's newest weights, or those of some ids."""
-        weights = self._weights(table)
+        weights = self._find(table)
         return weights.read(range(weights.shape[0]) if ids is None else ids)
 
     def set_weights(self, table: int | str, tensor: Tensor, ids: Tensor | None = None) -> None:
         """Waits, and replaces those weights. Their optimizer state stays."""
-        weights = self._weights(table)
+        weights = self._find(table)
         weights.write(range(weights.shape[0]) if ids is None else ids, tensor)
 
     def split_embedding_weights(self) -> list[Tensor]:
@@ -277,11 +277,15 @@ class EmbeddingBags(nn.Module):
         hits, misses, overflows = self._tables.cache_stats()
         return [self._stepper.batches, self._stepper.ids, hits + misses, misses, overflows]
 
-    def _weights(self, table: int | str) -> Part:
+    def _find(self, table: int | str) -> Part:
         for number, found in enumerate(self._settings.tables):
             if table in (number, found.name):
-                return Part(self._tables, found.name, "weight", (found.rows, found.width), DTYPES[self._settings.precision])
+                return self._weights(number)
         raise ValueError(f"there is no table {table!r}")
+
+    def _weights(self, number: int) -> Part:
+        table = self._settings.tables[number]
+        return Part(self._tables, table.name, "weight", (table.rows, table.width), DTYPES[self._settings.precision])
 
     def _live(self, part: Part, table: int) -> LiveRows:
         is_on_device = self._settings.tables[table].placement == "device"

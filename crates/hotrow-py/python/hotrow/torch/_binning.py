@@ -9,6 +9,7 @@ from hotrow import _native
 from hotrow.torch._devices import open_device
 from hotrow.torch._lending import Call, Capsule
 from hotrow.torch._library import LIBRARY, define
+from hotrow.torch._settings import not_negative
 
 
 class _Arrays(NamedTuple):
@@ -35,8 +36,7 @@ def _calibrate(
 ) -> tuple[Tensor, Tensor]:
     num_bins = 0 if isinstance(bins, Tensor) else bins[0]
     for name, count in ("num_segments", num_segments), ("num_bins", num_bins), ("bin_ctr_in_use_after", in_use_after):
-        if count < 0:
-            raise ValueError(f"`{name}` is {count}, and must not be negative")
+        not_negative(name, count)
     if num_segments == 0:
         segment_value = segment_lengths = None
     device = logit.device
