@@ -1,6 +1,6 @@
 //! Uploads go through pinned memory, because a copy from ordinary memory may wait for the stream.
 
-use std::sync::Arc;
+use std::{collections::VecDeque, sync::Arc};
 
 use hotrow_backend::{Error, Result};
 
@@ -10,50 +10,63 @@ use crate::{
 };
 
 const BLOCK_BYTES: usize = 4 << 20;
-const BLOCKS: usize = 16;
+const MOST_BLOCKS: usize = 16;
 
-/// A ring of pinned blocks, each filled before the next is begun.
+/// Pinned blocks, each filled before the next is begun. One is added only when the device still has all the others.
 pub struct Staging {
     context: Arc<Context>,
-    ring: Region,
-    /// When each block's copies are over.
-    emptied: [Option<OwnedEvent>; BLOCKS],
-    /// The first free byte of the ring.
-    next: usize,
+    filling: Region,
+    /// How many of its bytes are taken.
+    used: usize,
+    /// The oldest first, each with the end of its copies.
+    full: VecDeque<(Region, OwnedEvent)>,
 }
 
 impl Staging {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
-        let ring = Region::on_host(context, BLOCKS * BLOCK_BYTES)?;
-        Ok(Self { context: context.clone(), ring, emptied: Default::default(), next: 0 })
+        let filling = Region::on_host(context, BLOCK_BYTES)?;
+        Ok(Self { context: context.clone(), filling, used: 0, full: VecDeque::new() })
     }
 
     /// # Safety
-    /// `to` has room for `data`, and every call names the same stream.
+    /// `to` has room for `data`, and every call's stream is behind those of the calls before.
     pub unsafe fn upload(&mut self, stream: &OwnedStream, mut to: Address, mut data: &[u8]) -> Result<()> {
-        let memory = self.ring.host.as_ref().ok_or_else(|| Error::Device("staging memory is not mapped".into()))?;
         while !data.is_empty() {
-            let block = self.next / BLOCK_BYTES;
-            if let Some(emptied) = self.emptied[block].take()
-                && !emptied.is_done()?
-            {
-                self.context.counters.stalls.add(1);
-                emptied.wait()?;
+            if self.used == BLOCK_BYTES {
+                let (emptied, next) = (stream.record()?, self.empty_block()?);
+                self.full.push_back((std::mem::replace(&mut self.filling, next), emptied));
+                self.used = 0;
             }
-            let (piece, rest) = data.split_at(data.len().min(BLOCK_BYTES - self.next % BLOCK_BYTES));
-            // SAFETY: no queued copy reads this part of the ring any more, and the caller vouches for `to`.
+            let memory =
+                self.filling.host.as_ref().ok_or_else(|| Error::Device("staging memory is not mapped".into()))?;
+            let (piece, rest) = data.split_at(data.len().min(BLOCK_BYTES - self.used));
+            // SAFETY: no queued copy reads this part of the block, and the caller vouches for `to`.
             unsafe {
-                let staged = memory.slice_mut(self.next..self.next + piece.len());
+                let staged = memory.slice_mut(self.used..self.used + piece.len());
                 staged.copy_from_slice(piece);
                 self.context
                     .queue(|driver| driver.copy(stream.handle(), to, staged.as_ptr() as Address, piece.len()))?;
             }
             (to, data) = (to + piece.len() as Address, rest);
-            self.next = (self.next + piece.len()).next_multiple_of(256) % memory.bytes();
-            if self.next.is_multiple_of(BLOCK_BYTES) {
-                self.emptied[block] = Some(stream.record()?);
-            }
+            self.used = (self.used + piece.len()).next_multiple_of(256);
         }
         Ok(())
+    }
+
+    fn empty_block(&mut self) -> Result<Region> {
+        if let Some((_, emptied)) = self.full.front()
+            && !emptied.is_done()?
+        {
+            // With no room for another, waiting serves as well.
+            if self.full.len() + 1 < MOST_BLOCKS {
+                match Region::on_host(&self.context, BLOCK_BYTES) {
+                    Err(Error::OutOfMemory(_)) => {}
+                    added => return added,
+                }
+            }
+            self.context.counters.stalls.add(1);
+            emptied.wait()?;
+        }
+        self.full.pop_front().map_or_else(|| Region::on_host(&self.context, BLOCK_BYTES), |(block, _)| Ok(block))
     }
 }

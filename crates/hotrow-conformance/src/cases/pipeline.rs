@@ -15,6 +15,7 @@ cases! {
     finishing_several_batches_at_once_needs_no_more_room if |traits| !traits.small_bindings,
     a_row_on_its_way_out_is_not_fetched_stale if |traits| traits.overlaps,
     a_caller_far_ahead_of_the_device_is_held_back if |traits| traits.overlaps,
+    uploads_behind_held_work_neither_wait_nor_overwrite_each_other if |traits| traits.overlaps,
     buffers_grow_for_a_larger_batch_and_that_is_counted,
     two_threads_share_a_device,
     the_guards_catch_an_overrun,
@@ -169,6 +170,27 @@ fn a_caller_far_ahead_of_the_device_is_held_back(rig: &Rig) -> Outcome {
     assert_training_is_held(gate, &mut tables, &batch, &gradient)?;
     assert!(rig.device.counters().stalls > before);
     assert_eq!(tables.read_rows("t0", 0..IDS)?, pattern(0, 0..IDS, 4, -40.0));
+    Ok(())
+}
+
+fn uploads_behind_held_work_neither_wait_nor_overwrite_each_other(rig: &Rig) -> Outcome {
+    // Each is more than a block of staging memory, and the rounds together are more than all the blocks.
+    const WORDS: i32 = 1_300_003;
+    let (launcher, gate) = (internals::launcher(&rig.device), &rig.watched.gate);
+    let values = |number: i32| Vec::from_iter(number * WORDS..(number + 1) * WORDS);
+    for round in 0..5 {
+        let (numbers, before) = (3 * round..3 * round + 3, rig.device.counters().stalls);
+        let tensors = gate.shut_during(|| -> Outcome<Vec<_>> {
+            launcher.run_on_host(Vec::new(), Box::new(|_| Ok(())))?;
+            launcher.follow(Stream::Compute, Stream::Host)?;
+            assert!(gate.holds(Stream::Compute));
+            numbers.clone().map(|number| Ok(Tensor::upload(&rig.device, &values(number), &[WORDS as usize])?)).collect()
+        })?;
+        assert_eq!(rig.device.counters().stalls, before);
+        for (tensor, number) in tensors.iter().zip(numbers) {
+            assert!(tensor.read()? == values(number), "upload {number} is wrong");
+        }
+    }
     Ok(())
 }
 
