@@ -5,6 +5,7 @@
 
 mod driver;
 mod nvrtc;
+mod nvrtc_library;
 
 pub use driver::CudaDriver;
 use hotrow_backend::Result;

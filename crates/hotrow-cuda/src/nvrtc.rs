@@ -3,55 +3,51 @@ use std::{
     ptr,
 };
 
-use cudarc::nvrtc::sys::{self, nvrtcProgram, nvrtcResult};
 use hotrow_backend::{Error, Result};
 use hotrow_simt::{CSource, Compiled, Compiler, Source, log_text};
+
+use crate::nvrtc_library::{Handle, Loaded, Status};
 
 /// The kernels take their parameters as `__grid_constant__`, which came with this architecture.
 const OLDEST_ARCHITECTURE: c_int = 70;
 
 /// NVIDIA's run-time compiler, set up for one architecture. It needs no GPU.
 pub struct Nvrtc {
+    library_name: String,
     version: [c_int; 2],
     architecture: c_int,
     /// Whether the GPU is newer than the compiler, so that the driver must finish the job from PTX.
     through_ptx: bool,
 }
 
-fn check(call: &str, status: nvrtcResult) -> Result<()> {
-    status.result().map_err(|_| Error::Device(format!("{call} failed with {status:?}")))
-}
-
 impl Nvrtc {
-    /// Loads NVRTC, to compile for a compute capability such as 90.
+    /// Finds NVRTC, to compile for a compute capability such as 90.
     pub fn open(capability: i32) -> Result<Self> {
-        // SAFETY: this only loads NVIDIA's library.
-        if !unsafe { sys::is_culib_present() } {
-            return Err(Error::Unavailable(
-                "libnvrtc (NVRTC 12 or 13) was not found; install the CUDA toolkit or the nvidia-cuda-nvrtc wheel, \
-                 and put its lib folder on the library path"
-                    .into(),
-            ));
-        }
+        let nvrtc = Loaded::find()?;
         let ([mut major, mut minor], mut count) = ([0; 2], 0);
         // SAFETY: the library is there, and each call writes only the integers that it is given room for.
         let supported = unsafe {
-            check("nvrtcVersion", sys::nvrtcVersion(&mut major, &mut minor))?;
+            nvrtc.check("nvrtcVersion", (nvrtc.nvrtcVersion)(&mut major, &mut minor))?;
             if major < 12 {
                 return Err(Error::Unavailable(format!(
                     "libnvrtc is version {major}.{minor}, and 12 is the oldest that works"
                 )));
             }
-            check("nvrtcGetNumSupportedArchs", sys::nvrtcGetNumSupportedArchs(&mut count))?;
+            nvrtc.check("nvrtcGetNumSupportedArchs", (nvrtc.nvrtcGetNumSupportedArchs)(&mut count))?;
             let mut supported = vec![0; count as usize];
-            check("nvrtcGetSupportedArchs", sys::nvrtcGetSupportedArchs(supported.as_mut_ptr()))?;
+            nvrtc.check("nvrtcGetSupportedArchs", (nvrtc.nvrtcGetSupportedArchs)(supported.as_mut_ptr()))?;
             supported
         };
         let usable = supported.into_iter().filter(|known| (OLDEST_ARCHITECTURE..=capability).contains(known)).max();
         let architecture = usable.ok_or_else(|| {
             Error::Unavailable(format!("this GPU (sm_{capability}) is too old for hotrow with NVRTC {major}.{minor}"))
         })?;
-        Ok(Self { version: [major, minor], architecture, through_ptx: architecture != capability })
+        Ok(Self {
+            library_name: nvrtc.name,
+            version: [major, minor],
+            architecture,
+            through_ptx: architecture != capability,
+        })
     }
 
     pub(crate) fn version(&self) -> [c_int; 2] {
@@ -59,30 +55,30 @@ impl Nvrtc {
     }
 }
 
-struct Program(nvrtcProgram);
+struct Program<'a>(Handle, &'a Loaded);
 
-impl Program {
+impl Program<'_> {
     /// Reads one of the program's outputs through its pair of calls.
     fn output(
         &self,
-        size_of: unsafe fn(nvrtcProgram, *mut usize) -> nvrtcResult,
-        read: unsafe fn(nvrtcProgram, *mut c_char) -> nvrtcResult,
+        size_of: unsafe extern "C" fn(Handle, *mut usize) -> Status,
+        read: unsafe extern "C" fn(Handle, *mut c_char) -> Status,
     ) -> Result<Vec<u8>> {
         let mut size = 0;
         // SAFETY: the program is alive, and the buffer has the size that NVRTC asked for.
         unsafe {
-            check("sizing NVRTC's output", size_of(self.0, &mut size))?;
+            self.1.check("sizing NVRTC's output", size_of(self.0, &mut size))?;
             let mut bytes = vec![0u8; size];
-            check("reading NVRTC's output", read(self.0, bytes.as_mut_ptr().cast()))?;
+            self.1.check("reading NVRTC's output", read(self.0, bytes.as_mut_ptr().cast()))?;
             Ok(bytes)
         }
     }
 }
 
-impl Drop for Program {
+impl Drop for Program<'_> {
     fn drop(&mut self) {
         // SAFETY: the program is this one's. The call fails only for a null one.
-        unsafe { sys::nvrtcDestroyProgram(&mut self.0) };
+        unsafe { (self.1.nvrtcDestroyProgram)(&mut self.0) };
     }
 }
 
@@ -102,11 +98,11 @@ impl Compiler for Nvrtc {
     }
 
     fn compile(&self, source: &Source, options: &[&str]) -> Result<Compiled> {
-        let mut handle = ptr::null_mut();
+        let (nvrtc, mut handle) = (Loaded::again(&self.library_name)?, ptr::null_mut());
         let CSource { name, text, header_names: names, headers, options } = source.for_c(self, options)?;
         // SAFETY: every pointer is to a string, or to as many as its count says, that outlives the call.
-        check("nvrtcCreateProgram", unsafe {
-            sys::nvrtcCreateProgram(
+        nvrtc.check("nvrtcCreateProgram", unsafe {
+            (nvrtc.nvrtcCreateProgram)(
                 &mut handle,
                 text.as_ptr(),
                 name.as_ptr(),
@@ -115,17 +111,16 @@ impl Compiler for Nvrtc {
                 names.as_ptr(),
             )
         })?;
-        let program = Program(handle);
+        let program = Program(handle, &nvrtc);
         // SAFETY: as above.
-        let status = unsafe { sys::nvrtcCompileProgram(program.0, options.count(), options.as_ptr()) };
-        let log = log_text(&program.output(sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog)?);
-        if status.result().is_err() {
-            return Err(Error::Device(format!("compiling {} gave {status:?}: {log}", source.name)));
-        }
+        let status = unsafe { (nvrtc.nvrtcCompileProgram)(program.0, options.count(), options.as_ptr()) };
+        let log = log_text(&program.output(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)?);
+        let compiled = nvrtc.check(&format!("compiling {}", source.name), status);
+        compiled.map_err(|error| Error::Device(format!("{error}: {log}")))?;
         let image = if self.through_ptx {
-            program.output(sys::nvrtcGetPTXSize, sys::nvrtcGetPTX)?
+            program.output(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)?
         } else {
-            program.output(sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN)?
+            program.output(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)?
         };
         Ok(Compiled { image, log })
     }

@@ -5,30 +5,12 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use hip_sys::hiprt::{self as sys, *};
-use libloading::Library;
+use hotrow_simt::functions;
 
 /// A `hipError_t` or `hiprtcResult`. It is no enum, because each ROCm adds values.
 pub type Status = u32;
 
-/// Declares a struct of function pointers, named for their symbols.
-macro_rules! functions {
-    ($name:ident { $($function:ident($($argument:ty),*) -> $result:ty;)* }) => {
-        pub struct $name {
-            $(pub $function: unsafe extern "C" fn($($argument),*) -> $result,)*
-        }
-
-        impl $name {
-            /// # Safety
-            /// `library` is the one that these functions belong to.
-            pub unsafe fn find(library: &'static Library) -> Result<Self, libloading::Error> {
-                // SAFETY: the signatures are the library's, and it is never unloaded.
-                Ok(unsafe { Self { $($function: *library.get(stringify!($function))?,)* } })
-            }
-        }
-    };
-}
-
-/// The same for functions that return a status, each held to `hip-sys`'s signature at compile time.
+/// As [`functions`], for those that return a status, each held to `hip-sys`'s signature at compile time.
 macro_rules! checked_functions {
     ($name:ident { $($function:ident($($argument:ty),*);)* } $($unchecked:tt)*) => {
         functions! { $name { $($function($($argument),*) -> Status;)* $($unchecked)* } }

@@ -5,6 +5,7 @@
 mod backend;
 mod compile;
 mod driver;
+mod functions;
 mod host_jobs;
 mod kernels;
 mod resources;

@@ -1,0 +1,93 @@
+//! NVRTC's library. It is loaded for each use, which takes 6 ms: cudarc would keep it, and it holds up to 60 MiB.
+
+#![expect(non_snake_case, reason = "they keep their C names")]
+
+use std::{
+    ffi::{CStr, c_char, c_int, c_void},
+    ops::Deref,
+};
+
+use hotrow_backend::{Error, Result};
+use libloading::Library;
+
+/// An `nvrtcResult`.
+pub type Status = u32;
+/// An `nvrtcProgram`.
+pub type Handle = *mut c_void;
+
+hotrow_simt::functions! {
+    Functions {
+        nvrtcGetErrorString(Status) -> *const c_char;
+        nvrtcVersion(*mut c_int, *mut c_int) -> Status;
+        nvrtcGetNumSupportedArchs(*mut c_int) -> Status;
+        nvrtcGetSupportedArchs(*mut c_int) -> Status;
+        nvrtcCreateProgram(
+            *mut Handle, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char
+        ) -> Status;
+        nvrtcDestroyProgram(*mut Handle) -> Status;
+        nvrtcCompileProgram(Handle, c_int, *const *const c_char) -> Status;
+        nvrtcGetProgramLogSize(Handle, *mut usize) -> Status;
+        nvrtcGetProgramLog(Handle, *mut c_char) -> Status;
+        nvrtcGetPTXSize(Handle, *mut usize) -> Status;
+        nvrtcGetPTX(Handle, *mut c_char) -> Status;
+        nvrtcGetCUBINSize(Handle, *mut usize) -> Status;
+        nvrtcGetCUBIN(Handle, *mut c_char) -> Status;
+    }
+}
+
+/// The functions, for as long as the library is loaded.
+pub struct Loaded {
+    functions: Functions,
+    /// The name that it was found under.
+    pub name: String,
+    _library: Library,
+}
+
+impl Loaded {
+    pub fn find() -> Result<Self> {
+        let open = |name: String| Some((open(&name).ok()?, name));
+        let (library, name) = cudarc::get_lib_name_candidates("nvrtc").into_iter().find_map(open).ok_or_else(|| {
+            Error::Unavailable(
+                "libnvrtc (NVRTC 12 or 13) was not found; install the CUDA toolkit or the nvidia-cuda-nvrtc wheel, \
+                 and put its lib folder on the library path"
+                    .into(),
+            )
+        })?;
+        Self::over(library, name)
+    }
+
+    /// The one that [`Self::find`] found before.
+    pub fn again(name: &str) -> Result<Self> {
+        let library = open(name).map_err(|error| Error::Device(format!("{name} can no longer be loaded: {error}")))?;
+        Self::over(library, name.into())
+    }
+
+    fn over(library: Library, name: String) -> Result<Self> {
+        // SAFETY: it is NVRTC, and is kept beside its functions.
+        let functions = unsafe { Functions::find(&library) }
+            .map_err(|error| Error::Unavailable(format!("{name} is not NVRTC 12 or later: {error}")))?;
+        Ok(Self { functions, name, _library: library })
+    }
+
+    pub fn check(&self, call: &str, status: Status) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        // SAFETY: it gives one of the library's own strings for any status.
+        let text = unsafe { CStr::from_ptr((self.nvrtcGetErrorString)(status)) };
+        Err(Error::Device(format!("{call} failed with {}", text.to_string_lossy())))
+    }
+}
+
+impl Deref for Loaded {
+    type Target = Functions;
+
+    fn deref(&self) -> &Functions {
+        &self.functions
+    }
+}
+
+fn open(name: &str) -> std::result::Result<Library, libloading::Error> {
+    // SAFETY: this only loads NVIDIA's library.
+    unsafe { Library::new(name) }
+}
