@@ -55,8 +55,15 @@ pub fn open(options: Options) -> Result<(wgpu::Device, wgpu::Queue)> {
     } else {
         (mappable(&about, adapter.features()) | adapter.features() & (CLOCK | Features::SUBGROUP), adapter.limits())
     };
-    let descriptor =
-        wgpu::DeviceDescriptor { label: Some("hotrow"), required_features, required_limits, ..Default::default() };
+    // By default, uploads and downloads would each start with 64 MiB of the host's memory.
+    let memory_hints = wgpu::MemoryHints::MemoryUsage;
+    let descriptor = wgpu::DeviceDescriptor {
+        label: Some("hotrow"),
+        required_features,
+        required_limits,
+        memory_hints,
+        ..Default::default()
+    };
     let opened = pollster::block_on(adapter.request_device(&descriptor));
     opened.map_err(|error| Error::Unavailable(format!("{} cannot be opened: {error}", about.name)))
 }

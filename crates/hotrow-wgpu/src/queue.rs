@@ -14,7 +14,8 @@ const PARAMS_BYTES: usize = 256;
 /// Launches that one buffer holds the parameters of. Past this many, the next kernel starts a new submit.
 const LAUNCHES_A_BLOCK: usize = 256;
 const BLOCK_BYTES: usize = LAUNCHES_A_BLOCK * PARAMS_BYTES;
-const UPLOAD_PIECE_BYTES: usize = 4 << 20;
+/// Pieces that filled wgpu's blocks exactly would have it allocate and free one more for each submit's parameters.
+const UPLOAD_PIECE_BYTES: usize = (4 << 20) - 4 * BLOCK_BYTES;
 /// Uploads run at most twice this far ahead of the device, which bounds their staging memory.
 const UPLOAD_ROUND_BYTES: usize = 64 << 20;
 
@@ -29,7 +30,7 @@ pub struct Gpu {
     pub device: wgpu::Device,
     pub counters: Arc<Counters>,
     pub failure: Failure,
-    /// Where downloads land, made on first use.
+    /// Where downloads land. It grows with them.
     pub readback: Mutex<Option<wgpu::Buffer>>,
     queue: wgpu::Queue,
     /// Whether the device is a caller's, whose handlers of errors are not ours to replace.

@@ -7,6 +7,7 @@ use wgpu::BufferUsages;
 
 use crate::queue::Gpu;
 
+const LEAST_READBACK_BYTES: usize = 1 << 20;
 const READBACK_BYTES: usize = 16 << 20;
 
 fn failed(error: impl std::fmt::Display) -> Error {
@@ -22,8 +23,10 @@ impl Gpu {
             }
         }
         let mut lasting = self.readback.lock();
-        let create = || self.create_buffer(READBACK_BYTES, BufferUsages::MAP_READ | BufferUsages::COPY_DST);
-        let readback = lasting.take().map_or_else(create, Ok)?;
+        let all_bytes: usize = ranges.iter().map(|range| range.into.len().next_multiple_of(4)).sum();
+        let needed = all_bytes.clamp(LEAST_READBACK_BYTES, READBACK_BYTES).next_power_of_two();
+        let create = || self.create_buffer(needed, BufferUsages::MAP_READ | BufferUsages::COPY_DST);
+        let readback = lasting.take().filter(|kept| kept.size() >= needed as u64).map_or_else(create, Ok)?;
         let readback = &*lasting.insert(readback);
         let (mut round, mut used) = (Vec::new(), 0);
         for Download { buffer, offset, into } in ranges {

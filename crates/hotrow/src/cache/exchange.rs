@@ -4,7 +4,7 @@
 use std::{borrow::Cow, ops::Range};
 
 use hotrow_backend::{
-    Buffer, Event, HostView, Launcher, Memory, Page, RowFormat, RowOrder, Rows, Slots, Stream,
+    Buffer, Event, HostAccess, HostView, Launcher, Memory, Page, RowFormat, RowOrder, Rows, Slots, Stream,
     kernel::{Direction, FarIndex, MoveList, MoveRows, PublishMoves},
     records::{Move, move_list_bytes},
 };
@@ -14,7 +14,7 @@ use crate::{Result, error::error};
 
 const MOVE_WORDS: usize = size_of::<Move>() / 4;
 
-/// A list and its rows, in host-visible memory.
+/// A list and its rows, where a worker can reach them.
 #[derive(Clone)]
 struct Parcel {
     list: Buffer,
@@ -24,9 +24,12 @@ struct Parcel {
 impl Parcel {
     fn new(launcher: &Launcher, format: RowFormat, room: usize) -> Result<Self> {
         let what = "a parcel of rows on the move";
+        // A worker that must copy them anyway would otherwise have them cross the link three times.
+        let memory =
+            if launcher.info().host_access == HostAccess::Shared { Memory::HostVisible } else { Memory::Device };
         Ok(Self {
-            list: launcher.allocate(what, move_list_bytes(room), Memory::HostVisible)?,
-            rows: launcher.allocate_rows(what, room as u64, format, RowOrder::Packed, Memory::HostVisible)?,
+            list: launcher.allocate(what, move_list_bytes(room), memory)?,
+            rows: launcher.allocate_rows(what, room as u64, format, RowOrder::Packed, memory)?,
         })
     }
 
