@@ -24,7 +24,7 @@ const VERSION: u32 = 1;
 const HEADER: &str = "hotrow.tables";
 /// The tensor with the checksum of each tensor, in the order of their names. In its own place is the file header's.
 const CHECKSUMS: &str = "hotrow.crc32";
-const PART_BYTES: usize = 8 << 20;
+const PART_BYTES: usize = 2 << 20;
 
 /// How many rows make a part.
 pub fn part_rows(format: RowFormat) -> usize {

@@ -72,7 +72,7 @@ pub struct DiskGroup {
 
 type Wrap = dyn Fn(Box<dyn Engine>) -> Box<dyn Engine> + Send + Sync;
 
-/// Choices that only tests make.
+/// Choices that users do not make.
 #[derive(Clone, Default)]
 pub struct DiskTuning {
     /// The size of the engine's write buffers, and so of its files.
@@ -82,6 +82,11 @@ pub struct DiskTuning {
 }
 
 impl DiskTuning {
+    /// With half the usual buffers, unless their size is set.
+    pub fn frugal(self) -> Self {
+        Self { buffer_bytes: self.buffer_bytes.or(Some(lsm::BUFFER_BYTES / 2)), ..self }
+    }
+
     fn open_engine(&self, folder: &Path) -> Result<Box<dyn Engine>> {
         let engine: Box<dyn Engine> = Box::new(Lsm::open(folder, self.buffer_bytes.unwrap_or(lsm::BUFFER_BYTES))?);
         Ok(self.wrap.iter().fold(engine, |engine, wrap| wrap(engine)))
@@ -104,7 +109,7 @@ pub struct DiskSettings {
     pub overwrite: bool,
     /// The tables again, by row format.
     pub groups: Vec<DiskGroup>,
-    /// For tests.
+    /// See [`DiskTuning`].
     pub tuning: DiskTuning,
 }
 

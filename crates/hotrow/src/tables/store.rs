@@ -13,7 +13,7 @@ use super::{
     catalog::{Catalog, Entry, GroupShape},
 };
 use crate::{
-    Device, Result,
+    BackendKind, Device, Result,
     cache::{Claim, share_budget},
     error::{ensure, error},
 };
@@ -74,6 +74,8 @@ impl StoreSettings {
         };
         let groups = shapes.zip(cached_rows).map(group).collect::<Result<_>>()?;
         let (needs_seed, overwrite, tuning) = (seed.is_some(), self.overwrite, self.tuning.clone());
+        // A GPU's driver takes half of the 256 MiB that a process may have beyond its budgets.
+        let tuning = if device.backend() == BackendKind::Cpu { tuning } else { tuning.frugal() };
         let disk = DiskStore::open(folder, DiskSettings { contents, needs_seed, overwrite, groups, tuning })?;
         device.0.faults.watch(disk.loss().clone());
         Ok(Some(Store { disk, device: device.clone() }))
