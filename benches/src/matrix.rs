@@ -81,16 +81,22 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     save(&runs)?;
     for (number, device) in found.iter().enumerate() {
         println!("{}\n  {}; {}; commit {}", device.key, device.key.driver, device.key.host, runs[number].commit);
-        if !(arguments.list || arguments.wall_only || runs[number].planned.is_empty()) {
-            let ceilings = *runs[number].ceilings.insert(ceilings::measure(&device.open()?)?);
-            println!("  ceilings: memory {} GB/s, link {} GB/s", figure(ceilings.memory), figure(ceilings.link));
+        let has_ceilings = !(arguments.list || arguments.wall_only || runs[number].planned.is_empty());
+        // A driver keeps memory after their copies, which would count towards a disk case's peak.
+        let ceilings_come_last = chosen.iter().all(|(case, _)| case.is_on_disk());
+        if has_ceilings && !ceilings_come_last {
+            add_ceilings(device, &mut runs[number])?;
         }
         for (case, names) in &chosen {
             match runs[number].skipped.get(&names[0]) {
                 Some(why) => println!("  {:36} skipped: {why}", case.name),
                 None if arguments.list => names.iter().for_each(|name| println!("  {name}")),
-                None => time_case(device, case, names, &setting, &mut runs[number]),
+                None => time_case(device, case, names, &setting, has_ceilings, &mut runs[number]),
             }
+            save(&runs)?;
+        }
+        if has_ceilings && ceilings_come_last {
+            add_ceilings(device, &mut runs[number])?;
             save(&runs)?;
         }
     }
@@ -121,8 +127,15 @@ impl Arguments {
     }
 }
 
-fn time_case(device: &Found, case: &Case, names: &[String], setting: &Setting, run: &mut Run) {
-    let mut timer = Timer { ceilings: run.ceilings, ..Timer::default() };
+fn add_ceilings(device: &Found, run: &mut Run) -> Result<()> {
+    let ceilings = *run.ceilings.insert(ceilings::measure(&device.open()?)?);
+    println!("  ceilings: memory {} GB/s, link {} GB/s", figure(ceilings.memory), figure(ceilings.link));
+    run.results.values_mut().for_each(|measured| measured.ceiling_share = Some(ceilings.share(measured)));
+    Ok(())
+}
+
+fn time_case(device: &Found, case: &Case, names: &[String], setting: &Setting, times_kernels: bool, run: &mut Run) {
+    let mut timer = Timer { times_kernels, ..Timer::default() };
     let outcome = device.open().and_then(|device| case.run(&device, names, setting, &mut timer));
     let is_too_large = |error: &anyhow::Error| {
         error
@@ -139,7 +152,8 @@ fn time_case(device: &Found, case: &Case, names: &[String], setting: &Setting, r
     for name in names {
         // A check may come after a timing, and then nothing of the case can be trusted.
         match timer.results.swap_remove(name).filter(|_| is_checked) {
-            Some(measured) => {
+            Some(mut measured) => {
+                measured.ceiling_share = run.ceilings.map(|ceilings| ceilings.share(&measured));
                 println!("  {name:36} {}", describe(&measured));
                 run.results.insert(name.clone(), measured);
             }
@@ -167,7 +181,7 @@ fn a_case_that_does_not_fit_is_skipped_and_a_wrong_one_fails() {
             format!(r#""tables": 1, "rows": {rows}, "dim": {dim}, "batch": 2, "bag": 2, "alpha": 0.0, "dtype": "f32""#);
         let (case, mut run) =
             (&cases::parse(&format!(r#"{{"bag": {{"x": {{{shape}}}}}}}"#), false).unwrap()[0], Run::default());
-        time_case(device, case, &["x/train".into()], &Setting::default(), &mut run);
+        time_case(device, case, &["x/train".into()], &Setting::default(), false, &mut run);
         run
     };
     let (fitting, vast, wrong) = (outcome(100, 8), outcome(1 << 31, 2048), outcome(100, 0));

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Result;
 use hotrow::{BackendKind, Device, internals};
-use hotrow_results::{Ceilings, Measurement, median};
+use hotrow_results::{Measurement, median};
 use indexmap::IndexMap;
 
 use crate::meter::{Meter, Pace, Variant, Work};
@@ -27,8 +27,8 @@ const GPU_WARM_UP: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub struct Timer {
-    /// Without them it takes wall times alone.
-    pub ceilings: Option<Ceilings>,
+    /// Whether a further round is timed by the device's clock.
+    pub times_kernels: bool,
     pub results: IndexMap<String, Measurement>,
 }
 
@@ -106,13 +106,10 @@ impl Meter for Timer {
     fn measure(&mut self, device: &Device, variant: Variant<'_>) -> Result<Option<&mut Measurement>> {
         let Variant { name, pace, memory_bytes, work } = variant;
         let mut measured = Measurement { memory_bytes: memory_bytes as f64, ..time(device, pace, work)? };
-        if let Some(ceilings) = self.ceilings {
-            measured.ceiling_share = Some(ceilings.share(&measured));
-            // A single call, such as a first step, cannot be made again.
-            if !matches!(pace, Pace::Once(1)) {
-                measured.kernels_us = profile(device, PROFILED_CALLS.min(measured.calls), work)?;
-                measured.device_us = measured.kernels_us.values().copied().reduce(|sum, micros| sum + micros);
-            }
+        // A single call, such as a first step, cannot be made again.
+        if self.times_kernels && !matches!(pace, Pace::Once(1)) {
+            measured.kernels_us = profile(device, PROFILED_CALLS.min(measured.calls), work)?;
+            measured.device_us = measured.kernels_us.values().copied().reduce(|sum, micros| sum + micros);
         }
         Ok(Some(self.results.entry(name).insert_entry(measured).into_mut()))
     }

@@ -106,12 +106,16 @@ impl Case {
 
     /// Those that can be called any number of times.
     pub fn repeatable_names(&self) -> impl Iterator<Item = String> {
-        self.names().filter(|name| !matches!(self.family, Family::Disk(_)) && !name.ends_with(bags::FIRST_STEP))
+        self.names().filter(|name| !self.is_on_disk() && !name.ends_with(bags::FIRST_STEP))
+    }
+
+    pub(crate) fn is_on_disk(&self) -> bool {
+        matches!(self.family, Family::Disk(_))
     }
 
     /// Why it is not to run there.
     pub fn skip_reason(&self, device: &Found, setting: &Setting) -> Option<&'static str> {
-        let (is_disk, emulated) = (matches!(self.family, Family::Disk(_)), device.key.emulated);
+        let (is_disk, emulated) = (self.is_on_disk(), device.key.emulated);
         let is_for_gpus = !self.is_for_cpu && !self.is_scaled_down;
         let reasons = [
             (is_disk && setting.disk.is_none(), "it needs --disk"),

@@ -15,7 +15,7 @@ pub struct Trained<'a> {
     pub tables: Tables,
 }
 
-/// Has the process load the device's driver and kernel compiler, with a step on one row.
+/// Has the process load the device's driver and compile its kernels, with a step on one row.
 pub fn warm_device(device: &Device) -> Result<()> {
     let table = Table::new("row", 1, WIDTH).placement(Placement::Host);
     let mut tables = Tables::builder(device).table(table).cache_bytes(0).optimizer(Sgd::new(1.0)).build()?;
