@@ -6,21 +6,34 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
 from hotrow import _native
 from hotrow.torch._devices import open_device
-from hotrow.torch._lending import Call
+from hotrow.torch._lending import Call, is_eager, uncompiled
 from hotrow.torch._library import LIBRARY, define
 
 
 def _run(
-    native: Callable[..., None], values: list[Tensor], indices: list[Tensor], shapes: Sequence[Sequence[int]]
+    native: Callable[..., None],
+    values: Sequence[Tensor],
+    indices: Sequence[Tensor],
+    shapes: Sequence[Sequence[int]],
+    may_share: bool = False,
 ) -> list[Tensor]:
-    device, dtype = values[0].device, values[0].dtype
+    device = values[0].device
     call = Call(device)
-    results, lent_results = zip(*[call.result(shape, dtype) for shape in shapes])
-    native(open_device(device), call.stream, list(map(call.lend, values)), list(map(call.lend, indices)), lent_results)
-    return list(results)
+    results = call.results(shapes, values[0].dtype, may_share)
+    native(open_device(device), call.stream, call.lend_all(values), call.lend_all(indices), [*map(to_dlpack, results)])
+    return results
+
+
+@uncompiled
+def _sum_picks_eagerly(
+    gradients: Sequence[Tensor], indices: Sequence[Tensor], shapes: list[tuple[int, ...]]
+) -> list[Tensor]:
+    """The operator, whose results may not share storage, would leave a GPU waiting for the host."""
+    return _run(_native.select_backward, gradients, indices, shapes, may_share=True)
 
 
 def _shapes(inputs: Sequence[tuple[int, ...]], indices: Sequence[tuple[int, ...]]) -> list[list[int]]:
@@ -79,12 +92,16 @@ class _Select(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, indices: list[Tensor], rows: list[int] | None, *values: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(*indices)
-        ctx.rows = [tensor.shape[0] for tensor in values] if rows is None else None
+        ctx.shapes = [tuple(tensor.shape) for tensor in values] if rows is None else None
         return tuple(_below_autograd(values, indices, rows))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *_with_autograd(gradients, ctx.saved_tensors, ctx.rows)
+        if ctx.shapes is None:
+            return None, None, *_with_autograd(gradients, ctx.saved_tensors)
+        if not torch.is_grad_enabled() and is_eager(gradients):
+            return None, None, *_sum_picks_eagerly(gradients, ctx.saved_tensors, ctx.shapes)
+        return None, None, *_with_autograd(gradients, ctx.saved_tensors, [shape[0] for shape in ctx.shapes])
 
 
 def _below_autograd(values: Sequence[Tensor], indices: list[Tensor], rows: list[int] | None) -> list[Tensor]:
