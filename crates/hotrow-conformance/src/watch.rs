@@ -27,6 +27,8 @@ pub struct Watched {
     guarded: Mutex<Vec<Buffer>>,
     /// How many allocations succeed before one fails.
     pub allocations_left: Mutex<Option<usize>>,
+    /// How many more then fail.
+    pub further_failures: Mutex<usize>,
     /// The name of a kernel that fails once.
     pub failing_kernel: Mutex<Option<&'static str>>,
     /// Blocks and threads that the next kernel asks the launcher for, and does not use.
@@ -42,6 +44,7 @@ impl Watched {
             to_guard: Mutex::new(to_guard),
             guarded: Mutex::default(),
             allocations_left: Mutex::default(),
+            further_failures: Mutex::default(),
             failing_kernel: Mutex::default(),
             extra_launch: Mutex::default(),
             gate: Arc::default(),
@@ -108,6 +111,8 @@ impl Backend for Watched {
     fn allocate(&self, bytes: usize, memory: Memory) -> Result<Allocation> {
         let mut left = self.allocations_left.lock();
         if left.take_if(|left| *left == 0).is_some() {
+            let mut further = self.further_failures.lock();
+            (*left, *further) = ((*further > 0).then_some(0), further.saturating_sub(1));
             return Err(Error::OutOfMemory("injected".into()));
         }
         *left = left.map(|left| left - 1);

@@ -45,3 +45,8 @@ pub fn pins(tables: &mut Tables) -> Result<u64> {
     tables.settle()?;
     tables.caches.iter().map(|cache| cache.pins(&tables.device)).sum()
 }
+
+/// How many rows the caches have room for in device memory.
+pub fn near_slots(tables: &Tables) -> u64 {
+    tables.caches.iter().map(|cache| cache.slots().near.count()).sum()
+}

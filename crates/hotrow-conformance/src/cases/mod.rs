@@ -18,6 +18,7 @@ mod random;
 mod recorded;
 mod select;
 mod serving;
+mod sizing;
 mod stored_files;
 mod training;
 
@@ -64,7 +65,7 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
     let [pipeline, disk_pipeline] =
         if hotrow_backend::is_debugging() { [&[][..]; 2] } else { [pipeline::CASES, disk_pipeline::CASES] };
     let stored = [disk::CASES, disk_pipeline, checkpoints::CASES, stored_files::CASES];
-    let tables = [bags::CASES, bad_input::CASES, cache::CASES, policies::CASES, pipeline, random::CASES];
+    let tables = [bags::CASES, bad_input::CASES, cache::CASES, policies::CASES, sizing::CASES, pipeline, random::CASES];
     let options = [options::CASES, training::CASES, precision::CASES, serving::CASES];
     let operators = [calibration::CASES, fitting::CASES, calibrator_files::CASES, select::CASES];
     tables.into_iter().chain(options).chain(stored).chain(operators).chain([recorded::CASES, interop::CASES]).flatten()

@@ -7,6 +7,7 @@
 //! - A fetch runs after the write-backs of all earlier plans. Those of its own plan are other rows, so they overlap.
 //! - A plan reuses an exchange's lists and parcels only after their last readers.
 
+mod area;
 mod budget;
 mod demand;
 mod directory;
@@ -16,23 +17,22 @@ mod stats;
 
 use std::{ops::Range, sync::Arc};
 
+pub use area::Area;
 pub use budget::{Claim, share_budget};
 pub use demand::Demand;
 use exchange::Exchange;
 pub use home::Home;
 use home::HostRows;
 use hotrow_backend::{
-    Event, Launcher, Memory, RowFormat, RowOrder, Slots, Stream,
+    Event, Launcher, RowFormat, Slots, Stream,
     init::Initializer,
     kernel::{BatchIndex, CollectDirty, Directory, FarIndex, FindRows, MoveList, PlanCache, Release},
-    records::{Move, Overflow, WAYS},
+    records::{Move, WAYS},
 };
 pub use stats::CacheStats;
 
-use crate::{Result, error::ensure, tables::Tuning};
+use crate::{ErrorKind, Result, error::ensure};
 
-/// The least of an overflow area that is in device memory.
-const LEAST_NEAR_OVERFLOW_BYTES: u64 = 1 << 20;
 /// A flush ships at least this much at a time.
 const LEAST_PARCEL_BYTES: usize = 4 << 20;
 /// With the most ways, this keeps slots within 32 bits.
@@ -61,8 +61,6 @@ pub struct CacheShape {
     pub rows: u64,
     pub format: RowFormat,
     pub ways: u32,
-    /// The ids that the group is expected to have in flight.
-    pub usual_pins: u64,
 }
 
 impl CacheShape {
@@ -84,20 +82,11 @@ impl CacheShape {
     fn most_victims(&self, ids: usize, released_ids: usize) -> usize {
         self.displaceable(ids.min(self.ways as usize) + released_ids)
     }
-
-    /// Misses are a fraction of a batch's ids, so room for the worst case would mostly lie idle.
-    fn near_overflow_rows(&self, launcher: &Launcher, tuning: Tuning) -> u64 {
-        let least = LEAST_NEAR_OVERFLOW_BYTES / self.format.bytes() as u64;
-        // State for each column makes a row two or three times as large, and the area could outgrow the cache.
-        let of_pins = self.usual_pins / if self.format.state > 1 { 8 } else { 4 };
-        let wanted = tuning.near_overflow_rows.unwrap_or(least.max(u64::from(self.ways) / 8).max(of_pins));
-        let most = (launcher.info().limits.binding_bytes / size_of::<Overflow>()).min(MOST_OVERFLOW_ENTRIES);
-        if self.is_complete() { 0 } else { wanted.min(self.rows).min(most as u64) }
-    }
 }
 
 pub struct Cache {
     shape: CacheShape,
+    area: Area,
     directory: Arc<Directory>,
     slots: Slots,
     home: Home,
@@ -111,27 +100,41 @@ pub struct Cache {
 }
 
 impl Cache {
-    pub fn new(
-        launcher: &Launcher,
-        name: &str,
-        shape: CacheShape,
-        tables: &[TableRows],
-        tuning: Tuning,
-        home: Home,
-    ) -> Result<Self> {
-        let near_entries = shape.near_overflow_rows(launcher, tuning);
-        let (what, near_rows) = (format!("the cache of {name}"), u64::from(shape.ways) + near_entries);
-        let near = launcher.allocate_rows(&what, near_rows, shape.format, RowOrder::Planar, Memory::Device)?;
+    /// `ids` are those of a usual batch, or 0 if they are not known.
+    pub fn new(launcher: &Launcher, shape: CacheShape, area: Area, home: Home, ids: usize) -> Result<Self> {
+        let (directory, slots) = area.allocate(launcher, &shape, area.near_entries(launcher, &shape, ids))?;
         Ok(Self {
             shape,
-            directory: Arc::new(directory::create(launcher, &shape, tables, near_entries as usize)?),
-            slots: near.into(),
+            area,
+            directory,
+            slots,
             home,
             exchanges: Vec::new(),
             plans: 0,
             written_back: None,
             packed: None,
         })
+    }
+
+    /// Allocates a cache that has never planned again, if batches of `ids` call for more of it on the device. `let_go`
+    /// must drop every other clone of its slots. After a failure it may have none, and must not plan until this succeeds.
+    pub fn fit_to(&mut self, launcher: &Launcher, ids: usize, let_go: impl FnOnce(&Slots)) -> Result<()> {
+        let [least, wanted] = [0, ids].map(|ids| self.area.near_entries(launcher, &self.shape, ids));
+        if self.slots.near.count() >= u64::from(self.shape.ways) + wanted {
+            return Ok(());
+        }
+        // The old memory goes first, since a device need not have room for both.
+        (self.directory, self.slots) = self.area.allocate(launcher, &CacheShape { ways: 0, ..self.shape }, 0)?;
+        let_go(&self.slots);
+        launcher.wait_idle()?;
+        (self.directory, self.slots) = match self.area.allocate(launcher, &self.shape, wanted) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory && least < wanted => {
+                tracing::warn!("more of the rows in flight will be in host memory, which is slower: {error}");
+                self.area.allocate(launcher, &self.shape, least)
+            }
+            allocated => allocated,
+        }?;
+        Ok(())
     }
 
     pub fn group(&self) -> usize {

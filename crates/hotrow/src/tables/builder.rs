@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     Device, Result,
-    cache::{self, Cache, CachePolicy, CacheShape, Claim, Demand, Home},
+    cache::{self, Area, Cache, CachePolicy, CacheShape, Claim, Demand, Home},
     error::{ensure, error},
 };
 
@@ -162,7 +162,8 @@ impl TablesBuilder {
         Self { cache_policy: Some(cache_policy), ..self }
     }
 
-    /// The usual number of ids in a batch, so that buffers are sized once. They grow when a batch needs more.
+    /// The usual number of ids in a batch, so that buffers are sized once. They grow when a batch needs more. The default
+    /// is that of the first batch.
     pub fn ids_per_batch(self, ids: usize) -> Self {
         Self { ids_per_batch: ids, ..self }
     }
@@ -217,13 +218,14 @@ impl TablesBuilder {
                     rows: shape.rows(),
                     format: shape.format,
                     ways: ways.next().unwrap_or(0),
-                    usual_pins: (ids * in_flight * shape.features.len() / catalog.features.len()) as u64,
                 };
                 let home = match (shape.placement == Placement::Disk).then(|| disk_groups.next()).flatten() {
                     Some(rows) => Home::on_disk(rows),
                     None => Home::in_memory(launcher, &name, &cache_shape, &tables, self.tuning.staged)?,
                 };
-                let mut cache = Cache::new(launcher, &name, cache_shape, &tables, self.tuning, home)?;
+                let pins_an_id = (in_flight * shape.features.len()) as f64 / catalog.features.len() as f64;
+                let area = Area { name, tables, pins_an_id, fixed_entries: self.tuning.near_overflow_rows };
+                let mut cache = Cache::new(launcher, cache_shape, area, home, ids)?;
                 cache.reserve(launcher, Demand { pinned_ids: ids * in_flight, ..usual }, false)?;
                 let slots = cache.slots().clone();
                 caches.push(cache);

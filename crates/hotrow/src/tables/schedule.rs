@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use hotrow_backend::{
-    Event, Stream,
+    Event, Slots, Stream,
     kernel::{BatchIndex, CheckIds, GroupIds, Locate},
 };
 
@@ -87,17 +87,32 @@ impl Tables {
         let (shape, cells) = (self.shapes.features(&batch.samples)?, output.iter().product());
         let needs = Needs { shape, ids: batch.ids.len, cells, weighted: weights.is_some(), with_keys };
         let index = Arc::new(self.workspaces.take(launcher, needs)?);
-        for cache in &mut self.caches {
-            let reserved = demand.map_or(Ok(()), |demand| cache.reserve(launcher, demand, true));
-            if cache.slots().count() != self.groups[cache.group()].slots.count() {
-                Arc::make_mut(&mut self.groups)[cache.group()].slots = cache.slots().clone();
-            }
-            reserved?;
-        }
+        demand.map_or(Ok(()), |demand| self.reserve(demand))?;
         let (layout, report) = (self.layout.clone(), self.source.next_batch());
         let checked = Checked { index: index.clone(), output, report: report.clone() };
-        launcher.run(Stream::Compute, CheckIds { layout, ids, offsets, weights, index, with_keys, report })?;
+        let step = CheckIds { layout, ids, offsets, weights, index, with_keys, report };
+        self.device.launcher().run(Stream::Compute, step)?;
         Ok(checked)
+    }
+
+    /// Grows the caches for `demand`, and keeps the groups' slots in step with them even if that fails.
+    fn reserve(&mut self, demand: Demand) -> Result<()> {
+        let (launcher, is_unsized) = (self.device.launcher(), self.demand.largest_ids == 0);
+        for cache in &mut self.caches {
+            let group = cache.group();
+            let mut share = |slots: &Slots| {
+                let [ours, theirs] =
+                    [&self.groups[group].slots, slots].map(|slots| (slots.near.count(), slots.count()));
+                if ours != theirs {
+                    Arc::make_mut(&mut self.groups)[group].slots = slots.clone();
+                }
+            };
+            let fitted = if is_unsized { cache.fit_to(launcher, demand.ids, &mut share) } else { Ok(()) };
+            let reserved = fitted.and_then(|()| cache.reserve(launcher, demand, true));
+            share(cache.slots());
+            reserved?;
+        }
+        Ok(())
     }
 
     /// Gives a sorted batch's rows their slots, and starts the copies. Returns when they will be ready.
