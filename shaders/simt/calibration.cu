@@ -1,4 +1,4 @@
-// A block takes a stretch of logits, a tile at a time, and a thread takes pairs of them, so that a pair's bin ids are
+// A block takes a stretch of logits, a tile at a time, and a thread takes ITEMS in pairs, so that a pair's bin ids are
 // one 16-byte store. No block waits for another, so the segment lengths are summed in a pass before.
 //
 // sum_lengths: reads lengths; writes each stretch's total, and digests that spare later passes from reading them.
@@ -10,7 +10,7 @@
 // calibrate_segments: the same with segments, which take more registers. Reports a bad length.
 #include "binning.h"
 
-constexpr u32 ITEMS = TILE / BLOCK, PAIRS = ITEMS / 2;
+constexpr u32 LOGITS_A_TILE = ITEMS * BLOCK, PAIRS = ITEMS / 2;
 // A digest is a word with a thread's lengths of a tile, or NONE if one is too long for it.
 constexpr u32 DIGEST_BITS = 32 / ITEMS, DIGEST_MASK = (1u << DIGEST_BITS) - 1;
 
@@ -32,7 +32,7 @@ struct CalibrationParams {
 };
 
 #define FOR_EACH_TILE(tile) \
-  for (u32 tile = blockIdx.x * p.stretch; tile < min((blockIdx.x + 1) * p.stretch, p.count); tile += TILE)
+  for (u32 tile = blockIdx.x * p.stretch; tile < min((blockIdx.x + 1) * p.stretch, p.count); tile += LOGITS_A_TILE)
 
 // The position of the thread's `k`th logit of a tile.
 DEVICE u32 position_in(u32 tile, u32 k) { return tile + (k / 2 * BLOCK + threadIdx.x) * 2 + k % 2; }
@@ -92,7 +92,7 @@ DEVICE void report_length(const CalibrationParams& p, u32 position) {
 
 // Where the value of each of the thread's logits is, or NONE. `before` counts the values before the tile, and moves on.
 DEVICE void find_places(const CalibrationParams& p, u32 tile, u64& before, u32 (&places)[ITEMS]) {
-  __shared__ u32 tile_places[TILE];
+  __shared__ u32 tile_places[LOGITS_A_TILE];
   u32 lengths[ITEMS], first = threadIdx.x * ITEMS, first_bad = NONE;
   u64 total, place = before + block_scan(recall_lengths(p, tile + first, lengths), total);
   before += total;
@@ -140,7 +140,7 @@ DEVICE void place_logits(const CalibrationParams& p, u32 tile, u64& before, floa
     for (u32 k = 0; k < PAIRS; k++)
       logits[k] = load_pack<typename F::Stored, 2>(p.logits, position_in(tile, 2 * k), p.count, whole);
   };
-  if (tile + TILE <= p.count) load(true); else load(false);
+  if (tile + LOGITS_A_TILE <= p.count) load(true); else load(false);
   if (SEGMENTED) find_segments(p, tile, before, bins);
   float shifted[ITEMS];
   Guess guesses[ITEMS];
@@ -160,7 +160,7 @@ KERNEL(check_examples, CalibrationParams) {
   FOR_EACH_TILE(tile) {
     u32 places[ITEMS];
     if (p.lengths) find_places(p, tile, before, places);
-    for (u32 position = tile + threadIdx.x; position < min(tile + TILE, p.count); position += BLOCK) {
+    for (u32 position = tile + threadIdx.x; position < min(tile + LOGITS_A_TILE, p.count); position += BLOCK) {
       float logit = logit_at(p, position), label = p.labels[position];
       if (logit != logit || (label != 0 && label != 1)) note_first(&p.verdict->first_bad_item, position);
     }
@@ -218,7 +218,7 @@ template <class F, bool SEGMENTED> DEVICE void calibrate_tile(const CalibrationP
 
 KERNEL(calibrate, CalibrationParams) {
   u64 unused = 0;
-  with_format(p.format, [&](auto format) { calibrate_tile<decltype(format), false>(p, blockIdx.x * TILE, unused); });
+  with_format(p.format, [&](auto format) { calibrate_tile<decltype(format), false>(p, blockIdx.x * LOGITS_A_TILE, unused); });
 }
 
 KERNEL(calibrate_segments, CalibrationParams) {

@@ -171,7 +171,7 @@ DEVICE void start_groups(const GroupParams& p, u64 first_key, u64 last_key, u32 
     p.group_runs[group] = p.verdict->kind == BAD_OFFSET ? 0 : run;
 }
 
-KERNEL(write_runs, GroupParams) {
+KERNEL_FITTING(4, write_runs, GroupParams) {
   u32 lane = threadIdx.x % WAVE, first = blockIdx.x * TILE + threadIdx.x / WAVE * WAVE * ITEMS + lane;
   u32 positions[ITEMS], starts = 0, in_wave = 0, unused;
 #pragma unroll

@@ -9,31 +9,35 @@ constexpr u32 SPOTS = SELECT_TILE / BLOCK;
 struct MemberView {
   const void* ids;
   void *by_row, *by_pick;
+  u32 rows, picks, wide_ids, unit_bytes, units, reciprocal, first_pick, first_tile;
+};
+
+struct SumView {
+  MemberView member;
   u64 first_partial;
-  u32 rows, picks, wide_ids, unit_bytes, units, piece_units, pieces, tile_rows, reciprocal;
-  u32 first_pick, first_start, first_tile, first_sort_tile, first_segment_tile;
+  u32 first_start, first_sort_tile, first_segment_tile, padding;
 };
 
 struct Members {
-  const MemberView* each;
   u32 *first_bad_pick, *finished_blocks;
   Fault* fault;
   u64 batch;
   u32 count, source;
 };
 
-// The member that `item` belongs to, where `first` says at which item each one starts.
-DEVICE const MemberView& member_with(const Members& members, u32 MemberView::*first, u32 item) {
-  return members.each[partition_point(1, members.count, [&](u32 number) { return members.each[number].*first <= item; }) - 1];
+// The number of the member that `item` belongs to, where `first` says at which item each one starts.
+template <class First> DEVICE u32 member_with(u32 count, u32 item, First first) {
+  return partition_point(1, count, [&](u32 number) { return first(number) <= item; }) - 1;
 }
 
 struct Spot { u32 row, unit; };
 
 // The thread's `k`th unit of a member's tile. Its row is NONE past `rows`, and its unit may be past the row's end.
 DEVICE Spot spot_of(const MemberView& member, u32 tile, u32 rows, u32 k) {
+  u32 units = max(member.units, 1u), pieces = (units + SELECT_TILE - 1) / SELECT_TILE;
   u32 index = k * BLOCK + threadIdx.x, down = index * member.reciprocal >> RECIPROCAL_BITS;
-  u32 row = tile / member.pieces * member.tile_rows + down;
-  return {down < member.tile_rows && row < rows ? row : NONE, (tile % member.pieces - down) * member.piece_units + index};
+  u32 tile_rows = SELECT_TILE * member.reciprocal >> RECIPROCAL_BITS, row = tile / pieces * tile_rows + down;
+  return {down < tile_rows && row < rows ? row : NONE, (tile % pieces - down) * min(units, SELECT_TILE) + index};
 }
 
 // The row of an id, or NONE for a bad one, which is noted.
@@ -45,11 +49,18 @@ DEVICE u32 checked_row(const Members& members, const MemberView& member, u32 pos
   return NONE;
 }
 
-// Makes the first bad pick the device's fault, unless it has one. For one thread.
-DEVICE void report_pick(const Members& members) {
-  if (*members.first_bad_pick == 0 || members.fault->kind != SOUND) return;
-  const MemberView& member = member_with(members, &MemberView::first_pick, ~*members.first_bad_pick);
-  u32 position = ~*members.first_bad_pick - member.first_pick, number = &member - members.each;
+// The last block to get here makes the first bad pick the device's fault, unless it has one, and clears the notes for
+// the next launch. A launch of its own would take a small group an eighth longer. Every thread must call it.
+template <class MemberAt> DEVICE void report_pick(const Members& members, MemberAt member_at) {
+  __syncthreads();
+  if (threadIdx.x != 0 || atomicAdd(members.finished_blocks, 1u) != gridDim.x - 1) return;
+  __threadfence();
+  u32 pick = ~atomicExch(members.first_bad_pick, 0u);
+  *members.finished_blocks = 0;
+  if (pick == NONE || members.fault->kind != SOUND) return;
+  u32 number = member_with(members.count, pick, [&](u32 number) { return member_at(number).first_pick; });
+  const MemberView member = member_at(number);
+  u32 position = pick - member.first_pick;
   u64 id = integer_at(member.ids, member.wide_ids, position);
   *members.fault = {members.batch, id, members.source, BAD_ID, position, number, member.rows, 0};
 }

@@ -1,10 +1,11 @@
-// select_rows: a thread a few units of the outputs of all members. Reads ids and rows; notes the first bad id.
-//   The last block to finish reports it, since a second launch would take a small group an eighth longer.
+// select_rows: a thread a few units of the outputs of all members. Reads ids and rows; reports the first bad id.
 #include "select.h"
 
 struct SelectParams {
   Members members;
-  u32 tiles, padding;
+  const MemberView* table;
+  u32 tiles, is_carried;
+  MemberView carried[CARRIED_MEMBERS];
 };
 
 template <class Unit> DEVICE void select_tile(const Members& members, const MemberView member, u32 tile) {
@@ -30,15 +31,17 @@ template <class Unit> DEVICE void select_tile(const Members& members, const Memb
   }
 }
 
-KERNEL(select_rows, SelectParams) {
+template <class MemberAt> DEVICE void select_rows_of(const SelectParams& p, MemberAt member_at) {
   for (u32 tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
-    const MemberView& member = member_with(p.members, &MemberView::first_tile, tile);
+    const MemberView member = member_at(member_with(p.members.count, tile, [&](u32 number) { return member_at(number).first_tile; }));
     if (member.unit_bytes == 16) select_tile<uint4>(p.members, member, tile - member.first_tile);
     else if (member.unit_bytes == 4) select_tile<u32>(p.members, member, tile - member.first_tile);
     else select_tile<u16>(p.members, member, tile - member.first_tile);
   }
-  __syncthreads();
-  if (threadIdx.x != 0 || atomicAdd(p.members.finished_blocks, 1u) != gridDim.x - 1) return;
-  __threadfence();
-  report_pick(p.members);
+  report_pick(p.members, member_at);
+}
+
+KERNEL(select_rows, SelectParams) {
+  if (p.is_carried) select_rows_of(p, [&](u32 number) { return p.carried[number]; });
+  else select_rows_of(p, [&](u32 number) { return p.table[number]; });
 }

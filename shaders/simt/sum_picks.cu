@@ -1,8 +1,6 @@
-// The backward pass of a grouped select. Each member's picks are sorted by row, by group_ids.cu, between the first
-// two kernels. A bad id sorts as row 0, with the position NONE.
+// The backward pass of a grouped select, once number_picks.cu and group_ids.cu have sorted each member's picks by row.
 //
-// number_picks: a block a tile of the sort. Reads ids; writes rows, positions and the tile's span.
-// find_starts: a thread a row, and one more a member. Writes where its picks start. Reports the first bad id.
+// find_starts: a thread a row, and one more a member. Writes where its picks start.
 // sum_long_picks: a thread a unit of every SEGMENT sorted picks. At most one segment that is not its row's first starts
 //   among those: it writes that one's sum.
 // sum_picks: a thread a unit of a row. Sums its first segment, adds the others' sums, and writes the result.
@@ -12,32 +10,17 @@
 constexpr u32 AT_ONCE = 4;
 
 struct SumParams {
-  Members members;
+  const SumView* table;
   u32 *rows, *positions, *starts;
-  TileSpan* spans;
   float* partials;
-  u32 format, start_count, tiles, segment_tiles;
+  u32 count, format, start_count, tiles, segment_tiles, padding;
 };
 
-KERNEL(number_picks, SumParams) {
-  const MemberView member = member_with(p.members, &MemberView::first_sort_tile, blockIdx.x);
-  u32 first = (blockIdx.x - member.first_sort_tile) * TILE, end = min(first + TILE, member.picks);
-  for (u32 position = first + threadIdx.x; position < end; position += BLOCK) {
-    u32 row = checked_row(p.members, member, position, integer_at(member.ids, member.wide_ids, position));
-    p.rows[member.first_pick + position] = row == NONE ? 0 : row;
-    p.positions[member.first_pick + position] = row == NONE ? NONE : position;
-  }
-  if (threadIdx.x != 0) return;
-  u32 end_tile = member.first_sort_tile + (member.picks + TILE - 1) / TILE;
-  p.spans[blockIdx.x] = {member.first_pick + first, member.first_pick + end, member.first_sort_tile, end_tile};
-}
-
 KERNEL(find_starts, SumParams) {
-  if (thread_number() == 0) report_pick(p.members);
   FOR_EACH(start, 0, p.start_count) {
-    const MemberView& member = member_with(p.members, &MemberView::first_start, start);
-    const u32 *rows = p.rows + member.first_pick, row = start - member.first_start;
-    p.starts[start] = partition_point(0, member.picks, [&](u32 item) { return rows[item] < row; });
+    const SumView& view = p.table[member_with(p.count, start, [&](u32 number) { return p.table[number].first_start; })];
+    const u32 *rows = p.rows + view.member.first_pick, row = start - view.first_start;
+    p.starts[start] = partition_point(0, view.member.picks, [&](u32 item) { return rows[item] < row; });
   }
 }
 
@@ -46,8 +29,8 @@ template <class F, u32 N> struct Summer {
   typedef Pack<typename F::Stored, N> Unit;
   typedef Pack<float, N> Sums;
 
-  DEVICE Sums* partial(const SumParams& p, const MemberView& member, u32 item, u32 unit) {
-    return reinterpret_cast<Sums*>(p.partials + member.first_partial) + u64(item / SEGMENT) * member.units + unit;
+  DEVICE Sums* partial(const SumParams& p, const SumView& view, u32 item, u32 unit) {
+    return reinterpret_cast<Sums*>(p.partials + view.first_partial) + u64(item / SEGMENT) * view.member.units + unit;
   }
 
   // The segment that starts at the sorted pick `first`, of a row whose picks end at `end`.
@@ -69,20 +52,22 @@ template <class F, u32 N> struct Summer {
     return sums;
   }
 
-  DEVICE void sum_segment(const SumParams& p, const MemberView& member, Spot spot) {
+  DEVICE void sum_segment(const SumParams& p, const SumView& view, Spot spot) {
+    const MemberView& member = view.member;
     u32 from = spot.row * SEGMENT;
-    const u32* starts = p.starts + member.first_start + p.rows[member.first_pick + from];
+    const u32* starts = p.starts + view.first_start + p.rows[member.first_pick + from];
     u32 first = from + starts[0] % SEGMENT;
     if (first <= starts[0] || first >= starts[1]) return;
-    *partial(p, member, first, spot.unit) = segment(p, member, first, starts[1], spot.unit);
+    *partial(p, view, first, spot.unit) = segment(p, member, first, starts[1], spot.unit);
   }
 
-  DEVICE void sum_row(const SumParams& p, const MemberView& member, Spot spot) {
-    u32 first = p.starts[member.first_start + spot.row], end = p.starts[member.first_start + spot.row + 1];
+  DEVICE void sum_row(const SumParams& p, const SumView& view, Spot spot) {
+    const MemberView& member = view.member;
+    u32 first = p.starts[view.first_start + spot.row], end = p.starts[view.first_start + spot.row + 1];
     Sums sums = segment(p, member, first, end, spot.unit);
 #pragma unroll 2
     for (u32 item = first + SEGMENT; item < end; item += SEGMENT) {
-      Sums more = *partial(p, member, item, spot.unit);
+      Sums more = *partial(p, view, item, spot.unit);
 #pragma unroll
       for (u32 k = 0; k < N; k++) sums.each[k] += more.each[k];
     }
@@ -113,16 +98,16 @@ template <class Work> DEVICE void for_each_spot(const SumParams& p, const Member
 
 KERNEL(sum_long_picks, SumParams) {
   for (u32 tile = blockIdx.x; tile < p.segment_tiles; tile += gridDim.x) {
-    const MemberView member = member_with(p.members, &MemberView::first_segment_tile, tile);
-    for_each_spot(p, member, tile - member.first_segment_tile, (member.picks + SEGMENT - 1) / SEGMENT,
-                  [&](auto summer, Spot spot) { summer.sum_segment(p, member, spot); });
+    const SumView view = p.table[member_with(p.count, tile, [&](u32 number) { return p.table[number].first_segment_tile; })];
+    for_each_spot(p, view.member, tile - view.first_segment_tile, (view.member.picks + SEGMENT - 1) / SEGMENT,
+                  [&](auto summer, Spot spot) { summer.sum_segment(p, view, spot); });
   }
 }
 
 KERNEL(sum_picks, SumParams) {
   for (u32 tile = blockIdx.x; tile < p.tiles; tile += gridDim.x) {
-    const MemberView member = member_with(p.members, &MemberView::first_tile, tile);
-    for_each_spot(p, member, tile - member.first_tile, member.rows,
-                  [&](auto summer, Spot spot) { summer.sum_row(p, member, spot); });
+    const SumView view = p.table[member_with(p.count, tile, [&](u32 number) { return p.table[number].member.first_tile; })];
+    for_each_spot(p, view.member, tile - view.member.first_tile, view.member.rows,
+                  [&](auto summer, Spot spot) { summer.sum_row(p, view, spot); });
   }
 }

@@ -43,11 +43,23 @@ template <class T> DEVICE void store_once(T* at, T value) { *at = value; }
 
 #else
 
-#define KERNEL(name, Params) \
-  extern "C" __global__ void __launch_bounds__(BLOCK) name(const __grid_constant__ Params p)
+// With STARTS_EARLY, a kernel is launched while the one before it winds down, and must do this before all else.
+DEVICE void await_earlier_kernels() {
+#if STARTS_EARLY
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+#define KERNEL_BOUNDED(name, Params, ...) \
+  DEVICE void name##_body(const Params& p); \
+  extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const __grid_constant__ Params p) { \
+    await_earlier_kernels(); \
+    name##_body(p); \
+  } \
+  DEVICE void name##_body(const Params& p)
+#define KERNEL(name, Params) KERNEL_BOUNDED(name, Params, BLOCK)
 // The same, with the registers that let so many blocks share a multiprocessor.
-#define KERNEL_FITTING(blocks, name, Params) \
-  extern "C" __global__ void __launch_bounds__(BLOCK, blocks) name(const __grid_constant__ Params p)
+#define KERNEL_FITTING(blocks, name, Params) KERNEL_BOUNDED(name, Params, BLOCK, blocks)
 #define OFFSET_OF(Struct, field) __INTADDR__(&((Struct*)0)->field)
 
 typedef u32 WaveMask;

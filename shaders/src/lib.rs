@@ -34,6 +34,7 @@ pub mod simt {
         FLOATS = "floats.h",
         GRADIENT = "gradient.cu",
         GROUP_IDS = "group_ids.cu",
+        NUMBER_PICKS = "number_picks.cu",
         POOL = "pool.cu",
         POSITIONS = "positions.cu",
         READ_BINS = "read_bins.cu",

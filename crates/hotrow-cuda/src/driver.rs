@@ -223,7 +223,23 @@ impl Driver for CudaDriver {
 
     unsafe fn launch(&self, stream: Handle, function: Handle, blocks: u32, threads: u32, params: &[u8]) -> Result<()> {
         let mut arguments = [params.as_ptr().cast_mut().cast::<c_void>()];
-        let (function, stream, arguments) = (function.0 as _, stream.0 as _, arguments.as_mut_ptr());
-        in_context!(self, cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, ptr::null_mut()))
+        let mut early_start = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
+        let config = sys::CUlaunchConfig {
+            gridDimX: blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: 0,
+            hStream: stream.0 as _,
+            attrs: &mut early_start,
+            numAttrs: self.compiler.kernels_start_early().into(),
+        };
+        in_context!(self, cuLaunchKernelEx(&config, function.0 as _, arguments.as_mut_ptr(), ptr::null_mut()))
     }
 }

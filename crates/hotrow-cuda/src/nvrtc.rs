@@ -10,6 +10,8 @@ use crate::nvrtc_library::{Handle, Loaded, Status};
 
 /// The kernels take their parameters as `__grid_constant__`, which came with this architecture.
 const OLDEST_ARCHITECTURE: c_int = 70;
+/// The first with programmatic dependent launch.
+const EARLY_START_ARCHITECTURE: c_int = 90;
 
 /// NVIDIA's run-time compiler, set up for one architecture. It needs no GPU.
 pub struct Nvrtc {
@@ -53,6 +55,11 @@ impl Nvrtc {
     pub(crate) fn version(&self) -> [c_int; 2] {
         self.version
     }
+
+    /// Whether its kernels wait for the earlier ones themselves, which shortens the gap between them.
+    pub(crate) fn kernels_start_early(&self) -> bool {
+        self.architecture >= EARLY_START_ARCHITECTURE
+    }
 }
 
 struct Program<'a>(Handle, &'a Loaded);
@@ -91,7 +98,8 @@ impl Compiler for Nvrtc {
         let target = if self.through_ptx { "compute" } else { "sm" };
         // Without the last, NVRTC takes a generic lambda for host code.
         let fixed = ["--std=c++17", "-lineinfo", "--device-as-default-execution-space"];
-        [format!("--gpu-architecture={target}_{}", self.architecture)]
+        let starts_early = format!("-DSTARTS_EARLY={}", u8::from(self.kernels_start_early()));
+        [format!("--gpu-architecture={target}_{}", self.architecture), starts_early]
             .into_iter()
             .chain(fixed.map(Into::into))
             .collect()

@@ -9,8 +9,6 @@ from test_binning import GENERIC, arguments, assert_as_fbgemm, ours
 
 # About a tenth of a second.
 CYCLES = 200_000_000
-# A select of one member uploads a table of its addresses and sizes.
-MEMBER_TABLE_BYTES = 176
 
 
 @pytest.fixture
@@ -40,7 +38,7 @@ def test_calls_follow_the_current_stream_without_waiting_or_copying(gpu):
         side.synchronize()
         same(picked, pattern(0, 8)[[step]])
     assert is_queued
-    assert [now - then for now, then in zip(after, before)] == [0, 0, MEMBER_TABLE_BYTES, 0]
+    assert [now - then for now, then in zip(after, before)] == [0, 0, 0, 0]
     assert_as_fbgemm(GENERIC, given, calibrated)
 
 

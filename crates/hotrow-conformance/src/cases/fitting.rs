@@ -27,33 +27,40 @@ cases! {
     the_report_sees_errors_at_low_click_rates,
 }
 
-fn counting_matches_the_reference_and_does_not_wait(rig: &Rig) -> Outcome {
-    fn check<T: Real>(rig: &Rig, mut model: Model, count: usize) -> Outcome {
-        let (mut calibrator, (logits, values, lengths)) = (model.calibrator(&rig.device)?, jagged::<T>(count, 2));
-        let labels: Vec<_> = (0..count).map(|position| f32::from(position % 7 < 2)).collect();
-        let tensors = (rig.vector(&logits)?, rig.vector(&values)?, rig.vector(&lengths)?, rig.vector(&labels)?);
-        let (given, segments) = match model.segments {
-            0 => (Logits::from(&tensors.0), vec![0; count]),
-            _ => (
-                Logits::with_jagged_segments(&tensors.0, &tensors.1, &tensors.2),
-                segments_of(&values, &lengths, model.segments),
-            ),
-        };
-        let before = rig.device.counters();
-        for _ in 0..2 {
-            calibrator.accumulate(given, &tensors.3)?;
-            model.count(&logits, &segments, &labels);
-        }
-        let (after, results) = (rig.device.counters(), apply(&calibrator, given)?);
-        assert_eq!(after.waits > before.waits, hotrow_backend::is_debugging());
-        assert_eq!(after.bytes_downloaded, before.bytes_downloaded);
-        model.assert_gives(&logits, &segments, results);
-        assert_eq!(calibrator.counts()?, (model.examples, model.positives));
-        Ok(())
+fn check_counting<T: Real>(rig: &Rig, mut model: Model, count: usize) -> Outcome {
+    let (mut calibrator, (logits, values, lengths)) = (model.calibrator(&rig.device)?, jagged::<T>(count, 2));
+    let labels: Vec<_> = (0..count).map(|position| f32::from(position % 7 < 2)).collect();
+    let tensors = (rig.vector(&logits)?, rig.vector(&values)?, rig.vector(&lengths)?, rig.vector(&labels)?);
+    let (given, segments) = match model.segments {
+        0 => (Logits::from(&tensors.0), vec![0; count]),
+        _ => (
+            Logits::with_jagged_segments(&tensors.0, &tensors.1, &tensors.2),
+            segments_of(&values, &lengths, model.segments),
+        ),
+    };
+    let before = rig.device.counters();
+    for _ in 0..2 {
+        calibrator.accumulate(given, &tensors.3)?;
+        model.count(&logits, &segments, &labels);
     }
-    check::<f32>(rig, Model::new(200, 5), 17_001)?;
-    check::<f16>(rig, Model::with_boundaries(vec![0.01, 0.1, 0.11, 0.6], 3), 2049)?;
-    check::<bf16>(rig, Model::new(1000, 0), 501)
+    let (after, results) = (rig.device.counters(), apply(&calibrator, given)?);
+    assert_eq!(after.waits > before.waits, hotrow_backend::is_debugging());
+    assert_eq!(after.bytes_downloaded, before.bytes_downloaded);
+    model.assert_gives(&logits, &segments, results);
+    assert_eq!(calibrator.counts()?, (model.examples, model.positives));
+    Ok(())
+}
+
+fn counting_matches_the_reference_and_does_not_wait(rig: &Rig) -> Outcome {
+    check_counting::<f32>(rig, Model::new(200, 5), 17_001)?;
+    check_counting::<f16>(rig, Model::with_boundaries(vec![0.01, 0.1, 0.11, 0.6], 3), 2049)?;
+    check_counting::<bf16>(rig, Model::new(1000, 0), 501)
+}
+
+/// CUDA and HIP have other kernels for a batch that fills the device.
+pub fn counting_a_million_matches_the_reference(rig: &Rig) -> Outcome {
+    check_counting::<f32>(rig, Model::with_boundaries(vec![0.01, 0.1, 0.11, 0.6], 3), 1_000_001)?;
+    check_counting::<bf16>(rig, Model::new(1000, 0), 1_000_001)
 }
 
 fn a_bin_is_in_use_only_above_its_threshold(rig: &Rig) -> Outcome {

@@ -54,6 +54,7 @@ pub const LARGE: &[Case] = &[
     large("rows_past_32_bits", cache::rows_past_32_bits),
     large("elements_past_32_bits", training::elements_past_32_bits),
     large("millions_of_segments_match_the_reference", calibration::millions_of_segments_match_the_reference),
+    large("counting_a_million_matches_the_reference", fitting::counting_a_million_matches_the_reference),
     Case { applies: |traits| traits.as_shipped, ..large("members_of_gigabytes", select::members_of_gigabytes) },
 ];
 

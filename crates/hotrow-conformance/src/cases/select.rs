@@ -22,6 +22,7 @@ cases! {
     sums_round_once_to_16_bits,
     a_bad_pick_is_named_and_reads_as_zeros,
     members_of_whole_units_and_their_first_bad_pick,
+    groups_around_what_a_launch_carries,
     wrong_groups,
     launches_and_submits_do_not_grow_with_the_group if |_| !hotrow_backend::is_debugging(),
     both_directions_return_behind_a_held_stream if |_| !hotrow_backend::is_debugging(),
@@ -216,6 +217,16 @@ fn members_of_whole_units_and_their_first_bad_pick(rig: &Rig) -> Outcome {
     let long = [(2, 8, 900), (3, 24, 1100), (40, 16, 5), (1, 8, 700), (2, 16, 1000), (300, 8, 9)];
     check::<f16, i32>(rig, &long.map(|(rows, width, picks)| member(&[rows, width], picks)), &[])?;
     check::<f32, i32>(rig, &[member(&[4, 4], 9), (vec![4, 4], vec![3, -1])], &["member 1 has id -1 at position 1"])
+}
+
+/// CUDA and HIP pass up to 44 members backward, and 64 forward, among a launch's parameters.
+fn groups_around_what_a_launch_carries(rig: &Rig) -> Outcome {
+    for count in [44, 45, 64, 65] {
+        let mut members: Vec<_> = (0..count).map(|number| member(&[2 + number, 1 + number % 5], number % 4)).collect();
+        members[count - 1].1 = vec![1, -3];
+        check::<f32, i64>(rig, &members, &[&format!("member {} has id -3 at position 1", count - 1)])?;
+    }
+    check::<f32, i64>(rig, &[member(&[4, 4], 9)], &[])
 }
 
 fn wrong_groups(rig: &Rig) -> Outcome {

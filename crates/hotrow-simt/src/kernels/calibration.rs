@@ -5,11 +5,15 @@ use hotrow_backend::{
     records::Binning,
 };
 
-use super::{BLOCK, Queue, address_of, ids::TILE};
+use super::{BLOCK, Queue, address_of};
 use crate::Address;
 
 /// With lengths, each block adds up the totals of the stretches before its own, so there are not many.
 const MOST_SUMMED_STRETCHES: usize = 4096;
+/// The logits of a tile that one thread takes. Many keep a busy device's loads in flight.
+pub const MANY_ITEMS: u32 = 8;
+/// A batch that would leave multiprocessors idle is done sooner by more threads.
+pub const FEW_ITEMS: u32 = 2;
 
 records! {
     pub struct CalibrationParams {
@@ -55,8 +59,24 @@ records! {
     }
 }
 
-/// Sums any lengths, and returns the parameters and blocks of a launch over the logits.
-fn begin(queue: &mut Queue<'_, '_>, logits: &Logits) -> Result<(CalibrationParams, usize)> {
+/// How the launches over a batch's logits share them out.
+#[derive(Clone, Copy)]
+struct Tiling {
+    items: u32,
+    blocks: usize,
+}
+
+impl Tiling {
+    fn launch(self, queue: &Queue<'_, '_>, name: &'static str, params: &CalibrationParams) -> Result<()> {
+        queue.variant_blocks(name, [self.items, 0, 0], self.blocks, params)
+    }
+}
+
+/// Sums any lengths, and returns the parameters and tiling of a launch over the logits.
+fn begin(queue: &mut Queue<'_, '_>, logits: &Logits) -> Result<(CalibrationParams, Tiling)> {
+    let multiprocessors = queue.backend.context.driver.properties().multiprocessors;
+    let items = if logits.count < multiprocessors * BLOCK * MANY_ITEMS as usize { FEW_ITEMS } else { MANY_ITEMS };
+    let tile = BLOCK * items as usize;
     let mut params = CalibrationParams {
         logits: address_of(&logits.buffer)?,
         edges: address_of(&logits.edges)?,
@@ -64,7 +84,7 @@ fn begin(queue: &mut Queue<'_, '_>, logits: &Logits) -> Result<(CalibrationParam
         batch: logits.report.batch,
         binning: logits.binning,
         count: logits.count as u32,
-        stretch: TILE as u32,
+        stretch: tile as u32,
         format: logits.format as u32,
         source: logits.report.source,
         ..CalibrationParams::default()
@@ -75,34 +95,34 @@ fn begin(queue: &mut Queue<'_, '_>, logits: &Logits) -> Result<(CalibrationParam
         if let Some(lengths) = lengths {
             (params.lengths, params.wide_lengths) = (address_of(&lengths.buffer)?, lengths.wide.into());
             params.value_count = *value_count as u32;
-            params.stretch = logits.count.div_ceil(MOST_SUMMED_STRETCHES).next_multiple_of(TILE) as u32;
+            params.stretch = logits.count.div_ceil(MOST_SUMMED_STRETCHES).next_multiple_of(tile) as u32;
             params.totals = queue.scratch(0, MOST_SUMMED_STRETCHES)?;
-            params.digests = queue.scratch(1, logits.count.div_ceil(TILE) * BLOCK)?;
+            params.digests = queue.scratch(1, logits.count.div_ceil(tile) * BLOCK)?;
             // No block needs the last total.
-            queue.blocks("sum_lengths", blocks(&params) - 1, &params)?;
+            Tiling { items, blocks: blocks(&params) - 1 }.launch(queue, "sum_lengths", &params)?;
         }
     }
-    Ok((params, blocks(&params)))
+    Ok((params, Tiling { items, blocks: blocks(&params) }))
 }
 
 pub(super) fn count_bins(queue: &mut Queue<'_, '_>, step: &CountBins) -> Result<()> {
-    let (params, blocks) = begin(queue, &step.logits)?;
+    let (params, tiling) = begin(queue, &step.logits)?;
     let params = CalibrationParams {
         labels: address_of(&step.labels)?,
         bins: address_of(&step.bins)?,
         verdict: address_of(&step.verdict)?,
         ..params
     };
-    queue.blocks("check_examples", blocks, &params)?;
-    queue.threads("report_examples", 1, &params)?;
-    queue.blocks("count_bins", blocks, &params)
+    tiling.launch(queue, "check_examples", &params)?;
+    Tiling { blocks: 1, ..tiling }.launch(queue, "report_examples", &params)?;
+    tiling.launch(queue, "count_bins", &params)
 }
 
 pub(super) fn prepare_bins(queue: &Queue<'_, '_>, step: &PrepareBins) -> Result<()> {
     let (bins, rates, PrepareBins { count, bin_weight, .. }) =
         (address_of(&step.bins)?, address_of(&step.rates)?, step);
     let params = CalibrationParams { bins, rates, count: *count, bin_weight: *bin_weight, ..Default::default() };
-    queue.threads("prepare_bins", step.count as usize, &params)
+    Tiling { items: FEW_ITEMS, blocks: queue.blocks_for(step.count as usize) }.launch(queue, "prepare_bins", &params)
 }
 
 pub(super) fn read_bins(queue: &Queue<'_, '_>, step: &ReadBins) -> Result<()> {
@@ -126,7 +146,7 @@ pub(super) fn read_bins(queue: &Queue<'_, '_>, step: &ReadBins) -> Result<()> {
 }
 
 pub(super) fn calibrate(queue: &mut Queue<'_, '_>, step: &Calibrate) -> Result<()> {
-    let (params, blocks) = begin(queue, &step.logits)?;
+    let (params, tiling) = begin(queue, &step.logits)?;
     let params = CalibrationParams {
         rates: address_of(step.rates.prepared()?)?,
         predictions: address_of(&step.predictions)?,
@@ -134,5 +154,5 @@ pub(super) fn calibrate(queue: &mut Queue<'_, '_>, step: &Calibrate) -> Result<(
         raw_weight: step.raw_weight,
         ..params
     };
-    queue.blocks(if step.logits.segments.is_some() { "calibrate_segments" } else { "calibrate" }, blocks, &params)
+    tiling.launch(queue, if step.logits.segments.is_some() { "calibrate_segments" } else { "calibrate" }, &params)
 }

@@ -18,7 +18,7 @@ use hotrow_shaders::File;
 
 use self::{
     groups::GroupView,
-    select::{MemberView, Members},
+    select::{MemberView, Members, SumView},
     transfer::RowsView,
 };
 use crate::{Address, Driver, Handle, SimtBackend, resources::Region};
@@ -36,6 +36,8 @@ pub const CONSTANTS: &[(&str, u32)] = &[
     ("GROUPS_A_LAUNCH", groups::GROUPS_A_LAUNCH as u32),
     ("LINE_LANES", hotrow_backend::teams::LINE_LANES),
     ("SELECT_TILE", select::TILE as u32),
+    ("CARRIED_MEMBERS", select::CARRIED_MEMBERS as u32),
+    ("CARRIED_SUMS", select::CARRIED_SUMS as u32),
     ("RECIPROCAL_BITS", select::RECIPROCAL_BITS),
 ];
 
@@ -91,9 +93,10 @@ modules! {
     ],
     cache::CacheParams => CACHE,
     transfer::TransferParams => TRANSFER + RowsView,
-    calibration::CalibrationParams => CALIBRATION,
+    calibration::CalibrationParams => CALIBRATION [ITEMS] in [[calibration::FEW_ITEMS, 0, 0], [calibration::MANY_ITEMS, 0, 0]],
     calibration::ReadParams => READ_BINS,
     select::SelectParams => SELECT_ROWS + Members + MemberView,
+    select::NumberParams => NUMBER_PICKS + SumView,
     select::SumParams => SUM_PICKS,
 }
 

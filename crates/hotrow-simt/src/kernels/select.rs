@@ -1,5 +1,8 @@
-//! Grouped index select. A table of the members is uploaded, so that each launch serves them all.
+//! Grouped index select. Each launch serves all members, from a table of them.
+//!
+//! A short table is *carried* among the first launch's parameters, since an upload leaves the device idle for a while.
 
+use bytemuck::Pod;
 use hotrow_backend::{
     Result,
     kernel::{Member, SelectRows, Selection, SumPicks},
@@ -20,6 +23,9 @@ pub const TILE: usize = 1024;
 pub const RECIPROCAL_BITS: u32 = 2 * TILE.ilog2();
 /// Past this, a block takes several tiles.
 const MOST_BLOCKS: u32 = 1 << 20;
+/// The longest tables that fit the 4 KiB of a launch's parameters, forward and backward.
+pub const CARRIED_MEMBERS: usize = 64;
+pub const CARRIED_SUMS: usize = 44;
 
 /// The scratch buffers that follow those of the sort.
 enum Scratch {
@@ -28,6 +34,8 @@ enum Scratch {
     Spans,
     Starts,
     Partials,
+    /// No other kernel has this one, and these leave it zeroed.
+    Notes,
 }
 
 records! {
@@ -35,32 +43,30 @@ records! {
         ids: Address,
         by_row: Address,
         by_pick: Address,
-        /// Where the sums of its segments start, in floats.
-        first_partial: u64,
         rows: u32,
         picks: u32,
         wide_ids: u32,
         unit_bytes: u32,
         /// Units in a row.
         units: u32,
-        /// Units of one row in a tile.
-        piece_units: u32,
-        /// Tiles that one row takes.
-        pieces: u32,
-        /// Rows in a tile.
-        tile_rows: u32,
-        /// That of `piece_units`.
+        /// That of the units of one row in a tile.
         reciprocal: u32,
-        /// These count what the members before it have.
+        /// The `first_` fields count what the members before it have.
         first_pick: u32,
-        first_start: u32,
         first_tile: u32,
+    }
+
+    pub struct SumView {
+        member: MemberView,
+        /// Where the sums of its segments start, in floats.
+        first_partial: u64,
+        first_start: u32,
         first_sort_tile: u32,
         first_segment_tile: u32,
+        padding: u32,
     }
 
     pub struct Members {
-        each: Address,
         first_bad_pick: Address,
         finished_blocks: Address,
         fault: Address,
@@ -71,40 +77,43 @@ records! {
 
     pub struct SelectParams {
         members: Members,
+        table: Address,
         tiles: u32,
+        is_carried: u32,
+        carried: [MemberView; CARRIED_MEMBERS],
+    }
+
+    pub struct NumberParams {
+        members: Members,
+        table: Address,
+        rows: Address,
+        positions: Address,
+        spans: Address,
+        is_carried: u32,
         padding: u32,
+        carried: [SumView; CARRIED_SUMS],
     }
 
     pub struct SumParams {
-        members: Members,
+        table: Address,
         rows: Address,
         positions: Address,
         starts: Address,
-        spans: Address,
         partials: Address,
+        count: u32,
         format: u32,
         start_count: u32,
         tiles: u32,
         segment_tiles: u32,
+        padding: u32,
     }
 }
 
-/// Uploads the table, with tiles for `output_rows` of each member. The view that it returns is of a member after the
-/// last, so its `first_` fields are the totals.
-fn upload_members(
-    queue: &mut Queue<'_, '_>,
-    selection: &Selection,
-    output_rows: impl Fn(&Member) -> usize,
-) -> Result<(Members, MemberView)> {
-    // The first entry is no member: it clears the note of the first bad pick, and the count of finished blocks.
-    let (mut table, mut next) = (Vec::with_capacity(selection.members.len() + 1), MemberView::default());
-    table.push(next);
-    for member in &selection.members {
+impl MemberView {
+    /// The view of the next member, if `self` holds the totals so far. It adds its picks, and tiles for `output_rows`.
+    fn take(&mut self, selection: &Selection, member: &Member, output_rows: usize) -> Result<Self> {
         let (unit_bytes, units) = selection.units_of(member);
-        let pieces = units.div_ceil(TILE).max(1);
-        let piece_units = units.clamp(1, TILE);
-        let tiles = |rows: usize| (rows.div_ceil(TILE / piece_units) * pieces) as u32;
-        table.push(MemberView {
+        let view = Self {
             ids: address_of(&member.ids.buffer)?,
             by_row: address_of(&member.by_row)?,
             by_pick: address_of(&member.by_pick)?,
@@ -113,61 +122,98 @@ fn upload_members(
             wide_ids: member.ids.wide.into(),
             unit_bytes: unit_bytes as u32,
             units: units as u32,
-            piece_units: piece_units as u32,
-            pieces: pieces as u32,
-            tile_rows: (TILE / piece_units) as u32,
-            reciprocal: (1u32 << RECIPROCAL_BITS).div_ceil(piece_units as u32),
-            ..next
-        });
-        let has_segments = member.picks > SEGMENT as usize && member.rows > 0;
-        let segments = if has_segments { member.picks.div_ceil(SEGMENT as usize) } else { 0 };
-        next.first_pick += member.picks as u32;
-        next.first_start += member.rows as u32 + 1;
-        next.first_tile += tiles(output_rows(member));
-        next.first_sort_tile += member.picks.div_ceil(ids::TILE) as u32;
-        next.first_segment_tile += tiles(segments);
-        next.first_partial += (segments * member.width).next_multiple_of(4) as u64;
+            reciprocal: (1u32 << RECIPROCAL_BITS).div_ceil(units.clamp(1, TILE) as u32),
+            ..*self
+        };
+        self.first_pick += view.picks;
+        self.first_tile += view.tiles_for(output_rows);
+        Ok(view)
     }
-    let address = address_of(&queue.launch.scratch_from(Scratch::Table as usize, &table)?)?;
-    let members = Members {
-        each: address + size_of::<MemberView>() as Address,
-        first_bad_pick: address,
-        finished_blocks: address + 4,
-        fault: address_of(&selection.report.fault)?,
-        batch: selection.report.batch,
-        count: selection.members.len() as u32,
-        source: selection.report.source,
+
+    fn tiles_for(&self, rows: usize) -> u32 {
+        let units = self.units.max(1) as usize;
+        (rows.div_ceil(TILE / units.min(TILE)) * units.div_ceil(TILE)) as u32
+    }
+}
+
+fn members_of(queue: &mut Queue<'_, '_>, Selection { members, report, .. }: &Selection) -> Result<Members> {
+    let notes = queue.scratch(Scratch::Notes as usize, 2)?;
+    Ok(Members {
+        first_bad_pick: notes,
+        finished_blocks: notes + 4,
+        fault: address_of(&report.fault)?,
+        batch: report.batch,
+        count: members.len() as u32,
+        source: report.source,
+    })
+}
+
+/// Puts `table` in `carried` if it fits, and else uploads it. Returns where it has room on the device, and if it fitted.
+fn hand_over<View: Pod>(queue: &mut Queue<'_, '_>, table: &[View], carried: &mut [View]) -> Result<(Address, u32)> {
+    let Some(carried) = carried.get_mut(..table.len()) else {
+        return Ok((address_of(&queue.launch.scratch_from(Scratch::Table as usize, table)?)?, 0));
     };
-    Ok((members, next))
+    carried.copy_from_slice(table);
+    Ok((queue.scratch(Scratch::Table as usize, size_of_val(table) / 4)?, 1))
 }
 
 pub(super) fn select_rows(queue: &mut Queue<'_, '_>, SelectRows(selection): &SelectRows) -> Result<()> {
-    let (members, totals) = upload_members(queue, selection, |member| member.picks)?;
-    let params = SelectParams { members, tiles: totals.first_tile, padding: 0 };
+    let (mut table, mut totals) = (Vec::with_capacity(selection.members.len()), MemberView::default());
+    for member in &selection.members {
+        table.push(totals.take(selection, member, member.picks)?);
+    }
+    let mut params =
+        SelectParams { members: members_of(queue, selection)?, tiles: totals.first_tile, ..SelectParams::default() };
+    (params.table, params.is_carried) = hand_over(queue, &table, &mut params.carried)?;
     queue.blocks("select_rows", params.tiles.min(MOST_BLOCKS) as usize, &params)
 }
 
+/// The backward pass's table, and the view of a member after the last, whose `first_` fields are the totals.
+fn sum_views(selection: &Selection) -> Result<(Vec<SumView>, SumView)> {
+    let (mut table, mut next) = (Vec::with_capacity(selection.members.len()), SumView::default());
+    for member in &selection.members {
+        let view = next.member.take(selection, member, member.rows)?;
+        table.push(SumView { member: view, ..next });
+        let has_segments = member.picks > SEGMENT as usize && member.rows > 0;
+        let segments = if has_segments { member.picks.div_ceil(SEGMENT as usize) } else { 0 };
+        next.first_start += member.rows as u32 + 1;
+        next.first_sort_tile += member.picks.div_ceil(ids::TILE) as u32;
+        next.first_segment_tile += view.tiles_for(segments);
+        next.first_partial += (segments * member.width).next_multiple_of(4) as u64;
+    }
+    Ok((table, next))
+}
+
 pub(super) fn sum_picks(queue: &mut Queue<'_, '_>, SumPicks(selection): &SumPicks) -> Result<()> {
-    let (members, totals) = upload_members(queue, selection, |member| member.rows)?;
-    let (picks, sort_tiles) = (totals.first_pick as usize, totals.first_sort_tile as usize);
+    let (table, totals) = sum_views(selection)?;
+    let (picks, sort_tiles) = (totals.member.first_pick as usize, totals.first_sort_tile as usize);
     let mut sorting = GroupParams {
         positions: queue.scratch(Scratch::Positions as usize, picks)?,
         spans: queue.scratch(Scratch::Spans as usize, 4 * sort_tiles)?,
         ..GroupParams::default().with_room(queue, picks, sort_tiles)?
     };
-    let mut params = SumParams {
-        members,
+    let mut numbering = NumberParams {
+        members: members_of(queue, selection)?,
         rows: sorting.words,
         positions: sorting.positions,
-        starts: queue.scratch(Scratch::Starts as usize, totals.first_start as usize)?,
         spans: sorting.spans,
+        ..NumberParams::default()
+    };
+    // With no picks, there is no launch to carry it.
+    let room = if picks == 0 { 0 } else { CARRIED_SUMS };
+    (numbering.table, numbering.is_carried) = hand_over(queue, &table, &mut numbering.carried[..room])?;
+    let mut params = SumParams {
+        table: numbering.table,
+        starts: queue.scratch(Scratch::Starts as usize, totals.first_start as usize)?,
         partials: queue.scratch(Scratch::Partials as usize, totals.first_partial as usize)?,
+        count: table.len() as u32,
         format: selection.format as u32,
         start_count: totals.first_start,
-        tiles: totals.first_tile,
+        tiles: totals.member.first_tile,
         segment_tiles: totals.first_segment_tile,
+        ..SumParams::default()
     };
-    queue.blocks("number_picks", sort_tiles, &params)?;
+    queue.blocks("number_picks", sort_tiles, &numbering)?;
     let most = |size: fn(&Member) -> usize| selection.members.iter().map(size).max().unwrap_or(0);
     let (last_row, longest_list) = (most(|member| member.rows).saturating_sub(1), most(|member| member.picks));
     for pass in sort::passes_over_words(last_row as u32, ids::DIGIT_BITS) {
