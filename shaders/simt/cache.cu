@@ -1,5 +1,6 @@
 // A plan is these launches in order. They read and write the directory, the runs' slots and the two lists.
 //
+// begin_plan: a thread a bucket. Empties the buckets and both lists, and zeroes the tally's working counts.
 // index_overflow: a thread an overflow entry. Chains those in use into buckets.
 // probe: a thread a run. Pins a hit, and lists it if it needs its state; lists a miss and bids for a way.
 // admit: a thread a miss. The one with a set's best bid serves all of that set's bids.
@@ -13,6 +14,13 @@
 DEVICE void list_victim(const CacheParams& p, u64 row, u32 slot) {
   MoveList::moves(p.victims)[atomicAdd(&p.victims->count, 1u)] = {row, slot, 0};
   note(p, row, WRITTEN_BACK);
+}
+
+KERNEL(begin_plan, CacheParams) {
+  FOR_EACH(bucket, 0, p.bucket_count) p.buckets[bucket] = 0;
+  if (thread_number() != 0) return;
+  p.misses->count = p.victims->count = 0;
+  for (u32 word = 0; word < TALLY_WORKING_WORDS; word++) reinterpret_cast<u32*>(p.tally)[word] = 0;
 }
 
 KERNEL(index_overflow, CacheParams) {

@@ -2,7 +2,7 @@ use hotrow_backend::{
     Result,
     kernel::{BatchIndex, CollectDirty, Directory, FindRows, PlanCache, Release},
     records,
-    records::{DIRTY, TALLY_WORKING_BYTES},
+    records::DIRTY,
 };
 
 use super::{Queue, address_of};
@@ -64,11 +64,6 @@ impl CacheParams {
     }
 }
 
-fn index_overflow(queue: &Queue<'_, '_>, directory: &Directory, params: &CacheParams) -> Result<()> {
-    queue.clear(&directory.buckets, 4 * directory.bucket_count as usize)?;
-    queue.threads("index_overflow", directory.overflow_entries as usize, params)
-}
-
 pub(super) fn plan_cache(
     queue: &Queue<'_, '_>,
     PlanCache { directory, index, number, bare, keeps_dirty, misses, victims }: &PlanCache,
@@ -81,10 +76,8 @@ pub(super) fn plan_cache(
         kept: if *keeps_dirty { DIRTY } else { 0 },
         ..CacheParams::of(directory)?.with(index)?
     };
-    queue.clear(&misses.buffer, 4)?;
-    queue.clear(&victims.buffer, 4)?;
-    queue.clear(&directory.tally, TALLY_WORKING_BYTES)?;
-    index_overflow(queue, directory, &params)?;
+    queue.threads("begin_plan", directory.bucket_count as usize, &params)?;
+    queue.threads("index_overflow", directory.overflow_entries as usize, &params)?;
     queue.threads("probe", misses.capacity, &params)?;
     queue.threads("admit", misses.capacity, &params)?;
     queue.threads("sweep", directory.overflow_entries as usize, &params)?;
@@ -114,6 +107,7 @@ pub(super) fn collect_dirty(
 pub(super) fn find_rows(queue: &Queue<'_, '_>, FindRows { directory, moves, with_state }: &FindRows) -> Result<()> {
     let params =
         CacheParams { misses: address_of(&moves.buffer)?, bare: (!with_state).into(), ..CacheParams::of(directory)? };
-    index_overflow(queue, directory, &params)?;
+    queue.clear(&directory.buckets, 4 * directory.bucket_count as usize)?;
+    queue.threads("index_overflow", directory.overflow_entries as usize, &params)?;
     queue.threads("find_rows", moves.capacity, &params)
 }

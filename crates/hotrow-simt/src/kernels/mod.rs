@@ -34,6 +34,7 @@ pub const CONSTANTS: &[(&str, u32)] = &[
     ("TILE", ids::TILE as u32),
     ("DIGIT_BITS", ids::DIGIT_BITS),
     ("GROUPS_A_LAUNCH", groups::GROUPS_A_LAUNCH as u32),
+    ("TALLY_WORKING_WORDS", records::TALLY_WORKING_BYTES as u32 / 4),
     ("LINE_LANES", hotrow_backend::teams::LINE_LANES),
     ("SELECT_TILE", select::TILE as u32),
     ("CARRIED_MEMBERS", select::CARRIED_MEMBERS as u32),

@@ -23,7 +23,7 @@ pub const TILE: usize = 1024;
 pub const RECIPROCAL_BITS: u32 = 2 * TILE.ilog2();
 /// Past this, a block takes several tiles.
 const MOST_BLOCKS: u32 = 1 << 20;
-/// The longest tables that fit the 4 KiB of a launch's parameters, forward and backward.
+/// The longest tables that are carried, forward and backward. A launch's parameters hold 4 KiB, some of it HIP's own.
 pub const CARRIED_MEMBERS: usize = 64;
 pub const CARRIED_SUMS: usize = 44;
 

@@ -4,7 +4,7 @@
 //! fetches the misses on [`Stream::Refill`]. Three orders keep a row from being lost or read stale:
 //!
 //! - A victim is shipped after the backward passes that changed it, and before a fetch overwrites its slot.
-//! - A fetch runs after the write-backs of all earlier plans. Those of its own plan are other rows, so they overlap.
+//! - A fetch runs after the write-backs of all earlier plans. Those of its own plan are other rows, so it need not wait.
 //! - A plan reuses an exchange's lists and parcels only after their last readers.
 
 mod area;
@@ -116,10 +116,12 @@ impl Cache {
         })
     }
 
-    /// Allocates a cache that has never planned again, if batches of `ids` call for more of it on the device. `let_go`
-    /// must drop every other clone of its slots. After a failure it may have none, and must not plan until this succeeds.
+    /// Reallocates a cache that has never planned, if batches of `ids` call for more of it on the device. `let_go` must
+    /// drop every other clone of its slots. After a failure it may have none, and must not plan until this succeeds.
     pub fn fit_to(&mut self, launcher: &Launcher, ids: usize, let_go: impl FnOnce(&Slots)) -> Result<()> {
         let [least, wanted] = [0, ids].map(|ids| self.area.near_entries(launcher, &self.shape, ids));
+        // The caller has not asked for this memory, and one batch may be far from the usual.
+        let wanted = wanted.min(u64::from(self.shape.ways) / 2).max(least);
         if self.slots.near.count() >= u64::from(self.shape.ways) + wanted {
             return Ok(());
         }
@@ -209,20 +211,32 @@ impl Cache {
     /// Starts the copies of the last plan.
     pub fn exchange(&mut self, launcher: &Launcher) -> Result<()> {
         let earlier_victims_home = self.written_back.clone();
+        // Where streams overlap, the worker then has the misses to pack while the victims are shipped.
+        let packs_first = self.exchanges.len() > 1;
+        if packs_first {
+            self.pack_misses(launcher)?;
+        }
         self.write_back(launcher)?;
-        let exchange = &mut self.exchanges[0];
-        match &self.home {
-            Home::Staged(store) => self.packed = Some(exchange.pack_misses(launcher, store)?),
-            Home::Shared(rows, _) | Home::KernelsOnly(rows) => {
-                launcher.follow(Stream::Refill, Stream::Plan)?;
-                launcher.order_after(Stream::Refill, &earlier_victims_home)?;
-                exchange.fetch(launcher, &self.slots, rows.clone(), FarIndex::Row)?;
-            }
+        if !packs_first {
+            self.pack_misses(launcher)?;
+        }
+        if let Home::Shared(rows, _) | Home::KernelsOnly(rows) = &self.home {
+            launcher.follow(Stream::Refill, Stream::Plan)?;
+            launcher.order_after(Stream::Refill, &earlier_victims_home)?;
+            self.exchanges[0].fetch(launcher, &self.slots, rows.clone(), FarIndex::Row)?;
         }
         Ok(())
     }
 
-    /// Finishes a staged exchange. It is put off until needed, because on wgpu it waits for the worker.
+    fn pack_misses(&mut self, launcher: &Launcher) -> Result<()> {
+        if let Home::Staged(store) = &self.home {
+            self.packed = Some(self.exchanges[0].pack_misses(launcher, store)?);
+        }
+        Ok(())
+    }
+
+    /// Finishes a staged exchange. It is put off until needed, because on wgpu it waits for the worker. The refill stream
+    /// must be behind the plan stream's shipping of the victims, whose slots this fills.
     pub fn deliver(&mut self, launcher: &Launcher) -> Result<()> {
         let Some(packed) = self.packed.take() else { return Ok(()) };
         launcher.order_after(Stream::Refill, &packed)?;

@@ -162,8 +162,8 @@ impl TablesBuilder {
         Self { cache_policy: Some(cache_policy), ..self }
     }
 
-    /// The usual number of ids in a batch, so that buffers are sized once. They grow when a batch needs more. The default
-    /// is that of the first batch.
+    /// The usual number of ids in a batch, so that buffers are sized once. They grow when a batch needs more. Without it,
+    /// the first batch decides how much of a cache's overflow area is on the device.
     pub fn ids_per_batch(self, ids: usize) -> Self {
         Self { ids_per_batch: ids, ..self }
     }

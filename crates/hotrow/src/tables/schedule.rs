@@ -107,7 +107,11 @@ impl Tables {
                     Arc::make_mut(&mut self.groups)[group].slots = slots.clone();
                 }
             };
-            let fitted = if is_unsized { cache.fit_to(launcher, demand.ids, &mut share) } else { Ok(()) };
+            let let_go = |slots: &Slots| {
+                share(slots);
+                self.device.0.buffers.empty();
+            };
+            let fitted = if is_unsized { cache.fit_to(launcher, demand.ids, let_go) } else { Ok(()) };
             let reserved = fitted.and_then(|()| cache.reserve(launcher, demand, true));
             share(cache.slots());
             reserved?;
@@ -126,6 +130,7 @@ impl Tables {
         launcher.run(Stream::Plan, Locate { layout: self.layout.clone(), index: index.clone() })?;
         self.caches.iter_mut().try_for_each(|cache| cache.exchange(launcher))?;
         self.undelivered = self.caches.iter().any(Cache::is_staged).then(|| index.clone());
+        // This also puts a staged delivery behind the victims that leave its slots.
         launcher.follow(Stream::Refill, Stream::Plan)?;
         Ok(launcher.record(Stream::Refill)?)
     }

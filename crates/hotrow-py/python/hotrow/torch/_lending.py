@@ -86,7 +86,7 @@ class Call:
             # The driver's error would come too late, and leave the tables unusable.
             if torch.cuda.is_current_stream_capturing():
                 raise NotImplementedError("a CUDA graph cannot capture hotrow's work")
-            self._stream = torch.cuda.current_stream(device)
+            self._stream = torch.cuda.current_stream(device.index)
             self.stream = GPU_BACKEND, device.index, self._stream.cuda_stream
 
     def lend(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Capsule:
