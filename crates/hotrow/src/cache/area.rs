@@ -17,7 +17,7 @@ pub struct Area {
     pub tables: Vec<TableRows>,
     /// The ids that the group is expected to have in flight, for each id of a batch.
     pub pins_an_id: f64,
-    /// See [`crate::tables::Tuning::near_overflow_rows`].
+    /// The overflow entries in device memory, where a test has chosen them.
     pub fixed_entries: Option<u64>,
 }
 

@@ -19,7 +19,9 @@ use std::{fmt, sync::Arc};
 
 pub use batch::{Batch, Prefetched, Samples};
 use batch::{Checked, Finished};
-pub use builder::{TablesBuilder, Tuning};
+pub use builder::TablesBuilder;
+#[cfg(feature = "internals")]
+pub use builder::Tuning;
 use catalog::Catalog;
 pub use config::{BadIds, Placement, Pooling, Precision, Rounding, Table};
 use hotrow_backend::{
