@@ -22,6 +22,10 @@ fn runs_of(directory: &Directory, index: &BatchIndex) -> Result<Range<usize>> {
     Ok(group_runs.get(directory.group) as usize..group_runs.get(directory.group + 1) as usize)
 }
 
+fn bursts(items: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    items.clone().step_by(BURST_ROWS).map(move |first| first..items.end.min(first + BURST_ROWS))
+}
+
 fn bidder(bid: u32) -> u32 {
     !bid & ((1 << BID_SHIFT) - 1)
 }
@@ -53,9 +57,8 @@ pub fn plan_cache(step: &PlanCache) -> Result<()> {
     };
     plan.cache.index_overflow();
     let runs = runs_of(&step.directory, &step.index)?;
-    plan.visit_sets(runs.clone(), |plan, run| plan.row_of(run), Plan::probe);
-    let misses = 0..plan.misses.moves().len();
-    plan.visit_sets(misses, |plan, miss| plan.misses.moves()[miss].row, |plan, _, set_number| plan.admit(set_number));
+    bursts(runs.clone()).for_each(|runs| plan.probe_burst(runs));
+    bursts(0..plan.misses.moves().len()).for_each(|misses| plan.admit_burst(misses));
     let free = plan.sweep(view::write(&step.directory.free, step.directory.overflow_entries as usize)?);
     plan.place(free);
     plan.victims.moves().iter().for_each(|victim| plan.cache.note(victim.row, WRITTEN_BACK));
@@ -68,28 +71,43 @@ impl Plan<'_> {
         self.runs.get(run).key - self.cache.shape.first_key
     }
 
-    /// Visits each item with the set of its row, which it has asked for in a burst before.
-    fn visit_sets(
-        &mut self,
-        items: Range<usize>,
-        row_of: impl Fn(&mut Self, usize) -> u64,
-        visit: impl Fn(&mut Self, usize, usize),
-    ) {
-        let mut found = [(0, 0); BURST_ROWS];
-        for first in items.clone().step_by(BURST_ROWS) {
-            let burst = first..items.end.min(first + BURST_ROWS);
-            for (found, item) in found.iter_mut().zip(burst.clone()) {
-                let row = row_of(self, item);
-                *found = (row, self.cache.set_of(row));
-            }
-            found[..burst.len()].iter().for_each(|&(row, set_number)| self.cache.prefetch_for(row, set_number));
-            burst.zip(found).for_each(|(item, (_, set_number))| visit(self, item, set_number));
+    /// Asks for half of each set at first, since only a row that has no way needs the rest.
+    fn probe_burst(&mut self, runs: Range<usize>) {
+        let mut found = [(0, NONE); BURST_ROWS];
+        let found = &mut found[..runs.len()];
+        for ((set_number, _), run) in found.iter_mut().zip(runs.clone()) {
+            *set_number = self.cache.set_of(self.row_of(run));
         }
+        found.iter().for_each(|&(set_number, _)| self.cache.prefetch_ways(set_number));
+        for ((set_number, slot), run) in found.iter_mut().zip(runs.clone()) {
+            *slot = self.cache.find_in_ways(self.row_of(run), *set_number);
+            if *slot == NONE {
+                self.cache.prefetch_for_miss(self.row_of(run), *set_number);
+            }
+        }
+        let without_way = runs.clone().zip(&*found).filter(|&(_, &(_, slot))| slot == NONE);
+        without_way.for_each(|(run, _)| self.cache.prefetch_first_entry(self.row_of(run)));
+        runs.zip(found).for_each(|(run, &mut (set_number, slot))| self.probe(run, set_number, slot));
     }
 
-    fn probe(&mut self, run: usize, set_number: usize) {
+    fn admit_burst(&mut self, misses: Range<usize>) {
+        let mut sets = [0; BURST_ROWS];
+        let sets = &mut sets[..misses.len()];
+        for (set_number, miss) in sets.iter_mut().zip(&self.misses.moves()[misses]) {
+            *set_number = self.cache.set_of(miss.row);
+        }
+        sets.iter().for_each(|&set_number| self.cache.prefetch_set(set_number));
+        // A set's bidders are anywhere in the batch.
+        for &bid in sets.iter().flat_map(|&number| self.cache.sets[number].bids.iter().take_while(|&&bid| bid != 0)) {
+            self.runs.prefetch(bidder(bid) as usize, 1);
+        }
+        sets.iter().for_each(|&set_number| self.admit(set_number));
+    }
+
+    /// `way_slot` is the row's slot if that is a way, or else [`NONE`].
+    fn probe(&mut self, run: usize, set_number: usize, way_slot: u32) {
         let (row, uses) = (self.row_of(run), self.runs.get(run + 1).start - self.runs.get(run).start);
-        let slot = self.cache.find_slot(row, set_number);
+        let slot = if way_slot == NONE { self.cache.find_in_overflow(row) } else { way_slot };
         self.runs.at(run).slot = slot;
         self.cache.note(row, REQUESTED);
         let &Directory { ways, sets, lru, .. } = self.cache.shape;
@@ -233,7 +251,7 @@ pub fn find_rows(step: &FindRows) -> Result<()> {
     let mut cache = DirectoryView::of(&step.directory)?;
     cache.index_overflow();
     for wanted in view::listed(&step.moves)? {
-        wanted.slot = cache.find_slot(wanted.row, cache.set_of(wanted.row));
+        wanted.slot = cache.find_slot(wanted.row);
         if step.with_state && wanted.slot != NONE && *cache.entry(wanted.slot).1 & BARE != 0 {
             wanted.slot = NONE;
         }

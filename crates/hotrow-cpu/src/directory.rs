@@ -1,5 +1,7 @@
 //! One cache's directory, which [`Directory`] describes.
 
+use std::mem::offset_of;
+
 use hotrow_backend::{
     Result, host,
     init::mix,
@@ -60,10 +62,26 @@ impl<'a> DirectoryView<'a> {
         ((low % sets + mix((low / sets) ^ mix((row >> 32) as u32)) % sets) % sets) as usize
     }
 
-    /// Asks for what [`Self::find_slot`] reads first.
-    pub fn prefetch_for(&self, row: u64, set_number: usize) {
+    pub fn prefetch_set(&self, set_number: usize) {
         host::prefetch(self.sets.as_ptr().wrapping_add(set_number).cast(), size_of::<Set>());
+    }
+
+    /// Asks for what [`Self::find_in_ways`] reads.
+    pub fn prefetch_ways(&self, set_number: usize) {
+        let set = &self.sets[set_number];
+        [&set.low, &set.high, &set.state].into_iter().for_each(|line| host::prefetch_line(line.as_ptr().cast()));
+    }
+
+    /// Asks for what a row that has no way goes on to need.
+    pub fn prefetch_for_miss(&self, row: u64, set_number: usize) {
+        host::prefetch(self.sets[set_number].bids.as_ptr().cast(), size_of::<Set>() - offset_of!(Set, bids));
         host::prefetch_line(self.buckets.as_ptr().wrapping_add(bucket_of(self.shape, row)).cast());
+    }
+
+    /// Asks for the overflow entry that the row's bucket leads to.
+    pub fn prefetch_first_entry(&self, row: u64) {
+        let link = self.buckets[bucket_of(self.shape, row)] as usize;
+        host::prefetch_line(self.overflow.as_ptr().wrapping_add(link.saturating_sub(1)).cast());
     }
 
     /// Asks for the state of a slot that is a way.
@@ -87,7 +105,7 @@ impl<'a> DirectoryView<'a> {
         (row_in(set, way), &mut set.state[way])
     }
 
-    /// Chains the overflow entries in use into buckets, for [`Self::find_slot`].
+    /// Chains the overflow entries in use into buckets, for [`Self::find_in_overflow`].
     pub fn index_overflow(&mut self) {
         self.buckets.fill(0);
         for (number, entry) in self.overflow[..self.tally.high_water as usize].iter_mut().enumerate() {
@@ -99,17 +117,24 @@ impl<'a> DirectoryView<'a> {
     }
 
     /// The row's slot, or [`NONE`].
-    pub fn find_slot(&self, row: u64, set_number: usize) -> u32 {
+    pub fn find_slot(&self, row: u64) -> u32 {
+        match self.find_in_ways(row, self.set_of(row)) {
+            NONE => self.find_in_overflow(row),
+            slot => slot,
+        }
+    }
+
+    pub fn find_in_ways(&self, row: u64, set_number: usize) -> u32 {
         let set = &self.sets[set_number];
         // With no early exit, this vectorizes.
         let holds_row = |way: usize| {
             (set.low[way] == row as u32) & (set.high[way] == (row >> 32) as u32) & (set.state[way] & VALID != 0)
         };
         let ways = (0..WAYS as usize).fold(0u32, |ways, way| ways | u32::from(holds_row(way)) << way);
-        if ways != 0 {
-            let way = ways.trailing_zeros() as usize;
-            return self.slot_of(set_number, way);
-        }
+        if ways == 0 { NONE } else { self.slot_of(set_number, ways.trailing_zeros() as usize) }
+    }
+
+    pub fn find_in_overflow(&self, row: u64) -> u32 {
         let mut link = self.buckets[bucket_of(self.shape, row)];
         while let Some(number) = link.checked_sub(1) {
             let entry = &self.overflow[number as usize];
