@@ -16,7 +16,7 @@ impl Clock {
         self.0 = std::array::from_fn(|stream| self.0[stream].max(other.0[stream]));
     }
 
-    fn covers(self, other: Self) -> bool {
+    pub fn covers(self, other: Self) -> bool {
         self.0.iter().zip(other.0).all(|(&ours, theirs)| ours >= theirs)
     }
 }

@@ -60,6 +60,11 @@ impl Watched {
         outcome
     }
 
+    /// What later work on `stream` will wait for.
+    pub fn now(&self, stream: Stream) -> Clock {
+        self.order.lock().now(stream)
+    }
+
     pub fn check_guards(&self) -> Outcome {
         let buffers = std::mem::take(&mut *self.guarded.lock());
         let mut guards = vec![[0; GUARD.len()]; buffers.len()];

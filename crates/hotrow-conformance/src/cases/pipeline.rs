@@ -10,6 +10,7 @@ use crate::{Outcome, gate::Gate, target::Rig, watch::Watched};
 
 cases! {
     a_warm_step_neither_allocates_nor_waits,
+    a_step_does_not_wait_for_later_prefetches if |traits| traits.overlaps,
     a_flush_waits_for_a_held_write_back if |traits| traits.worker,
     a_flush_waits_for_its_own_write_back if |traits| traits.worker,
     finishing_several_batches_at_once_needs_no_more_room if |traits| !traits.small_bindings,
@@ -51,6 +52,22 @@ fn a_warm_step_neither_allocates_nor_waits(rig: &Rig) -> Outcome {
         assert_eq!(tables.cache_stats()?.write_backs > 0, placement == Placement::Host);
         assert!(rig.device.counters().waits > end.waits, "a real wait must be counted");
     }
+    Ok(())
+}
+
+fn a_step_does_not_wait_for_later_prefetches(rig: &Rig) -> Outcome {
+    let mut tables = stocked(rig, Placement::Host, 64)?;
+    let mut prefetch = |step: u64| Ok(tables.prefetch(&rig.singles(step * IDS..(step + 1) * IDS)?)?);
+    // The first round sizes the buffers, which waits for every stream.
+    (0..3).map(&mut prefetch).collect::<Outcome<Vec<_>>>()?;
+    let (current, _next) = (prefetch(3)?, prefetch(4)?);
+    let next_planned = rig.watched.now(Stream::Plan);
+    let last = prefetch(5)?;
+    let output = tables.forward(&current)?;
+    tables.backward(current, &rig.ones(output.shape())?)?;
+    assert!(!rig.watched.now(Stream::Compute).covers(next_planned));
+    tables.forward(&last)?;
+    assert!(rig.watched.now(Stream::Compute).covers(next_planned));
     Ok(())
 }
 

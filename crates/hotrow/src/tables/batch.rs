@@ -1,4 +1,7 @@
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, OnceLock},
+};
 
 use hotrow_backend::{
     Buffer, Event,
@@ -157,6 +160,9 @@ pub struct Checked {
     pub report: Report,
 }
 
+/// When the rows that a worker packs for a batch will be in their slots. It is set once their unpacking is queued.
+pub(super) type Delivery = Arc<OnceLock<Event>>;
+
 /// A batch whose rows are on the device, or on their way. It keeps its own copy of the ids, and pins its rows until it
 /// is dropped or passed to [`crate::Tables::backward`]. Handles may finish in any order.
 #[must_use = "dropping it unpins its rows"]
@@ -164,6 +170,8 @@ pub struct Prefetched {
     pub(super) checked: Checked,
     /// When it is sorted, and its rows are in place; nothing if it needs neither.
     pub(super) ready: Option<Event>,
+    /// On the staged path, its passes wait for this too.
+    pub(super) delivery: Option<Delivery>,
     /// Whether it was sorted, and its rows came with their state.
     pub(super) trainable: bool,
     pub(super) trained: bool,

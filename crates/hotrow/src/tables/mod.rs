@@ -18,7 +18,7 @@ mod workspace;
 use std::{fmt, sync::Arc};
 
 pub use batch::{Batch, Prefetched, Samples};
-use batch::{Checked, Finished};
+use batch::{Checked, Delivery, Finished};
 pub use builder::TablesBuilder;
 #[cfg(feature = "internals")]
 pub use builder::Tuning;
@@ -26,7 +26,7 @@ use catalog::Catalog;
 pub use config::{BadIds, Placement, Pooling, Precision, Rounding, Table};
 use hotrow_backend::{
     Download, Stream,
-    kernel::{BatchIndex, Group, Layout, Located, Pool},
+    kernel::{Group, Layout, Located, Pool},
     records::Progress,
 };
 use layout::Shapes;
@@ -64,8 +64,8 @@ pub struct Tables {
     workspaces: Workspaces,
     finished: Arc<Finished>,
     demand: Demand,
-    /// The batch whose rows a worker is still packing, on the staged path.
-    undelivered: Option<Arc<BatchIndex>>,
+    /// That of the batch whose rows a worker is still packing.
+    undelivered: Option<Delivery>,
     /// A failure that left a change half made.
     broken: Option<Error>,
 }

@@ -9,7 +9,7 @@ use hotrow_backend::{
 
 use super::{
     Batch, Prefetched, Tables,
-    batch::{Checked, Inputs},
+    batch::{Checked, Delivery, Inputs},
     workspace::Needs,
 };
 use crate::{
@@ -33,7 +33,9 @@ impl Tables {
         }
         self.demand = demand;
         let ready = is_sorted.then(|| self.guarded(|tables| tables.refill(index))).transpose()?;
-        let prefetched = Prefetched { checked, ready, trainable, trained: false, finished: self.finished.clone() };
+        let delivery = self.undelivered.clone();
+        let prefetched =
+            Prefetched { checked, ready, delivery, trainable, trained: false, finished: self.finished.clone() };
         self.device.launcher().end_call()?;
         Ok(prefetched)
     }
@@ -75,8 +77,11 @@ impl Tables {
     }
 
     fn deliver(&mut self) -> Result<()> {
-        self.undelivered = None;
-        self.caches.iter_mut().try_for_each(|cache| cache.deliver(self.device.launcher()))
+        let Some(delivery) = self.undelivered.take() else { return Ok(()) };
+        let launcher = self.device.launcher();
+        self.caches.iter_mut().try_for_each(|cache| cache.deliver(launcher))?;
+        _ = delivery.set(launcher.record(Stream::Refill)?);
+        Ok(())
     }
 
     /// Makes room for a batch and copies it in. One that is to be prefetched comes with its `demand` on the caches.
@@ -129,7 +134,7 @@ impl Tables {
         self.demand.note_plan();
         launcher.run(Stream::Plan, Locate { layout: self.layout.clone(), index: index.clone() })?;
         self.caches.iter_mut().try_for_each(|cache| cache.exchange(launcher))?;
-        self.undelivered = self.caches.iter().any(Cache::is_staged).then(|| index.clone());
+        self.undelivered = self.caches.iter().any(Cache::is_staged).then(Delivery::default);
         // This also puts a staged delivery behind the victims that leave its slots.
         launcher.follow(Stream::Refill, Stream::Plan)?;
         Ok(launcher.record(Stream::Refill)?)
@@ -139,13 +144,12 @@ impl Tables {
     pub(super) fn await_batch(&mut self, batch: &Prefetched, ready: bool) -> Result<()> {
         ensure!(Arc::ptr_eq(&batch.finished, &self.finished), InvalidInput, "the batch was prefetched by other tables");
         self.guarded(|tables| {
-            if tables.undelivered.as_ref().is_some_and(|index| Arc::ptr_eq(index, &batch.checked.index)) {
+            if batch.delivery.as_ref().is_some_and(|delivery| delivery.get().is_none()) {
                 tables.deliver()?;
             }
             let launcher = tables.device.launcher();
-            if tables.caches.iter().any(Cache::is_staged) {
-                launcher.follow(Stream::Compute, Stream::Refill)?;
-            }
+            // Not the end of the refill stream, which may be behind the plans of later batches.
+            launcher.order_after(Stream::Compute, batch.delivery.as_ref().and_then(|delivery| delivery.get()))?;
             Ok(launcher.order_after(Stream::Compute, batch.ready.as_ref().filter(|_| ready))?)
         })
     }
