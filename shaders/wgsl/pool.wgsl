@@ -1,4 +1,4 @@
-// pool: a thread a chunk of a bag's sum, for some features of one group and one window of the output.
+// pool: a thread a chunk of a bag's sum, for some features of up to four groups, and one window of the output.
 // Reads offsets, slots, weights and up to four pages of rows; writes the output.
 // pool_long: a block takes some columns of a bag that has at least `long_bag` ids, which `pool` leaves out. All of its
 //   threads load rows, and a few add them up in position order.
@@ -8,8 +8,12 @@
 // pool then reads that copy as `page0`, and goes on from the sums so far, which keeps their order.
 
 struct PoolParams {
-    // The first slot of each page; NONE for a page that is not in use.
+    // Where each page starts if their rows are numbered on end; NONE for one that is not in use.
     page_starts: vec4<u32>,
+    // What takes a slot to that number, for each group from `first_group` on.
+    slot_shifts: vec4<u32>,
+    first_group: u32,
+    // The widest.
     width: u32,
     first_feature: u32,
     end_feature: u32,
@@ -26,6 +30,10 @@ struct PoolParams {
     bags: u32,
     long_bag: u32,
     bags_per_id: f32,
+    // The slots of the page that is being gathered.
+    first_slot: u32,
+    end_slot: u32,
+    padding: u32,
 }
 
 @group(0) @binding(0) var<uniform> p: PoolParams;
@@ -35,15 +43,23 @@ struct PoolParams {
 @group(0) @binding(4) var<storage> slots: array<u32>;
 @group(0) @binding(5) var<storage, read_write> gathered: array<Chunk>;
 
+var<private> slot_shift: u32;
+
+fn turn_to(feature: Feature) {
+    row_width = feature.width;
+    slot_shift = p.slot_shifts[feature.group - p.first_group];
+}
+
 fn row_at(position: u32, end: u32, chunk: u32) -> Stored {
     if position >= end { return Stored(); }
     let slot = slots[position];
     if slot == NONE { return Stored(); }
     if p.gathered != 0u { return load_stored(0u, position - p.first_position, chunk); }
-    if slot < p.page_starts.y { return load_stored(0u, slot - p.page_starts.x, chunk); }
-    if slot < p.page_starts.z { return load_stored(1u, slot - p.page_starts.y, chunk); }
-    if slot < p.page_starts.w { return load_stored(2u, slot - p.page_starts.z, chunk); }
-    return load_stored(3u, slot - p.page_starts.w, chunk);
+    let row = slot + slot_shift;
+    if row < p.page_starts.y { return load_stored(0u, row, chunk); }
+    if row < p.page_starts.z { return load_stored(1u, row - p.page_starts.y, chunk); }
+    if row < p.page_starts.w { return load_stored(2u, row - p.page_starts.z, chunk); }
+    return load_stored(3u, row - p.page_starts.w, chunk);
 }
 
 // The weights of four positions.
@@ -56,9 +72,9 @@ fn weights_at(position: u32, end: u32) -> vec4<f32> {
 }
 
 fn feature_of(tile: u32) -> u32 {
-    // Exact when the features have equally many bags.
+    // Exact when the features have equally many tiles.
     let guess = min(p.first_feature + (tile - p.first_tile) / p.usual_tiles, p.end_feature - 1u);
-    let tiles = (features[guess].samples * chunk_count() + POOL_TILE - 1u) / POOL_TILE;
+    let tiles = (features[guess].samples * ((features[guess].width + 3u) / 4u) + POOL_TILE - 1u) / POOL_TILE;
     if tile - features[guess].first_tile < tiles { return guess; }
     var first = p.first_feature + 1u;
     var end = p.end_feature;
@@ -73,6 +89,7 @@ fn feature_of(tile: u32) -> u32 {
 fn pool(thread: Thread) {
     for (var number = p.first_tile * POOL_TILE + thread.number.x; number < p.end_tile * POOL_TILE; number += thread_count(thread)) {
         let feature = features[feature_of(number / POOL_TILE)];
+        turn_to(feature);
         let in_feature = number - feature.first_tile * POOL_TILE;
         let chunk = in_feature % chunk_count();
         let sample = in_feature / chunk_count();
@@ -128,7 +145,7 @@ fn bag_of(position: u32) -> u32 {
 @compute @workgroup_size(BLOCK)
 fn pool_long(@builtin(workgroup_id) block: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     if verdict_kind == BAD_OFFSET { return; }
-    let blocks_a_bag = (chunk_count() + LONG_BAG_CHUNKS - 1u) / LONG_BAG_CHUNKS;
+    let blocks_a_bag = (p.width + 4u * LONG_BAG_CHUNKS - 1u) / (4u * LONG_BAG_CHUNKS);
     let witness = block.x / blocks_a_bag * p.long_bag;
     let bag = bag_of(witness);
     if bag == p.bags { return; }
@@ -138,10 +155,13 @@ fn pool_long(@builtin(workgroup_id) block: vec3<u32>, @builtin(local_invocation_
     var number = p.first_feature;
     while number < p.end_feature && bag - features[number].first_bag >= features[number].samples { number++; }
     if number == p.end_feature { return; }
+    turn_to(features[number]);
+    let first_chunk = block.x % blocks_a_bag * LONG_BAG_CHUNKS;
+    if 4u * first_chunk >= features[number].width { return; }
 
     let team = thread / LONG_BAG_CHUNKS;
     let lane = thread % LONG_BAG_CHUNKS;
-    let chunk = block.x % blocks_a_bag * LONG_BAG_CHUNKS + lane;
+    let chunk = first_chunk + lane;
     let cell = features[number].first_cell + (bag - features[number].first_bag) * features[number].pitch + 4u * chunk;
     let live = chunk < chunk_count() && cell >= p.first_cell && cell < p.end_cell;
     var sum = Chunk();
@@ -163,11 +183,12 @@ fn pool_long(@builtin(workgroup_id) block: vec3<u32>, @builtin(local_invocation_
 
 @compute @workgroup_size(BLOCK)
 fn gather_rows(thread: Thread) {
+    row_width = p.width;
     for (var number = thread.number.x; number < (p.end_position - p.first_position) * chunk_count(); number += thread_count(thread)) {
         let slot = slots[p.first_position + number / chunk_count()];
         let chunk = number % chunk_count();
-        if slot >= p.page_starts.x && slot < p.page_starts.y {
-            gathered[number] = decode(load_stored(0u, slot - p.page_starts.x, chunk), chunk);
+        if slot >= p.first_slot && slot < p.end_slot {
+            gathered[number] = decode(load_stored(0u, slot - p.first_slot, chunk), chunk);
         }
     }
 }

@@ -37,6 +37,7 @@ fn row_chunk(slot: u32, chunk: u32) -> Chunk {
 
 @compute @workgroup_size(BLOCK)
 fn sequence(thread: Thread) {
+    row_width = p.width;
     for (var number = thread.number.x; number < p.id_count * chunk_count(); number += thread_count(thread)) {
         let position = number / chunk_count();
         let chunk = number % chunk_count();
@@ -57,6 +58,7 @@ fn weight_gradient(
     @builtin(num_workgroups) blocks: vec3<u32>,
     member: Member,
 ) {
+    row_width = p.width;
     let thread = place_in_block(member);
     let teams = BLOCK / p.lanes;
     let lane = thread % p.lanes;

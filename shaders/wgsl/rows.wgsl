@@ -1,4 +1,4 @@
-// A group's rows, `p.width` wide. A thread works on a chunk of one: four columns, or what is left at the row's end.
+// A group's rows, `row_width` wide. A thread works on a chunk of one: four columns, or what is left at the row's end.
 // One of the `words` files says how memory is reached, and one of the `teams` files how neighbours add up.
 
 override ENCODING = FORMAT_F32;
@@ -6,6 +6,9 @@ override RULE = SGD;
 // The chunks that a lane holds in an update, and whether a row has more than its team holds.
 override HELD = 1u;
 override WIDE = false;
+
+// Each entry point sets it, since one launch may serve several groups.
+var<private> row_width: u32;
 
 alias Chunk = vec4<f32>;
 // A chunk as it is in memory, so that several loads can be in flight before any is decoded: four f32, two pairs of
@@ -26,16 +29,16 @@ fn unit_at(page: u32, index: u32) -> Unit {
     return page3[index];
 }
 
-fn chunk_count() -> u32 { return (p.width + 3u) / 4u; }
+fn chunk_count() -> u32 { return (row_width + 3u) / 4u; }
 
 // The places of a chunk's four columns, from `first`. Those past the row's end repeat its last.
 fn chunk_places(first: u32, chunk: u32) -> vec4<u32> {
-    return first + min(vec4(0u, 1u, 2u, 3u), vec4(p.width - 1u - 4u * chunk));
+    return first + min(vec4(0u, 1u, 2u, 3u), vec4(row_width - 1u - 4u * chunk));
 }
 
 // Zeroes the columns past the row's end.
 fn within_row(values: Chunk, chunk: u32) -> Chunk {
-    return select(Chunk(), values, 4u * chunk + vec4(0u, 1u, 2u, 3u) < vec4(p.width));
+    return select(Chunk(), values, 4u * chunk + vec4(0u, 1u, 2u, 3u) < vec4(row_width));
 }
 
 fn widen_pair(format: u32, word: u32) -> vec2<f32> {

@@ -1,7 +1,7 @@
 // The sum of each run's gradient, with the parameters and bindings of update.wgsl.
 //
 // sum_segments: reads the gradient; writes a partial sum for each segment of each run longer than SEGMENT.
-//   A lane holds one chunk there.
+//   A lane holds one chunk there. Each of several groups has its own blocks.
 //
 // A gradient larger than a binding is gathered first, a stretch of sorted items at a time, and summed in the same order:
 // gather_terms: a thread a chunk of an item. Copies its term to `sums` if that is in this window of the gradient.
@@ -10,16 +10,20 @@
 
 // Within SEGMENT items, at most one long run begins and at most one other begins a later segment.
 fn partial_of(segment_start: u32, first_of_run: bool) -> u32 {
-    return (segment_start / SEGMENT * 2u + u32(first_of_run)) * chunk_count();
+    return (segment_start / SEGMENT * 2u + u32(first_of_run)) * p.partial_pitch;
 }
 
 @compute @workgroup_size(BLOCK)
-fn sum_segments(thread: Thread) {
+fn sum_segments(@builtin(workgroup_id) block: vec3<u32>, @builtin(local_invocation_index) in_block: u32) {
     if verdict_kind != SOUND { return; }
-    let first_item = runs[group_runs[p.group]].start;
-    let end_item = runs[group_runs[p.group + 1u]].start;
-    let teams = thread_count(thread) / p.lanes;
-    for (var partial = first_item / SEGMENT * 2u + thread.number.x / p.lanes; partial / 2u * SEGMENT < end_item; partial += teams) {
+    let in_launch = block.x / p.blocks_a_group;
+    let thread = block.x % p.blocks_a_group * BLOCK + in_block;
+    row_width = p.widths[in_launch / 4u][in_launch % 4u];
+    let lanes = min(1u << firstLeadingBit(2u * chunk_count() - 1u), BLOCK);
+    let first_item = runs[group_runs[p.group + in_launch]].start;
+    let end_item = runs[group_runs[p.group + in_launch + 1u]].start;
+    let teams = p.blocks_a_group * BLOCK / lanes;
+    for (var partial = first_item / SEGMENT * 2u + thread / lanes; partial / 2u * SEGMENT < end_item; partial += teams) {
         // A long run that begins in this stretch covers its last item. Any other covers its first.
         let first_of_run = partial % 2u == 1u;
         let stretch = partial / 2u * SEGMENT;
@@ -29,8 +33,8 @@ fn sum_segments(thread: Thread) {
         let run_end = runs[run_of[witness] + 1u].start;
         let start = stretch + run_start % SEGMENT;
         if run_end - run_start <= SEGMENT || (run_start >= stretch) != first_of_run || start >= run_end { continue; }
-        for (var chunk = thread.number.x % p.lanes; chunk < chunk_count(); chunk += p.lanes) {
-            sums[partial * chunk_count() + chunk] = sum_addends(start, min(start + SEGMENT, run_end), false, chunk)[0];
+        for (var chunk = thread % lanes; chunk < chunk_count(); chunk += lanes) {
+            sums[partial * p.partial_pitch + chunk] = sum_addends(start, min(start + SEGMENT, run_end), false, chunk)[0];
         }
     }
 }
@@ -99,6 +103,7 @@ fn in_group(item: u32) -> bool {
 
 @compute @workgroup_size(BLOCK)
 fn gather_terms(thread: Thread) {
+    row_width = p.width;
     for (var number = thread.number.x; number < (p.end_item - p.first_item) * chunk_count(); number += thread_count(thread)) {
         let item = p.first_item + number / chunk_count();
         let chunk = number % chunk_count();
@@ -111,6 +116,7 @@ fn gather_terms(thread: Thread) {
 
 @compute @workgroup_size(BLOCK)
 fn sum_gathered(thread: Thread) {
+    row_width = p.width;
     for (var number = thread.number.x; number < (p.end_item - p.first_item) * chunk_count(); number += thread_count(thread)) {
         let first = p.first_item + number / chunk_count();
         let chunk = number % chunk_count();

@@ -1,9 +1,11 @@
-// The backward pass for one group. A team of `lanes` threads takes a run or a segment.
+// The backward pass. A team of threads takes a run or a segment.
 //
 // count_step: one thread. Raises the step counter if the batch updates anything.
 // update: reads the sums of run_sums.wgsl; writes the rows and state that are in one page.
 
 struct UpdateParams {
+    // For sum_segments, the widths of the groups from `group` on.
+    widths: array<vec4<u32>, 4>,
     rule: Rule,
     group: u32,
     group_count: u32,
@@ -23,6 +25,10 @@ struct UpdateParams {
     parity: u32,
     first_cell: u32,
     end_cell: u32,
+    blocks_a_group: u32,
+    // In chunks.
+    partial_pitch: u32,
+    padding: vec2<u32>,
 }
 
 @group(0) @binding(0) var<uniform> p: UpdateParams;
@@ -125,6 +131,7 @@ fn update(
     @builtin(num_workgroups) blocks: vec3<u32>,
     member: Member,
 ) {
+    row_width = p.width;
     let thread = place_in_block(member);
     if verdict_kind != SOUND { return; }
     var bounds = vec2(group_runs[p.group], group_runs[p.group + 1u]);

@@ -4,9 +4,9 @@ alias Unit = u32;
 
 // Where the words of a Stored are. Those past the end of the chunk or the row repeat the last.
 fn word_places(row: u32, chunk: u32) -> vec4<u32> {
-    if ENCODING == FORMAT_F32 { return chunk_places(row * p.width + 4u * chunk, chunk); }
+    if ENCODING == FORMAT_F32 { return chunk_places(row * row_width + 4u * chunk, chunk); }
     if ENCODING == FORMAT_F16 || ENCODING == FORMAT_BF16 {
-        let words = (p.width + 1u) / 2u;
+        let words = (row_width + 1u) / 2u;
         return (row * words + min(2u * chunk + vec2(0u, 1u), vec2(words - 1u))).xyyy;
     }
     let chunks_a_word = select(2u, 1u, ENCODING == FORMAT_INT8);

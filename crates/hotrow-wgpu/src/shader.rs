@@ -2,7 +2,11 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use hotrow_backend::{Encoding, Error, Result};
+use hotrow_backend::{
+    Encoding, Error, Result,
+    kernel::{Group, Located},
+    records::SGD,
+};
 use hotrow_shaders::{File, wgsl};
 use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
 use parking_lot::Mutex;
@@ -37,6 +41,19 @@ pub struct Variant {
 }
 
 impl Variant {
+    /// For a kernel that has no teams, on groups of one encoding.
+    pub fn of(batch: &Located, groups: &[Group]) -> Self {
+        Self {
+            encoding: groups[0].format().encoding,
+            whole_chunks: groups.iter().all(|group| group.format().width.is_multiple_of(4)),
+            aligned_cells: batch.is_aligned(),
+            held: 1,
+            wide: false,
+            in_waves: false,
+            rule: SGD,
+        }
+    }
+
     fn files(self) -> [File; 5] {
         let words = match self.encoding {
             Encoding::F32 if self.whole_chunks => wgsl::WORDS4,

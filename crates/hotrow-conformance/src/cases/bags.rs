@@ -18,6 +18,7 @@ cases! {
     wide_widths,
     long_bags_among_short_ones,
     every_size_of_team_updates_its_rows,
+    many_widths_share_launches if |traits| !traits.small_bindings,
     empty_batches_and_bags,
     initial_values_are_fixed,
     initial_values_are_uniform_and_differ_by_seed_and_name,
@@ -87,6 +88,23 @@ fn every_size_of_team_updates_its_rows(rig: &Rig) -> Outcome {
         let batches = (0..2).map(|_| vec![feature(), feature()]).collect();
         let scenario = Scenario { rule, ..Scenario::training(vec![(30, width), (30, 12)], vec![0, 1], batches) };
         scenario.check(rig, &[Setup { hosted: 1, ..Setup::cached(5000, 1) }])?;
+    }
+    Ok(())
+}
+
+/// More groups than any backend's launch takes, each with a long run and some with a long bag.
+fn many_widths_share_launches(rig: &Rig) -> Outcome {
+    const TABLES: usize = 35;
+    let rng = &mut Rng::with_seed(3);
+    for width_step in [4, 2] {
+        let mut feature = |table: usize| {
+            let lengths = [if table.is_multiple_of(3) { 270 } else { 170 }, 0, 5];
+            lengths.map(|length| (0..length).map(|at| if at % 5 == 0 { rng.u64(..20) } else { 7 }).collect()).into()
+        };
+        let batches = (0..2).map(|_| (0..TABLES).map(&mut feature).collect()).collect();
+        let tables = (1..=TABLES).map(|table| (20 + table as u64, width_step * table)).collect();
+        let scenario = Scenario::training(tables, (0..TABLES).collect(), batches);
+        scenario.check(rig, &[Setup { hosted: 0b1001_0110, ..Setup::cached(3000, 1) }])?;
     }
     Ok(())
 }

@@ -7,6 +7,7 @@ mod ids;
 mod pool;
 mod positions;
 mod select;
+mod spans;
 #[cfg(test)]
 mod tests;
 mod transfer;
@@ -17,7 +18,6 @@ use std::{ops::Range, sync::atomic::Ordering::Relaxed};
 use hotrow_backend::{
     Buffer, Error, Kernel, Launch, Result,
     kernel::{Group, Located},
-    records::SGD,
     teams,
 };
 
@@ -91,16 +91,15 @@ impl Queue<'_, '_> {
     }
 
     fn variant_of(&self, batch: &Located, group: &Group, held: u32) -> Variant {
-        let (format, lanes) = (group.format(), lanes_for(group, held));
-        Variant {
-            encoding: format.encoding,
-            whole_chunks: format.width.is_multiple_of(4),
-            aligned_cells: batch.is_aligned(),
-            held,
-            wide: format.width > 4 * held * lanes,
-            in_waves: lanes <= self.backend.wave_lanes,
-            rule: SGD,
-        }
+        let lanes = lanes_for(group, held);
+        let (wide, in_waves) = (group.format().width > 4 * held * lanes, lanes <= self.backend.wave_lanes);
+        Variant { held, wide, in_waves, ..Variant::of(batch, std::slice::from_ref(group)) }
+    }
+
+    /// Lets the next launches overlap, as far as they write different buffers. wgpu puts the barrier for a buffer's first
+    /// use in a pass before the pass, and any other before the launch, where it holds up everything.
+    fn start_pass(&self) {
+        self.backend.gpu.encode(|_| ());
     }
 
     /// Orders launches over pages from the end at which the last such ones stopped. A device remembers the addresses of

@@ -2,7 +2,7 @@
 
 use hotrow_backend::{
     Encoding,
-    records::{CONSTANTS, SHAPES, Shape, shape},
+    records::{CONSTANTS, SGD, SHAPES, Shape, shape},
 };
 use hotrow_shaders::wgsl;
 

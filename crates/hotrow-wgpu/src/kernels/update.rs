@@ -1,24 +1,30 @@
+use std::ops::Range;
+
 use hotrow_backend::{
     Buffer, Result,
-    kernel::{Group, Update},
+    kernel::Update,
     records,
     records::{NONE, PARTIAL_ROWWISE_ADAM, REGULARIZED_ADAGRAD, ROWWISE_ADAGRAD, Rule, SEGMENT},
     teams,
 };
 use hotrow_shaders::wgsl;
 
-use super::{Binding, CellWindow, Queue, lanes_for, part, whole};
+use super::{BLOCK, Binding, CellWindow, MOST_BLOCKS, Queue, lanes_for, part, whole};
 use crate::shader::{Module, Variant};
 
 pub const UPDATE: Module = Module::new("update", &[wgsl::ROUNDING, wgsl::RULES, wgsl::RUN_SUMS, wgsl::UPDATE]);
 
-/// Each thread searches for its page's runs, so more than fill a GPU a few times over only add searches.
-const MOST_SEARCHING_THREADS: usize = 1 << 19;
-/// What the shader has room for. With four, each page waited longer for its longest run.
+/// For each of several pages, which may have few of the runs. More than fill a GPU would mostly find none.
+const MOST_THREADS_A_PAGE: usize = 1 << 18;
+/// What the shader has room for. Four are slower on large tables.
 const MOST_HELD: u32 = 2;
+
+/// The groups whose segments one launch sums.
+const GROUPS_A_LAUNCH: usize = 16;
 
 records! {
     pub struct UpdateParams {
+        widths: [u32; GROUPS_A_LAUNCH],
         rule: Rule,
         group: u32,
         group_count: u32,
@@ -36,14 +42,17 @@ records! {
         parity: u32,
         first_cell: u32,
         end_cell: u32,
+        blocks_a_group: u32,
+        partial_pitch: u32,
+        padding: [u32; 2],
     }
 }
 
 /// What the launches of one update share.
 struct Backward<'a> {
     step: &'a Update,
-    /// That of the group in hand.
-    module: Module,
+    /// For the launches that touch no row.
+    rowless: Module,
     windows: Vec<CellWindow>,
     sums: Buffer,
     carry: Buffer,
@@ -60,40 +69,32 @@ pub(super) fn update(queue: &mut Queue<'_, '_>, step: &Update) -> Result<()> {
     // Scratch comes first, so that running out of memory changes no row.
     let sums = queue.launch.scratch(0, widest_bytes * if gathered { stretches[0].len() } else { partial_count })?;
     let carry = queue.launch.scratch(1, if gathered { 4 * widest_bytes } else { 0 })?;
-    // Only these add up a team's lanes.
-    let is_rowwise = matches!(step.rule.kind, ROWWISE_ADAGRAD | REGULARIZED_ADAGRAD | PARTIAL_ROWWISE_ADAM);
-    let module_of = |queue: &Queue<'_, '_>, group, held| {
-        let variant = queue.variant_of(batch, group, held);
-        UPDATE.with(Variant { rule: step.rule.kind, in_waves: variant.in_waves && is_rowwise, ..variant })
+    let variant = Variant { rule: step.rule.kind, ..Variant::of(batch, &batch.groups[..1]) };
+    let backward = Backward { step, rowless: UPDATE.with(variant), windows, sums, carry };
+    let params = UpdateParams {
+        rule: step.rule,
+        group_count: batch.groups.len() as u32,
+        gathered: gathered.into(),
+        partial_pitch: (widest_bytes / 16) as u32,
+        ..Default::default()
     };
-    let mut backward = Backward { step, module: module_of(queue, &batch.groups[0], 1), windows, sums, carry };
-
-    let group_count = batch.groups.len() as u32;
-    let mut params = UpdateParams { rule: step.rule, group_count, gathered: gathered.into(), ..Default::default() };
-    backward.launch(queue, "count_step", 1, &params, &[])?;
+    backward.launch(queue, (backward.rowless, "count_step"), 1, &params, &[])?;
+    if !gathered {
+        backward.sum_segments(queue, partial_count, params)?;
+        return backward.update_pages(queue, 0..batch.groups.len(), index.ids, params);
+    }
     for (number, group) in batch.groups.iter().enumerate() {
-        (params.group, params.lanes) = (number as u32, lanes_for(group, 1));
-        (params.width, params.state_pitch) = (group.format().width, group.format().state);
-        (params.first_table, params.end_table) = (group.tables.start as u32, group.tables.end as u32);
-        let is_resident = index.shape.grouped[group.features.start].first_slot != NONE;
-        params.slots_rise = (is_resident && group.slots.pages().count() > 1).into();
-        if !gathered {
-            backward.module = module_of(queue, group, 1);
-            // It reads no partial sum, and may not see the buffer that it writes under two names.
-            let unread = [("partials", whole(&backward.carry)?)];
-            backward.launch(queue, "sum_segments", partial_count * params.lanes as usize, &params, &unread)?;
-        }
-        let held = teams::held_chunks(params.width, step.rule.kind).min(MOST_HELD);
-        (backward.module, params.lanes) = (module_of(queue, group, held), lanes_for(group, held));
-        if !gathered {
-            backward.update_pages(queue, group, index.ids, params)?;
-            continue;
-        }
         for (count, stretch) in stretches.iter().enumerate() {
-            (params.first_item, params.end_item, params.parity) =
-                (stretch.start as u32, stretch.end as u32, count as u32 % 2);
+            let params = UpdateParams {
+                group: number as u32,
+                width: group.format().width,
+                first_item: stretch.start as u32,
+                end_item: stretch.end as u32,
+                parity: count as u32 % 2,
+                ..params
+            };
             backward.sum_stretch(queue, stretch.len(), params)?;
-            backward.update_pages(queue, group, stretch.len(), params)?;
+            backward.update_pages(queue, number..number + 1, stretch.len(), params)?;
         }
     }
     Ok(())
@@ -103,7 +104,7 @@ impl Backward<'_> {
     fn launch(
         &self,
         queue: &Queue<'_, '_>,
-        entry: &'static str,
+        entry: (Module, &'static str),
         threads: usize,
         params: &UpdateParams,
         own: &[(&str, Binding<'_>)],
@@ -123,7 +124,20 @@ impl Backward<'_> {
             ("progress", whole(&layout.progress)?),
             ("counted", whole(&layout.progress)?),
         ];
-        queue.threads((self.module, entry), threads, params, &[own, &shared].concat())
+        queue.threads(entry, threads, params, &[own, &shared].concat())
+    }
+
+    fn sum_segments(&self, queue: &Queue<'_, '_>, partial_count: usize, mut params: UpdateParams) -> Result<()> {
+        // It reads no partial sum, and may not see the buffer that it writes under two names.
+        let unread = [("partials", whole(&self.carry)?)];
+        for (groups, first) in self.step.batch.groups.chunks(GROUPS_A_LAUNCH).zip((0..).step_by(GROUPS_A_LAUNCH)) {
+            params.widths.iter_mut().zip(groups).for_each(|(width, group)| *width = group.format().width);
+            let lanes = groups.iter().map(|group| lanes_for(group, 1)).fold(0, u32::max) as usize;
+            let blocks = (partial_count * lanes).div_ceil(BLOCK).min(MOST_BLOCKS / groups.len());
+            (params.group, params.blocks_a_group) = (first, blocks as u32);
+            self.launch(queue, (self.rowless, "sum_segments"), groups.len() * blocks * BLOCK, &params, &unread)?;
+        }
+        Ok(())
     }
 
     fn sum_stretch(&self, queue: &Queue<'_, '_>, items: usize, params: UpdateParams) -> Result<()> {
@@ -131,24 +145,58 @@ impl Backward<'_> {
         for window in &self.windows {
             let params = UpdateParams { first_cell: window.cells.start, end_cell: window.cells.end, ..params };
             let gradient = window.of(&self.step.gradient, 4)?;
-            self.launch(queue, "gather_terms", threads, &params, &[("gradient", gradient)])?;
+            self.launch(queue, (self.rowless, "gather_terms"), threads, &params, &[("gradient", gradient)])?;
         }
-        self.launch(queue, "sum_gathered", threads, &params, &[])
+        self.launch(queue, (self.rowless, "sum_gathered"), threads, &params, &[])
     }
 
-    fn update_pages(&self, queue: &Queue<'_, '_>, group: &Group, most_runs: usize, params: UpdateParams) -> Result<()> {
-        let most_threads = if params.slots_rise != 0 { MOST_SEARCHING_THREADS } else { usize::MAX };
-        let threads = most_threads.min(most_runs * params.lanes as usize);
-        for (first_slot, page) in queue.in_turn(group.slots.pages().collect()) {
+    /// A launch lasts as long as its longest run, however few it has, so these overlap.
+    fn update_pages(
+        &self,
+        queue: &Queue<'_, '_>,
+        groups: Range<usize>,
+        most_runs: usize,
+        params: UpdateParams,
+    ) -> Result<()> {
+        let pages_of = |number: usize| self.step.batch.groups[number].slots.pages().map(move |page| (number, page));
+        let pages = queue.in_turn(groups.flat_map(pages_of).collect());
+        let most_threads = if pages.len() > 1 { MOST_THREADS_A_PAGE } else { usize::MAX };
+        if pages.len() > 1 {
+            queue.start_pass();
+        }
+        for (number, (first_slot, page)) in pages {
+            let (module, params) = self.for_group(queue, number, params);
             let params =
                 UpdateParams { first_slot: first_slot as u32, end_slot: (first_slot + page.rows) as u32, ..params };
+            let threads = most_threads.min(most_runs * params.lanes as usize);
             let state_end = page.state_start + page.rows as usize * page.state_pitch;
             let rows = [
                 ("weights", part(&page.buffer, 0..4 * page.state_start)?),
                 ("state", part(&page.buffer, 4 * page.state_start..4 * state_end)?),
             ];
-            self.launch(queue, "update", threads, &params, &rows)?;
+            self.launch(queue, (module, "update"), threads, &params, &rows)?;
         }
         Ok(())
+    }
+
+    fn for_group(&self, queue: &Queue<'_, '_>, number: usize, params: UpdateParams) -> (Module, UpdateParams) {
+        let Update { batch, rule, .. } = self.step;
+        let group = &batch.groups[number];
+        let held = teams::held_chunks(group.format().width, rule.kind).min(MOST_HELD);
+        // Only these add up a team's lanes.
+        let is_rowwise = matches!(rule.kind, ROWWISE_ADAGRAD | REGULARIZED_ADAGRAD | PARTIAL_ROWWISE_ADAM);
+        let variant = queue.variant_of(batch, group, held);
+        let is_resident = batch.index.shape.grouped[group.features.start].first_slot != NONE;
+        let params = UpdateParams {
+            group: number as u32,
+            width: group.format().width,
+            state_pitch: group.format().state,
+            lanes: lanes_for(group, held),
+            first_table: group.tables.start as u32,
+            end_table: group.tables.end as u32,
+            slots_rise: (is_resident && group.slots.pages().count() > 1).into(),
+            ..params
+        };
+        (UPDATE.with(Variant { rule: rule.kind, in_waves: variant.in_waves && is_rowwise, ..variant }), params)
     }
 }
