@@ -13,6 +13,7 @@ use pyo3::{exceptions::PyRuntimeError, prelude::*};
 use crate::{
     error::{Result, invalid},
     lent::Lent,
+    log,
 };
 
 /// For a call whose tensors are on a GPU: the backend that owns them, the GPU's number, and the stream.
@@ -92,6 +93,7 @@ impl Device {
     #[new]
     fn new(py: Python<'_>, backend: &str, ordinal: u16) -> Result<Self> {
         check_process()?;
+        log::start();
         let kind: BackendKind = backend.parse()?;
         let (device, stream) = py.detach(|| match kind {
             BackendKind::Cuda | BackendKind::Hip => {
@@ -123,13 +125,15 @@ impl Device {
         work: impl FnOnce(&mut Call<'_, 'a>) -> Result<T> + Send,
     ) -> Result<T> {
         check_process()?;
-        py.detach(|| {
+        let outcome = py.detach(|| {
             let opened = &mut *self.opened.lock();
             stream.iter().try_for_each(|(backend, ordinal, stream)| opened.move_to(backend, *ordinal, *stream))?;
             let mut call = Call { opened, is_on_gpu: stream.is_some(), borrows_host: false, deliveries: Vec::new() };
             let outcome = work(&mut call);
             call.finish(outcome)
-        })
+        });
+        log::pass_on(py)?;
+        outcome
     }
 }
 

@@ -7,6 +7,7 @@ mod calibration;
 mod device;
 mod error;
 mod lent;
+mod log;
 mod rows;
 mod select;
 mod settings;

@@ -190,3 +190,12 @@ def test_pruned_rows_are_zeroed_with_their_state(device):
     module.reset_embedding_weight_momentum(ids, ends, ends[:1], ends[:1])
     before["table1.weight"][2] = before["table1.second_moment"][2] = 0
     same(module.state_dict(), before)
+
+
+def test_a_second_derivative_is_refused(device):
+    weights = torch.ones(1, device=device, requires_grad=True)
+    output = patterned(device)(*batch_of(device, [1]), weights)
+    (first,) = torch.autograd.grad(output.square().sum(), weights, create_graph=True)
+    same(first.detach(), 2 * W[1].square().sum()[None])
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        first.sum().backward()

@@ -70,6 +70,12 @@ def _blocks_for(shapes: tuple[Sequence[int], ...]) -> tuple[list[tuple[tuple[int
     return [((sum(each), *row), each) for row, each in rows.items()], sorted(range(len(shapes)), key=in_blocks.__getitem__)
 
 
+@functools.lru_cache
+def _stream_at(index: int, handle: int) -> torch.cuda.Stream:
+    """The current stream of GPU `index`, which has that handle. PyTorch would build it anew for each call."""
+    return torch.cuda.current_stream(index)
+
+
 class Call:
     """The tensors of one native call, which are on `device`. On a GPU, the work goes on the current stream.
 
@@ -86,8 +92,9 @@ class Call:
             # The driver's error would come too late, and leave the tables unusable.
             if torch.cuda.is_current_stream_capturing():
                 raise NotImplementedError("a CUDA graph cannot capture hotrow's work")
-            self._stream = torch.cuda.current_stream(device.index)
-            self.stream = GPU_BACKEND, device.index, self._stream.cuda_stream
+            index = device.index
+            handle = torch._C._cuda_getCurrentRawStream(index)
+            self._stream, self.stream = _stream_at(index, handle), (GPU_BACKEND, index, handle)
 
     def lend(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Capsule:
         if self._stream is not None and type(tensor) in _PLAIN and tensor.is_cuda:

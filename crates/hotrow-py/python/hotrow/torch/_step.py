@@ -1,6 +1,7 @@
 """The forward and backward pass of a set of tables."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from hotrow import _native
 from hotrow.torch._batch import Batch, Queue
 from hotrow.torch._lending import Call, uncompiled
 from hotrow.torch._settings import Settings
+
+Gradients: TypeAlias = tuple[None, Tensor | None, None, None, None]
 
 
 class Stepper:
@@ -67,16 +70,24 @@ class Step(torch.autograd.Function):
 
     @staticmethod
     @uncompiled
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor | None, None, None, None]:
-        stepper, call = ctx.stepper, Call(gradient.device)
-        updates, weighs = ctx.needs_input_grad[:2]
-        indices, offsets, weights, wanted = ctx.saved_tensors
-        batch = Batch(ctx.samples, indices, offsets, weights)
-        # It is spent if the graph was retained, or the rows have been replaced since.
-        prefetched = stepper.begin(call, batch, True) if ctx.prefetched.is_spent else ctx.prefetched
-        by_weight, lent = call.result((indices.numel(),), torch.float32) if weighs else (None, None)
-        stepper.tables.backward(call.stream, prefetched, call.lend(gradient), lent, updates)
-        if by_weight is not None and wanted is not None:
-            by_weight.masked_fill_(wanted.to(gradient.device)[batch.feature_of_each_id(len(stepper.widths))] == 0, 0)
-        return None, None if by_weight is None else by_weight.view(weights.shape), None, None, None
+    def backward(ctx: Any, gradient: Tensor) -> Gradients:
+        # The guard matters only while a graph is being created.
+        guarded: Callable[[Any, Tensor], Gradients] = _guarded_backward if torch.is_grad_enabled() else _backward
+        return guarded(ctx, gradient)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> Gradients:
+    stepper, call = ctx.stepper, Call(gradient.device)
+    updates, weighs = ctx.needs_input_grad[:2]
+    indices, offsets, weights, wanted = ctx.saved_tensors
+    batch = Batch(ctx.samples, indices, offsets, weights)
+    # It is spent if the graph was retained, or the rows have been replaced since.
+    prefetched = stepper.begin(call, batch, True) if ctx.prefetched.is_spent else ctx.prefetched
+    by_weight, lent = call.result((indices.numel(),), torch.float32) if weighs else (None, None)
+    stepper.tables.backward(call.stream, prefetched, call.lend(gradient), lent, updates)
+    if by_weight is not None and wanted is not None:
+        by_weight.masked_fill_(wanted.to(gradient.device)[batch.feature_of_each_id(len(stepper.widths))] == 0, 0)
+    return None, None if by_weight is None else by_weight.view(weights.shape), None, None, None
+
+
+_guarded_backward = once_differentiable(_backward)
