@@ -1,19 +1,20 @@
-//! The cache's kernels, on one thread. They make the same plan as the GPU kernels do.
+//! The cache's kernels. They make the same plan as the GPU kernels do.
 
 use std::ops::Range;
 
 use hotrow_backend::{
-    Result,
+    Buffer, Result,
     kernel::{BatchIndex, CollectDirty, Directory, FindRows, PlanCache, Release},
     records::{
-        ADMITTED, BARE, BID_SHIFT, COMPLETED, COUNT_MASK, DIRTY, EVICTED, NONE, OVERFLOWED, Overflow, PIN, REQUESTED,
-        Run, SOUND, STATE_ONLY, VALID, Verdict, WAYS, WRITTEN_BACK,
+        ADMITTED, BARE, COMPLETED, DIRTY, EVICTED, NONE, OVERFLOWED, Overflow, PIN, REQUESTED, Run, SOUND, STATE_ONLY,
+        VALID, Verdict, WRITTEN_BACK,
     },
 };
 
 use crate::{
     directory::{self, DirectoryView},
     lookahead::BURST_ROWS,
+    probe::{self, Probe},
     view::{self, GrowingList, View},
 };
 
@@ -22,43 +23,36 @@ fn runs_of(directory: &Directory, index: &BatchIndex) -> Result<Range<usize>> {
     Ok(group_runs.get(directory.group) as usize..group_runs.get(directory.group + 1) as usize)
 }
 
-fn bursts(items: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-    items.clone().step_by(BURST_ROWS).map(move |first| first..items.end.min(first + BURST_ROWS))
-}
-
-fn bidder(bid: u32) -> u32 {
-    !bid & ((1 << BID_SHIFT) - 1)
-}
-
-fn is_free(state: u32, kept: u32) -> bool {
-    state < PIN && state & kept == 0
+/// No more than the sort before it took, so a plan allocates nothing.
+pub fn scratch_bytes(step: &PlanCache) -> usize {
+    step.index.ids * size_of::<Probe>()
 }
 
 struct Plan<'a> {
+    step: &'a PlanCache,
     cache: DirectoryView<'a>,
-    number: u32,
-    bare: bool,
-    /// The bits of a state, beside its pins, that keep a row in its slot.
-    kept: u32,
     runs: View<'a, Run>,
     misses: GrowingList<'a>,
     victims: GrowingList<'a>,
 }
 
-pub fn plan_cache(step: &PlanCache) -> Result<()> {
+pub fn plan_cache(step: &PlanCache, scratch: &Buffer) -> Result<()> {
     let mut plan = Plan {
+        step,
         cache: DirectoryView::of(&step.directory)?,
-        number: step.number,
-        bare: step.bare,
-        kept: if step.keeps_dirty { DIRTY } else { 0 },
         runs: View::of(&step.index.runs)?,
         misses: GrowingList::start(&step.misses)?,
         victims: GrowingList::start(&step.victims)?,
     };
     plan.cache.index_overflow();
     let runs = runs_of(&step.directory, &step.index)?;
-    bursts(runs.clone()).for_each(|runs| plan.probe_burst(runs));
-    bursts(0..plan.misses.moves().len()).for_each(|misses| plan.admit_burst(misses));
+    let probes = probe::probe_all(step, &mut plan.cache, plan.runs.slice_mut(runs.start..runs.end + 1), scratch)?;
+    for run in runs.clone() {
+        let number = plan.runs.get(run).slot as usize;
+        // Each part's probes are read in order.
+        hotrow_backend::host::prefetch_line(probes.as_ptr().wrapping_add(number + 8).cast());
+        plan.list(run, &probes[number]);
+    }
     let free = plan.sweep(view::write(&step.directory.free, step.directory.overflow_entries as usize)?);
     plan.place(free);
     plan.victims.moves().iter().for_each(|victim| plan.cache.note(victim.row, WRITTEN_BACK));
@@ -67,120 +61,24 @@ pub fn plan_cache(step: &PlanCache) -> Result<()> {
 }
 
 impl Plan<'_> {
-    fn row_of(&self, run: usize) -> u64 {
-        self.runs.get(run).key - self.cache.shape.first_key
-    }
-
-    /// Asks for half of each set at first, since only a row that has no way needs the rest.
-    fn probe_burst(&mut self, runs: Range<usize>) {
-        let mut found = [(0, NONE); BURST_ROWS];
-        let found = &mut found[..runs.len()];
-        for ((set_number, _), run) in found.iter_mut().zip(runs.clone()) {
-            *set_number = self.cache.set_of(self.row_of(run));
-        }
-        found.iter().for_each(|&(set_number, _)| self.cache.prefetch_ways(set_number));
-        for ((set_number, slot), run) in found.iter_mut().zip(runs.clone()) {
-            *slot = self.cache.find_in_ways(self.row_of(run), *set_number);
-            if *slot == NONE {
-                self.cache.prefetch_for_miss(self.row_of(run), *set_number);
-            }
-        }
-        let without_way = runs.clone().zip(&*found).filter(|&(_, &(_, slot))| slot == NONE);
-        without_way.for_each(|(run, _)| self.cache.prefetch_first_entry(self.row_of(run)));
-        runs.zip(found).for_each(|(run, &mut (set_number, slot))| self.probe(run, set_number, slot));
-    }
-
-    fn admit_burst(&mut self, misses: Range<usize>) {
-        let mut sets = [0; BURST_ROWS];
-        let sets = &mut sets[..misses.len()];
-        for (set_number, miss) in sets.iter_mut().zip(&self.misses.moves()[misses]) {
-            *set_number = self.cache.set_of(miss.row);
-        }
-        sets.iter().for_each(|&set_number| self.cache.prefetch_set(set_number));
-        // A set's bidders are anywhere in the batch.
-        for &bid in sets.iter().flat_map(|&number| self.cache.sets[number].bids.iter().take_while(|&&bid| bid != 0)) {
-            self.runs.prefetch(bidder(bid) as usize, 1);
-        }
-        sets.iter().for_each(|&set_number| self.admit(set_number));
-    }
-
-    /// `way_slot` is the row's slot if that is a way, or else [`NONE`].
-    fn probe(&mut self, run: usize, set_number: usize, way_slot: u32) {
-        let (row, uses) = (self.row_of(run), self.runs.get(run + 1).start - self.runs.get(run).start);
-        let slot = if way_slot == NONE { self.cache.find_in_overflow(row) } else { way_slot };
+    /// Gives a run the slot that its probe found, and lists what must move for it.
+    fn list(&mut self, run: usize, probe: &Probe) {
+        let (row, slot) = (self.runs.get(run).key - self.cache.shape.first_key, probe.slot);
         self.runs.at(run).slot = slot;
         self.cache.note(row, REQUESTED);
-        let &Directory { ways, sets, lru, .. } = self.cache.shape;
-        if slot != NONE {
-            let (_, state) = self.cache.entry(slot);
-            *state += PIN + uses.min(COUNT_MASK - (*state & COUNT_MASK));
-            if *state & BARE != 0 && !self.bare {
-                *state &= !BARE;
+        if !probe.missed() {
+            let overflowed = slot >= self.cache.shape.ways;
+            if probe.lacks_state() || overflowed && probe::pin(self.step, self.cache.entry(slot).1, probe.uses) {
                 self.misses.push(row, slot, STATE_ONLY);
-            }
-            if lru && slot < ways {
-                self.cache.sets[set_number].sketch[(slot / sets) as usize] = self.number;
             }
             return;
         }
         self.misses.push(row, NONE, run as u32);
-        if ways > 0 {
-            let set = &mut self.cache.sets[set_number];
-            let count = if lru { COUNT_MASK } else { (directory::estimate(set, row) + uses).min(COUNT_MASK) };
-            let mut bid = count << BID_SHIFT | bidder(run as u32);
-            set.bids.iter_mut().for_each(|cell| (*cell, bid) = (bid.max(*cell), bid.min(*cell)));
+        if probe.victim_state & VALID != 0 {
+            self.cache.note(probe.row, EVICTED);
         }
-    }
-
-    /// Serves the bids of a set, unless that is done.
-    fn admit(&mut self, set_number: usize) {
-        for bid in std::mem::take(&mut self.cache.sets[set_number].bids).into_iter().take_while(|&bid| bid != 0) {
-            directory::forget_if_due(&mut self.cache.sets[set_number], self.cache.tally.era);
-            self.serve_bid(set_number, bid);
-        }
-        directory::age_if_due(&mut self.cache.sets[set_number]);
-    }
-
-    fn new_state(&self) -> u32 {
-        PIN | VALID | if self.bare { BARE } else { 0 }
-    }
-
-    /// The unpinned way to fill first.
-    fn coldest_way(&self, set_number: usize) -> Option<usize> {
-        let (set, shape) = (&self.cache.sets[set_number], self.cache.shape);
-        let heat = |&way: &usize| match set.state[way] & (VALID | COUNT_MASK) {
-            VALID.. if shape.lru => !self.number.wrapping_sub(set.sketch[way]),
-            heat => heat,
-        };
-        let ways = (0..WAYS as usize).take_while(|&way| self.cache.slot_of(set_number, way) < shape.ways);
-        ways.filter(|&way| is_free(set.state[way], self.kept)).min_by_key(heat)
-    }
-
-    fn serve_bid(&mut self, set_number: usize, bid: u32) {
-        let (run, count, lru) = (bidder(bid) as usize, bid >> BID_SHIFT, self.cache.shape.lru);
-        let (row, coldest, new_state) = (self.row_of(run), self.coldest_way(set_number), self.new_state());
-        let set = &mut self.cache.sets[set_number];
-        let way = coldest.filter(|&way| lru || set.state[way] & COUNT_MASK <= count);
-        if !lru {
-            directory::watch(set, self.cache.tally, row, count);
-            match way {
-                None => directory::remember(set, row, count),
-                Some(way) => directory::remember(set, directory::row_in(set, way), set.state[way] & COUNT_MASK),
-            }
-        }
-        let Some(way) = way else { return };
-        if lru {
-            set.sketch[way] = self.number;
-        }
-        let (victim, state) = (directory::row_in(set, way), set.state[way]);
-        (set.low[way], set.high[way], set.state[way]) = (row as u32, (row >> 32) as u32, new_state | count);
-        let slot = self.cache.slot_of(set_number, way);
-        self.runs.at(run).slot = slot;
-        if state & VALID != 0 {
-            self.cache.note(victim, EVICTED);
-        }
-        if state & DIRTY != 0 {
-            self.victims.push(victim, slot, 0);
+        if probe.victim_state & DIRTY != 0 {
+            self.victims.push(probe.row, slot, 0);
         }
     }
 
@@ -188,7 +86,7 @@ impl Plan<'_> {
     fn sweep<'a>(&mut self, free: &'a mut [u32]) -> &'a [u32] {
         let mut count = 0;
         for (number, entry) in (0..self.cache.tally.high_water).zip(self.cache.overflow.iter_mut()) {
-            if is_free(entry.state, self.kept) {
+            if directory::is_free(self.step, entry.state) {
                 if entry.state & DIRTY != 0 {
                     self.victims.push(entry.row, self.cache.shape.ways + number, 0);
                 }
@@ -201,14 +99,14 @@ impl Plan<'_> {
     }
 
     fn place(&mut self, free: &[u32]) {
-        let (mut free, state) = (free.iter().copied(), self.new_state());
+        let (mut free, state) = (free.iter().copied(), directory::new_state(self.step));
         for miss in self.misses.moves() {
             if miss.run == STATE_ONLY {
                 self.cache.note(miss.row, COMPLETED);
                 continue;
             }
             let slot = &mut self.runs.at(miss.run as usize).slot;
-            self.cache.note(miss.row, if *slot == NONE { OVERFLOWED } else { ADMITTED } + u32::from(self.bare));
+            self.cache.note(miss.row, if *slot == NONE { OVERFLOWED } else { ADMITTED } + u32::from(self.step.bare));
             if *slot == NONE {
                 let high_water = &mut self.cache.tally.high_water;
                 let number = free.next().unwrap_or(*high_water);

@@ -5,10 +5,11 @@ use std::mem::offset_of;
 use hotrow_backend::{
     Result, host,
     init::mix,
-    kernel::Directory,
+    kernel::{Directory, PlanCache},
     records::{
-        AGE_AFTER, ALL_HIT, CAME_BACK, COUNT_MASK, ERA, ERA_STEP, HOT_COUNT, HOT_TAG, LEAST_EVIDENCE, MISSES_A_RETURN,
-        NONE, Overflow, SKETCH_HASHES, SKETCH_WORDS, Set, TableTally, Tally, VALID, WATCH_FOR, WAYS,
+        AGE_AFTER, ALL_HIT, BARE, CAME_BACK, COUNT_MASK, DIRTY, ERA, ERA_STEP, HOT_COUNT, HOT_TAG, LEAST_EVIDENCE,
+        MISSES_A_RETURN, NONE, Overflow, PIN, SKETCH_HASHES, SKETCH_WORDS, Set, TableTally, Tally, VALID, WATCH_FOR,
+        WAYS,
     },
 };
 
@@ -22,7 +23,7 @@ pub struct DirectoryView<'a> {
     tables: &'a mut [TableTally],
     /// The one last noted, since rows mostly come in order.
     last_table: usize,
-    buckets: &'a mut [u32],
+    pub buckets: &'a mut [u32],
 }
 
 fn hash_of(row: u64) -> u32 {
@@ -57,42 +58,11 @@ impl<'a> DirectoryView<'a> {
         self.tables[self.last_table].counts[which as usize] += 1;
     }
 
-    pub fn set_of(&self, row: u64) -> usize {
-        let (low, sets) = (row as u32, self.shape.sets);
-        ((low % sets + mix((low / sets) ^ mix((row >> 32) as u32)) % sets) % sets) as usize
-    }
-
-    pub fn prefetch_set(&self, set_number: usize) {
-        host::prefetch(self.sets.as_ptr().wrapping_add(set_number).cast(), size_of::<Set>());
-    }
-
-    /// Asks for what [`Self::find_in_ways`] reads.
-    pub fn prefetch_ways(&self, set_number: usize) {
-        let set = &self.sets[set_number];
-        [&set.low, &set.high, &set.state].into_iter().for_each(|line| host::prefetch_line(line.as_ptr().cast()));
-    }
-
-    /// Asks for what a row that has no way goes on to need.
-    pub fn prefetch_for_miss(&self, row: u64, set_number: usize) {
-        host::prefetch(self.sets[set_number].bids.as_ptr().cast(), size_of::<Set>() - offset_of!(Set, bids));
-        host::prefetch_line(self.buckets.as_ptr().wrapping_add(bucket_of(self.shape, row)).cast());
-    }
-
-    /// Asks for the overflow entry that the row's bucket leads to.
-    pub fn prefetch_first_entry(&self, row: u64) {
-        let link = self.buckets[bucket_of(self.shape, row)] as usize;
-        host::prefetch_line(self.overflow.as_ptr().wrapping_add(link.saturating_sub(1)).cast());
-    }
-
     /// Asks for the state of a slot that is a way.
     pub fn prefetch_state(&self, slot: u32) {
         if slot < self.shape.ways {
             host::prefetch_line(self.sets[(slot % self.shape.sets) as usize].state.as_ptr().cast());
         }
-    }
-
-    pub fn slot_of(&self, set: usize, way: usize) -> u32 {
-        way as u32 * self.shape.sets + set as u32
     }
 
     /// The row in a slot, and its state.
@@ -105,7 +75,7 @@ impl<'a> DirectoryView<'a> {
         (row_in(set, way), &mut set.state[way])
     }
 
-    /// Chains the overflow entries in use into buckets, for [`Self::find_in_overflow`].
+    /// Chains the overflow entries in use into buckets, for an [`OverflowIndex`].
     pub fn index_overflow(&mut self) {
         self.buckets.fill(0);
         for (number, entry) in self.overflow[..self.tally.high_water as usize].iter_mut().enumerate() {
@@ -118,26 +88,42 @@ impl<'a> DirectoryView<'a> {
 
     /// The row's slot, or [`NONE`].
     pub fn find_slot(&self, row: u64) -> u32 {
-        match self.find_in_ways(row, self.set_of(row)) {
-            NONE => self.find_in_overflow(row),
-            slot => slot,
+        let set = set_of(self.shape, row);
+        match way_of(&self.sets[set], row) {
+            Some(way) => slot_of(self.shape, set, way),
+            None => OverflowIndex::new(self.shape, self.overflow, self.buckets).find(row),
         }
     }
+}
 
-    pub fn find_in_ways(&self, row: u64, set_number: usize) -> u32 {
-        let set = &self.sets[set_number];
-        // With no early exit, this vectorizes.
-        let holds_row = |way: usize| {
-            (set.low[way] == row as u32) & (set.high[way] == (row >> 32) as u32) & (set.state[way] & VALID != 0)
-        };
-        let ways = (0..WAYS as usize).fold(0u32, |ways, way| ways | u32::from(holds_row(way)) << way);
-        if ways == 0 { NONE } else { self.slot_of(set_number, ways.trailing_zeros() as usize) }
+/// Finds rows in the overflow area.
+#[derive(Clone, Copy)]
+pub struct OverflowIndex<'a> {
+    shape: &'a Directory,
+    entries: &'a [Overflow],
+    buckets: &'a [u32],
+}
+
+impl<'a> OverflowIndex<'a> {
+    pub fn new(shape: &'a Directory, entries: &'a [Overflow], buckets: &'a [u32]) -> Self {
+        Self { shape, entries, buckets }
     }
 
-    pub fn find_in_overflow(&self, row: u64) -> u32 {
+    pub fn prefetch_bucket(&self, row: u64) {
+        host::prefetch_line(self.buckets.as_ptr().wrapping_add(bucket_of(self.shape, row)).cast());
+    }
+
+    /// Asks for the entry that the row's bucket leads to.
+    pub fn prefetch_entry(&self, row: u64) {
+        let link = self.buckets[bucket_of(self.shape, row)] as usize;
+        host::prefetch_line(self.entries.as_ptr().wrapping_add(link.saturating_sub(1)).cast());
+    }
+
+    /// The row's slot, or [`NONE`].
+    pub fn find(&self, row: u64) -> u32 {
         let mut link = self.buckets[bucket_of(self.shape, row)];
         while let Some(number) = link.checked_sub(1) {
-            let entry = &self.overflow[number as usize];
+            let entry = &self.entries[number as usize];
             if entry.row == row {
                 return self.shape.ways + number;
             }
@@ -145,6 +131,44 @@ impl<'a> DirectoryView<'a> {
         }
         NONE
     }
+}
+
+pub fn set_of(shape: &Directory, row: u64) -> usize {
+    let (low, sets) = (row as u32, shape.sets);
+    ((low % sets + mix((low / sets) ^ mix((row >> 32) as u32)) % sets) % sets) as usize
+}
+
+pub fn slot_of(shape: &Directory, set: usize, way: usize) -> u32 {
+    way as u32 * shape.sets + set as u32
+}
+
+/// The state of a row that the plan has just given a slot, less its count.
+pub fn new_state(step: &PlanCache) -> u32 {
+    PIN | VALID | if step.bare { BARE } else { 0 }
+}
+
+/// Whether the plan may take a slot in this state.
+pub fn is_free(step: &PlanCache, state: u32) -> bool {
+    state < PIN && !(step.keeps_dirty && state & DIRTY != 0)
+}
+
+/// Asks for what [`way_of`] reads.
+pub fn prefetch_ways(set: &Set) {
+    [&set.low, &set.high, &set.state].into_iter().for_each(|line| host::prefetch_line(line.as_ptr().cast()));
+}
+
+/// Asks for the rest of the set, which a row that has no way goes on to need.
+pub fn prefetch_bids(set: &Set) {
+    host::prefetch(set.bids.as_ptr().cast(), size_of::<Set>() - offset_of!(Set, bids));
+}
+
+pub fn way_of(set: &Set, row: u64) -> Option<usize> {
+    // With no early exit, this vectorizes.
+    let holds_row = |way: usize| {
+        (set.low[way] == row as u32) & (set.high[way] == (row >> 32) as u32) & (set.state[way] & VALID != 0)
+    };
+    let ways = (0..WAYS as usize).fold(0u32, |ways, way| ways | u32::from(holds_row(way)) << way);
+    (ways != 0).then(|| ways.trailing_zeros() as usize)
 }
 
 pub fn row_in(set: &Set, way: usize) -> u64 {
@@ -167,7 +191,8 @@ pub fn remember(set: &mut Set, row: u64, count: u32) {
     }
 }
 
-pub fn watch(set: &mut Set, tally: &mut Tally, row: u64, count: u32) {
+/// Returns whether the bidder is hot, and was also the set's last hot one.
+pub fn watch(set: &mut Set, row: u64, count: u32) -> bool {
     if set.watched == hash_of(row) {
         set.clock |= CAME_BACK;
     }
@@ -175,12 +200,13 @@ pub fn watch(set: &mut Set, tally: &mut Tally, row: u64, count: u32) {
         set.watched = hash_of(row);
     }
     set.clock += 1;
-    if count >= HOT_COUNT {
-        let tag = !hash_of(row) & HOT_TAG;
-        tally.returns += u32::from(set.clock & HOT_TAG == tag);
-        set.clock = tag
-            | if set.clock & HOT_TAG == tag { set.clock & ERA | CAME_BACK | AGE_AFTER } else { set.clock & !HOT_TAG };
+    if count < HOT_COUNT {
+        return false;
     }
+    let tag = !hash_of(row) & HOT_TAG;
+    let has_returned = set.clock & HOT_TAG == tag;
+    set.clock = tag | if has_returned { set.clock & ERA | CAME_BACK | AGE_AFTER } else { set.clock & !HOT_TAG };
+    has_returned
 }
 
 pub fn age_if_due(set: &mut Set) {
@@ -221,9 +247,9 @@ pub fn weigh_plan(tally: &mut Tally, sets: u32, runs: u32, misses: u32) {
 #[test]
 fn no_count_of_bids_carries_into_the_era() {
     for bids in 0..AGE_AFTER {
-        let (mut set, mut tally): (Set, Tally) = (bytemuck::Zeroable::zeroed(), bytemuck::Zeroable::zeroed());
+        let mut set: Set = bytemuck::Zeroable::zeroed();
         set.clock = ERA_STEP | bids;
-        (0..WAYS).for_each(|_| watch(&mut set, &mut tally, 7, HOT_COUNT));
+        (0..WAYS).for_each(|_| _ = watch(&mut set, 7, HOT_COUNT));
         age_if_due(&mut set);
         assert_eq!(set.clock, ERA_STEP, "after {bids} bids");
     }

@@ -15,6 +15,7 @@ mod group_ids;
 mod isa;
 mod lookahead;
 mod pool;
+mod probe;
 mod rounding;
 mod rows;
 mod rules;
@@ -77,6 +78,7 @@ impl CpuBackend {
         launch.admit(kernel.name(), 1, 1)?;
         let scratch = match &kernel {
             Kernel::GroupIds(step) => Some(launch.scratch(0, group_ids::scratch_bytes(step))?),
+            Kernel::PlanCache(step) => Some(launch.scratch(0, cache::scratch_bytes(step))?),
             Kernel::SumPicks(step) => Some(launch.scratch(0, select::scratch_bytes(step))?),
             _ => None,
         };
@@ -190,7 +192,7 @@ fn execute(kernel: &Kernel, isa: Isa, scratch: Option<&Buffer>) -> Result<()> {
         Kernel::ScreenGradient(step) => gradient::screen_gradient(step, isa),
         Kernel::WeightGradient(step) => gradient::weight_gradient(step, isa),
         Kernel::Update(step) => update::update(step, isa),
-        Kernel::PlanCache(step) => cache::plan_cache(step),
+        Kernel::PlanCache(step) => cache::plan_cache(step, scratch()?),
         Kernel::Release(step) => cache::release(step),
         Kernel::CollectDirty(step) => cache::collect_dirty(step),
         Kernel::FindRows(step) => cache::find_rows(step),

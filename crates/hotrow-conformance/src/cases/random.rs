@@ -16,6 +16,7 @@ use crate::{
 cases! {
     the_cache_changes_only_speed,
     cache_counts_are_those_of_the_cpu if |traits| traits.kind != BackendKind::Cpu,
+    so_are_those_of_a_large_cache if |traits| traits.kind != BackendKind::Cpu && traits.as_shipped,
     every_instruction_set_gives_the_same_bits if |traits| traits.kind == BackendKind::Cpu,
     small_bindings_give_the_same_bits if |traits| traits.small_bindings,
     runs_of_every_length_around_a_segment,
@@ -43,16 +44,30 @@ fn the_cache_changes_only_speed(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-fn cache_counts_are_those_of_the_cpu(rig: &Rig) -> Outcome {
-    let (cpu, rng) = (Rig::new(target::CPU, target::cpu(Isa::best())?)?, &mut Rng::with_seed(3));
-    let batches = (0..60).map(|_| bags_of(2, 100, |_, _| vec![skewed(rng, 3000), skewed(rng, 3000)])).collect();
-    let scenario = Scenario::training(vec![(3000, 4), (3000, 4)], vec![0, 1], batches);
-    let lru = Setup { policy: CachePolicy::Lru, ..Setup::cached(9000, 2) };
-    for setup in [Setup::cached(500, 1), Setup::cached(4000, 2), Setup::cached(60_000, 3), lru] {
+fn assert_counts_are_the_cpus(rig: &Rig, scenario: &Scenario, setups: &[Setup]) -> Outcome {
+    let cpu = Rig::new(target::CPU, target::cpu(Isa::best())?)?;
+    for &setup in setups {
         let (ours, theirs) = (scenario.run(rig, setup)?.1, scenario.run(&cpu, setup)?.1);
         assert!(ours == theirs && ours.evictions > 0 && ours.hits > 0, "{setup:?}: {ours:?} and {theirs:?}");
     }
     Ok(())
+}
+
+fn cache_counts_are_those_of_the_cpu(rig: &Rig) -> Outcome {
+    let rng = &mut Rng::with_seed(3);
+    let batches = (0..60).map(|_| bags_of(2, 100, |_, _| vec![skewed(rng, 3000), skewed(rng, 3000)])).collect();
+    let scenario = Scenario::training(vec![(3000, 4), (3000, 4)], vec![0, 1], batches);
+    let lru = Setup { policy: CachePolicy::Lru, ..Setup::cached(9000, 2) };
+    let setups = [Setup::cached(500, 1), Setup::cached(4000, 2), Setup::cached(60_000, 3), lru];
+    assert_counts_are_the_cpus(rig, &scenario, &setups)
+}
+
+/// The CPU plans this one in three parts, of which the last is short.
+fn so_are_those_of_a_large_cache(rig: &Rig) -> Outcome {
+    let rng = &mut Rng::with_seed(12);
+    let batches = (0..8).map(|_| bags_of(2, 500, |_, _| (0..10).map(|_| rng.u64(..40_000)).collect())).collect();
+    let (scenario, setup) = (Scenario::training(vec![(40_000, 1); 2], vec![0, 1], batches), Setup::cached(280_000, 2));
+    assert_counts_are_the_cpus(rig, &scenario, &[setup, Setup { policy: CachePolicy::Lru, ..setup }])
 }
 
 fn every_instruction_set_gives_the_same_bits(rig: &Rig) -> Outcome {

@@ -1,0 +1,201 @@
+//! The part of a plan that works on sets: finding each row, and giving ways to those that have none.
+//!
+//! Sets do not affect each other, and a batch's rows are scattered over them. So rows are sorted into parts of the
+//! directory that fit a core's cache, and threads share out the parts.
+
+use bytemuck::{Pod, Zeroable};
+use hotrow_backend::{
+    Buffer, Result, host,
+    kernel::{Directory, PlanCache},
+    records::{BARE, BID_SHIFT, COUNT_MASK, NONE, PIN, Run, Set, VALID, WAYS},
+};
+use rayon::prelude::*;
+
+use crate::{
+    directory::{self, DirectoryView, OverflowIndex},
+    lookahead::BURST_ROWS,
+    view,
+};
+
+const FEWEST_PART_SETS: usize = 1024;
+/// Fewer rows than this are not worth a task.
+const PART_ROWS: usize = 1024;
+
+/// One run's row, and what became of it.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Probe {
+    /// Once it has taken a way, the row that had it.
+    pub row: u64,
+    /// The state of that row.
+    pub victim_state: u32,
+    /// Where it was found or admitted, or [`NONE`]. An overflow entry has yet to be pinned.
+    pub slot: u32,
+    set: u32,
+    /// At most [`COUNT_MASK`].
+    pub uses: u16,
+    missed: u8,
+    lacks_state: u8,
+}
+
+impl Probe {
+    pub fn missed(&self) -> bool {
+        self.missed != 0
+    }
+
+    /// Whether it was found in a way, without the state that this batch needs.
+    pub fn lacks_state(&self) -> bool {
+        self.lacks_state != 0
+    }
+}
+
+/// Pins a row that was found. Returns whether its state must be fetched.
+pub fn pin(step: &PlanCache, state: &mut u32, uses: u16) -> bool {
+    *state += PIN + u32::from(uses).min(COUNT_MASK - (*state & COUNT_MASK));
+    let lacks_state = *state & BARE != 0 && !step.bare;
+    *state &= if lacks_state { !BARE } else { !0 };
+    lacks_state
+}
+
+/// Takes steps 1 and 2 of the plan for all `runs` but the last, which ends them. Each run's `slot` is left as the number
+/// of its probe.
+pub fn probe_all<'a>(
+    step: &PlanCache,
+    cache: &mut DirectoryView<'_>,
+    runs: &mut [Run],
+    scratch: &'a Buffer,
+) -> Result<&'a [Probe]> {
+    let (shape, probes) = (cache.shape, view::write::<Probe>(scratch, runs.len() - 1)?);
+    let part_sets = (cache.sets.len() * PART_ROWS / runs.len()).max(FEWEST_PART_SETS).next_power_of_two();
+    let ends = sort_into_parts(shape, runs, probes, part_sets);
+
+    let (overflow, era) = (OverflowIndex::new(shape, cache.overflow, cache.buckets), cache.tally.era);
+    let (mut rest, mut first) = (&mut *probes, 0);
+    let own = ends.into_iter().filter_map(|end| rest.split_off_mut(..end - std::mem::replace(&mut first, end)));
+    let parts = cache.sets.chunks_mut(part_sets).zip(own).zip((0..).step_by(part_sets));
+    let part = |((sets, probes), first_set)| Part { step, shape, overflow, era, first_set, sets, probes, returns: 0 };
+    cache.tally.returns += parts.map(part).collect::<Vec<_>>().into_par_iter().map(Part::serve).sum::<u32>();
+    Ok(probes)
+}
+
+/// Keeps the order of the runs within a part, since that settles equal bids. Returns where each part's probes end.
+fn sort_into_parts(shape: &Directory, runs: &mut [Run], probes: &mut [Probe], part_sets: usize) -> Vec<usize> {
+    let (count, shift) = (probes.len(), part_sets.ilog2());
+    let set_of = |run: &mut Run| run.slot = directory::set_of(shape, run.key - shape.first_key) as u32;
+    runs[..count].par_iter_mut().with_min_len(4 * PART_ROWS).for_each(set_of);
+    let mut places = vec![0; (shape.sets as usize).div_ceil(part_sets)];
+    runs[..count].iter().for_each(|run| places[run.slot as usize >> shift] += 1);
+    places.iter_mut().fold(0, |before, place| before + std::mem::replace(place, before));
+    for run in 0..count {
+        let Run { key, start, slot: set } = runs[run];
+        let (place, uses) = (&mut places[set as usize >> shift], (runs[run + 1].start - start).min(COUNT_MASK) as u16);
+        probes[*place] = Probe { row: key - shape.first_key, set, uses, ..Probe::default() };
+        host::prefetch_line(probes.as_ptr().wrapping_add(*place + 8).cast());
+        runs[run].slot = *place as u32;
+        *place += 1;
+    }
+    places
+}
+
+fn bidder(bid: u32) -> u32 {
+    !bid & ((1 << BID_SHIFT) - 1)
+}
+
+/// Some consecutive sets, and the rows that belong to them.
+struct Part<'a> {
+    step: &'a PlanCache,
+    shape: &'a Directory,
+    overflow: OverflowIndex<'a>,
+    era: u32,
+    first_set: usize,
+    sets: &'a mut [Set],
+    probes: &'a mut [Probe],
+    /// Its share of the tally's.
+    returns: u32,
+}
+
+impl Part<'_> {
+    fn serve(mut self) -> u32 {
+        let count = self.probes.len();
+        (0..count).step_by(BURST_ROWS).for_each(|first| self.probe_burst(first..count.min(first + BURST_ROWS)));
+        for number in 0..count {
+            if self.probes[number].missed() {
+                self.admit(self.probes[number].set as usize);
+            }
+        }
+        self.returns
+    }
+
+    /// Asks for half of each set at first, since only a row that has no way needs the rest.
+    fn probe_burst(&mut self, burst: std::ops::Range<usize>) {
+        let probes = &mut self.probes[burst.clone()];
+        probes.iter().for_each(|probe| directory::prefetch_ways(&self.sets[probe.set as usize - self.first_set]));
+        for probe in &mut *probes {
+            let set = &mut self.sets[probe.set as usize - self.first_set];
+            let Some(way) = directory::way_of(set, probe.row) else {
+                probe.slot = NONE;
+                directory::prefetch_bids(set);
+                self.overflow.prefetch_bucket(probe.row);
+                continue;
+            };
+            probe.slot = directory::slot_of(self.shape, probe.set as usize, way);
+            probe.lacks_state = pin(self.step, &mut set.state[way], probe.uses).into();
+            if self.shape.lru {
+                set.sketch[way] = self.step.number;
+            }
+        }
+        probes.iter().filter(|probe| probe.slot == NONE).for_each(|probe| self.overflow.prefetch_entry(probe.row));
+        for (probe, number) in probes.iter_mut().zip(burst).filter(|(probe, _)| probe.slot == NONE) {
+            probe.slot = self.overflow.find(probe.row);
+            probe.missed = (probe.slot == NONE).into();
+            if probe.missed() && self.shape.ways > 0 {
+                let set = &mut self.sets[probe.set as usize - self.first_set];
+                let seen = if self.shape.lru { COUNT_MASK } else { directory::estimate(set, probe.row) };
+                let mut bid = (seen + u32::from(probe.uses)).min(COUNT_MASK) << BID_SHIFT | bidder(number as u32);
+                set.bids.iter_mut().for_each(|cell| (*cell, bid) = (bid.max(*cell), bid.min(*cell)));
+            }
+        }
+    }
+
+    /// Serves the bids of a set, unless that is done.
+    fn admit(&mut self, set_number: usize) {
+        let own = set_number - self.first_set;
+        for bid in std::mem::take(&mut self.sets[own].bids).into_iter().take_while(|&bid| bid != 0) {
+            directory::forget_if_due(&mut self.sets[own], self.era);
+            self.serve_bid(set_number, bid);
+        }
+        directory::age_if_due(&mut self.sets[own]);
+    }
+
+    /// The unpinned way to fill first.
+    fn coldest_way(&self, set_number: usize) -> Option<usize> {
+        let (set, shape) = (&self.sets[set_number - self.first_set], self.shape);
+        let heat = |&way: &usize| match set.state[way] & (VALID | COUNT_MASK) {
+            VALID.. if shape.lru => !self.step.number.wrapping_sub(set.sketch[way]),
+            heat => heat,
+        };
+        let ways = (0..WAYS as usize).take_while(|&way| directory::slot_of(shape, set_number, way) < shape.ways);
+        ways.filter(|&way| directory::is_free(self.step, set.state[way])).min_by_key(heat)
+    }
+
+    fn serve_bid(&mut self, set_number: usize, bid: u32) {
+        let (count, lru, coldest) = (bid >> BID_SHIFT, self.shape.lru, self.coldest_way(set_number));
+        let (set, probe) = (&mut self.sets[set_number - self.first_set], &mut self.probes[bidder(bid) as usize]);
+        let (row, way) = (probe.row, coldest.filter(|&way| lru || set.state[way] & COUNT_MASK <= count));
+        if !lru {
+            self.returns += u32::from(directory::watch(set, row, count));
+            match way {
+                None => directory::remember(set, row, count),
+                Some(way) => directory::remember(set, directory::row_in(set, way), set.state[way] & COUNT_MASK),
+            }
+        }
+        let Some(way) = way else { return };
+        if lru {
+            set.sketch[way] = self.step.number;
+        }
+        (probe.row, probe.victim_state) = (directory::row_in(set, way), set.state[way]);
+        probe.slot = directory::slot_of(self.shape, set_number, way);
+        (set.low[way], set.high[way]) = (row as u32, (row >> 32) as u32);
+        set.state[way] = directory::new_state(self.step) | count;
+    }
+}
