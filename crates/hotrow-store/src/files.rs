@@ -25,7 +25,7 @@ pub fn check_version(found: &str, known: u32) -> Result<()> {
     }
 }
 
-/// Makes the names in a folder durable. Windows has no such call, and journals them.
+/// Makes the names in a folder durable. Windows journals them, in order but not at once.
 pub fn sync_folder(folder: &Path) -> io::Result<()> {
     if cfg!(unix) { File::open(folder)?.sync_all() } else { Ok(()) }
 }

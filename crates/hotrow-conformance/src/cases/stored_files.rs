@@ -111,7 +111,9 @@ fn a_damaged_store_is_refused(rig: &Rig) -> Outcome {
         let (places, mut refused) = ((0..bytes.len()).step_by(if is_rows { 3 } else { 7 }), 0);
         for place in places.clone() {
             fs::write(&path, flipped(bytes, place))?;
-            if let Err(error) = open().and_then(|mut tables| rig.watched.without_guards(|| check(&mut tables))) {
+            let opened =
+                open().inspect_err(|error| assert_eq!(error.kind(), InvalidInput, "{name} at {place}: {error}"));
+            if let Err(error) = opened.and_then(|mut tables| rig.watched.without_guards(|| check(&mut tables))) {
                 let text = error.to_string();
                 assert!([InvalidInput, Io].contains(&error.kind()), "{name} at {place}: {text}");
                 assert!(text.contains("damaged") || text.contains("version"), "{name} at {place}: {text}");

@@ -1,10 +1,9 @@
 //! The file that says what one flush holds.
 
-use std::path::{Component, Path};
-
 use hotrow_backend::Result;
 use serde::{Deserialize, Serialize};
 
+use super::tree;
 use crate::{
     Contents,
     files::{check_version, damaged},
@@ -49,11 +48,6 @@ impl Manifest {
             return Err(damaged("the checksum of its manifest is wrong"));
         }
         let manifest: Self = serde_json::from_slice(body).map_err(damaged)?;
-        let is_inside =
-            |file: &&Listed| Path::new(&file.path).components().all(|part| matches!(part, Component::Normal(_)));
-        match manifest.files.iter().find(|file| !is_inside(file)) {
-            Some(file) => Err(damaged(format_args!("it lists {:?}, which is outside it", file.path))),
-            None => Ok(manifest),
-        }
+        tree::check_paths(manifest.files.iter().map(|file| &file.path[..])).map(|()| manifest)
     }
 }

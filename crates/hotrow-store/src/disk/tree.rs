@@ -56,13 +56,33 @@ pub struct Tree {
 }
 
 /// The tree panics on some damage, and a worker that died would leave writers waiting.
-fn attempt<T>(work: impl FnOnce() -> lsm_tree::Result<T>) -> Result<T> {
+fn attempt_as<T>(kind_of_damage: fn(String) -> Error, work: impl FnOnce() -> lsm_tree::Result<T>) -> Result<T> {
     match catch_unwind(AssertUnwindSafe(work)) {
         Ok(Ok(value)) => Ok(value),
         Ok(Err(lsm_tree::Error::Io(error))) => Err(error.into()),
-        Ok(Err(error)) => Err(Error::Io(damaged(format_args!("{error:?}")).to_string())),
+        Ok(Err(error)) => Err(kind_of_damage(damaged(format_args!("{error:?}")).to_string())),
         Err(_) => Err(Error::Io("its engine panicked".into())),
     }
+}
+
+/// For a tree that is open, whose damage is no longer the caller's input.
+fn attempt<T>(work: impl FnOnce() -> lsm_tree::Result<T>) -> Result<T> {
+    attempt_as(Error::Io, work)
+}
+
+/// Checks that these could be a tree's [`Tree::files`]. Without [`CURRENT`] one would open as new, and lose every row.
+pub fn check_paths<'a>(paths: impl Iterator<Item = &'a str>) -> Result<()> {
+    let is_numbered = |path: &str, prefix: &str| {
+        path.strip_prefix(prefix).is_some_and(|rest| rest.parse::<u64>().is_ok_and(|number| number.to_string() == rest))
+    };
+    let (mut seen, sealed) = (HashSet::new(), format!("{SEALED_FOLDER}/"));
+    for path in paths {
+        if !(path == CURRENT || is_numbered(path, "v") || is_numbered(path, &sealed)) || !seen.insert(path) {
+            return Err(damaged(format_args!("it lists {path:?}, which is no file of a store, or is listed twice")));
+        }
+    }
+    let is_whole = seen.contains(CURRENT) && seen.iter().any(|path| is_numbered(path, "v"));
+    if is_whole { Ok(()) } else { Err(damaged("its manifest leaves out a file that every store has")) }
 }
 
 impl Tree {
@@ -84,7 +104,7 @@ impl Tree {
             .filter_block_partitioning_policy(PinningPolicy::all(true))
             .index_block_pinning_policy(PinningPolicy::all(false))
             .filter_block_pinning_policy(PinningPolicy::all(false));
-        let tree = attempt(|| config.open())?;
+        let tree = attempt_as(Error::Unfit, || config.open())?;
         writes.set(tree.get_highest_seqno().map_or(0, |highest| highest + 1));
         let caches = Caches { descriptors, indexes: IndexCache::new(least_file_bytes as usize) };
         let opened = Self {
