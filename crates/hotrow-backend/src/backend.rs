@@ -55,6 +55,8 @@ pub struct Limits {
     pub block_threads: usize,
     /// Threads in one launch.
     pub launch_threads: usize,
+    /// Ids that one sort takes.
+    pub sorted_ids: usize,
 }
 
 impl Limits {
@@ -65,6 +67,7 @@ impl Limits {
         blocks: usize::MAX,
         block_threads: usize::MAX,
         launch_threads: usize::MAX,
+        sorted_ids: usize::MAX,
     };
 
     /// The most elements that one binding holds besides a header or an end marker.

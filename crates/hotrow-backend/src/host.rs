@@ -100,7 +100,8 @@ pub struct HostMemory {
     address: *mut u8,
     bytes: usize,
     /// Nothing, if it is a caller's own.
-    _map: Option<MmapRaw>,
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "it is kept to be unmapped"))]
+    map: Option<MmapRaw>,
 }
 
 // SAFETY: it is plain memory, which only unsafe methods touch.
@@ -118,7 +119,7 @@ impl HostMemory {
         #[cfg(target_os = "linux")]
         let _ = map.advise(memmap2::Advice::HugePage);
         let map = MmapRaw::from(map);
-        Ok(Self { address: map.as_mut_ptr(), bytes: map.len(), _map: Some(map) })
+        Ok(Self { address: map.as_mut_ptr(), bytes: map.len(), map: Some(map) })
     }
 
     /// A caller's own memory.
@@ -126,11 +127,14 @@ impl HostMemory {
     /// # Safety
     /// `address` is a multiple of 16, and the range stays allocated until the work on it has run.
     pub unsafe fn adopted(address: *mut u8, bytes: usize) -> Self {
-        Self { address, bytes, _map: None }
+        Self { address, bytes, map: None }
     }
 
-    /// Faults in new memory on all threads, which a driver that pins it would do on one.
-    pub fn touch(&mut self) -> Result<()> {
+    /// Faults in new memory on all threads, which a driver that pins it would do on one, and keeps it out of forks.
+    pub fn prepare_for_pinning(&mut self) -> Result<()> {
+        // A fork would copy every pinned page or, before Linux 5.9, part the parent from the pages that its device uses.
+        #[cfg(target_os = "linux")]
+        self.map.iter().try_for_each(|map| map.advise(memmap2::Advice::DontFork))?;
         let pages = self.as_mut_bytes().par_chunks_mut(4096).with_min_len(512);
         threads()?.install(|| pages.for_each(|page| *std::hint::black_box(&mut page[0]) = 0));
         Ok(())
@@ -200,4 +204,22 @@ impl HostView for InPlaceView {
         // SAFETY: as for `read`.
         fill(unsafe { self.0[buffer].slice_mut(words) })
     }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_fork_does_not_get_pinned_memory() {
+    let is_left_out = |memory: &HostMemory| {
+        let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+        let holds_it = |line: &str| {
+            let bounds = line.split(['-', ' ']).take(2).map_while(|bound| usize::from_str_radix(bound, 16).ok());
+            matches!(bounds.collect::<Vec<_>>()[..], [start, end] if (start..end).contains(&memory.address().addr()))
+        };
+        let flags = maps.lines().skip_while(|line| !holds_it(line)).find(|line| line.starts_with("VmFlags:"));
+        flags.unwrap().split(' ').any(|flag| flag == "dc")
+    };
+    let mut memory = HostMemory::new(1 << 20).unwrap();
+    assert!(!is_left_out(&memory));
+    memory.prepare_for_pinning().unwrap();
+    assert!(is_left_out(&memory));
 }

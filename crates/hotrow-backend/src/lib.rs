@@ -38,3 +38,6 @@ pub use launch::{Launch, is_debugging};
 pub use launcher::Launcher;
 pub use rows::{Page, RowFormat, RowOrder, Rows, Slots};
 pub use worker::{Failure, Ticket, Worker};
+
+// Sizes and row numbers are converted freely, and their limits assume it.
+const _: () = assert!(usize::BITS == 64, "hotrow needs a 64-bit target");

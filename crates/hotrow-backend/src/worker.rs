@@ -16,7 +16,8 @@ pub struct Failure(Arc<OnceLock<Error>>);
 impl Failure {
     /// Keeps `error`, unless there is an earlier one.
     pub fn set(&self, error: Error) {
-        self.0.get_or_init(|| error);
+        // The other kinds promise that nothing was changed, and that the caller may try again.
+        self.0.get_or_init(|| if matches!(error, Error::Io(_)) { error } else { Error::Device(error.to_string()) });
     }
 
     /// Returns the failure, if there is one.
@@ -107,4 +108,11 @@ impl Ticket {
     pub fn wait(&self) {
         self.progress.advanced.wait_while(&mut self.progress.finished.lock(), |finished| *finished < self.number);
     }
+}
+
+#[test]
+fn a_lasting_failure_does_not_invite_a_retry() {
+    let failure = Failure::default();
+    failure.attempt(|| Err(Error::OutOfMemory("staging".into())));
+    assert!(matches!(failure.check(), Err(Error::Device(why)) if why == "out of memory: staging"));
 }

@@ -20,6 +20,15 @@ fn a_wrong_layout_is_caught() -> Result<(), Failed> {
     Ok(())
 }
 
+/// Which of the two it is depends on whether this machine has an NVRTC 12 as well.
+fn an_older_driver_gets_no_newer_compiler() -> Result<(), Failed> {
+    match Nvrtc::for_driver(90, 12) {
+        Ok(nvrtc) => assert!(nvrtc.release().starts_with("NVRTC 12."), "{}", nvrtc.release()),
+        Err(error) => assert!(error.to_string().contains("the driver only runs CUDA 12"), "{error}"),
+    }
+    Ok(())
+}
+
 pub fn trials() -> Vec<Trial> {
     if let Err(error) = Nvrtc::open(90) {
         return vec![crate::missing("nvrtc", "nvrtc", error.to_string())];
@@ -36,6 +45,7 @@ pub fn trials() -> Vec<Trial> {
     let others = [
         Trial::test("nvrtc::every_module_is_compiled", every_module_is_compiled),
         Trial::test("nvrtc::a_wrong_layout_is_caught", a_wrong_layout_is_caught),
+        Trial::test("nvrtc::an_older_driver_gets_no_newer_compiler", an_older_driver_gets_no_newer_compiler),
     ];
     hotrow_simt::sources(32).map(compiles).chain(others).collect()
 }

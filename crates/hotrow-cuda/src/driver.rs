@@ -27,6 +27,9 @@ fn check(call: &str, status: CUresult) -> Result<()> {
     match status {
         CUresult::CUDA_SUCCESS => Ok(()),
         CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(Error::OutOfMemory(format!("{call} found no room"))),
+        CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED | CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED => {
+            Err(Error::Unfit(format!("{call} is not allowed while a CUDA graph is being captured")))
+        }
         _ => Err(Error::Device(format!("{call} failed with {status:?}"))),
     }
 }
@@ -44,38 +47,44 @@ pub struct CudaDriver {
 }
 
 impl CudaDriver {
-    /// Loads the driver and NVRTC, and finds the visible device number `ordinal`.
-    pub fn open(ordinal: u16) -> Result<Self> {
+    /// Loads the driver and counts the visible devices, of which there must be one.
+    pub fn count() -> Result<usize> {
         // SAFETY: this only loads NVIDIA's library.
         if !unsafe { sys::is_culib_present() } {
             let library = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
             return Err(Error::Unavailable(format!("{library} was not found; install the NVIDIA driver")));
         }
-        let (mut device, mut name) = (0, [0u8; 256]);
+        let mut count = 0;
+        // SAFETY: the library is there, and this writes one integer. With no device, `cuInit` fails.
+        let counted = unsafe { cuda!(cuInit(0)).and_then(|()| cuda!(cuDeviceGetCount(&mut count))) };
+        counted.map_err(|error| Error::Unavailable(format!("the NVIDIA driver offers no device: {error}")))?;
+        Ok(count as usize)
+    }
+
+    /// Finds the visible device number `ordinal`, and an NVRTC for it.
+    pub fn open(ordinal: u16) -> Result<Self> {
+        let (count, mut device, mut name) = (Self::count()?, 0, [0u8; 256]);
+        if usize::from(ordinal) >= count {
+            return Err(Error::Unavailable(format!("the NVIDIA driver offers no device {ordinal}: it finds {count}")));
+        }
         // SAFETY: the library is there, and each call writes only what it is given room for.
-        let found = unsafe {
-            cuda!(cuInit(0))
-                .and_then(|()| cuda!(cuDeviceGet(&mut device, ordinal.into())))
-                .and_then(|()| cuda!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int, device)))
-        };
-        found.map_err(|error| Error::Unavailable(format!("the NVIDIA driver offers no device {ordinal}: {error}")))?;
+        unsafe {
+            cuda!(cuDeviceGet(&mut device, ordinal.into()))?;
+            cuda!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int, device))?;
+        }
         let attribute = |attribute| {
             let mut value = 0;
             // SAFETY: as above.
             unsafe { cuda!(cuDeviceGetAttribute(&mut value, attribute, device)) }.map(|()| value)
         };
         let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-        let compiler = Nvrtc::open(10 * major + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?)?;
+        let capability = 10 * major + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         let (mut context, mut version) = (ptr::null_mut(), 0);
         // SAFETY: as above.
         unsafe { cuda!(cuDriverGetVersion(&mut version)) }?;
-        let (driver_major, [compiler_major, compiler_minor]) = (version / 1000, compiler.version());
-        if driver_major < compiler_major {
-            return Err(Error::Unavailable(format!(
-                "libnvrtc is from CUDA {compiler_major} and the driver only runs CUDA {driver_major}; \
-                 update the driver, or put an older NVRTC on the library path"
-            )));
-        }
+        let driver_major = version / 1000;
+        let compiler = Nvrtc::for_driver(capability, driver_major)?;
+        let [compiler_major, compiler_minor] = compiler.version();
         let properties = Properties {
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
             vendor: "NVIDIA",
@@ -136,7 +145,15 @@ impl Driver for CudaDriver {
     }
 
     unsafe fn register(&self, memory: *mut u8, bytes: usize) -> Result<Address> {
-        in_context!(self, cuMemHostRegister_v2(memory.cast(), bytes, sys::CU_MEMHOSTREGISTER_DEVICEMAP))?;
+        // SAFETY: the caller vouches for the range.
+        let register = || unsafe { sys::cuMemHostRegister_v2(memory.cast(), bytes, sys::CU_MEMHOSTREGISTER_DEVICEMAP) };
+        self.with_context(|| match register() {
+            // The arguments are valid, so the system will pin no more.
+            status @ (CUresult::CUDA_ERROR_INVALID_VALUE | CUresult::CUDA_ERROR_OPERATING_SYSTEM) => {
+                Err(Error::OutOfMemory(format!("{bytes} bytes of host memory cannot be pinned: {status:?}")))
+            }
+            status => check("cuMemHostRegister", status),
+        })?;
         let mut address = 0;
         let mapped = in_context!(self, cuMemHostGetDevicePointer_v2(&mut address, memory.cast(), 0));
         mapped.map(|()| address).inspect_err(|_| _ = in_context!(self, cuMemHostUnregister(memory.cast())))

@@ -25,7 +25,15 @@ pub struct Nvrtc {
 impl Nvrtc {
     /// Finds NVRTC, to compile for a compute capability such as 90.
     pub fn open(capability: i32) -> Result<Self> {
-        let nvrtc = Loaded::find()?;
+        Self::for_driver(capability, c_int::MAX)
+    }
+
+    /// The newest one that also suits a driver for CUDA `driver_major`.
+    pub fn for_driver(capability: i32, driver_major: i32) -> Result<Self> {
+        Loaded::first_usable(|nvrtc| Self::over(nvrtc, capability, driver_major))
+    }
+
+    fn over(nvrtc: Loaded, capability: i32, driver_major: i32) -> Result<Self> {
         let ([mut major, mut minor], mut count) = ([0; 2], 0);
         // SAFETY: the library is there, and each call writes only the integers that it is given room for.
         let supported = unsafe {
@@ -33,6 +41,12 @@ impl Nvrtc {
             if major < 12 {
                 return Err(Error::Unavailable(format!(
                     "libnvrtc is version {major}.{minor}, and 12 is the oldest that works"
+                )));
+            }
+            if major > driver_major {
+                return Err(Error::Unavailable(format!(
+                    "libnvrtc is from CUDA {major} and the driver only runs CUDA {driver_major}; \
+                     update the driver, or put an older NVRTC on the library path"
                 )));
             }
             nvrtc.check("nvrtcGetNumSupportedArchs", (nvrtc.nvrtcGetNumSupportedArchs)(&mut count))?;

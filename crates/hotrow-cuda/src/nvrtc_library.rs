@@ -10,6 +10,13 @@ use std::{
 use hotrow_backend::{Error, Result};
 use libloading::Library;
 
+/// The newest first.
+const NAMES: &[&str] = if cfg!(windows) {
+    &["nvrtc64_130_0.dll", "nvrtc64_120_0.dll"]
+} else {
+    &["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"]
+};
+
 /// An `nvrtcResult`.
 pub type Status = u32;
 /// An `nvrtcProgram`.
@@ -44,19 +51,25 @@ pub struct Loaded {
 }
 
 impl Loaded {
-    pub fn find() -> Result<Self> {
-        let open = |name: String| Some((open(&name).ok()?, name));
-        let (library, name) = cudarc::get_lib_name_candidates("nvrtc").into_iter().find_map(open).ok_or_else(|| {
-            Error::Unavailable(
+    /// Offers `accept` each that loads, until it takes one. If it takes none, its first refusal is the error.
+    pub fn first_usable<T>(accept: impl Fn(Self) -> Result<T>) -> Result<T> {
+        let mut refusal = None;
+        for (library, name) in NAMES.iter().filter_map(|&name| Some((open(name).ok()?, name))) {
+            match Self::over(library, name.into()).and_then(&accept) {
+                Ok(accepted) => return Ok(accepted),
+                Err(error) => refusal.get_or_insert(error),
+            };
+        }
+        let folder = if cfg!(windows) { "bin folder on PATH" } else { "lib folder on the library path" };
+        Err(refusal.unwrap_or_else(|| {
+            Error::Unavailable(format!(
                 "libnvrtc (NVRTC 12 or 13) was not found; install the CUDA toolkit or the nvidia-cuda-nvrtc wheel, \
-                 and put its lib folder on the library path"
-                    .into(),
-            )
-        })?;
-        Self::over(library, name)
+                 and put its {folder}"
+            ))
+        }))
     }
 
-    /// The one that [`Self::find`] found before.
+    /// The one that was accepted before.
     pub fn again(name: &str) -> Result<Self> {
         let library = open(name).map_err(|error| Error::Device(format!("{name} can no longer be loaded: {error}")))?;
         Self::over(library, name.into())

@@ -64,9 +64,9 @@ fn text_of(field: &[c_char]) -> String {
 }
 
 impl HipDriver {
-    /// Loads ROCm and finds the visible device number `ordinal`.
-    pub fn open(ordinal: u16) -> Result<Self> {
-        let (rocm, mut count, ordinal) = (Rocm::get()?, 0, c_int::from(ordinal));
+    /// Loads ROCm and counts the visible devices, of which there must be one.
+    pub fn count() -> Result<usize> {
+        let (rocm, mut count) = (Rocm::get()?, 0);
         let version = rocm.version()?;
         // SAFETY: it writes one integer. It comes first because `hipInit` fails obscurely with no device.
         let counted = unsafe { hip!(rocm, hipGetDeviceCount(&mut count)) };
@@ -76,7 +76,14 @@ impl HipDriver {
                 "HIP {version} finds no device{cause}; it needs an AMD GPU, the amdgpu driver, and access to /dev/kfd"
             )));
         }
-        if ordinal >= count {
+        Ok(count as usize)
+    }
+
+    /// Finds the visible device number `ordinal`.
+    pub fn open(ordinal: u16) -> Result<Self> {
+        let (count, rocm, ordinal) = (Self::count()?, Rocm::get()?, c_int::from(ordinal));
+        let version = rocm.version()?;
+        if ordinal as usize >= count {
             return Err(Error::Unavailable(format!("HIP {version} offers no device {ordinal}: it finds {count}")));
         }
         // The unversioned call keeps HIP 5's layout. The spare room is in case a release writes more.

@@ -13,6 +13,9 @@ use libloading::Library;
 
 use crate::api::{Rtc, Runtime, Status};
 
+/// What a call gives that is not allowed while the application captures a graph.
+const CAPTURING: [hipError_t; 2] =
+    [hipError_t::hipErrorStreamCaptureUnsupported, hipError_t::hipErrorStreamCaptureInvalidated];
 /// The major versions whose interface is known, newest first. A library's name carries its own.
 const VERSIONS: [u32; 2] = [7, 6];
 
@@ -76,10 +79,13 @@ impl Rocm {
             (self.runtime.hipGetLastError)();
             static_text((self.runtime.hipGetErrorName)(status))
         };
+        let failed = format!("{call} failed with {name} (status {status})");
         Err(if status == hipError_t::hipErrorOutOfMemory as Status {
             Error::OutOfMemory(format!("{call} found no room"))
+        } else if CAPTURING.map(|error| error as Status).contains(&status) {
+            Error::Unfit(failed)
         } else {
-            Error::Device(format!("{call} failed with {name} (status {status})"))
+            Error::Device(failed)
         })
     }
 

@@ -5,8 +5,8 @@ use std::{
 };
 
 use hotrow_backend::{
-    Allocation, Backend, Buffer, Counters, Download, Event, Failure, HostAccess, HostJob, HostView, Info, Kernel,
-    Launch, Memory, Result, Stopwatch, Stream, host::InPlaceView,
+    Allocation, Backend, Buffer, Counters, Download, Event, HostAccess, HostJob, HostView, Info, Kernel, Launch,
+    Memory, Result, Stopwatch, Stream, host::InPlaceView,
 };
 use parking_lot::Mutex;
 
@@ -65,7 +65,7 @@ impl SimtBackend {
             host_access: HostAccess::Shared,
             limits: device.limits,
         };
-        let context = Arc::new(Context { driver, counters: Arc::default(), failure: Failure::default() });
+        let context = Arc::new(Context::new(driver));
         // A cache's small kernels must not queue behind the large ones that they overlap with.
         let streams = Stream::ALL.into_iter().map(|stream| match (stream, compute) {
             // SAFETY: the caller vouches for it.

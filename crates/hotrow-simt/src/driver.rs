@@ -46,7 +46,7 @@ pub trait Driver: Send + Sync {
     fn properties(&self) -> &Properties;
     /// The compiler for it.
     fn compiler(&self) -> &dyn Compiler;
-    /// Waits for all of its work.
+    /// Waits for all of its work. It gives [`hotrow_backend::Error::Unfit`] while the application captures a graph.
     fn synchronize(&self) -> Result<()>;
 
     /// Allocates device memory.

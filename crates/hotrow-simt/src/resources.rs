@@ -9,17 +9,26 @@ use std::{
 };
 
 use hotrow_backend::{Counters, Error, Failure, Result, host::HostMemory};
+use parking_lot::Mutex;
 
 use crate::{Address, Driver, Handle};
+
+type Destroy = Box<dyn FnOnce(&dyn Driver) -> Result<()> + Send>;
 
 /// What every resource needs in order to free itself.
 pub struct Context {
     pub driver: Box<dyn Driver>,
     pub counters: Arc<Counters>,
     pub failure: Failure,
+    /// What was dropped while the device could not be waited for.
+    put_off: Mutex<Vec<Destroy>>,
 }
 
 impl Context {
+    pub fn new(driver: Box<dyn Driver>) -> Self {
+        Self { driver, counters: Arc::default(), failure: Failure::default(), put_off: Mutex::default() }
+    }
+
     /// Makes a call that queues work or tracks it. If that fails, a step may be half queued or out of order, so the
     /// device takes no more.
     pub fn queue<T>(&self, call: impl FnOnce(&dyn Driver) -> Result<T>) -> Result<T> {
@@ -35,11 +44,28 @@ impl Context {
     }
 
     /// Destroys something that queued work may still use.
-    fn destroy_when_idle(&self, destroy: impl FnOnce() -> Result<()>) {
+    fn destroy_when_idle(&self, destroy: impl FnOnce(&dyn Driver) -> Result<()> + Send + 'static) {
+        let mut due = std::mem::take(&mut *self.put_off.lock());
+        due.push(Box::new(destroy));
         self.counters.waits.add(1);
-        if let Err(error) = self.driver.synchronize().and(destroy()) {
-            self.fail(error);
+        match self.driver.synchronize() {
+            Err(Error::Unfit(_)) => self.put_off.lock().append(&mut due),
+            // A device that has failed runs nothing more.
+            waited => {
+                let outcomes = [waited].into_iter().chain(due.into_iter().map(|destroy| destroy(&*self.driver)));
+                outcomes.filter_map(Result::err).for_each(|error| _ = self.fail(error));
+            }
         }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if !self.put_off.get_mut().is_empty() {
+            self.destroy_when_idle(|_| Ok(()));
+        }
+        // The device may still be using it.
+        self.put_off.get_mut().drain(..).for_each(std::mem::forget);
     }
 }
 
@@ -63,7 +89,7 @@ impl Region {
 
     pub fn on_host(context: &Arc<Context>, bytes: usize) -> Result<Self> {
         let mut memory = HostMemory::new(bytes)?;
-        memory.touch()?;
+        memory.prepare_for_pinning()?;
         // SAFETY: the range is that of `memory`, which the region keeps until it has unregistered it.
         let address = unsafe { context.driver.register(memory.address(), memory.bytes()) }?;
         Ok(Self { context: Some(context.clone()), address, host: Some(Arc::new(memory)) })
@@ -73,10 +99,10 @@ impl Region {
 impl Drop for Region {
     fn drop(&mut self) {
         let Some(context) = &self.context else { return };
-        let driver = &context.driver;
+        let (address, host) = (self.address, self.host.take());
         // SAFETY: the memory is this region's, and the device is idle.
-        context.destroy_when_idle(|| unsafe {
-            self.host.as_ref().map_or_else(|| driver.free(self.address), |memory| driver.unregister(memory.address()))
+        context.destroy_when_idle(move |driver| unsafe {
+            host.map_or_else(|| driver.free(address), |memory| driver.unregister(memory.address()))
         });
     }
 }
@@ -139,9 +165,9 @@ impl OwnedStream {
 
 impl Drop for OwnedStream {
     fn drop(&mut self) {
+        let owned = (!self.adopted).then(|| self.handle());
         // SAFETY: the stream is this one's.
-        let destroy = || unsafe { self.context.driver.destroy_stream(self.handle()) };
-        self.context.destroy_when_idle(|| if self.adopted { Ok(()) } else { destroy() });
+        self.context.destroy_when_idle(move |driver| owned.map_or(Ok(()), |own| unsafe { driver.destroy_stream(own) }));
     }
 }
 
@@ -183,7 +209,7 @@ pub struct OwnedModule {
     context: Arc<Context>,
     handle: Handle,
     /// HIP does not promise to copy it.
-    _image: Vec<u8>,
+    image: Vec<u8>,
 }
 
 impl OwnedModule {
@@ -191,7 +217,7 @@ impl OwnedModule {
     /// `image` came from the driver's compiler.
     pub unsafe fn load(context: &Arc<Context>, image: Vec<u8>) -> Result<Self> {
         // SAFETY: the caller vouches for the image.
-        Ok(Self { context: context.clone(), handle: unsafe { context.driver.load(&image) }?, _image: image })
+        Ok(Self { context: context.clone(), handle: unsafe { context.driver.load(&image) }?, image })
     }
 
     pub fn function(&self, name: &str) -> Result<Handle> {
@@ -202,7 +228,8 @@ impl OwnedModule {
 
 impl Drop for OwnedModule {
     fn drop(&mut self) {
+        let (handle, image) = (self.handle, std::mem::take(&mut self.image));
         // SAFETY: the module is this one's, and the device is idle.
-        self.context.destroy_when_idle(|| unsafe { self.context.driver.unload(self.handle) });
+        self.context.destroy_when_idle(move |driver| unsafe { driver.unload(handle) }.map(|()| drop(image)));
     }
 }

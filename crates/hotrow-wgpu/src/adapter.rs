@@ -2,10 +2,10 @@
 
 use std::sync::LazyLock;
 
-use hotrow_backend::{Error, HostAccess, Info, Limits, Result};
+use hotrow_backend::{Error, HostAccess, Info, Limits, Result, records::Run};
 use wgpu::{DeviceType, Features};
 
-use crate::stopwatch::CLOCK;
+use crate::{kernels::SORT_TILE, stopwatch::CLOCK};
 
 /// Shaders index words with 32 bits, and some drivers mishandle a binding of exactly 2 GiB.
 const LARGEST_BINDING: usize = (2 << 30) - 256;
@@ -27,25 +27,31 @@ pub struct Options {
 static INSTANCE: LazyLock<wgpu::Instance> =
     LazyLock::new(|| wgpu::Instance::new(wgpu::InstanceDescriptor::new_without_display_handle_from_env()));
 
-pub fn open(options: Options) -> Result<(wgpu::Device, wgpu::Queue)> {
+/// At least one, and the most capable first.
+fn adapters() -> Result<Vec<wgpu::Adapter>> {
     let mut adapters = pollster::block_on(INSTANCE.enumerate_adapters(wgpu::Backends::all()));
-    let ranks = [DeviceType::DiscreteGpu, DeviceType::IntegratedGpu, DeviceType::VirtualGpu, DeviceType::Other];
-    let rank = |adapter: &wgpu::Adapter| ranks.iter().position(|&kind| kind == adapter.get_info().device_type);
-    adapters.sort_by_key(|adapter| rank(adapter).unwrap_or(ranks.len()));
-    if (1..=options.ordinal).contains(&adapters.len()) {
-        return Err(Error::Unavailable(format!(
-            "wgpu offers no adapter {}: it finds {}",
-            options.ordinal,
-            adapters.len()
-        )));
-    }
-    let adapter = adapters.into_iter().nth(options.ordinal).ok_or_else(|| {
-        Error::Unavailable(
+    if adapters.is_empty() {
+        return Err(Error::Unavailable(
             "no Vulkan, Metal or DirectX 12 adapter was found; on Linux, install the Vulkan loader \
              (libvulkan.so.1) and the GPU's Vulkan driver"
                 .into(),
-        )
-    })?;
+        ));
+    }
+    let ranks = [DeviceType::DiscreteGpu, DeviceType::IntegratedGpu, DeviceType::VirtualGpu, DeviceType::Other];
+    let rank = |adapter: &wgpu::Adapter| ranks.iter().position(|&kind| kind == adapter.get_info().device_type);
+    adapters.sort_by_key(|adapter| rank(adapter).unwrap_or(ranks.len()));
+    Ok(adapters)
+}
+
+/// How many adapters there are, of which there must be one.
+pub fn count_adapters() -> Result<usize> {
+    Ok(adapters()?.len())
+}
+
+pub fn open(options: Options) -> Result<(wgpu::Device, wgpu::Queue)> {
+    let (adapters, ordinal) = (adapters()?, options.ordinal);
+    let missing = || Error::Unavailable(format!("wgpu offers no adapter {ordinal}: it finds {}", adapters.len()));
+    let adapter = adapters.get(ordinal).ok_or_else(missing)?;
     let about = adapter.get_info();
     if about.device_type == DeviceType::Cpu && options.hardware_only {
         return Err(Error::Unavailable(format!("the only adapter is {}, which runs on the CPU", about.name)));
@@ -103,6 +109,8 @@ pub fn describe(device: &wgpu::Device, binding_bytes: Option<usize>) -> Info {
     let (about, limits) = (device.adapter_info(), device.limits());
     let buffer_bytes = limits.max_buffer_size as usize / 256 * 256;
     let allowed = (limits.max_storage_buffer_binding_size as usize).min(buffer_bytes);
+    let binding_bytes = allowed.min(binding_bytes.unwrap_or(LARGEST_BINDING)) / 256 * 256;
+    let blocks = limits.max_compute_workgroups_per_dimension as usize;
     Info {
         name: format!("{} through {:?}", about.name, about.backend),
         vendor: vendor_of(&about),
@@ -118,8 +126,9 @@ pub fn describe(device: &wgpu::Device, binding_bytes: Option<usize>) -> Info {
         },
         limits: Limits {
             buffer_bytes,
-            binding_bytes: allowed.min(binding_bytes.unwrap_or(LARGEST_BINDING)) / 256 * 256,
-            blocks: limits.max_compute_workgroups_per_dimension as usize,
+            binding_bytes,
+            blocks,
+            sorted_ids: (binding_bytes / size_of::<Run>() - 1).min(blocks * SORT_TILE),
             block_threads: limits.max_compute_invocations_per_workgroup as usize,
             ..Limits::NONE
         },

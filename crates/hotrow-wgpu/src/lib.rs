@@ -16,7 +16,7 @@ use std::sync::{
     atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
 };
 
-pub use adapter::Options;
+pub use adapter::{Options, count_adapters};
 use hotrow_backend::{
     Allocation, Backend, Buffer, Counters, Download, Event, HostAccess, HostJob, Info, Kernel, Launch, Memory, Result,
     Stopwatch, Stream, Ticket, Worker,
@@ -60,6 +60,11 @@ impl WgpuBackend {
     pub fn adopt(device: &wgpu::Device, queue: &wgpu::Queue) -> Result<Self> {
         interop::check_device(device, queue)?;
         Self::over(Info { shared_queue: true, ..adapter::describe(device, None) }, device.clone(), queue.clone())
+    }
+
+    /// The device that it works on.
+    pub fn device(&self) -> &wgpu::Device {
+        &self.gpu.device
     }
 
     fn over(info: Info, device: wgpu::Device, queue: wgpu::Queue) -> Result<Self> {

@@ -2,7 +2,7 @@
 
 use std::sync::{
     Arc, OnceLock,
-    atomic::{AtomicBool, Ordering},
+    atomic::{AtomicBool, AtomicU64, Ordering},
 };
 
 use hotrow_backend::{Counters, Error, Failure, Result};
@@ -32,6 +32,8 @@ pub struct Gpu {
     pub failure: Failure,
     /// Where downloads land. It grows with them.
     pub readback: Mutex<Option<wgpu::Buffer>>,
+    /// The rounds of downloads so far.
+    pub rounds: AtomicU64,
     queue: wgpu::Queue,
     /// Whether the device is a caller's, whose handlers of errors are not ours to replace.
     adopted: bool,
@@ -105,8 +107,8 @@ impl Gpu {
             round_bytes: 0,
             last_round: None,
         };
-        let (counters, readback) = Default::default();
-        Self { queue, device, counters, failure, readback, adopted, recording: Mutex::new(recording) }
+        let (counters, readback, rounds) = Default::default();
+        Self { queue, device, counters, failure, readback, rounds, adopted, recording: Mutex::new(recording) }
     }
 
     /// Makes calls to wgpu so that what it has against them is our failure, and never reaches a caller's handler.
@@ -179,13 +181,16 @@ impl Gpu {
             let Some(size) = BufferSize::new(piece.len() as u64) else { continue };
             let mut recording = self.recording.lock();
             let (encoder, belt) = recording.encoder(&self.device);
-            // The belt panics if it cannot allocate, after telling the device why.
+            // Not `write_buffer`, which panics if the device is lost or has no room.
+            let mut staged = Ok(());
             self.watching(|| {
-                self.failure.attempt(|| {
-                    belt.write_buffer(encoder, buffer, offset, size).copy_from_slice(piece);
-                    Ok(())
-                });
+                let slice = belt.allocate(size, BufferSize::MIN);
+                encoder.copy_buffer_to_buffer(slice.buffer(), slice.offset(), buffer, offset, size.get());
+                staged = slice.get_mapped_range_mut().map(|mut view| view.copy_from_slice(piece));
             });
+            if let Err(error) = staged {
+                self.failure.set(Error::Device(format!("the device was lost, or has no room for an upload: {error}")));
+            }
             recording.round_bytes += piece.len();
             if recording.round_bytes < UPLOAD_ROUND_BYTES {
                 continue;
@@ -230,6 +235,10 @@ impl Gpu {
             submission.index.get_or_init(|| index);
             self.queue.on_submitted_work_done(move || submission.done.store(true, Ordering::Release));
         });
+        // wgpu tells only a device's owner that it is lost, and otherwise just takes no more work.
+        if matches!(recording.latest.index.get(), Some(None)) {
+            self.failure.set(Error::Device("the device was lost".into()));
+        }
         recording.latest.clone()
     }
 

@@ -1,6 +1,10 @@
 //! Copies to the host, for callers and for host jobs.
 
-use std::{borrow::Cow, ops::Range, sync::Arc};
+use std::{
+    borrow::Cow,
+    ops::Range,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use hotrow_backend::{Buffer, Download, Error, HostView, Result};
 use wgpu::BufferUsages;
@@ -8,7 +12,10 @@ use wgpu::BufferUsages;
 use crate::queue::Gpu;
 
 const LEAST_READBACK_BYTES: usize = 1 << 20;
-const READBACK_BYTES: usize = 16 << 20;
+const MOST_READBACK_BYTES: usize = 16 << 20;
+/// A round's number follows its pieces.
+const STAMP_BYTES: usize = size_of::<u64>();
+const ROUND_BYTES: usize = MOST_READBACK_BYTES - 256;
 
 fn failed(error: impl std::fmt::Display) -> Error {
     Error::Device(format!("reading a buffer back: {error}"))
@@ -24,16 +31,16 @@ impl Gpu {
         }
         let mut lasting = self.readback.lock();
         let all_bytes: usize = ranges.iter().map(|range| range.into.len().next_multiple_of(4)).sum();
-        let needed = all_bytes.clamp(LEAST_READBACK_BYTES, READBACK_BYTES).next_power_of_two();
+        let needed = (all_bytes + STAMP_BYTES).clamp(LEAST_READBACK_BYTES, MOST_READBACK_BYTES).next_power_of_two();
         let create = || self.create_buffer(needed, BufferUsages::MAP_READ | BufferUsages::COPY_DST);
         let readback = lasting.take().filter(|kept| kept.size() >= needed as u64).map_or_else(create, Ok)?;
         let readback = &*lasting.insert(readback);
         let (mut round, mut used) = (Vec::new(), 0);
         for Download { buffer, offset, into } in ranges {
-            let offsets = ((buffer.start() + *offset) as u64..).step_by(READBACK_BYTES);
-            for (piece, offset) in into.chunks_mut(READBACK_BYTES).zip(offsets) {
+            let offsets = ((buffer.start() + *offset) as u64..).step_by(ROUND_BYTES);
+            for (piece, offset) in into.chunks_mut(ROUND_BYTES).zip(offsets) {
                 let bytes = piece.len().next_multiple_of(4);
-                if used + bytes > READBACK_BYTES {
+                if used + bytes > ROUND_BYTES {
                     self.collect(readback, std::mem::take(&mut used), std::mem::take(&mut round))?;
                 }
                 let (source, to) = (buffer.handle()?, used as u64);
@@ -45,22 +52,38 @@ impl Gpu {
         self.collect(readback, used, round)
     }
 
+    /// Ends a round. On Metal and DirectX 12 a submit that failed may seem done, and leave the last round's bytes.
     fn collect(&self, readback: &wgpu::Buffer, bytes: usize, pieces: Vec<&mut [u8]>) -> Result<()> {
+        let stamp = (self.rounds.fetch_add(1, Relaxed) + 1).to_le_bytes();
+        self.upload(readback, bytes, &stamp)?;
+        self.collect_stamped(readback, bytes, stamp, pieces)
+    }
+
+    fn collect_stamped(
+        &self,
+        readback: &wgpu::Buffer,
+        bytes: usize,
+        stamp: [u8; STAMP_BYTES],
+        pieces: Vec<&mut [u8]>,
+    ) -> Result<()> {
         let submission = self.submit()?;
         let (sender, mapped) = std::sync::mpsc::channel();
-        let range = ..bytes.max(4) as u64;
+        let range = ..(bytes + STAMP_BYTES) as u64;
         self.watching(|| readback.map_async(wgpu::MapMode::Read, range, move |outcome| _ = sender.send(outcome)));
         self.wait(&submission)?;
         // Another thread's poll may be the one that runs the callback.
         mapped.recv().map_err(failed)?.map_err(failed)?;
         let view = readback.get_mapped_range(range).map_err(failed)?;
+        if view[bytes..] != stamp {
+            self.failure.set(failed("the device did not run its commands"));
+        }
         pieces.into_iter().fold(0, |start, piece| {
             piece.copy_from_slice(&view[start..start + piece.len()]);
             start + piece.len().next_multiple_of(4)
         });
         drop(view);
         readback.unmap();
-        Ok(())
+        self.failure.check()
     }
 }
 
@@ -85,4 +108,20 @@ impl HostView for CopyingView {
         fill(&mut copy)?;
         self.gpu.upload(self.buffers[buffer].handle()?, 4 * words.start, bytemuck::cast_slice(&copy))
     }
+}
+
+#[test]
+fn a_round_that_did_not_run_fails_the_device() {
+    let (device, queue) = match crate::adapter::open(crate::Options::default()) {
+        Err(why) if !std::env::var("HOTROW_REQUIRE").is_ok_and(|list| list.contains("wgpu")) => {
+            use std::io::Write;
+            return writeln!(std::io::stderr(), "SKIPPED a failed download on wgpu: {why}").unwrap();
+        }
+        opened => opened.unwrap(),
+    };
+    let gpu = Gpu::new(device, queue, false);
+    gpu.download(&mut []).unwrap();
+    let readback = gpu.readback.lock().clone().unwrap();
+    let error = gpu.collect_stamped(&readback, 0, 2u64.to_le_bytes(), Vec::new()).unwrap_err();
+    assert!(error.to_string().contains("did not run") && gpu.download(&mut []).is_err(), "{error}");
 }

@@ -64,7 +64,7 @@ impl Variant {
         [wgsl::FLOATS, wgsl::ROWS, words, cells, if self.in_waves { wgsl::TEAMS_WAVE } else { wgsl::TEAMS_BLOCK }]
     }
 
-    fn overrides(self) -> [(&'static str, f64); 4] {
+    pub fn overrides(self) -> [(&'static str, f64); 4] {
         [
             ("ENCODING", f64::from(self.encoding as u32)),
             ("RULE", f64::from(self.rule)),

@@ -9,6 +9,7 @@ use crate::{controls, heap};
 const INVALID_VALUE: u32 = 1;
 const OUT_OF_MEMORY: u32 = 2;
 const ILLEGAL_ADDRESS: u32 = 700;
+const CAPTURING: u32 = 900;
 /// No ROCm has it.
 const UNKNOWN: u32 = 123_456;
 
@@ -103,6 +104,21 @@ pub fn any_call_of_the_teardown_may_fail() {
         !controls::disarm()
     });
     assert!(calls > 30, "{calls}");
+}
+
+/// No wait is allowed while the application captures a graph, so what is dropped then must stay until later.
+pub fn dropping_tables_during_a_capture_spares_the_others() {
+    sweep(|_| {
+        let device = open().unwrap();
+        let [mut kept, mut dropped] = [(); 2].map(|()| build(&device).unwrap());
+        train(&device, &mut dropped, 0).unwrap();
+        controls::fail("hipDeviceSynchronize", 0, CAPTURING);
+        drop(dropped);
+        assert!(!controls::disarm());
+        (0..STEPS).try_for_each(|step| train(&device, &mut kept, step)).unwrap();
+        check_rows(&mut kept).unwrap();
+        false
+    });
 }
 
 pub fn any_call_of_the_compiler_may_fail() {

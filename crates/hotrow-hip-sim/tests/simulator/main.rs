@@ -30,6 +30,7 @@ fn main() -> std::process::ExitCode {
         failures::{
             any_call_may_fail,
             any_call_of_the_teardown_may_fail,
+            dropping_tables_during_a_capture_spares_the_others,
             any_call_of_the_compiler_may_fail,
             a_kernel_may_fault_with_work_queued_behind_it,
             running_out_of_memory_loses_nothing,

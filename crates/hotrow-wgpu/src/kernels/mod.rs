@@ -11,6 +11,8 @@ mod spans;
 #[cfg(test)]
 mod tests;
 mod transfer;
+#[cfg(test)]
+mod translations;
 mod update;
 
 use std::{ops::Range, sync::atomic::Ordering::Relaxed};
@@ -21,6 +23,7 @@ use hotrow_backend::{
     teams,
 };
 
+pub use self::ids::TILE as SORT_TILE;
 use crate::{
     WgpuBackend,
     shader::{Module, Variant},

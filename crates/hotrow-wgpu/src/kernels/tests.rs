@@ -2,7 +2,7 @@
 
 use hotrow_backend::{
     Encoding,
-    records::{CONSTANTS, SGD, SHAPES, Shape, shape},
+    records::{CONSTANTS, PARTIAL_ROWWISE_ADAM, SGD, SHAPES, Shape, shape},
 };
 use hotrow_shaders::wgsl;
 
@@ -28,25 +28,25 @@ const ROW_MODULES: &[(Module, &[Shape])] = &[
     (update::UPDATE, &[shape::<update::UpdateParams>()]),
 ];
 
-/// Every module, with every choice of files.
-fn modules() -> impl Iterator<Item = (Module, &'static [Shape])> {
-    let encodings = [Encoding::F32, Encoding::F16, Encoding::Int8].into_iter();
-    let variants = encodings.flat_map(|encoding| {
+/// Every module, with every file, encoding and optimizer, and each value of the other choices.
+pub fn modules() -> impl Iterator<Item = (Module, &'static [Shape])> {
+    let encodings = [Encoding::F32, Encoding::F16, Encoding::Int8, Encoding::F32, Encoding::Bf16, Encoding::Int4];
+    let variants = (SGD..=PARTIAL_ROWWISE_ADAM).zip(encodings).flat_map(|(rule, encoding)| {
         [false, true].map(|on| Variant {
             encoding,
-            whole_chunks: true,
+            whole_chunks: on || rule < 3,
             aligned_cells: on,
             in_waves: on,
-            held: 1,
-            wide: false,
-            rule: SGD,
+            held: 1 + rule % 2,
+            wide: on == (rule < 3),
+            rule,
         })
     });
     let varied = variants.flat_map(|variant| ROW_MODULES.iter().map(move |&(module, own)| (module.with(variant), own)));
     PLAIN_MODULES.iter().copied().chain(varied)
 }
 
-fn analyzed(module: Module) -> (naga::Module, naga::valid::ModuleInfo) {
+pub fn analyzed(module: Module) -> (naga::Module, naga::valid::ModuleInfo) {
     module.analyze().unwrap_or_else(|error| panic!("{error}"))
 }
 
@@ -64,6 +64,13 @@ fn every_file_is_valid_within_webgpu_defaults() {
             });
             let allowed = wgpu::Limits::default().max_storage_buffers_per_shader_stage as usize;
             assert!(storage.count() <= allowed, "{} binds too many buffers", entry.name);
+            let shared = parsed.global_variables.iter().filter(|(handle, global)| {
+                global.space == naga::AddressSpace::WorkGroup && !info.get_entry_point(number)[*handle].is_empty()
+            });
+            let bytes =
+                shared.map(|(_, global)| parsed.types[global.ty].inner.size(parsed.to_ctx()).next_multiple_of(16));
+            let allowed = wgpu::Limits::default().max_compute_workgroup_storage_size;
+            assert!(bytes.sum::<u32>() <= allowed, "{} has too much workgroup memory", entry.name);
         }
     }
 }
