@@ -38,7 +38,7 @@ pub struct Found {
 impl Found {
     /// Opens it afresh, with counters and a peak memory of its own.
     pub fn open(&self) -> Result<Device> {
-        Ok(internals::open_nth(self.backend, self.ordinal)?)
+        Ok(Device::open_nth(self.backend, self.ordinal)?)
     }
 }
 
@@ -60,7 +60,7 @@ impl Choice {
     fn find_on(&self, backend: BackendKind) -> Result<Vec<Found>> {
         let mut found = Vec::<Found>::new();
         for ordinal in self.device.map_or(0..=u16::MAX, |ordinal| ordinal..=ordinal) {
-            let device = match internals::open_nth(backend, ordinal) {
+            let device = match Device::open_nth(backend, ordinal) {
                 Err(error) if error.kind() == ErrorKind::Unavailable && !found.is_empty() => break,
                 opened => opened?,
             };

@@ -1,83 +1,23 @@
-use std::{fmt, str::FromStr, sync::Arc};
+use std::{fmt, sync::Arc};
 
 use hotrow_backend::{Backend, Launcher};
 
 use crate::{
-    Error, Result,
-    error::error,
+    BackendKind, Limits, Result,
     fault::{Faults, Source},
     tensor::BufferPool,
 };
 
-/// A way to run hotrow's kernels. It parses from, and displays as, its name in lower case.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum BackendKind {
-    /// The host's processors.
-    Cpu,
-    /// Any GPU, through Vulkan, Metal or DirectX 12.
-    Wgpu,
-    /// An NVIDIA GPU.
-    Cuda,
-    /// An AMD GPU, through ROCm. It needs the `hip` feature, which is off by default.
-    Hip,
-}
-
-impl BackendKind {
-    const ALL: [Self; 4] = [Self::Cpu, Self::Wgpu, Self::Cuda, Self::Hip];
-
-    fn name(self) -> &'static str {
-        match self {
-            Self::Cpu => "cpu",
-            Self::Wgpu => "wgpu",
-            Self::Cuda => "cuda",
-            Self::Hip => "hip",
-        }
-    }
-
-    /// Its device number `ordinal`. With `hardware_only`, software Vulkan does not count.
-    #[cfg_attr(not(feature = "wgpu"), expect(unused_variables))]
-    fn open(self, ordinal: u16, hardware_only: bool) -> hotrow_backend::Result<Arc<dyn Backend>> {
-        Ok(match self {
-            Self::Cpu if ordinal > 0 => return Err(hotrow_backend::Error::Unavailable("it has one device".into())),
-            Self::Cpu => Arc::new(hotrow_cpu::CpuBackend::open(hotrow_cpu::Isa::best())?),
-            #[cfg(feature = "wgpu")]
-            Self::Wgpu => {
-                let options = hotrow_wgpu::Options { hardware_only, ordinal: ordinal.into(), ..Default::default() };
-                Arc::new(hotrow_wgpu::WgpuBackend::open(options)?)
-            }
-            #[cfg(feature = "cuda")]
-            Self::Cuda => Arc::new(hotrow_simt::SimtBackend::open(Box::new(hotrow_cuda::CudaDriver::open(ordinal)?))?),
-            #[cfg(feature = "hip")]
-            Self::Hip => Arc::new(hotrow_simt::SimtBackend::open(Box::new(hotrow_hip::HipDriver::open(ordinal)?))?),
-            #[cfg(not(all(feature = "wgpu", feature = "cuda", feature = "hip")))]
-            _ => {
-                return Err(hotrow_backend::Error::Unavailable(format!(
-                    "hotrow was built without its `{self}` feature"
-                )));
-            }
-        })
-    }
-}
-
-impl fmt::Display for BackendKind {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(self.name())
-    }
-}
-
-impl FromStr for BackendKind {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        let found = Self::ALL.into_iter().find(|kind| kind.name().eq_ignore_ascii_case(name.trim()));
-        found.ok_or_else(|| {
-            error!(InvalidInput, "{name:?} is not a backend; use one of {}", Self::ALL.map(Self::name).join(", "))
-        })
-    }
-}
-
 /// A GPU, or the CPU. Clones share it, and any thread may use it.
+///
+/// ```
+/// use hotrow::{BackendKind, Device};
+///
+/// let best = Device::best()?;
+/// println!("{} on {}, for batches of up to {} ids", best.backend(), best.name(), best.limits().ids_per_batch);
+/// assert_eq!(Device::open(BackendKind::Cpu)?.backend(), BackendKind::Cpu);
+/// # Ok::<(), hotrow::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Device(pub(crate) Arc<Shared>);
 
@@ -104,7 +44,7 @@ impl Device {
             let chosen = name.to_string_lossy().parse().and_then(Self::open);
             return chosen.map_err(|error| error.during("HOTROW_BACKEND"));
         }
-        for kind in [BackendKind::Cuda, BackendKind::Hip, BackendKind::Wgpu] {
+        for &kind in BackendKind::ALL.iter().filter(|&&kind| kind != BackendKind::Cpu) {
             match kind.open(0, true) {
                 Ok(backend) => return Self::over(kind, backend),
                 Err(error) => tracing::info!("passing over the {kind} backend: {error}"),
@@ -121,7 +61,12 @@ impl Device {
         Self::open_nth(kind, 0)
     }
 
-    pub(crate) fn open_nth(kind: BackendKind, ordinal: u16) -> Result<Self> {
+    /// Opens its device number `ordinal`, of the [`BackendKind::device_count`] that it has. Each call makes a separate
+    /// `Device`, with its own tensors and errors, even for the same hardware.
+    ///
+    /// # Errors
+    /// As for [`Self::open`].
+    pub fn open_nth(kind: BackendKind, ordinal: u16) -> Result<Self> {
         let opened = kind.open(ordinal, false);
         Self::over(kind, opened.map_err(|error| error.during(format_args!("cannot open the {kind} backend")))?)
     }
@@ -148,6 +93,11 @@ impl Device {
     /// A description for people.
     pub fn name(&self) -> &str {
         &self.launcher().info().name
+    }
+
+    /// The largest sizes that it takes.
+    pub fn limits(&self) -> Limits {
+        Limits::of(self.launcher().info().limits)
     }
 
     /// Whether it is a GPU that the CPU emulates, as software Vulkan is. Its speed then says nothing of any GPU's.

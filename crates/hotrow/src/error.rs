@@ -1,4 +1,13 @@
 /// What went wrong. Its text names the argument, table, position or library at fault.
+///
+/// ```
+/// use hotrow::{Device, ErrorKind, Table, Tables};
+///
+/// let error = Tables::builder(&Device::best()?).table(Table::new("item", 10, 20_000)).build().unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::Limit);
+/// assert_eq!(error.to_string(), r#"table "item" has width 20000, and the limit is 16384"#);
+/// # Ok::<(), hotrow::Error>(())
+/// ```
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {

@@ -13,11 +13,6 @@ pub fn device_over(kind: BackendKind, backend: Arc<dyn Backend>) -> Result<Devic
     Device::over(kind, backend)
 }
 
-/// A backend's device number `ordinal`, of which [`Device::open`] takes the first.
-pub fn open_nth(kind: BackendKind, ordinal: u16) -> Result<Device> {
-    Device::open_nth(kind, ordinal)
-}
-
 /// The way to a device's backend.
 pub fn launcher(device: &Device) -> &Launcher {
     device.launcher()

@@ -11,8 +11,7 @@
 //!     .build()?;
 //!
 //! // Two samples, whose bags are [7, 42] and [7].
-//! let ids = Tensor::upload(&device, &[7, 42, 7], &[3])?;
-//! let offsets = Tensor::upload(&device, &[0, 2, 3], &[3])?;
+//! let (ids, offsets) = (Tensor::vector(&device, &[7, 42, 7])?, Tensor::vector(&device, &[0, 2, 3])?);
 //! let batch = tables.prefetch(&Batch::new(2, &ids, &offsets))?;
 //! let pooled = tables.forward(&batch)?;
 //! assert_eq!(pooled.shape(), [2, 16]);
@@ -23,9 +22,16 @@
 //!
 //! Calls queue work and return. So bad input that only the device can see, such as an id outside its table, is
 //! returned by the next call that waits: [`Device::wait`], [`Tables::flush`], or any read. It changes no row.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `cuda`, `wgpu` (both default), `hip` | That [`BackendKind`]. The CPU is always there. |
+//! | `interop` | The module `interop`, for an application's own device, stream and buffers |
 
 #![deny(unsafe_code)]
+#![cfg_attr(not(feature = "binding"), warn(missing_debug_implementations, clippy::missing_errors_doc))]
 
+mod backend_kind;
 #[cfg(feature = "binding")]
 #[doc(hidden)]
 pub mod binding;
@@ -39,15 +45,18 @@ mod fault;
 pub mod internals;
 #[cfg(feature = "interop")]
 pub mod interop;
+mod limits;
 mod select;
 mod tables;
 mod tensor;
 
+pub use backend_kind::BackendKind;
 pub use cache::{CachePolicy, CacheStats};
 pub use calibration::{CalibrationReport, Calibrator, CalibratorBuilder, Logits, ReliabilityRow, Scores};
-pub use device::{BackendKind, Counters, Device};
+pub use device::{Counters, Device};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
+pub use limits::Limits;
 pub use select::{group_index_select, group_index_select_backward, group_index_select_shapes};
 pub use tables::{
     Adagrad, Adam, BadIds, Batch, Moment, Optimizer, Placement, Pooling, Precision, Prefetched, Rounding,

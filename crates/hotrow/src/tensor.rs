@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use crate::{
     Device, Result,
     error::{ensure, error},
+    limits::MOST,
 };
 
 mod sealed {
@@ -48,6 +49,16 @@ elements! {
 
 /// An array on a device, in row-major order. No call changes it, and clones share it.
 /// Its memory goes back to a pool when the last clone is dropped, so a warm step allocates none.
+///
+/// ```
+/// use hotrow::{Device, Tensor};
+///
+/// let device = Device::best()?;
+/// let matrix = Tensor::upload(&device, &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0], &[2, 3])?;
+/// assert_eq!(matrix.shape(), [2, 3]);
+/// assert_eq!(Tensor::vector(&device, &[7, 42])?.read()?, [7, 42]);
+/// # Ok::<(), hotrow::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Tensor<T: Element> {
     pub(crate) storage: Arc<Storage>,
@@ -110,6 +121,14 @@ impl<T: Element> Tensor<T> {
         Ok(tensor)
     }
 
+    /// The same for a tensor of one dimension.
+    ///
+    /// # Errors
+    /// If the device has no room.
+    pub fn vector(device: &Device, values: &[T]) -> Result<Self> {
+        Self::upload(device, values, &[values.len()])
+    }
+
     /// A tensor for a kernel to fill. Until then it holds whatever its memory last did.
     pub(crate) fn unwritten(device: &Device, shape: &[usize]) -> Result<Self> {
         Self::over(device, shape, true, |bytes| device.0.buffers.take(device.launcher(), bytes))
@@ -139,8 +158,10 @@ impl<T: Element> Tensor<T> {
         pooled: bool,
         buffer: impl FnOnce(usize) -> Result<Buffer>,
     ) -> Result<Self> {
-        let len = element_count(shape).filter(|&len| len < isize::MAX as usize / 16);
-        let len = len.ok_or_else(|| error!(Limit, "a tensor of shape {shape:?} is too large"))?;
+        let len = element_count(shape).filter(|&len| len <= MOST.tensor_bytes / size_of::<T>());
+        let len = len.ok_or_else(|| {
+            error!(Limit, "a tensor of shape {shape:?} passes the limit of {} bytes", MOST.tensor_bytes)
+        })?;
         let (buffer, element_bytes) = (buffer(len * size_of::<T>())?, size_of::<T>());
         let storage =
             Storage { device: device.clone(), buffer, shape: Shape::from_slice(shape), len, element_bytes, pooled };

@@ -181,7 +181,7 @@ fn tables_that_cannot_fit(rig: &Rig) -> Outcome {
 
 fn a_batch_past_the_binding_limit(rig: &Rig) -> Outcome {
     let mut tables = small(rig, Placement::Host, &[(4, 4)])?;
-    assert_error(tables.prefetch(&rig.batch(1, &[1; 5000], &[0, 5000])?), Limit, &["batch's ids", "65536"]);
+    assert_error(tables.prefetch(&rig.batch(1, &[1; 5000], &[0, 5000])?), Limit, &["5000 ids", "limit is 4095"]);
     assert_eq!(tables.lookup(&rig.singles([1])?)?.read()?, pattern(0, [1], 4, 0.0));
     Ok(())
 }

@@ -10,6 +10,7 @@ mod disk;
 mod disk_pipeline;
 mod fitting;
 mod interop;
+mod limits;
 mod options;
 mod pipeline;
 mod policies;
@@ -67,7 +68,7 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         if hotrow_backend::is_debugging() { [&[][..]; 2] } else { [pipeline::CASES, disk_pipeline::CASES] };
     let stored = [disk::CASES, disk_pipeline, checkpoints::CASES, stored_files::CASES];
     let tables = [bags::CASES, bad_input::CASES, cache::CASES, policies::CASES, sizing::CASES, pipeline, random::CASES];
-    let options = [options::CASES, training::CASES, precision::CASES, serving::CASES];
+    let options = [limits::CASES, options::CASES, training::CASES, precision::CASES, serving::CASES];
     let operators = [calibration::CASES, fitting::CASES, calibrator_files::CASES, select::CASES];
     tables.into_iter().chain(options).chain(stored).chain(operators).chain([recorded::CASES, interop::CASES]).flatten()
 }

@@ -4,11 +4,7 @@ use super::{
     Calibrator,
     edges::{self, Spacing},
 };
-use crate::{Device, Float, Result, error::ensure};
-
-/// Every bin's number within its segment is then exact in an `f32`.
-const MOST_BINS: usize = 1 << 24;
-const MOST_BINS_IN_ALL: usize = 1 << 28;
+use crate::{Device, Float, Result, error::ensure, limits::MOST};
 
 pub(super) fn describe_boundary(position: usize, boundary: f64) -> String {
     format!("`boundaries` has {boundary} at position {position}, and must be sorted and within 0 to 1")
@@ -46,9 +42,9 @@ impl Settings {
     pub fn check(&self) -> Result<()> {
         let Self { bins, segments, positive_weight, bin_weight, .. } = *self;
         ensure!(bins > 0, InvalidInput, "`bins` must be at least 1");
-        ensure!(bins <= MOST_BINS, Limit, "`bins` is {bins}, and the limit is {MOST_BINS}");
-        let fits = self.all_bins() <= MOST_BINS_IN_ALL;
-        ensure!(fits, Limit, "{segments} `segments` of {bins} `bins` pass the limit of {MOST_BINS_IN_ALL} bins in all");
+        ensure!(bins <= MOST.segment_bins, Limit, "`bins` is {bins}, and the limit is {}", MOST.segment_bins);
+        let fits = self.all_bins() <= MOST.bins;
+        ensure!(fits, Limit, "{segments} `segments` of {bins} `bins` pass the limit of {} bins in all", MOST.bins);
         let usable = positive_weight > 0.0 && positive_weight.is_finite();
         ensure!(usable, InvalidInput, "`positive_weight` is {positive_weight}, and must be finite and above 0");
         ensure!(
@@ -169,6 +165,8 @@ impl CalibratorBuilder {
             let boundaries = super::quantiles::equal_count_boundaries(probabilities.collect(), settings.bins);
             (settings.bins, settings.spacing) = (boundaries.len() + 1, Spacing::Boundaries(boundaries));
         }
+        let (bins, most) = (settings.all_bins(), device.limits().bins);
+        ensure!(bins <= most, Limit, "there are {bins} bins in all, and this device's limit is {most}");
         let zeros = crate::tensor::zeroed(settings.all_bins())?;
         Calibrator::new(device, settings, &zeros, &zeros)
     }

@@ -16,6 +16,17 @@ const MOST: usize = i32::MAX as usize;
 ///
 /// A logit whose one value `v` is from 0 up to the calibrator's segments uses the bins of segment `v + 1`. Any other
 /// uses those of segment 0.
+///
+/// ```
+/// use hotrow::{Calibrator, Device, Logits, Tensor};
+///
+/// let device = Device::best()?;
+/// let calibrator = Calibrator::builder(&device, 10).segments(2).build()?;
+/// let (logits, values) = (Tensor::vector(&device, &[-9.0; 3])?, Tensor::vector(&device, &[0, 1, 7])?);
+/// let (_, bins) = calibrator.apply_with_bins(Logits::with_segments(&logits, &values))?;
+/// assert_eq!(bins.read()?, [10, 20, 0]);
+/// # Ok::<(), hotrow::Error>(())
+/// ```
 #[derive(Clone, Copy)]
 pub struct Logits<'a, T: Float> {
     pub(super) tensor: &'a Tensor<T>,

@@ -11,7 +11,7 @@ pub(crate) mod stream;
 #[cfg(feature = "wgpu")]
 mod wgpu_device;
 
-/// The release of wgpu that hotrow is built with.
+/// wgpu 31, whose types the functions here take. They will keep them: a newer wgpu would come under new names.
 #[cfg(feature = "wgpu")]
 pub use hotrow_wgpu::wgpu;
 #[cfg(any(feature = "cuda", feature = "hip"))]

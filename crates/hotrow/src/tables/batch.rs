@@ -6,14 +6,10 @@ use std::{
 use hotrow_backend::{
     Buffer, Event,
     kernel::{BatchIndex, Integers, Layout, Report},
-    records::BID_SHIFT,
 };
 use parking_lot::Mutex;
 
-use crate::{Device, Integer, Result, Tensor, error::ensure, tensor::Storage};
-
-/// A run's number must fit in a bid.
-pub const MOST_IDS: usize = (1 << BID_SHIFT) - 1;
+use crate::{Device, Integer, Result, Tensor, error::ensure, limits::MOST, tensor::Storage};
 
 /// How many samples a [`Batch`] has: a `usize` for all features, or a slice or array with a count for each.
 ///
@@ -87,6 +83,17 @@ impl Samples {
 
 /// The ids of every feature for some samples. There is one bag for each feature and sample, feature after feature.
 /// A batch is checked when it is used.
+///
+/// ```
+/// use hotrow::{Batch, Device, Table, Tables, Tensor};
+///
+/// let device = Device::best()?;
+/// let mut tables = Tables::builder(&device).table(Table::new("user", 9, 4)).table(Table::new("item", 99, 8)).build()?;
+/// // Two samples. Their users are [3] and [5], and their items [70, 42] and [].
+/// let (ids, offsets) = (Tensor::vector(&device, &[3, 5, 70, 42])?, Tensor::vector(&device, &[0, 1, 2, 4, 4])?);
+/// assert_eq!(tables.lookup(&Batch::new(2, &ids, &offsets))?.shape(), [2, 4 + 8]);
+/// # Ok::<(), hotrow::Error>(())
+/// ```
 #[derive(Clone)]
 #[must_use]
 pub struct Batch {
@@ -130,7 +137,7 @@ impl Batch {
             InvalidInput,
             "{features} features of {samples:?} samples need {needed} {what}, and the batch has {given}"
         );
-        ensure!(ids <= MOST_IDS, Limit, "the batch has {ids} ids, and the limit is {MOST_IDS}");
+        ensure!(ids <= MOST.ids_per_batch, Limit, "the batch has {ids} ids, and the limit is {}", MOST.ids_per_batch);
         if let Some(given) = self.weights.as_ref().map(|weights| weights.len) {
             ensure!(!layout.sequence, InvalidInput, "`Pooling::None` takes no weights");
             ensure!(given == ids, InvalidInput, "{ids} ids need as many weights, and the batch has {given}");

@@ -8,7 +8,6 @@ use hotrow_backend::{
 
 use super::{
     BadIds, Optimizer, Placement, Pooling, Precision, Rounding, Table, Tables,
-    batch::MOST_IDS,
     catalog::{Catalog, Entry, GroupShape},
     layout::{self, Shapes},
     optimizer::check_positive,
@@ -20,11 +19,28 @@ use crate::{
     Device, Result,
     cache::{self, Area, Cache, CachePolicy, CacheShape, Claim, Demand, Home},
     error::{ensure, error},
+    limits::MOST,
 };
 
 const MOST_IN_FLIGHT: usize = 1024;
 
 /// The settings of a set of [`Tables`].
+///
+/// ```
+/// use hotrow::{Device, Placement, Pooling, Table, Tables};
+///
+/// let tables = Tables::builder(&Device::best()?)
+///     .table(Table::new("country", 250, 8))
+///     .table(Table::new("item", 100_000, 16).placement(Placement::Host))
+///     .feature("country")
+///     .feature("item") // the one on offer
+///     .feature("item") // those seen before
+///     .pooling(Pooling::Mean)
+///     .cache_bytes(1 << 20)
+///     .build()?;
+/// assert_eq!(tables.bytes_per_row("item")?, 64);
+/// # Ok::<(), hotrow::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct TablesBuilder {
@@ -180,7 +196,7 @@ impl TablesBuilder {
     /// release, or of other disk tables, another kind of optimizer or another seed. It is then left as it is.
     pub fn build(self) -> Result<Tables> {
         let Self { ids_per_batch: ids, batches_in_flight: in_flight, .. } = self;
-        ensure!(ids <= MOST_IDS, Limit, "`ids_per_batch` is {ids}, and the limit is {MOST_IDS}");
+        ensure!(ids <= MOST.ids_per_batch, Limit, "`ids_per_batch` is {ids}, and the limit is {}", MOST.ids_per_batch);
         let plausible = (1..=MOST_IN_FLIGHT).contains(&in_flight);
         ensure!(plausible, InvalidInput, "`batches_in_flight` is {in_flight}, and must be from 1 to {MOST_IN_FLIGHT}");
         let catalog = Arc::new(Catalog::new(self.tables.clone(), self.features.clone(), self.optimizer)?);

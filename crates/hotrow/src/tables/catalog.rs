@@ -4,7 +4,7 @@ use std::{collections::HashMap, ops::Range};
 
 use hotrow_backend::{
     RowFormat,
-    records::{BAD_GRADIENT, BAD_OFFSET, BAD_WEIGHT, Fault, NONE},
+    records::{BAD_GRADIENT, BAD_OFFSET, BAD_WEIGHT, Fault},
 };
 use hotrow_store::{Contents, TableLayout};
 
@@ -12,11 +12,8 @@ use super::{Optimizer, Placement, Table};
 use crate::{
     Result,
     error::{ensure, error},
+    limits::MOST,
 };
-
-const MOST_FEATURES: usize = 32_768;
-/// Slots have 32 bits.
-const MOST_DEVICE_ROWS: u64 = NONE as u64 - 1;
 
 /// A table and its place.
 pub struct Entry {
@@ -61,11 +58,7 @@ impl Catalog {
             features = tables.iter().map(|table| table.name.clone()).collect();
         }
         let count = features.len().max(tables.len());
-        ensure!(
-            count <= MOST_FEATURES,
-            Limit,
-            "there are {count} features or tables, and the limit is {MOST_FEATURES}"
-        );
+        ensure!(count <= MOST.tables, Limit, "there are {count} features or tables, and the limit is {}", MOST.tables);
 
         let mut catalog =
             Self { entries: Vec::new(), groups: Vec::new(), features: Vec::new(), by_name: HashMap::new() };
@@ -106,7 +99,7 @@ impl Catalog {
         );
         let format = table.format(optimizer);
         ensure!(self.by_name.insert(name.clone(), number).is_none(), InvalidInput, "two tables are called {name:?}");
-        let most_rows = if table.placement == Placement::Device { MOST_DEVICE_ROWS } else { u64::MAX };
+        let most_rows = if table.placement == Placement::Device { MOST.device_rows } else { u64::MAX };
         ensure!(
             table.rows <= most_rows,
             Limit,

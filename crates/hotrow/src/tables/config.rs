@@ -8,10 +8,8 @@ use super::optimizer::{Optimizer, SMALLEST_SETTING, check_rate};
 use crate::{
     Result,
     error::{ensure, error},
+    limits::MOST,
 };
-
-const MOST_ROWS: u64 = 1 << 48;
-const MOST_WIDTH: usize = 16_384;
 
 /// Where a table's rows live.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -94,6 +92,15 @@ pub enum BadIds {
 }
 
 /// The description of one table.
+///
+/// ```
+/// use hotrow::{Device, Placement, Precision, Table, Tables};
+///
+/// let item = Table::new("item", 100_000, 16).placement(Placement::Host).precision(Precision::F16).initial_bound(0.0);
+/// let mut tables = Tables::builder(&Device::best()?).table(item).cache_bytes(1 << 20).build()?;
+/// assert_eq!(tables.read_rows("item", [7])?, [0.0; 16]);
+/// # Ok::<(), hotrow::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Table {
@@ -160,8 +167,8 @@ impl Table {
             InvalidInput,
             "table {name:?} has {rows} rows of width {width}; both must be at least 1"
         );
-        ensure!(*rows <= MOST_ROWS, Limit, "table {name:?} has {rows} rows, and the limit is {MOST_ROWS}");
-        ensure!(*width <= MOST_WIDTH, Limit, "table {name:?} has width {width}, and the limit is {MOST_WIDTH}");
+        ensure!(*rows <= MOST.rows, Limit, "table {name:?} has {rows} rows, and the limit is {}", MOST.rows);
+        ensure!(*width <= MOST.width, Limit, "table {name:?} has width {width}, and the limit is {}", MOST.width);
         if let Some(bound) = self.initial_bound.filter(|&bound| bound != 0.0) {
             let largest = match precision {
                 Precision::F32 => f32::MAX,

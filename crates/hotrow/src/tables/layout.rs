@@ -9,10 +9,9 @@ use hotrow_backend::{
 };
 
 use super::{BadIds, Placement, Pooling, Samples, catalog::Catalog};
-use crate::{Result, error::ensure};
+use crate::{Result, error::ensure, limits::MOST};
 
-/// Kernels number bags and output elements with 32 bits.
-const MOST_OUTPUTS: u128 = 1 << 31;
+const MOST_OUTPUTS: u128 = MOST.output_elements as u128;
 
 /// Puts the tables' shape on the device, with every key raised by `key_shift`.
 pub fn upload(

@@ -44,12 +44,26 @@ use crate::{
     fault::Source,
 };
 
-/// A set of embedding tables that are looked up and trained together. The [crate] page has an example.
+/// A set of embedding tables that are looked up and trained together.
 ///
 /// On one device, results have the same bits whatever the placement, the size of the cache and the number of batches
 /// in flight. They follow the order of the calls to [`Self::forward`] and [`Self::backward`].
 ///
 /// Dropping them does not flush: disk tables then reopen as their last [`Self::flush`] left them.
+///
+/// ```
+/// use hotrow::{Batch, Device, Sgd, Table, Tables, Tensor};
+///
+/// let device = Device::best()?;
+/// let mut tables = Tables::builder(&device).table(Table::new("item", 100, 2)).optimizer(Sgd::new(0.5)).build()?;
+/// tables.write_rows("item", [7], &[1.0, 2.0])?;
+///
+/// let batch = tables.prefetch(&Batch::one_hot(1, &Tensor::vector(&device, &[7])?))?;
+/// let pooled = tables.forward(&batch)?;
+/// tables.backward(batch, &Tensor::upload(&device, &[1.0, 1.0], pooled.shape())?)?;
+/// assert_eq!([pooled.read()?, tables.read_rows("item", [7])?], [[1.0, 2.0], [0.5, 1.5]]);
+/// # Ok::<(), hotrow::Error>(())
+/// ```
 pub struct Tables {
     store: Option<Store>,
     seed: u64,

@@ -12,6 +12,16 @@ pub const SMALLEST_SETTING: f32 = 1e-30;
 
 /// How [`crate::Tables::backward`] changes a row: an [`Sgd`], an [`Adagrad`], a [`RowwiseAdagrad`] or an [`Adam`].
 /// A row that is not in the batch gets no update and no decay.
+///
+/// ```
+/// use hotrow::{Adam, Device, Table, Tables};
+///
+/// let adam = Adam::new(0.001).betas(0.9, 0.99).weight_decay(0.01);
+/// let mut tables = Tables::builder(&Device::best()?).table(Table::new("item", 100, 8)).optimizer(adam).build()?;
+/// tables.set_learning_rate(0.0005)?;
+/// assert_eq!(tables.table_learning_rate("item")?, 0.0005);
+/// # Ok::<(), hotrow::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Optimizer {
     pub(super) learning_rate: f32,

@@ -88,6 +88,12 @@ impl Tables {
     pub(super) fn check_ids(&mut self, batch: &Batch, demand: Option<Demand>) -> Result<Checked> {
         let (launcher, with_keys) = (self.device.launcher(), demand.is_some() || self.layout.sequence);
         let Inputs { ids, offsets, weights } = batch.inputs(&self.device, &self.layout, self.catalog.features.len())?;
+        let (count, most) = (batch.ids.len, launcher.info().limits.sorted_ids);
+        ensure!(
+            demand.is_none() || count <= most,
+            Limit,
+            "the batch has {count} ids, and this device's limit is {most}"
+        );
         let output = self.shapes.output(&batch.samples, batch.ids.len)?;
         let (shape, cells) = (self.shapes.features(&batch.samples)?, output.iter().product());
         let needs = Needs { shape, ids: batch.ids.len, cells, weighted: weights.is_some(), with_keys };

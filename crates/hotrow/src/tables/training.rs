@@ -142,7 +142,8 @@ impl Tables {
         Ok(self.device.launcher().upload(&self.layout.progress, offset_of!(Progress, steps), &[steps])?)
     }
 
-    /// Unlike [`Self::steps`], this leaves bad input for a later wait.
+    /// For a file, which would not open with more than the limit. Unlike [`Self::steps`], this leaves bad input for a
+    /// later wait.
     pub(super) fn download_steps(&self) -> Result<u64> {
         let (buffer, offset, mut steps) = (&self.layout.progress, offset_of!(Progress, steps), 0);
         self.device.launcher().download(&mut [Download {
@@ -150,7 +151,7 @@ impl Tables {
             offset,
             into: bytemuck::bytes_of_mut(&mut steps),
         }])?;
-        Ok(steps)
+        Ok(MOST_STEPS.min(steps))
     }
 
     pub(super) fn training(&self) -> Result<&Training> {

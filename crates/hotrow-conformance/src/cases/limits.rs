@@ -1,0 +1,113 @@
+//! The limits that a device states: each can be reached, and one more is refused by name.
+
+use hotrow::{
+    Batch, Calibrator,
+    ErrorKind::{Limit, OutOfMemory},
+    Placement, Sgd, Table, TablesBuilder,
+};
+
+use super::{assert_error, cases, over_store, small, train};
+use crate::{
+    Outcome,
+    target::{Rig, Traits},
+};
+
+cases! {
+    one_past_each_is_refused_by_name,
+    the_widest_and_the_longest_tables_train if |traits| !traits.small_bindings,
+    the_most_tables_train if |traits| !traits.small_bindings,
+    the_most_ids_train_and_one_more_is_refused if |traits| traits.small_bindings,
+    the_most_bins_calibrate if |traits| traits.small_bindings,
+    vast_settings_do_not_overflow if Traits::is_the_cpu,
+}
+
+fn many(builder: TablesBuilder, count: usize) -> TablesBuilder {
+    (0..count).map(|number| Table::new(number.to_string(), 2, 1).initial_bound(0.0)).fold(builder, TablesBuilder::table)
+}
+
+fn one_past_each_is_refused_by_name(rig: &Rig) -> Outcome {
+    let (limits, with) = (rig.device.limits(), |table| rig.builder().table(table));
+    let features = |count| (0..count).fold(with(Table::new("a", 1, 1)), |builder, _| builder.feature("a"));
+    for (builder, limit) in [
+        (with(Table::new("a", 1, limits.width + 1)), limits.width as u64),
+        (with(Table::new("a", limits.device_rows + 1, 1)), limits.device_rows),
+        (with(Table::new("a", limits.rows + 1, 1).placement(Placement::Disk)), limits.rows),
+        (many(rig.builder(), limits.tables + 1), limits.tables as u64),
+        (features(limits.tables + 1), limits.tables as u64),
+    ] {
+        assert_error(builder.build(), Limit, &[&format!("is {limit}"), &(limit + 1).to_string()]);
+    }
+    let bins = |bins, segments| Calibrator::builder(&rig.device, bins).segments(segments).build();
+    assert_error(bins(limits.segment_bins + 1, 0), Limit, &[&limits.segment_bins.to_string()]);
+    assert_error(bins(1, limits.bins), Limit, &[&limits.bins.to_string()]);
+    Ok(())
+}
+
+fn the_widest_and_the_longest_tables_train(rig: &Rig) -> Outcome {
+    let limits = rig.device.limits();
+    let table = Table::new("a", limits.rows, limits.width).placement(Placement::Disk).initial_bound(0.0);
+    let mut tables = over_store(rig, &rig.folder()?, 0).table(table).optimizer(Sgd::new(1.0)).build()?;
+    train(rig, &mut tables, &rig.singles([limits.rows - 1])?)?;
+    tables.flush()?;
+    let expected = [vec![0.0; limits.width], vec![-1.0; limits.width]].concat();
+    assert!(tables.read_rows("a", [limits.rows - 2, limits.rows - 1])? == expected);
+    Ok(())
+}
+
+fn the_most_tables_train(rig: &Rig) -> Outcome {
+    let count = rig.device.limits().tables;
+    let mut tables = many(rig.builder(), count).optimizer(Sgd::new(1.0)).build()?;
+    let batch = Batch::one_hot(1, &rig.vector(&vec![1; count])?);
+    train(rig, &mut tables, &batch)?;
+    assert!(tables.lookup(&batch)?.read()? == vec![-1.0; count]);
+    Ok(())
+}
+
+fn the_most_ids_train_and_one_more_is_refused(rig: &Rig) -> Outcome {
+    let most = rig.device.limits().ids_per_batch;
+    for placement in super::PLACEMENTS {
+        let mut tables = small(rig, placement, &[(4, 4)])?;
+        let bag = |ids: usize| rig.batch(1, &vec![0; ids], &[0, ids as i64]);
+        assert_error(tables.prefetch(&bag(most + 1)?), Limit, &[&format!("limit is {most}")]);
+        train(rig, &mut tables, &bag(most)?)?;
+        assert_eq!(tables.read_rows("t0", [0])?, super::pattern(0, [0], 4, -(most as f32)));
+    }
+    Ok(())
+}
+
+fn the_most_bins_calibrate(rig: &Rig) -> Outcome {
+    let most = rig.device.limits().bins;
+    let (_, bins) = Calibrator::builder(&rig.device, most).build()?.apply_with_bins(&rig.vector(&[20.0])?)?;
+    assert_eq!(bins.read()?, [most as i64 - 1]);
+    Ok(())
+}
+
+/// The tests are built with overflow checks, so a product that wrapped would panic.
+fn vast_settings_do_not_overflow(rig: &Rig) -> Outcome {
+    let limits = rig.device.limits();
+    let vast =
+        |number: usize, placement| Table::new(number.to_string(), limits.rows, limits.width).placement(placement);
+    for (count, cache, host_cache, ids) in
+        [(1, u64::MAX, 0, 0), (1, 0, u64::MAX, 0), (limits.tables, u64::MAX, u64::MAX, 0)].into_iter().chain([(
+            limits.tables,
+            0,
+            0,
+            limits.ids_per_batch,
+        )])
+    {
+        for placement in [Placement::Host, Placement::Disk] {
+            let builder = (0..count).map(|number| vast(number, placement)).fold(rig.builder(), TablesBuilder::table);
+            let builder = if placement == Placement::Disk { builder.store(rig.folder()?) } else { builder };
+            let builder = builder.cache_bytes(cache).host_cache_bytes(host_cache).ids_per_batch(ids);
+            let built = rig
+                .watched
+                .without_guards(|| builder.batches_in_flight(1024).optimizer(hotrow::Adam::new(1.0)).build());
+            let error = built.err().ok_or("vast tables were built")?;
+            assert!([OutOfMemory, Limit].contains(&error.kind()), "{error}");
+        }
+    }
+    let mut tables = over_store(rig, &rig.folder()?, 0).table(vast(0, Placement::Disk)).build()?;
+    assert_error(tables.read_rows("0", 0..limits.rows), OutOfMemory, &["the ids for table"]);
+    assert_error(tables.export_rows("0", 0..1 << 24, 4096), OutOfMemory, &["host memory"]);
+    Ok(())
+}

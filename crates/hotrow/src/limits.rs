@@ -1,0 +1,59 @@
+//! The largest sizes that hotrow takes.
+
+use hotrow_backend::records::{BID_SHIFT, Bin, NONE};
+
+/// The largest sizes that a [`crate::Device`] takes, memory aside. Past one, a call returns
+/// [`crate::ErrorKind::Limit`] and changes nothing. A later release may raise them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The weights in a row.
+    pub width: usize,
+    /// The rows of a table in host memory or on disk.
+    pub rows: u64,
+    /// The rows of a table on the device.
+    pub device_rows: u64,
+    /// The tables in one [`crate::Tables`], and likewise its features.
+    pub tables: usize,
+    /// The ids in a batch that is trained on, or that reads a cache.
+    pub ids_per_batch: usize,
+    /// The elements of a batch's output, and likewise its bags.
+    pub output_elements: usize,
+    /// A calibrator's bins, in all its segments.
+    pub bins: usize,
+    /// The bins in one segment.
+    pub segment_bins: usize,
+    /// The bytes of a [`crate::Tensor`].
+    pub tensor_bytes: usize,
+}
+
+/// Those of a device that has none of its own.
+pub(crate) const MOST: Limits = Limits {
+    width: 16_384,
+    rows: 1 << 48,
+    // Slots have 32 bits.
+    device_rows: NONE as u64 - 1,
+    tables: 32_768,
+    // A run's number must fit in a bid.
+    ids_per_batch: (1 << BID_SHIFT) - 1,
+    // Kernels number them with 32 bits.
+    output_elements: 1 << 31,
+    bins: 1 << 28,
+    // Every bin's number within its segment is then exact in an `f32`.
+    segment_bins: 1 << 24,
+    // Leaves room to round it up, and for a wider copy.
+    tensor_bytes: 1 << 56,
+};
+
+impl Limits {
+    pub(crate) fn of(device: hotrow_backend::Limits) -> Self {
+        let bins = MOST.bins.min(device.binding_bytes / size_of::<Bin>());
+        Self {
+            ids_per_batch: MOST.ids_per_batch.min(device.sorted_ids),
+            bins,
+            segment_bins: MOST.segment_bins.min(bins),
+            tensor_bytes: MOST.tensor_bytes.min(device.buffer_bytes),
+            ..MOST
+        }
+    }
+}
