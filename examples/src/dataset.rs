@@ -4,9 +4,6 @@ use anyhow::{Result, ensure};
 
 use crate::{log::Log, random::uniform};
 
-/// So that each part of the split has a row.
-const FEWEST_ROWS: usize = 10;
-
 /// A log that is ready to train on. Rows are numbered as in the log.
 pub struct Dataset {
     /// Whether each row is a click.
@@ -27,7 +24,6 @@ impl Dataset {
     /// Keeps a share of the training negatives, and gives an id to each token that is then seen `min_count` times.
     pub fn new(Log { labels, columns: mut ids }: Log, seed: u64, keep_negatives: f64, min_count: u32) -> Result<Self> {
         let rows = labels.len();
-        ensure!(rows >= FEWEST_ROWS, "the log has {rows} rows, and splitting it takes at least {FEWEST_ROWS}");
         let mut train: Vec<_> = (0..rows).collect();
         train.sort_by_cached_key(|&row| uniform(seed, 1, row).to_bits());
         let mut fit = train.split_off(rows * 4 / 5);

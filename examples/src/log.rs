@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use crate::{
-    delimited::{Delimited, number},
+    delimited::{Decimal, Delimited, Numbers, Row, check_classes},
     generate::generate,
 };
 
@@ -16,13 +16,12 @@ use crate::{
 #[derive(clap::Args)]
 #[command(about = None, long_about = None)]
 pub struct LogArguments {
-    /// A comma- or tab-separated log. Its first line is a header if no cell of it is a number. With no file, a log
-    /// is generated
+    /// A log with commas, tabs or semicolons, which may be gzipped. With no file, a log is generated
     pub file: Option<PathBuf>,
     /// The column of labels, by name or by position from 1
     #[arg(long, default_value = "1", requires = "file")]
     label: String,
-    /// A label of at least this is a click
+    /// A label of at least this is a click. True and yes count as 1, and false and no as 0
     #[arg(long, default_value_t = 1.0, requires = "file", allow_negative_numbers = true)]
     positive_at: f64,
     /// Columns to leave out, such as `timestamp` or `1,5-7`
@@ -31,6 +30,9 @@ pub struct LogArguments {
     /// Columns of counts, to put in logarithmic buckets
     #[arg(long, default_value = "", requires = "file")]
     bucket: String,
+    /// The decimal mark, for a file whose numbers leave it in doubt
+    #[arg(long, requires = "file")]
+    decimal: Option<Decimal>,
 }
 
 /// A log, with each column's tokens numbered from 0.
@@ -44,24 +46,26 @@ pub struct Log {
 /// A column being read.
 struct Column {
     position: usize,
-    bucketed: bool,
-    numbers: HashMap<String, u32>,
+    /// Set if it has counts, to put in buckets.
+    counts: Option<Numbers>,
+    numbers: HashMap<Box<[u8]>, u32>,
     tokens: Vec<u32>,
 }
 
 /// The token of a count above 2. Smaller counts and empty cells are their own tokens.
-fn bucket(cell: &str) -> Result<Option<String>> {
+fn bucket(counts: Numbers, cell: &str) -> Result<Option<String>> {
     if cell.is_empty() {
         return Ok(None);
     }
-    let count = number(cell).with_context(|| format!("{cell:?} is not a number, so --bucket cannot take it"))?;
+    let count = counts.finite(cell)?;
     Ok((count > 2.0).then(|| format!("b{}", count.ln().powi(2) as u64)))
 }
 
 impl Column {
-    fn push(&mut self, cell: &str) -> Result<()> {
-        let bucket = if self.bucketed { bucket(cell)? } else { None };
-        let (token, next) = (bucket.as_deref().unwrap_or(cell), self.numbers.len() as u32);
+    fn push(&mut self, row: &Row) -> Result<()> {
+        let bucket = self.counts.map(|counts| bucket(counts, &row.text(self.position))).transpose()?.flatten();
+        let token = bucket.as_ref().map_or(row.bytes(self.position), String::as_bytes);
+        let next = self.numbers.len() as u32;
         let number = self.numbers.get(token).copied().unwrap_or(next);
         if number == next {
             self.numbers.insert(token.into(), number);
@@ -79,37 +83,36 @@ impl LogArguments {
     }
 
     fn parse(&self, path: &Path) -> Result<Log> {
-        let file = Delimited::open(path)?;
+        let file = Delimited::open(path, &self.label, self.decimal)?;
         let (count, label) = (file.width(), file.column("--label", &self.label)?);
         let (ignored, bucketed) = (file.columns("--ignore", &self.ignore)?, file.columns("--bucket", &self.bucket)?);
         let column = |position| Column {
             position,
-            bucketed: bucketed.contains(&position),
+            counts: bucketed.contains(&position).then(|| file.numbers(position)),
             numbers: HashMap::new(),
             tokens: Vec::new(),
         };
         let mut columns: Vec<_> =
             (0..count).filter(|position| *position != label && !ignored.contains(position)).map(column).collect();
-        ensure!(!columns.is_empty(), "there is no column besides the label; cells must be separated by commas or tabs");
 
-        let mut labels = Vec::new();
-        file.read_rows(|line, record| {
-            let value = number(&record[label])
-                .with_context(|| format!("line {line}: the label {:?} is not a number", &record[label]))?;
+        let (mut labels, numbers, last_is_unnamed) = (Vec::new(), file.numbers(label), file.last_is_unnamed());
+        file.read_rows(|row| {
+            let value = numbers.label(&row.text(label)).with_context(|| format!("line {}, the label", row.line))?;
             labels.push(value >= self.positive_at);
             for column in &mut columns {
                 column
-                    .push(&record[column.position])
-                    .with_context(|| format!("line {line}, column {}", column.position + 1))?;
+                    .push(row)
+                    .with_context(|| format!("line {}, column {} of --bucket", row.line, column.position + 1))?;
             }
             Ok(())
         })?;
-        let clicks = labels.iter().filter(|&&click| click).count();
+        let is_blank = |column: &mut Column| column.numbers.keys().all(|token| token.is_empty());
+        columns.pop_if(|last| last_is_unnamed && last.position + 1 == count && is_blank(last));
         ensure!(
-            0 < clicks && clicks < labels.len(),
-            "{clicks} of {} rows are clicks; check --label and --positive-at",
-            labels.len()
+            !columns.is_empty(),
+            "there is no column besides the label; cells must be separated by commas, tabs or semicolons"
         );
+        check_classes(labels.len(), labels.iter().filter(|&&click| click).count(), "check --label and --positive-at")?;
         Ok(Log { labels, columns: columns.into_iter().map(|column| column.tokens).collect() })
     }
 }

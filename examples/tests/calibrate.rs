@@ -93,16 +93,17 @@ fn it_reads_the_click_models_dump_however_it_is_saved() {
 
 #[test]
 fn bad_input_is_named() {
-    let good = "score,click,device\n-1,0,\n2,1,\n";
+    let good = &format!("score,click,device\n{}", "-1,0,\n2,1,\n".repeat(5))[..];
     for (file, more, says) in [
         ("", "", "the file is empty"),
         ("score,click\n", "", "a header and no rows"),
         ("logit,click\n1,1\n", "", "--logit: \"score\" is not among the columns [\"logit\", \"click\"]"),
-        ("score,click\n1,1\nNaN,0\n", "", "line 3: the logit \"NaN\""),
-        ("score;click\n1,5;1\n", "", "line 2: the logit \"1,5\""),
-        ("score,click\n1,1\n2,-1\n", "", "line 3: the label \"-1\""),
+        ("score,click\n1,1\nNaN,0\n", "", "line 3, the logit: \"NaN\""),
+        ("score;click\n1,500;1\n", "", "line 2, the logit: \"1,500\""),
+        ("score,click\n1,1\n2,-1\n", "", "line 3, the label: \"-1\""),
         ("score,click\n1,1\n2\n", "", "line 3 has 1 cells"),
-        ("score,click\n1,1\n2,1\n", "", "2 of 2 labels are 1"),
+        ("score,click\n1,1\n2,0\n", "", "too few rows: 2"),
+        (&good.replace(",0,", ",1,"), "", "one class: 10 of 10 rows"),
         (good, "--segment click", "different columns"),
         (good, "--segment device", "that column is empty"),
         (good, "--held-out 1", "--held-out"),

@@ -55,7 +55,7 @@ impl<'a> Replay<'a> {
                 pinned.pop_front();
             }
             let ids: Vec<_> = self.ids(step).flatten().map(|&id| i64::from(id)).collect();
-            let batch = Batch::one_hot(ids.len() / self.table_rows.len(), &Tensor::upload(device, &ids, &[ids.len()])?);
+            let batch = Batch::one_hot(ids.len() / self.table_rows.len(), &Tensor::vector(device, &ids)?);
             pinned.push_back(tables.prefetch(&batch)?);
             bar.inc(1);
         }

@@ -8,7 +8,7 @@ use std::{io::Write, path::PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use hotrow::{BackendKind, Calibrator, Device, Logits, Tensor};
-use hotrow_examples::{program, random::uniform};
+use hotrow_examples::{delimited::Decimal, program, random::uniform};
 use scored::{Row, Scored};
 
 /// Fits histogram bins to a file of logits and labels, and reports on held-out rows whether they help.
@@ -17,17 +17,20 @@ use scored::{Row, Scored};
 #[derive(Parser)]
 #[command(name = "calibrate")]
 struct Arguments {
-    /// A comma- or tab-separated file. Its first line is a header if no cell of it is a number
+    /// A file with commas, tabs or semicolons, which may be gzipped
     file: PathBuf,
     /// The column of logits: a model's scores before the sigmoid
     #[arg(long, value_name = "COLUMN")]
     logit: String,
-    /// The column of labels: 0 and 1, or false and true
+    /// The column of labels: 0 and 1, false and true, or no and yes
     #[arg(long, value_name = "COLUMN")]
     label: String,
     /// A column whose every value gets its own bins. Rows where it is empty share a further set
     #[arg(long, value_name = "COLUMN")]
     segment: Option<String>,
+    /// The decimal mark, for a file whose numbers leave it in doubt
+    #[arg(long)]
+    decimal: Option<Decimal>,
     /// Draw the reliability diagram
     #[arg(long, value_name = "FILE.svg")]
     plot: Option<PathBuf>,
@@ -67,7 +70,7 @@ struct Part {
 impl Part {
     fn upload(device: &Device, rows: &[Row], segmented: bool) -> hotrow::Result<Self> {
         fn column<T: hotrow::Element>(device: &Device, rows: &[Row], cell: fn(&Row) -> T) -> hotrow::Result<Tensor<T>> {
-            Tensor::upload(device, &rows.iter().map(cell).collect::<Vec<_>>(), &[rows.len()])
+            Tensor::vector(device, &rows.iter().map(cell).collect::<Vec<_>>())
         }
         Ok(Self {
             logits: column(device, rows, |row| row.logit)?,

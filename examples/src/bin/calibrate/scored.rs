@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
-use hotrow_examples::delimited::{Delimited, number};
+use hotrow_examples::delimited::{Delimited, check_classes};
 
 use crate::Arguments;
 
@@ -21,38 +21,32 @@ pub struct Scored {
     pub segments: Vec<String>,
 }
 
-fn label_in(cell: &str) -> Option<bool> {
-    let numeric = || number(cell).filter(|label| [0.0, 1.0].contains(label)).map(|label| label == 1.0);
-    cell.to_ascii_lowercase().parse().ok().or_else(numeric)
-}
-
 impl Scored {
     pub fn read(arguments: &Arguments) -> Result<Self> {
-        let file = Delimited::open(&arguments.file)?;
+        let file = Delimited::open(&arguments.file, &arguments.label, arguments.decimal)?;
         let (logit, label) = (file.column("--logit", &arguments.logit)?, file.column("--label", &arguments.label)?);
         let segment = arguments.segment.as_ref().map(|name| file.column("--segment", name)).transpose()?;
         let differ = logit != label && segment.is_none_or(|segment| segment != logit && segment != label);
         ensure!(differ, "--logit, --label and --segment must name different columns");
 
         let (mut rows, mut segments, mut numbers) = (Vec::new(), Vec::new(), HashMap::new());
-        file.read_rows(|line, cells| {
-            let (logit, label) = (&cells[logit], &cells[label]);
-            let number_of = |name: &str| {
-                *numbers.entry(name.to_owned()).or_insert_with(|| {
-                    segments.push(name.to_owned());
+        let (logits, labels) = (file.numbers(logit), file.numbers(label));
+        file.read_rows(|row| {
+            let (line, logit, label) = (row.line, row.text(logit), row.text(label));
+            let logit = logits.read(&logit).with_context(|| format!("line {line}, the logit"))?;
+            let value = labels.label(&label).with_context(|| format!("line {line}, the label"))?;
+            ensure!(value == 0.0 || value == 1.0, "line {line}, the label: {label:?} is not 0 or 1");
+            let number_of = |column| {
+                *numbers.entry(row.bytes(column).to_owned()).or_insert_with(|| {
+                    segments.push(row.text(column).into_owned());
                     segments.len() as i32 - 1
                 })
             };
-            rows.push(Row {
-                logit: (logit.parse().ok().filter(|logit: &f32| !logit.is_nan()))
-                    .with_context(|| format!("line {line}: the logit {logit:?} is not a number such as -1.25"))?,
-                label: label_in(label).with_context(|| format!("line {line}: the label {label:?} is not 0 or 1"))?,
-                segment: segment.map(|column| &cells[column]).filter(|name| !name.is_empty()).map_or(-1, number_of),
-            });
+            let segment = segment.filter(|&column| !row.bytes(column).is_empty()).map_or(-1, number_of);
+            rows.push(Row { logit, label: value == 1.0, segment });
             Ok(())
         })?;
-        let positives = rows.iter().filter(|row| row.label).count();
-        ensure!(0 < positives && positives < rows.len(), "{positives} of {} labels are 1; check --label", rows.len());
+        check_classes(rows.len(), rows.iter().filter(|row| row.label).count(), "check --label")?;
         ensure!(segment.is_none() || !segments.is_empty(), "--segment: that column is empty");
         if rows.iter().all(|row| (0.0..=1.0).contains(&row.logit)) {
             eprintln!("warning: every logit is from 0 to 1; if they are probabilities, give ln(p / (1 - p)) instead");

@@ -130,7 +130,7 @@ fn run(arguments: &Arguments) -> Result<()> {
             rows.chunks(arguments.batch.get()).map(|rows| model.logits(rows)).collect::<Result<Vec<_>, _>>()?.concat();
         check_finite(&logits).map(|()| logits)
     };
-    let upload = |values: &[f32]| Tensor::upload(&device, values, &[values.len()]);
+    let upload = |values: &[f32]| Tensor::vector(&device, values);
     let fit_labels: Vec<_> = data.labels_of(&data.fit).into_iter().map(f32::from).collect();
     calibrator.accumulate(&upload(&logits_of(&data.fit)?)?, &upload(&fit_labels)?)?;
     let (logits, labels) = (logits_of(&data.test)?, data.labels_of(&data.test));

@@ -72,7 +72,7 @@ impl<'a> Model<'a> {
     fn batch(&self, rows: &[usize]) -> Result<Batch> {
         let of_columns = self.data.ids.iter().flat_map(|column| rows.iter().map(|&row| i64::from(column[row])));
         let ids: Vec<_> = of_columns.clone().chain(of_columns).chain(rows.iter().map(|_| 0)).collect();
-        Ok(Batch::one_hot(rows.len(), &Tensor::upload(self.device, &ids, &[ids.len()])?))
+        Ok(Batch::one_hot(rows.len(), &Tensor::vector(self.device, &ids)?))
     }
 
     fn prefetch(&mut self, rows: &[usize]) -> Result<Prefetched> {

@@ -1,0 +1,87 @@
+//! From lines of text to cells.
+
+use std::{borrow::Cow, io::Read};
+
+use anyhow::{Result, ensure};
+use csv::ByteRecord;
+
+/// The cells of one line, or of several if a quoted cell has a line break.
+#[derive(Clone, Default)]
+pub struct Row {
+    cells: ByteRecord,
+    /// The first of its lines, from 1.
+    pub line: u64,
+}
+
+impl Row {
+    /// How many cells it has.
+    pub fn width(&self) -> usize {
+        self.cells.len()
+    }
+
+    /// A cell without the spaces around it. Its bytes tell tokens apart in any encoding.
+    pub fn bytes(&self, column: usize) -> &[u8] {
+        self.cells[column].trim_ascii()
+    }
+
+    /// The same as text.
+    pub fn text(&self, column: usize) -> Cow<'_, str> {
+        String::from_utf8_lossy(self.bytes(column))
+    }
+
+    pub(super) fn texts(&self) -> impl Iterator<Item = Cow<'_, str>> {
+        (0..self.width()).map(|column| self.text(column))
+    }
+
+    pub(super) fn filled_cells(&self) -> usize {
+        (0..self.width()).filter(|&column| !self.bytes(column).is_empty()).count()
+    }
+
+    /// A stray quote would otherwise take the rows up to the next one for part of a cell.
+    pub(super) fn check_quotes(&self, delimiter: u8) -> Result<()> {
+        let is_row = |line: &[u8]| line.iter().filter(|&&byte| byte == delimiter).count() + 1 >= self.width();
+        let holds_row = |cell: &[u8]| self.width() > 1 && cell.split(|&byte| byte == b'\n').skip(1).any(is_row);
+        ensure!(
+            !self.cells.as_slice().contains(&b'\n') || !self.cells.iter().any(holds_row),
+            "line {}: a cell starts with a quote that is not closed before the next row",
+            self.line
+        );
+        Ok(())
+    }
+}
+
+/// The rows of some text that are not blank.
+pub struct Rows<R>(csv::Reader<Watched<R>>);
+
+/// Text that notes its end, which a row reaches only through an open quote.
+struct Watched<R> {
+    text: R,
+    has_ended: bool,
+}
+
+impl<R: Read> Read for Watched<R> {
+    fn read(&mut self, into: &mut [u8]) -> std::io::Result<usize> {
+        self.text.read(into).inspect(|&count| self.has_ended = count == 0)
+    }
+}
+
+impl<R: Read> Rows<R> {
+    pub fn new(text: R, delimiter: u8) -> Self {
+        let mut builder = csv::ReaderBuilder::new();
+        builder.delimiter(delimiter).terminator(csv::Terminator::Any(b'\n')).has_headers(false).flexible(true);
+        Self(builder.from_reader(Watched { text, has_ended: false }))
+    }
+
+    /// False at the end.
+    pub fn read(&mut self, row: &mut Row) -> Result<bool> {
+        while self.0.read_byte_record(&mut row.cells)? {
+            if !row.cells.as_slice().trim_ascii().is_empty() {
+                // A record's own position is that of the empty lines before it.
+                let breaks = row.cells.as_slice().iter().filter(|&&byte| byte == b'\n').count() as u64;
+                row.line = self.0.position().line() - breaks - u64::from(!self.0.get_ref().has_ended);
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}
