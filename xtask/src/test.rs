@@ -13,8 +13,9 @@ use crate::{cargo, python::Environment, sim::Simulator, tools};
 /// What a machine with no GPU can run. Under CI, skipping any of it is a failure.
 const REQUIRED_IN_CI: &str = "cpu,wgpu,nvrtc,rocm,sim,python";
 const WITH_REAL_COMPILERS: &str = "--bin=hotrow-budgets --test=click_model -- --ignored with_real_compilers";
-const SIMULATED: [&str; 4] = [
+const SIMULATED: [&str; 5] = [
     "--test=conformance -- hip",
+    "--test=soak -- hip::",
     "--test=click_model -- --include-ignored --skip=with_real_compilers hip::",
     "--test=simulator",
     "--test=gates -- --ignored simulated",

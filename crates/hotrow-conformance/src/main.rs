@@ -10,6 +10,7 @@ mod gate;
 mod nvrtc;
 mod order;
 mod reference;
+mod required;
 mod rules;
 mod scenario;
 mod spy;
@@ -17,22 +18,10 @@ mod target;
 mod watch;
 
 use libtest_mimic::{Arguments, Trial};
+use required::{is_required, missing};
 use target::{Rig, Target};
 
 type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
-
-fn is_required(name: &str) -> bool {
-    std::env::var("HOTROW_REQUIRE").is_ok_and(|list| list.split(',').any(|required| required.trim() == name))
-}
-
-/// The one trial that stands for those of something that is missing.
-fn missing(name: &str, family: &str, why: String) -> Trial {
-    let required = is_required(family);
-    if !required {
-        eprintln!("SKIPPED {name}: {why}");
-    }
-    Trial::test(format!("{name}::is_available"), move || Err(why.into())).with_ignored_flag(!required)
-}
 
 fn trials_of(target: Target) -> Vec<Trial> {
     let backend = match (target.open)() {
