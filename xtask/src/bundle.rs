@@ -24,6 +24,7 @@ pub fn run(archive: &Path) -> Result<()> {
         "--workspace",
         "--exclude=xtask",
         "--exclude=hotrow-budgets",
+        "--exclude=hotrow-fuzz",
         "--exclude=hotrow-hip-sim",
         "--exclude=hotrow-results",
         "--features=hip",
