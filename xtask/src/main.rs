@@ -1,7 +1,9 @@
 //! The workspace's chores: `cargo xtask --help` lists them.
 
+mod api;
 mod bench;
 mod bundle;
+mod consumer;
 mod counts;
 mod kernels;
 mod python;
@@ -12,7 +14,7 @@ mod tools;
 
 use std::{
     path::{Path, PathBuf},
-    process::{Command, ExitCode},
+    process::{Command, ExitCode, Stdio},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -44,6 +46,14 @@ enum Chore {
         #[arg(long)]
         bless: bool,
     },
+    /// List the public Rust API, and fail if that is not crates/hotrow/api.txt
+    Api {
+        /// Rewrite that file. What a release has offered must stay in it
+        #[arg(long)]
+        bless: bool,
+    },
+    /// Package the crates, and train with them from a crate outside the checkout: with each feature, and through git
+    Consumer,
     /// Time every case on every backend and device of this machine
     Bench(bench::Arguments),
     /// Write an HTML page of the benchmark history, and the tables in the docs
@@ -63,6 +73,8 @@ fn main() -> Result<ExitCode> {
         Chore::Sim(arguments) => return sim::run(arguments),
         Chore::Kernels { bless } => kernels::run(bless)?,
         Chore::Counts { bless } => counts::run(bless)?,
+        Chore::Api { bless } => api::run(bless)?,
+        Chore::Consumer => consumer::run()?,
         Chore::Bench(arguments) => return bench::run(arguments),
         Chore::Report(arguments) => report::run(arguments)?,
         Chore::Bundle { out } => bundle::run(&out.unwrap_or_else(|| target().join("hotrow-bundle.tar.xz")))?,
@@ -90,4 +102,12 @@ fn succeed(command: &mut Command) -> Result<()> {
     let status = command.status().with_context(|| format!("cannot run {program}"))?;
     ensure!(status.success(), "{program} ended with {status}");
     Ok(())
+}
+
+/// What it printed.
+fn printed(command: &mut Command) -> Result<String> {
+    let program = command.get_program().display().to_string();
+    let output = command.stderr(Stdio::inherit()).output().with_context(|| format!("cannot run {program}"))?;
+    ensure!(output.status.success(), "{program} ended with {}", output.status);
+    Ok(String::from_utf8(output.stdout)?)
 }
