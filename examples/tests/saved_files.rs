@@ -68,6 +68,8 @@ fn ways_to_save() -> Vec<(&'static str, Vec<u8>)> {
         ("no last line end", plain.trim_end().into()),
         ("byte-order mark", format!("\u{feff}{plain}")),
         ("all quoted", written(&log(), b',', csv::QuoteStyle::Always)),
+        ("spaces before quotes", written(&log(), b',', csv::QuoteStyle::Always).replace("\",\"", "\" ,  \"")),
+        ("a padded title with the label's name", format!("Click,,,\n{plain}")),
         ("blank lines", format!("\n \n{}", plain.replace('\n', "\n\n,,,\n"))),
         ("title", format!("Clicks; of March\nExported, 2026\n\n{plain}")),
         ("names", plain.replacen("click,item id,views,score", " CLICK ,Item\u{a0} Id,\tViews, \"SCORE\"", 1)),
@@ -125,6 +127,14 @@ fn a_file_needs_no_header() {
     for file in [written(&rows[1..], b',', csv::QuoteStyle::Necessary), format!("A title\n{commas}"), commas, named_y] {
         assert_eq!(run(CALIBRATE, file.as_bytes(), arguments).as_ref(), Ok(&expected), "{file}");
     }
+}
+
+#[test]
+fn a_first_row_without_a_label_does_not_vanish_unsaid() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("log"), format!("NA,a\n{}", "1,a\n0,b\n".repeat(40))).unwrap();
+    let output = programs::command(CLICK_MODEL, folder.path(), "log --backend cpu").output().unwrap();
+    assert!(String::from_utf8(output.stderr).unwrap().contains("line 1 is taken for the header"));
 }
 
 #[test]

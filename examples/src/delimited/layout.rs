@@ -13,9 +13,9 @@ use super::{
 const DELIMITERS: [u8; 3] = [b'\t', b';', b','];
 const SAMPLE_ROWS: usize = 1000;
 
-/// Whether two names are the same but for letter case, spaces, and the quotes that a space before them has kept.
+/// Whether two names are the same but for letter case and spaces.
 pub fn is_same_name(one: &str, other: &str) -> bool {
-    let words = |name: &str| name.trim_matches('"').split_whitespace().map(str::to_lowercase).collect::<Vec<_>>();
+    let words = |name: &str| name.split_whitespace().map(str::to_lowercase).collect::<Vec<_>>();
     words(one) == words(other)
 }
 
@@ -24,6 +24,8 @@ pub struct Layout {
     /// The cells that most rows have.
     pub width: usize,
     pub header: Option<Row>,
+    /// If not, the header is only a row that has no label, and could be a row of data.
+    pub names_label: bool,
     /// How many rows are above the header, or else above the data.
     pub title_rows: usize,
     /// The first rows of data.
@@ -48,8 +50,10 @@ impl Layout {
         let width = rows.iter().map(Row::width).min_by_key(|width| Reverse((counts[width], *width > 1)))?;
 
         let position = label.parse::<usize>().ok();
-        let names_label = |row: &Row| position.is_none() && row.texts().any(|name| is_same_name(&name, label));
-        let named = rows.iter().position(|row| row.width() == width && names_label(row));
+        let has_name = |row: &Row| position.is_none() && row.texts().any(|name| is_same_name(&name, label));
+        let naming = (0..rows.len()).filter(|&place| rows[place].width() == width && has_name(&rows[place]));
+        // A spreadsheet pads a title with empty cells.
+        let named = naming.min_by_key(|&place| rows[place].filled_cells() == 1);
         let has_number = |row: &Row| row.texts().any(|cell| is_number(&cell));
         let is_label = |cell: &str| is_number(cell) || label_word(cell).is_some();
         let is_data = |row: &Row| match position.filter(|position| (1..=width).contains(position)) {
@@ -57,7 +61,7 @@ impl Layout {
             Some(position) => is_label(&row.text(position - 1)),
             None => has_number(row),
         };
-        // A spreadsheet pads a title with empty cells. A column may be called y, which is also a label.
+        // A column may be called y, which is also a label.
         let is_yes_above_numbers = |place: usize| {
             let is_numeric = |row: &Row| position.is_some_and(|at| is_data(row) && is_number(&row.text(at - 1)));
             !has_number(&rows[place]) && rows.get(place + 1).is_some_and(|next| is_data(next) && is_numeric(next))
@@ -66,10 +70,11 @@ impl Layout {
         let candidates = lead.filter(|&place| rows[place].width() == width && !has_number(&rows[place]));
         let header = named.or_else(|| candidates.min_by_key(|&place| Reverse(rows[place].filled_cells())));
 
-        let fit = (named.is_some(), rows.iter().filter(|row| is_data(row)).count(), counts[&width]);
+        let names_label = named.is_some();
+        let fit = (names_label, rows.iter().filter(|row| is_data(row)).count(), counts[&width]);
         let is_title = |row: &&Row| width > 1 && row.width() == 1 && !is_label(&row.text(0));
         let title_rows = header.unwrap_or_else(|| rows.iter().take_while(is_title).count());
         let sample = rows.split_off(title_rows + usize::from(header.is_some()));
-        Some(Self { delimiter, width, header: header.and_then(|_| rows.pop()), title_rows, sample, fit })
+        Some(Self { delimiter, width, header: header.and_then(|_| rows.pop()), names_label, title_rows, sample, fit })
     }
 }

@@ -25,7 +25,7 @@ const FEWEST_ROWS: usize = 10;
 pub struct Delimited {
     layout: Layout,
     decimal: Option<Decimal>,
-    rows: Rows<Box<dyn Read>>,
+    rows: Rows<'static>,
 }
 
 impl Delimited {
@@ -39,7 +39,7 @@ impl Delimited {
         );
         let whole_lines = start.iter().rposition(|&byte| byte == b'\n').map_or(start.len(), |last| last + 1);
         let layout = Layout::find(&start[..whole_lines], label)?;
-        let rows = Rows::new(Box::new(Cursor::new(start).chain(text)) as Box<dyn Read>, layout.delimiter);
+        let rows = Rows::new(Cursor::new(start).chain(text), layout.delimiter);
         let file = Self { layout, decimal, rows };
         // A header with the wrong number of cells would otherwise be reported as missing.
         file.layout.sample.iter().take(1).try_for_each(|first| file.check(first))?;
@@ -128,6 +128,8 @@ impl Delimited {
             } else if count >= first_data {
                 self.check(&row)?;
                 read(&row)?;
+            } else if !self.layout.names_label {
+                eprintln!("note: line {} is taken for the header", row.line);
             }
             count += 1;
         }

@@ -5,6 +5,8 @@ use std::{borrow::Cow, io::Read};
 use anyhow::{Result, ensure};
 use csv::ByteRecord;
 
+use super::text::without_indents;
+
 /// The cells of one line, or of several if a quoted cell has a line break.
 #[derive(Clone, Default)]
 pub struct Row {
@@ -51,25 +53,25 @@ impl Row {
 }
 
 /// The rows of some text that are not blank.
-pub struct Rows<R>(csv::Reader<Watched<R>>);
+pub struct Rows<'a>(csv::Reader<Watched<'a>>);
 
 /// Text that notes its end, which a row reaches only through an open quote.
-struct Watched<R> {
-    text: R,
+struct Watched<'a> {
+    text: Box<dyn Read + 'a>,
     has_ended: bool,
 }
 
-impl<R: Read> Read for Watched<R> {
+impl Read for Watched<'_> {
     fn read(&mut self, into: &mut [u8]) -> std::io::Result<usize> {
         self.text.read(into).inspect(|&count| self.has_ended = count == 0)
     }
 }
 
-impl<R: Read> Rows<R> {
-    pub fn new(text: R, delimiter: u8) -> Self {
+impl<'a> Rows<'a> {
+    pub fn new(text: impl Read + 'a, delimiter: u8) -> Self {
         let mut builder = csv::ReaderBuilder::new();
         builder.delimiter(delimiter).terminator(csv::Terminator::Any(b'\n')).has_headers(false).flexible(true);
-        Self(builder.from_reader(Watched { text, has_ended: false }))
+        Self(builder.from_reader(Watched { text: Box::new(without_indents(text, delimiter)), has_ended: false }))
     }
 
     /// False at the end.

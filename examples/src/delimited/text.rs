@@ -17,24 +17,53 @@ pub fn open(path: &Path) -> io::Result<impl Read + use<>> {
     let is_gzip = file.fill_buf()?.starts_with(GZIP_START);
     let bytes: Box<dyn Read> = if is_gzip { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
     let text = DecodeReaderBytesBuilder::new().strip_bom(true).build(bytes);
-    Ok(LineFeeds { text, after_return: false }.chain(&b"\n"[..]))
+    // The `csv` crate takes any line ending, but counts lines rightly only with this one.
+    let mut after_return = false;
+    let sift = move |byte| match (std::mem::replace(&mut after_return, byte == b'\r'), byte) {
+        (true, b'\n') => None,
+        (_, b'\r') => Some(b'\n'),
+        _ => Some(byte),
+    };
+    Ok(Sifted { text, sift }.chain(&b"\n"[..]))
 }
 
-/// The `csv` crate takes any line ending, but counts lines rightly only with this one.
-struct LineFeeds<R> {
+/// Drops the spaces before each cell. The `csv` crate would take a quote after them for part of the cell.
+pub fn without_indents(text: impl Read, delimiter: u8) -> impl Read {
+    #[derive(Clone, Copy)]
+    enum Place {
+        Start,
+        Plain,
+        Quoted,
+        AfterQuote,
+    }
+    let mut place = Place::Start;
+    let sift = move |byte| {
+        place = match (place, byte) {
+            (Place::Quoted, b'"') => Place::AfterQuote,
+            (Place::Quoted, _) | (Place::Start | Place::AfterQuote, b'"') => Place::Quoted,
+            _ if byte == delimiter || byte == b'\n' => Place::Start,
+            (Place::Start, b' ' | b'\t') => return None,
+            _ => Place::Plain,
+        };
+        Some(byte)
+    };
+    Sifted { text, sift }
+}
+
+/// Text with each byte changed or dropped.
+struct Sifted<R, F> {
     text: R,
-    after_return: bool,
+    sift: F,
 }
 
-impl<R: Read> Read for LineFeeds<R> {
+impl<R: Read, F: FnMut(u8) -> Option<u8>> Read for Sifted<R, F> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         loop {
             let (count, mut kept) = (self.text.read(into)?, 0);
             for place in 0..count {
-                let byte = into[place];
-                let after_return = std::mem::replace(&mut self.after_return, byte == b'\r');
-                into[kept] = if byte == b'\r' { b'\n' } else { byte };
-                kept += usize::from(!(after_return && byte == b'\n'));
+                if let Some(byte) = (self.sift)(into[place]) {
+                    (into[kept], kept) = (byte, kept + 1);
+                }
             }
             if kept > 0 || count == 0 {
                 return Ok(kept);
