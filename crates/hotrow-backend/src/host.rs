@@ -134,7 +134,9 @@ impl HostMemory {
     pub fn prepare_for_pinning(&mut self) -> Result<()> {
         // A fork would copy every pinned page or, before Linux 5.9, part the parent from the pages that its device uses.
         #[cfg(target_os = "linux")]
-        self.map.iter().try_for_each(|map| map.advise(memmap2::Advice::DontFork))?;
+        if let Some(Err(error)) = self.map.as_ref().map(|map| map.advise(memmap2::Advice::DontFork)) {
+            tracing::warn!("a forked child will inherit {} bytes of pinned memory: {error}", self.bytes);
+        }
         let pages = self.as_mut_bytes().par_chunks_mut(4096).with_min_len(512);
         threads()?.install(|| pages.for_each(|page| *std::hint::black_box(&mut page[0]) = 0));
         Ok(())

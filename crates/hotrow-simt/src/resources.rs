@@ -57,13 +57,17 @@ impl Context {
             }
         }
     }
+
+    fn destroy_overdue(&self) {
+        if !self.put_off.lock().is_empty() {
+            self.destroy_when_idle(|_| Ok(()));
+        }
+    }
 }
 
 impl Drop for Context {
     fn drop(&mut self) {
-        if !self.put_off.get_mut().is_empty() {
-            self.destroy_when_idle(|_| Ok(()));
-        }
+        self.destroy_overdue();
         // The device may still be using it.
         self.put_off.get_mut().drain(..).for_each(std::mem::forget);
     }
@@ -83,11 +87,13 @@ impl Region {
     }
 
     pub fn on_device(context: &Arc<Context>, bytes: usize) -> Result<Self> {
+        context.destroy_overdue();
         let address = context.driver.allocate(bytes).map_err(|error| error.during(format_args!("{bytes} bytes")))?;
         Ok(Self { context: Some(context.clone()), address, host: None })
     }
 
     pub fn on_host(context: &Arc<Context>, bytes: usize) -> Result<Self> {
+        context.destroy_overdue();
         let mut memory = HostMemory::new(bytes)?;
         memory.prepare_for_pinning()?;
         // SAFETY: the range is that of `memory`, which the region keeps until it has unregistered it.

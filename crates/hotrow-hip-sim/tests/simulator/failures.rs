@@ -108,17 +108,22 @@ pub fn any_call_of_the_teardown_may_fail() {
 
 /// No wait is allowed while the application captures a graph, so what is dropped then must stay until later.
 pub fn dropping_tables_during_a_capture_spares_the_others() {
-    sweep(|_| {
+    let mut usually_live = None;
+    let waits = sweep(|skip| {
         let device = open().unwrap();
         let [mut kept, mut dropped] = [(); 2].map(|()| build(&device).unwrap());
         train(&device, &mut dropped, 0).unwrap();
-        controls::fail("hipDeviceSynchronize", 0, CAPTURING);
+        controls::fail("hipDeviceSynchronize", skip, CAPTURING);
         drop(dropped);
-        assert!(!controls::disarm());
+        let was_refused = !controls::disarm();
+        // An allocation first frees what had to wait.
+        let _new = Tensor::vector(&device, &[0; 1 << 12]).unwrap();
+        assert_eq!(*usually_live.get_or_insert(controls::live()), controls::live(), "after {skip} waits");
         (0..STEPS).try_for_each(|step| train(&device, &mut kept, step)).unwrap();
         check_rows(&mut kept).unwrap();
-        false
+        was_refused
     });
+    assert!(waits > 1, "{waits}");
 }
 
 pub fn any_call_of_the_compiler_may_fail() {
