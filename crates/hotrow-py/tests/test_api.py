@@ -30,10 +30,15 @@ def members(name, value):
         yield from (f"{name}.{own} = {member.value!r}" for own, member in value.__members__.items())
     elif dataclasses.is_dataclass(value):
         yield from (f"{name}.{field.name}" for field in dataclasses.fields(value) if not field.name.startswith("_"))
+        yield from own_members(name, value)
     else:
         yield f"{name}{signature(value)}"
-        public = (own for own in vars(value) if not own.startswith("_"))
-        yield from (line for own in public for line in members(f"{name}.{own}", getattr(value, own)))
+        yield from own_members(name, value)
+
+
+def own_members(name, cls):
+    public = (own for own in vars(cls) if not own.startswith("_"))
+    return (line for own in public for line in members(f"{name}.{own}", getattr(cls, own)))
 
 
 def attributes():

@@ -21,7 +21,8 @@ pub enum BackendKind {
 }
 
 impl BackendKind {
-    /// Every backend, whether or not its feature is on, in the order in which [`crate::Device::best`] tries them.
+    /// Every backend, whether or not its feature is on. A later release may add to them, or reorder them.
+    // `Device::best` tries them in this order.
     pub const ALL: &[Self] = &[Self::Cuda, Self::Hip, Self::Wgpu, Self::Cpu];
 
     /// How many devices it has on this machine. wgpu counts a GPU once for each API that reaches it.

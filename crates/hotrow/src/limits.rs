@@ -17,7 +17,7 @@ pub struct Limits {
     pub tables: usize,
     /// The ids in a batch that is trained on, or that reads a cache.
     pub ids_per_batch: usize,
-    /// The elements of a batch's output, and likewise its bags.
+    /// The elements of a batch's output.
     pub output_elements: usize,
     /// A calibrator's bins, in all its segments.
     pub bins: usize,
@@ -50,6 +50,7 @@ impl Limits {
         let bins = MOST.bins.min(device.binding_bytes / size_of::<Bin>());
         Self {
             ids_per_batch: MOST.ids_per_batch.min(device.sorted_ids),
+            output_elements: MOST.output_elements.min(device.buffer_bytes / size_of::<f32>()),
             bins,
             segment_bins: MOST.segment_bins.min(bins),
             tensor_bytes: MOST.tensor_bytes.min(device.buffer_bytes),

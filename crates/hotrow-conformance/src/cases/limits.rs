@@ -34,6 +34,7 @@ fn one_past_each_is_refused_by_name(rig: &Rig) -> Outcome {
         (with(Table::new("a", limits.rows + 1, 1).placement(Placement::Disk)), limits.rows),
         (many(rig.builder(), limits.tables + 1), limits.tables as u64),
         (features(limits.tables + 1), limits.tables as u64),
+        (features(1).batches_in_flight(1025), 1024),
     ] {
         assert_error(builder.build(), Limit, &[&format!("is {limit}"), &(limit + 1).to_string()]);
     }
@@ -87,14 +88,12 @@ fn vast_settings_do_not_overflow(rig: &Rig) -> Outcome {
     let limits = rig.device.limits();
     let vast =
         |number: usize, placement| Table::new(number.to_string(), limits.rows, limits.width).placement(placement);
-    for (count, cache, host_cache, ids) in
-        [(1, u64::MAX, 0, 0), (1, 0, u64::MAX, 0), (limits.tables, u64::MAX, u64::MAX, 0)].into_iter().chain([(
-            limits.tables,
-            0,
-            0,
-            limits.ids_per_batch,
-        )])
-    {
+    for (count, cache, host_cache, ids) in [
+        (1, u64::MAX, 0, 0),
+        (1, 0, u64::MAX, 0),
+        (limits.tables, u64::MAX, u64::MAX, 0),
+        (limits.tables, 0, 0, limits.ids_per_batch),
+    ] {
         for placement in [Placement::Host, Placement::Disk] {
             let builder = (0..count).map(|number| vast(number, placement)).fold(rig.builder(), TablesBuilder::table);
             let builder = if placement == Placement::Disk { builder.store(rig.folder()?) } else { builder };

@@ -197,8 +197,12 @@ impl TablesBuilder {
     pub fn build(self) -> Result<Tables> {
         let Self { ids_per_batch: ids, batches_in_flight: in_flight, .. } = self;
         ensure!(ids <= MOST.ids_per_batch, Limit, "`ids_per_batch` is {ids}, and the limit is {}", MOST.ids_per_batch);
-        let plausible = (1..=MOST_IN_FLIGHT).contains(&in_flight);
-        ensure!(plausible, InvalidInput, "`batches_in_flight` is {in_flight}, and must be from 1 to {MOST_IN_FLIGHT}");
+        ensure!(in_flight > 0, InvalidInput, "`batches_in_flight` must be at least 1");
+        ensure!(
+            in_flight <= MOST_IN_FLIGHT,
+            Limit,
+            "`batches_in_flight` is {in_flight}, and the limit is {MOST_IN_FLIGHT}"
+        );
         let catalog = Arc::new(Catalog::new(self.tables.clone(), self.features.clone(), self.optimizer)?);
         let key_shift = self.tuning.key_shift;
         let shapes = Shapes::new(&catalog, self.pooling, key_shift)?;

@@ -62,7 +62,7 @@ impl Catalog {
 
         let mut catalog =
             Self { entries: Vec::new(), groups: Vec::new(), features: Vec::new(), by_name: HashMap::new() };
-        tables.sort_by_key(|table| (table.precision.encoding(), table.placement, table.width));
+        tables.sort_by_key(|table| (table.precision.encoding(), table.placement as u8, table.width));
         for table in tables {
             catalog.add(table, optimizer)?;
         }
