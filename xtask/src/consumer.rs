@@ -42,9 +42,7 @@ fn unpack_packages(folder: &Path) -> Result<String> {
         workspace["packages"].as_array().into_iter().flatten().filter(|package| package["publish"].is_null());
     let names: Vec<_> = published.filter_map(|package| package["name"].as_str()).collect();
     // The consumer's build is what verifies them.
-    let mut package = cargo();
-    package.args(["package", "--quiet", "--locked", "--no-verify", "--allow-dirty"]);
-    succeed(package.args(names.iter().map(|name| format!("--package={name}"))))?;
+    succeed(cargo().args(["package", "--workspace", "--quiet", "--locked", "--no-verify", "--allow-dirty"]))?;
 
     fs::create_dir(folder)?;
     let unpack = |name: &&str| {
