@@ -2,7 +2,10 @@
 
 use anyhow::{Result, ensure};
 
-use crate::{log::Log, random::uniform};
+use crate::{
+    log::Log,
+    random::{shuffled, uniform},
+};
 
 /// A log that is ready to train on. Rows are numbered as in the log.
 pub struct Dataset {
@@ -24,8 +27,7 @@ impl Dataset {
     /// Keeps a share of the training negatives, and gives an id to each token that is then seen `min_count` times.
     pub fn new(Log { labels, columns: mut ids }: Log, seed: u64, keep_negatives: f64, min_count: u32) -> Result<Self> {
         let rows = labels.len();
-        let mut train: Vec<_> = (0..rows).collect();
-        train.sort_by_cached_key(|&row| uniform(seed, 1, row).to_bits());
+        let mut train = shuffled(seed, 1, rows);
         let mut fit = train.split_off(rows * 4 / 5);
         let test = fit.split_off(fit.len() / 2);
         train.retain(|&row| labels[row] || uniform(seed, 2, row) < keep_negatives);

@@ -8,7 +8,7 @@ use std::{io::Write, path::PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use hotrow::{BackendKind, Calibrator, Device, Logits, Tensor};
-use hotrow_examples::{delimited::Decimal, program, random::uniform};
+use hotrow_examples::{delimited::Decimal, program, random::shuffled};
 use scored::{Row, Scored};
 
 /// Fits histogram bins to a file of logits and labels, and reports on held-out rows whether they help.
@@ -137,9 +137,7 @@ fn run(arguments: &Arguments) -> Result<()> {
 /// The rows to fit on, and those to hold out.
 fn split(rows: Vec<Row>, &Arguments { held_out: share, seed, .. }: &Arguments) -> Result<(Vec<Row>, Vec<Row>)> {
     ensure!(share > 0.0 && share < 1.0, "--held-out is {share}, and must be above 0 and below 1");
-    let mut order: Vec<_> = (0..rows.len()).collect();
-    order.sort_by_cached_key(|&row| uniform(seed, 3, row).to_bits());
-    let mut fit: Vec<_> = order.into_iter().map(|row| rows[row]).collect();
+    let mut fit: Vec<_> = shuffled(seed, 3, rows.len()).into_iter().map(|row| rows[row]).collect();
     let held_out = ((rows.len() as f64 * share).round() as usize).clamp(1, rows.len() - 1);
     let held_out = fit.split_off(rows.len() - held_out);
     Ok((fit, held_out))
