@@ -2,7 +2,10 @@
 
 use std::time::Instant;
 
-use hotrow::{BackendKind, Batch, Placement, Tables, Tensor, internals};
+use hotrow::{
+    BackendKind, Batch, Placement, Tables, Tensor,
+    internals::{self, Tuning},
+};
 use hotrow_backend::{Backend, Buffer, Memory, Stream};
 
 use super::{PLACEMENTS, ROW_BYTES, cases, pattern, patterned, train};
@@ -15,6 +18,7 @@ cases! {
     a_flush_waits_for_its_own_write_back if |traits| traits.worker,
     finishing_several_batches_at_once_needs_no_more_room if |traits| !traits.small_bindings,
     a_row_on_its_way_out_is_not_fetched_stale if |traits| traits.overlaps,
+    a_worker_may_fetch_for_forward_only_batches_alone if |traits| traits.overlaps && traits.direct,
     a_caller_far_ahead_of_the_device_is_held_back if |traits| traits.overlaps,
     uploads_behind_held_work_neither_wait_nor_overwrite_each_other if |traits| traits.overlaps,
     buffers_grow_for_a_larger_batch_and_that_is_counted,
@@ -177,6 +181,37 @@ fn a_row_on_its_way_out_is_not_fetched_stale(rig: &Rig) -> Outcome {
     })?;
     assert_eq!(rig.device.counters().waits, before.waits);
     assert_eq!(tables.read_rows("t0", 0..2 * IDS)?, pattern(0, 0..2 * IDS, 4, -3.0));
+    Ok(())
+}
+
+fn a_worker_may_fetch_for_forward_only_batches_alone(rig: &Rig) -> Outcome {
+    for stages in [false, true] {
+        let builder = rig.tuned(Tuning { stages_forward_only: Some(stages), ..Tuning::default() });
+        let builder = builder.cache_bytes(2 * ROW_BYTES).ids_per_batch(IDS as usize).batches_in_flight(4);
+        let (mut tables, gate) = (patterned(builder, Placement::Host, &[(ROWS, 4)])?, &rig.watched.gate);
+        let (trained, served) = (rig.singles(0..IDS)?, rig.singles(IDS..2 * IDS)?);
+        let gradient = rig.ones(&[IDS as usize, 4])?;
+        // This sizes the buffers, which waits for every stream.
+        train(rig, &mut tables, &rig.singles(ROWS - IDS..ROWS)?)?;
+        tables.lookup(&rig.singles(ROWS - IDS..ROWS)?)?;
+        tables.flush()?;
+        let output = gate.shut_during(|| -> Outcome<_> {
+            let output = tables.lookup(&served)?;
+            assert_eq!((gate.holds(Stream::Refill), gate.holds(Stream::Compute)), (stages, stages));
+            Ok(output)
+        })?;
+        assert_eq!(output.read()?, pattern(0, IDS..2 * IDS, 4, 0.0));
+        gate.shut_during(|| -> Outcome {
+            let handle = tables.prefetch(&trained)?;
+            tables.backward(handle, &gradient)?;
+            assert!(!gate.holds(Stream::Refill));
+            Ok(())
+        })?;
+        // This sends the trained rows home, just ahead of their fetch.
+        train(rig, &mut tables, &served)?;
+        assert_eq!(tables.lookup(&trained)?.read()?, pattern(0, 0..IDS, 4, -1.0));
+        assert_eq!(tables.read_rows("t0", 0..2 * IDS)?, pattern(0, 0..2 * IDS, 4, -1.0));
+    }
     Ok(())
 }
 

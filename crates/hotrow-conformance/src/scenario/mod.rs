@@ -100,6 +100,7 @@ impl Setup {
             near_overflow_rows: [None, Some(0), Some(rng.u64(1..40))][rng.usize(..3)],
             // The second makes keys straddle 2^32.
             key_shift: [0, (1 << 32) - 50, 1 << 57][rng.usize(..3)],
+            stages_forward_only: Some(rng.bool()),
             ..Tuning::default()
         };
         let cache_bytes = [0, rng.u64(..2000), rng.u64(..20_000), rng.u64(..200_000), 1 << 30][rng.usize(..5)];

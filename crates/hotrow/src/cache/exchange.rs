@@ -93,7 +93,8 @@ impl Exchange {
             let buffer = launcher.allocate("a list of rows on the move", move_list_bytes(room), Memory::Device);
             buffer.map(|buffer| MoveList { buffer, capacity: 0 })
         };
-        let parcel = |needed: bool, room| needed.then(|| Parcel::new(launcher, format, room)).transpose();
+        let parcel = |needed: bool, format, room| needed.then(|| Parcel::new(launcher, format, room)).transpose();
+        let inbox_format = if home.staged_from(true).is_some() { format } else { format.without_state() };
         let is_paged = matches!(home, Home::KernelsOnly(rows) if rows.pages.len() > 1);
         let order_bytes = MoveRows::order_bytes(room.0.max(room.1));
         let order =
@@ -104,8 +105,8 @@ impl Exchange {
             victims: list(room.1)?,
             bare: false,
             room,
-            outbox: parcel(!matches!(home, Home::KernelsOnly(_)), room.1)?,
-            inbox: parcel(matches!(home, Home::Staged(_)), room.0)?,
+            outbox: parcel(!matches!(home, Home::KernelsOnly(_)), format, room.1)?,
+            inbox: parcel(home.staged_from(false).is_some(), inbox_format, room.0)?,
             readers: Vec::new(),
         })
     }

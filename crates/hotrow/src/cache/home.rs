@@ -38,8 +38,9 @@ impl HostRows {
 }
 
 pub enum Home {
-    /// The direct path: kernels fetch rows, and a worker puts victims home.
-    Shared(Rows, HostRows),
+    /// The direct path: kernels fetch rows, and a worker puts victims home. A forward-only plan has no victims, so the
+    /// worker may fetch for it.
+    Shared { rows: Rows, store: HostRows, stages_forward_only: bool },
     /// The direct path where the host cannot write the memory: kernels do both.
     KernelsOnly(Rows),
     /// The staged path: a worker does both.
@@ -54,6 +55,7 @@ impl Home {
         shape: &CacheShape,
         tables: &[TableRows],
         staged: Option<bool>,
+        stages_forward_only: Option<bool>,
     ) -> Result<Self> {
         let mapped = || launcher.allocate_rows(name, shape.rows, shape.format, RowOrder::Packed, Memory::HostVisible);
         let initialized = |store: MemoryStore| -> Result<_> {
@@ -62,12 +64,14 @@ impl Home {
         };
         let (info, threads) = (launcher.info(), host::threads()?.current_num_threads());
         let is_discrete = info.host_access == HostAccess::Shared && !info.uses_host_memory;
-        let staged = staged.unwrap_or(is_discrete && packs_faster(shape.rows, shape.format.bytes(), threads));
+        let is_faster = |training| is_discrete && packs_faster(shape.rows, shape.format, training, threads);
+        let staged = staged.unwrap_or(is_faster(true));
         Ok(match info.host_access {
             HostAccess::Shared if !staged => {
                 let rows = mapped()?;
                 let store = MemoryStore::over(rows.pages[0].buffer.host()?.clone(), shape.format);
-                Self::Shared(rows, initialized(store)?)
+                let stages_forward_only = stages_forward_only.unwrap_or(is_faster(false));
+                Self::Shared { rows, store: initialized(store)?, stages_forward_only }
             }
             HostAccess::Kernels if !staged => {
                 let rows = mapped()?;
@@ -87,6 +91,15 @@ impl Home {
         Self::Staged(HostRows::Disk(rows))
     }
 
+    /// The rows from which a worker packs a plan's misses, unless a kernel fetches them.
+    pub(super) fn staged_from(&self, training: bool) -> Option<&HostRows> {
+        match self {
+            Self::Staged(store) => Some(store),
+            Self::Shared { store, stages_forward_only: true, .. } if !training => Some(store),
+            _ => None,
+        }
+    }
+
     /// With two, one plan's victims are shipped while a worker has the last one's. That needs streams that overlap,
     /// and a disk is too slow to gain.
     pub(super) fn exchanges(&self, launcher: &Launcher) -> usize {
@@ -98,7 +111,7 @@ impl Home {
     pub fn read(&self, launcher: &Launcher, moves: &[Move], list: &MoveList, piece: &Rows) -> Result<()> {
         match self {
             Self::KernelsOnly(rows) => move_rows(launcher, rows, list, piece, Direction::In),
-            Self::Shared(_, store) | Self::Staged(store) => {
+            Self::Shared { store, .. } | Self::Staged(store) => {
                 let mut words = vec![0; moves.len() * piece.format.packed_pitch()];
                 match store {
                     HostRows::Memory(store) => store.gather(moves, &mut words, piece.format)?,
@@ -120,7 +133,7 @@ impl Home {
     ) -> Result<()> {
         match self {
             Self::KernelsOnly(rows) => move_rows(launcher, rows, list, piece, Direction::Out),
-            Self::Shared(_, store) | Self::Staged(store) => Ok(match store {
+            Self::Shared { store, .. } | Self::Staged(store) => Ok(match store {
                 HostRows::Memory(store) => store.scatter(moves, words, piece.format),
                 HostRows::Disk(rows) => rows.scatter(moves, words, piece.format),
             }?),
@@ -130,11 +143,14 @@ impl Home {
 
 /// Whether host threads would fetch the rows faster than a kernel. A GPU takes as long to translate a narrow row's
 /// address as a wide one's, unless the table is small enough for it to remember them.
-fn packs_faster(rows: u64, row_bytes: usize, threads: usize) -> bool {
-    const WIDEST_ROW_BYTES: usize = 272;
+fn packs_faster(rows: u64, format: RowFormat, training: bool, threads: usize) -> bool {
+    const MOST_BYTES_A_MISS: usize = 544;
     const LEAST_BYTES: u64 = 1 << 30;
     const LEAST_THREADS: usize = 8;
-    row_bytes <= WIDEST_ROW_BYTES && rows.saturating_mul(row_bytes as u64) >= LEAST_BYTES && threads >= LEAST_THREADS
+    // In training the threads also put a victim home for each miss.
+    let bytes_a_miss = if training { 2 * format.bytes() } else { format.without_state().bytes() };
+    let is_large = rows.saturating_mul(format.bytes() as u64) >= LEAST_BYTES;
+    bytes_a_miss <= MOST_BYTES_A_MISS && is_large && threads >= LEAST_THREADS
 }
 
 fn move_rows(launcher: &Launcher, home: &Rows, list: &MoveList, piece: &Rows, direction: Direction) -> Result<()> {
@@ -148,6 +164,10 @@ fn move_rows(launcher: &Launcher, home: &Rows, list: &MoveList, piece: &Rows, di
 
 #[test]
 fn only_a_large_table_of_narrow_rows_is_packed_and_only_by_many_threads() {
-    assert!(packs_faster(1 << 22, 260, 8));
-    assert!(!packs_faster(1 << 21, 260, 8) && !packs_faster(1 << 22, 516, 8) && !packs_faster(1 << 22, 260, 7));
+    let format = |width, state| RowFormat { encoding: hotrow_backend::Encoding::F32, width, state };
+    let packs = |rows, format, threads| [true, false].map(|training| packs_faster(rows, format, training, threads));
+    assert_eq!(packs(1 << 22, format(64, 1), 8), [true, true]);
+    assert_eq!([packs(1 << 21, format(64, 1), 8), packs(1 << 22, format(64, 1), 7)], [[false; 2]; 2]);
+    assert_eq!([packs(1 << 22, format(128, 1), 8), packs(1 << 22, format(128, 256), 8)], [[false, true]; 2]);
+    assert_eq!(packs(1 << 22, format(256, 0), 8), [false; 2]);
 }

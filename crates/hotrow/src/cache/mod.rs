@@ -151,8 +151,8 @@ impl Cache {
         &self.home
     }
 
-    pub fn is_staged(&self) -> bool {
-        matches!(self.home, Home::Staged(_))
+    pub fn awaits_delivery(&self) -> bool {
+        self.packed.is_some()
     }
 
     /// Grows what `demand` could overrun. If that fails, the cache is still whole.
@@ -209,18 +209,20 @@ impl Cache {
     }
 
     /// Starts the copies of the last plan.
-    pub fn exchange(&mut self, launcher: &Launcher) -> Result<()> {
+    pub fn exchange(&mut self, launcher: &Launcher, training: bool) -> Result<()> {
         let earlier_victims_home = self.written_back.clone();
         // Where streams overlap, the worker then has the misses to pack while the victims are shipped.
         let packs_first = self.exchanges.len() > 1;
         if packs_first {
-            self.pack_misses(launcher)?;
+            self.pack_misses(launcher, training)?;
         }
         self.write_back(launcher)?;
         if !packs_first {
-            self.pack_misses(launcher)?;
+            self.pack_misses(launcher, training)?;
         }
-        if let Home::Shared(rows, _) | Home::KernelsOnly(rows) = &self.home {
+        if self.home.staged_from(training).is_none()
+            && let Home::Shared { rows, .. } | Home::KernelsOnly(rows) = &self.home
+        {
             launcher.follow(Stream::Refill, Stream::Plan)?;
             launcher.order_after(Stream::Refill, &earlier_victims_home)?;
             self.exchanges[0].fetch(launcher, &self.slots, rows.clone(), FarIndex::Row)?;
@@ -228,8 +230,8 @@ impl Cache {
         Ok(())
     }
 
-    fn pack_misses(&mut self, launcher: &Launcher) -> Result<()> {
-        if let Home::Staged(store) = &self.home {
+    fn pack_misses(&mut self, launcher: &Launcher, training: bool) -> Result<()> {
+        if let Some(store) = self.home.staged_from(training) {
             self.packed = Some(self.exchanges[0].pack_misses(launcher, store)?);
         }
         Ok(())
@@ -294,7 +296,7 @@ impl Cache {
         let exchange = &mut self.exchanges[0];
         match &self.home {
             _ if exchange.victims.capacity == 0 => {}
-            Home::Shared(_, store) | Home::Staged(store) => {
+            Home::Shared { store, .. } | Home::Staged(store) => {
                 self.written_back = Some(exchange.ship_victims(launcher, &self.slots, store)?);
             }
             Home::KernelsOnly(rows) => exchange.send(launcher, &self.slots, rows.clone(), FarIndex::Row)?,

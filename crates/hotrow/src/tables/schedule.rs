@@ -139,8 +139,8 @@ impl Tables {
         self.caches.iter_mut().try_for_each(|cache| cache.plan(launcher, index, self.demand))?;
         self.demand.note_plan();
         launcher.run(Stream::Plan, Locate { layout: self.layout.clone(), index: index.clone() })?;
-        self.caches.iter_mut().try_for_each(|cache| cache.exchange(launcher))?;
-        self.undelivered = self.caches.iter().any(Cache::is_staged).then(Delivery::default);
+        self.caches.iter_mut().try_for_each(|cache| cache.exchange(launcher, self.demand.training))?;
+        self.undelivered = self.caches.iter().any(Cache::awaits_delivery).then(Delivery::default);
         // This also puts a staged delivery behind the victims that leave its slots.
         launcher.follow(Stream::Refill, Stream::Plan)?;
         Ok(launcher.record(Stream::Refill)?)
