@@ -28,8 +28,6 @@ use super::{
 };
 use crate::files::damaged;
 
-/// The tree's own cache, which only scans use.
-const SCAN_CACHE_BYTES: u64 = 1 << 20;
 /// A merge waits for this many new files. More would cost reads, and fewer would copy rows more often.
 const LEAST_MERGED: u8 = 16;
 /// A read may have to look in every unmerged file, so no more should be added once there are this many. A merge takes
@@ -96,7 +94,8 @@ impl Tree {
             .with_compaction_filter_factory(Some(Arc::new(round::Hook)))
             // The default follows a feature that any other crate in the build could turn on.
             .data_block_compression_policy(CompressionPolicy::all(CompressionType::None))
-            .use_cache(Arc::new(Cache::with_capacity_bytes(SCAN_CACHE_BYTES)))
+            // Only scans would use it, which read a block once. It would also list thousands of blocks that it let go.
+            .use_cache(Arc::new(Cache::with_capacity_bytes(0)))
             // New files count as the first level. They are many, so each must seldom claim a row that it lacks.
             .filter_policy(FilterPolicy::new([16.0, 16.0, 10.0].map(|bits| Bloom(BitsPerKey(bits)))))
             // Indexes and filters are paged, so that memory does not follow the number of rows.
@@ -281,4 +280,17 @@ fn merges_of_clustered_ids_split_no_level_and_keep_the_newest_rows() {
     }
     assert!(tree.tree.current_version().iter_levels().skip(1).filter(|level| !level.is_empty()).count() >= 3);
     assert!(newest.into_iter().all(|(key, row)| tree.row(key) == Some(row)));
+}
+
+#[test]
+fn a_scan_leaves_no_block_in_memory() {
+    let (folder, mut seen) = (tempfile::tempdir().unwrap(), 0);
+    let tree = Tree::open(folder.path(), 1 << 20).unwrap();
+    tree.add((0..1000).map(|key| (key, &[7; 64][..]))).unwrap();
+    let mut count = |_, _: &[u8]| {
+        seen += 1;
+        ControlFlow::Continue(())
+    };
+    tree.scan(0..1000, &mut count).unwrap();
+    assert_eq!((seen, tree.tree.tree_config().cache.size()), (1000, 0));
 }
