@@ -72,6 +72,8 @@ fn profile(device: &Device, calls: usize, work: &mut dyn Work) -> Result<BTreeMa
 pub fn time(device: &Device, pace: Pace, work: &mut dyn Work) -> Result<Measurement> {
     let (rounds, calls) = warm_up(device, pace, work)?;
     let (cache_before, before) = (work.cache_stats()?, device.counters());
+    let host_jobs = &internals::launcher(device).counters().host_job_nanos;
+    let nanos_before = host_jobs.get();
     let (mut samples_us, mut host_us) = (Vec::new(), Vec::new());
     for _ in 0..rounds {
         let start = Instant::now();
@@ -91,13 +93,14 @@ pub fn time(device: &Device, pace: Pace, work: &mut dyn Work) -> Result<Measurem
     ];
     let (missed, hit) = (cache.misses - cache_before.misses, cache.hits - cache_before.hits);
     let rows = [("distinct_rows", missed + hit), ("missed_rows", missed)].into_iter().filter(|_| missed + hit > 0);
+    let workers = Some(("workers_us", (host_jobs.get() - nanos_before) / 1000)).filter(|&(_, micros)| micros > 0);
     Ok(Measurement {
         calls,
         wall_us: median(&samples_us),
         host_us: median(&host_us),
         samples_us,
         link_bytes: a_call(link_bytes.into_iter().fold(0, u64::max)),
-        notes: rows.map(|(name, count)| (name.into(), a_call(count))).collect(),
+        notes: rows.chain(workers).map(|(name, count)| (name.into(), a_call(count))).collect(),
         ..Measurement::default()
     })
 }

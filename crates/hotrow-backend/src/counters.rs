@@ -33,6 +33,8 @@ pub struct Counters {
     pub bytes_uploaded: Counter,
     /// Bytes that the host took from the device.
     pub bytes_downloaded: Counter,
+    /// Nanoseconds that host jobs have run for.
+    pub host_job_nanos: Counter,
     /// Bytes of device memory held now.
     pub device_bytes: Counter,
     /// The most that `device_bytes` has been.

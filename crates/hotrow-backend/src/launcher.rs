@@ -4,15 +4,15 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use bytemuck::Pod;
 use parking_lot::Mutex;
 
 use crate::{
-    Backend, Buffer, Counters, Download, Error, Event, HostJob, Info, Kernel, Launch, Memory, Page, Result, RowFormat,
-    RowOrder, Rows, Stopwatch, Stream, host,
+    Backend, Buffer, Counters, Download, Error, Event, HostJob, HostView, Info, Kernel, Launch, Memory, Page, Result,
+    RowFormat, RowOrder, Rows, Stopwatch, Stream, host,
 };
 
 /// Steps that a caller may queue before it is made to wait for the device.
@@ -197,7 +197,12 @@ impl Launcher {
     /// See [`Backend::run_on_host`].
     pub fn run_on_host(&self, buffers: Vec<Buffer>, job: HostJob) -> Result<()> {
         self.used[Stream::Host as usize].store(true, Ordering::Relaxed);
-        self.backend.run_on_host(buffers, job)
+        let counters = self.counters().clone();
+        let timed = move |view: &dyn HostView| {
+            let start = Instant::now();
+            job(view).inspect(|()| counters.host_job_nanos.add(start.elapsed().as_nanos() as usize))
+        };
+        self.backend.run_on_host(buffers, Box::new(timed))
     }
 
     /// See [`Backend::record`].
