@@ -1,4 +1,4 @@
-// move_rows: a thread a chunk of a listed row. Copies between its slot and the far side.
+// move_rows: a thread a chunk of a row in the head or the tail of a list. Copies between its slot and the far side.
 // publish_moves: a thread a move. Copies a list, header included.
 // init_rows: a thread a word. Writes one table's initial values.
 #include "chunk.h"
@@ -12,8 +12,8 @@ struct RowsView {
 struct TransferParams {
   RowsView near, spill, far;
   MoveList *list, *published;
-  u64 rows;
-  u32 near_slots, words, state, by_row, inward, width, encoding, row_key, column_key;
+  u64 rows, head_least;
+  u32 near_slots, words, state, by_row, inward, head_eighths, is_tail, width, encoding, row_key, column_key;
   float step;
 };
 
@@ -21,7 +21,8 @@ KERNEL(move_rows, TransferParams) {
   u32 weight_chunks = (p.words + 3) / 4, chunks = weight_chunks + (p.state + 3) / 4;
   // A packed row is padded, so one request over the link carries the end of its weights and its state.
   bool far_aligned = (p.words | p.far.state_pitch) % 4 == 0;
-  FOR_EACH(number, 0, u64(p.list->count) * chunks) {
+  u64 count = p.list->count, head = min(count, max(p.head_least, count * p.head_eighths / 8));
+  FOR_EACH(number, (p.is_tail ? head : 0) * chunks, (p.is_tail ? count : head) * chunks) {
     u32 place = number / chunks, chunk = number % chunks;
     Move move = MoveList::moves(p.list)[place];
     bool is_weights = chunk < weight_chunks, is_near = move.slot < p.near_slots;

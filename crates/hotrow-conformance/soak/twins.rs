@@ -5,8 +5,9 @@ use std::path::Path;
 use fastrand::Rng;
 use hotrow::{
     Adam, Batch, CachePolicy, Device, Moment, Placement, Precision, Prefetched, Table, Tables, TablesBuilder, Tensor,
-    internals::{self, Tuning},
+    internals::{self, Packing, Tuning},
 };
+use hotrow_backend::kernel::Part;
 use libtest_mimic::Failed;
 
 /// Each table's name, rows, width and precision, and where the cached twin has it.
@@ -58,8 +59,9 @@ fn build(device: &Device, seed: u64, store: Option<&Path>) -> hotrow::Result<Tab
     let builder = builder.optimizer(Adam::partial_rowwise(0.01).weight_decay(0.1)).seed(seed);
     let Some(store) = store else { return builder.build() };
     let policy = if seed.is_multiple_of(2) { CachePolicy::Frequency } else { CachePolicy::Lru };
-    // Large tables do this of themselves, and it makes plans take turns between the two paths.
-    let builder = internals::tuned(builder, Tuning { stages_forward_only: Some(true), ..Tuning::default() });
+    // Large tables do this of themselves: a kernel and the workers share each plan's misses.
+    let packing = Packing { training: Some(Part::head(4, 3)), forward_only: Some(Part::head(4, 6)) };
+    let builder = internals::tuned(builder, Tuning { packing: Some(packing), ..Tuning::default() });
     builder.store(store).cache_bytes(16 << 10).host_cache_bytes(4 << 10).cache_policy(policy).build()
 }
 

@@ -37,11 +37,13 @@ pub fn move_rows(step: &MoveRows) -> Result<()> {
         let near = (listed.slot != NONE).then(|| slots.find(listed.slot))?;
         Some(if step.direction == Direction::In { (far, near) } else { (near, far) })
     };
-    let bursts = view::listed(&step.moves)?.par_chunks(BURST_ROWS).with_min_len(TASK_ROWS / BURST_ROWS).enumerate();
+    let listed = view::listed(&step.moves)?;
+    let places = step.part.of(listed.len());
+    let bursts = listed[places.clone()].par_chunks(BURST_ROWS).with_min_len(TASK_ROWS / BURST_ROWS).enumerate();
     bursts.for_each(|(number, burst)| {
         let moves = burst
             .iter()
-            .zip(number * BURST_ROWS..)
+            .zip(places.start + number * BURST_ROWS..)
             .filter_map(|(listed, place)| Some((listed, ends_of(place, listed)?)));
         for (_, (from, to)) in moves.clone() {
             from.0.prefetch_start(from.1);

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use hotrow_backend::{Backend, Launcher};
 use hotrow_store::disk::DiskTuning;
 
-pub use crate::tables::Tuning;
 use crate::{BackendKind, Device, Result, Tables, TablesBuilder, tables::Version};
+pub use crate::{cache::Packing, tables::Tuning};
 
 /// A device over any backend, such as one wrapped to watch or hold its work.
 pub fn device_over(kind: BackendKind, backend: Arc<dyn Backend>) -> Result<Device> {

@@ -12,7 +12,7 @@ pub use cache::{CollectDirty, Directory, FindRows, PlanCache, Release};
 pub use calibration::{Calibrate, CountBins, Logits, OwnCounts, PrepareBins, RateRule, Rates, ReadBins, Segments};
 pub use ids::{BatchIndex, BatchShape, CheckIds, Group, GroupIds, Integers, Layout, Locate};
 pub use select::{Member, SelectRows, Selection, SumPicks};
-pub use transfer::{CopyBytes, Direction, FarIndex, InitRows, MoveList, MoveRows, PublishMoves};
+pub use transfer::{CopyBytes, Direction, FarIndex, InitRows, MoveList, MoveRows, Part, PublishMoves};
 
 use crate::{Buffer, Error, Result};
 

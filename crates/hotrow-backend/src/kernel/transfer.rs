@@ -18,6 +18,38 @@ impl MoveList {
     }
 }
 
+/// The head or the tail of a list whose length only the device knows. Neither shrinks as the list grows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Part {
+    /// The head has this many moves, if there are so many.
+    pub least: u32,
+    /// Or it has this many eighths of them, if that is more.
+    pub eighths: u32,
+    /// Whether this is what follows the head.
+    pub is_tail: bool,
+}
+
+impl Part {
+    /// The whole list.
+    pub const WHOLE: Self = Self::head(0, 8);
+
+    /// The longer of `least` moves and `eighths` of the list.
+    pub const fn head(least: u32, eighths: u32) -> Self {
+        Self { least, eighths, is_tail: false }
+    }
+
+    /// What follows this head, if anything ever does.
+    pub fn tail(self) -> Option<Self> {
+        (self.eighths < Self::WHOLE.eighths).then_some(Self { is_tail: true, ..self })
+    }
+
+    /// Its places in a list of `count`.
+    pub fn of(self, count: usize) -> Range<usize> {
+        let head = (count as u64 * u64::from(self.eighths) / 8).max(self.least.into()).min(count as u64) as usize;
+        if self.is_tail { head..count } else { 0..head }
+    }
+}
+
 /// Writes the initial weights of one table.
 #[derive(Clone)]
 pub struct InitRows {
@@ -66,6 +98,8 @@ pub enum FarIndex {
 pub struct MoveRows {
     /// The rows. No two have the same destination.
     pub moves: MoveList,
+    /// Those that are copied. Only a backend with [`crate::HostAccess::Shared`] takes less than the whole.
+    pub part: Part,
     /// The side that a move's slot means.
     pub slots: Slots,
     /// The other side.
@@ -92,13 +126,14 @@ impl MoveRows {
 
 impl Step for MoveRows {
     fn is_empty(&self) -> bool {
-        self.moves.capacity == 0 || self.slots.count() == 0
+        self.part.of(self.moves.capacity).is_empty() || self.slots.count() == 0
     }
 
     fn check(&self) -> Result<()> {
         self.moves.check()?;
         self.order.iter().try_for_each(|order| holds::<u8>("order", order, Self::order_bytes(self.moves.capacity)))?;
-        if self.far_index == FarIndex::Place { reaches(&self.far, self.moves.capacity as u64) } else { Ok(()) }
+        let places = self.part.of(self.moves.capacity).end as u64;
+        if self.far_index == FarIndex::Place { reaches(&self.far, places) } else { Ok(()) }
     }
 }
 
@@ -146,4 +181,12 @@ impl Step for CopyBytes {
         holds::<u8>("from", &self.from, self.from_offset + self.bytes)?;
         holds::<u8>("to", &self.to, self.to_offset + self.bytes)
     }
+}
+
+#[test]
+fn a_head_and_its_tail_share_a_list() {
+    let head = Part::head(10, 3);
+    let parts = |count| [head, head.tail().unwrap()].map(|part| part.of(count));
+    assert_eq!([0, 7, 20, 83].map(parts), [[0..0, 0..0], [0..7, 7..7], [0..10, 10..20], [0..31, 31..83]]);
+    assert_eq!((Part::WHOLE.of(83), Part::WHOLE.tail()), (0..83, None));
 }

@@ -4,9 +4,9 @@ use std::time::Instant;
 
 use hotrow::{
     BackendKind, Batch, Placement, Tables, Tensor,
-    internals::{self, Tuning},
+    internals::{self, Packing, Tuning},
 };
-use hotrow_backend::{Backend, Buffer, Memory, Stream};
+use hotrow_backend::{Backend, Buffer, Memory, Stream, kernel::Part};
 
 use super::{PLACEMENTS, ROW_BYTES, cases, pattern, patterned, train};
 use crate::{Outcome, gate::Gate, target::Rig, watch::Watched};
@@ -19,6 +19,7 @@ cases! {
     finishing_several_batches_at_once_needs_no_more_room if |traits| !traits.small_bindings,
     a_row_on_its_way_out_is_not_fetched_stale if |traits| traits.overlaps,
     a_worker_may_fetch_for_forward_only_batches_alone if |traits| traits.overlaps && traits.direct,
+    a_worker_and_a_kernel_share_a_fetch_and_neither_reads_stale if |traits| traits.overlaps && traits.direct,
     a_caller_far_ahead_of_the_device_is_held_back if |traits| traits.overlaps,
     uploads_behind_held_work_neither_wait_nor_overwrite_each_other if |traits| traits.overlaps,
     buffers_grow_for_a_larger_batch_and_that_is_counted,
@@ -186,7 +187,10 @@ fn a_row_on_its_way_out_is_not_fetched_stale(rig: &Rig) -> Outcome {
 
 fn a_worker_may_fetch_for_forward_only_batches_alone(rig: &Rig) -> Outcome {
     for stages in [false, true] {
-        let builder = rig.tuned(Tuning { stages_forward_only: Some(stages), ..Tuning::default() });
+        let builder = rig.tuned(Tuning {
+            packing: Some(Packing { training: None, forward_only: stages.then_some(Part::WHOLE) }),
+            ..Tuning::default()
+        });
         let builder = builder.cache_bytes(2 * ROW_BYTES).ids_per_batch(IDS as usize).batches_in_flight(4);
         let (mut tables, gate) = (patterned(builder, Placement::Host, &[(ROWS, 4)])?, &rig.watched.gate);
         let (trained, served) = (rig.singles(0..IDS)?, rig.singles(IDS..2 * IDS)?);
@@ -211,6 +215,36 @@ fn a_worker_may_fetch_for_forward_only_batches_alone(rig: &Rig) -> Outcome {
         train(rig, &mut tables, &served)?;
         assert_eq!(tables.lookup(&trained)?.read()?, pattern(0, 0..IDS, 4, -1.0));
         assert_eq!(tables.read_rows("t0", 0..2 * IDS)?, pattern(0, 0..2 * IDS, 4, -1.0));
+    }
+    Ok(())
+}
+
+fn a_worker_and_a_kernel_share_a_fetch_and_neither_reads_stale(rig: &Rig) -> Outcome {
+    for (head, packed_rows) in
+        [(Part::head(0, 0), 0), (Part::head(7, 0), 7), (Part::head(7, 3), 37), (Part::head(500, 3), IDS)]
+    {
+        let packing = Some(Packing { training: Some(head), forward_only: Some(head) });
+        let builder = rig.tuned(Tuning { packing, ..Tuning::default() }).cache_bytes(2 * ROW_BYTES);
+        let builder = builder.ids_per_batch(IDS as usize).batches_in_flight(4);
+        let mut tables = patterned(builder, Placement::Host, &[(ROWS, 4)])?;
+        let batches = [rig.singles(0..IDS)?, rig.singles(IDS..2 * IDS)?];
+        let gradient = rig.ones(&[IDS as usize, 4])?;
+        // This sizes the buffers, which waits for every stream.
+        train(rig, &mut tables, &rig.singles(ROWS - IDS..ROWS)?)?;
+        tables.flush()?;
+        let before = rig.device.counters().bytes_uploaded;
+        drop(tables.prefetch(&batches[0])?);
+        tables.flush()?;
+        assert_eq!(rig.device.counters().bytes_uploaded - before, packed_rows * ROW_BYTES);
+        // Each step wants the rows that the last one sent home, which the held worker has not yet put there.
+        rig.watched.gate.shut_during(|| {
+            batches.iter().cycle().take(6).try_for_each(|batch| {
+                let handle = tables.prefetch(batch)?;
+                tables.backward(handle, &gradient)
+            })
+        })?;
+        assert_eq!(tables.lookup(&batches[0])?.read()?, pattern(0, 0..IDS, 4, -3.0));
+        assert_eq!(tables.read_rows("t0", 0..2 * IDS)?, pattern(0, 0..2 * IDS, 4, -3.0));
     }
     Ok(())
 }

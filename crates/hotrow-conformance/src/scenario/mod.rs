@@ -6,7 +6,11 @@ mod run;
 
 pub use draw::skewed;
 use fastrand::Rng;
-use hotrow::{CachePolicy, Placement, Pooling, Precision, internals::Tuning};
+use hotrow::{
+    CachePolicy, Placement, Pooling, Precision,
+    internals::{Packing, Tuning},
+};
+use hotrow_backend::kernel::Part;
 
 use crate::{
     Outcome,
@@ -100,7 +104,7 @@ impl Setup {
             near_overflow_rows: [None, Some(0), Some(rng.u64(1..40))][rng.usize(..3)],
             // The second makes keys straddle 2^32.
             key_shift: [0, (1 << 32) - 50, 1 << 57][rng.usize(..3)],
-            stages_forward_only: Some(rng.bool()),
+            packing: Some(Packing { training: random_head(rng), forward_only: random_head(rng) }),
             ..Tuning::default()
         };
         let cache_bytes = [0, rng.u64(..2000), rng.u64(..20_000), rng.u64(..200_000), 1 << 30][rng.usize(..5)];
@@ -210,4 +214,8 @@ impl Scenario {
 
 fn written(count: usize) -> Vec<f32> {
     (0..count).map(|index| (index % 17) as f32 / 64.0).collect()
+}
+
+fn random_head(rng: &mut Rng) -> Option<Part> {
+    [None, Some(Part::WHOLE), Some(Part::head(rng.u32(..6), rng.u32(..8)))][rng.usize(..3)]
 }

@@ -31,11 +31,14 @@ records! {
         list: Address,
         published: Address,
         rows: u64,
+        head_least: u64,
         near_slots: u32,
         words: u32,
         state: u32,
         by_row: u32,
         inward: u32,
+        head_eighths: u32,
+        is_tail: u32,
         width: u32,
         encoding: u32,
         row_key: u32,
@@ -82,6 +85,9 @@ pub(super) fn move_rows(queue: &Queue<'_, '_>, step: &MoveRows) -> Result<()> {
         state: if step.with_state { step.far.format.state } else { 0 },
         by_row: (step.far_index == FarIndex::Row).into(),
         inward: (step.direction == Direction::In).into(),
+        head_least: step.part.least.into(),
+        head_eighths: step.part.eighths,
+        is_tail: step.part.is_tail.into(),
         ..TransferParams::default()
     };
     let chunks = (params.words.div_ceil(4) + params.state.div_ceil(4)) as usize;

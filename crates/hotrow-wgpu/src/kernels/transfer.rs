@@ -1,6 +1,6 @@
 use hotrow_backend::{
     Buffer, Page, Result,
-    kernel::{CopyBytes, Direction, FarIndex, InitRows, MoveRows, PublishMoves},
+    kernel::{CopyBytes, Direction, FarIndex, InitRows, MoveRows, Part, PublishMoves},
     records,
 };
 use hotrow_shaders::wgsl;
@@ -103,6 +103,9 @@ impl Queue<'_, '_> {
 }
 
 pub(super) fn move_rows(queue: &Queue<'_, '_>, step: &MoveRows) -> Result<()> {
+    if step.part != Part::WHOLE {
+        return Err(hotrow_backend::Error::Limit("wgpu moves only whole lists".into()));
+    }
     let (words, state) = (step.far.format.words(), if step.with_state { step.far.format.state } else { 0 });
     let lanes = (words + state).next_power_of_two().min(32);
     let by_row = step.far_index == FarIndex::Row;

@@ -5,7 +5,7 @@ use std::{borrow::Cow, ops::Range};
 
 use hotrow_backend::{
     Buffer, Event, HostAccess, HostView, Launcher, Memory, Page, RowFormat, RowOrder, Rows, Slots, Stream,
-    kernel::{Direction, FarIndex, MoveList, MoveRows, PublishMoves},
+    kernel::{Direction, FarIndex, MoveList, MoveRows, Part, PublishMoves},
     records::{Move, move_list_bytes},
 };
 
@@ -22,14 +22,15 @@ struct Parcel {
 }
 
 impl Parcel {
-    fn new(launcher: &Launcher, format: RowFormat, room: usize) -> Result<Self> {
+    /// For the `head` of a list of up to `room` moves.
+    fn new(launcher: &Launcher, format: RowFormat, room: usize, head: Part) -> Result<Self> {
         let what = "a parcel of rows on the move";
         // A worker that must copy them anyway would otherwise have them cross the link three times.
         let memory =
             if launcher.info().host_access == HostAccess::Shared { Memory::HostVisible } else { Memory::Device };
         Ok(Self {
             list: launcher.allocate(what, move_list_bytes(room), memory)?,
-            rows: launcher.allocate_rows(what, room as u64, format, RowOrder::Packed, memory)?,
+            rows: launcher.allocate_rows(what, head.of(room).end.max(1) as u64, format, RowOrder::Packed, memory)?,
         })
     }
 
@@ -40,12 +41,13 @@ impl Parcel {
         Self { list: self.list.clone(), rows: Rows { format, pages: pages.collect() } }
     }
 
-    /// Publishes `moves`, and has a worker call `handle` with each page's share of them, its buffer and its words.
-    /// Returns when that will be done.
+    /// Publishes `moves`, and has a worker call `handle` with each page's share of their `head`, its buffer
+    /// and its words. Returns when that will be done.
     fn hand_to_worker(
         &self,
         launcher: &Launcher,
         moves: &MoveList,
+        head: Part,
         handle: impl Fn(&dyn HostView, &[Move], usize, Range<usize>) -> hotrow_backend::Result<()> + Send + 'static,
     ) -> Result<Event> {
         launcher.run(Stream::Plan, PublishMoves { moves: moves.clone(), to: self.list.clone() })?;
@@ -59,7 +61,7 @@ impl Parcel {
             // A backend's own copy need not be aligned for moves.
             let copied = |_| Cow::Owned(bytemuck::pod_collect_to_vec(&words));
             let moves: Cow<'_, [Move]> = bytemuck::try_cast_slice(&words).map_or_else(copied, Cow::Borrowed);
-            let mut pages = moves.chunks(page_rows).zip(1..);
+            let mut pages = moves[head.of(count)].chunks(page_rows).zip(1..);
             pages.try_for_each(|(moves, buffer)| handle(view, moves, buffer, 0..moves.len() * pitch))
         };
         let buffers = [&self.list].into_iter().chain(self.rows.pages.iter().map(|page| &page.buffer));
@@ -93,8 +95,11 @@ impl Exchange {
             let buffer = launcher.allocate("a list of rows on the move", move_list_bytes(room), Memory::Device);
             buffer.map(|buffer| MoveList { buffer, capacity: 0 })
         };
-        let parcel = |needed: bool, format, room| needed.then(|| Parcel::new(launcher, format, room)).transpose();
-        let inbox_format = if home.staged_from(true).is_some() { format } else { format.without_state() };
+        let parcel =
+            |part: Option<Part>, format, room| part.map(|part| Parcel::new(launcher, format, room, part)).transpose();
+        let [in_training, forward_only] = [true, false].map(|training| home.packed(training).map(|(_, part)| part));
+        let inbox_format = if in_training.is_some() { format } else { format.without_state() };
+        let most_packed = in_training.into_iter().chain(forward_only).max_by_key(|part| part.of(room.0).end);
         let is_paged = matches!(home, Home::KernelsOnly(rows) if rows.pages.len() > 1);
         let order_bytes = MoveRows::order_bytes(room.0.max(room.1));
         let order =
@@ -105,8 +110,8 @@ impl Exchange {
             victims: list(room.1)?,
             bare: false,
             room,
-            outbox: parcel(!matches!(home, Home::KernelsOnly(_)), format, room.1)?,
-            inbox: parcel(home.staged_from(false).is_some(), inbox_format, room.0)?,
+            outbox: parcel((!matches!(home, Home::KernelsOnly(_))).then_some(Part::WHOLE), format, room.1)?,
+            inbox: parcel(most_packed, inbox_format, room.0)?,
             readers: Vec::new(),
         })
     }
@@ -124,7 +129,16 @@ impl Exchange {
     /// Copies the victims from their slots, on the plan stream.
     pub fn send(&self, launcher: &Launcher, slots: &Slots, far: Rows, far_index: FarIndex) -> Result<()> {
         let (moves, slots, order) = (self.victims.clone(), slots.clone(), self.order.clone());
-        let step = MoveRows { moves, slots, far, far_index, direction: Direction::Out, with_state: true, order };
+        let step = MoveRows {
+            moves,
+            part: Part::WHOLE,
+            slots,
+            far,
+            far_index,
+            direction: Direction::Out,
+            with_state: true,
+            order,
+        };
         Ok(launcher.run(Stream::Plan, step)?)
     }
 
@@ -133,7 +147,7 @@ impl Exchange {
         let outbox = present(self.outbox.as_ref())?;
         self.send(launcher, slots, outbox.rows.clone(), FarIndex::Place)?;
         let (store, format, counters) = (store.clone(), outbox.rows.format, launcher.counters().clone());
-        let home = outbox.hand_to_worker(launcher, &self.victims, move |view, moves, buffer, words| {
+        let home = outbox.hand_to_worker(launcher, &self.victims, Part::WHOLE, move |view, moves, buffer, words| {
             counters.bytes_downloaded.add(4 * words.len());
             store.write_back(moves, &view.read(buffer, words)?, format)
         })?;
@@ -145,26 +159,33 @@ impl Exchange {
         present(self.inbox.as_ref()).map(|inbox| if self.bare { inbox.without_state() } else { inbox.clone() })
     }
 
-    /// Returns when the misses will be in the inbox. The worker puts earlier victims home first.
-    pub fn pack_misses(&self, launcher: &Launcher, store: &HostRows) -> Result<Event> {
+    /// Returns when the `head` of the misses will be in the inbox. The worker puts earlier victims home first.
+    pub fn pack_misses(&self, launcher: &Launcher, store: &HostRows, head: Part) -> Result<Event> {
         let inbox = self.inbox()?;
         let (store, format, counters) = (store.clone(), inbox.rows.format, launcher.counters().clone());
-        inbox.hand_to_worker(launcher, &self.misses, move |view, moves, buffer, words| {
+        inbox.hand_to_worker(launcher, &self.misses, head, move |view, moves, buffer, words| {
             counters.bytes_uploaded.add(4 * words.len());
             view.write(buffer, words, &mut |parcel| store.fetch(moves, parcel, format))
         })
     }
 
-    pub fn unpack_misses(&mut self, launcher: &Launcher, slots: &Slots) -> Result<()> {
-        self.fetch(launcher, slots, self.inbox()?.rows, FarIndex::Place)
+    pub fn unpack_misses(&mut self, launcher: &Launcher, slots: &Slots, part: Part) -> Result<()> {
+        self.fetch(launcher, slots, self.inbox()?.rows, FarIndex::Place, part)
     }
 
-    /// Copies the misses to their slots, on the refill stream.
-    pub fn fetch(&mut self, launcher: &Launcher, slots: &Slots, far: Rows, far_index: FarIndex) -> Result<()> {
+    /// Copies `part` of the misses to their slots, on the refill stream.
+    pub fn fetch(
+        &mut self,
+        launcher: &Launcher,
+        slots: &Slots,
+        far: Rows,
+        far_index: FarIndex,
+        part: Part,
+    ) -> Result<()> {
         let (moves, slots, order) = (self.misses.clone(), slots.clone(), self.order.clone());
         launcher.run(
             Stream::Refill,
-            MoveRows { moves, slots, far, far_index, direction: Direction::In, with_state: !self.bare, order },
+            MoveRows { moves, part, slots, far, far_index, direction: Direction::In, with_state: !self.bare, order },
         )?;
         self.readers.push(launcher.record(Stream::Refill)?);
         Ok(())

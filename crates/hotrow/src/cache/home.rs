@@ -2,12 +2,12 @@
 
 use hotrow_backend::{
     HostAccess, Launcher, Memory, RowFormat, RowOrder, Rows, Stream, host,
-    kernel::{Direction, FarIndex, InitRows, MoveList, MoveRows},
+    kernel::{Direction, FarIndex, InitRows, MoveList, MoveRows, Part},
     records::Move,
 };
 use hotrow_store::{MemoryStore, disk::DiskRows};
 
-use super::{CacheShape, TableRows};
+use super::{CacheShape, Packing, TableRows};
 use crate::Result;
 
 /// Rows that the host reads and writes.
@@ -38,9 +38,9 @@ impl HostRows {
 }
 
 pub enum Home {
-    /// The direct path: kernels fetch rows, and a worker puts victims home. A forward-only plan has no victims, so the
-    /// worker may fetch for it.
-    Shared { rows: Rows, store: HostRows, stages_forward_only: bool },
+    /// The direct path: kernels fetch rows, and a worker puts victims home. It may also pack some of the misses, while
+    /// a kernel fetches the rest.
+    Shared { rows: Rows, store: HostRows, packing: Packing },
     /// The direct path where the host cannot write the memory: kernels do both.
     KernelsOnly(Rows),
     /// The staged path: a worker does both.
@@ -55,7 +55,7 @@ impl Home {
         shape: &CacheShape,
         tables: &[TableRows],
         staged: Option<bool>,
-        stages_forward_only: Option<bool>,
+        packing: Option<Packing>,
     ) -> Result<Self> {
         let mapped = || launcher.allocate_rows(name, shape.rows, shape.format, RowOrder::Packed, Memory::HostVisible);
         let initialized = |store: MemoryStore| -> Result<_> {
@@ -64,14 +64,15 @@ impl Home {
         };
         let (info, threads) = (launcher.info(), host::threads()?.current_num_threads());
         let is_discrete = info.host_access == HostAccess::Shared && !info.uses_host_memory;
-        let is_faster = |training| is_discrete && packs_faster(shape.rows, shape.format, training, threads);
-        let staged = staged.unwrap_or(is_faster(true));
+        let fastest =
+            if is_discrete { Packing::fastest(shape.rows, shape.format, threads) } else { Packing::default() };
+        // A table that no kernel would read need not be pinned.
+        let staged = staged.unwrap_or(fastest.takes_all());
         Ok(match info.host_access {
             HostAccess::Shared if !staged => {
                 let rows = mapped()?;
                 let store = MemoryStore::over(rows.pages[0].buffer.host()?.clone(), shape.format);
-                let stages_forward_only = stages_forward_only.unwrap_or(is_faster(false));
-                Self::Shared { rows, store: initialized(store)?, stages_forward_only }
+                Self::Shared { rows, store: initialized(store)?, packing: packing.unwrap_or(fastest) }
             }
             HostAccess::Kernels if !staged => {
                 let rows = mapped()?;
@@ -91,12 +92,23 @@ impl Home {
         Self::Staged(HostRows::Disk(rows))
     }
 
-    /// The rows from which a worker packs a plan's misses, unless a kernel fetches them.
-    pub(super) fn staged_from(&self, training: bool) -> Option<&HostRows> {
+    /// Which of a plan's misses a worker packs, and from where.
+    pub(super) fn packed(&self, training: bool) -> Option<(&HostRows, Part)> {
         match self {
-            Self::Staged(store) => Some(store),
-            Self::Shared { store, stages_forward_only: true, .. } if !training => Some(store),
-            _ => None,
+            Self::Shared { store, packing, .. } => Some((store, packing.head(training)?)),
+            Self::KernelsOnly(_) => None,
+            Self::Staged(store) => Some((store, Part::WHOLE)),
+        }
+    }
+
+    /// The others, which a kernel fetches.
+    pub(super) fn fetched(&self, training: bool) -> Option<(&Rows, Part)> {
+        match self {
+            Self::Shared { rows, packing, .. } => {
+                Some((rows, packing.head(training).map_or(Some(Part::WHOLE), Part::tail)?))
+            }
+            Self::KernelsOnly(rows) => Some((rows, Part::WHOLE)),
+            Self::Staged(_) => None,
         }
     }
 
@@ -141,33 +153,11 @@ impl Home {
     }
 }
 
-/// Whether host threads would fetch the rows faster than a kernel. A GPU takes as long to translate a narrow row's
-/// address as a wide one's, unless the table is small enough for it to remember them.
-fn packs_faster(rows: u64, format: RowFormat, training: bool, threads: usize) -> bool {
-    const MOST_BYTES_A_MISS: usize = 544;
-    const LEAST_BYTES: u64 = 1 << 30;
-    const LEAST_THREADS: usize = 8;
-    // In training the threads also put a victim home for each miss.
-    let bytes_a_miss = if training { 2 * format.bytes() } else { format.without_state().bytes() };
-    let is_large = rows.saturating_mul(format.bytes() as u64) >= LEAST_BYTES;
-    bytes_a_miss <= MOST_BYTES_A_MISS && is_large && threads >= LEAST_THREADS
-}
-
 fn move_rows(launcher: &Launcher, home: &Rows, list: &MoveList, piece: &Rows, direction: Direction) -> Result<()> {
     let (moves, slots, far) = (list.clone(), piece.clone().into(), home.clone());
     let with_state = piece.format.state > 0;
     Ok(launcher.run(
         Stream::Compute,
-        MoveRows { moves, slots, far, far_index: FarIndex::Row, direction, with_state, order: None },
+        MoveRows { moves, part: Part::WHOLE, slots, far, far_index: FarIndex::Row, direction, with_state, order: None },
     )?)
-}
-
-#[test]
-fn only_a_large_table_of_narrow_rows_is_packed_and_only_by_many_threads() {
-    let format = |width, state| RowFormat { encoding: hotrow_backend::Encoding::F32, width, state };
-    let packs = |rows, format, threads| [true, false].map(|training| packs_faster(rows, format, training, threads));
-    assert_eq!(packs(1 << 22, format(64, 1), 8), [true, true]);
-    assert_eq!([packs(1 << 21, format(64, 1), 8), packs(1 << 22, format(64, 1), 7)], [[false; 2]; 2]);
-    assert_eq!([packs(1 << 22, format(128, 1), 8), packs(1 << 22, format(128, 256), 8)], [[false, true]; 2]);
-    assert_eq!(packs(1 << 22, format(256, 0), 8), [false; 2]);
 }

@@ -13,6 +13,7 @@ mod demand;
 mod directory;
 mod exchange;
 mod home;
+mod packing;
 mod stats;
 
 use std::{ops::Range, sync::Arc};
@@ -26,9 +27,10 @@ use home::HostRows;
 use hotrow_backend::{
     Event, Launcher, RowFormat, Slots, Stream,
     init::Initializer,
-    kernel::{BatchIndex, CollectDirty, Directory, FarIndex, FindRows, MoveList, PlanCache, Release},
+    kernel::{BatchIndex, CollectDirty, Directory, FarIndex, FindRows, MoveList, Part, PlanCache, Release},
     records::{Move, WAYS},
 };
+pub use packing::Packing;
 pub use stats::CacheStats;
 
 use crate::{ErrorKind, Result, error::ensure};
@@ -95,8 +97,8 @@ pub struct Cache {
     plans: u32,
     /// When the last victims will be home.
     written_back: Option<Event>,
-    /// On the staged path, when the current exchange's misses will be packed.
-    packed: Option<Event>,
+    /// The current exchange's misses that a worker packs, and when it will have.
+    packed: Option<(Part, Event)>,
 }
 
 impl Cache {
@@ -220,19 +222,17 @@ impl Cache {
         if !packs_first {
             self.pack_misses(launcher, training)?;
         }
-        if self.home.staged_from(training).is_none()
-            && let Home::Shared { rows, .. } | Home::KernelsOnly(rows) = &self.home
-        {
+        if let Some((rows, part)) = self.home.fetched(training) {
             launcher.follow(Stream::Refill, Stream::Plan)?;
             launcher.order_after(Stream::Refill, &earlier_victims_home)?;
-            self.exchanges[0].fetch(launcher, &self.slots, rows.clone(), FarIndex::Row)?;
+            self.exchanges[0].fetch(launcher, &self.slots, rows.clone(), FarIndex::Row, part)?;
         }
         Ok(())
     }
 
     fn pack_misses(&mut self, launcher: &Launcher, training: bool) -> Result<()> {
-        if let Some(store) = self.home.staged_from(training) {
-            self.packed = Some(self.exchanges[0].pack_misses(launcher, store)?);
+        if let Some((store, part)) = self.home.packed(training) {
+            self.packed = Some((part, self.exchanges[0].pack_misses(launcher, store, part)?));
         }
         Ok(())
     }
@@ -240,9 +240,9 @@ impl Cache {
     /// Finishes a staged exchange. It is put off until needed, because on wgpu it waits for the worker. The refill stream
     /// must be behind the plan stream's shipping of the victims, whose slots this fills.
     pub fn deliver(&mut self, launcher: &Launcher) -> Result<()> {
-        let Some(packed) = self.packed.take() else { return Ok(()) };
+        let Some((part, packed)) = self.packed.take() else { return Ok(()) };
         launcher.order_after(Stream::Refill, &packed)?;
-        self.exchanges[0].unpack_misses(launcher, &self.slots)
+        self.exchanges[0].unpack_misses(launcher, &self.slots, part)
     }
 
     pub fn release(&self, launcher: &Launcher, index: &Arc<BatchIndex>, trained: bool) -> Result<()> {

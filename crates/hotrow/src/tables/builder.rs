@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     Device, Result,
-    cache::{self, Area, Cache, CachePolicy, CacheShape, Claim, Demand, Home},
+    cache::{self, Area, Cache, CachePolicy, CacheShape, Claim, Demand, Home, Packing},
     error::{ensure, error},
     limits::MOST,
 };
@@ -67,8 +67,8 @@ pub struct TablesBuilder {
 pub struct Tuning {
     /// Whether to stage rows where kernels could read host memory, whichever would be faster.
     pub staged: Option<bool>,
-    /// The same for the forward-only batches of tables that are not staged.
-    pub stages_forward_only: Option<bool>,
+    /// Which misses workers pack for tables that are not staged, likewise.
+    pub packing: Option<Packing>,
     /// The rows of each overflow area that are in device memory.
     pub near_overflow_rows: Option<u64>,
     /// Added to every key, so that small tables have keys of any size.
@@ -241,10 +241,10 @@ impl TablesBuilder {
                     format: shape.format,
                     ways: ways.next().unwrap_or(0),
                 };
-                let Tuning { staged, stages_forward_only, .. } = self.tuning;
+                let Tuning { staged, packing, .. } = self.tuning;
                 let home = match (shape.placement == Placement::Disk).then(|| disk_groups.next()).flatten() {
                     Some(rows) => Home::on_disk(rows),
-                    None => Home::in_memory(launcher, &name, &cache_shape, &tables, staged, stages_forward_only)?,
+                    None => Home::in_memory(launcher, &name, &cache_shape, &tables, staged, packing)?,
                 };
                 let pins_an_id = (in_flight * shape.features.len()) as f64 / catalog.features.len() as f64;
                 let area = Area { name, tables, pins_an_id, fixed_entries: self.tuning.near_overflow_rows };

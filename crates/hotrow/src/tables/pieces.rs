@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use hotrow_backend::{
     Buffer, Download, Launcher, Memory, RowFormat, RowOrder, Rows, Stream, host,
-    kernel::{Direction, FarIndex, MoveList, MoveRows},
+    kernel::{Direction, FarIndex, MoveList, MoveRows, Part},
     records::{Move, move_list_bytes},
 };
 use hotrow_store::checkpoint::part_rows;
@@ -218,7 +218,16 @@ impl Tables {
             cache.find_rows(launcher, moves.clone(), with_state)?;
         }
         let (slots, far) = (self.groups[piece.group].slots.clone(), piece.rows.clone());
-        let step = MoveRows { moves, slots, far, far_index: FarIndex::Place, direction, with_state, order: None };
+        let step = MoveRows {
+            moves,
+            part: Part::WHOLE,
+            slots,
+            far,
+            far_index: FarIndex::Place,
+            direction,
+            with_state,
+            order: None,
+        };
         Ok(launcher.run(Stream::Compute, step)?)
     }
 }

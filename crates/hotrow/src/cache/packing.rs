@@ -1,0 +1,67 @@
+//! How a plan's misses are shared between host threads, which pack them, and a kernel that reads the table.
+//!
+//! A GPU takes as long to translate a narrow row's address as a wide one's, unless the table is small enough for it to
+//! remember them. Threads take longer the wider the row, and in training they also put a victim home for each miss.
+
+use hotrow_backend::{RowFormat, kernel::Part};
+
+const LEAST_TABLE_BYTES: u64 = 1 << 30;
+const LEAST_THREADS: usize = 8;
+/// A step with few misses waits for its chain of stages, which leaves the threads time to pack this much.
+const SPARE_BYTES: usize = 8 << 20;
+/// The eighths that threads pack if that is more, for rows of up to so many bytes. They pack no wider ones.
+const EIGHTHS_IN_TRAINING: &[(usize, u32)] = &[(144, 8), (272, 3), (544, 0)];
+const EIGHTHS_FORWARD_ONLY: &[(usize, u32)] = &[(144, 8), (544, 6)];
+
+/// The head of a plan's misses that threads pack, if any.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Packing {
+    /// For a batch that may train.
+    pub training: Option<Part>,
+    /// For one that may not, whose rows come without their state.
+    pub forward_only: Option<Part>,
+}
+
+impl Packing {
+    /// For a discrete GPU.
+    pub(super) fn fastest(rows: u64, format: RowFormat, threads: usize) -> Self {
+        if rows.saturating_mul(format.bytes() as u64) < LEAST_TABLE_BYTES || threads < LEAST_THREADS {
+            return Self::default();
+        }
+        let head = |bytes: usize, shares: &[(usize, u32)]| {
+            let &(_, eighths) = shares.iter().find(|&&(most_bytes, _)| bytes <= most_bytes)?;
+            Some(Part::head((SPARE_BYTES / bytes) as u32, eighths))
+        };
+        Self {
+            training: head(format.bytes(), EIGHTHS_IN_TRAINING),
+            forward_only: head(format.without_state().bytes(), EIGHTHS_FORWARD_ONLY),
+        }
+    }
+
+    pub(super) fn head(self, training: bool) -> Option<Part> {
+        if training { self.training } else { self.forward_only }
+    }
+
+    /// Whether no kernel would ever read the table.
+    pub(super) fn takes_all(self) -> bool {
+        [self.training, self.forward_only].iter().all(|head| head.is_some_and(|head| head.tail().is_none()))
+    }
+}
+
+#[test]
+fn many_threads_pack_more_of_a_large_table_the_narrower_its_rows() {
+    let fastest = |rows, width, state, threads| {
+        Packing::fastest(rows, RowFormat { encoding: hotrow_backend::Encoding::F32, width, state }, threads)
+    };
+    let packed = |width, state, misses| {
+        [true, false].map(|training| fastest(1 << 23, width, state, 8).head(training).map(|head| head.of(misses).end))
+    };
+    assert_eq!([fastest(1 << 21, 64, 1, 8), fastest(1 << 23, 64, 1, 7)], [Packing::default(); 2]);
+    assert_eq!(
+        [(32, 1), (32, 64), (64, 1)].map(|(width, state)| fastest(1 << 23, width, state, 8).takes_all()),
+        [true, false, false]
+    );
+    assert_eq!([packed(64, 1, 800_000), packed(64, 1, 800)], [[Some(300_000), Some(600_000)], [Some(800); 2]]);
+    assert_eq!(packed(128, 1, 800_000), [Some(16_256), Some(600_000)]);
+    assert_eq!([packed(128, 256, 800), packed(256, 0, 800)], [[None, Some(800)], [None; 2]]);
+}
