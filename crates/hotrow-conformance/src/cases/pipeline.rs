@@ -19,7 +19,7 @@ cases! {
     finishing_several_batches_at_once_needs_no_more_room if |traits| !traits.small_bindings,
     a_row_on_its_way_out_is_not_fetched_stale if |traits| traits.overlaps,
     a_worker_may_fetch_for_forward_only_batches_alone if |traits| traits.overlaps && traits.direct,
-    a_worker_and_a_kernel_share_a_fetch_and_neither_reads_stale if |traits| traits.overlaps && traits.direct,
+    a_worker_and_a_kernel_share_a_fetch if |traits| traits.overlaps && traits.direct,
     a_caller_far_ahead_of_the_device_is_held_back if |traits| traits.overlaps,
     uploads_behind_held_work_neither_wait_nor_overwrite_each_other if |traits| traits.overlaps,
     buffers_grow_for_a_larger_batch_and_that_is_counted,
@@ -219,7 +219,7 @@ fn a_worker_may_fetch_for_forward_only_batches_alone(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-fn a_worker_and_a_kernel_share_a_fetch_and_neither_reads_stale(rig: &Rig) -> Outcome {
+fn a_worker_and_a_kernel_share_a_fetch(rig: &Rig) -> Outcome {
     for (head, packed_rows) in
         [(Part::head(0, 0), 0), (Part::head(7, 0), 7), (Part::head(7, 3), 37), (Part::head(500, 3), IDS)]
     {
@@ -236,7 +236,7 @@ fn a_worker_and_a_kernel_share_a_fetch_and_neither_reads_stale(rig: &Rig) -> Out
         drop(tables.prefetch(&batches[0])?);
         tables.flush()?;
         assert_eq!(rig.device.counters().bytes_uploaded - before, packed_rows * ROW_BYTES);
-        // Each step wants the rows that the last one sent home, which the held worker has not yet put there.
+        // Each step wants the rows that the last one sent home. All are queued before any can run.
         rig.watched.gate.shut_during(|| {
             batches.iter().cycle().take(6).try_for_each(|batch| {
                 let handle = tables.prefetch(batch)?;

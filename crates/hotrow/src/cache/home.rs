@@ -38,8 +38,8 @@ impl HostRows {
 }
 
 pub enum Home {
-    /// The direct path: kernels fetch rows, and a worker puts victims home. It may also pack some of the misses, while
-    /// a kernel fetches the rest.
+    /// The direct path: kernels fetch rows, and a worker puts victims home. On the split path it also packs some of the
+    /// misses, while a kernel fetches the rest.
     Shared { rows: Rows, store: HostRows, packing: Packing },
     /// The direct path where the host cannot write the memory: kernels do both.
     KernelsOnly(Rows),

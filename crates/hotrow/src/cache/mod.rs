@@ -237,7 +237,7 @@ impl Cache {
         Ok(())
     }
 
-    /// Finishes a staged exchange. It is put off until needed, because on wgpu it waits for the worker. The refill stream
+    /// Moves packed misses to their slots. It is put off until needed, because on wgpu it waits for the worker. The refill stream
     /// must be behind the plan stream's shipping of the victims, whose slots this fills.
     pub fn deliver(&mut self, launcher: &Launcher) -> Result<()> {
         let Some((part, packed)) = self.packed.take() else { return Ok(()) };

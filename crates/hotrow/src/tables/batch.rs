@@ -177,7 +177,7 @@ pub struct Prefetched {
     pub(super) checked: Checked,
     /// When it is sorted, and its rows are in place; nothing if it needs neither.
     pub(super) ready: Option<Event>,
-    /// On the staged path, its passes wait for this too.
+    /// If a worker packs rows for it, its passes wait for this too.
     pub(super) delivery: Option<Delivery>,
     /// Whether it was sorted, and its rows came with their state.
     pub(super) trainable: bool,

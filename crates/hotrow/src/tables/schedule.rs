@@ -52,7 +52,7 @@ impl Tables {
         })
     }
 
-    /// Does what earlier calls put off: delivering staged rows, and unpinning finished batches.
+    /// Does what earlier calls put off: delivering packed rows, and unpinning finished batches.
     pub(super) fn catch_up(&mut self) -> Result<()> {
         self.deliver()?;
         let launcher = self.device.launcher();
@@ -141,7 +141,7 @@ impl Tables {
         launcher.run(Stream::Plan, Locate { layout: self.layout.clone(), index: index.clone() })?;
         self.caches.iter_mut().try_for_each(|cache| cache.exchange(launcher, self.demand.training))?;
         self.undelivered = self.caches.iter().any(Cache::awaits_delivery).then(Delivery::default);
-        // This also puts a staged delivery behind the victims that leave its slots.
+        // This also puts a delivery of packed rows behind the victims that leave its slots.
         launcher.follow(Stream::Refill, Stream::Plan)?;
         Ok(launcher.record(Stream::Refill)?)
     }
