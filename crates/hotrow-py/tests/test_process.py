@@ -47,7 +47,7 @@ def test_the_stubs_are_those_of_the_native_module(tmp_path):
     outcome = subprocess.run(
         [sys.executable, "-m", "mypy.stubtest", "hotrow._native"], cwd=tmp_path, capture_output=True, text=True, check=False
     )
-    assert outcome.returncode == 0, outcome.stdout
+    assert outcome.returncode == 0, outcome.stdout + outcome.stderr
 
 
 def test_other_threads_run_during_work():
