@@ -59,8 +59,12 @@ fn build(device: &Device, seed: u64, store: Option<&Path>) -> hotrow::Result<Tab
     let builder = builder.optimizer(Adam::partial_rowwise(0.01).weight_decay(0.1)).seed(seed);
     let Some(store) = store else { return builder.build() };
     let policy = if seed.is_multiple_of(2) { CachePolicy::Frequency } else { CachePolicy::Lru };
-    // Large tables do this of themselves: a kernel and the workers share each plan's misses.
-    let packing = Packing { training: Some(Part::head(4, 3)), forward_only: Some(Part::head(4, 6)) };
+    // Large tables do these of themselves. Either each plan is split, or plans take turns between the other two paths.
+    let packing = if seed.is_multiple_of(2) {
+        Packing { training: Some(Part::head(4, 3)), forward_only: Some(Part::head(4, 6)) }
+    } else {
+        Packing { training: None, forward_only: Some(Part::WHOLE) }
+    };
     let builder = internals::tuned(builder, Tuning { packing: Some(packing), ..Tuning::default() });
     builder.store(store).cache_bytes(16 << 10).host_cache_bytes(4 << 10).cache_policy(policy).build()
 }

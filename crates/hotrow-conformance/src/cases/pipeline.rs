@@ -185,14 +185,15 @@ fn a_row_on_its_way_out_is_not_fetched_stale(rig: &Rig) -> Outcome {
     Ok(())
 }
 
+fn packed(rig: &Rig, packing: Packing) -> Outcome<Tables> {
+    let builder = rig.tuned(Tuning { packing: Some(packing), ..Tuning::default() }).cache_bytes(2 * ROW_BYTES);
+    patterned(builder.ids_per_batch(IDS as usize).batches_in_flight(4), Placement::Host, &[(ROWS, 4)])
+}
+
 fn a_worker_may_fetch_for_forward_only_batches_alone(rig: &Rig) -> Outcome {
     for stages in [false, true] {
-        let builder = rig.tuned(Tuning {
-            packing: Some(Packing { training: None, forward_only: stages.then_some(Part::WHOLE) }),
-            ..Tuning::default()
-        });
-        let builder = builder.cache_bytes(2 * ROW_BYTES).ids_per_batch(IDS as usize).batches_in_flight(4);
-        let (mut tables, gate) = (patterned(builder, Placement::Host, &[(ROWS, 4)])?, &rig.watched.gate);
+        let packing = Packing { training: None, forward_only: stages.then_some(Part::WHOLE) };
+        let (mut tables, gate) = (packed(rig, packing)?, &rig.watched.gate);
         let (trained, served) = (rig.singles(0..IDS)?, rig.singles(IDS..2 * IDS)?);
         let gradient = rig.ones(&[IDS as usize, 4])?;
         // This sizes the buffers, which waits for every stream.
@@ -223,10 +224,7 @@ fn a_worker_and_a_kernel_share_a_fetch(rig: &Rig) -> Outcome {
     for (head, packed_rows) in
         [(Part::head(0, 0), 0), (Part::head(7, 0), 7), (Part::head(7, 3), 37), (Part::head(500, 3), IDS)]
     {
-        let packing = Some(Packing { training: Some(head), forward_only: Some(head) });
-        let builder = rig.tuned(Tuning { packing, ..Tuning::default() }).cache_bytes(2 * ROW_BYTES);
-        let builder = builder.ids_per_batch(IDS as usize).batches_in_flight(4);
-        let mut tables = patterned(builder, Placement::Host, &[(ROWS, 4)])?;
+        let mut tables = packed(rig, Packing { training: Some(head), forward_only: Some(head) })?;
         let batches = [rig.singles(0..IDS)?, rig.singles(IDS..2 * IDS)?];
         let gradient = rig.ones(&[IDS as usize, 4])?;
         // This sizes the buffers, which waits for every stream.
