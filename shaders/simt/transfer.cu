@@ -1,5 +1,5 @@
 // move_rows: a thread a chunk of a row in the head or the tail of a list. Copies between its slot and the far side.
-// publish_moves: a thread a move. Copies a list, header included.
+// publish_moves: a thread a move. Copies a list's header and head.
 // init_rows: a thread a word. Writes one table's initial values.
 #include "chunk.h"
 
@@ -9,11 +9,22 @@ struct RowsView {
   u32 pitch, state_pitch;
 };
 
+// The kernels' side of `Part`.
+struct Head {
+  u32 least, longest_short_list, eighths;
+};
+
+DEVICE u64 head_length(Head head, u64 count) {
+  u64 least = count <= head.longest_short_list ? head.least : 0;
+  return min(count, max(least, count * head.eighths / 8));
+}
+
 struct TransferParams {
   RowsView near, spill, far;
   MoveList *list, *published;
-  u64 rows, head_least;
-  u32 near_slots, words, state, by_row, inward, head_eighths, is_tail, width, encoding, row_key, column_key;
+  u64 rows;
+  Head head;
+  u32 near_slots, words, state, by_row, inward, is_tail, width, encoding, row_key, column_key;
   float step;
 };
 
@@ -21,7 +32,7 @@ KERNEL(move_rows, TransferParams) {
   u32 weight_chunks = (p.words + 3) / 4, chunks = weight_chunks + (p.state + 3) / 4;
   // A packed row is padded, so one request over the link carries the end of its weights and its state.
   bool far_aligned = (p.words | p.far.state_pitch) % 4 == 0;
-  u64 count = p.list->count, head = min(count, max(p.head_least, count * p.head_eighths / 8));
+  u64 count = p.list->count, head = head_length(p.head, count);
   FOR_EACH(number, (p.is_tail ? head : 0) * chunks, (p.is_tail ? count : head) * chunks) {
     u32 place = number / chunks, chunk = number % chunks;
     Move move = MoveList::moves(p.list)[place];
@@ -40,7 +51,9 @@ KERNEL(move_rows, TransferParams) {
 }
 
 KERNEL(publish_moves, TransferParams) {
-  FOR_EACH(place, 0, p.list->count + 1) reinterpret_cast<Move*>(p.published)[place] = reinterpret_cast<Move*>(p.list)[place];
+  FOR_EACH(place, 0, head_length(p.head, p.list->count) + 1) {
+    reinterpret_cast<Move*>(p.published)[place] = reinterpret_cast<Move*>(p.list)[place];
+  }
 }
 
 KERNEL(init_rows, TransferParams) {

@@ -61,8 +61,8 @@ pub fn move_rows(step: &MoveRows) -> Result<()> {
     Ok(())
 }
 
-pub fn publish_moves(PublishMoves { moves, to }: &PublishMoves) -> Result<()> {
-    let with_header = 1 + View::<u32>::of(&moves.buffer)?.get(0) as usize;
+pub fn publish_moves(PublishMoves { moves, head, to }: &PublishMoves) -> Result<()> {
+    let with_header = 1 + head.of(View::<u32>::of(&moves.buffer)?.get(0) as usize).end;
     view::write::<Move>(to, with_header)?.copy_from_slice(view::read(&moves.buffer, with_header)?);
     Ok(())
 }

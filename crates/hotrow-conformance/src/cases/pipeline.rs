@@ -222,7 +222,7 @@ fn a_worker_may_fetch_for_forward_only_batches_alone(rig: &Rig) -> Outcome {
 
 fn a_worker_and_a_kernel_share_a_fetch(rig: &Rig) -> Outcome {
     for (head, packed_rows) in
-        [(Part::head(0, 0), 0), (Part::head(7, 0), 7), (Part::head(7, 3), 37), (Part::head(500, 3), IDS)]
+        [(Part::head(33, 0), 0), (Part::head(34, 0), 34), (Part::head(7, 3), 37), (Part::head(500, 3), IDS)]
     {
         let mut tables = packed(rig, Packing { training: Some(head), forward_only: Some(head) })?;
         let batches = [rig.singles(0..IDS)?, rig.singles(IDS..2 * IDS)?];

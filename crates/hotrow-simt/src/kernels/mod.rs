@@ -19,7 +19,7 @@ use hotrow_shaders::File;
 use self::{
     groups::GroupView,
     select::{MemberView, Members, SumView},
-    transfer::RowsView,
+    transfer::{Head, RowsView},
 };
 use crate::{Address, Driver, Handle, SimtBackend, resources::Region};
 
@@ -93,7 +93,7 @@ modules! {
         [FORMAT_F16, records::PARTIAL_ROWWISE_ADAM, 0],
     ],
     cache::CacheParams => CACHE,
-    transfer::TransferParams => TRANSFER + RowsView,
+    transfer::TransferParams => TRANSFER + RowsView + Head,
     calibration::CalibrationParams => CALIBRATION [ITEMS] in [[calibration::FEW_ITEMS, 0, 0], [calibration::MANY_ITEMS, 0, 0]],
     calibration::ReadParams => READ_BINS,
     select::SelectParams => SELECT_ROWS + Members + MemberView,

@@ -1,6 +1,6 @@
 use hotrow_backend::{
     Result, Rows, Stream,
-    kernel::{CopyBytes, Direction, FarIndex, InitRows, MoveRows, PublishMoves},
+    kernel::{CopyBytes, Direction, FarIndex, InitRows, MoveRows, Part, PublishMoves},
     records,
 };
 
@@ -24,6 +24,12 @@ records! {
         state_pitch: u32,
     }
 
+    pub struct Head {
+        least: u32,
+        longest_short_list: u32,
+        eighths: u32,
+    }
+
     pub struct TransferParams {
         near: RowsView,
         spill: RowsView,
@@ -31,13 +37,12 @@ records! {
         list: Address,
         published: Address,
         rows: u64,
-        head_least: u64,
+        head: Head,
         near_slots: u32,
         words: u32,
         state: u32,
         by_row: u32,
         inward: u32,
-        head_eighths: u32,
         is_tail: u32,
         width: u32,
         encoding: u32,
@@ -54,6 +59,12 @@ impl RowsView {
         let weights = address_of(&page.buffer)?;
         let state = weights + 4 * page.state_start as Address;
         Ok(Self { weights, state, pitch: page.pitch as u32, state_pitch: page.state_pitch as u32 })
+    }
+}
+
+impl Head {
+    fn of(part: Part) -> Self {
+        Self { least: part.least, longest_short_list: part.longest_short_list(), eighths: part.eighths }
     }
 }
 
@@ -85,8 +96,7 @@ pub(super) fn move_rows(queue: &Queue<'_, '_>, step: &MoveRows) -> Result<()> {
         state: if step.with_state { step.far.format.state } else { 0 },
         by_row: (step.far_index == FarIndex::Row).into(),
         inward: (step.direction == Direction::In).into(),
-        head_least: step.part.least.into(),
-        head_eighths: step.part.eighths,
+        head: Head::of(step.part),
         is_tail: step.part.is_tail.into(),
         ..TransferParams::default()
     };
@@ -100,9 +110,10 @@ pub(super) fn move_rows(queue: &Queue<'_, '_>, step: &MoveRows) -> Result<()> {
     queue.blocks("move_rows", queue.blocks_for(step.moves.capacity * chunks).min(most_blocks), &params)
 }
 
-pub(super) fn publish_moves(queue: &Queue<'_, '_>, PublishMoves { moves, to }: &PublishMoves) -> Result<()> {
-    let params = TransferParams { list: address_of(&moves.buffer)?, published: address_of(to)?, ..Default::default() };
-    queue.blocks("publish_moves", queue.blocks_for(moves.capacity + 1).min(LINK_BLOCKS), &params)
+pub(super) fn publish_moves(queue: &Queue<'_, '_>, PublishMoves { moves, head, to }: &PublishMoves) -> Result<()> {
+    let (list, published) = (address_of(&moves.buffer)?, address_of(to)?);
+    let params = TransferParams { list, published, head: Head::of(*head), ..TransferParams::default() };
+    queue.blocks("publish_moves", queue.blocks_for(head.reach(moves.capacity) + 1).min(LINK_BLOCKS), &params)
 }
 
 pub(super) fn copy_bytes(queue: &Queue<'_, '_>, step: &CopyBytes) -> Result<()> {

@@ -102,10 +102,12 @@ impl Queue<'_, '_> {
     }
 }
 
+fn check_whole(part: Part) -> Result<()> {
+    if part == Part::WHOLE { Ok(()) } else { Err(hotrow_backend::Error::Limit("wgpu takes only whole lists".into())) }
+}
+
 pub(super) fn move_rows(queue: &Queue<'_, '_>, step: &MoveRows) -> Result<()> {
-    if step.part != Part::WHOLE {
-        return Err(hotrow_backend::Error::Limit("wgpu moves only whole lists".into()));
-    }
+    check_whole(step.part)?;
     let (words, state) = (step.far.format.words(), if step.with_state { step.far.format.state } else { 0 });
     let lanes = (words + state).next_power_of_two().min(32);
     let by_row = step.far_index == FarIndex::Row;
@@ -141,7 +143,8 @@ pub(super) fn move_rows(queue: &Queue<'_, '_>, step: &MoveRows) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn publish_moves(queue: &Queue<'_, '_>, PublishMoves { moves, to }: &PublishMoves) -> Result<()> {
+pub(super) fn publish_moves(queue: &Queue<'_, '_>, PublishMoves { moves, head, to }: &PublishMoves) -> Result<()> {
+    check_whole(*head)?;
     let bindings = [("list", whole(&moves.buffer)?), ("published", whole(to)?)];
     queue.threads((TRANSFER, "publish_moves"), moves.capacity + 1, &TransferParams::default(), &bindings)
 }

@@ -22,15 +22,14 @@ struct Parcel {
 }
 
 impl Parcel {
-    /// For the `head` of a list of up to `room` moves.
-    fn new(launcher: &Launcher, format: RowFormat, room: usize, head: Part) -> Result<Self> {
+    fn new(launcher: &Launcher, format: RowFormat, moves: usize) -> Result<Self> {
         let what = "a parcel of rows on the move";
         // A worker that must copy them anyway would otherwise have them cross the link three times.
         let memory =
             if launcher.info().host_access == HostAccess::Shared { Memory::HostVisible } else { Memory::Device };
         Ok(Self {
-            list: launcher.allocate(what, move_list_bytes(room), memory)?,
-            rows: launcher.allocate_rows(what, head.of(room).end.max(1) as u64, format, RowOrder::Packed, memory)?,
+            list: launcher.allocate(what, move_list_bytes(moves), memory)?,
+            rows: launcher.allocate_rows(what, moves.max(1) as u64, format, RowOrder::Packed, memory)?,
         })
     }
 
@@ -41,7 +40,7 @@ impl Parcel {
         Self { list: self.list.clone(), rows: Rows { format, pages: pages.collect() } }
     }
 
-    /// Publishes `moves`, and has a worker call `handle` with each page's share of their `head`, its buffer
+    /// Publishes the `head` of `moves`, and has a worker call `handle` with each page's share of it, its buffer
     /// and its words. Returns when that will be done.
     fn hand_to_worker(
         &self,
@@ -50,18 +49,18 @@ impl Parcel {
         head: Part,
         handle: impl Fn(&dyn HostView, &[Move], usize, Range<usize>) -> hotrow_backend::Result<()> + Send + 'static,
     ) -> Result<Event> {
-        launcher.run(Stream::Plan, PublishMoves { moves: moves.clone(), to: self.list.clone() })?;
+        launcher.run(Stream::Plan, PublishMoves { moves: moves.clone(), head, to: self.list.clone() })?;
         launcher.follow(Stream::Host, Stream::Plan)?;
         let (page_rows, pitch) = (self.rows.pages[0].rows as usize, self.rows.format.packed_pitch());
         let counters = launcher.counters().clone();
         let job = move |view: &dyn HostView| {
-            let count = view.read(0, 0..1)?[0] as usize;
+            let count = head.of(view.read(0, 0..1)?[0] as usize).end;
             counters.bytes_downloaded.add(move_list_bytes(count));
             let words = view.read(0, MOVE_WORDS..MOVE_WORDS * (count + 1))?;
             // A backend's own copy need not be aligned for moves.
             let copied = |_| Cow::Owned(bytemuck::pod_collect_to_vec(&words));
             let moves: Cow<'_, [Move]> = bytemuck::try_cast_slice(&words).map_or_else(copied, Cow::Borrowed);
-            let mut pages = moves[head.of(count)].chunks(page_rows).zip(1..);
+            let mut pages = moves.chunks(page_rows).zip(1..);
             pages.try_for_each(|(moves, buffer)| handle(view, moves, buffer, 0..moves.len() * pitch))
         };
         let buffers = [&self.list].into_iter().chain(self.rows.pages.iter().map(|page| &page.buffer));
@@ -95,11 +94,10 @@ impl Exchange {
             let buffer = launcher.allocate("a list of rows on the move", move_list_bytes(room), Memory::Device);
             buffer.map(|buffer| MoveList { buffer, capacity: 0 })
         };
-        let parcel =
-            |part: Option<Part>, format, room| part.map(|part| Parcel::new(launcher, format, room, part)).transpose();
+        let parcel = |moves: Option<usize>, format| moves.map(|moves| Parcel::new(launcher, format, moves)).transpose();
         let [in_training, forward_only] = [true, false].map(|training| home.packed(training).map(|(_, part)| part));
         let inbox_format = if in_training.is_some() { format } else { format.without_state() };
-        let most_packed = in_training.into_iter().chain(forward_only).max_by_key(|part| part.of(room.0).end);
+        let most_packed = in_training.into_iter().chain(forward_only).map(|part| part.reach(room.0)).max();
         let is_paged = matches!(home, Home::KernelsOnly(rows) if rows.pages.len() > 1);
         let order_bytes = MoveRows::order_bytes(room.0.max(room.1));
         let order =
@@ -110,8 +108,8 @@ impl Exchange {
             victims: list(room.1)?,
             bare: false,
             room,
-            outbox: parcel((!matches!(home, Home::KernelsOnly(_))).then_some(Part::WHOLE), format, room.1)?,
-            inbox: parcel(most_packed, inbox_format, room.0)?,
+            outbox: parcel((!matches!(home, Home::KernelsOnly(_))).then_some(room.1), format)?,
+            inbox: parcel(most_packed, inbox_format)?,
             readers: Vec::new(),
         })
     }

@@ -9,8 +9,8 @@ const LEAST_TABLE_BYTES: u64 = 1 << 30;
 const LEAST_THREADS: usize = 8;
 /// A step with few misses waits for its chain of stages, which leaves the threads time to pack this much.
 const SPARE_BYTES: usize = 8 << 20;
-/// The eighths that threads pack if that is more, for rows of up to so many bytes. They pack no wider ones.
-const EIGHTHS_IN_TRAINING: &[(usize, u32)] = &[(144, 8), (272, 3), (544, 0)];
+/// The eighths that threads pack otherwise, for rows of up to so many bytes. They pack no wider ones.
+const EIGHTHS_IN_TRAINING: &[(usize, u32)] = &[(80, 8), (144, 7), (272, 3), (544, 0)];
 const EIGHTHS_FORWARD_ONLY: &[(usize, u32)] = &[(144, 8), (544, 6)];
 
 /// The head of a plan's misses that threads pack, if any.
@@ -58,10 +58,14 @@ fn many_threads_pack_more_of_a_large_table_the_narrower_its_rows() {
     };
     assert_eq!([fastest(1 << 21, 64, 1, 8), fastest(1 << 23, 64, 1, 7)], [Packing::default(); 2]);
     assert_eq!(
-        [(32, 1), (32, 64), (64, 1)].map(|(width, state)| fastest(1 << 23, width, state, 8).takes_all()),
+        [(16, 1), (16, 32), (32, 1)].map(|(width, state)| fastest(1 << 25, width, state, 8).takes_all()),
         [true, false, false]
     );
+    assert_eq!(packed(32, 1, 800_000), [Some(700_000), Some(800_000)]);
     assert_eq!([packed(64, 1, 800_000), packed(64, 1, 800)], [[Some(300_000), Some(600_000)], [Some(800); 2]]);
-    assert_eq!(packed(128, 1, 800_000), [Some(16_256), Some(600_000)]);
+    assert_eq!(
+        [packed(128, 1, 40_000), packed(128, 1, 800_000)],
+        [[Some(16_256), Some(30_000)], [Some(0), Some(600_000)]]
+    );
     assert_eq!([packed(128, 256, 800), packed(256, 0, 800)], [[None, Some(800)], [None; 2]]);
 }
