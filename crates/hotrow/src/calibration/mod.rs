@@ -255,11 +255,13 @@ impl Calibrator {
         };
         let (binned, labels) = (read(&self.apply(logits)?)?, labels.read()?);
         ensure!(!labels.is_empty(), InvalidInput, "a report needs at least one example");
-        for (position, (logit, &label)) in read(logits.tensor)?.into_iter().zip(&labels).enumerate() {
+        let mut are_positive = Vec::with_capacity(labels.len());
+        for (position, (logit, label)) in read(logits.tensor)?.into_iter().zip(labels).enumerate() {
             let is_sound = !logit.is_nan() && (label == 0.0 || label == 1.0);
             ensure!(is_sound, InvalidInput, "{}", describe_example(position, logit, label));
+            are_positive.push(label == 1.0);
         }
-        Ok(CalibrationReport::new(&labels, [&unbinned(1.0)?, &unbinned(self.settings.positive_weight)?, &binned]))
+        Ok(CalibrationReport::new(&are_positive, [unbinned(1.0)?, unbinned(self.settings.positive_weight)?, binned]))
     }
 
     /// The counts, and whether the input queued so far was good.

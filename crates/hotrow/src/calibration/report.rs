@@ -50,50 +50,71 @@ pub struct CalibrationReport {
     pub standard_error: f64,
 }
 
-fn loss(label: f32, prediction: f32) -> f64 {
-    let prediction = f64::from(prediction);
-    -(if label == 1.0 { prediction } else { 1.0 - prediction }).max(LEAST_PROBABILITY).ln()
+/// A prediction's bits above its label's, in place of a sign. So examples sort by prediction in the predictions' memory.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Example(u32);
+
+impl Example {
+    fn new(prediction: f32, is_positive: bool) -> Self {
+        Self(prediction.to_bits() << 1 | u32::from(is_positive))
+    }
+
+    fn prediction(self) -> f64 {
+        f32::from_bits(self.0 >> 1).into()
+    }
+
+    fn label(self) -> f64 {
+        (self.0 & 1).into()
+    }
+
+    fn loss(self) -> f64 {
+        -(if self.label() == 1.0 { self.prediction() } else { 1.0 - self.prediction() }).max(LEAST_PROBABILITY).ln()
+    }
+}
+
+fn mean(examples: &[Example], of: fn(Example) -> f64) -> f64 {
+    examples.iter().copied().map(of).sum::<f64>() / examples.len() as f64
 }
 
 impl Scores {
-    fn new(labels: &[f32], predictions: &[f32]) -> Self {
-        let mut examples: Vec<_> = predictions.iter().copied().zip(labels.iter().copied()).collect();
-        examples.sort_unstable_by(|one, other| one.0.total_cmp(&other.0).then(one.1.total_cmp(&other.1)));
-        let mean = |examples: &[(f32, f32)], of: fn(&(f32, f32)) -> f64| {
-            examples.iter().map(of).sum::<f64>() / examples.len() as f64
-        };
+    fn new(mut examples: Vec<Example>) -> Self {
+        examples.sort_unstable();
         let mut first = 0;
         let row = |end: usize| {
             let own = &examples[std::mem::replace(&mut first, end)..end];
             ReliabilityRow {
-                lower: own[0].0.into(),
-                upper: own[own.len() - 1].0.into(),
+                lower: own[0].prediction(),
+                upper: own[own.len() - 1].prediction(),
                 examples: own.len() as u64,
-                predicted: mean(own, |example| example.0.into()),
-                observed: mean(own, |example| example.1.into()),
+                predicted: mean(own, Example::prediction),
+                observed: mean(own, Example::label),
             }
         };
         // Rows of equal width would put all of a usual click log in the first.
-        let ends = part_ends(&examples.iter().map(|example| example.0).collect::<Vec<_>>(), ROWS);
+        let ends = part_ends(&examples, ROWS, |one, other| one.prediction() == other.prediction());
         let reliability: Vec<_> = ends.into_iter().map(row).collect();
         let gaps: f64 = reliability.iter().map(|row| row.examples as f64 * (row.predicted - row.observed).abs()).sum();
-        Self {
-            log_loss: mean(&examples, |&(prediction, label)| loss(label, prediction)),
-            calibration_error: gaps / labels.len() as f64,
-            reliability,
-        }
+        Self { log_loss: mean(&examples, Example::loss), calibration_error: gaps / examples.len() as f64, reliability }
     }
+}
+
+/// Of the mean change in loss, between the same examples in the same order.
+fn standard_error(before: &[Example], after: &[Example]) -> f64 {
+    let changes = || before.iter().zip(after).map(|(before, after)| after.loss() - before.loss());
+    let count = before.len() as f64;
+    let mean = changes().sum::<f64>() / count;
+    let squares: f64 = changes().map(|change| (change - mean).powi(2)).sum();
+    (squares / (count - 1.0).max(1.0) / count).sqrt()
 }
 
 impl CalibrationReport {
     /// From raw, shifted and binned predictions.
-    pub(super) fn new(labels: &[f32], predictions: [&[f32]; 3]) -> Self {
-        let [raw, shifted, binned] = predictions.map(|predictions| Scores::new(labels, predictions));
-        let (mean, count) = (binned.log_loss - shifted.log_loss, labels.len() as f64);
-        let change =
-            |(index, &label): (usize, &f32)| loss(label, predictions[2][index]) - loss(label, predictions[1][index]);
-        let squares: f64 = labels.iter().enumerate().map(|example| (change(example) - mean).powi(2)).sum();
-        Self { raw, shifted, binned, standard_error: (squares / (count - 1.0).max(1.0) / count).sqrt() }
+    pub(super) fn new(labels: &[bool], predictions: [Vec<f32>; 3]) -> Self {
+        let example = |(prediction, &is_positive)| Example::new(prediction, is_positive);
+        let examples: [Vec<_>; 3] = predictions.map(|own| own.into_iter().zip(labels).map(example).collect());
+        let standard_error = standard_error(&examples[1], &examples[2]);
+        let [raw, shifted, binned] = examples.map(Scores::new);
+        Self { raw, shifted, binned, standard_error }
     }
 
     /// Whether the bins give a higher log loss than the shift alone.
