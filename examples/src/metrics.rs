@@ -19,11 +19,11 @@ pub struct Metrics {
 
 impl Metrics {
     /// Scores `probabilities` against `labels`.
-    pub fn new(labels: &[bool], probabilities: &[f64]) -> Self {
-        let rows = || labels.iter().copied().zip(probabilities.iter().copied());
+    pub fn new(labels: &[bool], probabilities: impl Iterator<Item = f64> + Clone) -> Self {
+        let rows = || labels.iter().copied().zip(probabilities.clone());
         let of_class = |class: bool| rows().filter(move |row| row.0 == class).map(|row| row.1);
         let mut negatives: Vec<_> = of_class(false).collect();
-        negatives.sort_by(f64::total_cmp);
+        negatives.sort_unstable_by(f64::total_cmp);
         // A tie counts half.
         let twice_beaten = |click: f64| {
             negatives.partition_point(|&other| other < click) + negatives.partition_point(|&other| other <= click)

@@ -10,9 +10,9 @@ pub fn uniform(seed: u64, stream: u64, index: usize) -> f64 {
 }
 
 /// The numbers below `count`, in the order of their [`uniform`] values.
-pub fn shuffled(seed: u64, stream: u64, count: usize) -> Vec<usize> {
+pub fn shuffled(seed: u64, stream: u64, count: u32) -> Vec<u32> {
     let mut order: Vec<_> = (0..count).collect();
-    // Keeping the keys would take three times the memory.
-    order.sort_unstable_by_key(|&index| (uniform(seed, stream, index).to_bits(), index));
+    // Keeping the keys would take four times the memory.
+    order.sort_unstable_by_key(|&index| (uniform(seed, stream, index as usize).to_bits(), index));
     order
 }

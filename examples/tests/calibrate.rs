@@ -73,6 +73,19 @@ fn the_shift_the_bins_and_the_segments_each_help_on_every_backend() {
 }
 
 #[test]
+fn a_long_file_that_is_sorted_by_label_is_split_evenly_and_counted_whole() {
+    let (folder, rows) = (tempfile::tempdir().unwrap(), ["-1,0\n".repeat(100_000), "2,1\n".repeat(100_000)].concat());
+    let arguments = format!("{COLUMNS} --held-out 0.25 --bins 2 --equal-counts --save saved --backend cpu");
+    let printed = run_in(folder.path(), &format!("score,click\n{rows}"), &arguments).unwrap();
+    assert!(printed.contains("150000 to fit the bins, 50000 held out"), "{printed}");
+    let saved = Calibrator::load(&Device::open(BackendKind::Cpu).unwrap(), folder.path().join("saved")).unwrap();
+    let (examples, positives) = saved.counts().unwrap();
+    assert_eq!((examples[0] + examples[1], positives), (150_000.0, vec![0.0, examples[1]]));
+    // Five standard deviations.
+    assert_abs_diff_eq!(examples[1], 75_000.0, epsilon = 500.0);
+}
+
+#[test]
 fn it_says_when_there_are_too_many_bins() {
     let printed = run(&scores(), &format!("{COLUMNS} --positive-weight 0.2 --bins 5000 --in-use-above 0")).unwrap();
     assert!(printed.contains("The bins make things worse"), "{printed}");

@@ -16,6 +16,7 @@ use clap::Parser;
 use hotrow::{BackendKind, CachePolicy, Device};
 use hotrow_examples::{log::LogArguments, program};
 use indicatif::{BinaryBytes, ProgressBar, ProgressStyle};
+use optimum::Optimum;
 use replay::Replay;
 
 /// Of all rows, when no size is given.
@@ -78,9 +79,9 @@ fn run(arguments: &Arguments) -> Result<()> {
         .iter()
         .try_for_each(|path| program::check_writable("--plot", path, arguments.log.file.as_deref()))?;
     let replay = Replay::new(&log, arguments)?;
-    let (reuses, rows) = (optimum::Reuses::of(&replay), replay.table_rows.iter().sum::<u64>());
+    let (requests, rows) = (Optimum::of(&replay, 0).requests, replay.table_rows.iter().sum::<u64>());
     let counted = replay.steps - replay.warm_steps;
-    let per_step = reuses.requests as f64 / counted as f64;
+    let per_step = requests as f64 / counted as f64;
     writeln!(out, "log     {origin}: {} rows, {} columns", log.labels.len(), log.columns.len())?;
     writeln!(out, "tables  {rows} rows of {row_bytes} bytes, {} in all", BinaryBytes(rows * row_bytes))?;
     writeln!(
@@ -107,10 +108,10 @@ fn run(arguments: &Arguments) -> Result<()> {
     for bytes in sizes {
         let cached = bytes / row_bytes;
         let hits = |policy| replay.hits(&device, policy, cached, &bar);
-        let hits = [hits(CachePolicy::Frequency)?, hits(CachePolicy::Lru)?, reuses.most_hits(cached)];
-        let hit_rates @ [frequency, lru, optimum] = hits.map(|hits| 100.0 * hits as f64 / reuses.requests as f64);
-        let [size, fetched] = [bytes, (reuses.requests - hits[0]) * row_bytes / counted as u64]
-            .map(|bytes| BinaryBytes(bytes).to_string());
+        let hits = [hits(CachePolicy::Frequency)?, hits(CachePolicy::Lru)?, Optimum::of(&replay, cached).hits];
+        let hit_rates @ [frequency, lru, optimum] = hits.map(|hits| 100.0 * hits as f64 / requests as f64);
+        let [size, fetched] =
+            [bytes, (requests - hits[0]) * row_bytes / counted as u64].map(|bytes| BinaryBytes(bytes).to_string());
         let (held, share) = (cached.min(rows), 100.0 * cached.min(rows) as f64 / rows as f64);
         bar.suspend(|| {
             writeln!(

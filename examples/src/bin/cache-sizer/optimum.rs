@@ -11,19 +11,16 @@ use crate::replay::Replay;
 
 const NEVER: usize = usize::MAX;
 
-/// The counted steps' demand for rows.
-pub struct Reuses {
+/// How the best policy does in the counted steps.
+pub struct Optimum {
     /// Distinct rows, summed over the steps.
     pub requests: u64,
-    /// Those that hit with no cache at all.
-    free: u64,
-    /// For others that were used before: the steps for which they need a slot, in order of their ends.
-    gaps: Vec<Range<usize>>,
+    pub hits: u64,
 }
 
-impl Reuses {
-    pub fn of(replay: &Replay<'_>) -> Self {
-        let mut reuses = Self { requests: 0, free: 0, gaps: Vec::new() };
+impl Optimum {
+    pub fn of(replay: &Replay<'_>, cached_rows: u64) -> Self {
+        let (mut requests, mut hits, mut slots) = (0, 0, Slots::new(cached_rows));
         let mut last_uses: Vec<_> = replay.table_rows.iter().map(|&rows| vec![NEVER; rows as usize]).collect();
         for step in 0..replay.steps {
             for (ids, last_uses) in replay.ids(step).zip(&mut last_uses) {
@@ -32,31 +29,36 @@ impl Reuses {
                     if last == step || step < replay.warm_steps {
                         continue;
                     }
-                    reuses.requests += 1;
-                    match last {
-                        NEVER => {}
-                        _ if step - last <= replay.in_flight => reuses.free += 1,
-                        _ => reuses.gaps.push(last + replay.in_flight..step),
+                    requests += 1;
+                    if last != NEVER && (step - last <= replay.in_flight || slots.take(last + replay.in_flight..step)) {
+                        hits += 1;
                     }
                 }
             }
         }
-        reuses
+        Self { requests, hits }
+    }
+}
+
+struct Slots {
+    /// How many have been free since each step.
+    free_since: BTreeMap<usize, u64>,
+}
+
+impl Slots {
+    fn new(count: u64) -> Self {
+        Self { free_since: BTreeMap::from_iter((count > 0).then_some((0, count))) }
     }
 
-    pub fn most_hits(&self, slots: u64) -> u64 {
-        let mut free_since = BTreeMap::from_iter((slots > 0).then_some((0, slots)));
-        let mut hits = self.free;
-        for gap in &self.gaps {
-            let Some((&since, count)) = free_since.range_mut(..=gap.start).next_back() else { continue };
-            *count -= 1;
-            if *count == 0 {
-                free_since.remove(&since);
-            }
-            *free_since.entry(gap.end).or_default() += 1;
-            hits += 1;
+    /// Holds a slot for the steps of `gap`, if one is free. Gaps must come in order of their ends.
+    fn take(&mut self, gap: Range<usize>) -> bool {
+        let Some((&since, count)) = self.free_since.range_mut(..=gap.start).next_back() else { return false };
+        *count -= 1;
+        if *count == 0 {
+            self.free_since.remove(&since);
         }
-        hits
+        *self.free_since.entry(gap.end).or_default() += 1;
+        true
     }
 }
 
@@ -72,6 +74,7 @@ fn no_choice_of_rows_to_keep_does_better() {
             (0..12).all(|step| held(step) as u64 <= slots)
         };
         let best = (0..1 << 10).filter(fits).map(u32::count_ones).max().unwrap();
-        assert_eq!(Reuses { requests: 10, free: 0, gaps }.most_hits(slots), u64::from(best), "seed {seed}");
+        let mut slots = Slots::new(slots);
+        assert_eq!(gaps.into_iter().map(|gap| u32::from(slots.take(gap))).sum::<u32>(), best, "seed {seed}");
     }
 }

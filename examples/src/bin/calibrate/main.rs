@@ -8,8 +8,13 @@ use std::{io::Write, path::PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use hotrow::{BackendKind, Calibrator, Device, Logits, Tensor};
-use hotrow_examples::{delimited::Decimal, program, random::shuffled};
+use hotrow_examples::{delimited::Decimal, program, random::uniform};
 use scored::{Row, Scored};
+
+/// The bins are fitted on this many rows at a time.
+const BATCH_ROWS: usize = 1 << 16;
+/// `--equal-counts` looks at no more rows than this for each bin, which evens them to about 1%.
+const SAMPLE_ROWS_A_BIN: usize = 10_000;
 
 /// Fits histogram bins to a file of logits and labels, and reports on held-out rows whether they help.
 ///
@@ -43,7 +48,7 @@ struct Arguments {
     /// Bins in each segment
     #[arg(long, default_value_t = 20)]
     bins: usize,
-    /// Give the bins equal numbers of rows, and not equal widths
+    /// Give the bins about equal numbers of rows, and not equal widths
     #[arg(long)]
     equal_counts: bool,
     /// A bin is used only if it has more rows than this
@@ -97,9 +102,11 @@ fn run(arguments: &Arguments) -> Result<()> {
     ensure!(plot.is_none() || plot != save, "--plot and --save name the same file");
     let is_svg = |path: &PathBuf| path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("svg"));
     ensure!(arguments.plot.iter().all(is_svg), "--plot writes SVG, so its file must end in .svg");
-    let Scored { rows, segments } =
+    let Scored { mut rows, segments } =
         Scored::read(arguments).with_context(|| format!("cannot read {}", file.display()))?;
-    let (fit, held_out) = split(rows, arguments)?;
+    let held_out = held_out_count(rows.len(), arguments.held_out)?;
+    shuffle(&mut rows, arguments.seed);
+    let fit = &rows[held_out..];
 
     let device = arguments.backend.map_or_else(Device::best, Device::open)?;
     let mut builder = Calibrator::builder(&device, arguments.bins)
@@ -107,20 +114,29 @@ fn run(arguments: &Arguments) -> Result<()> {
         .in_use_above(arguments.in_use_above)
         .segments(segments.len());
     if arguments.equal_counts {
-        builder = builder.equal_counts(&fit.iter().map(|row| row.logit).collect::<Vec<_>>());
+        let sample = fit.iter().take(arguments.bins.saturating_mul(SAMPLE_ROWS_A_BIN));
+        builder = builder.equal_counts(&sample.map(|row| row.logit).collect::<Vec<_>>());
     }
     let mut calibrator = builder.build()?;
-    let parts =
-        (Part::upload(&device, &fit, !segments.is_empty())?, Part::upload(&device, &held_out, !segments.is_empty())?);
-    calibrator.accumulate(parts.0.logits(), &parts.0.labels)?;
-    let report = calibrator.report(parts.1.logits(), &parts.1.labels)?;
+    let upload = |rows: &[Row]| Part::upload(&device, rows, !segments.is_empty());
+    for batch in fit.chunks(BATCH_ROWS) {
+        let part = upload(batch)?;
+        calibrator.accumulate(part.logits(), &part.labels)?;
+    }
+    let fitted = fit.len();
+    // The report has the memory that the rows had.
+    rows.truncate(held_out);
+    rows.shrink_to_fit();
+    let part = upload(&rows)?;
+    drop(rows);
+    let report = calibrator.report(part.logits(), &part.labels)?;
 
     arguments.save.iter().try_for_each(|path| calibrator.save(path))?;
     arguments.plot.iter().try_for_each(|path| plot::write(path, &report))?;
 
     let out = &mut std::io::stdout().lock();
     writeln!(out, "backend    {} ({})", device.backend(), device.name())?;
-    writeln!(out, "rows       {} to fit the bins, {} held out", fit.len(), held_out.len())?;
+    writeln!(out, "rows       {fitted} to fit the bins, {held_out} held out")?;
     if !segments.is_empty() {
         // Whoever loads the calibrator needs every segment's number.
         let shown = if arguments.save.is_some() { usize::MAX } else { 10 };
@@ -134,11 +150,14 @@ fn run(arguments: &Arguments) -> Result<()> {
     Ok(())
 }
 
-/// The rows to fit on, and those to hold out.
-fn split(rows: Vec<Row>, &Arguments { held_out: share, seed, .. }: &Arguments) -> Result<(Vec<Row>, Vec<Row>)> {
+/// Leaves each side at least one row.
+fn held_out_count(rows: usize, share: f64) -> Result<usize> {
     ensure!(share > 0.0 && share < 1.0, "--held-out is {share}, and must be above 0 and below 1");
-    let mut fit: Vec<_> = shuffled(seed, 3, rows.len()).into_iter().map(|row| rows[row]).collect();
-    let held_out = ((rows.len() as f64 * share).round() as usize).clamp(1, rows.len() - 1);
-    let held_out = fit.split_off(rows.len() - held_out);
-    Ok((fit, held_out))
+    Ok(((rows as f64 * share).round() as usize).clamp(1, rows - 1))
+}
+
+fn shuffle(rows: &mut [Row], seed: u64) {
+    for last in 1..rows.len() {
+        rows.swap(last, (uniform(seed, 3, last) * (last + 1) as f64) as usize);
+    }
 }

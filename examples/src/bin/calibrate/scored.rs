@@ -7,7 +7,9 @@ use hotrow_examples::delimited::{Delimited, check_classes};
 
 use crate::Arguments;
 
+// Padding would add a third to the file's memory.
 #[derive(Clone, Copy)]
+#[repr(Rust, packed)]
 pub struct Row {
     pub logit: f32,
     pub label: bool,
@@ -48,7 +50,7 @@ impl Scored {
         })?;
         check_classes(rows.len(), rows.iter().filter(|row| row.label).count(), "check --label")?;
         ensure!(segment.is_none() || !segments.is_empty(), "--segment: that column is empty");
-        if rows.iter().all(|row| (0.0..=1.0).contains(&row.logit)) {
+        if rows.iter().all(|row| matches!(row.logit, 0.0..=1.0)) {
             eprintln!("warning: every logit is from 0 to 1; if they are probabilities, give ln(p / (1 - p)) instead");
         }
         Ok(Self { rows, segments })

@@ -110,7 +110,7 @@ fn run(arguments: &Arguments) -> Result<()> {
     println!("backend    {} ({})", device.backend(), device.name());
     let builder = Calibrator::builder(&device, arguments.bins).positive_weight(arguments.keep_negatives);
     let mut calibrator = builder.in_use_above(20).bin_weight(0.9995).build()?;
-    let data = load(arguments)?;
+    let mut data = load(arguments)?;
     checkpoint::check_path(arguments)?;
     arguments
         .dump
@@ -125,20 +125,26 @@ fn run(arguments: &Arguments) -> Result<()> {
     train(&mut model, &data, arguments, epochs_done, device.is_emulated())?;
     print_traffic(&model.tables, arguments.placement)?;
 
-    let mut logits_of = |rows: &[usize]| -> Result<_> {
-        let logits =
-            rows.chunks(arguments.batch.get()).map(|rows| model.logits(rows)).collect::<Result<Vec<_>, _>>()?.concat();
+    let mut logits_of = |rows: &[u32]| -> Result<_> {
+        let mut logits = Vec::with_capacity(rows.len());
+        for batch in rows.chunks(arguments.batch.get()) {
+            logits.extend(model.logits(batch)?);
+        }
         check_finite(&logits).map(|()| logits)
     };
+    let (fit_logits, logits) = (logits_of(&data.fit)?, logits_of(&data.test)?);
+    // Scoring has the memory that the ids had.
+    drop(model);
+    data.ids.clear();
+
     let upload = |values: &[f32]| Tensor::vector(&device, values);
     let fit_labels: Vec<_> = data.labels_of(&data.fit).into_iter().map(f32::from).collect();
-    calibrator.accumulate(&upload(&logits_of(&data.fit)?)?, &upload(&fit_labels)?)?;
-    let (logits, labels) = (logits_of(&data.test)?, data.labels_of(&data.test));
+    calibrator.accumulate(&upload(&fit_logits)?, &upload(&fit_labels)?)?;
+    let labels = data.labels_of(&data.test);
     let calibrated = calibrator.apply(&upload(&logits)?)?.read()?;
 
-    let raw: Vec<_> = logits.iter().map(|&logit| sigmoid(logit.into())).collect();
-    println!("raw        {}", Metrics::new(&labels, &raw));
-    println!("calibrated {}", Metrics::new(&labels, &calibrated.iter().copied().map(f64::from).collect::<Vec<_>>()));
+    println!("raw        {}", Metrics::new(&labels, logits.iter().map(|&logit| sigmoid(logit.into()))));
+    println!("calibrated {}", Metrics::new(&labels, calibrated.iter().copied().map(f64::from)));
     arguments.dump.iter().try_for_each(|path| dump::write(path, &data.test, &labels, &logits, &calibrated))
 }
 

@@ -52,7 +52,7 @@ impl<'a> Model<'a> {
     }
 
     /// Trains on each batch of rows in turn.
-    pub fn train<'b>(&mut self, batches: impl Iterator<Item = &'b [usize]>) -> Result<()> {
+    pub fn train<'b>(&mut self, batches: impl Iterator<Item = &'b [u32]>) -> Result<()> {
         let mut waiting = None;
         for rows in batches {
             // This batch's table rows are fetched while the one before it computes.
@@ -63,29 +63,30 @@ impl<'a> Model<'a> {
         waiting.map_or(Ok(()), |(batch, rows)| self.step(batch, rows))
     }
 
-    pub fn logits(&mut self, rows: &[usize]) -> Result<Vec<f32>> {
+    pub fn logits(&mut self, rows: &[u32]) -> Result<Vec<f32>> {
         let pooled = self.tables.lookup(&self.batch(rows)?)?;
         Ok(pooled.read()?.chunks(pooled.shape()[1]).map(|sample| self.logit(sample).0).collect())
     }
 
     /// Every bag holds one id. Bags go feature after feature, in the order of the tables.
-    fn batch(&self, rows: &[usize]) -> Result<Batch> {
-        let of_columns = self.data.ids.iter().flat_map(|column| rows.iter().map(|&row| i64::from(column[row])));
+    fn batch(&self, rows: &[u32]) -> Result<Batch> {
+        let of_columns =
+            self.data.ids.iter().flat_map(|column| rows.iter().map(|&row| i64::from(column[row as usize])));
         let ids: Vec<_> = of_columns.clone().chain(of_columns).chain(rows.iter().map(|_| 0)).collect();
         Ok(Batch::one_hot(rows.len(), &Tensor::vector(self.device, &ids)?))
     }
 
-    fn prefetch(&mut self, rows: &[usize]) -> Result<Prefetched> {
+    fn prefetch(&mut self, rows: &[u32]) -> Result<Prefetched> {
         self.tables.prefetch(&self.batch(rows)?)
     }
 
     /// The dense part is small, so it runs on the host. It turns each pooled value into its gradient.
-    fn step(&mut self, batch: Prefetched, rows: &[usize]) -> Result<()> {
+    fn step(&mut self, batch: Prefetched, rows: &[u32]) -> Result<()> {
         let pooled = self.tables.forward(&batch)?;
         let mut values = pooled.read()?;
         for (sample, &row) in values.chunks_mut(pooled.shape()[1]).zip(rows) {
             let (logit, sums) = self.logit(sample);
-            let error = sigmoid(logit.into()) as f32 - f32::from(self.data.labels[row]);
+            let error = sigmoid(logit.into()) as f32 - f32::from(self.data.labels[row as usize]);
             let (factors, linear) = sample.split_at_mut(self.data.ids.len() * self.dim);
             factors.iter_mut().zip(sums.iter().cycle()).for_each(|(factor, sum)| *factor = error * (sum - *factor));
             linear.fill(error);
