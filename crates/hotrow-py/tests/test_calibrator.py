@@ -49,7 +49,10 @@ def test_its_report_scores_held_out_examples(device):
     loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, labels.float())
     assert report.binned.log_loss < report.raw.log_loss == pytest.approx(float(loss), rel=1e-5)
     assert sum(row.examples for row in report.binned.reliability) == 2001
-    assert "The bins help" in str(report)
+    assert "The bins help" in str(report) and not report.bins_hurt()
+    calibrator.decay(0.0)
+    calibrator.accumulate(*moved(device, logits, 1 - labels.float()))
+    assert calibrator.report(*moved(device, logits, labels)).bins_hurt()
 
 
 def test_bad_input_is_named_and_not_counted(device):

@@ -44,6 +44,10 @@ class CalibrationReport:
     """Of the difference in log loss between `binned` and `shifted`."""
     _text: str = field(repr=False)
 
+    def bins_hurt(self) -> bool:
+        """Whether the bins give a higher log loss than the shift alone."""
+        return self.binned.log_loss > self.shifted.log_loss
+
     def __str__(self) -> str:
         return self._text
 
