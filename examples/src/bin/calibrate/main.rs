@@ -57,7 +57,7 @@ struct Arguments {
     /// The share of rows that the report is on. The others fit the bins
     #[arg(long, default_value_t = 0.5)]
     held_out: f64,
-    /// Decides which rows are held out
+    /// Decides which rows are held out. Seeds that differ by 65,536 are alike
     #[arg(long, default_value_t = 0)]
     seed: u64,
     /// cpu, wgpu, cuda or hip (build with `--features hip`) [default: the best that is there]

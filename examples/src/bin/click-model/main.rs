@@ -48,7 +48,7 @@ struct Arguments {
     /// Calibration bins
     #[arg(long, default_value_t = 20)]
     bins: usize,
-    /// Decides the split, the sampling and the initial factors
+    /// Decides the split, the sampling and the initial factors. Seeds that differ by 65,536 are alike
     #[arg(long, default_value_t = 0, allow_negative_numbers = true, value_parser = |seed: &str| seed.parse::<i128>().map(|seed| seed as u64))]
     seed: u64,
     /// Write the test rows' labels, logits and calibrated probabilities to this CSV file
