@@ -1,5 +1,6 @@
 //! A long random run over tiny caches, held to resident tables bit for bit, in flat memory. It has a process to itself,
 //! so that the memory is its own. `HOTROW_SOAK_STEPS` sets its length, and `HOTROW_SOAK_SEED` its calls.
+//! With `HOTROW_SOAK_REPEAT=1`, the calls between readings are the same each time.
 
 mod memory;
 #[path = "../src/required.rs"]
@@ -28,8 +29,12 @@ fn steps_and_seed(device: &Device) -> Result<(u64, u64), Failed> {
 fn bits_stay_identical_and_memory_flat(device: &Device) -> Result<(), Failed> {
     let (steps, seed) = steps_and_seed(device)?;
     let (mut twins, mut readings) = (Twins::new(device, seed)?, Vec::new());
+    let repeats = setting("HOTROW_SOAK_REPEAT", 0)? > 0;
     twins.warm_up()?;
     for _ in 0..READINGS {
+        if repeats {
+            twins.rewind();
+        }
         twins.run(steps / READINGS)?;
         readings.push(Memory::of(device)?);
     }

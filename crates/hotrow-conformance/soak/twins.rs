@@ -42,6 +42,7 @@ pub struct Twins {
     /// Each with its step.
     unread: Vec<(u64, [Tensor<f32>; 2])>,
     step: u64,
+    rewound_at: u64,
     flushes: u64,
     saves: u64,
     folder: tempfile::TempDir,
@@ -61,7 +62,10 @@ fn build(device: &Device, seed: u64, store: Option<&Path>) -> hotrow::Result<Tab
     let policy = if seed.is_multiple_of(2) { CachePolicy::Frequency } else { CachePolicy::Lru };
     // Large tables do these of themselves. Either each plan is split, or plans take turns between the other two paths.
     let packing = if seed.is_multiple_of(2) {
-        Packing { training: Some(Part::head(4, 3)), forward_only: Some(Part::head(4, 6)) }
+        Packing {
+            training: Some(Part { longest_short_list: 24, ..Part::head(8, 1) }),
+            forward_only: Some(Part::head(4, 6)),
+        }
     } else {
         Packing { training: None, forward_only: Some(Part::WHOLE) }
     };
@@ -75,12 +79,31 @@ impl Twins {
         let tables = [build(device, seed, None)?, build(device, seed, Some(&folder.path().join("store")))?];
         let loaded = build(device, seed, None)?;
         let (device, rng, in_flight, unread) = (device.clone(), Rng::with_seed(seed), Vec::new(), Vec::new());
-        Ok(Self { device, rng, seed, tables, loaded, in_flight, unread, step: 0, flushes: 0, saves: 0, folder })
+        Ok(Self {
+            device,
+            rng,
+            seed,
+            tables,
+            loaded,
+            in_flight,
+            unread,
+            step: 0,
+            rewound_at: 0,
+            flushes: 0,
+            saves: 0,
+            folder,
+        })
     }
 
     /// Brings the store's bounded caches and merges into use, which a short run would take for growth.
     pub fn warm_up(&mut self) -> Result<(), Failed> {
         (0..WARM_UP_SAVES).try_for_each(|_| self.run(3).and_then(|()| self.save()))
+    }
+
+    /// Drops the batches in flight, and starts the seed's calls again. The tables keep what they have learnt.
+    pub fn rewind(&mut self) {
+        self.in_flight.clear();
+        (self.rng, self.rewound_at) = (Rng::with_seed(self.seed), self.step);
     }
 
     /// Each step takes one batch to its end.
@@ -120,7 +143,7 @@ impl Twins {
 
     fn batch(&mut self) -> hotrow::Result<Batch> {
         // Small batches leave ways unpinned, and so evict. Large ones overflow.
-        let most = if (self.step / 20).is_multiple_of(2) { MOST_SAMPLES } else { MOST_SAMPLES / 8 };
+        let most = if ((self.step - self.rewound_at) / 20).is_multiple_of(2) { MOST_SAMPLES } else { MOST_SAMPLES / 8 };
         let (samples, mut ids, mut offsets) = (self.rng.usize(..=most), Vec::new(), vec![0]);
         for (_, rows, ..) in TABLES {
             for _ in 0..samples {

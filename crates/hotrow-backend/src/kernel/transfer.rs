@@ -21,8 +21,10 @@ impl MoveList {
 /// The head or the tail of a list whose length only the device knows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Part {
-    /// The head of a [short](Self::longest_short_list) list has this many moves, if there are so many.
+    /// The head of a short list has this many moves, if there are so many.
     pub least: u32,
+    /// In a longer list than this, the head is only its eighths.
+    pub longest_short_list: u32,
     /// Any head has this many eighths of the list, if that is more.
     pub eighths: u32,
     /// Whether this is what follows the head.
@@ -33,9 +35,9 @@ impl Part {
     /// The whole list.
     pub const WHOLE: Self = Self::head(0, 8);
 
-    /// `eighths` of the list, or in a short one `least` moves if that is more.
+    /// The longer of `least` moves and `eighths` of the list. Every list counts as short.
     pub const fn head(least: u32, eighths: u32) -> Self {
-        Self { least, eighths, is_tail: false }
+        Self { least, longest_short_list: u32::MAX, eighths, is_tail: false }
     }
 
     /// What follows this head, if anything ever does.
@@ -43,21 +45,16 @@ impl Part {
         (self.eighths < Self::WHOLE.eighths).then_some(Self { is_tail: true, ..self })
     }
 
-    /// In a longer list than this, the head is only its eighths.
-    pub fn longest_short_list(self) -> u32 {
-        self.least.saturating_mul(3)
-    }
-
     /// Its places in a list of `count`.
     pub fn of(self, count: usize) -> Range<usize> {
-        let least = if count <= self.longest_short_list() as usize { self.least as usize } else { 0 };
+        let least = if count <= self.longest_short_list as usize { self.least as usize } else { 0 };
         let head = ((count as u64 * u64::from(self.eighths) / 8) as usize).max(least).min(count);
         if self.is_tail { head..count } else { 0..head }
     }
 
     /// How far it can reach in a list of up to `capacity`, which is 0 if it is always empty.
     pub fn reach(self, capacity: usize) -> usize {
-        let parts = [capacity, capacity.min(self.longest_short_list() as usize)].map(|count| self.of(count));
+        let parts = [capacity, capacity.min(self.longest_short_list as usize)].map(|count| self.of(count));
         parts.into_iter().filter(|places| !places.is_empty()).fold(0, |reach, places| reach.max(places.end))
     }
 }
@@ -203,13 +200,14 @@ fn a_head_and_its_tail_share_a_list() {
     let parts = |count| [head, head.tail().unwrap()].map(|part| part.of(count));
     assert_eq!([0, 7, 20, 83].map(parts), [[0..0, 0..0], [0..7, 7..7], [0..10, 10..20], [0..31, 31..83]]);
     assert_eq!((Part::WHOLE.of(83), Part::WHOLE.tail()), (0..83, None));
-    assert_eq!([30, 31].map(|count| Part::head(10, 1).of(count)), [0..10, 0..3]);
+    assert_eq!([30, 31].map(|count| Part { longest_short_list: 30, ..Part::head(10, 1) }.of(count)), [0..10, 0..3]);
 }
 
 #[test]
 fn a_part_reaches_as_far_as_it_does_in_any_shorter_list() {
     for head in (0..5).flat_map(|least| (0..=8).map(move |eighths| Part::head(least, eighths))) {
-        for part in [head].into_iter().chain(head.tail()) {
+        let heads = [0, 2, 12, u32::MAX].map(|longest_short_list| Part { longest_short_list, ..head });
+        for part in heads.into_iter().chain(heads.into_iter().filter_map(Part::tail)) {
             for capacity in 0..50 {
                 let last_place = (0..=capacity).flat_map(|count| part.of(count)).max();
                 assert_eq!(part.reach(capacity), last_place.map_or(0, |place| place + 1), "{part:?} of {capacity}");

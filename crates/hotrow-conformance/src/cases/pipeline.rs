@@ -221,9 +221,9 @@ fn a_worker_may_fetch_for_forward_only_batches_alone(rig: &Rig) -> Outcome {
 }
 
 fn a_worker_and_a_kernel_share_a_fetch(rig: &Rig) -> Outcome {
-    for (head, packed_rows) in
-        [(Part::head(33, 0), 0), (Part::head(34, 0), 34), (Part::head(7, 3), 37), (Part::head(500, 3), IDS)]
-    {
+    let [long, short] =
+        [IDS as u32 - 1, IDS as u32].map(|longest_short_list| Part { longest_short_list, ..Part::head(7, 0) });
+    for (head, packed_rows) in [(long, 0), (short, 7), (Part::head(7, 3), 37), (Part::head(500, 3), IDS)] {
         let mut tables = packed(rig, Packing { training: Some(head), forward_only: Some(head) })?;
         let batches = [rig.singles(0..IDS)?, rig.singles(IDS..2 * IDS)?];
         let gradient = rig.ones(&[IDS as usize, 4])?;

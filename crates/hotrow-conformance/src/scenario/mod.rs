@@ -217,5 +217,6 @@ fn written(count: usize) -> Vec<f32> {
 }
 
 fn random_head(rng: &mut Rng) -> Option<Part> {
-    [None, Some(Part::WHOLE), Some(Part::head(rng.u32(..6), rng.u32(..8)))][rng.usize(..3)]
+    let head = Part::head(rng.u32(..6), rng.u32(..8));
+    [None, Some(Part::WHOLE), Some(Part { longest_short_list: 3 * head.least, ..head })][rng.usize(..3)]
 }

@@ -64,7 +64,7 @@ impl RowsView {
 
 impl Head {
     fn of(part: Part) -> Self {
-        Self { least: part.least, longest_short_list: part.longest_short_list(), eighths: part.eighths }
+        Self { least: part.least, longest_short_list: part.longest_short_list, eighths: part.eighths }
     }
 }
 

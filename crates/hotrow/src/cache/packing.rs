@@ -9,6 +9,8 @@ const LEAST_TABLE_BYTES: u64 = 1 << 30;
 const LEAST_THREADS: usize = 8;
 /// A step with few misses waits for its chain of stages, which leaves the threads time to pack this much.
 const SPARE_BYTES: usize = 8 << 20;
+/// With more misses than this, the victims keep the threads busy.
+const FEW_MISSES_BYTES: usize = 24 << 20;
 /// The eighths that threads pack otherwise, for rows of up to so many bytes. They pack no wider ones.
 const EIGHTHS_IN_TRAINING: &[(usize, u32)] = &[(80, 8), (144, 7), (272, 3), (544, 0)];
 const EIGHTHS_FORWARD_ONLY: &[(usize, u32)] = &[(144, 8), (544, 6)];
@@ -30,7 +32,8 @@ impl Packing {
         }
         let head = |bytes: usize, shares: &[(usize, u32)]| {
             let &(_, eighths) = shares.iter().find(|&&(most_bytes, _)| bytes <= most_bytes)?;
-            Some(Part::head((SPARE_BYTES / bytes) as u32, eighths))
+            let [least, longest_short_list] = [SPARE_BYTES, FEW_MISSES_BYTES].map(|all| (all / bytes) as u32);
+            Some(Part { longest_short_list, ..Part::head(least, eighths) })
         };
         Self {
             training: head(format.bytes(), EIGHTHS_IN_TRAINING),
