@@ -68,7 +68,8 @@ fn catches_a_kernel_that_spills(vendor: &Vendor) {
     let folder = tempfile::tempdir().unwrap();
     let check =
         |rows, bless| hold(vendor, &pool_with(rows), folder.path(), bless).map_err(|error| format!("{error:#}"));
-    assert!(check(4, false).unwrap_err().contains("cannot read"));
+    let complaint = check(4, false).unwrap_err();
+    assert!(complaint.contains("cannot read"), "{complaint}");
     check(4, true).unwrap();
     check(4, false).unwrap();
     let complaint = check(160, false).unwrap_err();
