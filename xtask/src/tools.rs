@@ -43,7 +43,9 @@ pub fn provide(tests: &mut Command) -> Result<Vec<String>> {
 pub fn provide_compilers(command: &mut Command) -> Result<()> {
     ensure!(cfg!(all(target_os = "linux", target_arch = "x86_64")), "ROCm is fetched for x86-64 Linux only");
     let rocm = fetched(&format!("rocm-{ROCM_RELEASE}"), fetch_rocm).context("fetching ROCm with micromamba")?;
-    search_first(command.env("ROCM_PATH", rocm), vec![nvrtc()?])
+    // A process keeps the first C++ library that it loads. NVRTC's would be the system's, which may be too old for ROCm.
+    let cxx = fetched(&format!("rocm-{ROCM_RELEASE}-cxx"), |folder| copy_alone(&rocm, "libstdc++.so.6", folder))?;
+    search_first(command.env("ROCM_PATH", rocm), vec![cxx, nvrtc()?])
 }
 
 fn search_first(command: &mut Command, mut folders: Vec<PathBuf>) -> Result<()> {
@@ -70,7 +72,7 @@ fn has_vulkan() -> bool {
 }
 
 /// The tool's folder, filled by `fetch` unless an earlier run finished doing so.
-fn fetched(name: &str, fetch: fn(&Path) -> Result<()>) -> Result<PathBuf> {
+fn fetched(name: &str, fetch: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     let folder = target().join("tools").join(name);
     let finished = folder.join(".finished");
     if !finished.exists() {
@@ -101,9 +103,13 @@ fn fetch_rocm(folder: &Path) -> Result<()> {
 
 fn fetch_lavapipe(folder: &Path) -> Result<()> {
     from_conda_forge(folder, &["mesa-lavapipe", "libvulkan-loader"])?;
-    // The loader alone goes on the library path, so that the environment's other libraries shadow nothing.
-    std::fs::create_dir(folder.join("loader"))?;
-    std::fs::copy(folder.join("lib/libvulkan.so.1"), folder.join("loader/libvulkan.so.1"))
-        .context("no Vulkan loader")?;
+    copy_alone(folder, "libvulkan.so.1", &folder.join("loader"))
+}
+
+/// Makes a folder for the library path with one of an environment's libraries, so that its others shadow nothing.
+fn copy_alone(environment: &Path, library: &str, folder: &Path) -> Result<()> {
+    std::fs::create_dir(folder)?;
+    std::fs::copy(environment.join("lib").join(library), folder.join(library))
+        .with_context(|| format!("no {library}"))?;
     Ok(())
 }
