@@ -1,4 +1,4 @@
-use std::{collections::BTreeMap, fmt, marker::PhantomData, sync::Arc};
+use std::{collections::BTreeMap, fmt, marker::PhantomData, ops::Range, sync::Arc};
 
 use half::{bf16, f16};
 use hotrow_backend::{Buffer, Download, Format, Launcher, kernel::Integers};
@@ -90,6 +90,25 @@ impl Storage {
     pub fn integers_on(&self, device: &Device, name: impl fmt::Display) -> Result<Integers> {
         Ok(Integers { buffer: self.buffer_on(device, name)?, wide: self.element_bytes == 8 })
     }
+
+    /// A copy of some of the values of a tensor of an [`Integer`], by way of the host.
+    pub fn copy_integers(&self, part: Range<usize>) -> Result<Arc<Self>> {
+        Ok(match self.element_bytes {
+            8 => Tensor::vector(&self.device, &self.read::<i64>(part)?)?.storage,
+            _ => Tensor::vector(&self.device, &self.read::<i32>(part)?)?.storage,
+        })
+    }
+
+    /// Waits for some of the values, which are of type `T`.
+    fn read<T: Element>(&self, part: Range<usize>) -> Result<Vec<T>> {
+        let (mut values, offset) = (zeroed(part.len())?, part.start * size_of::<T>());
+        self.device.read(vec![Download {
+            buffer: &self.buffer,
+            offset,
+            into: bytemuck::cast_slice_mut(&mut values),
+        }])?;
+        Ok(values)
+    }
 }
 
 impl Drop for Storage {
@@ -178,10 +197,11 @@ impl<T: Element> Tensor<T> {
     /// # Errors
     /// As for [`Device::wait`]. After bad input has been returned, reading again gives the values.
     pub fn read(&self) -> Result<Vec<T>> {
-        let Storage { device, buffer, len, .. } = &*self.storage;
-        let mut values = zeroed(*len)?;
-        device.read(vec![Download { buffer, offset: 0, into: bytemuck::cast_slice_mut(&mut values) }])?;
-        Ok(values)
+        self.read_part(0..self.storage.len)
+    }
+
+    pub(crate) fn read_part(&self, part: Range<usize>) -> Result<Vec<T>> {
+        self.storage.read(part)
     }
 }
 

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     Outcome,
     binning::{Model, segments_of},
-    floats::{Real, narrowed},
+    floats::{Real, Whole, integers, narrowed, widened},
     reference::assert_close,
     target::Rig,
 };
@@ -23,6 +23,7 @@ cases! {
     merging_and_decaying,
     equal_counts_fill_the_bins_evenly,
     the_report_has_the_right_figures,
+    a_long_report_scores_every_example_once,
     the_report_says_when_bins_hurt,
     the_report_sees_errors_at_low_click_rates,
 }
@@ -162,6 +163,45 @@ fn the_report_has_the_right_figures(rig: &Rig) -> Outcome {
     assert_error(calibrator.report(&logits, &rig.vector(&[1.0, 0.0, 2.0, 0.0])?), InvalidInput, &["position 2"]);
     assert_error(calibrator.report(&rig.ones(&[0])?, &rig.ones(&[0])?), InvalidInput, &["at least one"]);
     Ok(())
+}
+
+/// A report goes 65,536 examples at a time, unless their segments are jagged.
+fn check_long_report<T: Real, V: Whole>(rig: &Rig) -> Outcome {
+    let count = 2 * 65_536 + 3;
+    let (model, (logits, values, _)) = (Model::new(7, 4), jagged::<T>(count, 5));
+    let mut labels: Vec<_> = (0..count).map(|position| f32::from(position % 7 < 2)).collect();
+    let (logits, values) = (rig.vector(&logits)?, integers::<V>(rig, &values[..count])?);
+    let (calibrator, given) = (model.calibrator(&rig.device)?, Logits::with_segments(&logits, &values));
+    let report = calibrator.report(given, &rig.vector(&labels)?)?;
+
+    let losses = |predictions: Vec<T>| -> Vec<f64> {
+        let loss = |(prediction, &label): (f32, &f32)| -(1.0 - f64::from(label) - f64::from(prediction)).abs().ln();
+        widened(&predictions).into_iter().zip(&labels).map(loss).collect()
+    };
+    let unbinned = |weight| Calibrator::builder(&rig.device, 1).positive_weight(weight).build()?.apply(&logits)?.read();
+    let [raw, shifted, binned] =
+        [unbinned(1.0)?, unbinned(model.positive_weight)?, calibrator.apply(given)?.read()?].map(losses);
+    let mean = |values: &[f64]| values.iter().sum::<f64>() / count as f64;
+    for (scores, losses) in [(&report.raw, &raw), (&report.shifted, &shifted), (&report.binned, &binned)] {
+        assert_abs_diff_eq!(scores.log_loss, mean(losses), epsilon = 1e-9);
+    }
+    let squares: Vec<_> = binned.iter().zip(&shifted).map(|(after, before)| (after - before).powi(2)).collect();
+    let variance = mean(&squares) - (mean(&binned) - mean(&shifted)).powi(2);
+    assert_abs_diff_eq!(report.standard_error, (variance / (count - 1) as f64).sqrt(), epsilon = 1e-9);
+
+    let ones = rig.vector(&vec![1; count])?;
+    assert_eq!(
+        calibrator.report(Logits::with_jagged_segments(&logits, &values, &ones), &rig.vector(&labels)?)?,
+        report
+    );
+    labels[count - 1] = 2.0;
+    assert_error(calibrator.report(given, &rig.vector(&labels)?), InvalidInput, &["position 131074"]);
+    Ok(())
+}
+
+fn a_long_report_scores_every_example_once(rig: &Rig) -> Outcome {
+    check_long_report::<f32, i32>(rig)?;
+    check_long_report::<f16, i64>(rig)
 }
 
 /// The logits are calibrated already, so bins with an example or two each can only add noise.

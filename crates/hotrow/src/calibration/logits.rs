@@ -1,4 +1,4 @@
-use std::fmt;
+use std::{fmt, ops::Range};
 
 use hotrow_backend::{
     Buffer,
@@ -10,6 +10,8 @@ use crate::{Device, Float, Integer, Result, Tensor, error::ensure, fault::Source
 
 /// Kernels number logits and segment values with 31 bits.
 const MOST: usize = i32::MAX as usize;
+/// A report takes this many logits at a time.
+const PART: usize = 1 << 16;
 
 /// Logits with their segments, for a calibrator that has [`segments`](crate::CalibratorBuilder::segments). One that
 /// has none takes a `&Tensor` as it is.
@@ -47,6 +49,22 @@ impl<'a, T: Float> Logits<'a, T> {
         lengths: &'a Tensor<impl Integer>,
     ) -> Self {
         Self { lengths: Some(&lengths.storage), ..Self::with_segments(logits, values) }
+    }
+
+    /// Ranges that cover the logits. Jagged values are not cut, since only the device has read their lengths.
+    pub(super) fn parts(&self) -> impl Iterator<Item = Range<usize>> + use<T> {
+        let (count, most) = (self.tensor.storage.len, if self.lengths.is_some() { MOST } else { PART });
+        (0..count).step_by(most).map(move |start| start..count.min(start + most))
+    }
+
+    /// Calls `user` with one of [`Self::parts`].
+    pub(super) fn with_part<R>(&self, part: Range<usize>, user: impl FnOnce(Logits<'_, T>) -> Result<R>) -> Result<R> {
+        if part.len() == self.tensor.storage.len {
+            return user(*self);
+        }
+        let tensor = Tensor::vector(&self.tensor.storage.device, &self.tensor.read_part(part.clone())?)?;
+        let values = self.values.map(|values| values.copy_integers(part)).transpose()?;
+        user(Logits { tensor: &tensor, values: values.as_deref(), lengths: None })
     }
 
     /// Checks all that the host can see.

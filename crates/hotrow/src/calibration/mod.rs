@@ -8,6 +8,7 @@ mod file;
 mod logits;
 mod quantiles;
 mod report;
+mod scoring;
 
 use std::{fmt, path::Path};
 
@@ -232,36 +233,6 @@ impl Calibrator {
         let logits = logits.into();
         let bin_ids = Tensor::unwritten(&self.device, logits.tensor.shape())?;
         Ok((self.calibrate(logits, None, Some(&bin_ids))?, bin_ids))
-    }
-
-    /// Waits, and scores the raw probabilities, the shift alone, and the bins. The examples should be held out from
-    /// those that were counted: on its own examples, a calibrator always looks good. All three are rounded to `T`,
-    /// as predictions are, and `bf16` holds nothing between 0.996 and 1.
-    ///
-    /// # Errors
-    /// If there is no example or a bad one, or as for [`Self::apply`] and [`Device::wait`].
-    pub fn report<'a, T: Float>(
-        &self,
-        logits: impl Into<Logits<'a, T>>,
-        labels: &Tensor<f32>,
-    ) -> Result<CalibrationReport> {
-        let logits = logits.into();
-        self.checked_labels(logits, labels)?;
-        let read =
-            |tensor: &Tensor<T>| tensor.read().map(|values| values.into_iter().map(Into::into).collect::<Vec<f32>>());
-        // The same kernel with no bin in use, so that rounding favours none of the three.
-        let unbinned = |positive_weight| {
-            read(&Self::builder(&self.device, 1).positive_weight(positive_weight).build()?.apply(logits.tensor)?)
-        };
-        let (binned, labels) = (read(&self.apply(logits)?)?, labels.read()?);
-        ensure!(!labels.is_empty(), InvalidInput, "a report needs at least one example");
-        let mut are_positive = Vec::with_capacity(labels.len());
-        for (position, (logit, label)) in read(logits.tensor)?.into_iter().zip(labels).enumerate() {
-            let is_sound = !logit.is_nan() && (label == 0.0 || label == 1.0);
-            ensure!(is_sound, InvalidInput, "{}", describe_example(position, logit, label));
-            are_positive.push(label == 1.0);
-        }
-        Ok(CalibrationReport::new(&are_positive, [unbinned(1.0)?, unbinned(self.settings.positive_weight)?, binned]))
     }
 
     /// The counts, and whether the input queued so far was good.

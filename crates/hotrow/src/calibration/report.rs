@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use bytemuck::{Pod, Zeroable};
+
 use super::quantiles::part_ends;
 
 const ROWS: usize = 10;
@@ -51,11 +53,12 @@ pub struct CalibrationReport {
 }
 
 /// A prediction's bits above its label's, in place of a sign. So examples sort by prediction in the predictions' memory.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Example(u32);
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+#[repr(transparent)]
+pub(super) struct Example(u32);
 
 impl Example {
-    fn new(prediction: f32, is_positive: bool) -> Self {
+    pub fn new(prediction: f32, is_positive: bool) -> Self {
         Self(prediction.to_bits() << 1 | u32::from(is_positive))
     }
 
@@ -67,7 +70,7 @@ impl Example {
         (self.0 & 1).into()
     }
 
-    fn loss(self) -> f64 {
+    pub fn loss(self) -> f64 {
         -(if self.label() == 1.0 { self.prediction() } else { 1.0 - self.prediction() }).max(LEAST_PROBABILITY).ln()
     }
 }
@@ -77,7 +80,7 @@ fn mean(examples: &[Example], of: fn(Example) -> f64) -> f64 {
 }
 
 impl Scores {
-    fn new(mut examples: Vec<Example>) -> Self {
+    pub(super) fn new(mut examples: Vec<Example>) -> Self {
         examples.sort_unstable();
         let mut first = 0;
         let row = |end: usize| {
@@ -98,25 +101,29 @@ impl Scores {
     }
 }
 
-/// Of the mean change in loss, between the same examples in the same order.
-fn standard_error(before: &[Example], after: &[Example]) -> f64 {
-    let changes = || before.iter().zip(after).map(|(before, after)| after.loss() - before.loss());
-    let count = before.len() as f64;
-    let mean = changes().sum::<f64>() / count;
-    let squares: f64 = changes().map(|change| (change - mean).powi(2)).sum();
-    (squares / (count - 1.0).max(1.0) / count).sqrt()
+/// The spread of some values, which are seen once each (Welford's method).
+#[derive(Default)]
+pub(super) struct Spread {
+    count: f64,
+    mean: f64,
+    squares: f64,
+}
+
+impl Spread {
+    pub fn add(&mut self, value: f64) {
+        let gap = value - self.mean;
+        self.count += 1.0;
+        self.mean += gap / self.count;
+        self.squares += gap * (value - self.mean);
+    }
+
+    /// Of their mean.
+    pub fn standard_error(&self) -> f64 {
+        (self.squares / (self.count - 1.0).max(1.0) / self.count).sqrt()
+    }
 }
 
 impl CalibrationReport {
-    /// From raw, shifted and binned predictions.
-    pub(super) fn new(labels: &[bool], predictions: [Vec<f32>; 3]) -> Self {
-        let example = |(prediction, &is_positive)| Example::new(prediction, is_positive);
-        let examples: [Vec<_>; 3] = predictions.map(|own| own.into_iter().zip(labels).map(example).collect());
-        let standard_error = standard_error(&examples[1], &examples[2]);
-        let [raw, shifted, binned] = examples.map(Scores::new);
-        Self { raw, shifted, binned, standard_error }
-    }
-
     /// Whether the bins give a higher log loss than the shift alone.
     pub fn bins_hurt(&self) -> bool {
         self.binned.log_loss > self.shifted.log_loss
