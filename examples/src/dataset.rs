@@ -1,13 +1,12 @@
 //! From a log to ids: the split, the sampling of negatives, and a dictionary for each column.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result, ensure};
 
-use crate::{
-    log::Log,
-    random::{shuffled, uniform},
-};
+use crate::{log::Log, random::uniform, shuffle::Shuffle};
 
-/// A log that is ready to train on. Rows are numbered as in the log.
+/// A log that is ready to train on. Its rows are shuffled.
 pub struct Dataset {
     /// Whether each row is a click.
     pub labels: Vec<bool>,
@@ -15,42 +14,51 @@ pub struct Dataset {
     pub ids: Vec<Vec<u32>>,
     /// How many ids each column has.
     pub id_counts: Vec<u32>,
-    /// Four fifths of the rows, shuffled, less the negatives that were dropped.
-    pub train: Vec<u32>,
+    /// Four fifths of the log's rows, less the negatives that were dropped.
+    pub train: Range<usize>,
     /// Half of the other rows, to fit the calibrator on.
-    pub fit: Vec<u32>,
+    pub fit: Range<usize>,
     /// The rest.
-    pub test: Vec<u32>,
+    pub test: Range<usize>,
+    shuffle: Shuffle,
 }
 
 impl Dataset {
     /// Keeps a share of the training negatives, and gives an id to each token that is then seen `min_count` times.
-    pub fn new(Log { labels, columns: mut ids }: Log, seed: u64, keep_negatives: f64, min_count: u32) -> Result<Self> {
-        let rows = labels.len();
+    pub fn new(mut log: Log, seed: u64, keep_negatives: f64, min_count: u32) -> Result<Self> {
+        let rows = log.labels.len();
         let count =
             rows.try_into().ok().with_context(|| format!("the log has {rows} rows; the limit is {}", u32::MAX))?;
-        let mut train = shuffled(seed, 1, count);
-        let fit_start = rows * 4 / 5;
-        let test = train.split_off(fit_start.midpoint(rows));
-        let fit = train.split_off(fit_start);
-        train.retain(|&row| labels[row as usize] || uniform(seed, 2, row as usize) < keep_negatives);
-        train.shrink_to_fit();
+        let (shuffle, fit_start) = (Shuffle { seed, rows: count }, rows * 4 / 5);
+        shuffle.apply(&mut log, |rank, row, is_click| {
+            rank >= fit_start || is_click || uniform(seed, 2, row as usize) < keep_negatives
+        });
+        let Log { labels, columns: mut ids } = log;
+        let train = 0..fit_start - (rows - labels.len());
         ensure!(!train.is_empty(), "--keep-negatives leaves no row to train on");
-        let id_counts = ids.iter_mut().map(|column| encode(column, &train, min_count)).collect();
-        Ok(Self { labels, ids, id_counts, train, fit, test })
+        let fit = train.end..train.end.midpoint(labels.len());
+        let test = fit.end..labels.len();
+        let id_counts = ids.iter_mut().map(|column| encode(column, train.end, min_count)).collect();
+        Ok(Self { labels, ids, id_counts, train, fit, test, shuffle })
     }
 
-    /// The labels of `rows`.
-    pub fn labels_of(&self, rows: &[u32]) -> Vec<bool> {
-        rows.iter().map(|&row| self.labels[row as usize]).collect()
+    /// The number in the log of each test row.
+    pub fn test_numbers(&self) -> impl Iterator<Item = u32> {
+        self.shuffle.order().skip(self.shuffle.rows as usize - self.test.len())
     }
 }
 
-/// Replaces tokens with ids, numbered from 1 as training first sees them. Returns how many ids there are.
-fn encode(column: &mut [u32], train: &[u32], min_count: u32) -> u32 {
+/// `rows`, at most `size` at a time.
+pub fn batches(rows: &Range<usize>, size: usize) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
+    let end = rows.end;
+    rows.clone().step_by(size).map(move |start| start..end.min(start.saturating_add(size)))
+}
+
+/// Replaces tokens with ids, numbered from 1 as the first `trained` rows show them. Returns how many ids there are.
+fn encode(column: &mut [u32], trained: usize, min_count: u32) -> u32 {
     let tokens = column.iter().max().map_or(0, |&last| last as usize + 1);
     let (mut seen, mut ids, mut count) = (vec![0; tokens], vec![0; tokens], 1);
-    let trained = || train.iter().map(|&row| column[row as usize] as usize);
+    let trained = || column[..trained].iter().map(|&token| token as usize);
     trained().for_each(|token| seen[token] += 1);
     for token in trained() {
         if ids[token] == 0 && seen[token] >= min_count {

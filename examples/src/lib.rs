@@ -10,6 +10,7 @@ pub mod log;
 pub mod metrics;
 pub mod program;
 pub mod random;
+pub mod shuffle;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]

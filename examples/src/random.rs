@@ -8,11 +8,3 @@ pub fn uniform(seed: u64, stream: u64, index: usize) -> f64 {
     bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
     ((bits ^ bits >> 31) >> 11) as f64 / (1u64 << 53) as f64
 }
-
-/// The numbers below `count`, in the order of their [`uniform`] values.
-pub fn shuffled(seed: u64, stream: u64, count: u32) -> Vec<u32> {
-    let mut order: Vec<_> = (0..count).collect();
-    // Keeping the keys would take four times the memory.
-    order.sort_unstable_by_key(|&index| (uniform(seed, stream, index as usize).to_bits(), index));
-    order
-}

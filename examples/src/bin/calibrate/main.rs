@@ -1,15 +1,16 @@
 //! Fits histogram bins to a file of logits and labels, and reports on held-out rows whether they help.
 
 mod plot;
+mod rows;
 mod scored;
 
 use std::{io::Write, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
-use hotrow::{BackendKind, Calibrator, Device, Logits, Tensor};
-use hotrow_examples::{delimited::Decimal, program, random::uniform};
-use scored::{Row, Scored};
+use hotrow::{BackendKind, Calibrator, Device};
+use hotrow_examples::{delimited::Decimal, program};
+use scored::Scored;
 
 /// The bins are fitted on this many rows at a time.
 const BATCH_ROWS: usize = 1 << 16;
@@ -65,30 +66,6 @@ struct Arguments {
     backend: Option<BackendKind>,
 }
 
-/// Some rows, on the device.
-struct Part {
-    logits: Tensor<f32>,
-    labels: Tensor<f32>,
-    segments: Option<Tensor<i32>>,
-}
-
-impl Part {
-    fn upload(device: &Device, rows: &[Row], segmented: bool) -> hotrow::Result<Self> {
-        fn column<T: hotrow::Element>(device: &Device, rows: &[Row], cell: fn(&Row) -> T) -> hotrow::Result<Tensor<T>> {
-            Tensor::vector(device, &rows.iter().map(cell).collect::<Vec<_>>())
-        }
-        Ok(Self {
-            logits: column(device, rows, |row| row.logit)?,
-            labels: column(device, rows, |row| row.label.into())?,
-            segments: segmented.then(|| column(device, rows, |row| row.segment)).transpose()?,
-        })
-    }
-
-    fn logits(&self) -> Logits<'_, f32> {
-        self.segments.as_ref().map_or((&self.logits).into(), |segments| Logits::with_segments(&self.logits, segments))
-    }
-}
-
 fn main() -> std::process::ExitCode {
     program::exit_code(run(&Arguments::parse()))
 }
@@ -105,8 +82,8 @@ fn run(arguments: &Arguments) -> Result<()> {
     let Scored { mut rows, segments } =
         Scored::read(arguments).with_context(|| format!("cannot read {}", file.display()))?;
     let held_out = held_out_count(rows.len(), arguments.held_out)?;
-    shuffle(&mut rows, arguments.seed);
-    let fit = &rows[held_out..];
+    let fitted = rows.len() - held_out;
+    rows.shuffle(arguments.seed);
 
     let device = arguments.backend.map_or_else(Device::best, Device::open)?;
     let mut builder = Calibrator::builder(&device, arguments.bins)
@@ -114,21 +91,18 @@ fn run(arguments: &Arguments) -> Result<()> {
         .in_use_above(arguments.in_use_above)
         .segments(segments.len());
     if arguments.equal_counts {
-        let sample = fit.iter().take(arguments.bins.saturating_mul(SAMPLE_ROWS_A_BIN));
-        builder = builder.equal_counts(&sample.map(|row| row.logit).collect::<Vec<_>>());
+        let sample = fitted.min(arguments.bins.saturating_mul(SAMPLE_ROWS_A_BIN));
+        builder = builder.equal_counts(&rows.logits[held_out..][..sample]);
     }
     let mut calibrator = builder.build()?;
-    let upload = |rows: &[Row]| Part::upload(&device, rows, !segments.is_empty());
-    for batch in fit.chunks(BATCH_ROWS) {
-        let part = upload(batch)?;
+    // From the end, so that the report has the memory that these rows had.
+    for start in (held_out..rows.len()).step_by(BATCH_ROWS).rev() {
+        let part = rows.split_off(start).upload(&device)?;
         calibrator.accumulate(part.logits(), &part.labels)?;
     }
-    let fitted = fit.len();
-    // The report has the memory that the rows had.
-    rows.truncate(held_out);
-    rows.shrink_to_fit();
-    let part = upload(&rows)?;
-    drop(rows);
+    // This waits first, since a busy device would take a further copy of the upload.
+    let examples = calibrator.counts()?.0;
+    let part = rows.upload(&device)?;
     let report = calibrator.report(part.logits(), &part.labels)?;
 
     arguments.save.iter().try_for_each(|path| calibrator.save(path))?;
@@ -144,7 +118,6 @@ fn run(arguments: &Arguments) -> Result<()> {
         let more = if segments.len() > shown { " ..." } else { "" };
         writeln!(out, "segments   {}: {}{more}", segments.len(), numbered.collect::<Vec<_>>().join(" "))?;
     }
-    let examples = calibrator.counts()?.0;
     let in_use = examples.iter().filter(|&&examples| examples > arguments.in_use_above as f64).count();
     writeln!(out, "in use     {in_use} of {} bins\n\n{report}", examples.len())?;
     Ok(())
@@ -154,10 +127,4 @@ fn run(arguments: &Arguments) -> Result<()> {
 fn held_out_count(rows: usize, share: f64) -> Result<usize> {
     ensure!(share > 0.0 && share < 1.0, "--held-out is {share}, and must be above 0 and below 1");
     Ok(((rows as f64 * share).round() as usize).clamp(1, rows - 1))
-}
-
-fn shuffle(rows: &mut [Row], seed: u64) {
-    for last in 1..rows.len() {
-        rows.swap(last, (uniform(seed, 3, last) * (last + 1) as f64) as usize);
-    }
 }

@@ -5,21 +5,11 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, ensure};
 use hotrow_examples::delimited::{Delimited, check_classes};
 
-use crate::Arguments;
-
-// Padding would add a third to the file's memory.
-#[derive(Clone, Copy)]
-#[repr(Rust, packed)]
-pub struct Row {
-    pub logit: f32,
-    pub label: bool,
-    /// -1 for none.
-    pub segment: i32,
-}
+use crate::{Arguments, rows::Rows};
 
 /// Rows of both labels, and the name of each segment.
 pub struct Scored {
-    pub rows: Vec<Row>,
+    pub rows: Rows,
     pub segments: Vec<String>,
 }
 
@@ -31,7 +21,8 @@ impl Scored {
         let differ = logit != label && segment.is_none_or(|segment| segment != logit && segment != label);
         ensure!(differ, "--logit, --label and --segment must name different columns");
 
-        let (mut rows, mut segments, mut numbers) = (Vec::new(), Vec::new(), HashMap::new());
+        let mut rows = Rows { segments: segment.map(|_| Vec::new()), ..Rows::default() };
+        let (mut segments, mut numbers) = (Vec::new(), HashMap::new());
         let (logits, labels) = (file.numbers(logit), file.numbers(label));
         file.read_rows(|row| {
             let (line, logit, label) = (row.line, row.text(logit), row.text(label));
@@ -45,12 +36,14 @@ impl Scored {
                 })
             };
             let segment = segment.filter(|&column| !row.bytes(column).is_empty()).map_or(-1, number_of);
-            rows.push(Row { logit, label: value == 1.0, segment });
+            rows.logits.push(logit);
+            rows.labels.push(value == 1.0);
+            rows.segments.iter_mut().for_each(|segments| segments.push(segment));
             Ok(())
         })?;
-        check_classes(rows.len(), rows.iter().filter(|row| row.label).count(), "check --label")?;
+        check_classes(rows.len(), rows.labels.iter().filter(|&&label| label).count(), "check --label")?;
         ensure!(segment.is_none() || !segments.is_empty(), "--segment: that column is empty");
-        if rows.iter().all(|row| matches!(row.logit, 0.0..=1.0)) {
+        if rows.logits.iter().all(|logit| (0.0..=1.0).contains(logit)) {
             eprintln!("warning: every logit is from 0 to 1; if they are probabilities, give ln(p / (1 - p)) instead");
         }
         Ok(Self { rows, segments })

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use hotrow_examples::{dataset::Dataset, program::resolved};
 
-use crate::{Arguments, Home, check_finite, model::Model};
+use crate::{Arguments, Home, finite_logits, model::Model};
 
 fn steps_an_epoch(data: &Dataset, arguments: &Arguments) -> u64 {
     data.train.len().div_ceil(arguments.batch.get()).max(1) as u64
@@ -54,7 +54,7 @@ pub fn resume_or_start(model: &mut Model<'_>, data: &Dataset, arguments: &Argume
 /// Leaves the last epoch's file if this one has diverged, which the rows that were trained last would show.
 pub fn save(model: &mut Model<'_>, data: &Dataset, arguments: &Arguments) -> Result<()> {
     let Some(path) = &arguments.checkpoint else { return Ok(()) };
-    let last_rows = &data.train[data.train.len().saturating_sub(arguments.batch.get())..];
-    check_finite(&model.logits(last_rows)?)?;
+    let last_rows = data.train.end.saturating_sub(arguments.batch.get())..data.train.end;
+    finite_logits(model, last_rows)?;
     Ok(model.tables.save(path)?)
 }

@@ -3,13 +3,13 @@
 mod checkpoint;
 mod model;
 
-use std::{num::NonZeroUsize, path::PathBuf, time::Instant};
+use std::{num::NonZeroUsize, ops::Range, path::PathBuf, time::Instant};
 
 use anyhow::{Result, ensure};
 use clap::Parser;
 use hotrow::{BackendKind, Calibrator, Device, Placement, Tables, Tensor};
 use hotrow_examples::{
-    dataset::Dataset,
+    dataset::{Dataset, batches},
     dump,
     log::LogArguments,
     metrics::{Metrics, sigmoid},
@@ -125,39 +125,39 @@ fn run(arguments: &Arguments) -> Result<()> {
     train(&mut model, &data, arguments, epochs_done, device.is_emulated())?;
     print_traffic(&model.tables, arguments.placement)?;
 
-    let mut logits_of = |rows: &[u32]| -> Result<_> {
-        let mut logits = Vec::with_capacity(rows.len());
-        for batch in rows.chunks(arguments.batch.get()) {
-            logits.extend(model.logits(batch)?);
-        }
-        check_finite(&logits).map(|()| logits)
-    };
-    let (fit_logits, logits) = (logits_of(&data.fit)?, logits_of(&data.test)?);
+    let upload = |values: &[f32]| Tensor::vector(&device, values);
+    for rows in batches(&data.fit, arguments.batch.get()) {
+        let labels: Vec<_> = data.labels[rows.clone()].iter().copied().map(f32::from).collect();
+        calibrator.accumulate(&upload(&finite_logits(&mut model, rows)?)?, &upload(&labels)?)?;
+    }
+    let mut logits = Vec::with_capacity(data.test.len());
+    for rows in batches(&data.test, arguments.batch.get()) {
+        logits.extend(finite_logits(&mut model, rows)?);
+    }
     // Scoring has the memory that the ids had.
     drop(model);
     data.ids.clear();
 
-    let upload = |values: &[f32]| Tensor::vector(&device, values);
-    let fit_labels: Vec<_> = data.labels_of(&data.fit).into_iter().map(f32::from).collect();
-    calibrator.accumulate(&upload(&fit_logits)?, &upload(&fit_labels)?)?;
-    let labels = data.labels_of(&data.test);
+    let labels = &data.labels[data.test.clone()];
     let calibrated = calibrator.apply(&upload(&logits)?)?.read()?;
 
-    println!("raw        {}", Metrics::new(&labels, logits.iter().map(|&logit| sigmoid(logit.into()))));
-    println!("calibrated {}", Metrics::new(&labels, calibrated.iter().copied().map(f64::from)));
-    arguments.dump.iter().try_for_each(|path| dump::write(path, &data.test, &labels, &logits, &calibrated))
+    println!("raw        {}", Metrics::new(labels, logits.iter().map(|&logit| sigmoid(logit.into()))));
+    println!("calibrated {}", Metrics::new(labels, calibrated.iter().copied().map(f64::from)));
+    arguments.dump.iter().try_for_each(|path| dump::write(path, data.test_numbers(), labels, &logits, &calibrated))
 }
 
-fn check_finite(logits: &[f32]) -> Result<()> {
+fn finite_logits(model: &mut Model<'_>, rows: Range<usize>) -> Result<Vec<f32>> {
+    let logits = model.logits(rows)?;
     ensure!(logits.iter().all(|logit| logit.is_finite()), "training diverged; lower --lr and --linear-lr");
-    Ok(())
+    Ok(logits)
 }
 
 fn load(arguments: &Arguments) -> Result<Dataset> {
     let (log, origin) = arguments.log.load(arguments.seed)?;
+    let rows = log.labels.len();
     let data = Dataset::new(log, arguments.seed, arguments.keep_negatives, arguments.min_count)?;
     let ids: u64 = data.id_counts.iter().copied().map(u64::from).sum();
-    println!("log        {origin}: {} rows, {} columns, {ids} ids", data.labels.len(), data.ids.len());
+    println!("log        {origin}: {rows} rows, {} columns, {ids} ids", data.ids.len());
     Ok(data)
 }
 
@@ -171,7 +171,7 @@ fn train(
     let (epochs, start) = (arguments.epochs, Instant::now());
     let style = ProgressStyle::with_template("epoch {msg} {wide_bar} {pos}/{len} steps, {eta} left")?;
     for epoch in epochs_done + 1..=epochs {
-        let batches = data.train.chunks(arguments.batch.get());
+        let batches = batches(&data.train, arguments.batch.get());
         let bar =
             ProgressBar::new(batches.len() as u64).with_style(style.clone()).with_message(format!("{epoch}/{epochs}"));
         model.train(bar.wrap_iter(batches))?;

@@ -1,5 +1,7 @@
 //! A factorization machine on hotrow's tables: `logit = bias + sum of w + sum over pairs of columns of dot(v, v')`.
 
+use std::ops::Range;
+
 use hotrow::{Batch, Device, Placement, Prefetched, Result, RowwiseAdagrad, Table, Tables, Tensor};
 use hotrow_examples::{dataset::Dataset, metrics::sigmoid, random::uniform};
 
@@ -52,41 +54,40 @@ impl<'a> Model<'a> {
     }
 
     /// Trains on each batch of rows in turn.
-    pub fn train<'b>(&mut self, batches: impl Iterator<Item = &'b [u32]>) -> Result<()> {
+    pub fn train(&mut self, batches: impl Iterator<Item = Range<usize>>) -> Result<()> {
         let mut waiting = None;
         for rows in batches {
             // This batch's table rows are fetched while the one before it computes.
-            if let Some((batch, rows)) = waiting.replace((self.prefetch(rows)?, rows)) {
+            if let Some((batch, rows)) = waiting.replace((self.prefetch(rows.clone())?, rows)) {
                 self.step(batch, rows)?;
             }
         }
         waiting.map_or(Ok(()), |(batch, rows)| self.step(batch, rows))
     }
 
-    pub fn logits(&mut self, rows: &[u32]) -> Result<Vec<f32>> {
+    pub fn logits(&mut self, rows: Range<usize>) -> Result<Vec<f32>> {
         let pooled = self.tables.lookup(&self.batch(rows)?)?;
         Ok(pooled.read()?.chunks(pooled.shape()[1]).map(|sample| self.logit(sample).0).collect())
     }
 
     /// Every bag holds one id. Bags go feature after feature, in the order of the tables.
-    fn batch(&self, rows: &[u32]) -> Result<Batch> {
-        let of_columns =
-            self.data.ids.iter().flat_map(|column| rows.iter().map(|&row| i64::from(column[row as usize])));
-        let ids: Vec<_> = of_columns.clone().chain(of_columns).chain(rows.iter().map(|_| 0)).collect();
+    fn batch(&self, rows: Range<usize>) -> Result<Batch> {
+        let of_columns = self.data.ids.iter().flat_map(|column| column[rows.clone()].iter().copied().map(i64::from));
+        let ids: Vec<_> = of_columns.clone().chain(of_columns).chain(rows.clone().map(|_| 0)).collect();
         Ok(Batch::one_hot(rows.len(), &Tensor::vector(self.device, &ids)?))
     }
 
-    fn prefetch(&mut self, rows: &[u32]) -> Result<Prefetched> {
+    fn prefetch(&mut self, rows: Range<usize>) -> Result<Prefetched> {
         self.tables.prefetch(&self.batch(rows)?)
     }
 
     /// The dense part is small, so it runs on the host. It turns each pooled value into its gradient.
-    fn step(&mut self, batch: Prefetched, rows: &[u32]) -> Result<()> {
+    fn step(&mut self, batch: Prefetched, rows: Range<usize>) -> Result<()> {
         let pooled = self.tables.forward(&batch)?;
         let mut values = pooled.read()?;
-        for (sample, &row) in values.chunks_mut(pooled.shape()[1]).zip(rows) {
+        for (sample, &label) in values.chunks_mut(pooled.shape()[1]).zip(&self.data.labels[rows]) {
             let (logit, sums) = self.logit(sample);
-            let error = sigmoid(logit.into()) as f32 - f32::from(self.data.labels[row as usize]);
+            let error = sigmoid(logit.into()) as f32 - f32::from(label);
             let (factors, linear) = sample.split_at_mut(self.data.ids.len() * self.dim);
             factors.iter_mut().zip(sums.iter().cycle()).for_each(|(factor, sum)| *factor = error * (sum - *factor));
             linear.fill(error);
