@@ -55,6 +55,13 @@ def test_its_report_scores_held_out_examples(device):
     assert calibrator.report(*moved(device, logits, labels)).bins_hurt()
 
 
+def test_a_long_report_reads_all_of_a_view(device):
+    logits, labels = examples(70_002)
+    views = [tensor[1:] for tensor in moved(device, logits, labels.float())]
+    loss = torch.nn.functional.binary_cross_entropy_with_logits(logits[1:].double(), labels[1:].double())
+    assert Calibrator(10, device=device).report(*views).raw.log_loss == pytest.approx(float(loss), rel=1e-6)
+
+
 def test_bad_input_is_named_and_not_counted(device):
     calibrator, logits = Calibrator(4, range=(0.1, 0.9), device=device), torch.zeros(2, device=device)
     with raises_by_the_next_wait("label 2"):
