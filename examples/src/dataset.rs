@@ -43,8 +43,8 @@ impl Dataset {
     }
 
     /// The number in the log of each test row.
-    pub fn test_numbers(&self) -> impl Iterator<Item = u32> {
-        self.shuffle.order().skip(self.shuffle.rows as usize - self.test.len())
+    pub fn test_numbers(&self) -> Vec<u32> {
+        self.shuffle.last(self.test.len())
     }
 }
 

@@ -9,17 +9,11 @@ use std::{
 use anyhow::{Context, Result};
 
 /// Writes each row's number in the log, label, logit and calibrated probability.
-pub fn write(
-    path: &Path,
-    rows: impl Iterator<Item = u32>,
-    labels: &[bool],
-    logits: &[f32],
-    calibrated: &[f32],
-) -> Result<()> {
+pub fn write(path: &Path, rows: &[u32], labels: &[bool], logits: &[f32], calibrated: &[f32]) -> Result<()> {
     let write = || {
         let mut file = BufWriter::new(File::create(path)?);
         writeln!(file, "row,label,logit,calibrated")?;
-        for (index, row) in rows.enumerate() {
+        for (index, row) in rows.iter().enumerate() {
             writeln!(
                 file,
                 "{row},{},{},{}",

@@ -22,9 +22,12 @@ struct Drawn {
 }
 
 impl Shuffle {
-    /// The rows' numbers, in order.
-    pub fn order(self) -> impl Iterator<Item = u32> {
-        (0..SLICES).flat_map(move |slice| self.sorted(self.draw(slice))).map(|drawn| drawn.row)
+    /// The numbers of the last `count` rows, in order.
+    pub fn last(self, count: usize) -> Vec<u32> {
+        let backwards = (0..SLICES).rev().flat_map(|slice| self.sorted(self.draw(slice)).into_iter().rev());
+        let mut rows: Vec<_> = backwards.take(count).map(|drawn| drawn.row).collect();
+        rows.reverse();
+        rows
     }
 
     /// Puts `log` in order, less the rows that `keeps` refuses. That is given each row's rank, number and label.
@@ -97,7 +100,9 @@ fn the_order_is_that_of_one_sort_of_all_the_keys() {
         let mut expected: Vec<_> = (0..rows).collect();
         expected.sort_by_key(|&row| uniform(seed, 1, row as usize).to_bits());
         let shuffle = Shuffle { seed, rows };
-        assert_eq!(shuffle.order().collect::<Vec<_>>(), expected);
+        for start in [0, expected.len() * 9 / 10] {
+            assert_eq!(shuffle.last(expected.len() - start), expected[start..]);
+        }
 
         let keeps = |rank, row, is_click| is_click || row % 5 == 1 || rank >= 4000;
         let log_of = |rows: &[u32]| Log {

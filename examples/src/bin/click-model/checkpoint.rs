@@ -55,6 +55,6 @@ pub fn resume_or_start(model: &mut Model<'_>, data: &Dataset, arguments: &Argume
 pub fn save(model: &mut Model<'_>, data: &Dataset, arguments: &Arguments) -> Result<()> {
     let Some(path) = &arguments.checkpoint else { return Ok(()) };
     let last_rows = data.train.end.saturating_sub(arguments.batch.get())..data.train.end;
-    finite_logits(model, last_rows)?;
+    finite_logits(model, last_rows, arguments)?;
     Ok(model.tables.save(path)?)
 }

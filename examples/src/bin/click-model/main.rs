@@ -18,6 +18,9 @@ use hotrow_examples::{
 use indicatif::{ProgressBar, ProgressStyle};
 use model::Model;
 
+/// The calibrator is fitted on this many rows at a time, since each call also visits every bin.
+const FIT_ROWS: usize = 1 << 16;
+
 /// Trains a factorization machine on a click log, with its tables behind hotrow's cache, and calibrates it.
 #[derive(Parser)]
 #[command(name = "click-model")]
@@ -126,14 +129,11 @@ fn run(arguments: &Arguments) -> Result<()> {
     print_traffic(&model.tables, arguments.placement)?;
 
     let upload = |values: &[f32]| Tensor::vector(&device, values);
-    for rows in batches(&data.fit, arguments.batch.get()) {
+    for rows in batches(&data.fit, FIT_ROWS) {
         let labels: Vec<_> = data.labels[rows.clone()].iter().copied().map(f32::from).collect();
-        calibrator.accumulate(&upload(&finite_logits(&mut model, rows)?)?, &upload(&labels)?)?;
+        calibrator.accumulate(&upload(&finite_logits(&mut model, rows, arguments)?)?, &upload(&labels)?)?;
     }
-    let mut logits = Vec::with_capacity(data.test.len());
-    for rows in batches(&data.test, arguments.batch.get()) {
-        logits.extend(finite_logits(&mut model, rows)?);
-    }
+    let logits = finite_logits(&mut model, data.test.clone(), arguments)?;
     // Scoring has the memory that the ids had.
     drop(model);
     data.ids.clear();
@@ -143,11 +143,14 @@ fn run(arguments: &Arguments) -> Result<()> {
 
     println!("raw        {}", Metrics::new(labels, logits.iter().map(|&logit| sigmoid(logit.into()))));
     println!("calibrated {}", Metrics::new(labels, calibrated.iter().copied().map(f64::from)));
-    arguments.dump.iter().try_for_each(|path| dump::write(path, data.test_numbers(), labels, &logits, &calibrated))
+    arguments.dump.iter().try_for_each(|path| dump::write(path, &data.test_numbers(), labels, &logits, &calibrated))
 }
 
-fn finite_logits(model: &mut Model<'_>, rows: Range<usize>) -> Result<Vec<f32>> {
-    let logits = model.logits(rows)?;
+fn finite_logits(model: &mut Model<'_>, rows: Range<usize>, arguments: &Arguments) -> Result<Vec<f32>> {
+    let mut logits = Vec::with_capacity(rows.len());
+    for batch in batches(&rows, arguments.batch.get()) {
+        logits.extend(model.logits(batch)?);
+    }
     ensure!(logits.iter().all(|logit| logit.is_finite()), "training diverged; lower --lr and --linear-lr");
     Ok(logits)
 }
