@@ -52,7 +52,7 @@ pub struct CalibrationReport {
     pub standard_error: f64,
 }
 
-/// A prediction's bits above its label's, in place of a sign. So examples sort by prediction in the predictions' memory.
+/// A prediction's bits above its label's, in place of a sign. So an example takes 4 bytes, and sorts by prediction.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
 #[repr(transparent)]
 pub(super) struct Example(u32);

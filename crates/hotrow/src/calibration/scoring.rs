@@ -22,6 +22,7 @@ impl Calibrator {
     ) -> Result<CalibrationReport> {
         let logits = logits.into();
         self.checked_labels(logits, labels)?;
+        // A part's segment values always match it, so only the whole can show that they do not.
         self.checked(logits)?;
         ensure!(labels.storage.len > 0, InvalidInput, "a report needs at least one example");
         logits.parts().try_for_each(|part| check_examples(logits.tensor, labels, part))?;
