@@ -6,7 +6,7 @@ use std::{
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use hotrow_backend::{Error, Limits, Result};
-use hotrow_simt::{Address, Compiler, Driver, Handle, HostCall, Properties, c_string};
+use hotrow_simt::{Address, CaptureMode, Compiler, Driver, Handle, HostCall, Properties, c_string};
 
 use crate::Nvrtc;
 
@@ -27,7 +27,9 @@ fn check(call: &str, status: CUresult) -> Result<()> {
     match status {
         CUresult::CUDA_SUCCESS => Ok(()),
         CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(Error::OutOfMemory(format!("{call} found no room"))),
-        CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED | CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED => {
+        CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+        | CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
+        | CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED => {
             Err(Error::Unfit(format!("{call} is not allowed while a CUDA graph is being captured")))
         }
         _ => Err(Error::Device(format!("{call} failed with {status:?}"))),
@@ -131,8 +133,8 @@ impl Driver for CudaDriver {
         &self.compiler
     }
 
-    fn synchronize(&self) -> Result<()> {
-        in_context!(self, cuCtxSynchronize())
+    fn swap_capture_mode(&self, CaptureMode(mut mode): CaptureMode) -> Result<CaptureMode> {
+        in_context!(self, cuThreadExchangeStreamCaptureMode((&raw mut mode).cast())).map(|()| CaptureMode(mode))
     }
 
     fn allocate(&self, bytes: usize) -> Result<Address> {
@@ -172,6 +174,15 @@ impl Driver for CudaDriver {
 
     unsafe fn destroy_stream(&self, stream: Handle) -> Result<()> {
         in_context!(self, cuStreamDestroy_v2(stream.0 as _))
+    }
+
+    unsafe fn is_capturing(&self, stream: Handle) -> Result<bool> {
+        let mut status = 0u32;
+        in_context!(self, cuStreamIsCapturing(stream.0 as _, (&raw mut status).cast())).map(|()| status != 0)
+    }
+
+    unsafe fn wait_for_stream(&self, stream: Handle) -> Result<()> {
+        in_context!(self, cuStreamSynchronize(stream.0 as _))
     }
 
     unsafe fn record(&self, stream: Handle, timed: bool) -> Result<Handle> {

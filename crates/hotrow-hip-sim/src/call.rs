@@ -11,7 +11,7 @@ use std::{
 use hip_sys::hiprt::hipError_t;
 use parking_lot::Mutex;
 
-use crate::settings;
+use crate::{capture, settings};
 
 pub type Status = u32;
 pub type Outcome<T = ()> = Result<T, Status>;
@@ -42,6 +42,7 @@ statuses! {
     NOT_READY = hipErrorNotReady,
     ILLEGAL_ADDRESS = hipErrorIllegalAddress,
     LAUNCH_FAILURE = hipErrorLaunchFailure,
+    CAPTURE_UNSUPPORTED = hipErrorStreamCaptureUnsupported,
 }
 
 thread_local! {
@@ -135,14 +136,18 @@ pub fn attempt(name: &str, call: impl FnOnce() -> Outcome) -> Status {
     status_of(permitted(name).and_then(|()| healthy()).and_then(|()| injected(name)).and_then(|()| call()))
 }
 
-/// A call that waits or frees. It does so even if it fails, since its status is about the work queued before it.
+/// A call that waits or frees. Unless a capture forbids it, it does so even if it fails, since its status is about the
+/// work queued before it.
 pub fn complete(name: &str, call: impl FnOnce() -> Outcome) -> Status {
-    status_of(permitted(name).and_then(|()| call()).and_then(|()| healthy()).and_then(|()| injected(name)))
+    status_of(permitted(name).and_then(|()| match injected(name) {
+        Err(CAPTURE_UNSUPPORTED) => Err(CAPTURE_UNSUPPORTED),
+        injected => call().and_then(|()| healthy()).and(injected),
+    }))
 }
 
 fn permitted(name: &str) -> Outcome {
     if !IN_CALLBACK.get() {
-        return Ok(());
+        return capture::check_call(name);
     }
     Fault { status: LAUNCH_FAILURE, why: format!("a host function called {name}, which can deadlock") }.raise();
     Err(LAUNCH_FAILURE)

@@ -6,6 +6,7 @@
 
 mod block;
 mod call;
+mod capture;
 mod compile;
 mod hiprtc;
 mod memory;

@@ -20,7 +20,7 @@ use parking_lot::Mutex;
 use crate::{
     block,
     call::{self, *},
-    compile, hiprtc,
+    capture, compile, hiprtc,
     memory::{self, Memory},
     module::{Function, Module},
     settings::WAVE,
@@ -135,10 +135,11 @@ extern "C" fn set_device(device: c_int) -> Status {
     attempt("hipSetDevice", || require((0..DEVICES).contains(&device), INVALID_DEVICE).map(|()| CURRENT.set(device)))
 }
 
-#[unsafe(export_name = "hipDeviceSynchronize")]
-extern "C" fn synchronize() -> Status {
-    complete("hipDeviceSynchronize", || {
-        require(CURRENT.get() == 0, INVALID_DEVICE).map(|()| DEVICE.streams.finish_all())
+#[unsafe(export_name = "hipStreamSynchronize")]
+extern "C" fn wait_for_stream(stream: usize) -> Status {
+    complete("hipStreamSynchronize", || {
+        capture::check_stream(stream)?;
+        DEVICE.streams.end_of(stream).map(|end| DEVICE.streams.finish(vec![end]))
     })
 }
 
@@ -211,6 +212,7 @@ extern "C" fn create_event(event: Option<&mut usize>, flags: u32) -> Status {
 #[unsafe(export_name = "hipEventRecord")]
 extern "C" fn record(event: usize, stream: usize) -> Status {
     attempt("hipEventRecord", || {
+        capture::check_stream(stream)?;
         let moment = DEVICE.events.lock().get(&event).ok_or(INVALID_HANDLE)?.moment.as_ref().map(|_| Arc::default());
         if let Some(moment) = Option::<Arc<OnceLock<_>>>::clone(&moment) {
             queue(stream, move || _ = moment.set(Instant::now()))?;

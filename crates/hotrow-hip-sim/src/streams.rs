@@ -6,7 +6,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::{
     call::{self, Fault, INVALID_HANDLE, Outcome},
-    settings,
+    capture, settings,
 };
 
 /// The first `count` items of a stream.
@@ -103,6 +103,7 @@ impl Streams {
     }
 
     pub fn push(&self, handle: usize, work: Work) -> Outcome {
+        capture::check_stream(handle)?;
         let State { streams, queued } = &mut *self.state.lock();
         *queued += 1;
         streams.get_mut(&handle).ok_or(INVALID_HANDLE)?.waiting.push_back((*queued, work));

@@ -28,7 +28,7 @@ checked_functions! {
         hipGetDeviceProperties(*mut hipDeviceProp_t, c_int);
         hipGetDevice(*mut c_int);
         hipSetDevice(c_int);
-        hipDeviceSynchronize();
+        hipThreadExchangeStreamCaptureMode(*mut hipStreamCaptureMode);
         hipMalloc(*mut *mut c_void, usize);
         hipFree(*mut c_void);
         hipHostRegister(*mut c_void, usize, c_uint);
@@ -36,6 +36,8 @@ checked_functions! {
         hipHostUnregister(*mut c_void);
         hipStreamCreateWithPriority(*mut hipStream_t, c_uint, c_int);
         hipStreamDestroy(hipStream_t);
+        hipStreamIsCapturing(hipStream_t, *mut hipStreamCaptureStatus);
+        hipStreamSynchronize(hipStream_t);
         hipStreamWaitEvent(hipStream_t, hipEvent_t, c_uint);
         hipEventCreateWithFlags(*mut hipEvent_t, c_uint);
         hipEventRecord(hipEvent_t, hipStream_t);

@@ -6,7 +6,7 @@ use std::{
 
 use hip_sys::hiprt::{self as sys, hipDeviceProp_t, hipError_t};
 use hotrow_backend::{Error, Limits, Result};
-use hotrow_simt::{Address, Compiler, Driver, Handle, HostCall, Properties, c_string};
+use hotrow_simt::{Address, CaptureMode, Compiler, Driver, Handle, HostCall, Properties, c_string};
 
 use crate::{Hiprtc, api::Status, rocm::Rocm};
 
@@ -151,8 +151,10 @@ impl Driver for HipDriver {
         &self.compiler
     }
 
-    fn synchronize(&self) -> Result<()> {
-        on_device!(self, hipDeviceSynchronize())
+    fn swap_capture_mode(&self, CaptureMode(mut mode): CaptureMode) -> Result<CaptureMode> {
+        // SAFETY: it reads and writes one integer.
+        unsafe { hip!(self.rocm, hipThreadExchangeStreamCaptureMode((&raw mut mode).cast())) }
+            .map(|()| CaptureMode(mode))
     }
 
     fn allocate(&self, bytes: usize) -> Result<Address> {
@@ -195,6 +197,15 @@ impl Driver for HipDriver {
 
     unsafe fn destroy_stream(&self, stream: Handle) -> Result<()> {
         release!(self, hipStreamDestroy(stream.0 as _))
+    }
+
+    unsafe fn is_capturing(&self, stream: Handle) -> Result<bool> {
+        let mut status = 0u32;
+        on_device!(self, hipStreamIsCapturing(stream.0 as _, (&raw mut status).cast())).map(|()| status != 0)
+    }
+
+    unsafe fn wait_for_stream(&self, stream: Handle) -> Result<()> {
+        on_device!(self, hipStreamSynchronize(stream.0 as _))
     }
 
     unsafe fn record(&self, stream: Handle, timed: bool) -> Result<Handle> {

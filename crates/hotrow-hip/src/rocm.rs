@@ -14,8 +14,11 @@ use libloading::Library;
 use crate::api::{Rtc, Runtime, Status};
 
 /// What a call gives that is not allowed while the application captures a graph.
-const CAPTURING: [hipError_t; 2] =
-    [hipError_t::hipErrorStreamCaptureUnsupported, hipError_t::hipErrorStreamCaptureInvalidated];
+const CAPTURING: [hipError_t; 3] = [
+    hipError_t::hipErrorStreamCaptureUnsupported,
+    hipError_t::hipErrorStreamCaptureInvalidated,
+    hipError_t::hipErrorStreamCaptureImplicit,
+];
 /// The major versions whose interface is known, newest first. A library's name carries its own.
 const VERSIONS: [u32; 2] = [7, 6];
 

@@ -12,9 +12,10 @@ use parking_lot::Mutex;
 
 use crate::{
     Address, DiskCache, Driver, Handle, Source,
+    context::Context,
     host_jobs::HostJobs,
     kernels::{self, Module, Variant, address_of},
-    resources::{Context, OwnedEvent, OwnedModule, OwnedStream, Region},
+    resources::{OwnedEvent, OwnedModule, OwnedStream, Region},
     staging::Staging,
 };
 
@@ -159,9 +160,9 @@ impl Backend for SimtBackend {
         let queued = ranges.iter_mut().filter(|range| !range.into.is_empty()).try_for_each(|range| {
             let (to, from) = (range.into.as_mut_ptr() as Address, address_of(range.buffer)? + range.offset as Address);
             // SAFETY: the launcher has checked the range, and one of the waits below comes before the borrow ends.
-            self.context.queue(|driver| unsafe { driver.copy(stream.handle(), to, from, range.into.len()) })
+            self.context.queue_relaxed(|driver| unsafe { driver.copy(stream.handle(), to, from, range.into.len()) })
         });
-        queued.and_then(|()| stream.record()?.wait()).inspect_err(|_| _ = self.context.driver.synchronize())
+        queued.and_then(|()| stream.record()?.wait()).inspect_err(|_| _ = self.context.wait_idle())
     }
 
     fn run(&self, launch: &mut Launch<'_>, kernel: Kernel) -> Result<()> {

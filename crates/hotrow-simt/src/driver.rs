@@ -11,6 +11,15 @@ pub type Address = u64;
 #[derive(Clone, Copy, Debug)]
 pub struct Handle(pub usize);
 
+/// Which calls a thread may make while a graph is being captured. CUDA and HIP number the modes alike.
+#[derive(Clone, Copy, Debug)]
+pub struct CaptureMode(pub u32);
+
+impl CaptureMode {
+    /// Any call that does not involve the captured stream.
+    pub const RELAXED: Self = Self(2);
+}
+
 /// A function that a driver calls on a thread of its own. It must not call the driver.
 pub type HostCall = unsafe extern "C" fn(*mut c_void);
 
@@ -35,7 +44,8 @@ pub struct Properties {
     pub emulated: bool,
 }
 
-/// One device of one vendor's API. Any thread may call it.
+/// One device of one vendor's API. Any thread may call it. A call that the capture of a graph forbids does nothing,
+/// and gives [`hotrow_backend::Error::Unfit`].
 ///
 /// # Safety
 /// For every unsafe method: handles and addresses come from this driver and have not been destroyed, ranges lie
@@ -46,8 +56,8 @@ pub trait Driver: Send + Sync {
     fn properties(&self) -> &Properties;
     /// The compiler for it.
     fn compiler(&self) -> &dyn Compiler;
-    /// Waits for all of its work. It gives [`hotrow_backend::Error::Unfit`] while the application captures a graph.
-    fn synchronize(&self) -> Result<()>;
+    /// Sets the calling thread's mode, and returns the one that it had.
+    fn swap_capture_mode(&self, mode: CaptureMode) -> Result<CaptureMode>;
 
     /// Allocates device memory.
     fn allocate(&self, bytes: usize) -> Result<Address>;
@@ -62,6 +72,10 @@ pub trait Driver: Send + Sync {
     fn create_stream(&self, urgent: bool) -> Result<Handle>;
     /// Destroys a stream.
     unsafe fn destroy_stream(&self, stream: Handle) -> Result<()>;
+    /// Whether the application is capturing `stream` in a graph.
+    unsafe fn is_capturing(&self, stream: Handle) -> Result<bool>;
+    /// Blocks until the work on `stream` has run.
+    unsafe fn wait_for_stream(&self, stream: Handle) -> Result<()>;
     /// Makes an event at the present end of `stream`. One that is `timed` also reads the device's clock.
     unsafe fn record(&self, stream: Handle, timed: bool) -> Result<Handle>;
     /// The time from one timed event to another. Both have happened.

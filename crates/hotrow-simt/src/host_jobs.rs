@@ -12,7 +12,7 @@ use std::{
 use hotrow_backend::{Failure, HostJob, Result, host::InPlaceView};
 use parking_lot::Mutex;
 
-use crate::resources::{Context, OwnedStream};
+use crate::{context::Context, resources::OwnedStream};
 
 struct Waiting {
     owner: usize,
@@ -48,14 +48,12 @@ impl HostJobs {
     }
 
     pub fn queue(&self, stream: &OwnedStream, job: HostJob, view: InPlaceView) -> Result<()> {
-        self.context.queue(|driver| {
-            let number = new_number();
-            WAITING
-                .lock()
-                .insert(number, Waiting { owner: self.owner, job, view, failure: self.context.failure.clone() });
-            // SAFETY: the stream is alive, and the number is never followed as a pointer.
-            unsafe { driver.call_on_host(stream.handle(), run, std::ptr::without_provenance_mut(number)) }
-        })
+        self.context.failure.check()?;
+        let number = new_number();
+        WAITING.lock().insert(number, Waiting { owner: self.owner, job, view, failure: self.context.failure.clone() });
+        let data = std::ptr::without_provenance_mut(number);
+        // SAFETY: the stream is alive, and the number is never followed as a pointer.
+        self.context.queue(|driver| unsafe { driver.call_on_host(stream.handle(), run, data) })
     }
 }
 

@@ -4,6 +4,7 @@
 
 mod backend;
 mod compile;
+mod context;
 mod driver;
 mod functions;
 mod host_jobs;
@@ -14,6 +15,6 @@ mod staging;
 
 pub use backend::{SimtBackend, adopt_memory};
 pub use compile::{Compiled, Compiler, DiskCache};
-pub use driver::{Address, Driver, Handle, HostCall, Properties};
+pub use driver::{Address, CaptureMode, Driver, Handle, HostCall, Properties};
 pub use kernels::{BLOCK, address_of};
 pub use source::{CSource, CStrings, Source, c_string, log_text, sources};

@@ -6,7 +6,8 @@ use hotrow_backend::{Error, Result};
 
 use crate::{
     Address,
-    resources::{Context, OwnedEvent, OwnedStream, Region},
+    context::Context,
+    resources::{OwnedEvent, OwnedStream, Region},
 };
 
 const BLOCK_BYTES: usize = 4 << 20;

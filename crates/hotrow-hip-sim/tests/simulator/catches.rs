@@ -57,7 +57,16 @@ impl Bench {
 
     /// A buffer once all work has run, or why the device stopped.
     fn read(&self, buffer: Address) -> Result<Vec<u32>, String> {
-        DRIVER.synchronize().map_err(|error| format!("{error}: {}", controls::take_fault().unwrap()))?;
+        // One wait is for both streams, so that the simulator chooses their order.
+        // SAFETY: the streams and the events are alive.
+        let waited = DRIVER.create_stream(false).and_then(|behind_both| unsafe {
+            for stream in self.streams {
+                let end = DRIVER.record(stream, false)?;
+                DRIVER.order_after(behind_both, end).and(DRIVER.destroy_event(end))?;
+            }
+            DRIVER.wait_for_stream(behind_both).and(DRIVER.destroy_stream(behind_both))
+        });
+        waited.map_err(|error| format!("{error}: {}", controls::take_fault().unwrap()))?;
         let mut values = vec![0; BLOCK];
         // SAFETY: both have that size.
         unsafe { DRIVER.copy(self.streams[0], values.as_mut_ptr() as Address, buffer, BYTES) }.unwrap();

@@ -26,6 +26,8 @@ pub fn reset() {
     disarm();
     take_fault();
     swap_device(0);
+    end_capture();
+    swap_capture_mode(0);
 }
 
 pub fn seed(seed: u64) {
@@ -57,6 +59,22 @@ pub fn take_fault() -> Option<String> {
     let text = call!("hotrowSimTakeFault"() -> *const c_char);
     // SAFETY: it is a C string that is never freed.
     (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into())
+}
+
+/// Plays another thread that starts to capture `stream` in global mode.
+pub fn begin_capture(stream: usize) {
+    call!("hotrowSimBeginCapture"(stream => usize) -> ())
+}
+
+/// Returns whether the capture gave a graph.
+pub fn end_capture() -> bool {
+    call!("hotrowSimEndCapture"() -> bool)
+}
+
+/// Sets this thread's mode, and returns the one that it had.
+pub fn swap_capture_mode(mut mode: u32) -> u32 {
+    assert_eq!(call!("hipThreadExchangeStreamCaptureMode"(&mut mode => *mut u32) -> u32), 0);
+    mode
 }
 
 pub fn last_error() -> u32 {

@@ -9,11 +9,10 @@ use crate::{controls, heap};
 const INVALID_VALUE: u32 = 1;
 const OUT_OF_MEMORY: u32 = 2;
 const ILLEGAL_ADDRESS: u32 = 700;
-const CAPTURING: u32 = 900;
 /// No ROCm has it.
 const UNKNOWN: u32 = 123_456;
 
-const STEPS: i64 = 3;
+pub const STEPS: i64 = 3;
 const ROWS: u64 = 16;
 const WIDTH: usize = 4;
 const NAMES: [&str; 2] = ["near", "far"];
@@ -23,21 +22,21 @@ fn open() -> Result<Device> {
 }
 
 /// A table of zeros on the device, and one behind a cache of two rows.
-fn build(device: &Device) -> Result<Tables> {
+pub fn build(device: &Device) -> Result<Tables> {
     let table = |name, placement| Table::new(name, ROWS, WIDTH).initial_bound(0.0).placement(placement);
     let builder = Tables::builder(device).table(table("near", Placement::Device)).table(table("far", Placement::Host));
     builder.cache_bytes(8 * WIDTH as u64).optimizer(Sgd::new(1.0)).build()
 }
 
 /// Takes 1 from rows `step` to `step + 3` of each table, so each step both keeps and evicts rows.
-fn train(device: &Device, tables: &mut Tables, step: i64) -> Result<()> {
+pub fn train(device: &Device, tables: &mut Tables, step: i64) -> Result<()> {
     let ids = Tensor::upload(device, &[0, 1, 2, 3, 0, 1, 2, 3].map(|id| id + step), &[8])?;
     let batch = tables.prefetch(&Batch::new(1, &ids, &Tensor::upload(device, &[0, 4, 8], &[3])?))?;
     let pooled = tables.forward(&batch)?;
     tables.backward(batch, &Tensor::upload(device, &[1.0; 2 * WIDTH], pooled.shape())?)
 }
 
-fn check_rows(tables: &mut Tables) -> Result<()> {
+pub fn check_rows(tables: &mut Tables) -> Result<()> {
     let mut expected = [-1.0, -2.0, -3.0, -3.0, -2.0, -1.0].map(|weight| [weight; WIDTH]).concat();
     expected.resize(ROWS as usize * WIDTH, 0.0);
     tables.flush()?;
@@ -45,7 +44,7 @@ fn check_rows(tables: &mut Tables) -> Result<()> {
 }
 
 /// From opening a device to checking the rows that were trained on it.
-fn whole_run() -> Result<Tables> {
+pub fn whole_run() -> Result<Tables> {
     let device = open()?;
     let mut tables = build(&device)?;
     (0..STEPS).try_for_each(|step| train(&device, &mut tables, step))?;
@@ -54,7 +53,7 @@ fn whole_run() -> Result<Tables> {
 }
 
 /// Calls `attempt` with 0, 1 and so on until it returns false, and returns that number. None may leak.
-fn sweep(mut attempt: impl FnMut(u32) -> bool) -> u32 {
+pub fn sweep(mut attempt: impl FnMut(u32) -> bool) -> u32 {
     // This compiles the kernels, and starts what lasts for the whole process.
     whole_run().unwrap();
     let goes_on = |&skip: &u32| {
@@ -104,26 +103,6 @@ pub fn any_call_of_the_teardown_may_fail() {
         !controls::disarm()
     });
     assert!(calls > 30, "{calls}");
-}
-
-/// No wait is allowed while the application captures a graph, so what is dropped then must stay until later.
-pub fn dropping_tables_during_a_capture_spares_the_others() {
-    let mut usually_live = None;
-    let waits = sweep(|skip| {
-        let device = open().unwrap();
-        let [mut kept, mut dropped] = [(); 2].map(|()| build(&device).unwrap());
-        train(&device, &mut dropped, 0).unwrap();
-        controls::fail("hipDeviceSynchronize", skip, CAPTURING);
-        drop(dropped);
-        let was_refused = !controls::disarm();
-        // An allocation first frees what had to wait.
-        let _new = Tensor::vector(&device, &[0; 1 << 12]).unwrap();
-        assert_eq!(*usually_live.get_or_insert(controls::live()), controls::live(), "after {skip} waits");
-        (0..STEPS).try_for_each(|step| train(&device, &mut kept, step)).unwrap();
-        check_rows(&mut kept).unwrap();
-        was_refused
-    });
-    assert!(waits > 1, "{waits}");
 }
 
 pub fn any_call_of_the_compiler_may_fail() {

@@ -1,5 +1,6 @@
 //! What the simulator catches, and what the HIP backend does when the runtime fails. They need `cargo xtask sim`.
 
+mod captures;
 mod catches;
 mod controls;
 mod failures;
@@ -18,6 +19,11 @@ fn main() -> std::process::ExitCode {
     // The simulator's controls and counts are the process's.
     arguments.test_threads = Some(1);
     let tests = trials! {
+        captures::{
+            another_threads_capture_and_hotrow_leave_each_other_alone,
+            a_call_that_a_capture_forbids_loses_nothing,
+            what_is_dropped_while_its_stream_is_captured_is_freed_later,
+        },
         catches::{
             an_assumption_of_32_lanes,
             a_missing_barrier,
@@ -30,7 +36,6 @@ fn main() -> std::process::ExitCode {
         failures::{
             any_call_may_fail,
             any_call_of_the_teardown_may_fail,
-            dropping_tables_during_a_capture_spares_the_others,
             any_call_of_the_compiler_may_fail,
             a_kernel_may_fault_with_work_queued_behind_it,
             running_out_of_memory_loses_nothing,

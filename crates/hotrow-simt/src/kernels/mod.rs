@@ -114,7 +114,7 @@ struct Queue<'a, 'b> {
 
 impl Queue<'_, '_> {
     /// Queues one admitted launch, copy or clear.
-    fn send(&self, name: &str, call: impl FnOnce(&dyn Driver, Handle) -> Result<()>) -> Result<()> {
+    fn send(&self, name: &str, call: impl Fn(&dyn Driver, Handle) -> Result<()>) -> Result<()> {
         let stream = self.backend.stream(self.launch.stream()).handle();
         let sent = self.backend.context.queue(|driver| call(driver, stream)).and_then(|()| self.launch.settle());
         sent.map_err(|error| error.during(format_args!("launch `{name}`")))

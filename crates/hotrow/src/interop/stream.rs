@@ -17,8 +17,8 @@ pub(crate) const ALIGNMENT: usize = 16;
 /// A [`Device`] that reads and writes tensors on an application's `CUstream` or `hipStream_t`, on the visible GPU
 /// number `ordinal`. A null stream is the default one. A cache's transfers still overlap, on streams of its own.
 ///
-/// hotrow's work cannot be captured in a graph. While any stream of that GPU is being captured, make no call and drop
-/// nothing of hotrow's: either may spoil the capture, and a call may fail the `Device`.
+/// hotrow's work cannot be captured in a graph, so make no call while `stream` itself is being captured. Other streams
+/// may be captured at any time.
 ///
 /// # Errors
 /// If `kind` is neither CUDA nor HIP, the GPU cannot be opened, or `stream` is the per-thread default stream.

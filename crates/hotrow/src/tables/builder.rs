@@ -257,6 +257,7 @@ impl TablesBuilder {
             groups.push(Group { tables: shape.tables.clone(), features: shape.features.clone(), keys, slots });
         }
         drop(disk_groups);
+        hotrow_backend::host::check_promised()?;
         let described = catalog.clone();
         let tables = Tables {
             layout: Arc::new(layout::upload(launcher, &catalog, &entries, self.pooling, self.bad_ids, key_shift)?),

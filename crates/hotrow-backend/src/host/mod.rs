@@ -1,5 +1,7 @@
 //! Host memory and host threads, as every backend and the store use them.
 
+mod room;
+
 use std::{
     borrow::Cow,
     ops::Range,
@@ -11,29 +13,11 @@ use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
 use rayon::{ThreadPool, ThreadPoolBuilder, prelude::*};
 
+pub use self::room::{check_fits, check_promised};
 use crate::{Buffer, Error, HostView, Result};
-
-/// Asking the system costs more than a small allocation does.
-const CHECKED_FROM_BYTES: usize = 64 << 20;
 
 /// The size of a cache line.
 pub const LINE_BYTES: usize = 64;
-
-/// Refuses a size that the system would grant now and kill the process for later.
-pub fn check_fits(bytes: usize) -> Result<()> {
-    if bytes < CHECKED_FROM_BYTES {
-        return Ok(());
-    }
-    // Where the system does not say, the allocation itself decides.
-    let Ok(mut system) = sysinfo::System::new() else { return Ok(()) };
-    system.refresh_memory();
-    let in_group = system.cgroup_limits().map_or(u64::MAX, |group| group.total_memory.saturating_sub(group.rss));
-    let available = system.available_memory().min(in_group);
-    if bytes as u64 > available {
-        return Err(Error::OutOfMemory(format!("{bytes} bytes of host memory are needed and {available} are free")));
-    }
-    Ok(())
-}
 
 /// The threads that do hotrow's host work. They are not rayon's global pool, whose threads may be waiting for us.
 pub fn threads() -> Result<&'static ThreadPool> {
@@ -100,7 +84,6 @@ pub struct HostMemory {
     address: *mut u8,
     bytes: usize,
     /// Nothing, if it is a caller's own.
-    #[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "it is kept to be unmapped"))]
     map: Option<MmapRaw>,
 }
 
@@ -119,6 +102,7 @@ impl HostMemory {
         #[cfg(target_os = "linux")]
         let _ = map.advise(memmap2::Advice::HugePage);
         let map = MmapRaw::from(map);
+        room::note_mapped(map.as_ptr(), map.len());
         Ok(Self { address: map.as_mut_ptr(), bytes: map.len(), map: Some(map) })
     }
 
@@ -183,6 +167,12 @@ impl HostMemory {
     fn start_of<T>(&self, range: &Range<usize>) -> *mut T {
         assert!(range.start <= range.end && range.end <= self.bytes() / size_of::<T>(), "outside the allocation");
         self.address().cast::<T>().wrapping_add(range.start)
+    }
+}
+
+impl Drop for HostMemory {
+    fn drop(&mut self) {
+        self.map.iter().for_each(|map| room::note_unmapped(map.as_ptr(), map.len()));
     }
 }
 

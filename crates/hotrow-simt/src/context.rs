@@ -1,0 +1,189 @@
+//! How the driver is called: what a failure means, and how to keep clear of a graph that the application captures.
+//!
+//! A capture forbids other threads to wait, allocate or free unless they are in relaxed mode, and forbids a wait for the
+//! whole device in any mode. A forbidden call does nothing but spoil the capture, and gives [`Error::Unfit`].
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering},
+    },
+    time::Duration,
+};
+
+use hotrow_backend::{Counters, Error, Failure, Result};
+use parking_lot::{Mutex, RwLock};
+
+use crate::{CaptureMode, Driver, Handle};
+
+/// How often a call that a capture forbids is made again.
+const RETRY_INTERVAL: Duration = Duration::from_millis(1);
+/// Retrying must end, because the capture may be the calling thread's own.
+const MOST_RETRIES: u32 = 30_000;
+
+type Destroy = Box<dyn Fn(&dyn Driver) -> Result<()> + Send>;
+
+/// What every resource needs in order to free itself.
+pub struct Context {
+    pub driver: Box<dyn Driver>,
+    pub counters: Arc<Counters>,
+    pub failure: Failure,
+    /// The handles of all streams that hotrow queues work on.
+    streams: RwLock<Vec<Arc<AtomicUsize>>>,
+    /// Set once a stream went back to the application without a wait. Its work may still use anything.
+    has_untracked_work: AtomicBool,
+    /// What was dropped while a capture kept it from being destroyed.
+    put_off: Mutex<Vec<Destroy>>,
+}
+
+/// Makes a call again until the capture that forbids it is over. Relaxed mode does not cover every call: older ROCm
+/// ignores it for events, and the default stream takes no work while a stream that blocks on it is captured.
+fn outlasting_capture<T>(call: impl Fn() -> Result<T>) -> Result<T> {
+    for _ in 0..MOST_RETRIES {
+        match call() {
+            Err(Error::Unfit(_)) => std::thread::sleep(RETRY_INTERVAL),
+            outcome => return outcome,
+        }
+    }
+    call()
+}
+
+impl Context {
+    pub fn new(driver: Box<dyn Driver>) -> Self {
+        Self {
+            driver,
+            counters: Arc::default(),
+            failure: Failure::default(),
+            streams: RwLock::default(),
+            has_untracked_work: AtomicBool::new(false),
+            put_off: Mutex::default(),
+        }
+    }
+
+    /// Makes a call that queues work or tracks it. If that fails, a step may be half queued or out of order, so the
+    /// device takes no more.
+    pub fn queue<T>(&self, call: impl Fn(&dyn Driver) -> Result<T>) -> Result<T> {
+        self.failure.check()?;
+        outlasting_capture(|| call(&*self.driver)).map_err(|error| self.fail(error))
+    }
+
+    /// [`Self::queue`] for a call that waits for the device or polls it.
+    pub fn queue_relaxed<T>(&self, call: impl Fn(&dyn Driver) -> Result<T>) -> Result<T> {
+        self.queue(|_| self.relaxed(&call))
+    }
+
+    /// Makes a call that queues nothing, such as an allocation. The device outlives its failure.
+    pub fn request<T>(&self, call: impl Fn(&dyn Driver) -> Result<T>) -> Result<T> {
+        outlasting_capture(|| self.relaxed(&call))
+    }
+
+    fn relaxed<T>(&self, call: impl FnOnce(&dyn Driver) -> Result<T>) -> Result<T> {
+        let own = self.driver.swap_capture_mode(CaptureMode::RELAXED);
+        let outcome = call(&*self.driver);
+        // What the call made must reach its owner, so this failure is the next call's.
+        if let Err(error) = own.and_then(|own| self.driver.swap_capture_mode(own)) {
+            self.fail(error);
+        }
+        outcome
+    }
+
+    /// Whatever the driver called it, it is no longer something that the caller can retry.
+    pub fn fail(&self, error: Error) -> Error {
+        let error = Error::Device(error.to_string());
+        self.failure.set(error.clone());
+        error
+    }
+
+    /// Refuses a stream that the application is capturing. Using it would spoil the graph, or become part of it.
+    ///
+    /// # Safety
+    /// The stream is alive.
+    pub unsafe fn check_uncaptured(&self, stream: Handle) -> Result<()> {
+        // SAFETY: the caller vouches for it.
+        if unsafe { self.driver.is_capturing(stream) }? {
+            return Err(Error::Unfit("the stream that hotrow last used is being captured in a graph".into()));
+        }
+        Ok(())
+    }
+
+    /// Makes [`Self::destroy_when_idle`] wait for a stream, until [`Self::release_stream`].
+    pub fn track_stream(&self, stream: Handle) -> Arc<AtomicUsize> {
+        let handle = Arc::new(AtomicUsize::new(stream.0));
+        self.streams.write().push(handle.clone());
+        handle
+    }
+
+    /// Tracks `next` in place of a stream. On return no thread is waiting for the old one, which may then be destroyed.
+    pub fn replace_stream(&self, stream: &AtomicUsize, next: Handle) {
+        let _streams = self.streams.write();
+        stream.store(next.0, Ordering::Release);
+    }
+
+    /// Waits for all work, and destroys the stream unless it is `adopted`.
+    pub fn release_stream(&self, stream: &Arc<AtomicUsize>, adopted: bool) {
+        let handle = Handle(stream.load(Ordering::Acquire));
+        self.counters.waits.add(1);
+        if !self.wait_idle() {
+            self.has_untracked_work.store(true, Ordering::Release);
+        }
+        self.streams.write().retain(|other| !Arc::ptr_eq(other, stream));
+        // SAFETY: the stream is ours, and no longer listed. A driver finishes a stream's work before it destroys it.
+        if !adopted && let Err(error) = self.request(|driver| unsafe { driver.destroy_stream(handle) }) {
+            self.fail(error);
+        }
+    }
+
+    /// Waits for hotrow's streams, and no others. Returns false if a capture forbade that.
+    pub fn wait_idle(&self) -> bool {
+        let mut is_idle = !self.has_untracked_work.load(Ordering::Acquire);
+        for stream in self.streams.read_recursive().iter().map(|handle| Handle(handle.load(Ordering::Acquire))) {
+            // SAFETY: a stream is alive while it is listed.
+            let uncaptured = unsafe { self.check_uncaptured(stream) };
+            let waited = match uncaptured {
+                Err(Error::Unfit(_)) => Ok(()),
+                // SAFETY: as above.
+                _ => self.relaxed(|driver| unsafe { driver.wait_for_stream(stream) }),
+            };
+            for error in [uncaptured, waited].into_iter().filter_map(Result::err) {
+                match error {
+                    Error::Unfit(_) => is_idle = false,
+                    // A device that has failed runs nothing more.
+                    error => _ = self.fail(error),
+                }
+            }
+        }
+        is_idle
+    }
+
+    /// Destroys something that queued work may still use.
+    pub fn destroy_when_idle(&self, destroy: impl Fn(&dyn Driver) -> Result<()> + Send + 'static) {
+        self.put_off.lock().push(Box::new(destroy));
+        self.destroy_overdue();
+    }
+
+    pub fn destroy_overdue(&self) {
+        let mut due = std::mem::take(&mut *self.put_off.lock());
+        if due.is_empty() {
+            return;
+        }
+        self.counters.waits.add(1);
+        if self.wait_idle() {
+            due.retain(|destroy| match self.relaxed(destroy) {
+                Err(Error::Unfit(_)) => true,
+                outcome => {
+                    _ = outcome.map_err(|error| self.fail(error));
+                    false
+                }
+            });
+        }
+        self.put_off.lock().append(&mut due);
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        self.destroy_overdue();
+        // The device may still be using it.
+        self.put_off.get_mut().drain(..).for_each(std::mem::forget);
+    }
+}
