@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use plotters::{coord::Shift, prelude::*};
 
 /// The font of all text.
@@ -21,7 +21,7 @@ pub fn write(path: &Path, size: (u32, u32), draw: impl FnOnce(&Page<'_>) -> Resu
     draw(&page)?;
     page.present()?;
     drop(page);
-    std::fs::write(path, svg).with_context(|| format!("cannot write {}", path.display()))
+    crate::program::write_file(path, |file| file.write_all(svg.as_bytes()))
 }
 
 /// A line's mark in a legend.

@@ -1,17 +1,14 @@
 //! The file of test predictions.
 
-use std::{
-    fs::File,
-    io::{BufWriter, Write},
-    path::Path,
-};
+use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+
+use crate::program::write_file;
 
 /// Writes each row's number in the log, label, logit and calibrated probability.
 pub fn write(path: &Path, rows: &[u32], labels: &[bool], logits: &[f32], calibrated: &[f32]) -> Result<()> {
-    let write = || {
-        let mut file = BufWriter::new(File::create(path)?);
+    write_file(path, |file| {
         writeln!(file, "row,label,logit,calibrated")?;
         for (index, row) in rows.iter().enumerate() {
             writeln!(
@@ -22,9 +19,8 @@ pub fn write(path: &Path, rows: &[u32], labels: &[bool], logits: &[f32], calibra
                 nine_digits(calibrated[index])
             )?;
         }
-        file.flush()
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
+        Ok(())
+    })
 }
 
 /// C's `%.9g`, which is enough to tell any two `f32`s apart.

@@ -16,7 +16,7 @@ use crate::{
 #[derive(clap::Args)]
 #[command(about = None, long_about = None)]
 pub struct LogArguments {
-    /// A log with commas, tabs or semicolons, which may be gzipped. With no file, a log is generated
+    /// A log with commas, tabs, semicolons, `|` or `::`, which may be gzipped. With no file, a log is generated
     pub file: Option<PathBuf>,
     /// The column of labels, by name or by position from 1
     #[arg(long, default_value = "1", requires = "file")]
@@ -95,9 +95,8 @@ impl LogArguments {
         let mut columns: Vec<_> =
             (0..count).filter(|position| *position != label && !ignored.contains(position)).map(column).collect();
 
-        let (mut labels, numbers, last_is_unnamed) = (Vec::new(), file.numbers(label), file.last_is_unnamed());
-        file.read_rows(|row| {
-            let value = numbers.label(&row.text(label)).with_context(|| format!("line {}, the label", row.line))?;
+        let (mut labels, last_is_unnamed) = (Vec::new(), file.last_is_unnamed());
+        file.read_rows(label, |row, value| {
             labels.push(value >= self.positive_at);
             for column in &mut columns {
                 column
@@ -108,10 +107,7 @@ impl LogArguments {
         })?;
         let is_blank = |column: &mut Column| column.numbers.keys().all(|token| token.is_empty());
         columns.pop_if(|last| last_is_unnamed && last.position + 1 == count && is_blank(last));
-        ensure!(
-            !columns.is_empty(),
-            "there is no column besides the label; cells must be separated by commas, tabs or semicolons"
-        );
+        ensure!(!columns.is_empty(), "there is no column besides the label");
         check_classes(labels.len(), labels.iter().filter(|&&click| click).count(), "check --label and --positive-at")?;
         Ok(Log { labels, columns: columns.into_iter().map(|column| column.tokens).collect() })
     }

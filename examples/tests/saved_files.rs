@@ -57,6 +57,9 @@ fn ways_to_save() -> Vec<(&'static str, Vec<u8>)> {
     let texts = [
         ("tabs", with(&log(), b'\t')),
         ("semicolons", with(&log(), b';')),
+        ("bars", with(&log(), b'|')),
+        ("double colons", with(&log(), b'\t').replace('\t', "::").replace("a;b", "a:b")),
+        ("double colons and bars in a token", plain.replace("a;b", "a::1|0")),
         ("decimal commas", with(&commas, b';')),
         ("decimal commas and tabs", with(&commas, b'\t')),
         ("quoted decimal commas", with(&commas, b',')),
@@ -138,6 +141,33 @@ fn a_first_row_without_a_label_does_not_vanish_unsaid() {
 }
 
 #[test]
+fn ratings_are_read_as_movielens_publishes_them() {
+    let ratings: String =
+        (0..40).map(|row| format!("{}::{}::{}::97830{row}\n", row % 7, row % 11, 1 + row % 5)).collect();
+    let [colons, commas] = [ratings.clone(), ratings.replace("::", ",")]
+        .map(|file| run(CLICK_MODEL, file.as_bytes(), "--label 3 --positive-at 4 --dump dump").unwrap());
+    assert!(colons == commas && colons.contains("40 rows, 3 columns"), "{colons}");
+}
+
+#[test]
+fn a_spreadsheets_totals_are_not_clicks() {
+    let rows = format!("total,1.5,0\ntotal,2,1\n{}", "b,-1,0\nc,2,1\n".repeat(20));
+    for (program, arguments) in [(CLICK_MODEL, "--label click --dump dump"), (CALIBRATE, "--label click --logit score")]
+    {
+        let with = |middle: &str, end: &str| {
+            run(program, format!("item,score,click\n{rows}{middle}{rows}{end}").as_bytes(), arguments)
+        };
+        let expected = with("", "").unwrap();
+        assert!(expected.contains("84 rows") || expected.contains("42 to fit the bins, 42 held out"), "{expected}");
+        for (middle, end) in [("", "Total,,900\n"), ("East Total,,21\n", "Average,0.5,0.5\n,GRAND TOTAL:,42\n")] {
+            assert_eq!(with(middle, end).as_ref(), Ok(&expected), "{end}");
+        }
+        let complaint = with("", "Gesamt,7,42\n").unwrap_err();
+        assert!(complaint.contains("line 86"), "{complaint}");
+    }
+}
+
+#[test]
 fn the_user_settles_a_doubtful_number() {
     let file = |one: &str, other: &str| format!("click;score\n{}", format!("1;{one}\n0;{other}\n").repeat(8));
     let calibrate =
@@ -172,10 +202,16 @@ fn a_doubtful_file_is_refused_by_line_and_cause() {
         (format!("click,item,more\n{rows}"), "line 1 has 3 cells, and other lines have 2"),
         (format!("Click,CLICK\n{rows}"), "line 1 calls both column 1 and column 2 \"click\""),
         (format!("click,item\n{rows}click,item\n{rows}"), "line 22, the label: \"click\""),
+        (rows.replace(',', " "), "cells must be separated by"),
         ("click,item\nyes,a\nno,b\n".into(), "too few rows: 2"),
         (format!("click,item\n{}", "no,a\n".repeat(12)), "one class: 0 of 12 rows"),
     ];
-    let binary = [(utf16(&rows, u16::to_le_bytes)[2..].into(), "UTF-16"), (cut[..cut.len() - 9].into(), "incomplete")];
+    let binary = [
+        (utf16(&rows, u16::to_le_bytes)[2..].into(), "UTF-16"),
+        (cut[..cut.len() - 9].into(), "incomplete"),
+        (b"PAR1\x15\x04\x15\0\0PAR1".into(), "it is a Parquet file"),
+        (b"PK\x03\x04\x14\0".into(), "workbook"),
+    ];
     for (file, says) in texts.into_iter().map(|(text, says)| (text.into_bytes(), says)).chain(binary) {
         let complaint = run(CLICK_MODEL, &file, "--label click").unwrap_err();
         assert!(complaint.contains(says), "{says}: {complaint}");

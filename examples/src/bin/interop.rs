@@ -1,5 +1,7 @@
 //! An application with its own wgpu device and buffers runs a grouped select and a table lookup on them, with no copy.
 
+use std::io::Write;
+
 use anyhow::{Context, Result};
 use clap::Parser;
 use hotrow::{
@@ -55,6 +57,7 @@ fn main() -> std::process::ExitCode {
 }
 
 fn run() -> Result<()> {
+    let out = &mut std::io::stdout();
     let gpu = pollster::block_on(Gpu::open())?;
     let users = gpu.buffer(&[10.0f32, 11.0, 20.0, 21.0, 30.0, 31.0], BufferUsages::STORAGE);
     let prices = gpu.buffer(&[0.5f32, 1.5, 2.5], BufferUsages::STORAGE);
@@ -62,7 +65,7 @@ fn run() -> Result<()> {
     let offsets = gpu.buffer(&[0i32, 2, 3], BufferUsages::STORAGE);
 
     let device = adopt_wgpu_device(&gpu.device, &gpu.queue)?;
-    println!("device     {}", device.name());
+    writeln!(out, "device     {}", device.name())?;
     let mut tables = Tables::builder(&device).table(Table::new("item", 3, 2)).build()?;
     tables.write_rows("item", 0..3, &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0])?;
     // The first batch of a size uploads a few words about its features. This keeps them out of the count below.
@@ -78,12 +81,12 @@ fn run() -> Result<()> {
     let picked = group_index_select(&inputs, &[ids.clone(), ids.clone()])?;
     let pooled = tables.lookup(&Batch::new(2, &ids, &offsets))?;
     for (name, tensor) in [("users", &picked[0]), ("prices", &picked[1]), ("bags", &pooled)] {
-        println!("{name:10} {:?} of shape {:?}", gpu.read(wgpu_slice(tensor)?)?, tensor.shape());
+        writeln!(out, "{name:10} {:?} of shape {:?}", gpu.read(wgpu_slice(tensor)?)?, tensor.shape())?;
     }
 
     let after = device.counters();
     let moved = after.bytes_uploaded - before.bytes_uploaded + after.bytes_downloaded - before.bytes_downloaded;
-    println!("copied     {moved} bytes between hotrow and the host");
+    writeln!(out, "copied     {moved} bytes between hotrow and the host")?;
     // A bad id is returned by a wait.
     Ok(device.wait()?)
 }

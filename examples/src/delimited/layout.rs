@@ -7,10 +7,11 @@ use anyhow::{Context, Result};
 use super::{
     numbers::{is_number, label_word},
     row::{Row, Rows},
+    text::DOUBLE_COLON,
 };
 
 /// Where they do equally well the first wins, since a comma may also be a decimal mark.
-const DELIMITERS: [u8; 3] = [b'\t', b';', b','];
+const DELIMITERS: [u8; 5] = [b'\t', b';', b',', b'|', DOUBLE_COLON];
 const SAMPLE_ROWS: usize = 1000;
 
 /// Whether two names are the same but for letter case and spaces.

@@ -1,20 +1,24 @@
-//! Reading text whose cells are separated by tabs, commas or semicolons, as people and spreadsheets save it.
+//! Reading text whose cells are separated by tabs, commas, semicolons, `|` or `::`, as people and spreadsheets save it.
 
 mod layout;
 mod numbers;
 mod row;
 mod text;
+mod totals;
 
 use std::{
     io::{Cursor, Read},
     path::Path,
 };
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use layout::{Layout, is_same_name};
 pub use numbers::{Decimal, Numbers};
 pub use row::Row;
 use row::Rows;
+use totals::Totals;
+
+use crate::program::tell;
 
 /// The layout is found from this much of a file.
 const START_BYTES: u64 = 1 << 20;
@@ -33,12 +37,13 @@ impl Delimited {
     pub fn open(path: &Path, label: &str, decimal: Option<Decimal>) -> Result<Self> {
         let (mut text, mut start) = (text::open(path)?, Vec::new());
         text.by_ref().take(START_BYTES).read_to_end(&mut start)?;
-        ensure!(
-            !start.contains(&0),
-            "it has zero bytes, so it is not text, or is UTF-16 with no byte-order mark; save it as UTF-8 CSV"
-        );
+        text::check_is_text(&start)?;
         let whole_lines = start.iter().rposition(|&byte| byte == b'\n').map_or(start.len(), |last| last + 1);
         let layout = Layout::find(&start[..whole_lines], label)?;
+        ensure!(
+            layout.width > 1,
+            "there is no column besides the label; cells must be separated by commas, tabs, semicolons, `|` or `::`"
+        );
         let rows = Rows::new(Cursor::new(start).chain(text), layout.delimiter);
         let file = Self { layout, decimal, rows };
         // A header with the wrong number of cells would otherwise be reported as missing.
@@ -118,23 +123,33 @@ impl Delimited {
         Ok(())
     }
 
-    /// Passes each row of data, of which there is at least one, to `read`.
-    pub fn read_rows(mut self, mut read: impl FnMut(&Row) -> Result<()>) -> Result<()> {
+    /// Passes each row of data, of which there is at least one, to `read`, with the number in its `label` column.
+    pub fn read_rows(mut self, label: usize, mut read: impl FnMut(&Row, f64) -> Result<()>) -> Result<()> {
+        let (labels, mut totals) = (self.numbers(label), Totals::default());
         let (mut row, mut count) = (Row::default(), 0);
         let first_data = self.layout.title_rows + usize::from(self.layout.header.is_some());
         while self.rows.read(&mut row)? {
             if count < self.layout.title_rows {
-                eprintln!("note: line {} is taken for a title", row.line);
+                tell(format_args!("note: line {} is taken for a title", row.line));
             } else if count >= first_data {
                 self.check(&row)?;
-                read(&row)?;
+                let value = labels.label(&row.text(label)).with_context(|| format!("line {}, the label", row.line))?;
+                if totals.is_summary(&row, value) {
+                    tell(format_args!(
+                        "note: line {} is taken for a summary of the rows above, and left out",
+                        row.line
+                    ));
+                } else {
+                    totals.add(&row, value);
+                    read(&row, value)?;
+                }
             } else if !self.layout.names_label {
-                eprintln!("note: line {} is taken for the header", row.line);
+                tell(format_args!("note: line {} is taken for the header", row.line));
             }
             count += 1;
         }
         ensure!(count > first_data, "the file has a header and no rows");
-        Ok(())
+        totals.check_last()
     }
 }
 

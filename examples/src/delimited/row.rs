@@ -5,7 +5,7 @@ use std::{borrow::Cow, io::Read};
 use anyhow::{Result, ensure};
 use csv::ByteRecord;
 
-use super::text::without_indents;
+use super::text::{DOUBLE_COLON, joining_colons, without_indents};
 
 /// The cells of one line, or of several if a quoted cell has a line break.
 #[derive(Clone, Default)]
@@ -69,6 +69,8 @@ impl Read for Watched<'_> {
 
 impl<'a> Rows<'a> {
     pub fn new(text: impl Read + 'a, delimiter: u8) -> Self {
+        let text: Box<dyn Read> =
+            if delimiter == DOUBLE_COLON { Box::new(joining_colons(text)) } else { Box::new(text) };
         let mut builder = csv::ReaderBuilder::new();
         builder.delimiter(delimiter).terminator(csv::Terminator::Any(b'\n')).has_headers(false).flexible(true);
         Self(builder.from_reader(Watched { text: Box::new(without_indents(text, delimiter)), has_ended: false }))

@@ -10,6 +10,27 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
 
 const GZIP_START: &[u8] = b"\x1f\x8b";
+/// Stands for `::`, since the `csv` crate takes only one byte as a delimiter. It is ASCII's unit separator.
+pub const DOUBLE_COLON: u8 = 0x1f;
+/// How the binary files start that a log is often kept in.
+const BINARY_STARTS: [(&[u8], &str); 8] = [
+    (b"PAR1", "a Parquet file"),
+    (b"ARROW1", "an Arrow or Feather file"),
+    (b"ORC", "an ORC file"),
+    (b"PK\x03\x04", "a zip archive or a workbook"),
+    (b"\xd0\xcf\x11\xe0", "an Excel workbook"),
+    (b"\x28\xb5\x2f\xfd", "compressed with zstd"),
+    (b"\xfd7zXZ", "compressed with xz"),
+    (b"BZh", "compressed with bzip2"),
+];
+
+/// Refuses a file that is not text, given its `start`.
+pub fn check_is_text(start: &[u8]) -> anyhow::Result<()> {
+    let known = BINARY_STARTS.iter().find(|(mark, _)| start.starts_with(mark)).map(|(_, what)| format!("is {what}"));
+    let what = known.as_deref().unwrap_or("has zero bytes, so it is not text, or is UTF-16 with no byte-order mark");
+    anyhow::ensure!(!start.contains(&0), "it {what}; save it as UTF-8 CSV, which may be gzipped");
+    Ok(())
+}
 
 /// Its text, with a line feed at the end of every line. It is UTF-8 if the file has a byte-order mark, and else as it is.
 pub fn open(path: &Path) -> io::Result<impl Read + use<>> {
@@ -25,6 +46,17 @@ pub fn open(path: &Path) -> io::Result<impl Read + use<>> {
         _ => Some(byte),
     };
     Ok(Sifted { text, sift }.chain(&b"\n"[..]))
+}
+
+/// Turns each `::` into [`DOUBLE_COLON`].
+pub fn joining_colons(text: impl Read) -> impl Read {
+    // Each byte is held until the next is known, so a further byte is needed to push the last one out.
+    let mut held = None;
+    let sift = move |byte| match (held.replace(byte), byte) {
+        (Some(b':'), b':') => held.take().and(Some(DOUBLE_COLON)),
+        (earlier, _) => earlier,
+    };
+    Sifted { text: text.chain(&b"\n"[..]), sift }
 }
 
 /// Drops the spaces before each cell. The `csv` crate would take a quote after them for part of the cell.

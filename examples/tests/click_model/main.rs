@@ -1,6 +1,7 @@
 //! Runs `click-model` as a user would.
 
 mod hip;
+mod output;
 #[path = "../programs/mod.rs"]
 mod programs;
 mod resuming;

@@ -31,6 +31,15 @@ impl Runs {
         (outcome(&mut self.command(&format!("{ARGUMENTS} {arguments}"))).unwrap(), self.read("dump.csv"))
     }
 
+    /// The names of the store's flushes, each of which has a new one.
+    fn flushes(&self) -> Vec<String> {
+        let names = fs::read_dir(self.0.path().join("store")).unwrap().map(|entry| entry.unwrap().file_name());
+        let flushes: Vec<_> =
+            names.map(|name| name.display().to_string()).filter(|name| name.contains("flush")).collect();
+        assert!(!flushes.is_empty());
+        flushes
+    }
+
     fn read(&self, name: &str) -> Vec<u8> {
         fs::read(self.0.path().join(name)).unwrap()
     }
@@ -53,10 +62,10 @@ pub fn a_killed_run_resumes(backend: BackendKind) {
 }
 
 #[test]
-fn a_run_starts_from_its_checkpoint_or_afresh_whatever_the_store_holds() {
+fn a_run_starts_from_its_checkpoint_or_afresh_and_never_from_its_store() {
     let runs = Runs::new(BackendKind::Cpu);
     let expected = runs.finish("--placement device").1;
-    assert!(runs.finish(&format!("{ON_DISK} --dim 3")).1 != expected);
+    assert!(runs.finish(&format!("{ON_DISK} --epochs 1")).1 != expected);
     let (printed, dump) = runs.finish(&format!("{ON_DISK} --checkpoint store/model"));
     assert!(dump == expected && !printed.contains("resumed"), "{printed}");
 
@@ -79,6 +88,7 @@ fn a_run_that_fails_leaves_the_checkpoint() {
     for (arguments, says) in [
         (format!("{ARGUMENTS} --checkpoint model --dim 8"), "is 16 there, and 8 here"),
         (ARGUMENTS.replace("--batch 64", "--batch 32 --checkpoint model"), "--batch"),
+        (ARGUMENTS.replace("--positive-at 4", "--positive-at 3 --checkpoint model"), "--positive-at"),
         (format!("{ARGUMENTS} --checkpoint cut"), "damaged"),
         (format!("{ARGUMENTS} --checkpoint model --lr 1e30"), "diverged"),
     ] {
@@ -86,4 +96,36 @@ fn a_run_that_fails_leaves_the_checkpoint() {
         assert!(complaint.contains(says), "{complaint}");
     }
     assert!(runs.read("model") == saved);
+}
+
+/// These logs have the same sizes as the first, so only what they hold tells them apart.
+#[test]
+fn another_logs_checkpoint_and_store_are_refused() {
+    let runs = Runs::new(BackendKind::Cpu);
+    let run = |more: &str| outcome(&mut runs.command(&format!("--label stars --ignore when --epochs 1 {more}")));
+    run(&format!("--positive-at 4 {ON_DISK} --checkpoint model")).unwrap();
+    let before = (runs.read("model"), runs.read("dump.csv"), runs.flushes());
+    for (log, arguments) in [(LOG.into(), "--positive-at 3"), (LOG.replacen(",3\n", ",5\n", 1), "--positive-at 4")] {
+        fs::write(runs.0.path().join("log.csv"), log).unwrap();
+        for (more, says) in [("--checkpoint model", "model is from a run with another log"), (ON_DISK, "another model")]
+        {
+            let complaint = run(&format!("{arguments} {more}")).unwrap_err();
+            assert!(complaint.contains(says), "{complaint}");
+        }
+    }
+    assert!(run(&format!("--positive-at 4 {ON_DISK} --dim 3")).unwrap_err().contains("give --overwrite-store"));
+    assert!(before == (runs.read("model"), runs.read("dump.csv"), runs.flushes()));
+    run(&format!("--positive-at 4 {ON_DISK} --dim 3 --overwrite-store")).unwrap();
+    run(&format!("--positive-at 4 {ON_DISK} --dim 3")).unwrap();
+}
+
+#[test]
+fn a_checkpoint_of_the_first_release_resumes() {
+    let runs = Runs::new(BackendKind::Cpu);
+    fs::write(runs.0.path().join("model"), include_bytes!("../data/checkpoint-1.safetensors")).unwrap();
+    for epochs in [2, 3] {
+        let (printed, dump) = runs.finish(&format!("{ON_DISK} --dim 1 --checkpoint model --epochs {epochs}"));
+        assert!(printed.contains(&format!("resumed    after epoch {}", epochs - 1)), "{printed}");
+        assert!(dump == runs.finish(&format!("--dim 1 --epochs {epochs}")).1);
+    }
 }

@@ -5,11 +5,7 @@ mod plot;
 mod replay;
 mod row;
 
-use std::{
-    io::{self, Write},
-    num::NonZeroUsize,
-    path::PathBuf,
-};
+use std::{io::Write, num::NonZeroUsize, path::PathBuf};
 
 use anyhow::{Result, ensure};
 use clap::Parser;
@@ -71,7 +67,8 @@ fn main() -> std::process::ExitCode {
 }
 
 fn run(arguments: &Arguments) -> Result<()> {
-    let (device, out) = (Device::open(BackendKind::Cpu)?, &mut io::stdout());
+    let device = Device::open(BackendKind::Cpu)?;
+    let out = &mut program::Printer { outlasts_reader: arguments.plot.is_some() };
     let row_bytes = arguments.row.bytes(&device)?;
     let (log, origin) = arguments.log.load(0)?;
     arguments

@@ -23,7 +23,7 @@ const SAMPLE_ROWS_A_BIN: usize = 10_000;
 #[derive(Parser)]
 #[command(name = "calibrate")]
 struct Arguments {
-    /// A file with commas, tabs or semicolons, which may be gzipped
+    /// A file with commas, tabs, semicolons, `|` or `::`, which may be gzipped
     file: PathBuf,
     /// The column of logits: a model's scores before the sigmoid
     #[arg(long, value_name = "COLUMN")]
@@ -73,7 +73,7 @@ fn main() -> std::process::ExitCode {
 fn run(arguments: &Arguments) -> Result<()> {
     let file = &arguments.file;
     for (flag, output) in [("--plot", &arguments.plot), ("--save", &arguments.save)] {
-        output.iter().try_for_each(|output| program::check_output(flag, output, file))?;
+        output.iter().try_for_each(|output| program::check_writable(flag, output, Some(file)))?;
     }
     let [plot, save] = [&arguments.plot, &arguments.save].map(|path| path.as_deref().map(program::resolved));
     ensure!(plot.is_none() || plot != save, "--plot and --save name the same file");

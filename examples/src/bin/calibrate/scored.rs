@@ -3,7 +3,10 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
-use hotrow_examples::delimited::{Delimited, check_classes};
+use hotrow_examples::{
+    delimited::{Delimited, check_classes},
+    program::tell,
+};
 
 use crate::{Arguments, rows::Rows};
 
@@ -23,11 +26,10 @@ impl Scored {
 
         let mut rows = Rows { segments: segment.map(|_| Vec::new()), ..Rows::default() };
         let (mut segments, mut numbers) = (Vec::new(), HashMap::new());
-        let (logits, labels) = (file.numbers(logit), file.numbers(label));
-        file.read_rows(|row| {
+        let logits = file.numbers(logit);
+        file.read_rows(label, |row, value| {
             let (line, logit, label) = (row.line, row.text(logit), row.text(label));
             let logit = logits.read(&logit).with_context(|| format!("line {line}, the logit"))?;
-            let value = labels.label(&label).with_context(|| format!("line {line}, the label"))?;
             ensure!(value == 0.0 || value == 1.0, "line {line}, the label: {label:?} is not 0 or 1");
             let number_of = |column| {
                 *numbers.entry(row.bytes(column).to_owned()).or_insert_with(|| {
@@ -44,7 +46,7 @@ impl Scored {
         check_classes(rows.len(), rows.labels.iter().filter(|&&label| label).count(), "check --label")?;
         ensure!(segment.is_none() || !segments.is_empty(), "--segment: that column is empty");
         if rows.logits.iter().all(|logit| (0.0..=1.0).contains(logit)) {
-            eprintln!("warning: every logit is from 0 to 1; if they are probabilities, give ln(p / (1 - p)) instead");
+            tell("warning: every logit is from 0 to 1; if they are probabilities, give ln(p / (1 - p)) instead");
         }
         Ok(Self { rows, segments })
     }

@@ -1,18 +1,21 @@
 //! `--checkpoint`. Every parameter is in a table, so the tables' checkpoint is the whole model.
 
-use anyhow::{Context, Result, ensure};
-use hotrow_examples::{dataset::Dataset, program::resolved};
+use std::io::Write;
 
-use crate::{Arguments, Home, finite_logits, model::Model};
+use anyhow::{Context, Result, ensure};
+use hotrow_examples::{
+    dataset::Dataset,
+    program::{resolved, tell},
+};
+
+use crate::{
+    Arguments, Home, finite_logits,
+    model::Model,
+    run_mark::{OTHER_RUN, RunMark},
+};
 
 fn steps_an_epoch(data: &Dataset, arguments: &Arguments) -> u64 {
     data.train.len().div_ceil(arguments.batch.get()).max(1) as u64
-}
-
-/// What a resumed run must share with the first: the split and the batches. It is given to the tables as
-/// their seed, which a checkpoint keeps and this model draws nothing from.
-pub fn run_mark(data: &Dataset, arguments: &Arguments) -> u64 {
-    arguments.seed ^ (data.train.len() as u64).reverse_bits() ^ (arguments.batch.get() as u64).rotate_left(16)
 }
 
 /// Finds out before the first epoch that it could not be saved. This makes no file, which a later run would load.
@@ -31,23 +34,29 @@ pub fn check_path(arguments: &Arguments) -> Result<()> {
 }
 
 /// Gives the model its weights, and returns how many epochs they have had.
-pub fn resume_or_start(model: &mut Model<'_>, data: &Dataset, arguments: &Arguments) -> Result<usize> {
+pub fn resume_or_start(
+    model: &mut Model<'_>,
+    data: &Dataset,
+    arguments: &Arguments,
+    mark: &RunMark,
+    out: &mut impl Write,
+) -> Result<usize> {
     let path = match &arguments.checkpoint {
         Some(path) if path.try_exists().with_context(|| format!("cannot read {}", path.display()))? => path,
-        _ => return Ok(model.draw_factors(arguments.seed).map(|()| 0)?),
+        _ => return model.draw_factors(arguments.seed).map(|()| 0),
     };
-    model.tables.load(path)?;
+    model.tables.load(path).with_context(|| format!("--checkpoint must be whole, and not from {OTHER_RUN}"))?;
     let steps = model.tables.steps()?;
     ensure!(steps > 0, "{} holds weights, and is not a checkpoint of this program", path.display());
-    ensure!(
-        model.tables.seed() == run_mark(data, arguments),
-        "{} is from a run with another log, --seed, --batch or --keep-negatives",
-        path.display()
-    );
+    if model.tables.seed() == mark.of_sizes {
+        tell(format_args!("note: {} was begun by release 0.1.0, which did not record the log", path.display()));
+    } else {
+        ensure!(model.tables.seed() == mark.full, "{} is from {OTHER_RUN}", path.display());
+    }
     model.set_learning_rates(arguments.lr, arguments.linear_lr)?;
     let epochs = (steps / steps_an_epoch(data, arguments)) as usize;
     let surplus = if epochs > arguments.epochs { ", which is past --epochs" } else { "" };
-    println!("resumed    after epoch {epochs}{surplus}");
+    writeln!(out, "resumed    after epoch {epochs}{surplus}")?;
     Ok(epochs)
 }
 

@@ -2,8 +2,10 @@
 
 mod checkpoint;
 mod model;
+mod run_mark;
+mod store;
 
-use std::{num::NonZeroUsize, ops::Range, path::PathBuf, time::Instant};
+use std::{io::Write, num::NonZeroUsize, ops::Range, path::PathBuf, time::Instant};
 
 use anyhow::{Result, ensure};
 use clap::Parser;
@@ -13,13 +15,15 @@ use hotrow_examples::{
     dump,
     log::LogArguments,
     metrics::{Metrics, sigmoid},
-    program,
+    program::{self, Printer, tell},
 };
 use indicatif::{ProgressBar, ProgressStyle};
 use model::Model;
+use run_mark::RunMark;
 
 /// The calibrator is fitted on this many rows at a time, since each call also visits every bin.
 const FIT_ROWS: usize = 1 << 16;
+const DIVERGED: &str = "training diverged; lower --lr and --linear-lr";
 
 /// Trains a factorization machine on a click log, with its tables behind hotrow's cache, and calibrates it.
 #[derive(Parser)]
@@ -69,9 +73,12 @@ struct Arguments {
     /// The cache in host memory for disk tables
     #[arg(long, default_value = "64MiB", value_parser = size)]
     l2_size: u64,
-    /// The folder for disk tables. This run's tables replace any that it holds
+    /// The folder for disk tables. A run that succeeds replaces what an earlier run on the same log left there
     #[arg(long, value_name = "DIR", required_if_eq("placement", "disk"))]
     store: Option<PathBuf>,
+    /// Replace what --store holds even if it is another model
+    #[arg(long, requires = "store")]
+    overwrite_store: bool,
     /// Save the model to this file after each epoch, and resume from it if it is there
     #[arg(long, value_name = "PATH")]
     checkpoint: Option<PathBuf>,
@@ -109,24 +116,32 @@ fn main() -> std::process::ExitCode {
 }
 
 fn run(arguments: &Arguments) -> Result<()> {
+    let has_files = [&arguments.dump, &arguments.store, &arguments.checkpoint].iter().any(|path| path.is_some());
+    let out = &mut Printer { outlasts_reader: has_files };
     let device = arguments.backend.map_or_else(Device::best, Device::open)?;
-    println!("backend    {} ({})", device.backend(), device.name());
+    writeln!(out, "backend    {} ({})", device.backend(), device.name())?;
     let builder = Calibrator::builder(&device, arguments.bins).positive_weight(arguments.keep_negatives);
     let mut calibrator = builder.in_use_above(20).bin_weight(0.9995).build()?;
-    let mut data = load(arguments)?;
+    let mut data = load(arguments, out)?;
     checkpoint::check_path(arguments)?;
     arguments
         .dump
         .iter()
         .try_for_each(|path| program::check_writable("--dump", path, arguments.log.file.as_deref()))?;
-    if arguments.store.is_some() && arguments.placement != Home::Disk {
-        eprintln!("note: --store is used only with --placement disk");
+    let is_on_disk = arguments.placement == Home::Disk;
+    if arguments.store.is_some() && !is_on_disk {
+        tell("note: --store is used only with --placement disk");
     }
 
-    let mut model = Model::new(&device, &data, arguments)?;
-    let epochs_done = checkpoint::resume_or_start(&mut model, &data, arguments)?;
-    train(&mut model, &data, arguments, epochs_done, device.is_emulated())?;
-    print_traffic(&model.tables, arguments.placement)?;
+    let (builder, mark) = (Model::builder(&device, &data, arguments), RunMark::new(&data, arguments));
+    let stored_mark = if is_on_disk && !arguments.overwrite_store { store::mark_of(builder.clone())? } else { None };
+    let mut model = Model::new(&device, &data, arguments, builder.seed(mark.full).overwrite_store(is_on_disk).build()?);
+    let epochs_done = checkpoint::resume_or_start(&mut model, &data, arguments, &mark, out)?;
+    store::check_mark(stored_mark, [mark.full, model.tables.seed()])?;
+    let speed = train(&mut model, &data, arguments, epochs_done)?;
+    let caveat = if device.is_emulated() { ", emulated on the CPU: not a GPU's speed" } else { "" };
+    writeln!(out, "speed      {speed:.0} samples a second{caveat}")?;
+    print_traffic(&model.tables, arguments.placement, out)?;
 
     let upload = |values: &[f32]| Tensor::vector(&device, values);
     for rows in batches(&data.fit, FIT_ROWS) {
@@ -134,16 +149,17 @@ fn run(arguments: &Arguments) -> Result<()> {
         calibrator.accumulate(&upload(&finite_logits(&mut model, rows, arguments)?)?, &upload(&labels)?)?;
     }
     let logits = finite_logits(&mut model, data.test.clone(), arguments)?;
+    let mut tables = model.tables;
     // Scoring has the memory that the ids had.
-    drop(model);
     data.ids.clear();
 
     let labels = &data.labels[data.test.clone()];
     let calibrated = calibrator.apply(&upload(&logits)?)?.read()?;
 
-    println!("raw        {}", Metrics::new(labels, logits.iter().map(|&logit| sigmoid(logit.into()))));
-    println!("calibrated {}", Metrics::new(labels, calibrated.iter().copied().map(f64::from)));
-    arguments.dump.iter().try_for_each(|path| dump::write(path, &data.test_numbers(), labels, &logits, &calibrated))
+    writeln!(out, "raw        {}", Metrics::new(labels, logits.iter().map(|&logit| sigmoid(logit.into()))))?;
+    writeln!(out, "calibrated {}", Metrics::new(labels, calibrated.iter().copied().map(f64::from)))?;
+    arguments.dump.iter().try_for_each(|path| dump::write(path, &data.test_numbers(), labels, &logits, &calibrated))?;
+    Ok(tables.flush()?)
 }
 
 fn finite_logits(model: &mut Model<'_>, rows: Range<usize>, arguments: &Arguments) -> Result<Vec<f32>> {
@@ -151,26 +167,21 @@ fn finite_logits(model: &mut Model<'_>, rows: Range<usize>, arguments: &Argument
     for batch in batches(&rows, arguments.batch.get()) {
         logits.extend(model.logits(batch)?);
     }
-    ensure!(logits.iter().all(|logit| logit.is_finite()), "training diverged; lower --lr and --linear-lr");
+    ensure!(logits.iter().all(|logit| logit.is_finite()), DIVERGED);
     Ok(logits)
 }
 
-fn load(arguments: &Arguments) -> Result<Dataset> {
+fn load(arguments: &Arguments, out: &mut Printer) -> Result<Dataset> {
     let (log, origin) = arguments.log.load(arguments.seed)?;
     let rows = log.labels.len();
     let data = Dataset::new(log, arguments.seed, arguments.keep_negatives, arguments.min_count)?;
     let ids: u64 = data.id_counts.iter().copied().map(u64::from).sum();
-    println!("log        {origin}: {rows} rows, {} columns, {ids} ids", data.ids.len());
+    writeln!(out, "log        {origin}: {rows} rows, {} columns, {ids} ids", data.ids.len())?;
     Ok(data)
 }
 
-fn train(
-    model: &mut Model<'_>,
-    data: &Dataset,
-    arguments: &Arguments,
-    epochs_done: usize,
-    emulated: bool,
-) -> Result<()> {
+/// Returns the samples a second.
+fn train(model: &mut Model<'_>, data: &Dataset, arguments: &Arguments, epochs_done: usize) -> Result<f64> {
     let (epochs, start) = (arguments.epochs, Instant::now());
     let style = ProgressStyle::with_template("epoch {msg} {wide_bar} {pos}/{len} steps, {eta} left")?;
     for epoch in epochs_done + 1..=epochs {
@@ -180,30 +191,32 @@ fn train(
         model.train(bar.wrap_iter(batches))?;
         bar.finish_and_clear();
         checkpoint::save(model, data, arguments)?;
-        eprintln!("epoch {epoch}/{epochs} done after {:.1} s", start.elapsed().as_secs_f64());
+        tell(format_args!("epoch {epoch}/{epochs} done after {:.1} s", start.elapsed().as_secs_f64()));
     }
-    model.tables.flush()?;
-    let speed = epochs.saturating_sub(epochs_done) as f64 * data.train.len() as f64 / start.elapsed().as_secs_f64();
-    let caveat = if emulated { ", emulated on the CPU: not a GPU's speed" } else { "" };
-    println!("speed      {speed:.0} samples a second{caveat}");
-    Ok(())
+    model.device.wait()?;
+    Ok(epochs.saturating_sub(epochs_done) as f64 * data.train.len() as f64 / start.elapsed().as_secs_f64())
 }
 
-fn print_traffic(tables: &Tables, placement: Home) -> Result<()> {
+fn print_traffic(tables: &Tables, placement: Home, out: &mut Printer) -> Result<()> {
     let stats = tables.cache_stats()?;
     match stats.hit_rate() {
-        Some(rate) => println!(
+        Some(rate) => writeln!(
+            out,
             "hit rate   {:.1}% ({} hits, {} misses, {} evictions)",
             100.0 * rate,
             stats.hits,
             stats.misses,
             stats.evictions
-        ),
-        None => println!("hit rate   none: no row went through the cache"),
+        )?,
+        None => writeln!(out, "hit rate   none: no row went through the cache")?,
     }
     if placement == Home::Disk {
         let stats = tables.store_stats()?;
-        println!("misses     {} from L2, {} from disk, {} new", stats.host_hits, stats.disk_reads, stats.fresh_rows);
+        writeln!(
+            out,
+            "misses     {} from L2, {} from disk, {} new",
+            stats.host_hits, stats.disk_reads, stats.fresh_rows
+        )?;
     }
     Ok(())
 }

@@ -2,21 +2,22 @@
 
 use std::ops::Range;
 
-use hotrow::{Batch, Device, Placement, Prefetched, Result, RowwiseAdagrad, Table, Tables, Tensor};
+use anyhow::{Result, ensure};
+use hotrow::{Batch, Device, Placement, Prefetched, RowwiseAdagrad, Table, Tables, TablesBuilder, Tensor};
 use hotrow_examples::{dataset::Dataset, metrics::sigmoid, random::uniform};
 
-use crate::{Arguments, checkpoint};
+use crate::{Arguments, DIVERGED, store::Unflushed};
 
 pub struct Model<'a> {
-    device: &'a Device,
+    pub device: &'a Device,
     data: &'a Dataset,
     dim: usize,
-    pub tables: Tables,
+    pub tables: Unflushed,
 }
 
 impl<'a> Model<'a> {
     /// A table of factors `v` for each column, then one of linear weights `w` for each, then the bias.
-    pub fn new(device: &'a Device, data: &'a Dataset, arguments: &Arguments) -> Result<Self> {
+    pub fn builder(device: &Device, data: &Dataset, arguments: &Arguments) -> TablesBuilder {
         let (dim, placement) = (arguments.dim.get(), Placement::from(arguments.placement));
         let table =
             |name, rows: u32, width| Table::new(name, rows.into(), width).placement(placement).initial_bound(0.0);
@@ -26,15 +27,17 @@ impl<'a> Model<'a> {
         let linear = columns().map(|(column, rows)| table(format!("w{column}"), rows, 1));
         let mut builder = Tables::builder(device)
             .optimizer(RowwiseAdagrad::new(arguments.linear_lr).epsilon(1.0))
-            .seed(checkpoint::run_mark(data, arguments))
             .cache_bytes(arguments.cache_size);
         if let (Placement::Disk, Some(store)) = (placement, &arguments.store) {
-            // A run starts from the checkpoint or from nothing, never from an earlier run's store.
-            builder = builder.store(store).overwrite_store(true).host_cache_bytes(arguments.l2_size);
+            builder = builder.store(store).host_cache_bytes(arguments.l2_size);
         }
         let all = factors.chain(linear).chain([table("bias".into(), 1, 1)]);
-        let tables = all.fold(builder, |builder, table| builder.table(table)).build()?;
-        Ok(Self { device, data, dim, tables })
+        all.fold(builder, TablesBuilder::table)
+    }
+
+    /// `tables` are from [`Self::builder`].
+    pub fn new(device: &'a Device, data: &'a Dataset, arguments: &Arguments, tables: Tables) -> Self {
+        Self { device, data, dim: arguments.dim.get(), tables: Unflushed(tables) }
     }
 
     /// Tables can seed themselves. These start from the same numbers as the NumPy reference does.
@@ -49,8 +52,10 @@ impl<'a> Model<'a> {
 
     pub fn set_learning_rates(&mut self, factors: f32, others: f32) -> Result<()> {
         self.tables.set_learning_rate(others)?;
-        (0..self.data.ids.len())
-            .try_for_each(|column| self.tables.set_table_learning_rate(&format!("v{column}"), factors))
+        for column in 0..self.data.ids.len() {
+            self.tables.set_table_learning_rate(&format!("v{column}"), factors)?;
+        }
+        Ok(())
     }
 
     /// Trains on each batch of rows in turn.
@@ -66,7 +71,8 @@ impl<'a> Model<'a> {
     }
 
     pub fn logits(&mut self, rows: Range<usize>) -> Result<Vec<f32>> {
-        let pooled = self.tables.lookup(&self.batch(rows)?)?;
+        let batch = self.batch(rows)?;
+        let pooled = self.tables.lookup(&batch)?;
         Ok(pooled.read()?.chunks(pooled.shape()[1]).map(|sample| self.logit(sample).0).collect())
     }
 
@@ -78,7 +84,8 @@ impl<'a> Model<'a> {
     }
 
     fn prefetch(&mut self, rows: Range<usize>) -> Result<Prefetched> {
-        self.tables.prefetch(&self.batch(rows)?)
+        let batch = self.batch(rows)?;
+        Ok(self.tables.prefetch(&batch)?)
     }
 
     /// The dense part is small, so it runs on the host. It turns each pooled value into its gradient.
@@ -92,7 +99,8 @@ impl<'a> Model<'a> {
             factors.iter_mut().zip(sums.iter().cycle()).for_each(|(factor, sum)| *factor = error * (sum - *factor));
             linear.fill(error);
         }
-        self.tables.backward(batch, &Tensor::upload(self.device, &values, pooled.shape())?)
+        ensure!(values.iter().all(|gradient| gradient.is_finite()), DIVERGED);
+        Ok(self.tables.backward(batch, &Tensor::upload(self.device, &values, pooled.shape())?)?)
     }
 
     /// One sample's logit, and the sum of its columns' factors.
