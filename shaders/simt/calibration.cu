@@ -3,7 +3,7 @@
 //
 // sum_lengths: reads lengths; writes each stretch's total, and digests that spare later passes from reading them.
 // check_examples: notes the first bad example, and reports a bad length.
-// report_examples: one thread. Turns those into the verdict and, if there is none yet, the device's fault.
+// report_examples: one thread. Turns those into the verdict and, if there is none yet, the call's fault.
 // count_bins: adds each example to its bin, unless the verdict is bad.
 // prepare_bins: a thread a bin. Reads its counts; writes its rate.
 // calibrate: a block a tile. Reads logits and rates; writes predictions and bins.
@@ -24,11 +24,10 @@ struct CalibrationParams {
   i64* bin_ids;
   Verdict* verdict;
   Fault* fault;
-  u64 batch;
   double bin_weight;
   Binning binning;
   float raw_weight;
-  u32 count, stretch, format, value_count, wide_values, wide_lengths, source;
+  u32 count, stretch, format, value_count, wide_values, wide_lengths, padding;
 };
 
 #define FOR_EACH_TILE(tile) \
@@ -87,7 +86,7 @@ DEVICE u64 values_before_stretch(const CalibrationParams& p) {
 DEVICE void report_length(const CalibrationParams& p, u32 position) {
   if (p.verdict) p.verdict->first_bad_offset = ~position;
   if (p.fault->kind != SOUND) return;
-  *p.fault = {p.batch, integer_at(p.lengths, p.wide_lengths, position), p.source, BAD_LENGTH, position, 0, 0, p.value_count};
+  *p.fault = {integer_at(p.lengths, p.wide_lengths, position), BAD_LENGTH, position, 0, 0, p.value_count};
 }
 
 // Where the value of each of the thread's logits is, or NONE. `before` counts the values before the tile, and moves on.
@@ -173,7 +172,7 @@ KERNEL(report_examples, CalibrationParams) {
   *p.verdict = {p.verdict->first_bad_offset != 0 ? BAD_LENGTH : found != 0 ? BAD_EXAMPLE : SOUND, 0, 0, 0};
   if (found == 0 || p.fault->kind != SOUND) return;
   u64 bits = u64(__float_as_uint(p.labels[position])) << 32 | __float_as_uint(logit_at(p, position));
-  *p.fault = {p.batch, bits, p.source, BAD_EXAMPLE, position, 0, 0, 0};
+  *p.fault = {bits, BAD_EXAMPLE, position, 0, 0, 0};
 }
 
 KERNEL(count_bins, CalibrationParams) {

@@ -1,6 +1,6 @@
 // check_ids: a thread an offset, then a thread an id. Reads the caller's ids, offsets and weights. Writes the batch's
-// own offsets, slots, weights, keys and terms, and notes the first bad value or counts the bad ids.
-// report_ids: one thread. Turns that note into the batch's verdict and, if there is none yet, the device's fault.
+// own offsets, slots, weights, keys and terms, notes the first bad value, and counts the ids that it skips.
+// report_ids: one thread. Turns that note into the batch's verdict and fault.
 #include "common.h"
 
 struct CheckParams {
@@ -13,9 +13,9 @@ struct CheckParams {
   u32 *own_offsets, *slots;
   u64* keys;
   Term* terms;
-  u64 end_key, batch;
+  u64 end_key;
   u32 id_count, bags, feature_count, usual_samples, wide_ids, wide_offsets, mean, sequence, skips_bad_ids, with_keys;
-  u32 source;
+  u32 allows_padding;
   float bags_per_id;
 };
 
@@ -37,7 +37,8 @@ KERNEL(check_ids, CheckParams) {
   FOR_EACH(index, 0, p.bags + 1) {
     i64 value = offset(p, index);
     bool in_order = index == 0 ? value == 0 : value >= offset(p, index - 1);
-    if (!in_order || value > p.id_count) note_first(&p.verdict->first_bad_offset, index);
+    bool leaves_ids = index == p.bags && value < p.id_count && !p.allows_padding;
+    if (!in_order || value > p.id_count || leaves_ids) note_first(&p.verdict->first_bad_offset, index);
     p.own_offsets[index] = u32(value);
   }
   u32 skipped = 0;
@@ -53,9 +54,8 @@ KERNEL(check_ids, CheckParams) {
         if (feature.first_slot != NONE) slot = feature.first_slot + u32(id);
         term.cell = p.sequence ? position * feature.width : feature.first_cell + (bag - feature.first_bag) * feature.pitch;
         term.scale = p.mean ? 1.0f / u32(offset(p, bag + 1) - offset(p, bag)) : 1.0f;
-      } else if (p.skips_bad_ids) {
-        skipped++;
       } else {
+        skipped++;
         note_first(&p.verdict->first_bad_item, position);
       }
     }
@@ -75,22 +75,21 @@ KERNEL(check_ids, CheckParams) {
 KERNEL(report_ids, CheckParams) {
   if (thread_number() != 0) return;
   Verdict found = *p.verdict;
-  Fault fault = {p.batch, 0, p.source, SOUND, 0, 0, 0, p.id_count, 0, 0};
+  Fault fault = {0, SOUND, 0, 0, 0, p.id_count, 0, p.bags, found.skipped};
   if (found.first_bad_offset != 0) {
     fault.kind = BAD_OFFSET;
     fault.position = ~found.first_bad_offset;
     fault.bag = max(fault.position, 1u) - 1;
     fault.value = offset(p, fault.position);
   } else if (found.first_bad_item != 0) {
-    fault.kind = BAD_ID;
+    fault.kind = p.skips_bad_ids ? SKIPPED_ID : BAD_ID;
     fault.position = ~found.first_bad_item;
     fault.bag = bag_of(p, fault.position);
     fault.value = integer_at(p.ids, p.wide_ids, fault.position);
-  } else if (found.skipped > 0) {
     atomicAdd(&p.progress->skipped_ids, u64(found.skipped));
   }
-  *p.verdict = {fault.kind, 0, 0, 0};
-  if (fault.kind == SOUND || p.fault->kind != SOUND) return;
+  *p.verdict = {fault.kind == SKIPPED_ID ? SOUND : fault.kind, 0, 0, 0};
+  if (fault.kind == SOUND) return;
   fault.feature = feature_of(p, fault.bag);
   fault.samples = fault.bag - p.features[fault.feature].first_bag;
   *p.fault = fault;

@@ -1,6 +1,6 @@
 // screen_gradient: a thread four cells, then a thread a weight. Reads a caller's gradient and the batch's weights.
 // Writes the gradient as clipped f32, if asked, and notes the first value that is not finite, if asked.
-// report_gradient: one thread. Turns that note into the batch's verdict and, if there is none yet, the device's fault.
+// report_gradient: one thread. Turns that note into the batch's verdict and fault, if it was sound.
 #include "chunk.h"
 
 struct ScreenParams {
@@ -9,10 +9,8 @@ struct ScreenParams {
   float* screened;
   Verdict* verdict;
   Fault* fault;
-  u64 batch;
-  u32 cells, weight_count, format, source;
+  u32 cells, weight_count, format;
   float limit;
-  u32 padding;
 };
 
 DEVICE bool is_finite(float value) { return (__float_as_uint(value) & 0x7f800000u) != 0x7f800000u; }
@@ -43,6 +41,6 @@ KERNEL(report_gradient, ScreenParams) {
   Verdict found = *p.verdict;
   u32 kind = found.first_bad_offset != 0 ? BAD_WEIGHT : found.first_bad_item != 0 ? BAD_GRADIENT : SOUND;
   *p.verdict = {found.kind == SOUND ? kind : found.kind, 0, 0, 0};
-  if (found.kind != SOUND || kind == SOUND || p.fault->kind != SOUND) return;
-  *p.fault = {p.batch, 0, p.source, kind, ~(kind == BAD_WEIGHT ? found.first_bad_offset : found.first_bad_item)};
+  if (found.kind != SOUND || kind == SOUND) return;
+  *p.fault = {0, kind, ~(kind == BAD_WEIGHT ? found.first_bad_offset : found.first_bad_item)};
 }

@@ -10,18 +10,15 @@ struct ReadParams {
   const double *examples, *positives, *boundaries;
   float *rates, *edges;
   Fault* fault;
-  u64 batch;
   double in_use_above, bin_weight;
   Binning binning;
-  u32 count, source;
+  u32 count, padding;
 };
 
 // Of several bad values, any one is reported.
 DEVICE void report(const ReadParams& p, u32 kind, u32 position, const double* value) {
   if (atomicCAS(&p.fault->kind, SOUND, kind) != SOUND) return;
-  p.fault->batch = p.batch;
   p.fault->value = *reinterpret_cast<const u64*>(value);
-  p.fault->source = p.source;
   p.fault->position = position;
 }
 

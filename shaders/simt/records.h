@@ -7,7 +7,7 @@ struct TableEntry { u64 first_key; float learning_rate; u32 noise_key; };
 struct Rule { u32 kind, stochastic; float epsilon, beta1, beta2, l2, decay, max_norm; };
 struct Progress { u64 steps, skipped_ids; float first_bias, second_bias; };
 struct Verdict { u32 kind, first_bad_offset, first_bad_item, skipped; };
-struct Fault { u64 batch, value; u32 source, kind, position, bag, samples, ids, feature, padding; };
+struct Fault { u64 value; u32 kind, position, bag, samples, ids, feature, bags, skipped; };
 struct alignas(8) Term { u32 cell; float scale; };
 struct alignas(16) Run { u64 key; u32 start, slot; };
 struct alignas(16) Move { u64 row; u32 slot, run; };

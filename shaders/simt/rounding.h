@@ -1,4 +1,4 @@
-// Stores updated weights. hotrow-backend's `Update` defines stochastic rounding and its noise.
+// Stores updated weights, which are within their encoding's range. hotrow-backend's `Update` defines stochastic rounding and its noise.
 #pragma once
 #include "rows.h"
 
@@ -14,12 +14,12 @@ DEVICE void store_weights(u32* row, u32 column, u32 width, float4 chunk, bool, u
 
 DEVICE u32 round_randomly(float weight, u32 noise) {
   u32 bits = __float_as_uint(weight), magnitude = bits & 0x7fffffffu;
-  if (ENCODING == FORMAT_BF16) return weight != weight ? 0x7fc0u : (bits + noise) >> 16;
+  if (ENCODING == FORMAT_BF16) return (bits + noise) >> 16;
   // The exponents of f32 and f16 are REBIAS apart. Times 2^40, a subnormal f16 is fixed point with 16 more bits.
   constexpr u32 REBIAS = 112u << 23, SMALLEST_NORMAL = REBIAS + (1u << 23);
   u32 rounded = magnitude < SMALLEST_NORMAL ? (u32(__uint_as_float(magnitude) * 1099511627776.0f) + noise) >> 16
-                                            : min((magnitude - REBIAS + (noise >> 3)) >> 13, 0x7c00u);
-  return weight != weight ? 0x7e00u : (bits >> 16 & 0x8000u) | rounded;
+                                            : (magnitude - REBIAS + (noise >> 3)) >> 13;
+  return (bits >> 16 & 0x8000u) | rounded;
 }
 
 DEVICE u32 round_pair(float even, float odd, u32 pair, bool stochastic, u32 hash) {

@@ -6,6 +6,19 @@ constexpr bool IS_ADAM = RULE == ADAM || RULE == PARTIAL_ROWWISE_ADAM;
 // Whether a row has one second moment, and not one for each column.
 constexpr bool IS_ROWWISE = RULE == ROWWISE_ADAGRAD || RULE == REGULARIZED_ADAGRAD || RULE == PARTIAL_ROWWISE_ADAM;
 
+constexpr float LARGEST_FLOAT = 3.40282347e38f;
+
+// Holds a value to plus or minus `limit`. NaN becomes 0.
+DEVICE float saturate_to(float value, float limit) { return value != value ? 0 : fminf(fmaxf(value, -limit), limit); }
+
+DEVICE float4 saturate_to(float4 chunk, float limit) {
+  return make_float4(saturate_to(chunk.x, limit), saturate_to(chunk.y, limit), saturate_to(chunk.z, limit), saturate_to(chunk.w, limit));
+}
+
+// hotrow-backend's `Update` says what is held to these limits.
+DEVICE float gradient_limit() { return RULE == SGD ? LARGEST_FLOAT : __uint_as_float(SQUARED_LIMIT_BITS); }
+constexpr float LARGEST_WEIGHT = ENCODING == FORMAT_F32 ? LARGEST_FLOAT : ENCODING == FORMAT_F16 ? 65504.0f : 3.38953139e38f;
+
 // 1 - beta^steps, built from such differences so that a beta near 1 loses nothing.
 DEVICE float bias_after(float beta, u64 steps) {
   float bias = 0;
@@ -32,7 +45,7 @@ DEVICE void store_moments(const Piece& piece, float* state, u32 column, u32 widt
 
 // Adds a squared gradient to a second moment. Returns what the step is divided by.
 DEVICE float add_square(const Rule& rule, float correction, float& second, float square) {
-  second = IS_ADAM ? fmaf(rule.beta2, second, (1 - rule.beta2) * square) : second + square;
+  second = IS_ADAM ? fmaf(rule.beta2, second, (1 - rule.beta2) * square) : fminf(second + square, LARGEST_FLOAT);
   return sqrtf(IS_ADAM ? second * correction : second) + rule.epsilon;
 }
 

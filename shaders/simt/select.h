@@ -21,8 +21,7 @@ struct SumView {
 struct Members {
   u32 *first_bad_pick, *finished_blocks;
   Fault* fault;
-  u64 batch;
-  u32 count, source;
+  u32 count, padding;
 };
 
 // The number of the member that `item` belongs to, where `first` says at which item each one starts.
@@ -49,7 +48,7 @@ DEVICE u32 checked_row(const Members& members, const MemberView& member, u32 pos
   return NONE;
 }
 
-// The last block to get here makes the first bad pick the device's fault, unless it has one, and clears the notes for
+// The last block to get here makes the first bad pick the call's fault, unless it has one, and clears the notes for
 // the next launch. A launch of its own would take a small group an eighth longer. Every thread must call it.
 template <class MemberAt> DEVICE void report_pick(const Members& members, MemberAt member_at) {
   __syncthreads();
@@ -62,5 +61,5 @@ template <class MemberAt> DEVICE void report_pick(const Members& members, Member
   const MemberView member = member_at(number);
   u32 position = pick - member.first_pick;
   u64 id = integer_at(member.ids, member.wide_ids, position);
-  *members.fault = {members.batch, id, members.source, BAD_ID, position, number, member.rows, 0};
+  *members.fault = {id, BAD_ID, position, number, member.rows, 0};
 }

@@ -134,7 +134,7 @@ DEVICE void load_pieces(const UpdateParams& p, const Team& team, const Target& t
 #pragma unroll
   for (u32 k = 0; k < HELD; k++) {
     pieces[k].weights = decode(stored[k], column + k * team.stride);
-    pieces[k].gradient = RULE == REGULARIZED_ADAGRAD ? add_scaled(sums[k], p.rule.l2, pieces[k].weights) : sums[k];
+    pieces[k].gradient = saturate_to(RULE == REGULARIZED_ADAGRAD ? add_scaled(sums[k], p.rule.l2, pieces[k].weights) : sums[k], gradient_limit());
   }
 }
 
@@ -197,7 +197,7 @@ KERNEL_FITTING(HELD == 4 || IS_ADAM || !WHOLE ? 3 : 4, update, UpdateParams) {
     }
     each_piece([&](const Piece& piece, u32 at) {
       Piece next = apply(p.rule, factors, piece);
-      store_weights(target.weights, at, width, next.weights, p.rule.stochastic, hash);
+      store_weights(target.weights, at, width, saturate_to(next.weights, LARGEST_WEIGHT), p.rule.stochastic, hash);
       store_moments(next, target.state, at, width);
     });
   }

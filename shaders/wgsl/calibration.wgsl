@@ -2,24 +2,21 @@
 // or none has: segments.wgsl does away with lengths. records.rs explains the edges and the guide.
 //
 // check_examples: a thread an example. Notes the first bad one.
-// report_examples: one thread, for each window. If the note is in it, makes it the device's fault, unless it has one.
+// report_examples: one thread, for each window. If the note is in it, makes it the call's fault, unless it has one.
 // count_bins: a thread an example. Adds it to its bin, unless there is a note.
 // prepare_bins: a thread a bin. Reads its counts; writes its rate.
 // calibrate, calibrate_short: a thread a pair of logits, of 32 bits or 16. Reads rates; writes predictions and bins.
 
 struct CalibrationParams {
     binning: Binning,
-    batch: Wide,
     bin_weight: f32,
     raw_weight: f32,
     first: u32,
     count: u32,
     format: u32,
     wide_values: u32,
-    source: u32,
     with_bin_ids: u32,
     zero: u32,
-    padding: u32,
 }
 
 @group(0) @binding(0) var<uniform> p: CalibrationParams;
@@ -104,7 +101,7 @@ fn report_examples() {
     let index = position - p.first;
     if index < p.count && fault.kind == SOUND {
         let bits = Wide(logit_at(p.format, index), labels[index]);
-        fault = Fault(p.batch, bits, p.source, BAD_EXAMPLE, position, 0u, 0u, 0u, 0u, 0u);
+        fault = Fault(bits, BAD_EXAMPLE, position, 0u, 0u, 0u, 0u, 0u, 0u);
     }
 }
 

@@ -1,11 +1,10 @@
 // check_ids: a thread an offset, then a thread an id. Reads the caller's ids and offsets. Writes the batch's own
-// offsets, slots, keys and terms, and notes the first bad value or counts the bad ids.
+// offsets, slots, keys and terms, notes the first bad value, and counts the ids that it skips.
 // copy_weights: a thread an id. Copies the caller's weight wherever check_ids has left a mark for it.
-// report_ids: one thread. Turns that note into the batch's verdict and, if there is none yet, the device's fault.
+// report_ids: one thread. Turns that note into the batch's verdict and fault.
 
 struct CheckParams {
     end_key: Wide,
-    batch: Wide,
     id_count: u32,
     bags: u32,
     feature_count: u32,
@@ -18,7 +17,7 @@ struct CheckParams {
     with_keys: u32,
     has_offsets: u32,
     weights_start: u32,
-    source: u32,
+    allows_padding: u32,
     bags_per_id: f32,
 }
 
@@ -87,7 +86,8 @@ fn check_ids(thread: Thread) {
     for (var index = thread.number.x; index <= p.bags; index += thread_count(thread)) {
         let value = offset(index);
         let in_order = select(value >= offset(max(index, 1u) - 1u), value == 0u, index == 0u);
-        if (!in_order || value > p.id_count) && atomicLoad(&verdict.first_bad_offset) < ~index {
+        let leaves_ids = index == p.bags && value < p.id_count && p.allows_padding == 0u;
+        if (!in_order || value > p.id_count || leaves_ids) && atomicLoad(&verdict.first_bad_offset) < ~index {
             atomicMax(&verdict.first_bad_offset, ~index);
         }
         own_offsets[index] = value;
@@ -107,10 +107,9 @@ fn check_ids(thread: Thread) {
                 term = Term(feature.first_cell + (bag - feature.first_bag) * feature.pitch, 1.0);
                 if p.sequence != 0u { term.cell = position * feature.width; }
                 if p.mean != 0u { term.scale = 1.0 / f32(offset(bag + 1u) - offset(bag)); }
-            } else if p.skips_bad_ids != 0u {
+            } else {
                 skipped++;
-            } else if atomicLoad(&verdict.first_bad_item) < ~position {
-                atomicMax(&verdict.first_bad_item, ~position);
+                if atomicLoad(&verdict.first_bad_item) < ~position { atomicMax(&verdict.first_bad_item, ~position); }
             }
         }
         slots[position] = slot;
@@ -141,22 +140,21 @@ fn report_ids() {
     let bad_offset = atomicExchange(&verdict.first_bad_offset, 0u);
     let bad_id = atomicExchange(&verdict.first_bad_item, 0u);
     let skipped = atomicExchange(&verdict.skipped, 0u);
-    var found = Fault(p.batch, Wide(), p.source, SOUND, 0u, 0u, 0u, p.id_count, 0u, 0u);
+    var found = Fault(Wide(), SOUND, 0u, 0u, 0u, p.id_count, 0u, p.bags, skipped);
     if bad_offset != 0u {
         found.kind = BAD_OFFSET;
         found.position = ~bad_offset;
         found.bag = max(found.position, 1u) - 1u;
         found.value = wide_offset(found.position);
     } else if bad_id != 0u {
-        found.kind = BAD_ID;
+        found.kind = select(BAD_ID, SKIPPED_ID, p.skips_bad_ids != 0u);
         found.position = ~bad_id;
         found.bag = bag_of(found.position);
         found.value = id_at(found.position);
-    } else {
         progress.skipped_ids = wide_add(progress.skipped_ids, wide(skipped));
     }
-    verdict.kind = found.kind;
-    if found.kind == SOUND || fault.kind != SOUND { return; }
+    verdict.kind = select(found.kind, SOUND, found.kind == SKIPPED_ID);
+    if found.kind == SOUND { return; }
     found.feature = feature_of(found.bag);
     found.samples = found.bag - features[found.feature].first_bag;
     fault = found;

@@ -4,10 +4,9 @@
 // screen_gradient: a thread a cell. Writes a caller's gradient as clipped f32, if asked, and notes the first value that
 // is not finite, if asked.
 // report_gradient: one thread, after screen_weights has noted the first such weight. Turns the notes into the batch's
-// verdict and, if there is none yet, the device's fault.
+// verdict and fault, if it was sound.
 
 struct ScreenParams {
-    batch: Wide,
     first_cell: u32,
     cells: u32,
     format: u32,
@@ -15,7 +14,6 @@ struct ScreenParams {
     writes: u32,
     checks: u32,
     weight_count: u32,
-    source: u32,
 }
 
 @group(0) @binding(0) var<uniform> p: ScreenParams;
@@ -69,5 +67,5 @@ fn report_gradient() {
     if verdict.kind != SOUND || (bad_weight | bad_cell) == 0u { return; }
     verdict.kind = select(BAD_GRADIENT, BAD_WEIGHT, bad_weight != 0u);
     let position = ~select(bad_cell, bad_weight, bad_weight != 0u);
-    if fault.kind == SOUND { fault = Fault(p.batch, Wide(), p.source, verdict.kind, position, 0u, 0u, 0u, 0u, 0u); }
+    fault = Fault(Wide(), verdict.kind, position, 0u, 0u, 0u, 0u, 0u, 0u);
 }

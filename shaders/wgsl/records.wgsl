@@ -16,6 +16,10 @@ const BAD_GRADIENT = 5u;
 const BAD_WEIGHT = 6u;
 const BAD_COUNT = 7u;
 const BAD_BOUNDARY = 8u;
+const BAD_ROW = 9u;
+const SKIPPED_ID = 10u;
+const UNFETCHED = 0xffffffffu;
+const SQUARED_LIMIT_BITS = 0x5b800000u;
 const FORMAT_F32 = 0u;
 const FORMAT_F16 = 1u;
 const FORMAT_BF16 = 2u;
@@ -77,18 +81,7 @@ struct TableEntry { first_key: Wide, learning_rate: f32, noise_key: u32 }
 struct Rule { kind: u32, stochastic: u32, epsilon: f32, beta1: f32, beta2: f32, l2: f32, decay: f32, max_norm: f32 }
 struct Progress { steps: Wide, skipped_ids: Wide, first_bias: f32, second_bias: f32 }
 struct Verdict { kind: u32, first_bad_offset: atomic<u32>, first_bad_item: atomic<u32>, skipped: atomic<u32> }
-struct Fault {
-    batch: Wide,
-    value: Wide,
-    source: u32,
-    kind: u32,
-    position: u32,
-    bag: u32,
-    samples: u32,
-    ids: u32,
-    feature: u32,
-    padding: u32,
-}
+struct Fault { value: Wide, kind: u32, position: u32, bag: u32, samples: u32, ids: u32, feature: u32, bags: u32, skipped: u32 }
 struct Term { cell: u32, scale: f32 }
 struct Run { key: Wide, start: u32, slot: u32 }
 struct Move { row: Wide, slot: u32, run: u32 }

@@ -1,14 +1,14 @@
-// Encodes updated weights. hotrow-backend's `Update` defines stochastic rounding and its noise.
+// Encodes updated weights, which are within their encoding's range. hotrow-backend's `Update` defines stochastic rounding and its noise.
 
 fn hash_in(hash: u32, value: Wide) -> u32 { return mix_bits(mix_bits(hash ^ value.x) + value.y); }
 
 fn round_randomly(bits: u32, noise: u32) -> u32 {
-    if ENCODING == FORMAT_BF16 { return select((bits + noise) >> 16u, 0x7fc0u, is_nan(bits)); }
+    if ENCODING == FORMAT_BF16 { return (bits + noise) >> 16u; }
     let magnitude = bits & MAGNITUDE_BITS;
-    var short = min((magnitude - REBIAS_BITS + (noise >> 3u)) >> 13u, 0x7c00u);
+    var short = (magnitude - REBIAS_BITS + (noise >> 3u)) >> 13u;
     // Times 2^40, a subnormal f16 is fixed point with 16 more bits.
     if magnitude < REBIAS_BITS + (1u << 23u) { short = (u32(bitcast<f32>(magnitude) * 0x1p40f) + noise) >> 16u; }
-    return select(((bits >> 16u) & 0x8000u) | short, 0x7e00u, is_nan(bits));
+    return ((bits >> 16u) & 0x8000u) | short;
 }
 
 fn round_pair(bits: vec2<u32>, pair: u32, hash: u32) -> u32 {

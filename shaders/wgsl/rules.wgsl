@@ -14,6 +14,21 @@ fn is_adam() -> bool { return RULE == ADAM || RULE == PARTIAL_ROWWISE_ADAM; }
 fn is_rowwise() -> bool { return RULE == ROWWISE_ADAGRAD || RULE == REGULARIZED_ADAGRAD || RULE == PARTIAL_ROWWISE_ADAM; }
 fn is_columnwise() -> bool { return RULE == ADAGRAD || RULE == ADAM; }
 
+// Holds values to plus or minus the float that has `limit_bits`. NaN becomes 0.
+fn saturate_to(values: Chunk, limit_bits: u32) -> Chunk {
+    let bits = bitcast<vec4<u32>>(values);
+    let magnitudes = bits & vec4(MAGNITUDE_BITS);
+    let held = (bits ^ magnitudes) | min(magnitudes, vec4(limit_bits));
+    return bitcast<Chunk>(select(held, vec4(0u), magnitudes > vec4(INFINITY_BITS)));
+}
+
+// hotrow-backend's `Update` says what is held to these limits.
+const LARGEST_BITS = INFINITY_BITS - 1u;
+fn gradient_limit_bits() -> u32 { return select(SQUARED_LIMIT_BITS, LARGEST_BITS, RULE == SGD); }
+fn largest_weight_bits() -> u32 {
+    return select(select(0x7f7f0000u, 0x477fe000u, ENCODING == FORMAT_F16), LARGEST_BITS, ENCODING == FORMAT_F32);
+}
+
 // 1 - beta^steps, built from such differences so that a beta near 1 loses nothing. Drivers may expand a product that
 // is not fused, and lose it after all.
 fn bias_after(beta: f32, steps: Wide) -> f32 {
@@ -45,7 +60,7 @@ fn store_moment(start: u32, chunk: u32, values: Chunk) {
 
 fn add_square(second: Chunk, square: Chunk) -> Chunk {
     if is_adam() { return fma(Chunk(p.rule.beta2), second, (1.0 - p.rule.beta2) * square); }
-    return second + square;
+    return saturate_to(second + square, LARGEST_BITS);
 }
 
 fn divisor(second: Chunk, factors: Factors) -> Chunk { return sqrt(second * factors.correction) + p.rule.epsilon; }

@@ -13,7 +13,6 @@ const DIGEST_SHIFTS = vec4(0u, 4u, 8u, 12u);
 const_assert ITEMS == 8u;
 
 struct SegmentParams {
-    batch: Wide,
     first: u32,
     count: u32,
     stretch: u32,
@@ -24,7 +23,6 @@ struct SegmentParams {
     wide_lengths: u32,
     // Which of `carried` counts the values before this window. The other is written for the next.
     side: u32,
-    source: u32,
 }
 
 struct Totals { carried: array<u32, 2>, stretches: array<u32> }
@@ -112,7 +110,7 @@ fn sum_lengths(@builtin(workgroup_id) block: vec3<u32>, @builtin(local_invocatio
 fn report_length(index: u32) {
     atomicStore(&verdict.first_bad_offset, ~(p.first + index));
     if fault.kind == SOUND {
-        fault = Fault(p.batch, wide_length(index), p.source, BAD_LENGTH, p.first + index, 0u, 0u, p.value_count, 0u, 0u);
+        fault = Fault(wide_length(index), BAD_LENGTH, p.first + index, 0u, 0u, p.value_count, 0u, 0u, 0u);
     }
 }
 

@@ -1,7 +1,7 @@
 // Grouped index select. A thread sees one member, `p`, and one window each of what it reads and writes.
 //
 // select_rows: a thread a unit of the output. Reads ids and the rows in the window; notes a bad id.
-// report_picks: one thread. Makes the first bad id the device's fault, unless it has one.
+// report_picks: one thread. Makes the first bad id the call's fault, unless it has one.
 //
 // Backward, select_pair.wgsl gives each pick a key: its row, or for a bad id the row count, plus `first_start`. Then
 // group_ids.wgsl sorts the picks of all members by key.
@@ -17,8 +17,6 @@ struct RowWindow { first: u32, end: u32, skip: u32, padding: u32 }
 struct SelectParams {
     reads: RowWindow,
     writes: RowWindow,
-    batch: Wide,
-    source: u32,
     member: u32,
     rows: u32,
     picks: u32,
@@ -30,7 +28,7 @@ struct SelectParams {
     first_start: u32,
     first_partial: u32,
     one: f32,
-    padding: Wide,
+    padding: u32,
 }
 
 // The sums of a unit's words, or of their low and high halves.
@@ -79,7 +77,7 @@ fn report_picks() {
     if member == 0u || fault.kind != SOUND { return; }
     let position = ~atomicLoad(&note.position);
     let id = notes.ids[place_of_id(lane, position)];
-    fault = Fault(p.batch, id, p.source, BAD_ID, position, ~member, atomicLoad(&note.rows), 0u, 0u, 0u);
+    fault = Fault(id, BAD_ID, position, ~member, atomicLoad(&note.rows), 0u, 0u, 0u, 0u);
 }
 
 // Here `first_pick` and `first_start` are those of a member after the last.

@@ -103,12 +103,13 @@ fn load_pieces(items: vec2<u32>, row: u32, chunk: u32) -> array<Piece, 2> {
             pieces[k].weights = within_row(pieces[k].weights, chunk + k * p.lanes);
             pieces[k].gradient = fma(pieces[k].weights, Chunk(p.rule.l2), sums[k]);
         }
+        pieces[k].gradient = saturate_to(pieces[k].gradient, gradient_limit_bits());
     }
     return pieces;
 }
 
 fn store_piece(piece: Piece, row: u32, chunk: u32, hash: u32) {
-    store_own(row, chunk, encode(piece.weights, chunk, hash));
+    store_own(row, chunk, encode(saturate_to(piece.weights, largest_weight_bits()), chunk, hash));
     if is_adam() { store_moment(first_start(row), chunk, piece.first); }
     if is_columnwise() { store_moment(second_start(row), chunk, piece.second); }
 }

@@ -125,6 +125,10 @@ pub trait HostView {
 /// Work for a worker thread. It may run inside a driver's callback, so it must own no [`Buffer`] or [`Event`].
 pub type HostJob = Box<dyn FnOnce(&dyn HostView) -> Result<()> + Send>;
 
+/// Copies out the bytes of a [`Backend::download_later`]. It may be called once a later event of [`Stream::Compute`]
+/// has happened, and then does not wait for the device.
+pub type Landing = Box<dyn FnOnce(&mut [u8]) -> Result<()> + Send>;
+
 /// Waits for a kernel, and says how long the device spent on it. [`Error::Unavailable`] if the device has no clock.
 pub type Stopwatch = Box<dyn FnOnce() -> Result<Duration> + Send>;
 
@@ -140,6 +144,16 @@ pub trait Backend: Send + Sync {
     fn upload(&self, buffer: &Buffer, offset: usize, data: &[u8]) -> Result<()>;
     /// Waits for [`Stream::Compute`] and reads the ranges back.
     fn download(&self, ranges: &mut [Download<'_>]) -> Result<()>;
+    /// Starts to read a range back, as [`Stream::Compute`] leaves it so far, without waiting. The buffer is
+    /// [`Memory::HostVisible`] under [`HostAccess::Shared`], and nothing writes the range until it has landed.
+    fn download_later(&self, buffer: &Buffer, bytes: Range<usize>) -> Result<Landing> {
+        let memory = buffer.host()?.clone();
+        Ok(Box::new(move |into| {
+            // SAFETY: the work that wrote the range has run, and the caller queues no more until this returns.
+            into.copy_from_slice(unsafe { memory.slice(bytes) });
+            Ok(())
+        }))
+    }
     /// Queues a kernel on `launch.stream()`, passing each of its launches through [`Launch::admit`].
     fn run(&self, launch: &mut Launch<'_>, kernel: Kernel) -> Result<()>;
     /// The same between two readings of the device's clock. It costs the host much more.

@@ -32,6 +32,14 @@ fn widen_f16(bits: u16) -> f32 {
     f32::from_bits(sign | if magnitude < 0x400 { subnormal.to_bits() } else { normal })
 }
 
+/// Holds `value` to plus or minus `limit`. NaN becomes 0.
+#[inline(always)]
+pub fn saturate(value: f32, limit: f32) -> f32 {
+    let held = if value > limit { limit } else { value };
+    let held = if held < -limit { -limit } else { held };
+    if value.is_nan() { 0.0 } else { held }
+}
+
 #[inline(always)]
 fn scale_and_bias(row: &[u32]) -> (f32, f32) {
     (widen_f16(row[0] as u16), widen_f16((row[0] >> 16) as u16))
@@ -41,6 +49,15 @@ impl Encoding {
     /// Whether a row has a scale and a bias.
     pub fn is_quantized(self) -> bool {
         matches!(self, Self::Int8 | Self::Int4)
+    }
+
+    /// The largest finite weight or, in a quantized row, scale or bias.
+    pub fn largest(self) -> f32 {
+        match self {
+            Self::F32 => f32::MAX,
+            Self::Bf16 => bf16::MAX.into(),
+            Self::F16 | Self::Int8 | Self::Int4 => f16::MAX.into(),
+        }
     }
 
     /// The bytes of a row, before it is filled up to whole words.
@@ -84,21 +101,27 @@ impl Encoding {
         }
     }
 
-    /// Whether no finite weight of a row would overflow. A quantized row has no place for one that is not finite.
-    pub fn holds(self, weights: &[f32]) -> bool {
-        let stay_finite = |narrow: fn(f32) -> bool| weights.iter().all(|&weight| !weight.is_finite() || narrow(weight));
-        match self {
+    /// Why it cannot hold a row of weights, if it cannot.
+    pub fn refusal(self, weights: &[f32]) -> Option<&'static str> {
+        // With no early exit, it vectorizes.
+        let all = |holds: fn(f32) -> bool| weights.iter().fold(true, |all, &weight| all & holds(weight));
+        let is_in_range = || match self {
             Self::F32 => true,
-            Self::F16 => stay_finite(|weight| f16::from_f32(weight).is_finite()),
-            Self::Bf16 => stay_finite(|weight| bf16::from_f32(weight).is_finite()),
+            Self::F16 => all(|weight| f16::from_f32(weight).is_finite()),
+            Self::Bf16 => all(|weight| bf16::from_f32(weight).is_finite()),
             Self::Int8 | Self::Int4 => {
                 let (scale, bias) = fit_scale_and_bias(weights, if self == Self::Int8 { 255.0 } else { 15.0 });
-                weights.iter().all(|weight| weight.is_finite()) && scale.is_finite() && bias.is_finite()
+                scale.is_finite() && bias.is_finite()
             }
+        };
+        if all(f32::is_finite) {
+            (!is_in_range()).then_some("out of the range of")
+        } else {
+            Some("not finite, and cannot go in")
         }
     }
 
-    /// Overwrites `row` with the nearest that it can hold to `weights`, which it [`Self::holds`].
+    /// Overwrites `row` with the nearest that it can hold to `weights`, for which it has no [`Self::refusal`].
     pub fn encode(self, weights: &[f32], row: &mut [u32]) {
         row.fill(0);
         match self {

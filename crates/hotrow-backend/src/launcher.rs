@@ -13,6 +13,9 @@ use parking_lot::Mutex;
 use crate::{
     Backend, Buffer, Counters, Download, Error, Event, HostJob, HostView, Info, Kernel, Launch, Memory, Page, Result,
     RowFormat, RowOrder, Rows, Stopwatch, Stream, host,
+    kernel::Report,
+    records::Fault,
+    reports::{RING_BYTES, Reports},
 };
 
 /// Steps that a caller may queue before it is made to wait for the device.
@@ -32,6 +35,8 @@ pub struct Launcher {
     /// Whether each stream has ever been given work. Calibration and select use only one.
     used: [AtomicBool; Stream::ALL.len()],
     pipeline: Mutex<Pipeline>,
+    /// Locked while a call that has taken a record queues its kernels.
+    reports: Mutex<Reports>,
     /// While kernels are being timed, each one so far.
     stopwatches: Mutex<Option<Vec<(&'static str, Stopwatch)>>>,
 }
@@ -44,14 +49,19 @@ struct Pipeline {
 
 impl Launcher {
     /// Takes charge of a backend.
-    pub fn new(backend: Arc<dyn Backend>) -> Self {
-        Self {
+    pub fn new(backend: Arc<dyn Backend>) -> Result<Self> {
+        // A kernel that finds no fault never touches its record, so in host memory a sound step pays for no copy.
+        let is_shared = backend.info().host_access == crate::HostAccess::Shared;
+        let ring = backend.allocate(RING_BYTES, if is_shared { Memory::HostVisible } else { Memory::Device })?;
+        let ring = Buffer::new(ring, RING_BYTES, (!is_shared).then(|| backend.counters().clone()));
+        Ok(Self {
+            reports: Mutex::new(Reports::new(ring)),
             backend,
             scratch: Default::default(),
             used: Stream::ALL.map(|stream| (stream == Stream::Compute).into()),
             pipeline: Mutex::default(),
             stopwatches: Mutex::default(),
-        }
+        })
     }
 
     /// What the device is and can do.
@@ -141,14 +151,34 @@ impl Launcher {
         self.backend.upload(buffer, offset + words.len(), &last_word)
     }
 
-    /// Waits for [`Stream::Compute`] and reads the ranges back.
+    /// Waits for [`Stream::Compute`], reads the ranges back, and hands over the faults of all earlier calls.
     pub fn download(&self, ranges: &mut [Download<'_>]) -> Result<()> {
         for range in ranges.iter() {
             check_range("download", range.buffer, range.offset, range.into.len())?;
             self.counters().bytes_downloaded.add(range.into.len());
         }
         self.counters().waits.add(1);
-        self.backend.download(ranges)
+        let mut reports = self.reports.lock();
+        let taken = reports.close(&*self.backend).map(|_| reports.taken())?;
+        drop(reports);
+        self.backend.download(ranges)?;
+        self.reports.lock().land(&*self.backend, taken)
+    }
+
+    /// Has `queue` run kernels that check input, on [`Stream::Compute`]. It must not download, or end a call or step.
+    /// If they find a fault, `listener` gets it during a later step or download, and must not call the launcher.
+    pub fn checking<T, E: From<Error>>(
+        &self,
+        listener: impl FnOnce(Fault) + Send + 'static,
+        queue: impl FnOnce(Report) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let mut reports = self.reports.lock();
+        queue(reports.take(&*self.backend, Box::new(listener))?)
+    }
+
+    /// Whether a call may have a fault that has not been handed over.
+    pub fn awaits_faults(&self) -> bool {
+        !self.reports.lock().is_idle()
     }
 
     /// Queues a kernel.
@@ -258,10 +288,14 @@ impl Launcher {
         self.backend.submit()
     }
 
-    /// Starts the step's work, and holds back a caller that is a full pipeline ahead, which bounds every queue.
+    /// Starts the step's work, hands over the faults of steps that have run, and holds back a caller that is a full
+    /// pipeline ahead, which bounds every queue.
     pub fn end_step(&self) -> Result<()> {
-        let end = self.record(Stream::Compute)?;
+        let mut reports = self.reports.lock();
+        let end = reports.close(&*self.backend)?.map_or_else(|| self.record(Stream::Compute), Ok)?;
         self.backend.submit()?;
+        reports.poll(&*self.backend)?;
+        drop(reports);
         let mut pipeline = self.pipeline.lock();
         pipeline.calls = 0;
         pipeline.steps.push_back(end);

@@ -70,12 +70,20 @@ constants! {
     BAD_LENGTH = 4;
     /// An element of a gradient is not finite. Its batch updates nothing.
     BAD_GRADIENT = 5;
-    /// The same for a per-sample weight.
+    /// A per-sample weight is not finite. Its batch updates nothing.
     BAD_WEIGHT = 6;
     /// A caller's own count of a bin's examples or positives is negative or not finite. The bin is not in use.
     BAD_COUNT = 7;
     /// A caller's own boundary is out of order, or outside 0 to 1.
     BAD_BOUNDARY = 8;
+    /// A row could not be fetched, and its slot holds [`UNFETCHED`]. Its batch updates nothing.
+    BAD_ROW = 9;
+    /// An id is outside its table, and the rest of its batch trains. This is a fault's kind, and never a verdict's.
+    SKIPPED_ID = 10;
+    /// Fills a row that could not be fetched. It is NaN in every encoding, so no stored row starts with it.
+    UNFETCHED = u32::MAX;
+    /// The bits of 2^56. An optimizer that squares gradients holds them to that, so a row's squares have a finite sum.
+    SQUARED_LIMIT_BITS = (127 + 56) << 23;
 
     /// [`crate::Format::F32`].
     FORMAT_F32 = 0;
@@ -246,14 +254,10 @@ records! {
         skipped: u32,
     }
 
-    /// The first bad input that a device has found since the host last looked.
+    /// The first bad input that one call's kernels have found.
     pub struct Fault {
-        /// The number of the batch.
-        batch: u64,
-        /// The bad id, offset or length; for an example, the bits of its logit and, above them, of its label.
+        /// The bad id, offset, length or key; for an example, the bits of its logit and, above them, of its label.
         value: u64,
-        /// Which tables, calibrator or operator the batch went to.
-        source: u32,
         /// [`SOUND`] if there is none, or what is wrong.
         kind: u32,
         /// The index of the bad value.
@@ -266,8 +270,10 @@ records! {
         ids: u32,
         /// The bag's feature.
         feature: u32,
-        /// Unused.
-        padding: u32,
+        /// Bags in the batch.
+        bags: u32,
+        /// For [`SKIPPED_ID`], how many ids the batch skipped.
+        skipped: u32,
     }
 
     /// What one id adds to its row's gradient.

@@ -1,6 +1,9 @@
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
-use crate::{Buffer, Encoding};
+use bytemuck::{cast_slice, cast_slice_mut};
+use half::{bf16, f16};
+
+use crate::{Buffer, Encoding, records::UNFETCHED, saturate};
 
 /// What one row holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +36,42 @@ impl RowFormat {
     /// The weights alone.
     pub fn without_state(self) -> Self {
         Self { state: 0, ..self }
+    }
+
+    /// Whether a row's weights or its state are [`UNFETCHED`].
+    pub fn is_unfetched(self, row: &[u32]) -> bool {
+        row[0] == UNFETCHED || self.state > 0 && row[self.words() as usize] == UNFETCHED
+    }
+
+    /// Whether a row's words hold no NaN and no infinity.
+    pub fn is_finite(self, row: &[u32]) -> bool {
+        let (singles, halves, exponent) = self.floats();
+        // With no early exit, these vectorize.
+        row[singles].iter().fold(true, |all, &bits| all & f32::from_bits(bits).is_finite())
+            & cast_slice::<_, u16>(&row[halves]).iter().fold(true, |all, &bits| all & (bits & exponent != exponent))
+    }
+
+    /// Turns each NaN of a row into 0, and each infinity into the largest float of its sign.
+    pub fn make_finite(self, row: &mut [u32]) {
+        if self.is_finite(row) {
+            return;
+        }
+        let (singles, halves, exponent) = self.floats();
+        row[singles].iter_mut().for_each(|bits| *bits = saturate(f32::from_bits(*bits), f32::MAX).to_bits());
+        for bits in cast_slice_mut::<_, u16>(&mut row[halves]).iter_mut().filter(|bits| **bits & exponent == exponent) {
+            *bits = if *bits & 0x7fff == exponent { *bits - 1 } else { 0 };
+        }
+    }
+
+    /// The words of a row that are `f32`, those that are pairs of 16-bit floats, and the exponent bits of such a float.
+    fn floats(self) -> (Range<usize>, Range<usize>, u16) {
+        let (weights, end) = (self.words() as usize, self.bytes() / 4);
+        match self.encoding {
+            Encoding::F32 => (0..end, 0..0, 0),
+            Encoding::F16 => (weights..end, 0..weights, f16::INFINITY.to_bits()),
+            Encoding::Bf16 => (weights..end, 0..weights, bf16::INFINITY.to_bits()),
+            Encoding::Int8 | Encoding::Int4 => (weights..end, 0..1, f16::INFINITY.to_bits()),
+        }
     }
 }
 

@@ -73,7 +73,8 @@ impl Run {
         let model = self.model.insert(model);
         while self.steps < steps {
             model.train(self.steps)?;
-            self.steps += 1;
+            // This also returns the error of a batch whose rows could not be read.
+            self.steps = model.tables.steps()?;
         }
         Ok(&mut model.tables)
     }
@@ -85,7 +86,10 @@ impl Run {
             Work::Open => self.train_to(FLUSHED).map(drop),
             Work::Flush => self.train_to(TRAINED)?.flush(),
             Work::Save => self.train_to(TRAINED)?.save(checkpoint),
-            Work::Load => self.train_to(FLUSHED)?.load(checkpoint),
+            Work::Load => {
+                let tables = self.train_to(FLUSHED)?;
+                tables.load(checkpoint).and_then(|()| tables.flush())
+            }
         }
     }
 
@@ -152,7 +156,9 @@ fn fail_one_call(start: &Path, history: &mut History, work: Work, fault: Fault) 
         assert_eq!(run.held(history)?, done, "{context}");
         // The engine merges in the background, so its failure may come too late for this call, but not for the next.
         let next = run.train_to(0)?.flush();
-        assert!(next.as_ref().err().map_or(!was_met, is_reported), "{context}: {next:?}");
+        // A worker tries a read again, so one that fails once need not be an error.
+        let may_pass = !fault.lasts && [Call::Open, Call::Read].contains(&fault.call);
+        assert!(next.as_ref().err().map_or(!was_met || may_pass, is_reported), "{context}: {next:?}");
         return Ok(was_met);
     };
     assert!(was_met && is_reported(&error), "{context}: {error}");
@@ -164,10 +170,6 @@ fn fail_one_call(start: &Path, history: &mut History, work: Work, fault: Fault) 
         "{context}"
     );
 
-    if error.to_string().contains("unusable") {
-        assert!([Call::Open, Call::Read].contains(&fault.call), "{context} lost rows: {error}");
-        run = Run::new(folder.path(), FLUSHED);
-    }
     // A fault that lasted may have met a background merge too, which is told once.
     run.work(work)
         .or_else(|error| if fault.lasts && is_reported(&error) { run.work(work) } else { Err(error) })

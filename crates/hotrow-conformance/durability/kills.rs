@@ -88,7 +88,6 @@ impl Held {
         Ok(match line.split_once(' ').ok_or(line)? {
             ("flush", steps) => Self { store: steps.parse()?, ..self },
             ("save", steps) => Self { checkpoint: steps.parse()?, ..self },
-            ("load", _) => Self { store: self.checkpoint, ..self },
             _ => self,
         })
     }

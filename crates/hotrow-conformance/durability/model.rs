@@ -10,7 +10,13 @@ use hotrow_store::disk::DiskTuning;
 
 const ROWS: u64 = 400;
 const SAMPLES: usize = 48;
-const WIDTHS: [usize; 2] = [8, 5];
+/// Each table's name, width, precision, and placement over a store.
+const TABLES: [(&str, usize, Precision, Placement); 4] = [
+    ("0", 8, Precision::F32, Placement::Disk),
+    ("1", 5, Precision::F16, Placement::Disk),
+    ("2", 2, Precision::F32, Placement::Device),
+    ("3", 3, Precision::Bf16, Placement::Host),
+];
 
 pub struct Model {
     device: Device,
@@ -20,30 +26,30 @@ pub struct Model {
 impl Model {
     /// Its caches and the engine's buffers are so small that files are written and merged at almost every step.
     pub fn on_disk(store: &Path) -> Result<Self> {
-        Self::new(Placement::Disk, |builder| {
+        Self::new(None, |builder| {
             let builder = builder.store(store).cache_bytes(4 << 10).host_cache_bytes(8 << 10);
             internals::disk_tuned(builder, DiskTuning { buffer_bytes: Some(12 << 10), ..DiskTuning::default() })
         })
     }
 
     pub fn in_memory() -> Result<Self> {
-        Self::new(Placement::Device, |builder| builder)
+        Self::new(Some(Placement::Device), |builder| builder)
     }
 
-    fn new(placement: Placement, settle: impl FnOnce(TablesBuilder) -> TablesBuilder) -> Result<Self> {
+    fn new(placement: Option<Placement>, settle: impl FnOnce(TablesBuilder) -> TablesBuilder) -> Result<Self> {
         let device = Device::open(BackendKind::Cpu)?;
-        let builder = Tables::builder(&device)
-            .optimizer(Adam::new(0.1))
-            .seed(7)
-            .table(Table::new("0", ROWS, WIDTHS[0]).placement(placement))
-            .table(Table::new("1", ROWS, WIDTHS[1]).placement(placement).precision(Precision::F16));
+        let table = |(name, width, precision, usual): (&str, _, _, _)| {
+            Table::new(name, ROWS, width).precision(precision).placement(placement.unwrap_or(usual))
+        };
+        let builder = TABLES.into_iter().map(table).fold(Tables::builder(&device), TablesBuilder::table);
+        let builder = builder.optimizer(Adam::new(0.1)).seed(7);
         Ok(Self { tables: settle(builder).build()?, device })
     }
 
     /// Takes the step that follows `steps` others.
     pub fn train(&mut self, steps: u64) -> Result<()> {
-        let (mut rng, width) = (fastrand::Rng::with_seed(steps), WIDTHS.iter().sum());
-        let ids: Vec<_> = (0..2 * SAMPLES).map(|_| rng.i64(0..ROWS as i64)).collect();
+        let (mut rng, width) = (fastrand::Rng::with_seed(steps), TABLES.iter().map(|table| table.1).sum());
+        let ids: Vec<_> = (0..TABLES.len() * SAMPLES).map(|_| rng.i64(0..ROWS as i64)).collect();
         let gradient: Vec<_> = (0..SAMPLES * width).map(|_| rng.f32() - 0.5).collect();
         let batch =
             self.tables.prefetch(&Batch::one_hot(SAMPLES, &Tensor::upload(&self.device, &ids, &[ids.len()])?))?;
@@ -52,7 +58,7 @@ impl Model {
 
     fn values(&mut self) -> Result<Vec<f32>> {
         let mut values = Vec::new();
-        for table in ["0", "1"] {
+        for (table, ..) in TABLES {
             values.extend(self.tables.read_rows(table, 0..ROWS)?);
             values.extend(self.tables.read_state(table, 0..ROWS, Moment::First)?);
             values.extend(self.tables.read_state(table, 0..ROWS, Moment::Second)?);

@@ -64,6 +64,7 @@ fn files_are_synced_before_they_take_their_place() -> Outcome {
         model.tables.save(&checkpoint)?;
         assert_durable(&synced.lock(), &root, &checkpoint)?;
         model.tables.load(&checkpoint)?;
+        model.tables.flush()?;
         assert_flushed(2 * round + 2)?;
     }
     Ok(())

@@ -59,6 +59,8 @@ fn accesses(kernel: &Kernel) -> (Vec<&Buffer>, Vec<&Buffer>) {
         }
         Kernel::ScreenGradient(step) => (vec![], step.report.iter().map(|_| &step.index.verdict).collect()),
         Kernel::Update(step) => (vec![&step.batch.index.verdict, &step.batch.index.runs], vec![]),
+        Kernel::CheckRows(step) => (vec![&step.index.runs], vec![&step.index.verdict]),
+        Kernel::MarkRows(step) => (vec![&step.index.verdict, &step.index.runs], vec![&step.marks]),
         Kernel::Release(step) => (vec![&step.index.verdict, &step.index.runs], vec![&step.directory.tally]),
         Kernel::PlanCache(step) => {
             (vec![], vec![&step.index.runs, &step.directory.tally, &step.misses.buffer, &step.victims.buffer])
@@ -109,6 +111,7 @@ impl Order {
             Kernel::Pool(Pool { batch, .. })
             | Kernel::WeightGradient(WeightGradient { batch, .. })
             | Kernel::Update(Update { batch, .. }) => after_fetch(&batch.index.verdict)?,
+            Kernel::CheckRows(step) => after_fetch(&step.index.verdict)?,
             Kernel::CollectDirty(step) => after_passes(&step.directory.tally)?,
             Kernel::PlanCache(step) => {
                 after_passes(&step.directory.tally)?;

@@ -1,11 +1,11 @@
 //! A backend around another. It guards buffers, poisons outputs, checks the order of streams, fails on request, and
 //! holds host jobs at a gate.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use hotrow_backend::{
-    Allocation, Backend, Buffer, Counters, Download, Error, Event, HostAccess, HostJob, Info, Kernel, Launch, Memory,
-    Result, Stopwatch, Stream,
+    Allocation, Backend, Buffer, Counters, Download, Error, Event, HostAccess, HostJob, Info, Kernel, Landing, Launch,
+    Memory, Result, Stopwatch, Stream,
 };
 use parking_lot::Mutex;
 
@@ -141,6 +141,10 @@ impl Backend for Watched {
         }
         let reached = self.order.lock().now(Stream::Compute);
         self.inner.download(ranges).inspect(|()| self.order.lock().host_saw(reached))
+    }
+
+    fn download_later(&self, buffer: &Buffer, bytes: Range<usize>) -> Result<Landing> {
+        self.inner.download_later(buffer, bytes)
     }
 
     fn run(&self, launch: &mut Launch<'_>, kernel: Kernel) -> Result<()> {

@@ -4,7 +4,7 @@ use bytemuck::Pod;
 use hotrow_backend::{
     Buffer, Result,
     kernel::{BatchShape, CheckIds, Layout},
-    records::{BAD_ID, BAD_OFFSET, Fault, Feature, NONE, Progress, SOUND, Term, Verdict},
+    records::{BAD_ID, BAD_OFFSET, Fault, Feature, NONE, Progress, SKIPPED_ID, SOUND, Term, Verdict},
 };
 use rayon::prelude::*;
 
@@ -20,8 +20,8 @@ pub fn check_ids(step: &CheckIds, isa: Isa) -> Result<()> {
     let (layout, index) = (&step.layout, &step.index);
     let offsets = view::write::<u32>(&index.offsets, index.shape.bags + 1)?;
     let mut found = match &step.offsets {
-        Some(given) if given.wide => copy_offsets::<i64>(&given.buffer, index.ids, offsets)?,
-        Some(given) => copy_offsets::<i32>(&given.buffer, index.ids, offsets)?,
+        Some(given) if given.wide => copy_offsets::<i64>(step, &given.buffer, offsets)?,
+        Some(given) => copy_offsets::<i32>(step, &given.buffer, offsets)?,
         None => {
             offsets.iter_mut().zip(0..).for_each(|(offset, position)| *offset = position);
             None
@@ -31,10 +31,10 @@ pub fn check_ids(step: &CheckIds, isa: Isa) -> Result<()> {
     if found.is_none() {
         let bad =
             if step.ids.wide { copy_ids::<i64>(step, offsets, isa)? } else { copy_ids::<i32>(step, offsets, isa)? };
+        found = bad.first;
         if layout.skips_bad_ids {
             view::only::<Progress>(&layout.progress)?.skipped_ids += bad.count;
-        } else {
-            found = bad.first;
+            found = found.map(|first| Fault { kind: SKIPPED_ID, skipped: bad.count as u32, ..first });
         }
     }
     view::write(&index.slots, index.ids)?[used..].fill(NONE);
@@ -44,7 +44,8 @@ pub fn check_ids(step: &CheckIds, isa: Isa) -> Result<()> {
     if step.with_keys {
         view::write(&index.keys, index.ids)?[used..].fill(layout.end_key);
     }
-    view::only::<Verdict>(&index.verdict)?.kind = found.map_or(SOUND, |fault| fault.kind);
+    view::only::<Verdict>(&index.verdict)?.kind =
+        found.map(|fault| fault.kind).filter(|&kind| kind != SKIPPED_ID).unwrap_or(SOUND);
     found.map_or(Ok(()), |fault| {
         view::report(&step.report, placed(&index.shape, Fault { ids: index.ids as u32, ..fault }))
     })
@@ -53,14 +54,20 @@ pub fn check_ids(step: &CheckIds, isa: Isa) -> Result<()> {
 /// Adds the feature and sample of its bag.
 fn placed(shape: &BatchShape, fault: Fault) -> Fault {
     let feature = shape.features.partition_point(|feature| feature.first_bag <= fault.bag) - 1;
-    Fault { feature: feature as u32, samples: fault.bag - shape.features[feature].first_bag, ..fault }
+    Fault {
+        feature: feature as u32,
+        samples: fault.bag - shape.features[feature].first_bag,
+        bags: shape.bags as u32,
+        ..fault
+    }
 }
 
-fn copy_offsets<T: Pod + Into<i64>>(given: &Buffer, ids: usize, own: &mut [u32]) -> Result<Option<Fault>> {
-    let mut allowed = 0..=0;
+fn copy_offsets<T: Pod + Into<i64>>(step: &CheckIds, given: &Buffer, own: &mut [u32]) -> Result<Option<Fault>> {
+    let (ids, last, mut allowed) = (step.index.ids, step.index.shape.bags, 0..=0);
     for (position, &offset) in view::read::<T>(given, own.len())?.iter().enumerate() {
         let value = offset.into();
-        if !allowed.contains(&value) {
+        let leaves_ids = position == last && value < ids as i64 && !step.layout.allows_padding;
+        if !allowed.contains(&value) || leaves_ids {
             let (position, value) = (position as u32, value as u64);
             return Ok(Some(Fault { kind: BAD_OFFSET, position, bag: position.max(1) - 1, value, ..Fault::default() }));
         }

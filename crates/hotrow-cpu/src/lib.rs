@@ -19,6 +19,7 @@ mod probe;
 mod rounding;
 mod rows;
 mod rules;
+mod runs;
 mod select;
 mod sort;
 mod sum;
@@ -192,6 +193,8 @@ fn execute(kernel: &Kernel, isa: Isa, scratch: Option<&Buffer>) -> Result<()> {
         Kernel::ScreenGradient(step) => gradient::screen_gradient(step, isa),
         Kernel::WeightGradient(step) => gradient::weight_gradient(step, isa),
         Kernel::Update(step) => update::update(step, isa),
+        Kernel::CheckRows(step) => runs::check_rows(step),
+        Kernel::MarkRows(step) => runs::mark_rows(step),
         Kernel::PlanCache(step) => cache::plan_cache(step, scratch()?),
         Kernel::Release(step) => cache::release(step),
         Kernel::CollectDirty(step) => cache::collect_dirty(step),

@@ -12,20 +12,20 @@ pub fn hash_in(hash: u32, value: u64) -> u32 {
 
 #[inline(always)]
 fn to_bf16(weight: f32, noise: u32) -> u32 {
-    if weight.is_nan() { 0x7fc0 } else { (weight.to_bits() + noise) >> 16 }
+    (weight.to_bits() + noise) >> 16
 }
 
 #[inline(always)]
 fn to_f16(weight: f32, noise: u32) -> u32 {
     const SMALLEST_NORMAL: u32 = REBIAS + (1 << 23);
     let magnitude = weight.abs().to_bits();
-    let normal = ((magnitude.max(REBIAS) - REBIAS + (noise >> 3)) >> 13).min(0x7c00);
+    let normal = (magnitude.max(REBIAS) - REBIAS + (noise >> 3)) >> 13;
     let fixed_point = f32::from_bits(magnitude.min(SMALLEST_NORMAL)) * (1u64 << 40) as f32;
     let short = if magnitude < SMALLEST_NORMAL { (fixed_point as i32 as u32 + noise) >> 16 } else { normal };
-    if weight.is_nan() { 0x7e00 } else { weight.to_bits() >> 16 & 0x8000 | short }
+    weight.to_bits() >> 16 & 0x8000 | short
 }
 
-/// Rounds `weights` into a row of 16-bit ones. An odd width is followed by a zero.
+/// Rounds `weights`, which are within the encoding's range, into a row of 16-bit ones. An odd width is followed by a zero.
 #[inline(always)]
 pub fn round_randomly(encoding: Encoding, weights: &[f32], hash: u32, row: &mut [u32]) {
     #[inline(always)]

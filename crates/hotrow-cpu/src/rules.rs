@@ -1,6 +1,9 @@
 //! What each optimizer does to one row.
 
-use hotrow_backend::records::{ADAGRAD, ADAM, Progress, REGULARIZED_ADAGRAD, ROWWISE_ADAGRAD, Rule, SGD};
+use hotrow_backend::{
+    records::{ADAGRAD, ADAM, Progress, REGULARIZED_ADAGRAD, ROWWISE_ADAGRAD, Rule, SGD},
+    saturate,
+};
 
 use crate::vector::{self, LANES, Vector};
 
@@ -39,9 +42,32 @@ impl Row<'_> {
 /// overlaps the chains only if they are side by side.
 pub const BLOCK: usize = 8;
 
-/// Takes at most a [`BLOCK`].
+/// Holds each value to plus or minus `limit`. Few rows need it, so it first looks, on bits, and writes nothing.
 #[inline(always)]
-pub fn apply<V: Vector<LANES>>(rule: &Rule, progress: &Progress, width: usize, rows: &mut [Row<'_>]) {
+fn saturate_row(values: &mut [f32], limit: f32) {
+    if values.iter().fold(0, |most, value| value.abs().to_bits().max(most)) > limit.to_bits() {
+        std::hint::cold_path();
+        values.iter_mut().for_each(|value| *value = saturate(*value, limit));
+    }
+}
+
+/// Takes at most a [`BLOCK`], and leaves no weight beyond `largest`.
+#[inline(always)]
+pub fn apply<V: Vector<LANES>>(rule: &Rule, progress: &Progress, width: usize, largest: f32, rows: &mut [Row<'_>]) {
+    for row in &mut *rows {
+        if rule.kind == REGULARIZED_ADAGRAD {
+            vector::add_scaled_row::<V>(row.gradient, rule.l2, row.weights);
+        }
+        saturate_row(&mut row.gradient[..width], rule.gradient_limit());
+    }
+    change::<V>(rule, progress, width, rows);
+    for row in rows {
+        saturate_row(&mut row.weights[..width], largest);
+    }
+}
+
+#[inline(always)]
+fn change<V: Vector<LANES>>(rule: &Rule, progress: &Progress, width: usize, rows: &mut [Row<'_>]) {
     match rule.kind {
         SGD => {
             for row in rows {
@@ -52,7 +78,7 @@ pub fn apply<V: Vector<LANES>>(rule: &Rule, progress: &Progress, width: usize, r
             for Row { weights, state, gradient, rate } in rows {
                 let (rate, epsilon) = (*rate, rule.epsilon);
                 for ((weight, squares), gradient) in weights.iter_mut().zip(&mut **state).zip(&**gradient) {
-                    *squares += gradient * gradient;
+                    *squares = (*squares + gradient * gradient).min(f32::MAX);
                     *weight -= rate * gradient / (squares.sqrt() + epsilon);
                 }
             }
@@ -70,14 +96,11 @@ pub fn apply<V: Vector<LANES>>(rule: &Rule, progress: &Progress, width: usize, r
 fn rowwise_adagrad<V: Vector<LANES>>(rule: &Rule, width: usize, rows: &mut [Row<'_>]) {
     let (is_regularized, mut squares) = (rule.kind == REGULARIZED_ADAGRAD, [[0.0; LANES]; BLOCK]);
     for (row, squares) in rows.iter_mut().zip(&mut squares) {
-        if is_regularized {
-            vector::add_scaled_row::<V>(row.gradient, rule.l2, row.weights);
-        }
         *squares = vector::multiply::<V>(&row.gradient[..width], &row.gradient[..width]);
     }
     let mut gains = [0.0; BLOCK];
     for ((row, squares), gain) in rows.iter_mut().zip(vector::totals(&squares)).zip(&mut gains) {
-        row.state[0] += squares / width as f32;
+        row.state[0] = (row.state[0] + squares / width as f32).min(f32::MAX);
         *gain = -row.rate / (row.state[0].sqrt() + rule.epsilon);
     }
     for (row, gain) in rows.iter_mut().zip(gains) {

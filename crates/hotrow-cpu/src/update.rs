@@ -195,7 +195,7 @@ impl Updater<'_> {
                     Row { weights, state: home.state.row_mut(row), gradient, rate: tables[table].learning_rate };
                 of_tables[place] = table;
             }
-            rules::apply::<V>(self.rule, self.progress, width, &mut rows[..block.len()]);
+            rules::apply::<V>(self.rule, self.progress, width, encoding.largest(), &mut rows[..block.len()]);
             if encoding != Encoding::F32 {
                 for ((run, table), widened) in runs[block].iter().zip(of_tables).zip(widened.rows()) {
                     self.narrow(run, &tables[table], widened);

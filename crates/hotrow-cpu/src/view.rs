@@ -124,11 +124,12 @@ impl<'a> IntegersView<'a> {
     }
 }
 
-/// Makes `found` the device's fault, unless it has one.
+/// Makes `found` the call's fault, unless it has one.
 pub fn report(report: &Report, found: Fault) -> Result<()> {
-    let fault = only::<Fault>(&report.fault)?;
+    let bytes = View::<u8>::of(&report.faults)?.slice_mut(report.offset..report.offset + size_of::<Fault>());
+    let fault: &mut Fault = bytemuck::from_bytes_mut(bytes);
     if fault.kind == SOUND {
-        *fault = Fault { batch: report.batch, source: report.source, ..found };
+        *fault = found;
     }
     Ok(())
 }

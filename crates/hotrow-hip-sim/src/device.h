@@ -121,6 +121,7 @@ template <class T> T atomicExch(T* at, T value) {
 }
 template <class T> T atomicAdd(T* at, T value) { return atomicExch(at, T(*at + value)); }
 template <class T> T atomicCAS(T* at, T expected, T value) { return atomicExch(at, *at == expected ? value : *at); }
+template <class T> T atomicOr(T* at, T value) { return atomicExch(at, T(*at | value)); }
 template <class T> T atomicMax(T* at, T value) { return atomicExch(at, max(*at, value)); }
 
 struct alignas(16) float4 { float x, y, z, w; };

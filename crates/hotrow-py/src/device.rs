@@ -5,7 +5,7 @@ use std::{ffi::c_void, fmt::Display, mem::ManuallyDrop, ops::Deref, sync::OnceLo
 use dlpark::DlpackElement;
 use hotrow::{
     BackendKind, Element, Tensor,
-    binding::{self, ArrayCalibrator, Delivery, Doubles, MovableStream},
+    binding::{self, ArrayCalibrator, CallStart, Delivery, Doubles, MovableStream},
 };
 use parking_lot::Mutex;
 use pyo3::{exceptions::PyRuntimeError, prelude::*};
@@ -128,7 +128,9 @@ impl Device {
         let outcome = py.detach(|| {
             let opened = &mut *self.opened.lock();
             stream.iter().try_for_each(|(backend, ordinal, stream)| opened.move_to(backend, *ordinal, *stream))?;
-            let mut call = Call { opened, is_on_gpu: stream.is_some(), borrows_host: false, deliveries: Vec::new() };
+            let start = binding::call_start(&opened.device);
+            let mut call =
+                Call { opened, start, is_on_gpu: stream.is_some(), borrows_host: false, deliveries: Vec::new() };
             let outcome = work(&mut call);
             call.finish(outcome)
         });
@@ -140,6 +142,7 @@ impl Device {
 /// One call's use of a device, and of tensors that live for `'a`.
 pub struct Call<'d, 'a> {
     opened: &'d mut Opened,
+    start: CallStart,
     is_on_gpu: bool,
     /// Whether the CPU's kernels have been given the caller's memory.
     borrows_host: bool,
@@ -209,7 +212,7 @@ impl<'a> Call<'_, 'a> {
             self.deliveries.clear();
         }
         if self.borrows_host || !self.deliveries.is_empty() {
-            let waited = binding::download(&self.opened.device, &mut self.deliveries);
+            let waited = binding::download(&self.opened.device, &mut self.deliveries, self.start);
             self.borrows_host = false;
             return outcome.and_then(|value| Ok(waited.map(|()| value)?));
         }

@@ -41,7 +41,7 @@ fn export(Named { name, dtype, shape, data }: Named<HostMemory>) -> Result<(Stri
 #[pyfunction]
 pub fn state(py: Python<'_>, tables: &Tables) -> Result<(Numbers, BTreeMap<String, legacy::Dlpack>)> {
     let (scalars, tensors) = tables.with(py, |tables| Ok(binding::state(tables)?))?;
-    let Scalars { seed, steps, learning_rate, initial_bound } = scalars;
+    let Scalars { seed, steps, learning_rate, initial_bound, .. } = scalars;
     Ok(((seed, steps, learning_rate, initial_bound), tensors.into_iter().map(export).collect::<Result<_>>()?))
 }
 
@@ -53,6 +53,6 @@ pub fn load_state(py: Python<'_>, tables: &Tables, numbers: Numbers, tensors: BT
         let (dtype, _) = found.ok_or_else(|| lent.wrong_type(name, "of the type that `state_dict` gives it"))?;
         named.push(Named { name: name.clone(), dtype, shape: lent.shape.clone(), data: lent.bytes(name)? });
     }
-    let scalars = Scalars { seed, steps, learning_rate, initial_bound };
+    let scalars = Scalars { seed, steps, learning_rate, built_learning_rate: None, initial_bound };
     tables.alone(py, |tables| binding::load_state(tables, &scalars, &named))
 }

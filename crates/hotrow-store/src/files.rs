@@ -17,10 +17,13 @@ pub fn damaged(how: impl Display) -> Error {
     Error::Unfit(format!("it is damaged: {how}"))
 }
 
-pub fn check_version(found: &str, known: u32) -> Result<()> {
+/// The version of a file's format, if it is one from 1 to `newest`.
+pub fn check_version(found: &str, newest: u32) -> Result<u32> {
     match found.parse::<u32>() {
-        Ok(version) if version == known => Ok(()),
-        Ok(version) => Err(Error::Unfit(format!("its format is version {version}, and this release reads {known}"))),
+        Ok(version) if (1..=newest).contains(&version) => Ok(version),
+        Ok(version) => {
+            Err(Error::Unfit(format!("its format is version {version}, and this release reads 1 to {newest}")))
+        }
         Err(_) => Err(damaged("its version is not a number")),
     }
 }

@@ -8,7 +8,7 @@ pub mod disk;
 mod files;
 mod memory;
 
-pub use contents::{Contents, OptimizerKind, TableLayout};
+pub use contents::{Contents, LearningRate, OptimizerKind, TableLayout};
 pub use files::Replacement;
 pub use memory::MemoryStore;
 

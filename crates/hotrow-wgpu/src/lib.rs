@@ -11,15 +11,18 @@ mod readback;
 mod shader;
 mod stopwatch;
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+use std::{
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
 };
 
 pub use adapter::{Options, count_adapters};
 use hotrow_backend::{
-    Allocation, Backend, Buffer, Counters, Download, Event, HostAccess, HostJob, Info, Kernel, Launch, Memory, Result,
-    Stopwatch, Stream, Ticket, Worker,
+    Allocation, Backend, Buffer, Counters, Download, Event, HostAccess, HostJob, Info, Kernel, Landing, Launch, Memory,
+    Result, Stopwatch, Stream, Ticket, Worker,
 };
 use queue::{Gpu, Submission};
 use readback::CopyingView;
@@ -108,6 +111,10 @@ impl Backend for WgpuBackend {
 
     fn download(&self, ranges: &mut [Download<'_>]) -> Result<()> {
         self.gpu.download(ranges)
+    }
+
+    fn download_later(&self, buffer: &Buffer, bytes: Range<usize>) -> Result<Landing> {
+        self.gpu.download_later(buffer.handle()?, bytes)
     }
 
     fn run(&self, launch: &mut Launch<'_>, kernel: Kernel) -> Result<()> {

@@ -32,6 +32,8 @@ pub struct Gpu {
     pub failure: Failure,
     /// Where downloads land. It grows with them.
     pub readback: Mutex<Option<wgpu::Buffer>>,
+    /// Idle buffers for the downloads that nobody waits for.
+    pub landings: Mutex<Vec<wgpu::Buffer>>,
     /// The rounds of downloads so far.
     pub rounds: AtomicU64,
     queue: wgpu::Queue,
@@ -107,8 +109,8 @@ impl Gpu {
             round_bytes: 0,
             last_round: None,
         };
-        let (counters, readback, rounds) = Default::default();
-        Self { queue, device, counters, failure, readback, rounds, adopted, recording: Mutex::new(recording) }
+        let (counters, readback, landings, rounds) = Default::default();
+        Self { queue, device, counters, failure, readback, landings, rounds, adopted, recording: Mutex::new(recording) }
     }
 
     /// Makes calls to wgpu so that what it has against them is our failure, and never reaches a caller's handler.
@@ -256,7 +258,7 @@ impl Gpu {
         self.poll(wgpu::PollType::Wait { submission_index: submission.index.get().cloned().flatten(), timeout: None })
     }
 
-    fn poll(&self, how: wgpu::PollType) -> Result<()> {
+    pub fn poll(&self, how: wgpu::PollType) -> Result<()> {
         // wgpu panics when it polls a device that is lost.
         self.failure
             .attempt(|| self.device.poll(how).map(drop).map_err(|error| Error::Device(format!("wgpu: {error}"))));

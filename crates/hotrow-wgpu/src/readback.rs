@@ -6,13 +6,14 @@ use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
-use hotrow_backend::{Buffer, Download, Error, HostView, Result};
+use hotrow_backend::{Buffer, Download, Error, HostView, Landing, Result};
 use wgpu::BufferUsages;
 
 use crate::queue::Gpu;
 
 const LEAST_READBACK_BYTES: usize = 1 << 20;
 const MOST_READBACK_BYTES: usize = 16 << 20;
+const LEAST_LANDING_BYTES: usize = 8 << 10;
 /// A round's number follows its pieces.
 const STAMP_BYTES: usize = size_of::<u64>();
 const ROUND_BYTES: usize = MOST_READBACK_BYTES - 256;
@@ -50,6 +51,31 @@ impl Gpu {
             }
         }
         self.collect(readback, used, round)
+    }
+
+    /// See [`hotrow_backend::Backend::download_later`].
+    pub fn download_later(self: &Arc<Self>, source: &wgpu::Buffer, bytes: Range<usize>) -> Result<Landing> {
+        let (length, (sender, mapped)) = (bytes.len() as u64, std::sync::mpsc::channel());
+        let usage = BufferUsages::MAP_READ | BufferUsages::COPY_DST;
+        let idle = self.landings.lock().pop().filter(|idle| idle.size() >= length);
+        let copy = idle.map_or_else(|| self.create_buffer(bytes.len().max(LEAST_LANDING_BYTES), usage), Ok)?;
+        self.encode(|encoder| {
+            encoder.copy_buffer_to_buffer(source, bytes.start as u64, &copy, 0, length);
+            encoder.map_buffer_on_submit(&copy, wgpu::MapMode::Read, ..length, move |outcome| _ = sender.send(outcome));
+        });
+        let gpu = self.clone();
+        Ok(Box::new(move |into| {
+            // The copy has run, but the callback comes only with a poll, which may be another thread's.
+            let outcome = match mapped.try_recv() {
+                Ok(outcome) => outcome,
+                Err(_) => gpu.poll(wgpu::PollType::Poll).and_then(|()| mapped.recv().map_err(failed))?,
+            };
+            gpu.failure.check().and(outcome.map_err(failed))?;
+            into.copy_from_slice(&copy.get_mapped_range(..length).map_err(failed)?);
+            copy.unmap();
+            gpu.landings.lock().push(copy);
+            Ok(())
+        }))
     }
 
     /// Ends a round. On Metal and DirectX 12 a submit that failed may seem done, and leave the last round's bytes.

@@ -4,7 +4,7 @@ use hotrow_backend::{Backend, Launcher};
 
 use crate::{
     BackendKind, Limits, Result,
-    fault::{Faults, Source},
+    fault::{Faults, Source, complain},
     tensor::BufferPool,
 };
 
@@ -25,7 +25,7 @@ pub(crate) struct Shared {
     kind: BackendKind,
     pub launcher: Launcher,
     pub buffers: BufferPool,
-    pub faults: Faults,
+    pub faults: Arc<Faults>,
     /// Numbers the calls of grouped select.
     pub selects: Source,
     /// Set if it is a caller's own wgpu device.
@@ -72,8 +72,8 @@ impl Device {
     }
 
     pub(crate) fn over(kind: BackendKind, backend: Arc<dyn Backend>) -> Result<Self> {
-        let launcher = Launcher::new(backend);
-        let faults = Faults::new(&launcher)?;
+        let launcher = Launcher::new(backend)?;
+        let faults = Arc::<Faults>::default();
         Ok(Self(Arc::new(Shared {
             kind,
             launcher,
@@ -108,11 +108,12 @@ impl Device {
     /// Waits for all queued work, write-backs included.
     ///
     /// # Errors
-    /// The first bad input that the device has found since one was last returned, or a failure of the device.
-    /// Also a failure to fetch rows from disk, for as long as those [`crate::Tables`] live.
+    /// The oldest bad input, in any of its tables, calibrators and operators, that no call has returned yet. Or a
+    /// failure of the device.
     pub fn wait(&self) -> Result<()> {
         self.launcher().wait_idle()?;
-        self.read(Vec::new())
+        self.launcher().download(&mut [])?;
+        self.0.faults.take_since(0)
     }
 
     /// What it has been asked to do since it was opened.
@@ -133,10 +134,17 @@ impl Device {
     pub(crate) fn launcher(&self) -> &Launcher {
         &self.0.launcher
     }
+}
 
-    /// Downloads the ranges, and returns any bad input that the work before them found.
-    pub(crate) fn read(&self, ranges: Vec<hotrow_backend::Download<'_>>) -> Result<()> {
-        self.0.faults.download(self.launcher(), ranges)
+impl Drop for Shared {
+    fn drop(&mut self) {
+        // The last batches of a program have no later call to bring their errors.
+        if self.launcher.awaits_faults() {
+            _ = self.launcher.download(&mut []);
+        }
+        while let Err(error) = self.faults.take_since(0) {
+            complain(error);
+        }
     }
 }
 

@@ -31,6 +31,8 @@ pub enum ErrorKind {
     Device,
     /// A file cannot be read or written. What was stored before is still there.
     Io,
+    /// The caller stopped a long call, through [`crate::Tables::interrupt_when`].
+    Interrupted,
 }
 
 /// The result of a call.
@@ -44,6 +46,11 @@ impl Error {
     /// Says what was being done when this happened.
     pub(crate) fn during(self, context: impl std::fmt::Display) -> Self {
         Self::new(self.kind, format!("{context}: {}", self.message))
+    }
+
+    /// Adds what else the caller should know.
+    pub(crate) fn followed_by(self, rest: impl std::fmt::Display) -> Self {
+        Self::new(self.kind, format!("{}; {rest}", self.message))
     }
 
     /// Its class.

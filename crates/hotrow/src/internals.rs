@@ -45,3 +45,8 @@ pub fn pins(tables: &mut Tables) -> Result<u64> {
 pub fn near_slots(tables: &Tables) -> u64 {
     tables.caches.iter().map(|cache| cache.slots().near.count()).sum()
 }
+
+/// Describes the ids that have been skipped since this was last called, as the Python package's warning does.
+pub fn take_skipped(tables: &Tables) -> Option<String> {
+    tables.take_skipped()
+}

@@ -20,13 +20,17 @@
 //! # Ok::<(), hotrow::Error>(())
 //! ```
 //!
-//! Calls queue work and return. So bad input that only the device can see, such as an id outside its table, is
-//! returned by the next call that waits: [`Device::wait`], [`Tables::flush`], or any read. It changes no row.
-//!
 //! | Feature | Adds |
 //! |---|---|
 //! | `cuda`, `wgpu` (both default), `hip` | That [`BackendKind`]. The CPU is always there. |
 //! | `interop` | The module `interop`, for an application's own device, stream and buffers |
+//!
+//! # Bad input
+//!
+//! Calls queue work and return, so a call cannot refuse what only the device can see, such as an id outside its table.
+//! That makes a *bad batch*, which changes no row. Reading its output fails, and so does a call that waits for its
+//! tables, its calibrator or its device. If it was trained on, or its output was dropped unread, a later call that
+//! starts a batch returns the error within a few steps, and does not take its own batch.
 
 #![deny(unsafe_code)]
 #![cfg_attr(not(feature = "binding"), warn(missing_debug_implementations, clippy::missing_errors_doc))]
@@ -59,7 +63,7 @@ pub use half::{bf16, f16};
 pub use limits::Limits;
 pub use select::{group_index_select, group_index_select_backward, group_index_select_shapes};
 pub use tables::{
-    Adagrad, Adam, BadIds, Batch, Moment, Optimizer, Placement, Pooling, Precision, Prefetched, Rounding,
+    Adagrad, Adam, BadIds, Batch, Moment, Optimizer, Placement, Pooling, Precision, Prefetched, Prefetcher, Rounding,
     RowwiseAdagrad, Samples, Sgd, StoreStats, Table, Tables, TablesBuilder, WeightDecay,
 };
 pub use tensor::{Element, Float, Integer, Tensor};

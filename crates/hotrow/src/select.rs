@@ -1,13 +1,13 @@
 //! Grouped index select.
 
 use hotrow_backend::{
-    Stream,
+    Kernel, Stream,
     kernel::{Member, SelectRows, Selection, SumPicks},
     records::Fault,
 };
 
 use crate::{
-    Device, Float, Integer, Result, Tensor,
+    Device, Error, Float, Integer, Result, Tensor,
     error::{ensure, error},
     tensor::{Shape, element_count},
 };
@@ -77,7 +77,7 @@ fn output_shapes(input_shapes: &[impl AsRef<[usize]>], id_shapes: &[impl AsRef<[
 ///
 /// # Errors
 /// As for [`group_index_select_shapes`], or if the tensors are on different devices. An id outside its input gives a
-/// row of zeros, and is returned by the next wait.
+/// row of zeros, and fails the reading of the outputs, as a [bad batch](crate#bad-input) does.
 pub fn group_index_select<T: Float>(inputs: &[Tensor<T>], ids: &[Tensor<impl Integer>]) -> Result<Vec<Tensor<T>>> {
     select_into(inputs, ids, &[])
 }
@@ -90,8 +90,7 @@ pub(crate) fn select_into<T: Float>(
     let shapes = output_shapes(&shapes_of(inputs), &shapes_of(ids))?;
     let Some(device) = inputs.first().map(|input| &input.storage.device) else { return Ok(Vec::new()) };
     let outputs = results(device, &shapes, into)?;
-    device.launcher().run(Stream::Compute, SelectRows(selection(device, inputs, &outputs, ids)?))?;
-    device.launcher().end_operator()?;
+    run(device, SelectRows, members(device, inputs, &outputs, ids)?, &outputs)?;
     Ok(outputs)
 }
 
@@ -127,9 +126,23 @@ pub(crate) fn select_backward_into<T: Float>(
     }
     let Some(device) = gradients.first().map(|gradient| &gradient.storage.device) else { return Ok(Vec::new()) };
     let sums = results(device, input_shapes, into)?;
-    device.launcher().run(Stream::Compute, SumPicks(selection(device, &sums, gradients, ids)?))?;
-    device.launcher().end_operator()?;
+    run(device, SumPicks, self::members(device, &sums, gradients, ids)?, &sums)?;
     Ok(sums)
+}
+
+fn run<T: Float, K: Into<Kernel>>(
+    device: &Device,
+    kernel: fn(Selection) -> K,
+    members: Vec<Member>,
+    results: &[Tensor<T>],
+) -> Result<()> {
+    let (launcher, source) = (device.launcher(), &device.0.selects);
+    let outcome = source.poll().map(|()| source.next_batch())?;
+    results.iter().for_each(|result| result.storage.result_of(&outcome));
+    source.check(launcher, &outcome, |report| {
+        Ok(launcher.run(Stream::Compute, kernel(Selection { members, format: T::FORMAT, report }))?)
+    })?;
+    Ok(launcher.end_operator()?)
 }
 
 fn results<T: Float>(device: &Device, shapes: &[impl AsRef<[usize]>], into: &[Tensor<T>]) -> Result<Vec<Tensor<T>>> {
@@ -150,12 +163,12 @@ fn shapes_of(tensors: &[Tensor<impl crate::Element>]) -> Vec<&[usize]> {
 }
 
 /// The shapes have been checked.
-fn selection<T: Float>(
+fn members<T: Float>(
     device: &Device,
     by_row: &[Tensor<T>],
     by_pick: &[Tensor<T>],
     ids: &[Tensor<impl Integer>],
-) -> Result<Selection> {
+) -> Result<Vec<Member>> {
     let member = |number: usize| {
         let (by_row, by_pick, ids) = (&by_row[number].storage, &by_pick[number].storage, &ids[number].storage);
         Ok(Member {
@@ -167,11 +180,13 @@ fn selection<T: Float>(
             by_pick: by_pick.buffer_on(device, format_args!("gradients[{number}]"))?,
         })
     };
-    let members = collect((0..ids.len()).map(member))?;
-    Ok(Selection { members, format: T::FORMAT, report: device.0.selects.next_batch() })
+    collect((0..ids.len()).map(member))
 }
 
-pub fn describe(fault: &Fault) -> String {
+pub fn describe(fault: &Fault) -> Option<Error> {
     let (member, position, id, rows) = (fault.bag, fault.position, fault.value as i64, fault.samples);
-    format!("grouped select: member {member} has id {id} at position {position}, and its input has {rows} rows")
+    Some(error!(
+        InvalidInput,
+        "grouped select: member {member} has id {id} at position {position}, and its input has {rows} rows"
+    ))
 }

@@ -1,4 +1,13 @@
-use std::{collections::BTreeMap, fmt, marker::PhantomData, ops::Range, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    fmt,
+    marker::PhantomData,
+    ops::Range,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
 use half::{bf16, f16};
 use hotrow_backend::{Buffer, Download, Format, Launcher, kernel::Integers};
@@ -7,6 +16,7 @@ use parking_lot::Mutex;
 use crate::{
     Device, Result,
     error::{ensure, error},
+    fault::Outcome,
     limits::MOST,
 };
 
@@ -77,6 +87,9 @@ pub(crate) struct Storage {
     element_bytes: usize,
     /// Whether the buffer goes back to the pool, which a caller's own does not.
     pub pooled: bool,
+    /// That of the batch whose result it is.
+    outcome: OnceLock<Arc<Outcome>>,
+    has_failed_a_read: AtomicBool,
 }
 
 impl Storage {
@@ -102,12 +115,21 @@ impl Storage {
     /// Waits for some of the values, which are of type `T`.
     fn read<T: Element>(&self, part: Range<usize>) -> Result<Vec<T>> {
         let (mut values, offset) = (zeroed(part.len())?, part.start * size_of::<T>());
-        self.device.read(vec![Download {
-            buffer: &self.buffer,
-            offset,
-            into: bytemuck::cast_slice_mut(&mut values),
-        }])?;
-        Ok(values)
+        let into = bytemuck::cast_slice_mut(&mut values);
+        self.device.launcher().download(&mut [Download { buffer: &self.buffer, offset, into }])?;
+        self.check_outcome().map(|()| values)
+    }
+
+    /// Makes it the result of a batch, whose error a read then returns.
+    pub fn result_of(&self, outcome: &Arc<Outcome>) {
+        _ = self.outcome.set(outcome.clone());
+    }
+
+    /// Returns its batch's error, once. The caller has waited for the values.
+    pub fn check_outcome(&self) -> Result<()> {
+        let outcome = self.outcome.get().filter(|_| !self.has_failed_a_read.load(Relaxed));
+        let checked = outcome.map_or(Ok(()), |outcome| self.device.0.faults.take_of(outcome));
+        checked.inspect_err(|_| self.has_failed_a_read.store(true, Relaxed))
     }
 }
 
@@ -182,8 +204,16 @@ impl<T: Element> Tensor<T> {
             error!(Limit, "a tensor of shape {shape:?} passes the limit of {} bytes", MOST.tensor_bytes)
         })?;
         let (buffer, element_bytes) = (buffer(len * size_of::<T>())?, size_of::<T>());
-        let storage =
-            Storage { device: device.clone(), buffer, shape: Shape::from_slice(shape), len, element_bytes, pooled };
+        let storage = Storage {
+            device: device.clone(),
+            buffer,
+            shape: Shape::from_slice(shape),
+            len,
+            element_bytes,
+            pooled,
+            outcome: OnceLock::new(),
+            has_failed_a_read: false.into(),
+        };
         Ok(Self { storage: Arc::new(storage), element: PhantomData })
     }
 
@@ -195,7 +225,8 @@ impl<T: Element> Tensor<T> {
     /// Waits for the values and copies them to the host.
     ///
     /// # Errors
-    /// As for [`Device::wait`]. After bad input has been returned, reading again gives the values.
+    /// If it is the result of a bad batch, and never because of another batch. Reading it again gives the values.
+    /// Also if the device has failed.
     pub fn read(&self) -> Result<Vec<T>> {
         self.read_part(0..self.storage.len)
     }

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use super::{BatchIndex, Group, Layout, Report, Step, holds};
 use crate::{
     Buffer, Format, Result,
-    records::{LONG_BAG_CHUNKS, NONE, Rule},
+    records::{LONG_BAG_CHUNKS, NONE, Rule, SGD, SQUARED_LIMIT_BITS},
 };
 
 const SHORTEST_LONG_BAG: usize = 256;
@@ -134,6 +134,9 @@ impl Step for WeightGradient {
 /// Sums each run's gradient and applies the rule to its row, unless the batch is bad. If it has a row to change, it
 /// first counts a step.
 ///
+/// Nothing that it stores is NaN or infinite. A run's sum, a weight and a sum of squares each go through
+/// [`crate::saturate`]: weights to [`crate::Encoding::largest`], and the sum to [`Rule::gradient_limit`].
+///
 /// Stochastic rounding adds 16 bits of noise below a weight's last bit, and truncates. Columns `2n` and `2n + 1` take
 /// the low and high half of `mix(hash + n * 0x9e3779b9)`. The hash starts as the table's key, and takes in the step
 /// and then the row's id, each as `mix(mix(hash ^ low word) + high word)`.
@@ -145,6 +148,13 @@ pub struct Update {
     pub gradient: Buffer,
     /// The optimizer.
     pub rule: Rule,
+}
+
+impl Rule {
+    /// The largest magnitude of a row's summed gradient.
+    pub fn gradient_limit(&self) -> f32 {
+        if self.kind == SGD { f32::MAX } else { f32::from_bits(SQUARED_LIMIT_BITS) }
+    }
 }
 
 impl Step for Update {

@@ -24,6 +24,8 @@ pub struct Layout {
     pub sequence: bool,
     /// Whether a bad id is counted, and does not spoil its batch.
     pub skips_bad_ids: bool,
+    /// Whether ids may follow the last offset. If not, such an offset is a bad one.
+    pub allows_padding: bool,
 }
 
 /// The tables that share a width, an encoding and a placement. Groups of one encoding are consecutive.

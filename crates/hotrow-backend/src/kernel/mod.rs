@@ -4,6 +4,7 @@ mod bags;
 mod cache;
 mod calibration;
 mod ids;
+mod runs;
 mod select;
 mod transfer;
 
@@ -11,20 +12,19 @@ pub use bags::{Located, LongBags, Pool, ScreenGradient, Update, WeightGradient};
 pub use cache::{CollectDirty, Directory, FindRows, PlanCache, Release};
 pub use calibration::{Calibrate, CountBins, Logits, OwnCounts, PrepareBins, RateRule, Rates, ReadBins, Segments};
 pub use ids::{BatchIndex, BatchShape, CheckIds, Group, GroupIds, Integers, Layout, Locate};
+pub use runs::{CheckRows, MarkRows};
 pub use select::{Member, SelectRows, Selection, SumPicks};
 pub use transfer::{CopyBytes, Direction, FarIndex, InitRows, MoveList, MoveRows, Part, PublishMoves};
 
 use crate::{Buffer, Error, Result};
 
-/// Where a kernel that checks input leaves the first [`crate::records::Fault`], and how it labels it.
+/// Where one call's kernels leave the first [`crate::records::Fault`] that they find. It starts as zeros.
 #[derive(Clone)]
 pub struct Report {
-    /// The device's one `Fault`.
-    pub fault: Buffer,
-    /// Which tables, calibrator or operator the input went to.
-    pub source: u32,
-    /// The number of the batch.
-    pub batch: u64,
+    /// Holds the faults of many calls.
+    pub faults: Buffer,
+    /// The first byte of this call's.
+    pub offset: usize,
 }
 
 /// What the launcher needs to know of every kernel.
@@ -77,6 +77,8 @@ kernels! {
     ScreenGradient = "screen_gradient",
     WeightGradient = "weight_gradient",
     Update = "update",
+    CheckRows = "check_rows",
+    MarkRows = "mark_rows",
     PlanCache = "plan_cache",
     Release = "release",
     CollectDirty = "collect_dirty",

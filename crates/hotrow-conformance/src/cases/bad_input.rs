@@ -7,7 +7,7 @@ use hotrow::{
     internals::Tuning,
 };
 
-use super::{PLACEMENTS, ROW_BYTES, assert_error, cases, pattern, patterned, small, train};
+use super::{PLACEMENTS, ROW_BYTES, assert_error, cases, pattern, patterned, small, train, values_of_bad};
 use crate::{Outcome, target::Rig};
 
 cases! {
@@ -44,7 +44,7 @@ fn an_id_outside_its_table(rig: &Rig) -> Outcome {
         }
         let output = tables.lookup(&rig.batch(1, &[0, 7], &[0, 1, 2])?)?;
         assert_error(rig.device.wait(), InvalidInput, &["id 7 at position 1", "\"t1\""]);
-        assert_eq!(output.read()?, [0., 1., 2., 3., 0., 0., 0., 0.]);
+        assert_eq!(values_of_bad(&output, &["id 7"])?, [0., 1., 2., 3., 0., 0., 0., 0.]);
         tables.flush()?;
         assert_eq!((tables.steps()?, tables.cache_stats()?.write_backs), (0, 0));
         assert_eq!(
@@ -58,12 +58,15 @@ fn an_id_outside_its_table(rig: &Rig) -> Outcome {
 fn the_first_bad_id_is_kept_and_later_batches_apply(rig: &Rig) -> Outcome {
     for placement in PLACEMENTS {
         let mut tables = small(rig, placement, &[(4, 4)])?;
-        for ids in
-            [vec![0], (0..1000).map(|position| if position < 700 { 1 } else { position }).collect(), vec![9], vec![2]]
-        {
-            train(rig, &mut tables, &rig.singles(ids)?)?;
+        let ids =
+            [vec![0], (0..1000).map(|position| if position < 700 { 1 } else { position }).collect(), vec![9], vec![2]];
+        // All are started first, since a prefetch would return an error that had arrived by then.
+        let handles = ids.map(|ids| Outcome::Ok((ids.len(), tables.prefetch(&rig.singles(ids)?)?)));
+        for handle in handles {
+            let (samples, handle) = handle?;
+            tables.backward(handle, &rig.ones(&[samples, 4])?)?;
         }
-        assert_error(tables.flush(), InvalidInput, &["batch 1: id 700 at position 700", "sample 700"]);
+        assert_error(tables.flush(), InvalidInput, &["batch 1: id 700 at position 700", "sample 700", "1 later"]);
         let expected = [(0, -1.0), (1, 0.0), (2, -1.0)].map(|(row, change)| pattern(0, [row], 4, change)).concat();
         assert_eq!((hotrow::internals::read_home(&mut tables, "t0", 0..3)?, tables.steps()?), (expected, 2));
     }
@@ -99,7 +102,7 @@ fn offsets_that_fall_or_overrun(rig: &Rig) -> Outcome {
         ] {
             let output = train(rig, &mut tables, &rig.batch(2, &[899, 898, 1, 0], &offsets)?)?;
             assert_error(rig.device.wait(), InvalidInput, &[says]);
-            assert_eq!(output.read()?, [0.0; 24]);
+            assert_eq!(values_of_bad(&output, &[says])?, [0.0; 24]);
         }
         assert_eq!(tables.cache_stats()?.misses, 0);
         tables.lookup(&rig.batch(0, &[1], &[1])?)?;

@@ -37,7 +37,7 @@ fn tensor<T: bytemuck::Pod>(path: &Path, name: &str) -> Outcome<(Dtype, Vec<usiz
     Ok((tensor.dtype(), tensor.shape().into(), bytemuck::pod_collect_to_vec(tensor.data())))
 }
 
-fn plain(rig: &Rig, tensors: &[(&str, Dtype, &[usize], &[u8])]) -> Outcome<PathBuf> {
+pub fn plain(rig: &Rig, tensors: &[(&str, Dtype, &[usize], &[u8])]) -> Outcome<PathBuf> {
     let view =
         |&(name, dtype, shape, data): &(_, _, &[usize], _)| Ok((name, TensorView::new(dtype, shape.into(), data)?));
     let path = rig.folder()?.join("plain.safetensors");
@@ -91,8 +91,9 @@ fn a_load_replaces_the_store_and_the_rows_that_it_lacks(rig: &Rig) -> Outcome {
     let mut tables = patterned(over_store(rig, &store, 8), Disk, &shapes)?;
     tables.flush()?;
     tables.load(&path)?;
+    tables.flush()?;
     train(rig, &mut tables, &rig.singles(0..50)?)?;
-    drop(tables);
+    tables.discard();
     let mut tables = declared(over_store(rig, &store, 8), Disk, &shapes).build()?;
     assert_eq!((tables.read_rows("t0", 0..50)?, tables.steps()?, tables.seed()), (expected, 1, 5));
     // The rows that were still initial have taken no space.

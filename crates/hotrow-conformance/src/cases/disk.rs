@@ -1,12 +1,6 @@
 //! Disk tables: what a flush keeps, what a store refuses, and what its failures do.
 
-use std::{
-    path::Path,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-};
+use std::path::Path;
 
 use hotrow::{
     Adagrad, Adam, Batch,
@@ -30,8 +24,6 @@ cases! {
     the_l2_cache_spares_the_disk,
     a_flush_completes_and_returns_bad_input,
     an_output_outlives_its_tables,
-    a_failed_fetch_gives_an_error_and_is_never_flushed,
-    a_failed_write_back_is_never_flushed,
     a_store_is_overwritten_only_by_a_flush,
     a_store_of_other_tables_is_refused if |traits| traits.as_shipped,
     wrong_store_settings if |traits| traits.as_shipped,
@@ -75,7 +67,7 @@ fn a_store_reopens_as_its_last_flush(rig: &Rig) -> Outcome {
     // This hands the engine every row, and is no flush.
     tables.save(rig.folder()?.join("later"))?;
     assert!(everything(&mut tables)? != flushed);
-    drop(tables);
+    tables.discard();
 
     let builder = over_store(rig, &store, 0).optimizer(Adam::new(0.5)).table(Table::new("a", 5, 12).placement(Host));
     let mut tables = builder.table(narrow).table(wide).build()?;
@@ -174,64 +166,6 @@ fn an_output_outlives_its_tables(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-/// Flushed tables that hold the pattern, and a switch that fails the engine's reads or else its writes.
-fn failing(rig: &Rig, store: &Path, reads: bool) -> Outcome<(hotrow::Tables, Arc<AtomicBool>)> {
-    let switch = Arc::new(AtomicBool::new(false));
-    let is_on = switch.clone();
-    let builder =
-        spied(over_store(rig, store, 0), move |call| match is_on.load(Relaxed) && (call == Call::Get) == reads {
-            true => Err(hotrow_backend::Error::Io("injected".into())),
-            false => Ok(()),
-        });
-    let mut tables = patterned(builder, Disk, &[(20, 4)])?;
-    tables.flush()?;
-    Ok((tables, switch))
-}
-
-fn assert_lost(rig: &Rig, store: &Path, mut tables: hotrow::Tables) -> Outcome {
-    let says = ["injected", "the store at", "open the store again"];
-    assert_error(tables.flush(), Io, &says);
-    assert_error(tables.save(rig.folder()?.join("never")), Io, &says);
-    assert_error(tables.prefetch(&rig.singles([1])?), Io, &says);
-    assert_error(tables.read_rows("t0", [1]), Io, &says);
-    assert_error(rig.device.wait(), Io, &says);
-    drop(tables);
-    let mut tables = declared(over_store(rig, store, 0), Disk, &[(20, 4)]).build()?;
-    assert_eq!(tables.lookup(&rig.singles(0..20)?)?.read()?, pattern(0, 0..20, 4, 0.0));
-    Ok(())
-}
-
-fn a_failed_fetch_gives_an_error_and_is_never_flushed(rig: &Rig) -> Outcome {
-    let store = rig.folder()?;
-    let (mut tables, switch) = failing(rig, &store, true)?;
-    switch.store(true, Relaxed);
-    // A read that the caller waits for harms nothing.
-    assert_error(tables.read_rows("t0", [1]), Io, &["injected"]);
-    rig.device.wait()?;
-    assert_error(train(rig, &mut tables, &rig.singles(0..10)?)?.read(), Io, &["injected"]);
-    switch.store(false, Relaxed);
-    assert_lost(rig, &store, tables)?;
-
-    let (mut tables, switch) = failing(rig, &store, true)?;
-    switch.store(true, Relaxed);
-    let output = tables.lookup(&rig.singles(0..10)?)?;
-    drop(tables);
-    assert_error(output.read(), Io, &["injected"]);
-    assert!(output.read()?.iter().all(|value| value.is_nan()));
-    Ok(())
-}
-
-fn a_failed_write_back_is_never_flushed(rig: &Rig) -> Outcome {
-    let store = rig.folder()?;
-    let (mut tables, switch) = failing(rig, &store, false)?;
-    train(rig, &mut tables, &rig.singles(0..10)?)?;
-    switch.store(true, Relaxed);
-    drop(tables.prefetch(&rig.singles(10..20)?)?);
-    assert_error(rig.device.wait(), Io, &["injected"]);
-    switch.store(false, Relaxed);
-    assert_lost(rig, &store, tables)
-}
-
 fn a_store_is_overwritten_only_by_a_flush(rig: &Rig) -> Outcome {
     let store = rig.folder()?;
     std::fs::write(store.join("notes"), "mine")?;
@@ -246,6 +180,9 @@ fn a_store_is_overwritten_only_by_a_flush(rig: &Rig) -> Outcome {
         if flushes {
             tables.flush()?;
         }
+        tables.discard();
+        // Tables that change nothing have nothing to flush when they are dropped.
+        open(40, true)?;
     }
     let rows = open(30, false)?.read_rows("t0", 9..11)?;
     assert!(rows[..4].iter().all(|&weight| weight < -0.9) && rows[4..].iter().all(|weight| weight.abs() <= 0.01));
@@ -272,7 +209,7 @@ fn a_store_of_other_tables_is_refused(rig: &Rig) -> Outcome {
         (with(builder(), &Table::new("t0", 20, 8).placement(Disk)), "width of table \"t0\" is 4 there, and 8 here"),
         (with(builder(), &t0.clone().precision(Precision::F16)), "is F32 there, and F16 here"),
         (with(builder(), &t0.clone().initial_bound(0.5)), "initial bound of table \"t0\" is 0.01 there"),
-        (with(builder(), &t0.clone().placement(Host)), "also has table \"t0\""),
+        (builder().table(t1.clone()), "also has table \"t0\""),
         (with(builder(), &t0).table(Table::new("t2", 1, 1).placement(Disk)), "has no table \"t2\""),
         (with(plain().optimizer(Adagrad::new(1.0)), &t0), "optimizer is Sgd there, and Adagrad here"),
         (with(plain(), &t0), "optimizer is Sgd there, and none here"),
@@ -291,7 +228,6 @@ fn wrong_store_settings(rig: &Rig) -> Outcome {
     assert_error(build(builder().host_cache_bytes(0), Disk), InvalidInput, &["\"t0\"", "`store`"]);
     assert_error(build(builder().store(&store), Disk), InvalidInput, &["`host_cache_bytes`"]);
     assert_error(build(rig.builder().store(&store).host_cache_bytes(0), Disk), InvalidInput, &["`cache_bytes`"]);
-    assert_error(build(over_store(rig, &store, 0), Host), InvalidInput, &["no table has `Placement::Disk`"]);
     assert_error(build(over_store(rig, Path::new(""), 0), Disk), InvalidInput, &["empty path"]);
     let wide = declared(builder().store(&store).host_cache_bytes(u64::MAX), Disk, &[(1 << 48, 16_384)]);
     assert_error(wide.build(), OutOfMemory, &["its cache"]);

@@ -8,8 +8,11 @@ mod calibrator_files;
 mod checkpoints;
 mod disk;
 mod disk_pipeline;
+mod faults;
+mod finite;
 mod fitting;
 mod interop;
+mod keeping;
 mod limits;
 mod options;
 mod pipeline;
@@ -17,11 +20,13 @@ mod policies;
 mod precision;
 mod random;
 mod recorded;
+mod resuming;
 mod select;
 mod serving;
 mod sizing;
 mod stored_files;
 mod training;
+mod unfetched;
 
 use std::path::Path;
 
@@ -67,10 +72,18 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
     let [pipeline, disk_pipeline] =
         if hotrow_backend::is_debugging() { [&[][..]; 2] } else { [pipeline::CASES, disk_pipeline::CASES] };
     let stored = [disk::CASES, disk_pipeline, checkpoints::CASES, stored_files::CASES];
+    let safe = [faults::CASES, finite::CASES, keeping::CASES, resuming::CASES, unfetched::CASES];
     let tables = [bags::CASES, bad_input::CASES, cache::CASES, policies::CASES, sizing::CASES, pipeline, random::CASES];
     let options = [limits::CASES, options::CASES, training::CASES, precision::CASES, serving::CASES];
     let operators = [calibration::CASES, fitting::CASES, calibrator_files::CASES, select::CASES];
-    tables.into_iter().chain(options).chain(stored).chain(operators).chain([recorded::CASES, interop::CASES]).flatten()
+    tables
+        .into_iter()
+        .chain(options)
+        .chain(stored)
+        .chain(safe)
+        .chain(operators)
+        .chain([recorded::CASES, interop::CASES])
+        .flatten()
 }
 
 const PLACEMENTS: [Placement; 2] = [Placement::Device, Placement::Host];
@@ -133,4 +146,11 @@ fn assert_error<T>(outcome: hotrow::Result<T>, kind: ErrorKind, parts: &[&str]) 
     for part in parts {
         assert!(error.to_string().contains(part), "{error:?} does not say {part:?}");
     }
+}
+
+/// The values of a bad batch's output, after a first read that fails and says `parts`.
+#[track_caller]
+fn values_of_bad(output: &hotrow::Tensor<f32>, parts: &[&str]) -> Outcome<Vec<f32>> {
+    assert_error(output.read(), ErrorKind::InvalidInput, parts);
+    Ok(output.read()?)
 }

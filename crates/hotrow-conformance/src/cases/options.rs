@@ -6,7 +6,7 @@ use hotrow::{
     Moment, Optimizer, Pooling, Precision, Rounding, RowwiseAdagrad, Sgd, Table, WeightDecay,
 };
 
-use super::{PLACEMENTS, ROW_BYTES, assert_error, cases, pattern, patterned, small, train};
+use super::{PLACEMENTS, ROW_BYTES, assert_error, cases, pattern, patterned, small, train, values_of_bad};
 use crate::{Outcome, target::Rig};
 
 cases! {
@@ -45,7 +45,7 @@ fn a_sequence_has_zeros_for_padding_and_bad_input(rig: &Rig) -> Outcome {
         {
             let output = train(rig, &mut tables, &rig.batch(1, &ids, &offsets)?)?;
             assert_error(rig.device.wait(), InvalidInput, &[error]);
-            assert_eq!(output.read()?, rows.map(Vec::clone).concat());
+            assert_eq!(values_of_bad(&output, &[error])?, rows.map(Vec::clone).concat());
         }
         assert_eq!(train(rig, &mut tables, &rig.batch(0, &[1], &[0])?)?.read()?, zeros);
         let output = train(rig, &mut tables, &rig.batch(1, &[2, 1, 3], &[0, 1, 2])?)?;
@@ -62,7 +62,7 @@ fn bad_input_in_a_variable_batch_names_its_place(rig: &Rig) -> Outcome {
     let mut tables = small(rig, PLACEMENTS[0], &[(4, 1), (4, 2), (4, 1)])?;
     let output = tables.lookup(&Batch::one_hot([3, 0, 2], &rig.vector(&[0, 1, 2, 8, 3])?))?;
     assert_error(rig.device.wait(), InvalidInput, &["id 8 at position 3 (feature 2, sample 0)", "\"t2\""]);
-    assert_eq!((output.shape(), output.read()?), (&[5][..], vec![0., 10., 20., 0., 2030.]));
+    assert_eq!((output.shape(), values_of_bad(&output, &["id 8"])?), (&[5][..], vec![0., 10., 20., 0., 2030.]));
     tables.lookup(&Batch::new([1, 2, 0], &rig.vector(&[0, 1])?, &rig.vector(&[0, 1, 1, 3])?))?;
     assert_error(rig.device.wait(), InvalidInput, &["bag 2 (table \"t1\", feature 1, sample 1) has offset 3"]);
     Ok(())
@@ -125,7 +125,6 @@ fn settings_that_cannot_be_honoured(rig: &Rig) -> Outcome {
         (frozen().check_gradients(true), "`check_gradients` is set"),
         (frozen().rounding(Rounding::Nearest), "`rounding` is set"),
         (with(rowwise.into()).rounding(Rounding::Stochastic), "no table has 16-bit weights"),
-        (frozen().cache_policy(CachePolicy::Lru), "`cache_policy` is set, but no table is in host memory or on disk"),
         (frozen().overwrite_store(true), "`overwrite_store` is set"),
         (frozen().table(Table::new("u", 4, 8)).pooling(Pooling::None), "table \"t\" has 4 and table \"u\" has 8"),
         (rig.builder().table(table().precision(Precision::Int8)).optimizer(rowwise), "take no optimizer"),
@@ -134,6 +133,8 @@ fn settings_that_cannot_be_honoured(rig: &Rig) -> Outcome {
     ] {
         assert_error(builder.build(), InvalidInput, &[message]);
     }
+    // A program that chooses its placement as it runs need not choose its cache's settings with it.
+    frozen().cache_bytes(1 << 20).cache_policy(CachePolicy::Lru).host_cache_bytes(1 << 20).build()?;
     Ok(())
 }
 
@@ -163,6 +164,7 @@ fn calls_that_cannot_be_honoured(rig: &Rig) -> Outcome {
         (tables.write_state("t", [0], Moment::Second, &[1.0]), "take 2 values"),
         (tables.write_state("t", [0], Moment::Second, &[1.0, -1.0]), "cannot be -1, as it is at position 1"),
         (tables.write_state("t", [0], Moment::Second, &[1.0, f32::NAN]), "cannot be NaN"),
+        (tables.write_state("t", [0], Moment::Second, &[1.0, f32::INFINITY]), "cannot be inf"),
         (tables.write_state("t", [0, 4], Moment::Second, &[1.0; 4]), "id 4"),
         (tables.export_rows("t", [0], 0).map(drop), "`row_alignment` is 0"),
         (tables.import_rows("t", [0], &[0; 8], 16), "take 16 bytes, not 8"),

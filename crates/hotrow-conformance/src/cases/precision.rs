@@ -35,10 +35,14 @@ fn rounded<T: Real>(values: &[f32]) -> Vec<f32> {
 fn every_stored_value_is_read_exactly(rig: &Rig) -> Outcome {
     fn check<T: Real>(rig: &Rig, precision: Precision) -> Outcome {
         let mut tables = rig.builder().table(Table::new("t", 512, 128).precision(precision)).build()?;
-        tables.import_rows("t", 0..512, bytemuck::cast_slice(&every::<T>()), 1)?;
-        for (got, value) in tables.lookup(&rig.singles(0..512)?)?.read()?.into_iter().zip(widened(&every::<T>())) {
+        let finite: Vec<_> = every::<T>()
+            .into_iter()
+            .map(|value| if f32::is_finite(value.into()) { value } else { T::nearest(0.0) })
+            .collect();
+        tables.import_rows("t", 0..512, bytemuck::cast_slice(&finite), 1)?;
+        for (got, value) in tables.lookup(&rig.singles(0..512)?)?.read()?.into_iter().zip(widened(&finite)) {
             // A GPU may flush what is subnormal as an `f32`.
-            let same = got == value || got.is_nan() && value.is_nan() || value.is_subnormal() && got == 0.0;
+            let same = got == value || value.is_subnormal() && got == 0.0;
             assert!(same, "{precision:?}: {got}, not {value}");
         }
         Ok(())

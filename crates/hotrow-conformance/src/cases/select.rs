@@ -89,6 +89,9 @@ fn check<T: Real, I: Whole>(rig: &Rig, members: &[Member], says: &[&str]) -> Out
     settle();
     let sums = group_index_select_backward(&gradients, &ids, &input_shapes)?;
     settle();
+    for result in outputs.iter().chain(&sums).filter(|_| !says.is_empty()) {
+        assert_error(result.read(), InvalidInput, says);
+    }
     assert_eq!((outputs.len(), sums.len()), (members.len(), members.len()));
     for (number, (shape, ids)) in members.iter().enumerate() {
         let (rows, width) = (shape[0], shape[1..].iter().product::<usize>());

@@ -36,7 +36,7 @@ fn refuse<T: Real>(rig: &Rig) -> Outcome {
     let samples = if rig.traits.small_bindings { 49 } else { 7001 };
     for placement in PLACEMENTS {
         let builder = rig.builder().table(Table::new("t", 50, 3).placement(placement)).cache_bytes(400);
-        let mut tables = builder.optimizer(Adam::new(0.1)).check_gradients(true).max_gradient(1.0).build()?;
+        let mut tables = builder.optimizer(Adam::new(0.1)).max_gradient(1.0).build()?;
         let batch = rig.singles((0..samples).map(|sample| sample % 50))?;
         let shape = train(rig, &mut tables, &batch)?.shape().to_vec();
         tables.flush()?;
@@ -63,8 +63,8 @@ fn clipping_does_not_hide_a_nan(rig: &Rig) -> Outcome {
     let mut tables = super::patterned(rig.builder().max_gradient(2.0), Placement::Device, &[(1, 4)])?;
     let handle = tables.prefetch(&rig.singles([0])?)?;
     tables.backward(handle, &Tensor::upload(&rig.device, &[f32::INFINITY, -3.0, 1.0, f32::NAN], &[1, 4])?)?;
-    let row = tables.read_rows("t0", [0])?;
-    assert!(row[..3] == [-2.0, 3.0, 1.0] && row[3].is_nan(), "{row:?}");
+    assert_error(tables.flush(), ErrorKind::InvalidInput, &["element 0 of `gradient` is not finite"]);
+    assert_eq!(tables.read_rows("t0", [0])?, pattern(0, [0], 4, 0.0));
     Ok(())
 }
 

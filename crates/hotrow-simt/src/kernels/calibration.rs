@@ -5,7 +5,7 @@ use hotrow_backend::{
     records::Binning,
 };
 
-use super::{BLOCK, Queue, address_of};
+use super::{BLOCK, Queue, address_of, fault_of};
 use crate::Address;
 
 /// With lengths, each block adds up the totals of the stretches before its own, so there are not many.
@@ -30,7 +30,6 @@ records! {
         bin_ids: Address,
         verdict: Address,
         fault: Address,
-        batch: u64,
         bin_weight: f64,
         binning: Binning,
         raw_weight: f32,
@@ -40,7 +39,7 @@ records! {
         value_count: u32,
         wide_values: u32,
         wide_lengths: u32,
-        source: u32,
+        padding: u32,
     }
 
     pub struct ReadParams {
@@ -50,12 +49,11 @@ records! {
         rates: Address,
         edges: Address,
         fault: Address,
-        batch: u64,
         in_use_above: f64,
         bin_weight: f64,
         binning: Binning,
         count: u32,
-        source: u32,
+        padding: u32,
     }
 }
 
@@ -80,13 +78,11 @@ fn begin(queue: &mut Queue<'_, '_>, logits: &Logits) -> Result<(CalibrationParam
     let mut params = CalibrationParams {
         logits: address_of(&logits.buffer)?,
         edges: address_of(&logits.edges)?,
-        fault: address_of(&logits.report.fault)?,
-        batch: logits.report.batch,
+        fault: fault_of(&logits.report)?,
         binning: logits.binning,
         count: logits.count as u32,
         stretch: tile as u32,
         format: logits.format as u32,
-        source: logits.report.source,
         ..CalibrationParams::default()
     };
     let blocks = |params: &CalibrationParams| params.count.div_ceil(params.stretch) as usize;
@@ -132,13 +128,12 @@ pub(super) fn read_bins(queue: &Queue<'_, '_>, step: &ReadBins) -> Result<()> {
         boundaries: step.boundaries.as_ref().map_or(Ok(0), address_of)?,
         rates: address_of(&step.rates)?,
         edges: address_of(&step.edges)?,
-        fault: address_of(&step.report.fault)?,
-        batch: step.report.batch,
+        fault: fault_of(&step.report)?,
         in_use_above: step.counts.rule.in_use_above,
         bin_weight: step.counts.rule.bin_weight,
         binning: step.binning,
         count: step.binning.all_bins() as u32,
-        source: step.report.source,
+        padding: 0,
     };
     queue.threads("read_bins", params.count as usize, &params)?;
     let cells = if step.boundaries.is_some() { step.binning.cells } else { 0 };

@@ -1,6 +1,6 @@
 use hotrow_backend::{Result, kernel::ScreenGradient, records};
 
-use super::{Queue, address_of, bags::weights_of};
+use super::{Queue, address_of, bags::weights_of, fault_of};
 use crate::Address;
 
 records! {
@@ -10,13 +10,10 @@ records! {
         screened: Address,
         verdict: Address,
         fault: Address,
-        batch: u64,
         cells: u32,
         weight_count: u32,
         format: u32,
-        source: u32,
         limit: f32,
-        padding: u32,
     }
 }
 
@@ -33,7 +30,7 @@ pub(super) fn screen_gradient(queue: &Queue<'_, '_>, step: &ScreenGradient) -> R
         ..ScreenParams::default()
     };
     if let Some(report) = &step.report {
-        (params.fault, params.batch, params.source) = (address_of(&report.fault)?, report.batch, report.source);
+        params.fault = fault_of(report)?;
         params.weight_count = index.weights_start();
     }
     queue.threads("screen_gradient", index.cells.div_ceil(4).max(params.weight_count as usize), &params)?;

@@ -4,7 +4,7 @@ use hotrow_backend::{
     records, sort,
 };
 
-use super::{Queue, address_of};
+use super::{Queue, address_of, fault_of};
 use crate::Address;
 
 /// Items that one block sorts.
@@ -25,7 +25,6 @@ records! {
         keys: Address,
         terms: Address,
         end_key: u64,
-        batch: u64,
         id_count: u32,
         bags: u32,
         feature_count: u32,
@@ -36,7 +35,7 @@ records! {
         sequence: u32,
         skips_bad_ids: u32,
         with_keys: u32,
-        source: u32,
+        allows_padding: u32,
         bags_per_id: f32,
     }
 
@@ -78,13 +77,12 @@ pub(super) fn check_ids(queue: &Queue<'_, '_>, step: &CheckIds) -> Result<()> {
         features: address_of(&index.features)?,
         progress: address_of(&layout.progress)?,
         verdict: address_of(&index.verdict)?,
-        fault: address_of(&step.report.fault)?,
+        fault: fault_of(&step.report)?,
         own_offsets: address_of(&index.offsets)?,
         slots: address_of(&index.slots)?,
         keys: address_of(&index.keys)?,
         terms: address_of(&index.terms)?,
         end_key: layout.end_key,
-        batch: step.report.batch,
         id_count: index.ids as u32,
         bags: bags as u32,
         feature_count: index.shape.features.len() as u32,
@@ -95,7 +93,7 @@ pub(super) fn check_ids(queue: &Queue<'_, '_>, step: &CheckIds) -> Result<()> {
         sequence: layout.sequence.into(),
         skips_bad_ids: layout.skips_bad_ids.into(),
         with_keys: step.with_keys.into(),
-        source: step.report.source,
+        allows_padding: layout.allows_padding.into(),
         bags_per_id: index.bags_per_id(),
     };
     queue.threads("check_ids", index.ids.max(bags + 1), &params)?;

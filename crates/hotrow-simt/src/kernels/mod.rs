@@ -6,12 +6,14 @@ mod calibration;
 mod gradient;
 mod groups;
 mod ids;
+mod runs;
 mod select;
 mod transfer;
 mod update;
 
 use hotrow_backend::{
     Buffer, Kernel, Launch, Result,
+    kernel::Report,
     records::{self, FORMAT_BF16, FORMAT_F16, FORMAT_F32, FORMAT_INT4, FORMAT_INT8, Record, Shape},
 };
 use hotrow_shaders::File;
@@ -92,6 +94,7 @@ modules! {
         [FORMAT_F32, records::ADAM, 2],
         [FORMAT_F16, records::PARTIAL_ROWWISE_ADAM, 0],
     ],
+    runs::RunsParams => RUNS,
     cache::CacheParams => CACHE,
     transfer::TransferParams => TRANSFER + RowsView + Head,
     calibration::CalibrationParams => CALIBRATION [ITEMS] in [[calibration::FEW_ITEMS, 0, 0], [calibration::MANY_ITEMS, 0, 0]],
@@ -104,6 +107,10 @@ modules! {
 /// Where kernels find a buffer.
 pub fn address_of(buffer: &Buffer) -> Result<Address> {
     Ok(buffer.handle::<Region>()?.address)
+}
+
+fn fault_of(report: &Report) -> Result<Address> {
+    Ok(address_of(&report.faults)? + report.offset as Address)
 }
 
 /// Queues the launches of one kernel.
@@ -169,6 +176,8 @@ pub fn run(backend: &SimtBackend, launch: &mut Launch<'_>, kernel: &Kernel) -> R
         Kernel::ScreenGradient(step) => gradient::screen_gradient(queue, step),
         Kernel::WeightGradient(step) => bags::weight_gradient(queue, step),
         Kernel::Update(step) => update::update(queue, step),
+        Kernel::CheckRows(step) => runs::check_rows(queue, step),
+        Kernel::MarkRows(step) => runs::mark_rows(queue, step),
         Kernel::PlanCache(step) => cache::plan_cache(queue, step),
         Kernel::Release(step) => cache::release(queue, step),
         Kernel::CollectDirty(step) => cache::collect_dirty(queue, step),

@@ -12,7 +12,7 @@ use hotrow_backend::{
 };
 
 use super::{
-    Queue, address_of,
+    Queue, address_of, fault_of,
     ids::{self, GroupParams},
 };
 use crate::Address;
@@ -70,9 +70,8 @@ records! {
         first_bad_pick: Address,
         finished_blocks: Address,
         fault: Address,
-        batch: u64,
         count: u32,
-        source: u32,
+        padding: u32,
     }
 
     pub struct SelectParams {
@@ -141,10 +140,9 @@ fn members_of(queue: &mut Queue<'_, '_>, Selection { members, report, .. }: &Sel
     Ok(Members {
         first_bad_pick: notes,
         finished_blocks: notes + 4,
-        fault: address_of(&report.fault)?,
-        batch: report.batch,
+        fault: fault_of(report)?,
         count: members.len() as u32,
-        source: report.source,
+        padding: 0,
     })
 }
 

@@ -4,6 +4,7 @@
 
 mod plain;
 mod reader;
+mod state;
 mod tensors;
 mod writer;
 
@@ -12,15 +13,15 @@ use std::ops::Range;
 use hotrow_backend::{Encoding, RowFormat};
 pub use reader::Reader;
 use safetensors::Dtype;
-use serde::{Deserialize, Serialize};
+pub use state::Scalars;
 pub use writer::{Collector, Sink, Writer};
 
 use crate::Contents;
 
 /// The metadata key that says what the file is, and holds the version of its format.
 const KIND: &str = "hotrow.checkpoint";
-const VERSION: u32 = 1;
-/// The metadata key of the [`Header`].
+const VERSION: u32 = 2;
+/// The metadata key of the [`Contents`].
 const HEADER: &str = "hotrow.tables";
 /// The tensor with the checksum of each tensor, in the order of their names. In its own place is the file header's.
 const CHECKSUMS: &str = "hotrow.crc32";
@@ -29,25 +30,6 @@ const PART_BYTES: usize = 2 << 20;
 /// How many rows make a part.
 pub fn part_rows(format: RowFormat) -> usize {
     PART_BYTES / (4 * format.packed_pitch() + size_of::<u64>())
-}
-
-/// One table's learning rate.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct LearningRate {
-    /// An `f32`, widened so that its digits read back as the same one.
-    pub value: f64,
-    /// Whether it no longer follows the optimizer's.
-    pub is_own: bool,
-}
-
-/// All of a checkpoint but its rows.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Header {
-    /// Its tables.
-    #[serde(flatten)]
-    pub contents: Contents,
-    /// One for each table, or none if there is no optimizer.
-    pub learning_rates: Vec<LearningRate>,
 }
 
 /// One of a checkpoint's tensors, in memory.

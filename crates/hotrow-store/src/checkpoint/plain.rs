@@ -5,7 +5,7 @@ use hotrow_backend::{Encoding, Error, Result, RowFormat};
 use safetensors::Dtype;
 
 use super::tensors::{Cursor, TensorFile};
-use crate::TableLayout;
+use crate::{Contents, TableLayout};
 
 /// One table's weights, on their way to its precision.
 pub struct PlainWeights {
@@ -14,29 +14,34 @@ pub struct PlainWeights {
     cursor: Cursor,
 }
 
+/// The name of each table's tensor: `NAME.weight` or `NAME`, or else the only one that ends in `.NAME.weight`. A lone
+/// table also takes `weight`.
+pub fn find_tensors(file: &TensorFile<'_>, ours: &Contents) -> Result<Vec<String>> {
+    let mut prefixed = vec![Vec::new(); ours.tables.len()];
+    for name in file.metadata.offset_keys() {
+        let stem = name.strip_suffix(".weight").unwrap_or_default();
+        let tables = stem.match_indices('.').filter_map(|(dot, _)| ours.place_of(&stem[dot + 1..]));
+        tables.for_each(|table| prefixed[table].push(name.clone()));
+    }
+    let find = |(TableLayout { name: table, .. }, prefixed): (&TableLayout, Vec<String>)| {
+        let present =
+            |names: &[&str]| names.iter().filter(|name| file.info(name).is_some()).map(|&name| name.into()).collect();
+        let (weight, lone) = (format!("{table}.weight"), if ours.tables.len() == 1 { &["weight"][..] } else { &[] });
+        let choices: [Vec<String>; 3] = [present(&[&weight, table]), prefixed, present(lone)];
+        match &choices.into_iter().find(|names| !names.is_empty()).unwrap_or_default()[..] {
+            [name] => Ok(name.clone()),
+            [one, other, ..] => Err(Error::Unfit(format!("both `{one}` and `{other}` could be table {table:?}"))),
+            [] => Err(Error::Unfit(format!("it has no tensor for table {table:?}, such as `{weight}`"))),
+        }
+    };
+    ours.tables.iter().zip(prefixed).map(find).collect()
+}
+
 impl PlainWeights {
-    /// Takes the tensor `NAME.weight` or `NAME`, or else the only one that ends in `.NAME.weight`. A lone table also
-    /// takes `weight`.
-    pub fn find(file: &TensorFile<'_>, tables: &[TableLayout], number: usize) -> Result<Self> {
-        let table = &tables[number];
-        let (table_name, weight) = (&table.name, format!("{}.weight", table.name));
-        let mut names: Vec<_> =
-            [&weight, table_name].into_iter().filter(|name| file.metadata.info(name).is_some()).cloned().collect();
-        if names.is_empty() {
-            let suffix = format!(".{weight}");
-            names = file.metadata.offset_keys().into_iter().filter(|name| name.ends_with(&suffix)).collect();
-        }
-        if names.is_empty() && tables.len() == 1 {
-            names.push("weight".into());
-        }
-        let refuse = |why: String| Err(Error::Unfit(why));
-        let (name, tensor) = match (&names[..], names.first().and_then(|name| file.metadata.info(name))) {
-            ([name], Some(tensor)) => (name, tensor),
-            ([one, other, ..], _) => {
-                return refuse(format!("both `{one}` and `{other}` could be table {table_name:?}"));
-            }
-            _ => return refuse(format!("it has no tensor for table {table_name:?}, such as `{weight}`")),
-        };
+    /// Starts on the tensor called `name`, which must fit `table`.
+    pub fn open(file: &TensorFile<'_>, name: &str, table: &TableLayout) -> Result<Self> {
+        let (table_name, refuse) = (&table.name, |why: String| Err(Error::Unfit(why)));
+        let Some(tensor) = file.info(name) else { return refuse(format!("it has no `{name}`")) };
         let (given, shape) = (&tensor.shape, [table.rows as usize, table.width as usize]);
         if *given != shape {
             return refuse(format!("`{name}` has shape {given:?}, and table {table_name:?} has {shape:?}"));
@@ -47,7 +52,7 @@ impl PlainWeights {
             Dtype::BF16 => Encoding::Bf16,
             other => return refuse(format!("`{name}` is {other}, and weights must be F32, F16 or BF16")),
         };
-        Ok(Self { name: name.clone(), encoding, cursor: file.cursor(name, tensor.dtype, &shape)? })
+        Ok(Self { name: name.into(), encoding, cursor: file.cursor(name, tensor.dtype, &shape)? })
     }
 
     /// Reads the next rows, which have these ids, into zeroed packed ones.
@@ -62,10 +67,10 @@ impl PlainWeights {
             }
             cast_slice_mut(&mut words)[..bytes].copy_from_slice(given);
             self.encoding.decode(&words, 0, &mut weights);
-            if !format.encoding.holds(&weights) {
+            if let Some(refusal) = format.encoding.refusal(&weights) {
                 let (name, precision) = (&self.name, format.encoding);
                 return Err(Error::Unfit(format!(
-                    "row {id} of `{name}` is out of the range of its table, which is {precision:?}"
+                    "row {id} of `{name}` is {refusal} its table, which is {precision:?}"
                 )));
             }
             format.encoding.encode(&weights, &mut row[..format.words() as usize]);

@@ -5,96 +5,121 @@ use hotrow_backend::{Encoding, Error, Result, RowFormat};
 use safetensors::Dtype;
 
 use super::{
-    CHECKSUMS, Column, HEADER, Header, KIND, Named, VERSION, columns, ids_name, part_rows,
-    plain::PlainWeights,
-    tensors::{Cursor, TensorFile},
+    CHECKSUMS, Column, HEADER, KIND, Named, VERSION, columns, ids_name, part_rows,
+    plain::{self, PlainWeights},
+    state::{self, Scalars},
+    tensors::TensorFile,
 };
 use crate::{
     Contents,
     files::{check_version, damaged},
 };
 
-/// A checkpoint, or plain weights, whose layout fits some tables. Its rows are checked as they are read.
+/// A checkpoint, a PyTorch state or plain weights, whose layout fits some tables. Its rows are checked as they are read.
 pub struct Reader<'a> {
     file: TensorFile<'a>,
-    /// The tables, with the file's seed and steps.
+    /// The tables, with the seed, steps and learning rates that they are to have.
     ours: Contents,
-    /// Nothing for plain weights.
-    header: Option<Header>,
-    /// Nothing for plain weights, or tensors in memory.
-    checksums: Option<BTreeMap<String, u32>>,
+    kind: Kind,
+}
+
+enum Kind {
+    /// The name of each table's tensor.
+    Plain(Vec<String>),
+    Whole {
+        /// What it says of itself.
+        stored: Contents,
+        /// A PyTorch state has none.
+        checksums: Option<BTreeMap<String, u32>>,
+        /// Tables could then hold NaN and infinity, and a file of theirs must still load.
+        is_version_1: bool,
+    },
 }
 
 impl<'a> Reader<'a> {
     /// Opens it for the tables of `ours`.
     pub fn open(path: &Path, ours: Contents) -> Result<Self> {
         let file = TensorFile::open(path)?;
-        let Some(version) = file.text(KIND) else {
-            // Taken for plain weights, it would silently lose its state.
-            if file.metadata.info(CHECKSUMS).is_some() {
-                return Err(damaged(format_args!("it has `{CHECKSUMS}`, but its metadata has no `{KIND}`")));
-            }
-            (0..ours.tables.len()).try_for_each(|table| PlainWeights::find(&file, &ours.tables, table).map(drop))?;
-            return Ok(Self { file, ours: Contents { steps: 0, ..ours }, header: None, checksums: None });
-        };
-        check_version(version, VERSION)?;
+        let Some(version) = file.text(KIND) else { return Self::without_header(file, ours) };
+        let is_version_1 = check_version(version, VERSION)? == 1;
         let mut names = file.metadata.offset_keys();
         names.sort_unstable();
         let mut checksums = vec![0; names.len()];
-        file.cursor(CHECKSUMS, Dtype::I32, &[names.len()])?.read(&file, cast_slice_mut(&mut checksums))?;
+        let cursor = file.cursor(CHECKSUMS, Dtype::I32, &[names.len()]);
+        cursor.map_err(damaged)?.read(&file, cast_slice_mut(&mut checksums))?;
         let checksums: BTreeMap<_, u32> = names.into_iter().zip(checksums).collect();
         if checksums[CHECKSUMS] != file.header_checksum {
             return Err(damaged("the checksum of its header is wrong"));
         }
 
-        let header = serde_json::from_str(file.text(HEADER).unwrap_or_default()).map_err(damaged)?;
-        Self::checked(file, header, Some(checksums), ours)
+        let stored = serde_json::from_str(file.text(HEADER).unwrap_or_default()).map_err(damaged)?;
+        Self::checked(file, stored, Some(checksums), is_version_1, ours)
     }
 
-    /// The same for a checkpoint's header and tensors in memory.
-    pub fn lent(header: Header, tensors: &[Named<&'a [u8]>], ours: Contents) -> Result<Self> {
-        Self::checked(TensorFile::lent(tensors)?, header, None, ours)
+    /// Opens a PyTorch state in memory for the tables of `ours`.
+    pub fn lent(scalars: Scalars, tensors: &[Named<&'a [u8]>], ours: Contents) -> Result<Self> {
+        if !(0.0..=f32::MAX).contains(&(scalars.learning_rate as f32)) {
+            return Err(Error::Unfit(format!("its learning rate is {}", scalars.learning_rate)));
+        }
+        Self::of_state(TensorFile::lent(tensors)?, scalars, ours)
+    }
+
+    fn without_header(mut file: TensorFile<'a>, ours: Contents) -> Result<Self> {
+        // Taken for plain weights, it would silently lose its state.
+        if file.info(CHECKSUMS).is_some() {
+            return Err(damaged(format_args!("it has `{CHECKSUMS}`, but its metadata has no `{KIND}`")));
+        }
+        let names = plain::find_tensors(&file, &ours)?;
+        if let Some(prefix) = state::prefix_of(&file, &names[0], &ours.tables[0].name) {
+            file.prefix = prefix.into();
+            // Tables that are not trained need only its weights, which as plain ones can be of another precision.
+            if ours.optimizer.is_some() || (0..names.len()).any(|table| file.info(&ids_name(&ours, table)).is_some()) {
+                return Scalars::read(&file).and_then(|scalars| Self::of_state(file, scalars, ours));
+            }
+            file.prefix.clear();
+        }
+        names
+            .iter()
+            .zip(&ours.tables)
+            .try_for_each(|(name, table)| PlainWeights::open(&file, name, table).map(drop))?;
+        Ok(Self { file, ours: Contents { steps: 0, ..ours }, kind: Kind::Plain(names) })
+    }
+
+    fn of_state(file: TensorFile<'a>, scalars: Scalars, ours: Contents) -> Result<Self> {
+        let stored = scalars.header(&file, &ours)?;
+        Self::checked(file, stored, None, scalars.built_learning_rate.is_none(), ours)
     }
 
     fn checked(
         file: TensorFile<'a>,
-        header: Header,
+        stored: Contents,
         checksums: Option<BTreeMap<String, u32>>,
-        ours: Contents,
+        is_version_1: bool,
+        mut ours: Contents,
     ) -> Result<Self> {
-        let (stored, rates) = (&header.contents, &header.learning_rates);
-        stored.check_tables(&ours)?;
+        stored.check_tables(&ours, |_| false)?;
         // Without one on either side, there is no state to mistake.
         if stored.optimizer.is_some() && ours.optimizer.is_some() {
             stored.check_optimizer(&ours)?;
         }
-        let are_rates = rates.iter().all(|rate| (0.0..=f32::MAX).contains(&(rate.value as f32)));
-        if !are_rates || rates.len() != stored.optimizer.map_or(0, |_| stored.tables.len()) {
-            return Err(damaged("its learning rates are wrong"));
-        }
         // Adam's correction counts on moments that have had that many steps.
-        let steps = if stored.optimizer.is_none() && ours.optimizer.is_some() { 0 } else { stored.steps };
-        let ours = Contents { seed: stored.seed, steps, ..ours };
-        let reader = Self { file, ours, checksums, header: Some(header.clone()) };
-        for table in (0..stored.tables.len()).filter(|&table| reader.listed(table).is_some()) {
-            stored.tables[table].check_initial_bound(&reader.ours.tables[table])?;
+        ours.steps = if stored.optimizer.is_none() && ours.optimizer.is_some() { 0 } else { stored.steps };
+        ours.seed = stored.seed;
+        ours.resume_rates(&stored);
+        for table in (0..stored.tables.len()).filter(|&table| file.info(&ids_name(&ours, table)).is_some()) {
+            stored.tables[table].check_initial_bound(&ours.tables[table])?;
         }
-        Ok(reader)
+        Ok(Self { file, ours, kind: Kind::Whole { stored, checksums, is_version_1 } })
     }
 
-    /// The tables that it was opened for, with the seed and the steps that they are to have.
+    /// The tables that it was opened for, with the seed, steps and learning rates that they are to have.
     pub fn contents(&self) -> &Contents {
         &self.ours
     }
 
-    /// What it says of itself, unless it is plain weights.
-    pub fn header(&self) -> Option<&Header> {
-        self.header.as_ref()
-    }
-
     /// How many rows of a table it lists, if it leaves the others at their initial values.
     pub fn listed(&self, table: usize) -> Option<u64> {
-        let ids = self.header.as_ref().and_then(|_| self.file.metadata.info(&ids_name(&self.ours, table)))?;
+        let ids = self.file.info(&ids_name(&self.ours, table)).filter(|_| matches!(self.kind, Kind::Whole { .. }))?;
         Some(ids.shape.first().copied().unwrap_or(0) as u64)
     }
 
@@ -105,16 +130,21 @@ impl<'a> Reader<'a> {
         visit: impl FnMut(&[u64], &[u32]) -> Result<(), E>,
     ) -> Result<(), E> {
         let (format, layout, listed) = (self.ours.format(table), &self.ours.tables[table], self.listed(table));
-        let Some(Header { contents: stored, .. }) = &self.header else {
-            let mut weights = PlainWeights::find(&self.file, &self.ours.tables, table)?;
-            return self.parts(table, layout.rows, visit, |ids, rows| weights.read(&self.file, ids, rows, format));
+        let (stored, checksums, is_version_1) = match &self.kind {
+            Kind::Whole { stored, checksums, is_version_1 } => (stored, checksums, *is_version_1),
+            Kind::Plain(names) => {
+                let mut weights = PlainWeights::open(&self.file, &names[table], layout)?;
+                return self.parts(table, layout.rows, visit, |ids, rows| {
+                    weights.read(&self.file, ids, rows, format).and_then(|()| self.check_values(table, ids, rows))
+                });
+            }
         };
         let (count, ids_name) = (listed.unwrap_or(layout.rows), ids_name(stored, table));
         let mut listed_ids =
             listed.map(|count| self.file.cursor(&ids_name, Dtype::I64, &[count as usize])).transpose()?;
         let start = |column: Column| Ok((self.file.cursor(&column.name, column.dtype, &column.shape(count))?, column));
         let mut columns = columns(stored, table).into_iter().map(start).collect::<Result<Vec<_>>>()?;
-        let (mut part, mut least_id) = (Vec::new(), 0);
+        let (mut part, mut least_id, mut mended) = (Vec::new(), 0, 0);
         self.parts(table, count, visit, |ids, rows| {
             if let Some(cursor) = &mut listed_ids {
                 cursor.read(&self.file, cast_slice_mut(ids))?;
@@ -133,10 +163,40 @@ impl<'a> Reader<'a> {
                     cast_slice_mut(rows).chunks_mut(4 * format.packed_pitch()).filter(|_| bytes.end <= format.bytes());
                 rows.zip(part.chunks(bytes.len())).for_each(|(row, given)| row[bytes.clone()].copy_from_slice(given));
             }
-            Ok(())
+            for row in rows.chunks_mut(format.packed_pitch()).filter(|row| is_version_1 && !format.is_finite(row)) {
+                format.make_finite(row);
+                mended += 1;
+            }
+            self.check_values(table, ids, rows)
         })?;
-        listed_ids.iter().try_for_each(|cursor| self.check(&ids_name, cursor))?;
-        Ok(columns.iter().try_for_each(|(cursor, column)| self.check(&column.name, cursor))?)
+        let named = listed_ids.iter().map(|cursor| (cursor, &ids_name));
+        for (cursor, name) in named.chain(columns.iter().map(|(cursor, column)| (cursor, &column.name))) {
+            if checksums.as_ref().is_some_and(|checksums| checksums.get(name) != Some(&cursor.checksum())) {
+                return Err(damaged(format_args!("the checksum of `{name}` is wrong")).into());
+            }
+        }
+        if mended > 0 {
+            let name = &layout.name;
+            tracing::warn!(
+                "{mended} rows of table {name:?} were not finite: NaN loads as 0, and infinity as the largest float"
+            );
+        }
+        Ok(())
+    }
+
+    /// Refuses what no table may hold.
+    fn check_values(&self, table: usize, ids: &[u64], rows: &[u32]) -> Result<()> {
+        let (format, name) = (self.ours.format(table), &self.ours.tables[table].name);
+        let squares = self.ours.optimizer.map_or(0..0, |optimizer| optimizer.moments(format.width as usize)[1].clone());
+        for (id, row) in ids.iter().zip(rows.chunks(format.packed_pitch())) {
+            let squares = &row[format.words() as usize..][squares.clone()];
+            if !format.is_finite(row) || squares.iter().fold(false, |any, &bits| any | (f32::from_bits(bits) < 0.0)) {
+                return Err(Error::Unfit(format!(
+                    "row {id} of table {name:?} is not finite, or has a negative second moment"
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// Shows `visit` every row of a table as it is before it is written.
@@ -164,10 +224,10 @@ impl<'a> Reader<'a> {
     ) -> Result<(), E> {
         let (format, mut rows) = (self.ours.format(table), Vec::new());
         // The file's rows may be larger than ours: by their state, or as floats.
-        let stored = self
-            .header
-            .as_ref()
-            .map_or(RowFormat { encoding: Encoding::F32, ..format }, |header| header.contents.format(table));
+        let stored = match &self.kind {
+            Kind::Plain(_) => RowFormat { encoding: Encoding::F32, ..format },
+            Kind::Whole { stored, .. } => stored.format(table),
+        };
         let each = part_rows(format).min(part_rows(stored));
         for first in (0..count).step_by(each) {
             let mut ids: Vec<_> = (first..count.min(first + each as u64)).collect();
@@ -177,12 +237,5 @@ impl<'a> Reader<'a> {
             visit(&ids, &rows)?;
         }
         Ok(())
-    }
-
-    fn check(&self, name: &str, cursor: &Cursor) -> Result<()> {
-        if self.checksums.as_ref().is_none_or(|checksums| checksums.get(name) == Some(&cursor.checksum())) {
-            return Ok(());
-        }
-        Err(damaged(format_args!("the checksum of `{name}` is wrong")))
     }
 }

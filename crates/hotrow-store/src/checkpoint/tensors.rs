@@ -115,6 +115,8 @@ pub struct TensorFile<'a> {
     data: Data<'a>,
     pub metadata: Metadata,
     pub header_checksum: u32,
+    /// Comes before the names that [`Self::info`] and [`Self::cursor`] are given.
+    pub prefix: String,
     data_start: usize,
 }
 
@@ -128,7 +130,7 @@ impl<'a> TensorFile<'a> {
             end = data_offsets.1;
         }
         let metadata = Metadata::new(None, infos).map_err(damaged)?;
-        Ok(Self { data: Data::Lent(starts), metadata, header_checksum: 0, data_start: 0 })
+        Ok(Self { data: Data::Lent(starts), metadata, header_checksum: 0, prefix: String::new(), data_start: 0 })
     }
 
     pub fn open(path: &Path) -> Result<Self> {
@@ -153,18 +155,32 @@ impl<'a> TensorFile<'a> {
             return Err(damaged(format_args!("its tensors take {needed} bytes, and {found} are there")));
         }
         let header_checksum = crc32fast::hash(&header);
-        Ok(Self { data: Data::File(file), metadata, header_checksum, data_start: LENGTH_BYTES + length })
+        Ok(Self {
+            data: Data::File(file),
+            metadata,
+            header_checksum,
+            prefix: String::new(),
+            data_start: LENGTH_BYTES + length,
+        })
     }
 
     pub fn text(&self, key: &str) -> Option<&str> {
         self.metadata.metadata().as_ref()?.get(key).map(String::as_str)
     }
 
+    pub fn info(&self, name: &str) -> Option<&TensorInfo> {
+        self.metadata.info(&[&self.prefix, name].concat())
+    }
+
     /// The start of a tensor that must have this type and shape.
     pub fn cursor(&self, name: &str, dtype: Dtype, shape: &[usize]) -> Result<Cursor> {
-        let tensor = self.metadata.info(name).filter(|tensor| tensor.dtype == dtype && tensor.shape == shape);
-        let tensor =
-            tensor.ok_or_else(|| damaged(format_args!("it has no {dtype} tensor `{name}` of shape {shape:?}")))?;
-        Ok(Cursor::new(self.data_start, tensor.data_offsets))
+        let found = match self.info(name) {
+            Some(tensor) if tensor.dtype == dtype && tensor.shape == shape => {
+                return Ok(Cursor::new(self.data_start, tensor.data_offsets));
+            }
+            Some(tensor) => format!("is {} of shape {:?}", tensor.dtype, tensor.shape),
+            None => "is missing".into(),
+        };
+        Err(Error::Unfit(format!("`{}{name}` {found}, and the tables need {dtype} of shape {shape:?}", self.prefix)))
     }
 }

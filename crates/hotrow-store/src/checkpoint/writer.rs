@@ -9,7 +9,7 @@ use safetensors::Dtype;
 use serde_json::json;
 
 use super::{
-    CHECKSUMS, HEADER, Header, KIND, Named, VERSION, columns, ids_name,
+    CHECKSUMS, HEADER, KIND, Named, VERSION, columns, ids_name,
     tensors::{self, Cursor, bytes_of},
 };
 use crate::{Contents, Replacement};
@@ -61,10 +61,10 @@ pub struct Writer {
 
 impl Writer {
     /// `listed` has a count for each table whose rows will come with their ids.
-    pub fn create(path: &Path, header: &Header, listed: &[Option<u64>]) -> Result<Self> {
-        let mut tensors = tensors_of(&header.contents, listed);
+    pub fn create(path: &Path, contents: &Contents, listed: &[Option<u64>]) -> Result<Self> {
+        let mut tensors = tensors_of(contents, listed);
         tensors.push((CHECKSUMS.into(), Dtype::I32, vec![tensors.len() + 1]));
-        let metadata = json!({ KIND: VERSION.to_string(), HEADER: json!(header).to_string() });
+        let metadata = json!({ KIND: VERSION.to_string(), HEADER: json!(contents).to_string() });
         let replacement = Replacement::begin(path)?;
         let (header_checksum, cursors) = tensors::lay_out(replacement.file(), metadata, tensors)?;
         Ok(Self { replacement, header_checksum, cursors })

@@ -10,7 +10,7 @@ use crate::{
 };
 
 const KIND: &str = "hotrow.store";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 /// One of the engine's files.
 #[derive(Serialize, Deserialize)]

@@ -1,7 +1,8 @@
 //! Rows on disk, under an L2 cache in host memory.
 //!
-//! Two kinds of failure are kept apart. A *setback* is a failed write of the engine's: the rows are still in memory, so
-//! the caller is told, and the next call tries again. A [`Loss`] is a row that a worker could not fetch or put away.
+//! Three kinds of failure are kept apart. A *setback* is a failed write of the engine's: the rows are still in memory, so
+//! the caller is told, and the next call tries again. A row that a worker could not read is [`Unfetched`], which costs
+//! only the batches that use it. A *loss* is a row that a worker could not put away.
 
 mod engine;
 mod folder;
@@ -16,9 +17,11 @@ mod round;
 mod rows;
 mod search;
 mod tree;
+mod unfetched;
 mod write_buffer;
 
 use std::{
+    collections::HashSet,
     ops::{ControlFlow, Range},
     path::{Path, PathBuf},
     sync::{Arc, atomic::AtomicU64},
@@ -29,15 +32,16 @@ pub use engine::{Engine, EngineFile};
 use folder::{Folder, Scratch};
 use host_cache::HostCache;
 use hotrow_backend::{Error, Result, RowFormat, host, init::Initializer};
-pub use loss::Loss;
+use loss::Loss;
 use lsm::Lsm;
 use parking_lot::RwLock;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 pub use refill::Refill;
 pub use rows::DiskRows;
 use rows::Group;
+pub use unfetched::Unfetched;
 
-use crate::{Contents, files::damaged};
+use crate::{Contents, LearningRate, files::damaged};
 
 /// What a row of the L2 cache takes beside its own bytes.
 pub const CACHE_BYTES_A_ROW: usize = HostCache::BYTES_A_ROW;
@@ -68,6 +72,8 @@ pub struct DiskGroup {
     pub tables: Vec<(u64, usize)>,
     /// The most rows for its L2 cache.
     pub cached_rows: usize,
+    /// Whether all its rows are also in memory. A store that lacks such a table gains it.
+    pub is_resident: bool,
 }
 
 type Wrap = dyn Fn(Box<dyn Engine>) -> Box<dyn Engine> + Send + Sync;
@@ -101,10 +107,8 @@ impl std::fmt::Debug for DiskTuning {
 
 /// How to open a store.
 pub struct DiskSettings {
-    /// The tables, with the seed and steps of a new store.
+    /// The tables, as a new store would have them. With a `built_seed`, a store of another seed is refused.
     pub contents: Contents,
-    /// Whether a store with another seed is refused. Otherwise its own is taken.
-    pub needs_seed: bool,
     /// Whether to start empty, whatever is there.
     pub overwrite: bool,
     /// The tables again, by row format.
@@ -144,7 +148,8 @@ struct Shared {
     path: PathBuf,
     /// Nothing once it is closed, though queued jobs may still hold this.
     open: RwLock<Option<Open>>,
-    loss: Arc<Loss>,
+    loss: Loss,
+    unfetched: Arc<Unfetched>,
     counts: Counts,
 }
 
@@ -160,25 +165,27 @@ impl Shared {
     fn named<T>(&self, outcome: Result<T>) -> Result<T> {
         outcome.map_err(|error| error.during(format_args!("the store at {}", self.path.display())))
     }
-
-    /// Whether it was done. Nothing is after a loss, which may have spread to other rows.
-    fn or_lose(&self, work: impl FnOnce(&Open) -> Result<()>) -> bool {
-        !self.loss.has_happened() && self.with(work).map_err(|error| self.loss.record(error)).is_ok()
-    }
 }
 
 fn closed() -> Error {
     Error::Io("it is closed".into())
 }
 
+/// By the high bits of their tables' keys.
 fn initializers(contents: &Contents) -> Vec<Initializer> {
-    (0..contents.tables.len()).map(|table| contents.initializer(table)).collect()
+    let mut places: Vec<_> = (0..contents.tables.len()).collect();
+    places.sort_unstable_by_key(|&table| contents.key_number(table));
+    places.into_iter().map(|table| contents.initializer(table)).collect()
 }
 
 /// An open store. Dropping it discards what was written since the last [`Self::commit`].
 pub struct DiskStore {
     shared: Arc<Shared>,
     contents: Contents,
+    /// What [`Self::revert`] goes back to.
+    flushed: Contents,
+    /// Whether the folder has a flush of these tables. If not, they started empty.
+    has_flush: bool,
     tuning: DiskTuning,
     /// Whether the caller has been told of the engine's setback.
     told: bool,
@@ -192,18 +199,19 @@ impl DiskStore {
     }
 
     fn open_unnamed(path: &Path, settings: DiskSettings) -> Result<Self> {
-        let DiskSettings { mut contents, needs_seed, overwrite, groups, tuning } = settings;
+        let DiskSettings { mut contents, overwrite, groups, tuning } = settings;
         let cache_bytes = |group: &DiskGroup| group.cached_rows * (group.format.bytes() + CACHE_BYTES_A_ROW);
         host::check_fits(groups.iter().map(cache_bytes).sum()).map_err(|error| error.during("its cache"))?;
         let folder = Folder::lock(path)?;
         let manifest = if overwrite { None } else { folder.manifest()? };
         if let Some(stored) = manifest.as_ref().map(|manifest| &manifest.contents) {
-            check_fit(stored, &contents, needs_seed)?;
-            (contents.seed, contents.steps) = (stored.seed, stored.steps);
+            resume(&mut contents, stored, &groups)?;
         }
+        let has_flush = manifest.is_some();
         let scratch = folder.first_scratch()?;
         manifest.map_or(Ok(()), |manifest| folder.restore(&manifest, scratch.path()))?;
-        let group = |DiskGroup { format, tables, cached_rows }| {
+        let group = |DiskGroup { format, tables, cached_rows, .. }| {
+            let tables = tables.into_iter().map(|(first_row, table)| (first_row, contents.key_number(table))).collect();
             Ok(Group { format, tables, cache: HostCache::new(cached_rows, format.bytes())? })
         };
         let threads = ThreadPoolBuilder::new().num_threads(THREADS).thread_name(|index| format!("hotrow-disk-{index}"));
@@ -215,12 +223,17 @@ impl DiskStore {
             initializers: initializers(&contents),
             folder,
         };
-        let shared =
-            Shared { path: path.into(), open: Some(open).into(), loss: Arc::default(), counts: Counts::default() };
-        Ok(Self { shared: Arc::new(shared), contents, tuning, told: false })
+        let shared = Shared {
+            path: path.into(),
+            open: Some(open).into(),
+            loss: Loss::default(),
+            unfetched: Arc::default(),
+            counts: Counts::default(),
+        };
+        Ok(Self { shared: Arc::new(shared), flushed: contents.clone(), has_flush, contents, tuning, told: false })
     }
 
-    /// Its tables and seed, and its steps as they were opened.
+    /// Its tables and seed. The steps and learning rates are those of the last flush.
     pub fn contents(&self) -> &Contents {
         &self.contents
     }
@@ -230,9 +243,14 @@ impl DiskStore {
         DiskRows { store: self.shared.clone(), group }
     }
 
-    /// What its workers could not do.
-    pub fn loss(&self) -> &Arc<Loss> {
-        &self.shared.loss
+    /// Fails if a worker could not put a row away.
+    pub fn check_loss(&self) -> Result<()> {
+        self.shared.loss.check()
+    }
+
+    /// The rows that its workers could not read.
+    pub fn unfetched(&self) -> &Arc<Unfetched> {
+        &self.shared.unfetched
     }
 
     /// What its workers have fetched.
@@ -264,11 +282,40 @@ impl DiskStore {
     }
 
     /// Drains, and makes all that was written the store, durably, or else leaves it as it was.
-    pub fn commit(&mut self, steps: u64) -> Result<()> {
-        let contents = Contents { steps, ..self.contents.clone() };
+    pub fn commit(&mut self, steps: u64, learning_rates: Vec<LearningRate>) -> Result<()> {
+        let contents = Contents { steps, learning_rates, ..self.contents.clone() };
         self.write(|open| {
             open.drain_caches().and_then(|()| commit(&open.folder, &*open.engine, &open.scratch, &contents))
-        })
+        })?;
+        (self.flushed, self.contents, self.has_flush) = (contents.clone(), contents, true);
+        Ok(())
+    }
+
+    /// Forgets all that was written since the last [`Self::commit`], or else changes nothing.
+    pub fn revert(&mut self) -> Result<()> {
+        let (scratch, engine) = self.shared.with(|open| {
+            let scratch = open.folder.scratch()?;
+            if self.has_flush {
+                let manifest = open.folder.manifest()?.ok_or_else(|| Error::Io("its last flush is gone".into()))?;
+                open.folder.restore(&manifest, scratch.path())?;
+            }
+            self.tuning.open_engine(scratch.path()).map(|engine| (scratch, engine))
+        })?;
+        self.replace(self.flushed.clone(), engine, scratch)
+    }
+
+    /// Goes on with another engine's rows.
+    fn replace(&mut self, contents: Contents, engine: Box<dyn Engine>, scratch: Scratch) -> Result<()> {
+        self.shared.with_mut(|open| {
+            // The old engine must stop before its folder goes.
+            open.engine = engine;
+            open.scratch = scratch;
+            open.initializers = initializers(&contents);
+            open.groups.iter().for_each(|group| group.cache.clear());
+            Ok(())
+        })?;
+        (self.contents, self.told) = (contents, false);
+        Ok(())
     }
 
     /// Runs work that a setback fails, be it earlier or its own.
@@ -304,6 +351,7 @@ impl DiskStore {
             let start = words.len();
             words.resize(start + format.packed_pitch(), 0);
             cast_slice_mut(&mut words[start..])[..row.len()].copy_from_slice(row);
+            format.make_finite(&mut words[start..]);
             ids.push(split_key(key).1);
             if ids.len() < most { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         };
@@ -312,7 +360,8 @@ impl DiskStore {
     }
 
     fn keys(&self, table: usize, first_id: u64) -> Range<u64> {
-        key(table, 0) + first_id..key(table, 0) + self.contents.tables[table].rows
+        let first_key = key(self.contents.key_number(table), 0);
+        first_key + first_id..first_key + self.contents.tables[table].rows
     }
 }
 
@@ -323,20 +372,40 @@ fn commit(folder: &Folder, engine: &dyn Engine, scratch: &Scratch, contents: &Co
     })
 }
 
-fn check_fit(stored: &Contents, ours: &Contents, needs_seed: bool) -> Result<()> {
-    stored.check_tables(ours)?;
+/// Checks that `ours` can go on from a flush, and gives them its seed, steps, learning rates and keys.
+fn resume(ours: &mut Contents, stored: &Contents, groups: &[DiskGroup]) -> Result<()> {
+    let resident: HashSet<_> = groups
+        .iter()
+        .filter(|group| group.is_resident)
+        .flat_map(|group| &group.tables)
+        .map(|&(_, table)| table)
+        .collect();
+    stored.check_tables(ours, |table| resident.contains(&table))?;
     stored.check_optimizer(ours)?;
-    stored.tables.iter().zip(&ours.tables).try_for_each(|(stored, ours)| stored.check_initial_bound(ours))?;
-    if needs_seed && stored.seed != ours.seed {
-        let (stored, ours) = (stored.seed, ours.seed);
-        return Err(Error::Unfit(format!("its seed is {stored}, and `seed` is {ours}; set none to take the store's")));
+    let count = stored.tables.len();
+    if (0..count).map(|table| stored.key_number(table)).filter(|&number| number < count).collect::<HashSet<_>>().len()
+        < count
+    {
+        return Err(damaged("the numbers of its tables are wrong"));
     }
+    if let Some(seed) = ours.built_seed.filter(|&seed| seed != stored.seed && Some(seed) != stored.built_seed) {
+        let stored = stored.seed;
+        return Err(Error::Unfit(format!("its seed is {stored}, and `seed` is {seed}; set none to take the store's")));
+    }
+    let mut new_numbers = count..;
+    for table in &mut ours.tables {
+        let place = stored.place_of(&table.name);
+        place.map_or(Ok(()), |place| stored.tables[place].check_initial_bound(table))?;
+        let number = place.map(|place| stored.key_number(place)).or_else(|| new_numbers.next());
+        table.number = number.map(|number| number as u16);
+    }
+    ours.resume_rates(stored);
+    (ours.seed, ours.steps, ours.built_seed) = (stored.seed, stored.steps, ours.built_seed.or(stored.built_seed));
     Ok(())
 }
 
 impl Drop for DiskStore {
     fn drop(&mut self) {
         drop(self.shared.open.write().take());
-        self.shared.loss.close();
     }
 }

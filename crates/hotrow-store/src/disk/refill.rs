@@ -3,7 +3,7 @@
 use bytemuck::cast_slice;
 use hotrow_backend::Result;
 
-use super::{DiskStore, Engine, Scratch, commit, initializers, key};
+use super::{DiskStore, Engine, Scratch, key};
 use crate::Contents;
 
 /// A store's next contents, in an engine of their own. Dropped unfinished, it leaves the store as it was.
@@ -16,14 +16,14 @@ pub struct Refill<'a> {
 
 impl DiskStore {
     /// Starts with no rows.
-    pub fn refill(&mut self, seed: u64, steps: u64) -> Result<Refill<'_>> {
+    pub fn refill(&mut self, seed: u64) -> Result<Refill<'_>> {
         // So that two engines do not hold buffers at once.
         if self.shared.with(|open| Ok(open.engine.setback().is_none()))? {
             self.write(|open| open.engine.freeze(&mut |_| Ok(())))?;
         }
         let scratch = self.shared.with(|open| open.folder.scratch())?;
         let engine = self.shared.named(self.tuning.open_engine(scratch.path()))?;
-        Ok(Refill { contents: Contents { seed, steps, ..self.contents.clone() }, store: self, engine, scratch })
+        Ok(Refill { contents: Contents { seed, ..self.contents.clone() }, store: self, engine, scratch })
     }
 }
 
@@ -41,22 +41,14 @@ impl Refill<'_> {
                     continue;
                 }
             }
-            self.store.shared.named(self.engine.put(key(table, id), cast_slice(row)))?;
+            self.store.shared.named(self.engine.put(key(self.contents.key_number(table), id), cast_slice(row)))?;
         }
         self.store.shared.named(self.engine.setback().map_or(Ok(()), Err))
     }
 
-    /// Makes these rows the store, durably, or else leaves it as it was. No worker may be busy.
-    pub fn finish(mut self) -> Result<()> {
-        self.store.shared.with_mut(|open| {
-            commit(&open.folder, &*self.engine, &self.scratch, &self.contents)?;
-            std::mem::swap(&mut open.engine, &mut self.engine);
-            std::mem::swap(&mut open.scratch, &mut self.scratch);
-            open.initializers = initializers(&self.contents);
-            open.groups.iter().for_each(|group| group.cache.clear());
-            Ok(())
-        })?;
-        (self.store.contents, self.store.told) = (self.contents.clone(), false);
-        Ok(())
+    /// Replaces the store's rows with these, or else changes nothing. The last flush stays. No worker may be busy.
+    pub fn finish(self) -> Result<()> {
+        self.store.shared.named(self.engine.freeze(&mut |_| Ok(())))?;
+        self.store.replace(self.contents, self.engine, self.scratch)
     }
 }

@@ -3,7 +3,10 @@
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use hotrow_backend::{Result, RowFormat, records::Move};
+use hotrow_backend::{
+    Result, RowFormat,
+    records::{Move, UNFETCHED},
+};
 use rayon::prelude::*;
 
 use super::{Open, Shared, THREADS, host_cache::HostCache, key, split_key};
@@ -14,8 +17,6 @@ const CACHED_TASK_ROWS: usize = 256;
 const DISK_TASK_ROWS: usize = 128;
 /// It holds whole copies of them meanwhile.
 const DISK_TASK_BYTES: usize = 256 << 10;
-/// Reads as NaN in every precision.
-const POISON: u32 = u32::MAX;
 
 pub struct Group {
     pub format: RowFormat,
@@ -49,21 +50,42 @@ impl DiskRows {
         self.store.with(|open| self.write(open, moves, parcel, format))
     }
 
-    /// Gathers a batch's misses. Nobody is there to take an error, so it becomes the store's loss, and the rows NaN.
+    /// Gathers a batch's misses. Nobody is there to take an error, so a row that cannot be read becomes
+    /// [`super::Unfetched`].
     pub fn fetch(&self, moves: &[Move], parcel: &mut [u32], format: RowFormat) {
-        if !self.store.or_lose(|open| self.read(open, moves, parcel, format, true)) {
-            parcel.fill(POISON);
+        let (store, pitch) = (&self.store, format.packed_pitch());
+        // After a loss, any row that the store has may be stale.
+        if let Err(cause) =
+            store.loss.check().and_then(|()| store.with(|open| self.read(open, moves, parcel, format, true)))
+        {
+            store.unfetched.note_cause(cause);
+            parcel.fill(UNFETCHED);
         }
+        let failed = moves.iter().zip(parcel.chunks(pitch)).filter(|(_, row)| row[0] == UNFETCHED);
+        store.unfetched.add(self.group, failed.map(|(listed, _)| listed.row));
     }
 
-    /// Scatters a batch's victims, with errors as for [`Self::fetch`].
+    /// Scatters a batch's victims. Nobody is there to take an error, so it becomes the store's loss.
     pub fn write_back(&self, moves: &[Move], parcel: &[u32], format: RowFormat) {
-        self.store.or_lose(|open| self.write(open, moves, parcel, format));
+        self.scatter(moves, parcel, format).unwrap_or_else(|cause| self.store.loss.record(cause));
     }
 
     /// Whether rows that are written now would only pile up in memory, or be lost.
     pub fn is_failing(&self) -> bool {
-        self.store.loss.has_happened() || self.store.with(|open| Ok(open.engine.setback().is_some())).unwrap_or(true)
+        self.store.loss.check().is_err() || self.store.with(|open| Ok(open.engine.setback().is_some())).unwrap_or(true)
+    }
+
+    /// Reads rows one at a time, so that a failure spoils no more of them than it must.
+    fn fetch_each(&self, open: &Open, rows: &mut [(u64, &mut [u32])]) -> u64 {
+        let fetch = |one: &mut [(u64, &mut [u32])]| {
+            let outcome = read_from_engine(open, &open.groups[self.group], one, true);
+            self.store.named(outcome).unwrap_or_else(|cause| {
+                self.store.unfetched.note_cause(cause);
+                one[0].1.fill(UNFETCHED);
+                0
+            })
+        };
+        rows.chunks_mut(1).map(fetch).sum()
     }
 
     fn read(&self, open: &Open, moves: &[Move], parcel: &mut [u32], format: RowFormat, is_fetch: bool) -> Result<()> {
@@ -80,7 +102,12 @@ impl DiskRows {
             let most = DISK_TASK_ROWS.min(DISK_TASK_BYTES / group.format.bytes());
             let each = (misses.len() / (4 * THREADS)).min(most).max(1);
             let tasks = misses.par_chunks_mut(each).with_max_len(1);
-            let found = tasks.map(|misses| read_from_engine(open, group, misses, is_fetch)).sum::<Result<u64>>()?;
+            let found = tasks
+                .map(|misses| match read_from_engine(open, group, misses, is_fetch) {
+                    Err(_) if is_fetch => Ok(self.fetch_each(open, misses)),
+                    outcome => outcome,
+                })
+                .sum::<Result<u64>>()?;
             if is_fetch {
                 counts.host_hits.fetch_add(moves.len() as u64 - missed, Relaxed);
                 counts.disk_reads.fetch_add(found, Relaxed);
@@ -114,8 +141,10 @@ fn read_from_engine(open: &Open, group: &Group, rows: &mut [(u64, &mut [u32])], 
     let (keys, words): (Vec<_>, _) = (rows.iter().map(|&(key, _)| key).collect(), group.format.bytes() / 4);
     let mut wholes = vec![0; keys.len() * words];
     let found = open.engine.get(&keys, cast_slice_mut(&mut wholes))?;
-    for (((key, row), whole), &is_found) in rows.iter_mut().zip(wholes.chunks(words)).zip(&found) {
+    for (((key, row), whole), &is_found) in rows.iter_mut().zip(wholes.chunks_mut(words)).zip(&found) {
         if is_found {
+            // Version 1 of the store could hold NaN and infinity.
+            group.format.make_finite(whole);
             row.copy_from_slice(&whole[..row.len()]);
             if cache {
                 group.cache.write(*key, cast_slice(whole), false, &*open.engine)?;

@@ -8,7 +8,7 @@ use hotrow_backend::{
 };
 use hotrow_shaders::wgsl;
 
-use super::{BINDING_ALIGNMENT, BLOCK, Binding, Queue, part, whole};
+use super::{BINDING_ALIGNMENT, BLOCK, Binding, Queue, fault_of, part, whole};
 use crate::shader::Module;
 
 pub const CALIBRATION: Module = Module::new("calibration", &[wgsl::FLOATS, wgsl::CALIBRATION]);
@@ -22,21 +22,17 @@ const MOST_STRETCHES: usize = 4096;
 records! {
     pub struct CalibrationParams {
         binning: Binning,
-        batch: u64,
         bin_weight: f32,
         raw_weight: f32,
         first: u32,
         count: u32,
         format: u32,
         wide_values: u32,
-        source: u32,
         with_bin_ids: u32,
         zero: u32,
-        padding: u32,
     }
 
     pub struct SegmentParams {
-        batch: u64,
         first: u32,
         count: u32,
         stretch: u32,
@@ -46,7 +42,6 @@ records! {
         wide_values: u32,
         wide_lengths: u32,
         side: u32,
-        source: u32,
     }
 }
 
@@ -66,11 +61,9 @@ fn params_of(logits: &Logits, window: &Range<usize>) -> CalibrationParams {
             segments: logits.segments.as_ref().map_or(0, |_| logits.binning.segments),
             ..logits.binning
         },
-        batch: logits.report.batch,
         first: window.start as u32,
         count: window.len() as u32,
         format: logits.format as u32,
-        source: logits.report.source,
         ..CalibrationParams::default()
     }
 }
@@ -95,7 +88,6 @@ fn values_of(
     let digests = queue.launch.scratch(2, 4 * window.len().div_ceil(SEGMENT_TILE) * BLOCK)?;
     for seen in windows(queue, value_count) {
         let params = SegmentParams {
-            batch: logits.report.batch,
             first: window.start as u32,
             count: window.len() as u32,
             stretch: stretch as u32,
@@ -105,7 +97,6 @@ fn values_of(
             wide_values: values.wide.into(),
             wide_lengths: lengths.wide.into(),
             side: number as u32 % 2,
-            source: logits.report.source,
         };
         let bindings = [
             ("lengths", elements(&lengths.buffer, window, lengths.bytes())?),
@@ -114,7 +105,7 @@ fn values_of(
             ("digests", whole(&digests)?),
             ("found", whole(&found)?),
             ("verdict", verdict.map_or_else(|| part(&totals, 0..0), whole)?),
-            ("fault", whole(&logits.report.fault)?),
+            ("fault", fault_of(&logits.report)?),
         ];
         if seen.start == 0 {
             // No block needs the last total.
@@ -134,7 +125,7 @@ pub(super) fn count_bins(queue: &mut Queue<'_, '_>, step: &CountBins) -> Result<
             ("edges", whole(&logits.edges)?),
             ("bins", whole(&step.bins)?),
             ("verdict", whole(&step.verdict)?),
-            ("fault", whole(&logits.report.fault)?),
+            ("fault", fault_of(&logits.report)?),
         ])
     };
     let windows: Vec<_> = windows(queue, logits.count).collect();

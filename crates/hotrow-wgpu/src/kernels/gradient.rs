@@ -1,14 +1,13 @@
 use hotrow_backend::{Buffer, Format, Result, kernel::ScreenGradient, records};
 use hotrow_shaders::wgsl;
 
-use super::{Queue, part, whole};
+use super::{Queue, fault_of, part, whole};
 use crate::shader::Module;
 
 pub const GRADIENT: Module = Module::new("gradient", &[wgsl::FLOATS, wgsl::GRADIENT]);
 
 records! {
     pub struct ScreenParams {
-        batch: u64,
         first_cell: u32,
         cells: u32,
         format: u32,
@@ -16,7 +15,6 @@ records! {
         writes: u32,
         checks: u32,
         weight_count: u32,
-        source: u32,
     }
 }
 
@@ -56,9 +54,7 @@ pub(super) fn screen_gradient(queue: &Queue<'_, '_>, step: &ScreenGradient) -> R
         queue.threads((GRADIENT, "screen_gradient"), window.cells.len(), &params, &bindings)?;
     }
     let Some(report) = &step.report else { return Ok(()) };
-    let params = ScreenParams { batch: report.batch, source: report.source, ..params };
-    let bindings =
-        [("slots", whole(&index.slots)?), ("verdict", whole(&index.verdict)?), ("fault", whole(&report.fault)?)];
+    let bindings = [("slots", whole(&index.slots)?), ("verdict", whole(&index.verdict)?), ("fault", fault_of(report)?)];
     queue.threads((GRADIENT, "screen_weights"), params.weight_count as usize, &params, &bindings)?;
     queue.threads((GRADIENT, "report_gradient"), 1, &params, &bindings)
 }

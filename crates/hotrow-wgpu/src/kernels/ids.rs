@@ -5,7 +5,7 @@ use hotrow_backend::{
 };
 use hotrow_shaders::wgsl;
 
-use super::{Binding, Queue, part, whole};
+use super::{Binding, Queue, fault_of, part, whole};
 use crate::shader::Module;
 
 pub const CHECK: Module = Module::new("check_ids", &[wgsl::CHECK_IDS]);
@@ -18,7 +18,6 @@ pub const DIGIT_BITS: u32 = 7;
 records! {
     pub struct CheckParams {
         end_key: u64,
-        batch: u64,
         id_count: u32,
         bags: u32,
         feature_count: u32,
@@ -31,7 +30,7 @@ records! {
         with_keys: u32,
         has_offsets: u32,
         weights_start: u32,
-        source: u32,
+        allows_padding: u32,
         bags_per_id: f32,
     }
 
@@ -56,7 +55,6 @@ pub(super) fn check_ids(queue: &Queue<'_, '_>, step: &CheckIds) -> Result<()> {
     let bags = index.shape.bags;
     let params = CheckParams {
         end_key: layout.end_key,
-        batch: step.report.batch,
         id_count: index.ids as u32,
         bags: bags as u32,
         feature_count: index.shape.features.len() as u32,
@@ -69,7 +67,7 @@ pub(super) fn check_ids(queue: &Queue<'_, '_>, step: &CheckIds) -> Result<()> {
         with_keys: step.with_keys.into(),
         has_offsets: step.offsets.is_some().into(),
         weights_start: index.weights_start(),
-        source: step.report.source,
+        allows_padding: layout.allows_padding.into(),
         bags_per_id: index.bags_per_id(),
     };
     let bindings = [
@@ -81,7 +79,7 @@ pub(super) fn check_ids(queue: &Queue<'_, '_>, step: &CheckIds) -> Result<()> {
         ("features", whole(&index.features)?),
         ("progress", whole(&layout.progress)?),
         ("verdict", whole(&index.verdict)?),
-        ("fault", whole(&step.report.fault)?),
+        ("fault", fault_of(&step.report)?),
         ("own_offsets", whole(&index.offsets)?),
         ("slots", whole(&index.slots)?),
         ("keys", whole(&index.keys)?),

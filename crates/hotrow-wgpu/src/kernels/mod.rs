@@ -6,6 +6,7 @@ mod gradient;
 mod ids;
 mod pool;
 mod positions;
+mod runs;
 mod select;
 mod spans;
 #[cfg(test)]
@@ -19,7 +20,8 @@ use std::{ops::Range, sync::atomic::Ordering::Relaxed};
 
 use hotrow_backend::{
     Buffer, Error, Kernel, Launch, Result,
-    kernel::{Group, Located},
+    kernel::{Group, Located, Report},
+    records::Fault,
     teams,
 };
 
@@ -50,6 +52,10 @@ fn part(buffer: &Buffer, bytes: Range<usize>) -> Result<Binding<'_>> {
 
 fn whole(buffer: &Buffer) -> Result<Binding<'_>> {
     part(buffer, 0..buffer.bytes())
+}
+
+fn fault_of(report: &Report) -> Result<Binding<'_>> {
+    part(&report.faults, report.offset..report.offset + size_of::<Fault>())
 }
 
 /// Whole rows of a tensor that one binding can hold.
@@ -217,6 +223,8 @@ pub fn run(backend: &WgpuBackend, launch: &mut Launch<'_>, kernel: &Kernel) -> R
         Kernel::ScreenGradient(step) => gradient::screen_gradient(queue, step),
         Kernel::WeightGradient(step) => positions::weight_gradient(queue, step),
         Kernel::Update(step) => update::update(queue, step),
+        Kernel::CheckRows(step) => runs::check_rows(queue, step),
+        Kernel::MarkRows(step) => runs::mark_rows(queue, step),
         Kernel::PlanCache(step) => cache::plan_cache(queue, step),
         Kernel::Release(step) => cache::release(queue, step),
         Kernel::CollectDirty(step) => cache::collect_dirty(queue, step),

@@ -12,6 +12,7 @@ const PLAIN_MODULES: &[(Module, &[Shape])] = &[
     (ids::CHECK, &[shape::<ids::CheckParams>()]),
     (ids::GROUP, &[shape::<ids::GroupParams>()]),
     (gradient::GRADIENT, &[shape::<gradient::ScreenParams>()]),
+    (runs::RUNS, &[shape::<runs::RunsParams>()]),
     (cache::CACHE, &[shape::<cache::CacheParams>()]),
     (transfer::TRANSFER, &[shape::<transfer::TransferParams>(), shape::<transfer::PageView>()]),
     (calibration::CALIBRATION, &[shape::<calibration::CalibrationParams>()]),

@@ -77,9 +77,21 @@ impl<'a> Delivery<'a> {
     }
 }
 
-/// Waits for all work on tensors, and makes the deliveries. Its errors are those of [`Tensor::read`].
-pub fn download(device: &Device, deliveries: &mut [Delivery<'_>]) -> Result<()> {
+/// A point among a device's checks of input.
+#[derive(Clone, Copy)]
+pub struct CallStart(u64);
+
+/// The present one.
+pub fn call_start(device: &Device) -> CallStart {
+    CallStart(device.0.faults.checks())
+}
+
+/// Waits for all work on tensors, and makes the deliveries. It fails if one is the result of a bad batch, or if bad
+/// input was queued since `start`.
+pub fn download(device: &Device, deliveries: &mut [Delivery<'_>], start: CallStart) -> Result<()> {
     let ranges =
         deliveries.iter_mut().map(|Delivery { storage, into }| Download { buffer: &storage.buffer, offset: 0, into });
-    device.read(ranges.collect())
+    device.launcher().download(&mut ranges.collect::<Vec<_>>())?;
+    deliveries.iter().try_for_each(|delivery| delivery.storage.check_outcome())?;
+    device.0.faults.take_since(start.0)
 }

@@ -3,18 +3,49 @@
 mod memory;
 mod state;
 
-pub use memory::{Delivery, MovableStream, adopt, download, unwritten};
-pub use state::{Dtype, HostMemory, Named, Scalars, load_state, state};
+pub use memory::{CallStart, Delivery, MovableStream, adopt, call_start, download, unwritten};
+pub use state::{Dtype, HostMemory, Named, Scalars, load_state, scalars, state};
 
 pub use crate::calibration::arrays::{ArrayCalibrator, Arrays, Bins, Doubles};
 use crate::{
-    Batch, Calibrator, Float, Integer, Logits, Optimizer, Prefetched, Result, Table, Tables, Tensor,
-    calibration::Settings, select,
+    Batch, Calibrator, Device, Float, Integer, Logits, Optimizer, Prefetched, Result, Table, Tables, TablesBuilder,
+    Tensor, calibration::Settings, select,
 };
 
 /// [`Tables::bytes_per_row`], before the tables are built.
 pub fn bytes_per_row(table: &Table, optimizer: Optimizer) -> Result<usize> {
     table.check().map(|()| table.format(Some(optimizer)).bytes())
+}
+
+/// The seed of tables that are given none, unless they reopen a store.
+pub fn default_seed(mut builder: TablesBuilder, seed: u64) -> TablesBuilder {
+    builder.default_seed = seed;
+    builder
+}
+
+/// Whether a device has failed for good.
+pub fn has_failed(device: &Device) -> bool {
+    device.launcher().submit().is_err()
+}
+
+/// Describes the ids that have been skipped, in the steps that have run since this was last called. It does not wait.
+pub fn take_skipped(tables: &Tables) -> Option<String> {
+    tables.take_skipped()
+}
+
+/// Starts a write that is made of several calls. Until [`end_write`] with the same label, it has stopped part way.
+pub fn begin_write(tables: &mut Tables, label: &str) {
+    tables.long_calls.begin(label);
+}
+
+/// See [`begin_write`].
+pub fn end_write(tables: &mut Tables, label: &str) {
+    tables.long_calls.end(label);
+}
+
+/// Whether a write of rows has stopped part way, so that only an explicit flush may commit.
+pub fn is_half_written(tables: &Tables) -> bool {
+    tables.long_calls.check_none_unfinished().is_err()
 }
 
 /// Sends the changed rows home, and leaves the device's caches empty.

@@ -1,42 +1,38 @@
 //! A checkpoint as tensors in memory, for tables that share one learning rate and one initial bound.
 
+use std::collections::HashSet;
+
 pub use hotrow_backend::host::HostMemory;
-pub use hotrow_store::checkpoint::Named;
+pub use hotrow_store::checkpoint::{Named, Scalars};
 use hotrow_store::{
     Contents,
-    checkpoint::{Collector, Header, LearningRate, Reader},
+    checkpoint::{Collector, Reader},
 };
 pub use safetensors::Dtype;
 
-use crate::{Result, Tables, error::ensure};
-
-/// All of it but the tensors.
-#[expect(missing_docs)]
-pub struct Scalars {
-    pub seed: u64,
-    pub steps: u64,
-    pub learning_rate: f64,
-    pub initial_bound: f64,
-}
+use crate::{Result, Tables};
 
 /// [`Tables::save`], into memory.
 pub fn state(tables: &mut Tables) -> Result<(Scalars, Vec<Named<HostMemory>>)> {
-    let (header, collector) = tables.write_into(|header, listed| Collector::new(&header.contents, listed))?;
-    let Header { contents: Contents { seed, steps, tables, .. }, learning_rates } = header;
-    let learning_rate = learning_rates.first().map_or(0.0, |rate| rate.value);
-    let is_shared = learning_rates.iter().all(|rate| rate.value == learning_rate);
-    ensure!(is_shared, InvalidInput, "the tables differ in their learning rates, and a state holds one");
-    Ok((Scalars { seed, steps, learning_rate, initial_bound: tables[0].initial_bound }, collector.finish()?))
+    let (contents, collector) = tables.write_into(Collector::new)?;
+    Ok((Scalars::of(&contents)?, collector.finish()?))
 }
 
-/// [`Tables::load`], from memory.
+/// Waits, and returns that state's scalars alone.
+pub fn scalars(tables: &Tables) -> Result<Scalars> {
+    Ok(Scalars::of(&Contents { steps: tables.download_steps()?, ..tables.contents() })?)
+}
+
+/// [`Tables::load`], from memory. If some tables have no `NAME.weight` among the tensors, they and the seed stay.
 pub fn load_state(tables: &mut Tables, scalars: &Scalars, tensors: &[Named<&[u8]>]) -> Result<()> {
-    let Scalars { seed, steps, learning_rate, initial_bound } = *scalars;
-    let open = |ours: Contents| {
-        let mut contents = Contents { seed, steps, ..ours.clone() };
-        contents.tables.iter_mut().for_each(|table| table.initial_bound = initial_bound);
-        let learning_rates = vec![LearningRate { value: learning_rate, is_own: false }; contents.tables.len()];
-        Reader::lent(Header { contents, learning_rates }, tensors, ours)
+    let names: HashSet<_> = tensors.iter().filter_map(|tensor| tensor.name.strip_suffix(".weight")).collect();
+    let all = tables.contents();
+    let given = all.only(|table| names.contains(&table.name[..]));
+    let loaded = if given.tables.len() == all.tables.len() {
+        tables.read_from(|ours| Reader::lent(*scalars, tensors, ours))
+    } else {
+        let rates = scalars.resumed_rates(&all);
+        Reader::lent(*scalars, tensors, given).map_err(Into::into).and_then(|reader| tables.load_some(&reader, rates))
     };
-    tables.read_from(open).map_err(|error| error.during("cannot load the state"))
+    loaded.map_err(|error| error.during("cannot load the state"))
 }

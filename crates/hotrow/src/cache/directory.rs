@@ -93,7 +93,7 @@ pub fn clear(launcher: &Launcher, directory: &Directory) -> Result<()> {
 pub fn pins(device: &crate::Device, directory: &Directory) -> Result<u64> {
     fn read<T: bytemuck::Pod>(device: &crate::Device, buffer: &Buffer, count: usize) -> Result<Vec<T>> {
         let mut values = crate::tensor::zeroed(count)?;
-        device.read(vec![hotrow_backend::Download {
+        device.launcher().download(&mut [hotrow_backend::Download {
             buffer,
             offset: 0,
             into: bytemuck::cast_slice_mut(&mut values),

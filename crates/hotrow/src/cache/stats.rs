@@ -6,7 +6,7 @@ use hotrow_backend::{
 };
 
 use super::Cache;
-use crate::{Device, Result};
+use crate::{Device, Result, fault::Source};
 
 /// What a cache has done. A row counts once for each batch that uses it, however many of its ids name it.
 /// The counts depend only on the order of calls, and are the same on every backend.
@@ -37,7 +37,12 @@ impl CacheStats {
     }
 
     /// The sum over the tables that `chosen` gives for each cache, by their place in its group.
-    pub(crate) fn read(device: &Device, caches: &[Cache], chosen: impl Fn(&Cache) -> Range<usize>) -> Result<Self> {
+    pub(crate) fn read(
+        device: &Device,
+        source: &Source,
+        caches: &[Cache],
+        chosen: impl Fn(&Cache) -> Range<usize>,
+    ) -> Result<Self> {
         device.launcher().follow(Stream::Compute, Stream::Plan)?;
         let mut tallies: Vec<_> = caches.iter().map(|cache| vec![TableTally::default(); chosen(cache).len()]).collect();
         let ranges = caches.iter().zip(&mut tallies).map(|(cache, tallies)| Download {
@@ -45,7 +50,7 @@ impl CacheStats {
             offset: size_of::<Tally>() + chosen(cache).start * size_of::<TableTally>(),
             into: bytemuck::cast_slice_mut(tallies),
         });
-        device.read(ranges.collect())?;
+        source.download(device.launcher(), &mut ranges.collect::<Vec<_>>())?;
         let mut stats = Self::default();
         for (cache, tallies) in caches.iter().zip(tallies) {
             let count = |which: u32| tallies.iter().map(|tally| tally.counts[which as usize]).sum::<u64>();

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use hotrow_backend::{
     Buffer, Stream,
-    kernel::{OwnCounts, RateRule, Rates, ReadBins},
+    kernel::{OwnCounts, RateRule, Rates, ReadBins, Report},
     records::{BAD_BOUNDARY, BAD_COUNT, Binning, Fault},
 };
 
@@ -13,7 +13,7 @@ use super::{
     builder::{Settings, describe_boundary},
     edges::{self, Spacing},
 };
-use crate::{BackendKind, Device, Float, Result, Tensor, error::error, fault::Source, tensor::zeroed};
+use crate::{BackendKind, Device, Error, Float, Result, Tensor, error::error, fault::Source, tensor::zeroed};
 
 /// Solving for edges takes far longer than a call, so those of this many settings are kept.
 const REMEMBERED: usize = 64;
@@ -84,13 +84,13 @@ fn describe_count(bin: usize, count: f64) -> String {
     format!("bin {bin} has a count of {count}; its examples and positives must be finite and not negative")
 }
 
-fn describe(fault: &Fault) -> String {
+fn describe(fault: &Fault) -> Option<Error> {
     let (position, value) = (fault.position as usize, f64::from_bits(fault.value));
-    match fault.kind {
-        BAD_COUNT => format!("calibration: {}", describe_count(position, value)),
-        BAD_BOUNDARY => format!("calibration: {}", describe_boundary(position, value)),
-        _ => super::describe(fault),
-    }
+    Some(match fault.kind {
+        BAD_COUNT => error!(InvalidInput, "calibration: {}", describe_count(position, value)),
+        BAD_BOUNDARY => error!(InvalidInput, "calibration: {}", describe_boundary(position, value)),
+        _ => error!(InvalidInput, "{}", super::describe(fault)),
+    })
 }
 
 impl ArrayCalibrator {
@@ -99,7 +99,7 @@ impl ArrayCalibrator {
         Self { device: device.clone(), source: device.0.faults.register(describe), solved: VecDeque::new() }
     }
 
-    /// Writes each logit's prediction and bin. A bad count or boundary on the device is returned by the next wait.
+    /// Writes each logit's prediction and bin. A bad count or boundary on the device makes a bad batch.
     pub fn calibrate<T: Float>(
         &mut self,
         logits: Logits<'_, T>,
@@ -117,30 +117,36 @@ impl ArrayCalibrator {
             }
             _ => self.solve(&settings).map(|(binning, edges)| (binning, edges, None))?,
         };
-        let checked = logits.checked(&self.device, binning, &edges.storage.buffer, &self.source)?;
+        let checked = logits.checked(&self.device, binning, &edges.storage.buffer)?;
         let rule = RateRule { in_use_above: settings.in_use_above as f64, bin_weight: settings.bin_weight };
-        let finish = |logits, rates| blend(logits, rates, rule.bin_weight, &predictions, Some(bin_ids));
-        let rates = match (&arrays.examples, &arrays.positives, boundaries) {
+        let (rates, counts) = match (&arrays.examples, &arrays.positives, &boundaries) {
             (Doubles::Host(examples), Doubles::Host(positives), None) => {
-                Tensor::upload(&self.device, &rates_of(rule, examples, positives)?, &[examples.len()])?
+                (Tensor::vector(&self.device, &rates_of(rule, examples, positives)?)?, None)
             }
-            (Doubles::Device(examples), Doubles::Device(positives), boundaries) => {
+            (Doubles::Device(examples), Doubles::Device(positives), _) => {
                 let counts =
                     OwnCounts { examples: self.buffer_of(examples)?, positives: self.buffer_of(positives)?, rule };
-                if self.device.backend() == BackendKind::Cpu
+                let reads_few = self.device.backend() == BackendKind::Cpu
                     && boundaries.is_none()
-                    && checked.count < binning.all_bins()
-                {
-                    return finish(checked, Rates::Own(counts));
+                    && logits.tensor.storage.len < binning.all_bins();
+                if reads_few {
+                    let inputs = |report| Ok((checked(report), Rates::Own(counts)));
+                    return blend(&self.source, inputs, rule.bin_weight, &predictions, Some(bin_ids));
                 }
-                let rates = Tensor::unwritten(&self.device, &[binning.all_bins()])?;
-                let (edges, report) = (checked.edges.clone(), checked.report.clone());
-                let step = ReadBins { binning, counts, rates: rates.storage.buffer.clone(), boundaries, edges, report };
-                self.device.launcher().run(Stream::Compute, step).map(|()| rates)?
+                (Tensor::unwritten(&self.device, &[binning.all_bins()])?, Some(counts))
             }
             _ => return Err(error!(InvalidInput, "some of the arrays are on the device, and some on the host")),
         };
-        finish(checked, Rates::Prepared(rates.storage.buffer.clone()))
+        let inputs = |report: Report| {
+            let (rates, logits) = (rates.storage.buffer.clone(), checked(report.clone()));
+            if let Some(counts) = counts {
+                let step =
+                    ReadBins { binning, counts, rates: rates.clone(), boundaries, edges: logits.edges.clone(), report };
+                self.device.launcher().run(Stream::Compute, step)?;
+            }
+            Ok((logits, Rates::Prepared(rates)))
+        };
+        blend(&self.source, inputs, rule.bin_weight, &predictions, Some(bin_ids))
     }
 
     fn buffer_of(&self, bits: &Tensor<i64>) -> Result<Buffer> {

@@ -2,11 +2,11 @@ use std::{fmt, ops::Range};
 
 use hotrow_backend::{
     Buffer,
-    kernel::{self, Segments},
+    kernel::{self, Report, Segments},
     records::Binning,
 };
 
-use crate::{Device, Float, Integer, Result, Tensor, error::ensure, fault::Source, tensor::Storage};
+use crate::{Device, Float, Integer, Result, Tensor, error::ensure, tensor::Storage};
 
 /// Kernels number logits and segment values with 31 bits.
 const MOST: usize = i32::MAX as usize;
@@ -67,23 +67,16 @@ impl<'a, T: Float> Logits<'a, T> {
         user(Logits { tensor: &tensor, values: values.as_deref(), lengths: None })
     }
 
-    /// Checks all that the host can see.
+    /// Checks all that the host can see. What it returns makes the kernel's argument.
     pub(super) fn checked(
         &self,
         device: &Device,
         binning: Binning,
         edges: &Buffer,
-        source: &Source,
-    ) -> Result<kernel::Logits> {
-        Ok(kernel::Logits {
-            buffer: self.tensor.storage.buffer_on(device, "logits")?,
-            format: T::FORMAT,
-            count: self.tensor.storage.len,
-            segments: self.checked_segments(device, binning.segments as usize)?,
-            binning,
-            edges: edges.clone(),
-            report: source.next_batch(),
-        })
+    ) -> Result<impl FnOnce(Report) -> kernel::Logits + use<T>> {
+        let (buffer, count) = (self.tensor.storage.buffer_on(device, "logits")?, self.tensor.storage.len);
+        let (segments, edges) = (self.checked_segments(device, binning.segments as usize)?, edges.clone());
+        Ok(move |report| kernel::Logits { buffer, format: T::FORMAT, count, segments, binning, edges, report })
     }
 
     fn checked_segments(&self, device: &Device, segments: usize) -> Result<Option<Segments>> {

@@ -17,13 +17,18 @@ pub(crate) use builder::Settings;
 use edges::Spacing;
 use hotrow_backend::{
     Buffer, Download, Memory, Stream,
-    kernel::{self, Calibrate, CountBins, PrepareBins, Rates},
+    kernel::{self, Calibrate, CountBins, PrepareBins, Rates, Report},
     records::{BAD_LENGTH, Bin, Binning, Fault, Verdict},
 };
 pub use logits::Logits;
 pub use report::{CalibrationReport, ReliabilityRow, Scores};
 
-use crate::{Device, ErrorKind, Float, Result, Tensor, error::ensure, fault::Source, tensor::zeroed};
+use crate::{
+    Device, Float, Result, Tensor,
+    error::{ensure, error},
+    fault::Source,
+    tensor::zeroed,
+};
 
 /// Between these, an `f32` count divides accurately on any device.
 const FEWEST_EXAMPLES: f64 = 1e-20;
@@ -97,7 +102,7 @@ impl Calibrator {
         let (binning, edges) =
             edges::prepare(&settings.spacing, settings.bins, settings.segments, settings.positive_weight);
         let calibrator = Self {
-            source: device.0.faults.register(describe),
+            source: device.0.faults.register(|fault| Some(error!(InvalidInput, "{}", describe(fault)))),
             loaded: (examples.into(), positives.into()),
             binning,
             edges: launcher.allocate_from(what, &edges)?,
@@ -152,14 +157,17 @@ impl Calibrator {
     /// Counts a batch of examples into the bins, without waiting. A label is 0 or 1.
     ///
     /// # Errors
-    /// If the shapes differ. A NaN logit, another label or a bad segment length is returned by the next wait, and its
-    /// batch is not counted.
+    /// If the shapes differ. A NaN logit, another label or a bad segment length makes a [bad batch](crate#bad-input),
+    /// which is not counted.
     pub fn accumulate<'a, T: Float>(&mut self, logits: impl Into<Logits<'a, T>>, labels: &Tensor<f32>) -> Result<()> {
         let logits = logits.into();
         let labels = self.checked_labels(logits, labels)?;
-        let step =
-            CountBins { logits: self.checked(logits)?, labels, bins: self.bins.clone(), verdict: self.verdict.clone() };
-        self.device.launcher().run(Stream::Compute, step)?;
+        let (logits, launcher) = (self.checked(logits)?, self.device.launcher());
+        self.source.poll()?;
+        self.source.check(launcher, &self.source.next_batch(), |report| {
+            let (bins, verdict) = (self.bins.clone(), self.verdict.clone());
+            Ok(launcher.run(Stream::Compute, CountBins { logits: logits(report), labels, bins, verdict })?)
+        })?;
         self.prepare()
     }
 
@@ -220,7 +228,8 @@ impl Calibrator {
     /// The calibrated probability of each logit, in the same shape and type, without waiting. NaN gives NaN.
     ///
     /// # Errors
-    /// If the segments do not match the logits or the calibrator. A bad segment length is returned by the next wait.
+    /// If the segments do not match the logits or the calibrator. A bad segment length makes a
+    /// [bad batch](crate#bad-input).
     pub fn apply<'a, T: Float>(&self, logits: impl Into<Logits<'a, T>>) -> Result<Tensor<T>> {
         self.calibrate(logits.into(), None, None)
     }
@@ -239,10 +248,8 @@ impl Calibrator {
     fn download_counts(&self) -> Result<(Counts, Result<()>)> {
         let mut bins = zeroed::<Bin>(self.settings.all_bins())?;
         let into = bytemuck::cast_slice_mut(&mut bins);
-        let input = match self.device.read(vec![Download { buffer: &self.bins, offset: 0, into }]) {
-            Err(error) if error.kind() != ErrorKind::InvalidInput => return Err(error),
-            input => input,
-        };
+        self.device.launcher().download(&mut [Download { buffer: &self.bins, offset: 0, into }])?;
+        let input = self.source.take();
         let total = |loaded: &[f64], counted: fn(&Bin) -> u64| {
             loaded.iter().zip(&bins).map(|(loaded, bin)| loaded + counted(bin) as f64).collect()
         };
@@ -255,8 +262,8 @@ impl Calibrator {
         labels.storage.buffer_on(&self.device, "labels")
     }
 
-    fn checked<T: Float>(&self, logits: Logits<'_, T>) -> Result<kernel::Logits> {
-        logits.checked(&self.device, self.binning, &self.edges, &self.source)
+    fn checked<T: Float>(&self, logits: Logits<'_, T>) -> Result<impl FnOnce(Report) -> kernel::Logits + use<T>> {
+        logits.checked(&self.device, self.binning, &self.edges)
     }
 
     fn prepare(&self) -> Result<()> {
@@ -273,33 +280,29 @@ impl Calibrator {
         bin_ids: Option<&Tensor<i64>>,
     ) -> Result<Tensor<T>> {
         let predictions = Tensor::result(&self.device, logits.tensor.shape(), into)?;
-        blend(
-            self.checked(logits)?,
-            Rates::Prepared(self.rates.clone()),
-            self.settings.bin_weight,
-            &predictions,
-            bin_ids,
-        )?;
+        let (checked, rates) = (self.checked(logits)?, Rates::Prepared(self.rates.clone()));
+        blend(&self.source, |report| Ok((checked(report), rates)), self.settings.bin_weight, &predictions, bin_ids)?;
         Ok(predictions)
     }
 }
 
+/// Writes the predictions. `inputs` may queue a kernel of its own that reports to the same place.
 fn blend<T: Float>(
-    logits: kernel::Logits,
-    rates: Rates,
+    source: &Source,
+    inputs: impl FnOnce(Report) -> Result<(kernel::Logits, Rates)>,
     bin_weight: f64,
     predictions: &Tensor<T>,
     bin_ids: Option<&Tensor<i64>>,
 ) -> Result<()> {
-    let device = &predictions.storage.device;
-    let step = Calibrate {
-        logits,
-        rates,
-        raw_weight: (1.0 - bin_weight) as f32,
-        predictions: predictions.storage.buffer.clone(),
-        bin_ids: bin_ids.map(|bin_ids| bin_ids.storage.buffer_on(device, "bin_ids")).transpose()?,
-    };
-    device.launcher().run(Stream::Compute, step)?;
+    let (device, outcome) = (&predictions.storage.device, source.poll().map(|()| source.next_batch())?);
+    predictions.storage.result_of(&outcome);
+    bin_ids.inspect(|bin_ids| bin_ids.storage.result_of(&outcome));
+    let bin_ids = bin_ids.map(|bin_ids| bin_ids.storage.buffer_on(device, "bin_ids")).transpose()?;
+    let (raw_weight, predictions) = ((1.0 - bin_weight) as f32, predictions.storage.buffer.clone());
+    source.check(device.launcher(), &outcome, |report| {
+        let (logits, rates) = inputs(report)?;
+        Ok(device.launcher().run(Stream::Compute, Calibrate { logits, rates, raw_weight, predictions, bin_ids })?)
+    })?;
     Ok(device.launcher().end_operator()?)
 }
 

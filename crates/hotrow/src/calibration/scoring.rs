@@ -23,7 +23,7 @@ impl Calibrator {
         let logits = logits.into();
         self.checked_labels(logits, labels)?;
         // A part's segment values always match it, so only the whole can show that they do not.
-        self.checked(logits)?;
+        self.checked(logits).map(drop)?;
         ensure!(labels.storage.len > 0, InvalidInput, "a report needs at least one example");
         logits.parts().try_for_each(|part| check_examples(logits.tensor, labels, part))?;
 

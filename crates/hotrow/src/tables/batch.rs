@@ -1,15 +1,21 @@
 use std::{
     fmt,
-    sync::{Arc, OnceLock},
+    sync::{Arc, OnceLock, atomic::AtomicBool},
 };
 
 use hotrow_backend::{
     Buffer, Event,
-    kernel::{BatchIndex, Integers, Layout, Report},
+    kernel::{BatchIndex, Integers, Layout},
 };
 use parking_lot::Mutex;
 
-use crate::{Device, Integer, Result, Tensor, error::ensure, limits::MOST, tensor::Storage};
+use crate::{
+    Device, Integer, Result, Tensor,
+    error::ensure,
+    fault::Outcome,
+    limits::MOST,
+    tensor::{Shape, Storage},
+};
 
 /// How many samples a [`Batch`] has: a `usize` for all features, or a slice or array with a count for each.
 ///
@@ -112,12 +118,12 @@ pub struct Inputs {
 
 impl Batch {
     /// A bag holds the ids from its offset up to the next one. So there is one more offset than there are bags, and
-    /// the first is 0. Ids past the last offset are padding, and are ignored.
+    /// the first is 0. Ids past the last offset are [padding](crate::TablesBuilder::allow_padding).
     pub fn new(samples: impl Into<Samples>, ids: &Tensor<impl Integer>, offsets: &Tensor<impl Integer>) -> Self {
         Self { offsets: Some(offsets.storage.clone()), ..Self::one_hot(samples, ids) }
     }
 
-    /// Each bag holds one id, so there are no offsets.
+    /// Each bag holds one id, so there are no offsets. Ids in a matrix have a row for each feature.
     pub fn one_hot(samples: impl Into<Samples>, ids: &Tensor<impl Integer>) -> Self {
         Self { samples: samples.into(), ids: ids.storage.clone(), offsets: None, weights: None }
     }
@@ -137,10 +143,24 @@ impl Batch {
             InvalidInput,
             "{features} features of {samples:?} samples need {needed} {what}, and the batch has {given}"
         );
+        // A matrix that is the wrong way round has the right number of values.
+        if let (None, Some(samples), [first, _, ..]) =
+            (&self.offsets, samples.shared(), &long_dimensions(&self.ids)[..])
+        {
+            let shape = &self.ids.shape;
+            ensure!(
+                ids == 0 || features == 1 || samples == 1 || *first == features,
+                InvalidInput,
+                "`ids` has shape {shape:?}, and must have a row for each feature: [{features}, {samples}]"
+            );
+        }
         ensure!(ids <= MOST.ids_per_batch, Limit, "the batch has {ids} ids, and the limit is {}", MOST.ids_per_batch);
-        if let Some(given) = self.weights.as_ref().map(|weights| weights.len) {
+        if let Some(weights) = &self.weights {
+            let (given, [ours, theirs]) = (weights.len, [&self.ids, weights].map(|tensor| long_dimensions(tensor)));
             ensure!(!layout.sequence, InvalidInput, "`Pooling::None` takes no weights");
             ensure!(given == ids, InvalidInput, "{ids} ids need as many weights, and the batch has {given}");
+            let is_alike = ids == 0 || ours.len() < 2 || theirs.len() < 2 || ours == theirs;
+            ensure!(is_alike, InvalidInput, "`ids` has shape {:?}, and `weights` {:?}", self.ids.shape, weights.shape);
         }
         Ok(Inputs {
             ids: self.ids.integers_on(device, "ids")?,
@@ -148,6 +168,11 @@ impl Batch {
             weights: self.weights.as_ref().map(|weights| weights.buffer_on(device, "weights")).transpose()?,
         })
     }
+}
+
+/// Those of its dimensions that decide the order of its values.
+fn long_dimensions(tensor: &Storage) -> Shape {
+    tensor.shape.iter().copied().filter(|&length| length != 1).collect()
 }
 
 impl fmt::Debug for Batch {
@@ -164,7 +189,7 @@ pub struct Checked {
     pub index: Arc<BatchIndex>,
     /// The shape of its output.
     pub output: Vec<usize>,
-    pub report: Report,
+    pub outcome: Arc<Outcome>,
 }
 
 /// When the rows that a worker packs for a batch will be in their slots. It is set once their unpacking is queued.
@@ -182,6 +207,8 @@ pub struct Prefetched {
     /// Whether it was sorted, and its rows came with their state.
     pub(super) trainable: bool,
     pub(super) trained: bool,
+    /// Whether the rows that it has from disk have been checked.
+    pub(super) has_checked_rows: AtomicBool,
     pub(super) finished: Arc<Finished>,
 }
 

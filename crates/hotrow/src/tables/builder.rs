@@ -3,20 +3,23 @@ use std::{path::PathBuf, sync::Arc};
 use hotrow_backend::{
     Launcher, Memory, RowOrder, Slots, Stream,
     kernel::{Group, InitRows},
-    records::{Rule, TableEntry},
+    records::{BAD_ROW, Fault, Rule, SKIPPED_ID, TableEntry},
 };
+use hotrow_store::{Contents, LearningRate};
+use parking_lot::Mutex;
 
 use super::{
     BadIds, Optimizer, Placement, Pooling, Precision, Rounding, Table, Tables,
     catalog::{Catalog, Entry, GroupShape},
     layout::{self, Shapes},
+    long_calls::LongCalls,
     optimizer::check_positive,
-    store::StoreSettings,
+    store::{Store, StoreSettings},
     training::Training,
     workspace::Workspaces,
 };
 use crate::{
-    Device, Result,
+    Device, Error, Result,
     cache::{self, Area, Cache, CachePolicy, CacheShape, Claim, Demand, Home, Packing},
     error::{ensure, error},
     limits::MOST,
@@ -51,9 +54,12 @@ pub struct TablesBuilder {
     bad_ids: BadIds,
     optimizer: Option<Optimizer>,
     max_gradient: Option<f32>,
-    check_gradients: bool,
+    check_gradients: Option<bool>,
+    allows_padding: bool,
     rounding: Option<Rounding>,
     seed: Option<u64>,
+    /// For tables that are given none, and reopen no store.
+    pub(crate) default_seed: u64,
     cache_bytes: Option<u64>,
     cache_policy: Option<CachePolicy>,
     ids_per_batch: usize,
@@ -85,9 +91,11 @@ impl TablesBuilder {
             bad_ids: BadIds::default(),
             optimizer: None,
             max_gradient: None,
-            check_gradients: false,
+            check_gradients: None,
+            allows_padding: true,
             rounding: None,
             seed: None,
+            default_seed: 0,
             cache_bytes: None,
             cache_policy: None,
             ids_per_batch: 0,
@@ -120,6 +128,12 @@ impl TablesBuilder {
         Self { bad_ids, ..self }
     }
 
+    /// Whether a batch may have ids past its last offset, which are then ignored. The default is that it may. Otherwise
+    /// that makes a [bad batch](crate#bad-input).
+    pub fn allow_padding(self, allows_padding: bool) -> Self {
+        Self { allows_padding, ..self }
+    }
+
     /// The optimizer. Without one the tables can be looked up and written, but not trained.
     pub fn optimizer(self, optimizer: impl Into<Optimizer>) -> Self {
         Self { optimizer: Some(optimizer.into()), ..self }
@@ -131,10 +145,11 @@ impl TablesBuilder {
         Self { max_gradient: Some(limit), ..self }
     }
 
-    /// Whether a backward pass first checks that its gradient and its batch's weights are finite. If they are not, it
-    /// changes nothing, and the next wait returns an error. The default is no check.
+    /// Whether a backward pass first checks that its gradient and its batch's weights are finite, as it does by default.
+    /// If they are not, that makes a [bad batch](crate#bad-input). Without the check, which reads the gradient once
+    /// more, a row's summed gradient counts as 0 where it is NaN, and as the largest float where it is infinite.
     pub fn check_gradients(self, check_gradients: bool) -> Self {
-        Self { check_gradients, ..self }
+        Self { check_gradients: Some(check_gradients), ..self }
     }
 
     /// How updated weights are fitted to 16 bits. The default is [`Rounding::Stochastic`], and asking for that needs
@@ -155,15 +170,16 @@ impl TablesBuilder {
         Self { cache_bytes: Some(bytes), ..self }
     }
 
-    /// The folder for the disk tables, which need one. It is made if it is missing. If it holds a store, they start as
-    /// its last [`Tables::flush`] left them, and so does the step counter. Tables with other placements are not in it.
+    /// The folder that keeps all the tables from one run to the next. Disk tables need one. It is made if it is missing.
+    /// If it holds a store, the rows, their state, the step counter and the learning rates start as its last
+    /// [`Tables::flush`] left them. A table that is built with another rate than it was then keeps the new one.
     pub fn store(mut self, folder: impl Into<PathBuf>) -> Self {
         self.store.folder = Some(folder.into());
         self
     }
 
-    /// Whether the disk tables start afresh, whatever the store holds. What it holds stays until the first flush or
-    /// load replaces it. The default is to reopen it.
+    /// Whether the tables start afresh, whatever the store holds. What it holds stays until the first flush
+    /// replaces it. The default is to reopen it.
     pub fn overwrite_store(mut self, overwrite: bool) -> Self {
         self.store.overwrite = overwrite;
         self
@@ -175,7 +191,8 @@ impl TablesBuilder {
         self
     }
 
-    /// Which rows the device's cache keeps. It needs a host or disk table. The default is [`CachePolicy::Frequency`].
+    /// Which rows the device's cache keeps. Like `cache_bytes`, it bears only on host and disk tables. The default is
+    /// [`CachePolicy::Frequency`].
     pub fn cache_policy(self, cache_policy: CachePolicy) -> Self {
         Self { cache_policy: Some(cache_policy), ..self }
     }
@@ -195,7 +212,7 @@ impl TablesBuilder {
     ///
     /// # Errors
     /// If a setting is wrong or passes a limit, or the tables do not fit. If the store is in use, damaged, from a newer
-    /// release, or of other disk tables, another kind of optimizer or another seed. It is then left as it is.
+    /// release, or of other tables, another kind of optimizer or another seed. It is then left as it is.
     pub fn build(self) -> Result<Tables> {
         let Self { ids_per_batch: ids, batches_in_flight: in_flight, .. } = self;
         ensure!(ids <= MOST.ids_per_batch, Limit, "`ids_per_batch` is {ids}, and the limit is {}", MOST.ids_per_batch);
@@ -210,12 +227,18 @@ impl TablesBuilder {
         let shapes = Shapes::new(&catalog, self.pooling, key_shift)?;
         let mut ways = self.share_budget(&catalog)?.into_iter();
         let mut training = self.training(&catalog)?;
-        let store = self.store.open(&self.device, &catalog, self.optimizer, self.seed)?;
-        let stored = store.as_ref().map(|store| store.contents());
-        let (seed, steps) = stored.map_or((self.seed.unwrap_or(0), 0), |stored| (stored.seed, stored.steps));
-        let entries = self.table_entries(&catalog, seed);
+        let rates = training.as_ref().map_or(&[][..], |training| &training.rates);
+        let fresh = catalog.contents(self.optimizer, self.seed.unwrap_or(self.default_seed), rates);
+        let store =
+            self.store.open(&self.device, &catalog, Contents { built_seed: self.seed, ..fresh.clone() }, key_shift)?;
+        let contents = store.as_ref().map_or(fresh, |store| store.contents().clone());
+        let entries: Vec<_> = catalog
+            .entries
+            .iter()
+            .map(|entry| TableEntry { first_key: key_shift + catalog.first_key(entry), ..TableEntry::default() })
+            .collect();
         training.iter_mut().for_each(|training| training.tables.clone_from(&entries));
-        let mut disk_groups = store.iter().flat_map(|store| (0..).map(|group| store.rows(group)));
+        let seed = contents.seed;
 
         let launcher = self.device.launcher();
         self.device.0.buffers.empty();
@@ -242,8 +265,8 @@ impl TablesBuilder {
                     ways: ways.next().unwrap_or(0),
                 };
                 let Tuning { staged, packing, .. } = self.tuning;
-                let home = match (shape.placement == Placement::Disk).then(|| disk_groups.next()).flatten() {
-                    Some(rows) => Home::on_disk(rows),
+                let home = match store.as_ref().filter(|_| shape.placement == Placement::Disk) {
+                    Some(store) => Home::on_disk(store.rows(number)),
                     None => Home::in_memory(launcher, &name, &cache_shape, &tables, staged, packing)?,
                 };
                 let pins_an_id = (in_flight * shape.features.len()) as f64 / catalog.features.len() as f64;
@@ -256,48 +279,74 @@ impl TablesBuilder {
             };
             groups.push(Group { tables: shape.tables.clone(), features: shape.features.clone(), keys, slots });
         }
-        drop(disk_groups);
         hotrow_backend::host::check_promised()?;
-        let described = catalog.clone();
-        let tables = Tables {
-            layout: Arc::new(layout::upload(launcher, &catalog, &entries, self.pooling, self.bad_ids, key_shift)?),
+        let Self { pooling, bad_ids, allows_padding, .. } = self;
+        let skipped = Arc::default();
+        let mut tables = Tables {
+            layout: Arc::new(layout::upload(
+                launcher,
+                &catalog,
+                &entries,
+                pooling,
+                bad_ids,
+                allows_padding,
+                key_shift,
+            )?),
             groups: groups.into(),
             caches,
             shapes,
             training,
-            source: self.device.0.faults.register(move |fault| described.describe(fault)),
+            source: self.device.0.faults.register(self.describer(&catalog, store.as_ref(), &skipped)),
             workspaces: Workspaces::new(ids, catalog.groups.len()),
             finished: Arc::default(),
             demand: usual,
             undelivered: None,
             broken: None,
+            half_loaded: None,
+            long_calls: LongCalls::default(),
+            skipped,
             seed,
             store,
             catalog,
             device: self.device.clone(),
         };
-        tables.upload_steps(steps)?;
+        tables.take_settings(&contents)?;
+        tables.read_resident_tables()?;
         launcher.wait_idle()?;
         Ok(tables)
     }
 
-    fn table_entries(&self, catalog: &Catalog, seed: u64) -> Vec<TableEntry> {
-        let shared_rate = self.optimizer.map_or(0.0, |optimizer| optimizer.learning_rate);
-        let table = |entry: &Entry| TableEntry {
-            first_key: self.tuning.key_shift + catalog.first_key(entry),
-            learning_rate: entry.table.learning_rate.unwrap_or(shared_rate),
-            noise_key: entry.table.initializer(seed).noise_key(),
-        };
-        catalog.entries.iter().map(table).collect()
+    /// What puts the tables' faults into words. A skipped id is no error, and is noted in `skipped`.
+    fn describer(
+        &self,
+        catalog: &Arc<Catalog>,
+        store: Option<&Store>,
+        skipped: &Arc<Mutex<Option<(String, u64)>>>,
+    ) -> impl Fn(&Fault) -> Option<Error> + use<> {
+        let (catalog, skipped, unfetched) =
+            (catalog.clone(), skipped.clone(), store.map(|store| store.unfetched().clone()));
+        let (allows_padding, key_shift) = (self.allows_padding, self.tuning.key_shift);
+        move |fault| match fault.kind {
+            BAD_ROW => {
+                let ((table, id), cause) = (catalog.find_key(fault.value - key_shift), unfetched.as_ref()?.cause());
+                Some(error!(Io, "id {id} of table {table:?} could not be read, so the batch changed no row: {cause}"))
+            }
+            SKIPPED_ID => {
+                let first = || (catalog.describe(fault, allows_padding), 0);
+                skipped.lock().get_or_insert_with(first).1 += u64::from(fault.skipped);
+                None
+            }
+            _ => Some(error!(InvalidInput, "{}", catalog.describe(fault, allows_padding))),
+        }
     }
 
-    /// Without its tables' entries, which need the store's seed.
+    /// Without its tables' entries.
     fn training(&self, catalog: &Catalog) -> Result<Option<Training>> {
         let Self { max_gradient, check_gradients, rounding, .. } = *self;
         let Some(optimizer) = self.optimizer else {
             let settings = [
                 ("max_gradient", max_gradient.is_some()),
-                ("check_gradients", check_gradients),
+                ("check_gradients", check_gradients == Some(true)),
                 ("rounding", rounding.is_some()),
             ];
             let idle = settings.into_iter().find(|&(_, is_set)| is_set);
@@ -308,13 +357,17 @@ impl TablesBuilder {
         let is_f32 = |entry: &Entry| entry.table.precision == Precision::F32;
         let is_idle = rounding == Some(Rounding::Stochastic) && catalog.entries.iter().all(is_f32);
         ensure!(!is_idle, InvalidInput, "`rounding` is stochastic, but no table has 16-bit weights");
+        let rate = |entry: &Entry| {
+            let value = entry.table.learning_rate.unwrap_or(optimizer.learning_rate).into();
+            LearningRate { value, is_own: entry.table.learning_rate.is_some(), built: Some(value) }
+        };
         Ok(Some(Training {
             optimizer,
             rule: Rule { stochastic: (rounding.unwrap_or_default() == Rounding::Stochastic).into(), ..optimizer.rule },
             max_gradient,
-            check_gradients,
+            check_gradients: check_gradients.unwrap_or(true),
             tables: Vec::new(),
-            has_own_rate: catalog.entries.iter().map(|entry| entry.table.learning_rate.is_some()).collect(),
+            rates: catalog.entries.iter().map(rate).collect(),
         }))
     }
 
@@ -327,8 +380,6 @@ impl TablesBuilder {
         };
         let claims: Vec<_> =
             catalog.groups.iter().filter(|group| group.placement != Placement::Device).map(claim).collect();
-        let is_idle = self.cache_policy.is_some() && claims.is_empty();
-        ensure!(!is_idle, InvalidInput, "`cache_policy` is set, but no table is in host memory or on disk");
         let budget = self.cache_bytes.or(claims.is_empty().then_some(0));
         let budget =
             budget.ok_or_else(|| error!(InvalidInput, "tables in host memory or on disk need `cache_bytes`"))?;

@@ -6,7 +6,7 @@ use hotrow_backend::{
     RowFormat,
     records::{BAD_GRADIENT, BAD_OFFSET, BAD_WEIGHT, Fault},
 };
-use hotrow_store::{Contents, TableLayout};
+use hotrow_store::{Contents, LearningRate};
 
 use super::{Optimizer, Placement, Table};
 use crate::{
@@ -139,16 +139,40 @@ impl Catalog {
         self.groups[entry.group].keys.start + entry.rows.start
     }
 
-    /// What a file says of the tables that are `kept` in it, before any step.
-    pub fn contents(&self, optimizer: Option<Optimizer>, seed: u64, kept: impl Fn(&Table) -> bool) -> Contents {
-        let tables = self.entries.iter().map(|entry| &entry.table).filter(|table| kept(table));
-        let mut tables: Vec<TableLayout> = tables.map(Table::layout).collect();
-        tables.sort_unstable_by(|one, other| one.name.cmp(&other.name));
-        Contents { seed, steps: 0, optimizer: optimizer.map(|optimizer| optimizer.kind()), tables }
+    pub fn is_on_disk(&self, group: usize) -> bool {
+        self.groups[group].placement == Placement::Disk
+    }
+
+    pub fn has_disk_tables(&self) -> bool {
+        self.groups.iter().any(|group| group.placement == Placement::Disk)
+    }
+
+    /// What a file says of the tables, before any step. `rates` are those of the entries.
+    pub fn contents(&self, optimizer: Option<Optimizer>, seed: u64, rates: &[LearningRate]) -> Contents {
+        let mut numbers: Vec<_> = (0..self.entries.len()).collect();
+        numbers.sort_unstable_by_key(|&number| &self.entries[number].table.name);
+        Contents {
+            seed,
+            steps: 0,
+            optimizer: optimizer.map(|optimizer| optimizer.kind()),
+            tables: numbers.iter().map(|&number| self.entries[number].table.layout()).collect(),
+            learning_rates: numbers.iter().filter_map(|&number| rates.get(number).copied()).collect(),
+            built_seed: None,
+        }
+    }
+
+    /// The table that has a key, and the key's id in it.
+    pub fn find_key(&self, key: u64) -> (&str, u64) {
+        let entry = &self.entries[self.entries.partition_point(|entry| self.first_key(entry) <= key) - 1];
+        (&entry.table.name, key - self.first_key(entry))
     }
 
     /// Puts bad input into words.
-    pub fn describe(&self, &Fault { kind, value, position, bag, samples: sample, ids, feature, .. }: &Fault) -> String {
+    pub fn describe(
+        &self,
+        &Fault { kind, value, position, bag, samples: sample, ids, feature, bags, .. }: &Fault,
+        allows_padding: bool,
+    ) -> String {
         match kind {
             BAD_GRADIENT => return format!("element {position} of `gradient` is not finite"),
             BAD_WEIGHT => return format!("the weight at position {position} is not finite"),
@@ -156,6 +180,12 @@ impl Catalog {
         }
         let value = value as i64;
         let Table { name, rows, .. } = &self.entries[self.features[feature as usize]].table;
+        if kind == BAD_OFFSET && position == bags && !allows_padding && (0..ids.into()).contains(&value) {
+            return format!(
+                "the last offset is {value} of {ids} ids; it must end the last bag, so there is one more offset than \
+                 there are bags"
+            );
+        }
         if kind == BAD_OFFSET {
             return format!(
                 "bag {bag} (table {name:?}, feature {feature}, sample {sample}) has offset {value} at position \

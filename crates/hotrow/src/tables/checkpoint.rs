@@ -3,13 +3,16 @@
 use std::{path::Path, sync::Arc};
 
 use hotrow_store::{
-    Contents,
-    checkpoint::{Header, LearningRate, Reader, Sink, Writer, part_rows},
+    Contents, TableLayout,
+    checkpoint::{Reader, Sink, Writer},
     disk::DiskStore,
 };
 
 use super::{Placement, Tables};
-use crate::{Result, error::ensure};
+use crate::{
+    ErrorKind, Result,
+    error::{ensure, error},
+};
 
 impl Tables {
     /// Waits, and writes a checkpoint: a safetensors file with the newest weights and optimizer state of every table,
@@ -18,26 +21,28 @@ impl Tables {
     ///
     /// # Errors
     /// If the file cannot be written, or the store read or written. The path then has the earlier file, or else the
-    /// whole new one. Also as for [`crate::Device::wait`]; the checkpoint is complete even if it returns bad input.
+    /// whole new one. Also as for [`Self::steps`]; the checkpoint is complete even if it returns bad input.
     pub fn save(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         self.write_checkpoint(path).map_err(|error| error.during(format_args!("cannot save to {}", path.display())))?;
-        self.device.wait()
+        self.wait()
     }
 
     /// Waits, and replaces every row with a checkpoint's, whatever backend and placements it came from. The step
-    /// counter, the learning rates and the seed become its too. The store is replaced atomically, as by a flush.
-    /// Tables with no optimizer take the weights alone.
+    /// counter and the seed become its too, and so does each learning rate, unless the table was built with another
+    /// than it was then. Tables with no optimizer take the weights alone. It is a change like any other: the next flush
+    /// commits it, and until then [`Self::revert`] undoes it.
     ///
+    /// A safetensors file of the Python package's `state_dict` loads in the same way.
     /// Any other safetensors file gives weights alone, with zero state and steps. Each table takes the float tensor
     /// `NAME.weight` or `NAME`, or else the only one that ends in `.NAME.weight`, and rounds it to its precision.
     /// A lone table also takes `weight`.
     ///
     /// # Errors
     /// If a [`crate::Prefetched`] is alive, or the store cannot be written. If the file cannot be read, is damaged or
-    /// from a newer release, or has other tables or another kind of optimizer. Nothing has then changed, unless the
-    /// device or a second reading of the file fails. The tables then say that they are unusable, and the store may be
-    /// the file's.
+    /// from a newer release, has other tables or another kind of optimizer, or has a value that is not finite. Nothing
+    /// has then changed, unless the file changes meanwhile or the call is interrupted. The tables then refuse other
+    /// work until a load or a revert succeeds.
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         self.read_from(|ours| Reader::open(path, ours))
@@ -49,55 +54,60 @@ impl Tables {
         self.seed
     }
 
-    fn contents(&self) -> Contents {
-        self.catalog.contents(self.training.as_ref().map(|training| training.optimizer), self.seed, |_| true)
+    /// What a file would say of them, but for the step counter.
+    pub(crate) fn contents(&self) -> Contents {
+        let (optimizer, rates) =
+            self.training.as_ref().map(|training| (training.optimizer, &training.rates[..])).unzip();
+        self.catalog.contents(optimizer, self.seed, rates.unwrap_or_default())
     }
 
-    /// The store, and a table's number in it, if it is on disk.
-    fn stored(&self, name: &str) -> Option<(&DiskStore, usize)> {
-        self.store.as_ref().and_then(|store| Some((&**store, store.contents().number_of(name).ok()?)))
+    /// The store, if it is the home of `table`.
+    pub(super) fn home_store(&self, table: &str) -> Option<&DiskStore> {
+        self.store
+            .as_deref()
+            .filter(|_| self.catalog.entry(table).is_ok_and(|entry| entry.table.placement == Placement::Disk))
     }
 
     fn write_checkpoint(&mut self, path: &Path) -> Result<()> {
-        let (_, writer) = self.write_into(|header, listed| Writer::create(path, header, listed))?;
+        let (_, writer) = self.write_into(|contents, listed| Writer::create(path, contents, listed))?;
         Ok(writer.finish()?)
     }
 
     /// Writes all the rows into the sink that `start` makes, given how many each disk table lists.
     pub(crate) fn write_into<S: Sink>(
         &mut self,
-        start: impl FnOnce(&Header, &[Option<u64>]) -> hotrow_backend::Result<S>,
-    ) -> Result<(Header, S)> {
+        start: impl FnOnce(&Contents, &[Option<u64>]) -> hotrow_backend::Result<S>,
+    ) -> Result<(Contents, S)> {
         self.settle()?;
-        if self.store.is_some() {
-            self.drain_caches()?;
-            self.store.iter_mut().try_for_each(|store| store.drain())?;
+        if self.catalog.has_disk_tables() {
+            self.drain_to_store()?;
         }
         let contents = Contents { steps: self.download_steps()?, ..self.contents() };
-        let (mut listed, mut learning_rates) = (Vec::new(), Vec::new());
-        for name in contents.tables.iter().map(|table| &table.name) {
-            listed.push(self.stored(name).map(|(store, table)| store.count_written(table)).transpose()?);
-            let number = self.catalog.number_of(name)?;
-            learning_rates.extend(self.training.iter().map(|training| LearningRate {
-                value: training.tables[number].learning_rate.into(),
-                is_own: training.has_own_rate[number],
-            }));
+        let count = |(number, table): (usize, &TableLayout)| {
+            self.home_store(&table.name).map(|store| store.count_written(number))
+        };
+        let listed = contents
+            .tables
+            .iter()
+            .enumerate()
+            .map(count)
+            .map(Option::transpose)
+            .collect::<hotrow_backend::Result<Vec<_>>>()?;
+        let mut sink = start(&contents, &listed)?;
+        for (number, TableLayout { name, .. }) in contents.tables.iter().enumerate() {
+            let mut append = |ids: Option<&[u64]>, rows: &[u32]| Ok(sink.append(&contents, number, ids, rows)?);
+            match self.home_store(name) {
+                Some(store) => self.read_stored(store, name, |ids, rows| append(Some(ids), rows)),
+                None => self.read_table(name, |rows| append(None, rows)),
+            }?;
         }
-        let header = Header { contents, learning_rates };
-        let (mut sink, contents) = (start(&header, &listed)?, &header.contents);
-        for (number, table) in contents.tables.iter().enumerate() {
-            let Some((store, stored)) = self.stored(&table.name) else {
-                self.read_table(&table.name, |rows| Ok(sink.append(contents, number, None, rows)?))?;
-                continue;
-            };
-            let mut next_id = Some(0);
-            while let Some(first_id) = next_id {
-                let (ids, rows) = store.read_written(stored, first_id, part_rows(contents.format(number)))?;
-                sink.append(contents, number, Some(&ids), &rows)?;
-                next_id = ids.last().map(|last| last + 1);
-            }
-        }
-        Ok((header, sink))
+        Ok((contents, sink))
+    }
+
+    /// Waits until the store can list every row of the disk tables that was ever written.
+    pub(super) fn drain_to_store(&mut self) -> Result<()> {
+        self.drain_caches()?;
+        Ok(self.store.iter_mut().try_for_each(|store| store.drain())?)
     }
 
     /// Replaces everything with what `open` finds for these tables.
@@ -105,30 +115,51 @@ impl Tables {
         &mut self,
         open: impl FnOnce(Contents) -> hotrow_backend::Result<Reader<'a>>,
     ) -> Result<()> {
-        self.check_none_alive()?;
-        self.settle()?;
-        let reader = open(self.contents())?;
-        let Contents { seed, steps, tables, .. } = reader.contents();
-        let is_on_disk = |name| self.catalog.entry(name).is_ok_and(|entry| entry.table.placement == Placement::Disk);
-        let names = tables.iter().map(|table| &table.name[..]).enumerate();
-        let (on_disk, in_memory): (Vec<_>, Vec<_>) = names.partition(|&(_, name)| is_on_disk(name));
-
-        // Tables in memory have no room for a second copy, so their rows are read once just to be checked.
-        in_memory.iter().try_for_each(|&(number, _)| reader.read(number, |_, _| Result::<()>::Ok(())))?;
-        if let Some(store) = &mut self.store {
-            let mut refill = store.refill(*seed, *steps)?;
-            for (number, name) in on_disk {
-                let is_whole = reader.listed(number).is_none();
-                reader.read(number, |ids, rows| refill.write(name, ids, rows, is_whole))?;
+        let load_disk_tables = |tables: &mut Self| {
+            let (reader, calls) = (open(tables.contents())?, tables.long_calls.clone());
+            let names = reader.contents().tables.iter().map(|table| &table.name[..]).enumerate();
+            let (on_disk, resident): (Vec<_>, Vec<_>) = names.partition(|(_, name)| tables.home_store(name).is_some());
+            // These have no room for a second copy, so their rows are read once just to be checked.
+            let resident: Vec<_> = resident.into_iter().map(|(number, _)| number).collect();
+            resident.iter().try_for_each(|&number| reader.read(number, |_, _| calls.check_interrupt()))?;
+            tables.collect_marks()?;
+            if let Some(store) = &mut tables.store {
+                let mut refill = store.refill(reader.contents().seed)?;
+                for (number, name) in on_disk {
+                    let is_whole = reader.listed(number).is_none();
+                    reader.read(number, |ids, rows| {
+                        calls.check_interrupt().and_then(|()| Ok(refill.write(name, ids, rows, is_whole)?))
+                    })?;
+                }
+                refill.finish()?;
+                store.marks.iter_mut().flatten().for_each(|marks| marks.clear());
+                (store.has_changes, store.is_replaced) = (true, true);
             }
-            refill.finish()?;
-        }
-        self.guarded(|tables| {
-            tables.caches.iter().try_for_each(|cache| cache.forget(tables.device.launcher()))?;
-            tables.demand.note_clean();
-            in_memory.iter().try_for_each(|&(number, name)| tables.load_rows(&reader, number, name))?;
-            tables.load_settings(&reader)?;
-            Ok(tables.device.launcher().wait_idle()?)
+            Ok((reader, resident))
+        };
+        self.replace_all(load_disk_tables, |tables, (reader, resident)| {
+            resident.into_iter().try_for_each(|number| tables.load_rows(&reader, number, false))?;
+            tables.take_settings(reader.contents())
+        })
+    }
+
+    /// Replaces every row. If `prepare` fails it has changed nothing. The caches are then emptied, and `finish` must
+    /// succeed for the tables to take other work.
+    pub(super) fn replace_all<T>(
+        &mut self,
+        prepare: impl FnOnce(&mut Self) -> Result<T>,
+        finish: impl FnOnce(&mut Self, T) -> Result<()>,
+    ) -> Result<()> {
+        self.check_none_alive()?;
+        let earlier = self.half_loaded.take();
+        let prepared = self.settle().and_then(|()| prepare(self)).inspect_err(|_| self.half_loaded = earlier)?;
+        self.long_calls.forget_unfinished();
+        self.forget_cached_rows()?;
+        finish(self, prepared).and_then(|()| Ok(self.device.launcher().wait_idle()?)).map_err(|cause| {
+            let advice = "only some of the rows have been replaced, so these tables need a `load` or a `revert`";
+            self.half_loaded = Some(error!(Io, "an earlier call failed: {cause}; {advice}"));
+            // That kind promises that nothing was changed.
+            if cause.kind() == ErrorKind::InvalidInput { error!(Io, "{cause}") } else { cause }.followed_by(advice)
         })
     }
 
@@ -137,8 +168,13 @@ impl Tables {
     pub(crate) fn empty_caches(&mut self) -> Result<()> {
         self.check_none_alive()?;
         self.drain_caches()?;
+        self.forget_cached_rows()
+    }
+
+    fn forget_cached_rows(&mut self) -> Result<()> {
         self.guarded(|tables| {
             tables.caches.iter().try_for_each(|cache| cache.forget(tables.device.launcher()))?;
+            tables.demand.note_clean();
             Ok(tables.device.launcher().wait_idle()?)
         })
     }
@@ -149,31 +185,24 @@ impl Tables {
         Ok(())
     }
 
-    fn load_rows(&self, reader: &Reader<'_>, number: usize, name: &str) -> Result<()> {
-        let mut write = self.table_writer(name)?;
-        if reader.listed(number).is_some() {
-            reader.read_initial(number, &mut write)?;
-        }
-        reader.read(number, &mut write)
-    }
-
-    fn load_settings(&mut self, reader: &Reader<'_>) -> Result<()> {
-        let Contents { seed, steps, tables, .. } = reader.contents();
-        self.seed = *seed;
-        self.upload_steps(*steps)?;
-        if self.training.is_none() {
-            return Ok(());
-        }
-        let numbers = tables.iter().map(|table| self.catalog.number_of(&table.name)).collect::<Result<Vec<_>>>()?;
-        let rates = reader.header().map_or(&[][..], |header| &header.learning_rates);
-        self.change_entries(|training| {
-            for (place, &number) in numbers.iter().enumerate() {
-                let entry = &mut training.tables[number];
-                entry.noise_key = reader.contents().initializer(place).noise_key();
-                if let Some(rate) = rates.get(place) {
-                    (entry.learning_rate, training.has_own_rate[number]) = (rate.value as f32, rate.is_own);
-                }
+    /// Writes what `reader` has for its table `number`. A device or host table whose rows it lists has the others
+    /// put back to their initial values, which the store needs too if it `keeps_old_rows`.
+    pub(super) fn load_rows(&mut self, reader: &Reader<'_>, number: usize, keeps_old_rows: bool) -> Result<()> {
+        let (catalog, name) = (self.catalog.clone(), &reader.contents().tables[number].name);
+        let entry = catalog.entry(name)?;
+        let piece = self.piece_for_table(entry)?;
+        let mut write = |ids: &[u64], words: &[u32], is_change: bool| {
+            if entry.table.placement == Placement::Disk {
+                // Rows would pile up in memory for a disk that has failed.
+                self.check_store()?;
             }
-        })
+            let rows = self.write_table_part(&piece, entry, ids, words)?;
+            self.note_written(entry.group, if is_change { &rows } else { &[] });
+            Result::<()>::Ok(())
+        };
+        if reader.listed(number).is_some() && entry.table.placement != Placement::Disk {
+            reader.read_initial(number, |ids, words| write(ids, words, keeps_old_rows))?;
+        }
+        reader.read(number, |ids, words| write(ids, words, true))
     }
 }

@@ -1,15 +1,10 @@
 //! What a user says about tables before they exist.
 
-use half::{bf16, f16};
 use hotrow_backend::{Encoding, RowFormat, init::Initializer};
 use hotrow_store::TableLayout;
 
 use super::optimizer::{Optimizer, SMALLEST_SETTING, check_rate};
-use crate::{
-    Result,
-    error::{ensure, error},
-    limits::MOST,
-};
+use crate::{Result, error::ensure, limits::MOST};
 
 /// Where a table's rows live.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -21,8 +16,7 @@ pub enum Placement {
     /// In host memory, with the rows in use and the hottest others cached on the device.
     Host,
     /// In the folder of [`crate::TablesBuilder::store`], cached in host memory and on the device. A row takes space
-    /// only once it is written. **What changed since the last [`crate::Tables::flush`] is gone when the tables are
-    /// dropped**, as after a crash.
+    /// only once it is written.
     Disk,
 }
 
@@ -84,7 +78,7 @@ pub enum Rounding {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum BadIds {
-    /// Its batch changes no row, and the next wait returns an error.
+    /// It makes a [bad batch](crate#bad-input), which changes no row.
     #[default]
     Refuse,
     /// The rest of its batch trains, and [`crate::Tables::skipped_ids`] counts it.
@@ -157,7 +151,14 @@ impl Table {
 
     pub(super) fn layout(&self) -> TableLayout {
         let (name, rows, width) = (self.name.clone(), self.rows, self.width as u32);
-        TableLayout { name, rows, width, precision: self.precision.encoding(), initial_bound: self.bound().into() }
+        TableLayout {
+            name,
+            rows,
+            width,
+            precision: self.precision.encoding(),
+            initial_bound: self.bound().into(),
+            number: None,
+        }
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -170,14 +171,8 @@ impl Table {
         ensure!(*rows <= MOST.rows, Limit, "table {name:?} has {rows} rows, and the limit is {}", MOST.rows);
         ensure!(*width <= MOST.width, Limit, "table {name:?} has width {width}, and the limit is {}", MOST.width);
         if let Some(bound) = self.initial_bound.filter(|&bound| bound != 0.0) {
-            let largest = match precision {
-                Precision::F32 => f32::MAX,
-                Precision::F16 => f16::MAX.into(),
-                Precision::Bf16 => bf16::MAX.into(),
-                Precision::Int8 | Precision::Int4 => {
-                    return Err(error!(InvalidInput, "table {name:?} is {precision:?}, so it takes no initial bound"));
-                }
-            };
+            let (is_quantized, largest) = (precision.encoding().is_quantized(), precision.encoding().largest());
+            ensure!(!is_quantized, InvalidInput, "table {name:?} is {precision:?}, so it takes no initial bound");
             ensure!(
                 (SMALLEST_SETTING..=largest).contains(&bound),
                 InvalidInput,

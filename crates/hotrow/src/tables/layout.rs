@@ -20,6 +20,7 @@ pub fn upload(
     tables: &[TableEntry],
     pooling: Pooling,
     bad_ids: BadIds,
+    allows_padding: bool,
     key_shift: u64,
 ) -> Result<Layout> {
     let group_keys = catalog.groups.iter().map(|group| group.keys.start).chain([catalog.end_key()]);
@@ -33,6 +34,7 @@ pub fn upload(
         mean: pooling == Pooling::Mean,
         sequence: pooling == Pooling::None,
         skips_bad_ids: bad_ids == BadIds::Skip,
+        allows_padding,
     })
 }
 

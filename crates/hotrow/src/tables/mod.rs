@@ -5,14 +5,21 @@ mod builder;
 mod catalog;
 mod checkpoint;
 mod config;
+mod flush;
 mod layout;
+mod long_calls;
+mod marks;
 mod optimizer;
+#[cfg(feature = "binding")]
+mod partial_load;
 mod pieces;
+mod prefetcher;
 mod rows;
 mod schedule;
 mod state;
 mod store;
 mod training;
+mod unfetched;
 mod workspace;
 
 use std::{fmt, sync::Arc};
@@ -30,9 +37,12 @@ use hotrow_backend::{
     records::Progress,
 };
 use layout::Shapes;
+use long_calls::LongCalls;
 pub use optimizer::{Adagrad, Adam, Moment, Optimizer, RowwiseAdagrad, Sgd, WeightDecay};
+use parking_lot::Mutex;
 #[cfg(feature = "internals")]
 pub use pieces::Version;
+pub use prefetcher::Prefetcher;
 use store::Store;
 pub use store::StoreStats;
 use training::Training;
@@ -49,7 +59,7 @@ use crate::{
 /// On one device, results have the same bits whatever the placement, the size of the cache and the number of batches
 /// in flight. They follow the order of the calls to [`Self::forward`] and [`Self::backward`].
 ///
-/// Dropping them does not flush: disk tables then reopen as their last [`Self::flush`] left them.
+/// With a [store](TablesBuilder::store), dropping them flushes as [`Self::close`] does, unless the thread is panicking.
 ///
 /// ```
 /// use hotrow::{Batch, Device, Sgd, Table, Tables, Tensor};
@@ -80,8 +90,14 @@ pub struct Tables {
     demand: Demand,
     /// That of the batch whose rows a worker is still packing.
     undelivered: Option<Delivery>,
-    /// A failure that left a change half made.
+    /// What every call returns, once the tables are closed or a failure has left a step half queued.
     broken: Option<Error>,
+    /// What every call returns after a load or a revert that stopped part way, until another succeeds.
+    half_loaded: Option<Error>,
+    pub(crate) long_calls: LongCalls,
+    /// The first id that was skipped since the caller last asked, in words, and how many were.
+    #[cfg_attr(not(any(feature = "binding", feature = "internals")), expect(dead_code))]
+    skipped: Arc<Mutex<Option<(String, u64)>>>,
 }
 
 impl Tables {
@@ -94,10 +110,12 @@ impl Tables {
     /// the rows arrive while earlier batches compute.
     ///
     /// # Errors
-    /// If the batch has the wrong number of offsets or weights, passes a limit, or needs memory that is not there. A bad id or
-    /// offset is returned by the next wait, which names the batch by its number, counting prefetches and lookups from 0.
-    /// If a write to the store has failed, no row is lost and the batch is not taken; the next call tries the write again.
+    /// If the batch has the wrong number of offsets or weights, passes a limit, or needs memory that is not there.
+    /// If an earlier one was a [bad batch](crate#bad-input), which the error names by its number, counting prefetches
+    /// and lookups from 0. If a write to the store has failed: no row is lost, and the next call tries the write again.
+    /// After any error the batch is not taken.
     pub fn prefetch(&mut self, batch: &Batch) -> Result<Prefetched> {
+        self.source.poll()?;
         self.begin(batch, true)
     }
 
@@ -107,11 +125,12 @@ impl Tables {
     /// # Errors
     /// As for [`Self::prefetch`].
     pub fn prefetch_forward_only(&mut self, batch: &Batch) -> Result<Prefetched> {
+        self.source.poll()?;
         self.begin(batch, false)
     }
 
     /// Pools a batch's bags from the rows as they are after all the backward passes so far. [`Samples`] and
-    /// [`Pooling::None`] give the result's shape. A bad id adds zeros, and bad offsets make the whole result zeros.
+    /// [`Pooling::None`] give the result's shape. If the batch is [bad](crate#bad-input), reading the result fails.
     ///
     /// # Errors
     /// If the batch was prefetched by other tables, or there is no room for the result.
@@ -153,6 +172,7 @@ impl Tables {
 
     pub(crate) fn lookup_into<T: Float>(&mut self, batch: &Batch, into: Option<&Tensor<T>>) -> Result<Tensor<T>> {
         let pooled = if self.caches.is_empty() {
+            self.source.poll()?;
             self.guarded(Self::catch_up)?;
             let checked = self.check_ids(batch, None)?;
             self.workspaces.give_back(&checked.index, None);
@@ -168,9 +188,16 @@ impl Tables {
     /// Waits, and returns how many ids [`BadIds::Skip`] has skipped, in all prefetches and lookups.
     ///
     /// # Errors
-    /// As for [`Device::wait`].
+    /// If there has been a [bad batch](crate#bad-input), or the device has failed.
     pub fn skipped_ids(&self) -> Result<u64> {
         Ok(self.progress()?.skipped_ids)
+    }
+
+    /// Describes the ids that have been skipped, in the steps that have run since it was last called. It does not wait.
+    #[cfg(any(feature = "binding", feature = "internals"))]
+    pub(crate) fn take_skipped(&self) -> Option<String> {
+        let (first, count) = self.skipped.lock().take()?;
+        Some(format!("{count} ids were outside their tables, and were skipped. The first: {first}"))
     }
 
     /// The bytes that a row of `table` takes on the device or of `cache_bytes`, its optimizer state included.
@@ -184,18 +211,18 @@ impl Tables {
     /// Waits, and returns what the cache has done since the tables were built.
     ///
     /// # Errors
-    /// As for [`Device::wait`].
+    /// If there has been a [bad batch](crate#bad-input), or the device has failed.
     pub fn cache_stats(&self) -> Result<CacheStats> {
-        CacheStats::read(&self.device, &self.caches, |cache| 0..self.groups[cache.group()].tables.len())
+        CacheStats::read(&self.device, &self.source, &self.caches, |cache| 0..self.groups[cache.group()].tables.len())
     }
 
     /// The same for one table. All its counts are 0 if it is on the device.
     ///
     /// # Errors
-    /// If there is no such table, and as for [`Device::wait`].
+    /// If there is no such table, and as for [`Self::steps`].
     pub fn table_cache_stats(&self, table: &str) -> Result<CacheStats> {
         let number = self.catalog.number_of(table)?;
-        CacheStats::read(&self.device, &self.caches, |cache| {
+        CacheStats::read(&self.device, &self.source, &self.caches, |cache| {
             let tables = &self.groups[cache.group()].tables;
             if tables.contains(&number) { number - tables.start..number - tables.start + 1 } else { 0..0 }
         })
@@ -204,8 +231,14 @@ impl Tables {
     fn progress(&self) -> Result<Progress> {
         let mut progress = Progress::default();
         let into = bytemuck::bytes_of_mut(&mut progress);
-        self.device.read(vec![Download { buffer: &self.layout.progress, offset: 0, into }])?;
+        self.source
+            .download(self.device.launcher(), &mut [Download { buffer: &self.layout.progress, offset: 0, into }])?;
         Ok(progress)
+    }
+
+    /// Waits for the queued steps, and returns the error of a bad batch among them.
+    fn wait(&self) -> Result<()> {
+        self.source.download(self.device.launcher(), &mut [])
     }
 
     fn located(&self, batch: &Checked) -> Located {
@@ -214,6 +247,7 @@ impl Tables {
 
     fn pool<T: Float>(&self, batch: &Checked, into: Option<&Tensor<T>>) -> Result<Tensor<T>> {
         let pooled = Tensor::result(&self.device, &batch.output, into)?;
+        pooled.storage.result_of(&batch.outcome);
         let step = Pool { batch: self.located(batch), output: pooled.storage.buffer.clone(), format: T::FORMAT };
         self.device.launcher().run(Stream::Compute, step)?;
         Ok(pooled)

@@ -1,19 +1,19 @@
 //! Copying the stored words of chosen rows to and from the host, wherever their newest copy is.
 
-use std::ops::Range;
-
 use hotrow_backend::{
-    Buffer, Download, Launcher, Memory, RowFormat, RowOrder, Rows, Stream, host,
+    Buffer, Download, Memory, RowFormat, RowOrder, Rows, Stream, host,
     kernel::{Direction, FarIndex, MoveList, MoveRows, Part},
     records::{Move, move_list_bytes},
 };
-use hotrow_store::checkpoint::part_rows;
+use hotrow_store::{checkpoint::part_rows, disk::DiskStore};
 
-use super::Tables;
-use crate::{Result, cache::Cache, error::ensure};
+use super::{Tables, catalog::Entry};
+use crate::{Result, cache::Cache, error::ensure, tensor::zeroed};
 
 /// Rows cross in pieces of about this size.
 const PIECE_BYTES: usize = 32 << 20;
+/// A disk takes about as long for a narrow row as for a wide one, and a call can be interrupted only between pieces.
+const MOST_PIECE_ROWS: usize = 1 << 17;
 
 /// Some rows of one table.
 pub struct Chosen {
@@ -44,25 +44,14 @@ pub enum Version {
 }
 
 /// Device memory for one piece: its list, and its packed rows.
-struct Piece {
-    group: usize,
+pub struct Piece {
+    pub group: usize,
     list: Buffer,
     rows: Rows,
 }
 
 impl Piece {
-    /// With room for `count` rows, or else for as many as cross at once.
-    fn new(launcher: &Launcher, group: usize, count: usize, format: RowFormat) -> Result<Self> {
-        let bytes = PIECE_BYTES.min(launcher.info().limits.binding_bytes / 2);
-        let rows = count.min(bytes / (4 * format.packed_pitch()).max(size_of::<Move>())).max(1);
-        Ok(Self {
-            group,
-            list: launcher.allocate("a list of rows", move_list_bytes(rows), Memory::Device)?,
-            rows: launcher.allocate_rows("a copy of rows", rows as u64, format, RowOrder::Packed, Memory::Device)?,
-        })
-    }
-
-    fn room(&self) -> usize {
+    pub fn room(&self) -> usize {
         self.rows.count() as usize
     }
 
@@ -71,7 +60,24 @@ impl Piece {
     }
 }
 
+/// Moves for rows at home. Each has its place in the list as its slot.
+pub fn moves_of(rows: &[u64]) -> Vec<Move> {
+    (0..).zip(rows).map(|(slot, &row)| Move { row, slot, run: 0 }).collect()
+}
+
 impl Tables {
+    /// With room for `count` of a group's rows, or else for as many as cross at once.
+    pub(super) fn piece(&self, group: usize, count: usize, format: RowFormat) -> Result<Piece> {
+        let launcher = self.device.launcher();
+        let bytes = PIECE_BYTES.min(launcher.info().limits.binding_bytes / 2);
+        let rows = count.min(bytes / (4 * format.packed_pitch()).max(size_of::<Move>())).clamp(1, MOST_PIECE_ROWS);
+        Ok(Piece {
+            group,
+            list: launcher.allocate("a list of rows", move_list_bytes(rows), Memory::Device)?,
+            rows: launcher.allocate_rows("a copy of rows", rows as u64, format, RowOrder::Packed, Memory::Device)?,
+        })
+    }
+
     /// The rows of `table` that have these ids, state included.
     pub(super) fn choose(&self, table: &str, ids: impl IntoIterator<Item = u64>) -> Result<Chosen> {
         let entry = self.catalog.entry(table)?;
@@ -102,98 +108,164 @@ impl Tables {
         self.settle()?;
         let (piece, format) = (self.piece_for(chosen)?, chosen.format);
         for (rows, first) in chosen.rows.chunks(piece.room()).zip((0..).step_by(piece.room())) {
+            self.long_calls.check_interrupt()?;
             let words = self.read_piece(&piece, rows, version)?;
             let rows = words.chunks(format.packed_pitch()).zip(first..);
             rows.for_each(|(row, place)| visit(place, &row[..format.bytes() / 4]));
         }
-        self.device.read(Vec::new())
+        self.wait()
     }
 
     /// Waits, and has `edit` change the words of each row, given the last place that it has among the chosen.
-    /// They start as zeros if only weights are chosen, and otherwise as they are.
-    pub(super) fn write_words(&mut self, chosen: &Chosen, mut edit: impl FnMut(usize, &mut [u32])) -> Result<()> {
+    /// They start as zeros if only weights are chosen, and otherwise as they are. `part` names what it changes.
+    pub(super) fn write_words(
+        &mut self,
+        chosen: &Chosen,
+        part: &str,
+        mut edit: impl FnMut(usize, &mut [u32]),
+    ) -> Result<()> {
         // Kernels write rows at once, so each may be listed only once.
         let mut places: Vec<_> = (0..chosen.len()).rev().collect();
         places.sort_by_key(|&place| chosen.rows[place]);
         places.dedup_by_key(|place| chosen.rows[*place]);
 
         self.settle()?;
-        let (piece, format) = (self.piece_for(chosen)?, chosen.format);
-        for places in places.chunks(piece.room()) {
+        let (piece, format, write) = (self.piece_for(chosen)?, chosen.format, (part, chosen.group, &chosen.rows));
+        let mut write_part = |tables: &mut Self, places: &[usize]| {
+            tables.long_calls.check_interrupt()?;
             // Rows would pile up in memory for a disk that has failed.
-            self.check_store()?;
-            self.guarded(|tables| {
-                let rows: Vec<_> = places.iter().map(|&place| chosen.rows[place]).collect();
-                let mut words = match format.state {
-                    0 => vec![0; rows.len() * format.packed_pitch()],
-                    _ => tables.read_piece(&piece, &rows, Version::Newest)?,
-                };
-                let listed = words.chunks_mut(format.packed_pitch()).zip(places);
-                listed.for_each(|(row, &place)| edit(place, &mut row[..format.bytes() / 4]));
-                tables.write_piece(&piece, &rows, &words)
-            })?;
-        }
-        self.guarded(|tables| Ok(tables.device.launcher().wait_idle()?))
+            tables.check_store()?;
+            let rows: Vec<_> = places.iter().map(|&place| chosen.rows[place]).collect();
+            let mut words = match format.state {
+                0 => zeroed(rows.len() * format.packed_pitch())?,
+                _ => tables.read_piece(&piece, &rows, Version::Newest)?,
+            };
+            let listed = words.chunks_mut(format.packed_pitch()).zip(places);
+            listed.for_each(|(row, &place)| edit(place, &mut row[..format.bytes() / 4]));
+            tables.note_written(chosen.group, &rows);
+            tables.write_piece(&piece, &rows, &words)
+        };
+        // Until the first piece is written, a failure has changed nothing.
+        let (first, rest) = places.split_at(places.len().min(piece.room()));
+        write_part(self, first)?;
+        let written = self
+            .as_one_write(write, |tables| rest.chunks(piece.room()).try_for_each(|places| write_part(tables, places)));
+        written.map_err(|error| error.followed_by("only some of the rows have been written"))
     }
 
     /// Shows `visit` all the rows of `table`, packed, a piece at a time. The streams must be idle.
     pub(super) fn read_table(&self, table: &str, mut visit: impl FnMut(&[u32]) -> Result<()>) -> Result<()> {
-        let (piece, rows) = self.piece_for_table(table)?;
-        for first in rows.clone().step_by(piece.room()) {
-            let listed: Vec<_> = (first..rows.end).take(piece.room()).collect();
+        let entry = self.catalog.entry(table)?;
+        let piece = self.piece_for_table(entry)?;
+        for first in entry.rows.clone().step_by(piece.room()) {
+            self.long_calls.check_interrupt()?;
+            let listed: Vec<_> = (first..entry.rows.end).take(piece.room()).collect();
             visit(&self.read_piece(&piece, &listed, Version::Newest)?)?;
         }
         Ok(())
     }
 
-    /// Something that takes distinct ids of `table`, and replaces their rows with packed ones. Likewise.
-    pub(super) fn table_writer(&self, table: &str) -> Result<impl FnMut(&[u64], &[u32]) -> Result<()>> {
-        let (piece, rows) = self.piece_for_table(table)?;
-        Ok(move |ids: &[u64], words: &[u32]| {
-            let pieces = ids.chunks(piece.room()).zip(words.chunks(piece.room() * piece.rows.format.packed_pitch()));
-            for (ids, words) in pieces {
-                self.write_piece(&piece, &ids.iter().map(|id| rows.start + id).collect::<Vec<_>>(), words)?;
-            }
-            // Uploads would otherwise queue up without bound.
-            Ok(self.device.launcher().wait_idle()?)
-        })
+    /// Shows `visit` the ids and packed rows that a drained `store` has of `table`, a part at a time.
+    pub(super) fn read_stored(
+        &self,
+        store: &DiskStore,
+        table: &str,
+        mut visit: impl FnMut(&[u64], &[u32]) -> Result<()>,
+    ) -> Result<()> {
+        let (table, mut first_id) = (store.contents().number_of(table)?, 0);
+        loop {
+            self.long_calls.check_interrupt()?;
+            let (ids, rows) = store.read_written(table, first_id, part_rows(store.contents().format(table)))?;
+            let Some(last) = ids.last() else { return Ok(()) };
+            visit(&ids, &rows)?;
+            first_id = last + 1;
+        }
+    }
+
+    /// Replaces the rows of a table that have these distinct ids with packed ones, and returns their rows in its group.
+    /// The streams must be idle.
+    pub(super) fn write_table_part(
+        &self,
+        piece: &Piece,
+        entry: &Entry,
+        ids: &[u64],
+        words: &[u32],
+    ) -> Result<Vec<u64>> {
+        self.long_calls.check_interrupt()?;
+        let rows: Vec<_> = ids.iter().map(|id| entry.rows.start + id).collect();
+        for (rows, words) in
+            rows.chunks(piece.room()).zip(words.chunks(piece.room() * piece.rows.format.packed_pitch()))
+        {
+            self.write_piece(piece, rows, words)?;
+        }
+        Ok(rows)
     }
 
     fn piece_for(&self, chosen: &Chosen) -> Result<Piece> {
-        Piece::new(self.device.launcher(), chosen.group, chosen.len(), chosen.format)
+        self.piece(chosen.group, chosen.len(), chosen.format)
     }
 
-    /// Also returns the table's rows among its group's.
-    fn piece_for_table(&self, table: &str) -> Result<(Piece, Range<u64>)> {
-        let entry = self.catalog.entry(table)?;
+    /// With room for one part of a checkpoint.
+    pub(super) fn piece_for_table(&self, entry: &Entry) -> Result<Piece> {
         let format = self.groups[entry.group].format();
-        let count = part_rows(format).min(entry.table.rows as usize);
-        Ok((Piece::new(self.device.launcher(), entry.group, count, format)?, entry.rows.clone()))
+        self.piece(entry.group, part_rows(format).min(entry.table.rows as usize), format)
     }
 
-    fn read_piece(&self, piece: &Piece, rows: &[u64], version: Version) -> Result<Vec<u32>> {
-        let (launcher, cache) = (self.device.launcher(), self.cache_of(piece.group));
+    pub(super) fn read_piece(&self, piece: &Piece, rows: &[u64], version: Version) -> Result<Vec<u32>> {
+        let (launcher, cache, format) = (self.device.launcher(), self.cache_of(piece.group), piece.rows.format);
         let (moves, list) = self.list_rows(piece, rows)?;
         if let Some(cache) = cache {
             cache.home().read(launcher, &moves, &list, &piece.rows)?;
         }
         if version == Version::Newest || cache.is_none() {
-            self.move_live_rows(piece, list, Direction::Out)?;
+            self.move_live_rows(piece, list, Direction::Out, format.state > 0)?;
         }
-        let mut words = vec![0; rows.len() * piece.rows.format.packed_pitch()];
+        let words = self.download_piece(piece, rows.len())?;
+        match self.store.as_ref().map(|store| store.unfetched()).filter(|unfetched| !unfetched.is_empty()) {
+            Some(unfetched) if words.chunks(format.packed_pitch()).any(|row| format.is_unfetched(row)) => {
+                Err(unfetched.cause().into())
+            }
+            _ => Ok(words),
+        }
+    }
+
+    /// What the cache has of some rows, and zeros for the rest.
+    pub(super) fn read_live(&self, piece: &Piece, rows: &[u64]) -> Result<Vec<u32>> {
+        let (_, list) = self.list_rows(piece, rows)?;
+        self.device.launcher().upload(
+            piece.buffer(),
+            0,
+            &zeroed::<u32>(rows.len() * piece.rows.format.packed_pitch())?,
+        )?;
+        self.move_all_live_rows(piece, &list, Direction::Out)?;
+        self.download_piece(piece, rows.len())
+    }
+
+    fn download_piece(&self, piece: &Piece, rows: usize) -> Result<Vec<u32>> {
+        let mut words = zeroed(rows * piece.rows.format.packed_pitch())?;
         let into = bytemuck::cast_slice_mut(&mut words);
-        launcher.download(&mut [Download { buffer: piece.buffer(), offset: 0, into }])?;
+        self.device.launcher().download(&mut [Download { buffer: piece.buffer(), offset: 0, into }])?;
         Ok(words)
     }
 
-    fn write_piece(&self, piece: &Piece, rows: &[u64], words: &[u32]) -> Result<()> {
+    /// Replaces every copy of some rows, and waits.
+    pub(super) fn write_piece(&self, piece: &Piece, rows: &[u64], words: &[u32]) -> Result<()> {
         let launcher = self.device.launcher();
         let (moves, list) = self.list_rows(piece, rows)?;
         launcher.upload(piece.buffer(), 0, words)?;
         if let Some(cache) = self.cache_of(piece.group) {
             cache.home().write(launcher, &moves, &list, &piece.rows, words)?;
         }
-        self.move_live_rows(piece, list, Direction::In)
+        self.move_all_live_rows(piece, &list, Direction::In)?;
+        // Uploads would otherwise queue up without bound.
+        Ok(launcher.wait_idle()?)
+    }
+
+    /// Replaces only the copies that the cache has.
+    pub(super) fn write_live(&self, piece: &Piece, rows: &[u64], words: &[u32]) -> Result<()> {
+        let (_, list) = self.list_rows(piece, rows)?;
+        self.device.launcher().upload(piece.buffer(), 0, words)?;
+        self.move_all_live_rows(piece, &list, Direction::In)
     }
 
     fn cache_of(&self, group: usize) -> Option<&Cache> {
@@ -202,18 +274,28 @@ impl Tables {
 
     /// A device table's row is its slot. A cached table's moves start with their place in the piece, for its home.
     fn list_rows(&self, piece: &Piece, rows: &[u64]) -> Result<(Vec<Move>, MoveList)> {
-        let (launcher, cached) = (self.device.launcher(), self.cache_of(piece.group).is_some());
-        let listed = |(place, &row)| Move { row, slot: if cached { place } else { row as u32 }, run: 0 };
-        let moves: Vec<_> = (0..).zip(rows).map(listed).collect();
+        let (launcher, mut moves) = (self.device.launcher(), moves_of(rows));
+        if self.cache_of(piece.group).is_none() {
+            moves.iter_mut().for_each(|listed| listed.slot = listed.row as u32);
+        }
         launcher.upload(&piece.list, 0, &[moves.len() as u32])?;
         launcher.upload(&piece.list, size_of::<Move>(), &moves)?;
         let list = MoveList { buffer: piece.list.clone(), capacity: moves.len() };
         Ok((moves, list))
     }
 
-    /// Copies between the piece and those of the listed rows whose slot has all that the piece holds.
-    fn move_live_rows(&self, piece: &Piece, moves: MoveList, direction: Direction) -> Result<()> {
-        let (launcher, with_state) = (self.device.launcher(), piece.rows.format.state > 0);
+    /// Copies between the piece and the slots of the listed rows, each of which may hold its weights alone.
+    fn move_all_live_rows(&self, piece: &Piece, moves: &MoveList, direction: Direction) -> Result<()> {
+        let with_state = piece.rows.format.state > 0;
+        if with_state && self.cache_of(piece.group).is_some() {
+            self.move_live_rows(piece, moves.clone(), direction, false)?;
+        }
+        self.move_live_rows(piece, moves.clone(), direction, with_state)
+    }
+
+    /// Copies between the piece and the slots of the listed rows. `with_state`, it leaves out a slot that has none.
+    fn move_live_rows(&self, piece: &Piece, moves: MoveList, direction: Direction, with_state: bool) -> Result<()> {
+        let launcher = self.device.launcher();
         if let Some(cache) = self.cache_of(piece.group) {
             cache.find_rows(launcher, moves.clone(), with_state)?;
         }

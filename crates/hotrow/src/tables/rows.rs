@@ -1,10 +1,13 @@
 //! Reading and writing the weights of chosen rows, as floats or as they are stored.
 
-use half::f16;
 use hotrow_backend::{Encoding, RowFormat};
 
 use super::{Table, Tables, pieces::Version};
-use crate::{Result, error::ensure, tensor::zeroed};
+use crate::{
+    Result,
+    error::{ensure, error},
+    tensor::zeroed,
+};
 
 /// A table is copied in parts of about this many weights.
 const PART_WEIGHTS: usize = 8 << 20;
@@ -15,7 +18,7 @@ impl Tables {
     /// It leaves the cache as it is.
     ///
     /// # Errors
-    /// If there is no such table or id, and as for [`crate::Device::wait`].
+    /// If there is no such table or id, and as for [`Self::steps`].
     pub fn read_rows(&mut self, table: &str, ids: impl IntoIterator<Item = u64>) -> Result<Vec<f32>> {
         self.read(table, ids, Version::Newest)
     }
@@ -25,14 +28,16 @@ impl Tables {
     /// prefetched see the new weights.
     ///
     /// # Errors
-    /// If there is no such table or id, `weights` is not one row for each id, or the precision cannot hold a row.
+    /// If there is no such table or id, `weights` is not one row for each id, or a row is not finite or is
+    /// out of the precision's range. No row has then changed. If it is interrupted, or the store fails, it may stop
+    /// part way: [`Self::close`] then commits nothing until it is repeated.
     pub fn write_rows(&mut self, table: &str, ids: impl IntoIterator<Item = u64>, weights: &[f32]) -> Result<()> {
         let chosen = self.choose(table, ids)?.without_state();
         let (RowFormat { encoding, width, .. }, count, given) = (chosen.format, chosen.len(), weights.len());
         let (width, needed) = (width as usize, count * width as usize);
         ensure!(given == needed, InvalidInput, "{count} rows of table {table:?} take {needed} weights, not {given}");
         check_range(&self.catalog.entry(table)?.table, weights, 0)?;
-        self.write_words(&chosen, |place, words| encoding.encode(&weights[place * width..][..width], words))
+        self.write_words(&chosen, "weights", |place, words| encoding.encode(&weights[place * width..][..width], words))
     }
 
     /// As [`Self::read_rows`], but returns each row as it is stored, little-endian, with zeros after it up to a
@@ -60,7 +65,7 @@ impl Tables {
     ///
     /// # Errors
     /// If there is no such table or id, `row_alignment` is not from 1 to 4096, `bytes` is not one row for each id, or
-    /// a quantized row's scale or bias is not finite.
+    /// a weight, scale or bias is not finite.
     pub fn import_rows(
         &mut self,
         table: &str,
@@ -76,15 +81,17 @@ impl Tables {
             "{count} rows of table {table:?}, aligned to {row_alignment}, take {} bytes, not {given}",
             count * pitch
         );
-        for (number, row) in bytes.chunks(pitch).enumerate().filter(|_| chosen.format.encoding.is_quantized()) {
-            let [scale, bias] = [0, 2].map(|at| f16::from_le_bytes([row[at], row[at + 1]]));
+        let mut words = vec![0; chosen.format.words() as usize];
+        for (number, row) in bytes.chunks(pitch).enumerate() {
+            bytemuck::cast_slice_mut(&mut words)[..size].copy_from_slice(&row[..size]);
+            let what = if chosen.format.encoding.is_quantized() { "a scale or bias" } else { "a weight" };
             ensure!(
-                scale.is_finite() && bias.is_finite(),
+                chosen.format.is_finite(&words),
                 InvalidInput,
-                "row {number} of `bytes` starts with scale {scale} and bias {bias}; both must be finite"
+                "row {number} of `bytes` has {what} that is not finite"
             );
         }
-        self.write_words(&chosen, |place, words| {
+        self.write_words(&chosen, "weights", |place, words| {
             bytemuck::cast_slice_mut(words)[..size].copy_from_slice(&bytes[place * pitch..][..size]);
         })
     }
@@ -95,7 +102,7 @@ impl Tables {
     ///
     /// # Errors
     /// If either has no such table, their rows or widths differ, or this one's precision cannot hold a row. No row has
-    /// then changed. Also as for [`crate::Device::wait`].
+    /// then changed. Also as for [`Self::steps`].
     pub fn copy_table(&mut self, table: &str, source: &mut Self, source_table: &str) -> Result<()> {
         let (to, from) = (self.catalog.entry(table)?.table.clone(), &source.catalog.entry(source_table)?.table);
         let [shape, given] = [&to, from].map(|table| [table.rows, table.width as u64]);
@@ -105,15 +112,19 @@ impl Tables {
         for ids in parts.clone().filter(|_| !is_same && to.precision.encoding() != Encoding::F32) {
             check_range(&to, &source.read_rows(source_table, ids.clone())?, ids.start)?;
         }
-        for ids in parts {
-            // Quantizing a quantized row again could change it.
-            if is_same {
-                self.import_rows(table, ids.clone(), &source.export_rows(source_table, ids, 1)?, 1)?;
-            } else {
-                self.write_rows(table, ids.clone(), &source.read_rows(source_table, ids)?)?;
+        // A bad batch of the source's must not stop it part way.
+        source.wait()?;
+        self.as_one_write(("copy", table), |tables| {
+            for ids in parts {
+                // Quantizing a quantized row again could change it.
+                if is_same {
+                    tables.import_rows(table, ids.clone(), &source.export_rows(source_table, ids, 1)?, 1)?;
+                } else {
+                    tables.write_rows(table, ids.clone(), &source.read_rows(source_table, ids)?)?;
+                }
             }
-        }
-        Ok(())
+            Ok(())
+        })
     }
 
     pub(crate) fn read(
@@ -145,11 +156,12 @@ fn size_and_pitch(format: RowFormat, row_alignment: usize) -> Result<(usize, usi
 /// `first` is the number that the first row has in an error.
 fn check_range(Table { name, width, precision, .. }: &Table, weights: &[f32], first: u64) -> Result<()> {
     for (row, number) in weights.chunks(*width).zip(first..) {
-        ensure!(
-            precision.encoding().holds(row),
-            InvalidInput,
-            "row {number} of the weights is out of the range of table {name:?}, which is {precision:?}"
-        );
+        if let Some(refusal) = precision.encoding().refusal(row) {
+            return Err(error!(
+                InvalidInput,
+                "row {number} of the weights is {refusal} table {name:?}, which is {precision:?}"
+            ));
+        }
     }
     Ok(())
 }

@@ -22,6 +22,7 @@ impl Tables {
     pub(super) fn begin(&mut self, batch: &Batch, trainable: bool) -> Result<Prefetched> {
         self.guarded(Self::catch_up)?;
         self.check_store()?;
+        self.fetch_again()?;
         let demand = self.demand.with_batch(batch.ids.len, trainable);
         let is_sorted = trainable || !self.caches.is_empty();
         let checked = self.check_ids(batch, is_sorted.then_some(demand))?;
@@ -34,15 +35,26 @@ impl Tables {
         self.demand = demand;
         let ready = is_sorted.then(|| self.guarded(|tables| tables.refill(index))).transpose()?;
         let delivery = self.undelivered.clone();
-        let prefetched =
-            Prefetched { checked, ready, delivery, trainable, trained: false, finished: self.finished.clone() };
+        let prefetched = Prefetched {
+            checked,
+            ready,
+            delivery,
+            trainable,
+            trained: false,
+            has_checked_rows: false.into(),
+            finished: self.finished.clone(),
+        };
         self.device.launcher().end_call()?;
         Ok(prefetched)
     }
 
+    pub(super) fn check_usable(&self) -> Result<()> {
+        self.broken.as_ref().or(self.half_loaded.as_ref()).map_or(Ok(()), |error| Err(error.clone()))
+    }
+
     /// Runs a change that cannot be undone half way. If it fails, the tables refuse all further work.
     pub(super) fn guarded<T>(&mut self, change: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        self.broken.clone().map_or(Ok(()), Err)?;
+        self.check_usable()?;
         change(self).map_err(|cause| {
             // The other kinds promise that nothing was changed.
             let kind = if cause.kind() == ErrorKind::Io { ErrorKind::Io } else { ErrorKind::Device };
@@ -57,8 +69,10 @@ impl Tables {
         self.deliver()?;
         let launcher = self.device.launcher();
         let finished = std::mem::take(&mut *self.finished.lock());
-        if !self.caches.is_empty() && self.checks_gradients() && finished.iter().any(|&(_, trained)| trained) {
-            // A release marks rows dirty unless the batch was refused, and the check may yet refuse it.
+        let is_checked =
+            |&(_, trained): &(_, bool)| trained && self.checks_gradients() || self.catalog.has_disk_tables();
+        if !self.caches.is_empty() && finished.iter().any(is_checked) {
+            // A release marks rows dirty unless the batch was refused, and a check of its gradient or rows may yet refuse it.
             launcher.follow(Stream::Plan, Stream::Compute)?;
         }
         for (index, trained) in finished {
@@ -73,10 +87,11 @@ impl Tables {
     pub(crate) fn settle(&mut self) -> Result<()> {
         self.guarded(Self::catch_up)?;
         self.device.launcher().wait_idle()?;
-        Ok(self.store.iter().try_for_each(|store| store.loss().check())?)
+        self.store.iter().try_for_each(|store| store.check_loss())?;
+        self.fetch_again()
     }
 
-    fn deliver(&mut self) -> Result<()> {
+    pub(super) fn deliver(&mut self) -> Result<()> {
         let Some(delivery) = self.undelivered.take() else { return Ok(()) };
         let launcher = self.device.launcher();
         self.caches.iter_mut().try_for_each(|cache| cache.deliver(launcher))?;
@@ -99,11 +114,12 @@ impl Tables {
         let needs = Needs { shape, ids: batch.ids.len, cells, weighted: weights.is_some(), with_keys };
         let index = Arc::new(self.workspaces.take(launcher, needs)?);
         demand.map_or(Ok(()), |demand| self.reserve(demand))?;
-        let (layout, report) = (self.layout.clone(), self.source.next_batch());
-        let checked = Checked { index: index.clone(), output, report: report.clone() };
-        let step = CheckIds { layout, ids, offsets, weights, index, with_keys, report };
-        self.device.launcher().run(Stream::Compute, step)?;
-        Ok(checked)
+        let (layout, launcher, outcome) = (self.layout.clone(), self.device.launcher(), self.source.next_batch());
+        self.source.check(launcher, &outcome, |report| {
+            let step = CheckIds { layout, ids, offsets, weights, index: index.clone(), with_keys, report };
+            Ok(launcher.run(Stream::Compute, step)?)
+        })?;
+        Ok(Checked { index, output, outcome })
     }
 
     /// Grows the caches for `demand`, and keeps the groups' slots in step with them even if that fails.
@@ -149,6 +165,7 @@ impl Tables {
     /// Checks that a batch is ours and, if it must be `ready`, puts the compute stream behind its prefetch.
     pub(super) fn await_batch(&mut self, batch: &Prefetched, ready: bool) -> Result<()> {
         ensure!(Arc::ptr_eq(&batch.finished, &self.finished), InvalidInput, "the batch was prefetched by other tables");
+        self.fetch_again()?;
         self.guarded(|tables| {
             if batch.delivery.as_ref().is_some_and(|delivery| delivery.get().is_none()) {
                 tables.deliver()?;
@@ -156,7 +173,8 @@ impl Tables {
             let launcher = tables.device.launcher();
             // Not the end of the refill stream, which may be behind the plans of later batches.
             launcher.order_after(Stream::Compute, batch.delivery.as_ref().and_then(|delivery| delivery.get()))?;
-            Ok(launcher.order_after(Stream::Compute, batch.ready.as_ref().filter(|_| ready))?)
+            launcher.order_after(Stream::Compute, batch.ready.as_ref().filter(|_| ready))?;
+            tables.check_rows(batch)
         })
     }
 }

@@ -13,7 +13,7 @@ impl Tables {
     /// after row. It leaves the cache as it is.
     ///
     /// # Errors
-    /// If there is no such table, id or moment, and as for [`crate::Device::wait`].
+    /// If there is no such table, id or moment, and as for [`Self::steps`].
     pub fn read_state(&mut self, table: &str, ids: impl IntoIterator<Item = u64>, moment: Moment) -> Result<Vec<f32>> {
         let chosen = self.choose(table, ids)?;
         let words = self.words_of(moment, &chosen)?;
@@ -28,8 +28,8 @@ impl Tables {
     /// count. Batches that are already prefetched see the new state.
     ///
     /// # Errors
-    /// If there is no such table, id or moment, or `values` has the wrong length. If a first moment is not finite, or a
-    /// second one is negative or NaN.
+    /// If there is no such table, id or moment, or `values` has the wrong length. If a value is not finite, or a second
+    /// moment is negative. It may stop part way, as [`Self::write_rows`] may.
     pub fn write_state(
         &mut self,
         table: &str,
@@ -46,13 +46,15 @@ impl Tables {
             "{count} rows of table {table:?} take {} values of `Moment::{moment:?}`, not {given}",
             count * each
         );
-        // A sum of squares can overflow in training, which only stops its row.
-        let range = if moment == Moment::Second { 0.0..=f32::INFINITY } else { f32::MIN..=f32::MAX };
+        let (part, least) = match moment {
+            Moment::First => ("first moment", f32::MIN),
+            Moment::Second => ("second moment", 0.0),
+        };
         for (position, value) in values.iter().enumerate() {
-            let possible = range.contains(value);
+            let possible = (least..=f32::MAX).contains(value);
             ensure!(possible, InvalidInput, "`Moment::{moment:?}` cannot be {value}, as it is at position {position}");
         }
-        self.write_words(&chosen, |place, row| {
+        self.write_words(&chosen, part, |place, row| {
             row[words.clone()].copy_from_slice(bytemuck::cast_slice(&values[place * each..][..each]));
         })
     }
@@ -68,7 +70,7 @@ impl Tables {
         if chosen.format.state == 0 {
             return self.settle();
         }
-        self.write_words(&chosen, |_, row| row[chosen.format.words() as usize..].fill(0))
+        self.write_words(&chosen, "state", |_, row| row[chosen.format.words() as usize..].fill(0))
     }
 
     /// Where a moment is among a row's words.

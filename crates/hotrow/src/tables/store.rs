@@ -1,21 +1,26 @@
-//! The store that holds the disk tables: opening it, flushing to it, and its counts.
+//! The store that keeps a set of tables: opening it, what has changed since its last flush, and its counts.
 
 use std::{
     ops::{Deref, DerefMut},
     path::PathBuf,
-    sync::atomic::Ordering::Relaxed,
+    sync::{Arc, atomic::Ordering::Relaxed},
 };
 
-use hotrow_store::disk::{CACHE_BYTES_A_ROW, Counts, DiskGroup, DiskSettings, DiskStore, DiskTuning};
+use hotrow_backend::kernel::BatchIndex;
+use hotrow_store::{
+    Contents,
+    disk::{CACHE_BYTES_A_ROW, Counts, DiskGroup, DiskSettings, DiskStore, DiskTuning},
+};
 
 use super::{
-    Optimizer, Placement, Tables,
+    Placement, Tables,
     catalog::{Catalog, Entry, GroupShape},
+    marks::Marks,
 };
 use crate::{
     BackendKind, Device, Result,
     cache::{Claim, share_budget},
-    error::{ensure, error},
+    error::ensure,
 };
 
 /// Where the disk tables' rows came from, when the device's cache missed them. The counts can vary from run to run.
@@ -39,53 +44,73 @@ pub struct StoreSettings {
 }
 
 impl StoreSettings {
-    /// Nothing, if no table is on disk.
+    /// Nothing, if no folder is set. `contents` are those of a new store.
     pub fn open(
         &self,
         device: &Device,
         catalog: &Catalog,
-        optimizer: Option<Optimizer>,
-        seed: Option<u64>,
+        contents: Contents,
+        key_shift: u64,
     ) -> Result<Option<Store>> {
-        let contents = catalog.contents(optimizer, seed.unwrap_or(0), |table| table.placement == Placement::Disk);
-        let Some(name) = contents.tables.first().map(|table| &table.name) else {
-            // A flush would seem to keep the tables.
-            for (name, is_set) in [("store", self.folder.is_some()), ("overwrite_store", self.overwrite)] {
-                ensure!(!is_set, InvalidInput, "`{name}` is set, but no table has `Placement::Disk`");
+        let on_disk = catalog.entries.iter().map(|entry| &entry.table).find(|table| table.placement == Placement::Disk);
+        if let Some(name) = on_disk.map(|table| &table.name) {
+            for (setting, is_set) in
+                [("store", self.folder.is_some()), ("host_cache_bytes", self.cache_bytes.is_some())]
+            {
+                ensure!(is_set, InvalidInput, "table {name:?} is on disk, and needs `{setting}`");
             }
+        }
+        let Some(folder) = &self.folder else {
+            ensure!(!self.overwrite, InvalidInput, "`overwrite_store` is set, but there is no `store`");
             return Ok(None);
         };
-        let missing = |setting| error!(InvalidInput, "table {name:?} is on disk, and needs `{setting}`");
-        let folder = self.folder.as_ref().ok_or_else(|| missing("store"))?;
         ensure!(!folder.as_os_str().is_empty(), InvalidInput, "`store` is an empty path");
-        let budget = self.cache_bytes.ok_or_else(|| missing("host_cache_bytes"))?;
 
-        let shapes = catalog.groups.iter().filter(|group| group.placement == Placement::Disk);
         let claim = |shape: &GroupShape| Claim {
             rows: shape.rows(),
             row_bytes: (shape.format.bytes() + CACHE_BYTES_A_ROW) as u64,
             is_on_disk: true,
         };
-        let cached_rows = share_budget(budget, &shapes.clone().map(claim).collect::<Vec<_>>());
+        let claims: Vec<_> =
+            catalog.groups.iter().filter(|shape| shape.placement == Placement::Disk).map(claim).collect();
+        let mut shares = share_budget(self.cache_bytes.unwrap_or(0), &claims).into_iter();
         let table = |entry: &Entry| Ok((entry.rows.start, contents.number_of(&entry.table.name)?));
-        let group = |(shape, cached_rows): (&GroupShape, u32)| {
+        let (mut groups, mut marks) = (Vec::new(), Vec::new());
+        for (number, shape) in catalog.groups.iter().enumerate() {
             let tables = catalog.entries[shape.tables.clone()].iter().map(table).collect::<Result<_>>()?;
-            Ok(DiskGroup { format: shape.format, tables, cached_rows: cached_rows as usize })
-        };
-        let groups = shapes.zip(cached_rows).map(group).collect::<Result<_>>()?;
-        let (needs_seed, overwrite, tuning) = (seed.is_some(), self.overwrite, self.tuning.clone());
+            let is_resident = shape.placement != Placement::Disk;
+            let cached_rows = if is_resident { 0 } else { shares.next().unwrap_or(0) as usize };
+            groups.push(DiskGroup { format: shape.format, tables, cached_rows, is_resident });
+            let keys = shape.keys.start + key_shift..shape.keys.end + key_shift;
+            marks.push(is_resident.then(|| Marks::new(device.launcher(), number, keys)).transpose()?);
+        }
+        let (overwrite, tuning) = (self.overwrite, self.tuning.clone());
         // A GPU's driver takes half of the 256 MiB that a process may have beyond its budgets.
         let tuning = if device.backend() == BackendKind::Cpu { tuning } else { tuning.frugal() };
-        let disk = DiskStore::open(folder, DiskSettings { contents, needs_seed, overwrite, groups, tuning })?;
-        device.0.faults.watch(disk.loss().clone());
-        Ok(Some(Store { disk, device: device.clone() }))
+        let disk = DiskStore::open(folder, DiskSettings { contents, overwrite, groups, tuning })?;
+        Ok(Some(Store { disk, device: device.clone(), marks, has_changes: false, is_replaced: false }))
     }
 }
 
 /// A store that stays open until its queued fetches are done, since their outputs can outlive the tables.
+/// Its groups are the catalog's.
 pub struct Store {
     disk: DiskStore,
     device: Device,
+    /// For each *resident* group, which is one on the device or in host memory. Disk rows go to the store by themselves.
+    pub marks: Vec<Option<Marks>>,
+    /// Whether there is anything for a flush to commit.
+    pub has_changes: bool,
+    /// Whether a load has changed every row since the last flush, marked or not.
+    pub is_replaced: bool,
+}
+
+impl Store {
+    /// Queues the marking of the rows that a batch is about to update.
+    pub fn mark_trained(&mut self, index: &Arc<BatchIndex>) -> Result<()> {
+        self.has_changes = true;
+        self.marks.iter().flatten().try_for_each(|marks| marks.mark_trained(self.device.launcher(), index))
+    }
 }
 
 impl Deref for Store {
@@ -110,34 +135,30 @@ impl Drop for Store {
 }
 
 impl Tables {
-    /// Waits for all queued work, then writes every changed row that is on the device back to its table, pinned rows
-    /// included. The rows stay cached. When it returns, the disk tables and the step counter are durable: after a crash
-    /// the store reopens as this flush left it, or as a later one did, and never as a mixture.
-    ///
-    /// # Errors
-    /// As for [`Device::wait`]. The flush is complete even if it returns bad input. If the store cannot be written, it
-    /// still holds the last flush and the tables their newest rows, so this can be called again once there is room.
-    pub fn flush(&mut self) -> Result<()> {
-        self.drain_caches()?;
-        if self.store.is_some() {
-            let steps = self.download_steps()?;
-            self.store.iter_mut().try_for_each(|store| store.commit(steps))?;
-        }
-        self.device.wait()
-    }
-
     /// Waits, and returns where the disk tables' rows have come from since the tables were built.
     ///
     /// # Errors
-    /// As for [`Device::wait`].
+    /// If there has been a [bad batch](crate#bad-input), or the device has failed.
     pub fn store_stats(&self) -> Result<StoreStats> {
-        self.device.wait()?;
+        self.device.launcher().wait_idle()?;
+        self.wait()?;
         let read = |Counts { host_hits, disk_reads, fresh_rows }: &Counts| StoreStats {
             host_hits: host_hits.load(Relaxed),
             disk_reads: disk_reads.load(Relaxed),
             fresh_rows: fresh_rows.load(Relaxed),
         };
         Ok(self.store.as_ref().map(|store| read(store.counts())).unwrap_or_default())
+    }
+
+    /// Notes that the next flush has something to commit.
+    pub(super) fn note_change(&mut self) {
+        self.store.iter_mut().for_each(|store| store.has_changes = true);
+    }
+
+    /// Notes that the host has written some of a group's rows.
+    pub(super) fn note_written(&mut self, group: usize, rows: &[u64]) {
+        self.note_change();
+        self.store.iter_mut().flat_map(|store| &mut store.marks[group]).for_each(|marks| marks.mark_written(rows));
     }
 
     /// Returns what has gone wrong with the store, before more is asked of it.

@@ -4,10 +4,10 @@ use std::mem::offset_of;
 
 use hotrow_backend::{
     Buffer, Download, Format, Stream,
-    kernel::{Report, ScreenGradient, Update, WeightGradient},
+    kernel::{ScreenGradient, Update, WeightGradient},
     records::{Progress, Rule, TableEntry},
 };
-use hotrow_store::Contents;
+use hotrow_store::{Contents, LearningRate};
 
 use super::{Optimizer, Prefetched, Tables, optimizer::check_rate};
 use crate::{
@@ -24,7 +24,8 @@ pub struct Training {
     pub check_gradients: bool,
     /// As on the device.
     pub tables: Vec<TableEntry>,
-    pub has_own_rate: Vec<bool>,
+    /// One for each of those.
+    pub rates: Vec<LearningRate>,
 }
 
 /// A gradient as the backward kernels read it.
@@ -36,14 +37,18 @@ struct Screened {
 
 impl Tables {
     /// Sums the gradient of each distinct row of the batch, and applies the optimizer to it once. `gradient` has the
-    /// shape of the forward pass's result. A batch that is refused for a bad id, offset or gradient changes nothing.
+    /// shape of the forward pass's result. No weight or state becomes NaN or infinite: what would overflow stops
+    /// at the largest float. A bad id, offset or gradient makes a [bad batch](crate#bad-input), which changes nothing.
     ///
     /// # Errors
     /// If there is no optimizer, the batch is forward-only or from other tables, or `gradient` has the wrong shape.
     pub fn backward<T: Float>(&mut self, mut batch: Prefetched, gradient: &Tensor<T>) -> Result<()> {
-        let (rule, report) = (self.training()?.rule, self.checks_gradients().then(|| batch.checked.report.clone()));
-        let gradient = self.screen(&batch, gradient, report)?;
+        let rule = self.training()?.rule;
+        let gradient = self.screen(&batch, gradient, self.checks_gradients())?;
         let step = Update { batch: self.located(&batch.checked), gradient: gradient.buffer, rule };
+        batch.checked.outcome.note_trained();
+        // First, since a row that is marked and not updated is only written once too often.
+        self.store.iter_mut().try_for_each(|store| store.mark_trained(&batch.checked.index))?;
         batch.trained = true;
         match self.device.launcher().run(Stream::Compute, step).map_err(crate::Error::from) {
             // Some of the tables may have been updated. The other kinds come before any is.
@@ -69,8 +74,9 @@ impl Tables {
         into: Option<&Tensor<f32>>,
     ) -> Result<Tensor<f32>> {
         ensure!(batch.checked.index.weighted, InvalidInput, "the batch has no weights");
-        let gradient = self.screen(batch, gradient, None)?;
+        let gradient = self.screen(batch, gradient, false)?;
         let results = Tensor::result(&self.device, &[batch.checked.index.ids], into)?;
+        results.storage.result_of(&batch.checked.outcome);
         let (batch, launcher) = (self.located(&batch.checked), self.device.launcher());
         let step = WeightGradient { batch, gradient: gradient.buffer, results: results.storage.buffer.clone() };
         launcher.run(Stream::Compute, step)?;
@@ -85,19 +91,19 @@ impl Tables {
     /// If there is no optimizer, every table has a rate of its own, or the rate is negative or not finite.
     pub fn set_learning_rate(&mut self, learning_rate: f32) -> Result<()> {
         check_rate(learning_rate, "the optimizer")?;
-        let is_used = self.training()?.has_own_rate.contains(&false);
+        let is_used = self.training()?.rates.iter().any(|rate| !rate.is_own);
         ensure!(is_used, InvalidInput, "every table has its own learning rate; use `set_table_learning_rate`");
-        self.change_entries(|training| {
-            let sharing = training.tables.iter_mut().zip(&training.has_own_rate).filter(|(_, own)| !**own);
-            sharing.for_each(|(table, _)| table.learning_rate = learning_rate);
+        self.change_rates(|rates| {
+            rates.iter_mut().filter(|rate| !rate.is_own).for_each(|rate| rate.value = learning_rate.into())
         })
     }
 
     #[cfg(feature = "binding")]
     pub(crate) fn share_learning_rate(&mut self, learning_rate: f32) -> Result<()> {
         check_rate(learning_rate, "the optimizer")?;
-        self.training.iter_mut().for_each(|training| training.has_own_rate.fill(false));
-        self.set_learning_rate(learning_rate)
+        self.change_rates(|rates| {
+            rates.iter_mut().for_each(|rate| (rate.value, rate.is_own) = (learning_rate.into(), false))
+        })
     }
 
     /// Sets the learning rate of one table, which from then on has a rate of its own.
@@ -107,9 +113,7 @@ impl Tables {
     pub fn set_table_learning_rate(&mut self, table: &str, learning_rate: f32) -> Result<()> {
         let number = self.catalog.number_of(table)?;
         check_rate(learning_rate, format_args!("table {table:?}"))?;
-        self.change_entries(|training| {
-            (training.tables[number].learning_rate, training.has_own_rate[number]) = (learning_rate, true);
-        })
+        self.change_rates(|rates| (rates[number].value, rates[number].is_own) = (learning_rate.into(), true))
     }
 
     /// The learning rate that the next backward pass will use for `table`.
@@ -123,7 +127,7 @@ impl Tables {
     /// Waits, and returns how many backward passes have changed a row.
     ///
     /// # Errors
-    /// As for [`crate::Device::wait`].
+    /// If there has been a [bad batch](crate#bad-input), or the device has failed.
     pub fn steps(&self) -> Result<u64> {
         Ok(self.progress()?.steps)
     }
@@ -135,16 +139,18 @@ impl Tables {
     pub fn set_steps(&mut self, steps: u64) -> Result<()> {
         self.training()?;
         ensure!(steps <= MOST_STEPS, Limit, "`steps` is {steps}, and the limit is {MOST_STEPS}");
+        self.check_usable()?;
+        self.note_change();
         self.upload_steps(steps)
     }
 
-    pub(super) fn upload_steps(&self, steps: u64) -> Result<()> {
+    fn upload_steps(&self, steps: u64) -> Result<()> {
         Ok(self.device.launcher().upload(&self.layout.progress, offset_of!(Progress, steps), &[steps])?)
     }
 
     /// For a file, which would not open with more than the limit. Unlike [`Self::steps`], this leaves bad input for a
     /// later wait.
-    pub(super) fn download_steps(&self) -> Result<u64> {
+    pub(crate) fn download_steps(&self) -> Result<u64> {
         let (buffer, offset, mut steps) = (&self.layout.progress, offset_of!(Progress, steps), 0);
         self.device.launcher().download(&mut [Download {
             buffer,
@@ -162,19 +168,34 @@ impl Tables {
         self.training.as_ref().is_some_and(|training| training.check_gradients)
     }
 
-    pub(super) fn change_entries(&mut self, change: impl FnOnce(&mut Training)) -> Result<()> {
-        let training = self.training.as_mut().ok_or_else(no_optimizer)?;
-        change(training);
-        Ok(self.device.launcher().upload(&self.layout.tables, 0, &training.tables)?)
+    /// Takes the seed and the step counter of `contents`, and the learning rates of the tables that it has.
+    pub(super) fn take_settings(&mut self, contents: &Contents) -> Result<()> {
+        self.seed = contents.seed;
+        self.upload_steps(contents.steps)?;
+        let Some(training) = &mut self.training else { return Ok(()) };
+        for (place, (table, &rate)) in contents.tables.iter().zip(&contents.learning_rates).enumerate() {
+            let number = self.catalog.number_of(&table.name)?;
+            (training.rates[number], training.tables[number].noise_key) =
+                (rate, contents.initializer(place).noise_key());
+        }
+        self.upload_rates()
+    }
+
+    fn change_rates(&mut self, change: impl FnOnce(&mut [LearningRate])) -> Result<()> {
+        self.check_usable()?;
+        change(&mut self.training.as_mut().ok_or_else(no_optimizer)?.rates);
+        self.note_change();
+        self.upload_rates()
+    }
+
+    fn upload_rates(&mut self) -> Result<()> {
+        let Training { tables, rates, .. } = self.training.as_mut().ok_or_else(no_optimizer)?;
+        tables.iter_mut().zip(rates).for_each(|(table, rate)| table.learning_rate = rate.value as f32);
+        Ok(self.device.launcher().upload(&self.layout.tables, 0, tables)?)
     }
 
     /// Checks a gradient against its batch, waits for the batch, and converts and clips the gradient if it must.
-    fn screen<T: Float>(
-        &mut self,
-        batch: &Prefetched,
-        gradient: &Tensor<T>,
-        report: Option<Report>,
-    ) -> Result<Screened> {
+    fn screen<T: Float>(&mut self, batch: &Prefetched, gradient: &Tensor<T>, checks: bool) -> Result<Screened> {
         ensure!(batch.trainable, InvalidInput, "the batch came from `prefetch_forward_only`");
         let (given, needed) = (gradient.shape(), &batch.checked.output);
         ensure!(given == needed, InvalidInput, "`gradient` has shape {given:?}, and the batch needs {needed:?}");
@@ -186,8 +207,16 @@ impl Tables {
         let screened = copy.as_ref().map(|copy| copy.storage.buffer.clone());
         let (buffer, index) = (screened.as_ref().unwrap_or(&gradient).clone(), batch.checked.index.clone());
         let limit = limit.unwrap_or(f32::INFINITY);
-        let step = ScreenGradient { index, gradient, format: T::FORMAT, screened, limit, report };
-        self.device.launcher().run(Stream::Compute, step)?;
+        let launcher = self.device.launcher();
+        let screen = |report| {
+            Ok(launcher
+                .run(Stream::Compute, ScreenGradient { index, gradient, format: T::FORMAT, screened, limit, report })?)
+        };
+        if checks {
+            self.source.check(launcher, &batch.checked.outcome, |report| screen(Some(report)))
+        } else {
+            screen(None)
+        }?;
         Ok(Screened { buffer, _copy: copy })
     }
 }

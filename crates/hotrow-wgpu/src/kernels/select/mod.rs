@@ -12,7 +12,7 @@ use hotrow_backend::{
 use hotrow_shaders::wgsl;
 
 use super::{
-    Binding, Queue, Window,
+    Binding, Queue, Window, fault_of,
     ids::{self, Sorter},
     part, whole,
 };
@@ -45,8 +45,6 @@ records! {
     pub struct SelectParams {
         reads: RowWindow,
         writes: RowWindow,
-        batch: u64,
-        source: u32,
         member: u32,
         rows: u32,
         picks: u32,
@@ -58,7 +56,7 @@ records! {
         first_start: u32,
         first_partial: u32,
         one: f32,
-        padding: u64,
+        padding: u32,
     }
 }
 
@@ -104,8 +102,7 @@ impl<'a> Task<'a> {
 
 /// The members, the parameters of a member after the last, and the bytes of all their sums of segments.
 fn tasks_of(selection: &Selection) -> (Vec<Task<'_>>, SelectParams, usize) {
-    let (batch, source) = (selection.report.batch, selection.report.source);
-    let mut next = SelectParams { batch, source, format: selection.format as u32, one: 1.0, ..SelectParams::default() };
+    let mut next = SelectParams { format: selection.format as u32, one: 1.0, ..SelectParams::default() };
     let mut partial_bytes = 0;
     let tasks = selection.members.iter().map(|member| {
         let (unit_bytes, units) = selection.units_of(member);
@@ -143,7 +140,7 @@ fn checking_ids(
     let notes = queue.launch.scratch(Scratch::Notes as usize, NOTES_HEADER_BYTES + lanes * lane_bytes)?;
     queue.clear(&notes, NOTES_HEADER_BYTES)?;
     check(queue, &notes, lanes)?;
-    let bindings = [("notes", whole(&notes)?), ("fault", whole(&selection.report.fault)?)];
+    let bindings = [("notes", whole(&notes)?), ("fault", fault_of(&selection.report)?)];
     queue.threads((BY_FOURS, "report_picks"), 1, totals, &bindings)
 }
 

@@ -1,0 +1,53 @@
+use std::{ops::Range, sync::Arc};
+
+use super::{BatchIndex, Report, Step, holds};
+use crate::{Buffer, Result, Slots};
+
+/// Refuses a batch if the slot of one of a group's rows starts with [`crate::records::UNFETCHED`].
+#[derive(Clone)]
+pub struct CheckRows {
+    /// The planned batch, whose rows have arrived.
+    pub index: Arc<BatchIndex>,
+    /// The group's number.
+    pub group: usize,
+    /// The group's live rows.
+    pub slots: Slots,
+    /// Whether the batch needs its rows' optimizer state, which may have been fetched apart from their weights.
+    pub with_state: bool,
+    /// Where the least such key is reported, if the batch was sound.
+    pub report: Report,
+}
+
+impl Step for CheckRows {
+    fn is_empty(&self) -> bool {
+        self.index.ids == 0
+    }
+
+    fn check(&self) -> Result<()> {
+        self.index.check_runs()
+    }
+}
+
+/// Sets a bit for each of a group's rows that a batch has updated. A batch that was refused sets none.
+#[derive(Clone)]
+pub struct MarkRows {
+    /// The grouped batch.
+    pub index: Arc<BatchIndex>,
+    /// The group's number.
+    pub group: usize,
+    /// The keys that have a bit here: at most 2^31.
+    pub keys: Range<u64>,
+    /// A bit for each of those keys, from the lowest bit of the first word.
+    pub marks: Buffer,
+}
+
+impl Step for MarkRows {
+    fn is_empty(&self) -> bool {
+        self.index.ids == 0
+    }
+
+    fn check(&self) -> Result<()> {
+        self.index.check_runs()?;
+        holds::<u32>("marks", &self.marks, (self.keys.end - self.keys.start).div_ceil(32) as usize)
+    }
+}

@@ -1,0 +1,90 @@
+//! The `state_dict` of a PyTorch module: a checkpoint's tensors, with scalars in place of its header.
+
+use bytemuck::{Pod, bytes_of_mut};
+use hotrow_backend::{Error, Result};
+use safetensors::Dtype;
+
+use super::{columns, tensors::TensorFile};
+use crate::{Contents, LearningRate, files::check_version};
+
+const VERSION: u32 = 2;
+
+/// All of a state but its tables' tensors.
+#[derive(Clone, Copy)]
+pub struct Scalars {
+    /// See [`Contents::seed`].
+    pub seed: u64,
+    /// The step counter.
+    pub steps: u64,
+    /// That of every table.
+    pub learning_rate: f64,
+    /// What the tables were built with. A state of version 1 does not say.
+    pub built_learning_rate: Option<f64>,
+    /// That of every table.
+    pub initial_bound: f64,
+}
+
+impl Scalars {
+    /// Those of tables that share one learning rate and one initial bound.
+    pub fn of(contents: &Contents) -> Result<Self> {
+        let first = contents.learning_rates.first();
+        let learning_rate = first.map_or(0.0, |rate| rate.value);
+        if contents.learning_rates.iter().any(|rate| rate.value != learning_rate) {
+            return Err(Error::Unfit("the tables differ in their learning rates, and a state holds one".into()));
+        }
+        let (built_learning_rate, initial_bound) =
+            (first.and_then(|rate| rate.built), contents.tables[0].initial_bound);
+        Ok(Self { seed: contents.seed, steps: contents.steps, learning_rate, built_learning_rate, initial_bound })
+    }
+
+    /// The learning rates that the tables of `ours` have after loading it.
+    pub fn resumed_rates(&self, ours: &Contents) -> Vec<LearningRate> {
+        ours.learning_rates.iter().map(|rate| rate.resumed(self.rate())).collect()
+    }
+
+    fn rate(&self) -> LearningRate {
+        LearningRate { value: self.learning_rate, is_own: false, built: self.built_learning_rate }
+    }
+
+    /// Those in a file, under its prefix.
+    pub(super) fn read(file: &TensorFile<'_>) -> Result<Self> {
+        let float = |name| scalar::<f32>(file, name, Dtype::F32).map(f64::from);
+        check_version(&scalar::<i64>(file, "version", Dtype::I64)?.to_string(), VERSION)?;
+        Ok(Self {
+            seed: scalar(file, "seed", Dtype::I64)?,
+            steps: scalar(file, "steps", Dtype::I64)?,
+            learning_rate: float("learning_rate")?,
+            built_learning_rate: file.info("built_learning_rate").map(|_| float("built_learning_rate")).transpose()?,
+            initial_bound: float("initial_bound")?,
+        })
+    }
+
+    /// What a checkpoint's header would say, if the tensors in `file` turn out to fit the tables of `ours`.
+    pub(super) fn header(&self, file: &TensorFile<'_>, ours: &Contents) -> Result<Contents> {
+        let mut stored = Contents { seed: self.seed, steps: self.steps, ..ours.clone() };
+        stored.tables.iter_mut().for_each(|table| table.initial_bound = self.initial_bound);
+        stored.learning_rates.fill(self.rate());
+        for (place, table) in ours.tables.iter().enumerate().filter(|_| ours.optimizer.is_some()) {
+            let (known, moments) =
+                (columns(ours, place), ["first", "second"].map(|which| format!("{}.{which}_moment", table.name)));
+            let is_extra = |name: &String| file.info(name).is_some() && known.iter().all(|column| column.name != *name);
+            if let Some(name) = moments.into_iter().find(is_extra) {
+                return Err(Error::Unfit(format!("it has `{name}`, so it is of another optimizer than these tables'")));
+            }
+        }
+        Ok(stored)
+    }
+}
+
+/// The start of the names of a state's tensors, if the tensor `weight`, for the table called `table`, is part of one.
+pub(super) fn prefix_of<'a>(file: &TensorFile<'_>, weight: &'a str, table: &str) -> Option<&'a str> {
+    let has = |prefix: &str, name| file.info(&format!("{prefix}{name}")).is_some();
+    let prefix = weight.strip_suffix(".weight")?.strip_suffix(table)?;
+    ["version", "seed", "steps", "initial_bound"].into_iter().all(|name| has(prefix, name)).then_some(prefix)
+}
+
+fn scalar<T: Pod>(file: &TensorFile<'_>, name: &str, dtype: Dtype) -> Result<T> {
+    let mut value = T::zeroed();
+    file.cursor(name, dtype, &[])?.read(file, bytes_of_mut(&mut value))?;
+    Ok(value)
+}

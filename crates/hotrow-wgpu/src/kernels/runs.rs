@@ -1,0 +1,54 @@
+use hotrow_backend::{
+    Result,
+    kernel::{BatchIndex, CheckRows, MarkRows},
+    records,
+};
+use hotrow_shaders::wgsl;
+
+use super::{Binding, Queue, fault_of, whole};
+use crate::shader::Module;
+
+pub const RUNS: Module = Module::new("runs", &[wgsl::RUNS]);
+
+records! {
+    pub struct RunsParams {
+        first: u64,
+        count: u32,
+        state_start: u32,
+        pitch: u32,
+        state_pitch: u32,
+        group: u32,
+        padding: u32,
+    }
+}
+
+fn bindings<'a>(index: &'a BatchIndex, own: (&'static str, Binding<'a>)) -> Result<[(&'static str, Binding<'a>); 4]> {
+    Ok([
+        ("group_runs", whole(&index.group_runs)?),
+        ("runs", whole(&index.runs)?),
+        ("verdict", whole(&index.verdict)?),
+        own,
+    ])
+}
+
+pub(super) fn check_rows(queue: &Queue<'_, '_>, step: &CheckRows) -> Result<()> {
+    let (index, params) = (&step.index, RunsParams { group: step.group as u32, ..RunsParams::default() });
+    for (first, page) in step.slots.pages() {
+        let params = RunsParams {
+            first,
+            count: page.rows as u32,
+            state_start: page.state_start as u32,
+            pitch: page.pitch as u32,
+            state_pitch: if step.with_state { page.state_pitch as u32 } else { 0 },
+            ..params
+        };
+        queue.threads((RUNS, "check_rows"), index.ids, &params, &bindings(index, ("page", whole(&page.buffer)?))?)?;
+    }
+    queue.threads((RUNS, "report_rows"), 1, &params, &bindings(index, ("fault", fault_of(&step.report)?))?)
+}
+
+pub(super) fn mark_rows(queue: &Queue<'_, '_>, MarkRows { index, group, keys, marks }: &MarkRows) -> Result<()> {
+    let (first, count) = (keys.start, (keys.end - keys.start) as u32);
+    let params = RunsParams { first, count, group: *group as u32, ..RunsParams::default() };
+    queue.threads((RUNS, "mark_rows"), index.ids, &params, &bindings(index, ("marks", whole(marks)?))?)
+}

@@ -1,0 +1,52 @@
+// Kernels that take a thread for each run of one group.
+//
+// check_rows: reads the first words of each run's slot, if that is in one page. Notes the first run that is UNFETCHED.
+// report_rows: one thread. Turns that note into the batch's verdict and fault, if it was sound.
+// mark_rows: sets the bit of each run whose key is in one page of marks, unless the batch was refused.
+
+struct RunsParams {
+    // The page's first key, or first slot, and how many it has.
+    first: Wide,
+    count: u32,
+    // In words. A state pitch of 0 means that the state is not checked.
+    state_start: u32,
+    pitch: u32,
+    state_pitch: u32,
+    group: u32,
+    padding: u32,
+}
+
+@group(0) @binding(0) var<uniform> p: RunsParams;
+@group(0) @binding(1) var<storage> group_runs: array<u32>;
+@group(0) @binding(2) var<storage> runs: array<Run>;
+@group(0) @binding(3) var<storage, read_write> verdict: Verdict;
+@group(0) @binding(4) var<storage, read_write> fault: Fault;
+@group(0) @binding(5) var<storage> page: array<u32>;
+@group(0) @binding(6) var<storage, read_write> marks: array<atomic<u32>>;
+
+@compute @workgroup_size(BLOCK)
+fn check_rows(thread: Thread) {
+    for (var run = group_runs[p.group] + thread.number.x; run < group_runs[p.group + 1u]; run += thread_count(thread)) {
+        let row = runs[run].slot - p.first.x;
+        if row >= p.count { continue; }
+        let lacks_state = p.state_pitch > 0u && page[p.state_start + row * p.state_pitch] == UNFETCHED;
+        if lacks_state || page[row * p.pitch] == UNFETCHED { atomicMax(&verdict.first_bad_item, ~run); }
+    }
+}
+
+@compute @workgroup_size(1)
+fn report_rows() {
+    let bad_run = atomicExchange(&verdict.first_bad_item, 0u);
+    if verdict.kind != SOUND || bad_run == 0u { return; }
+    verdict.kind = BAD_ROW;
+    fault = Fault(runs[~bad_run].key, BAD_ROW, 0u, 0u, 0u, 0u, 0u, 0u, 0u);
+}
+
+@compute @workgroup_size(BLOCK)
+fn mark_rows(thread: Thread) {
+    if verdict.kind != SOUND { return; }
+    for (var run = group_runs[p.group] + thread.number.x; run < group_runs[p.group + 1u]; run += thread_count(thread)) {
+        let row = wide_sub(runs[run].key, p.first);
+        if wide_below(row, wide(p.count)) { atomicOr(&marks[row.x / 32u], 1u << (row.x % 32u)); }
+    }
+}
