@@ -105,6 +105,20 @@ fn it_reads_the_click_models_dump_however_it_is_saved() {
 }
 
 #[test]
+fn probabilities_are_not_taken_for_logits() {
+    let file = |score: fn(f64) -> f64| {
+        let row = |row| format!("{},{}\n", score(uniform(2, 0, row) * 6.0 - 3.0), u8::from(uniform(2, 1, row) < 0.3));
+        format!("score,click\n{}", (0..200).map(row).collect::<String>())
+    };
+    let (logits, probabilities) = (file(|logit| logit), file(sigmoid));
+    assert!(run(&probabilities, COLUMNS).unwrap_err().contains("give `--scores probabilities`"));
+    let with = |file: &str, scores: &str| run(file, &format!("{COLUMNS} --scores {scores}"));
+    assert_eq!(with(&probabilities, "probabilities").unwrap(), run(&logits, COLUMNS).unwrap());
+    assert_ne!(with(&probabilities, "logits").unwrap(), run(&logits, COLUMNS).unwrap());
+    assert!(with(&logits, "probabilities").unwrap_err().contains("is not a probability"));
+}
+
+#[test]
 fn bad_input_is_named() {
     let good = &format!("score,click,device\n{}", "-1,0,\n2,1,\n".repeat(5))[..];
     for (file, more, says) in [

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use hotrow::{BackendKind, Calibrator, Device};
 use hotrow_examples::{delimited::Decimal, program};
-use scored::Scored;
+use scored::{Scored, Scores};
 
 /// The bins are fitted on this many rows at a time.
 const BATCH_ROWS: usize = 1 << 16;
@@ -28,6 +28,9 @@ struct Arguments {
     /// The column of logits: a model's scores before the sigmoid
     #[arg(long, value_name = "COLUMN")]
     logit: String,
+    /// What that column holds, which must be said if all its numbers are from 0 to 1 [default: logits]
+    #[arg(long)]
+    scores: Option<Scores>,
     /// The column of labels: 0 and 1, false and true, or no and yes
     #[arg(long, value_name = "COLUMN")]
     label: String,

@@ -3,12 +3,29 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
-use hotrow_examples::{
-    delimited::{Delimited, check_classes},
-    program::tell,
-};
+use hotrow_examples::delimited::{Delimited, Numbers, check_classes};
 
 use crate::{Arguments, rows::Rows};
+
+/// What the column of `--logit` holds.
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Scores {
+    Logits,
+    Probabilities,
+}
+
+impl Scores {
+    fn logit(self, numbers: Numbers, cell: &str) -> Result<f32> {
+        match self {
+            Self::Logits => numbers.read(cell),
+            Self::Probabilities => {
+                let probability: f64 = numbers.read(cell)?;
+                ensure!((0.0..=1.0).contains(&probability), "{cell:?} is not a probability");
+                Ok((probability / (1.0 - probability)).ln() as f32)
+            }
+        }
+    }
+}
 
 /// Rows of both labels, and the name of each segment.
 pub struct Scored {
@@ -26,10 +43,10 @@ impl Scored {
 
         let mut rows = Rows { segments: segment.map(|_| Vec::new()), ..Rows::default() };
         let (mut segments, mut numbers) = (Vec::new(), HashMap::new());
-        let logits = file.numbers(logit);
+        let (logits, scores) = (file.numbers(logit), arguments.scores.unwrap_or(Scores::Logits));
         file.read_rows(label, |row, value| {
             let (line, logit, label) = (row.line, row.text(logit), row.text(label));
-            let logit = logits.read(&logit).with_context(|| format!("line {line}, the logit"))?;
+            let logit = scores.logit(logits, &logit).with_context(|| format!("line {line}, the logit"))?;
             ensure!(value == 0.0 || value == 1.0, "line {line}, the label: {label:?} is not 0 or 1");
             let number_of = |column| {
                 *numbers.entry(row.bytes(column).to_owned()).or_insert_with(|| {
@@ -45,9 +62,10 @@ impl Scored {
         })?;
         check_classes(rows.len(), rows.labels.iter().filter(|&&label| label).count(), "check --label")?;
         ensure!(segment.is_none() || !segments.is_empty(), "--segment: that column is empty");
-        if rows.logits.iter().all(|logit| (0.0..=1.0).contains(logit)) {
-            tell("warning: every logit is from 0 to 1; if they are probabilities, give ln(p / (1 - p)) instead");
-        }
+        ensure!(
+            arguments.scores.is_some() || !rows.logits.iter().all(|logit| (0.0..=1.0).contains(logit)),
+            "every logit is from 0 to 1, as probabilities are; give `--scores probabilities` or `--scores logits`"
+        );
         Ok(Self { rows, segments })
     }
 }
