@@ -120,6 +120,23 @@ fn another_logs_checkpoint_and_store_are_refused() {
 }
 
 #[test]
+fn a_run_that_fails_leaves_the_store() {
+    let runs = Runs::new(BackendKind::Cpu);
+    runs.finish("--checkpoint other --epochs 1");
+    // A store keeps tables of any placement.
+    runs.finish("--placement device --store store");
+    let before = runs.flushes();
+    for arguments in [
+        format!("{ARGUMENTS} --lr 1e30"),
+        format!("{ARGUMENTS} --checkpoint other --lr 1e30 --overwrite-store"),
+        ARGUMENTS.replace("--batch 64", "--batch 32 --checkpoint other --overwrite-store"),
+    ] {
+        outcome(&mut runs.command(&format!("{arguments} {ON_DISK}"))).unwrap_err();
+        assert_eq!(runs.flushes(), before, "{arguments}");
+    }
+}
+
+#[test]
 fn a_checkpoint_of_the_first_release_resumes() {
     let runs = Runs::new(BackendKind::Cpu);
     fs::write(runs.0.path().join("model"), include_bytes!("../data/checkpoint-1.safetensors")).unwrap();

@@ -9,7 +9,7 @@ use hotrow_examples::{
 };
 
 use crate::{
-    Arguments, Home, finite_logits,
+    Arguments, finite_logits,
     model::Model,
     run_mark::{OTHER_RUN, RunMark},
 };
@@ -26,7 +26,7 @@ pub fn check_path(arguments: &Arguments) -> Result<()> {
         ensure!(other.as_deref().map(resolved) != Some(resolved(path)), "--checkpoint has the same path as {what}");
     }
     // It may be kept in the store's folder.
-    if let (Home::Disk, Some(store)) = (arguments.placement, &arguments.store) {
+    if let Some(store) = &arguments.store {
         std::fs::create_dir_all(store).with_context(|| format!("cannot make the folder {}", store.display()))?;
     }
     let probe = tempfile::tempfile_in(resolved(path).with_file_name(""));

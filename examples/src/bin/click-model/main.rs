@@ -73,7 +73,7 @@ struct Arguments {
     /// The cache in host memory for disk tables
     #[arg(long, default_value = "64MiB", value_parser = size)]
     l2_size: u64,
-    /// The folder for disk tables. A run that succeeds replaces what an earlier run on the same log left there
+    /// The folder to keep the tables in. A run that succeeds replaces what an earlier run on the same log left there
     #[arg(long, value_name = "DIR", required_if_eq("placement", "disk"))]
     store: Option<PathBuf>,
     /// Replace what --store holds even if it is another model
@@ -128,14 +128,11 @@ fn run(arguments: &Arguments) -> Result<()> {
         .dump
         .iter()
         .try_for_each(|path| program::check_writable("--dump", path, arguments.log.file.as_deref()))?;
-    let is_on_disk = arguments.placement == Home::Disk;
-    if arguments.store.is_some() && !is_on_disk {
-        tell("note: --store is used only with --placement disk");
-    }
 
     let (builder, mark) = (Model::builder(&device, &data, arguments), RunMark::new(&data, arguments));
-    let stored_mark = if is_on_disk && !arguments.overwrite_store { store::mark_of(builder.clone())? } else { None };
-    let mut model = Model::new(&device, &data, arguments, builder.seed(mark.full).overwrite_store(is_on_disk).build()?);
+    let has_store = arguments.store.is_some();
+    let stored_mark = if has_store && !arguments.overwrite_store { store::mark_of(builder.clone())? } else { None };
+    let mut model = Model::new(&device, &data, arguments, builder.seed(mark.full).overwrite_store(has_store).build()?);
     let epochs_done = checkpoint::resume_or_start(&mut model, &data, arguments, &mark, out)?;
     store::check_mark(stored_mark, [mark.full, model.tables.seed()])?;
     let speed = train(&mut model, &data, arguments, epochs_done)?;

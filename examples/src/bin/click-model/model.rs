@@ -28,7 +28,7 @@ impl<'a> Model<'a> {
         let mut builder = Tables::builder(device)
             .optimizer(RowwiseAdagrad::new(arguments.linear_lr).epsilon(1.0))
             .cache_bytes(arguments.cache_size);
-        if let (Placement::Disk, Some(store)) = (placement, &arguments.store) {
+        if let Some(store) = &arguments.store {
             builder = builder.store(store).host_cache_bytes(arguments.l2_size);
         }
         let all = factors.chain(linear).chain([table("bias".into(), 1, 1)]);

@@ -10,6 +10,12 @@ use crate::run_mark::OTHER_RUN;
 /// Tables that leave their store as it was when they are dropped, where others would flush.
 pub struct Unflushed(pub Tables);
 
+impl Drop for Unflushed {
+    fn drop(&mut self) {
+        self.0.discard();
+    }
+}
+
 impl Deref for Unflushed {
     type Target = Tables;
 
@@ -30,7 +36,6 @@ fn refusal() -> String {
 
 /// The mark of the run that trained the builder's store, if any did. A store of other tables is an error.
 pub fn mark_of(builder: TablesBuilder) -> Result<Option<u64>> {
-    let builder = builder.cache_bytes(0).host_cache_bytes(0);
     let stored = match builder.clone().build() {
         Ok(stored) => Unflushed(stored),
         Err(error) => {
