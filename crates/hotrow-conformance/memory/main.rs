@@ -2,6 +2,8 @@
 //! the whole process's, so these have a process to themselves, and some start a further one.
 
 #[cfg(target_os = "linux")]
+mod address_space;
+#[cfg(target_os = "linux")]
 mod budgets;
 #[path = "../src/required.rs"]
 mod required;
@@ -10,7 +12,7 @@ use libtest_mimic::Arguments;
 
 fn main() -> std::process::ExitCode {
     #[cfg(target_os = "linux")]
-    let trials = budgets::trials();
+    let trials = [budgets::trials(), address_space::trials()].into_iter().flatten().collect();
     #[cfg(not(target_os = "linux"))]
     let trials = vec![required::missing("memory", "linux", "its limits are Linux's".into())];
     libtest_mimic::run(&Arguments { test_threads: Some(1), ..Arguments::from_args() }, trials).exit_code()

@@ -114,8 +114,12 @@ impl Backend for CpuBackend {
         if let Some(written) = compute.run_if_idle(|| write(buffer, data)) {
             return written;
         }
-        let (buffer, data) = (buffer.clone(), data.to_vec());
-        compute.push(move || write(&buffer, &data))
+        let mut copy = Vec::new();
+        copy.try_reserve_exact(data.len())
+            .map_err(|_| Error::OutOfMemory(format!("an upload of {} bytes", data.len())))?;
+        copy.extend_from_slice(data);
+        let buffer = buffer.clone();
+        compute.push(move || write(&buffer, &copy))
     }
 
     fn download(&self, ranges: &mut [Download<'_>]) -> Result<()> {

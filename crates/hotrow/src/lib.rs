@@ -44,6 +44,7 @@ mod calibration;
 mod device;
 mod error;
 mod fault;
+mod heap;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals;

@@ -17,6 +17,7 @@ use crate::{
     Device, Result,
     error::{ensure, error},
     fault::Outcome,
+    heap,
     limits::MOST,
 };
 
@@ -114,7 +115,7 @@ impl Storage {
 
     /// Waits for some of the values, which are of type `T`.
     fn read<T: Element>(&self, part: Range<usize>) -> Result<Vec<T>> {
-        let (mut values, offset) = (zeroed(part.len())?, part.start * size_of::<T>());
+        let (mut values, offset) = (heap::zeroed(part.len())?, part.start * size_of::<T>());
         let into = bytemuck::cast_slice_mut(&mut values);
         self.device.launcher().download(&mut [Download { buffer: &self.buffer, offset, into }])?;
         self.check_outcome().map(|()| values)
@@ -240,12 +241,6 @@ impl<T: Element> fmt::Debug for Tensor<T> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "Tensor<{}>{:?}", std::any::type_name::<T>(), self.shape())
     }
-}
-
-/// Host memory for a result whose size the caller chose.
-pub(crate) fn zeroed<T: bytemuck::Pod>(count: usize) -> Result<Vec<T>> {
-    hotrow_backend::host::check_fits(count.saturating_mul(size_of::<T>()))?;
-    bytemuck::try_zeroed_vec(count).map_err(|()| error!(OutOfMemory, "out of memory: {count} values on the host"))
 }
 
 /// Buffers of dropped tensors, by size. Only the compute stream touches tensors, so one can be reused at once.

@@ -13,7 +13,7 @@ use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
 use rayon::{ThreadPool, ThreadPoolBuilder, prelude::*};
 
-pub use self::room::{check_fits, check_promised};
+pub use self::room::{check_fits, check_promised, check_spare};
 use crate::{Buffer, Error, HostView, Result};
 
 /// The size of a cache line.

@@ -56,6 +56,13 @@ pub fn check_promised() -> Result<()> {
     Ok(())
 }
 
+/// Refuses if the allocator could not have `bytes` now, as at an address-space limit. A failed allocation aborts the
+/// process, so this comes before work that makes many which cannot be checked one by one.
+pub fn check_spare(bytes: usize) -> Result<()> {
+    let refusal = |cause| Error::OutOfMemory(format!("{bytes} bytes of host memory are needed to work in: {cause}"));
+    memmap2::MmapMut::map_anon(bytes).map(drop).map_err(refusal)
+}
+
 impl Mapped {
     fn untouched(&self) -> usize {
         self.by_address.values().map(|mapping| mapping.untouched).sum()

@@ -253,6 +253,11 @@ impl DiskStore {
         &self.shared.unfetched
     }
 
+    /// About the most that the engine allocates as it takes rows: two buffers, and as much again to index and merge them.
+    pub fn working_bytes(&self) -> usize {
+        4 * self.tuning.buffer_bytes.unwrap_or(lsm::BUFFER_BYTES)
+    }
+
     /// What its workers have fetched.
     pub fn counts(&self) -> &Counts {
         &self.shared.counts

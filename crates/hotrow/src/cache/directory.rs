@@ -92,7 +92,7 @@ pub fn clear(launcher: &Launcher, directory: &Directory) -> Result<()> {
 #[cfg(feature = "internals")]
 pub fn pins(device: &crate::Device, directory: &Directory) -> Result<u64> {
     fn read<T: bytemuck::Pod>(device: &crate::Device, buffer: &Buffer, count: usize) -> Result<Vec<T>> {
-        let mut values = crate::tensor::zeroed(count)?;
+        let mut values = crate::heap::zeroed(count)?;
         device.launcher().download(&mut [hotrow_backend::Download {
             buffer,
             offset: 0,

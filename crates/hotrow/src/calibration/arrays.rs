@@ -13,7 +13,12 @@ use super::{
     builder::{Settings, describe_boundary},
     edges::{self, Spacing},
 };
-use crate::{BackendKind, Device, Error, Float, Result, Tensor, error::error, fault::Source, tensor::zeroed};
+use crate::{
+    BackendKind, Device, Error, Float, Result, Tensor,
+    error::error,
+    fault::Source,
+    heap::{self, zeroed},
+};
 
 /// Solving for edges takes far longer than a call, so those of this many settings are kept.
 const REMEMBERED: usize = 64;
@@ -61,7 +66,9 @@ impl Arrays<'_> {
     fn checked_settings(&self) -> Result<Settings> {
         let (bins, spacing) = match &self.bins {
             &Bins::Even(bins, [lower, upper]) => (bins, Spacing::Even { lower, upper }),
-            Bins::Between(Doubles::Host(values)) => (values.len() + 1, Spacing::Boundaries(values.to_vec())),
+            Bins::Between(Doubles::Host(values)) => {
+                (values.len() + 1, Spacing::Boundaries(heap::collect(values.iter().copied())?))
+            }
             Bins::Between(unseen) => (unseen.len() + 1, Spacing::Even { lower: 0.0, upper: 1.0 }),
         };
         let Self { segments, positive_weight, in_use_above, bin_weight, .. } = *self;
@@ -162,7 +169,7 @@ impl ArrayCalibrator {
         if let Some((_, binning, edges)) = self.solved.iter().find(|(known, ..)| is_same(known)) {
             return Ok((*binning, edges.clone()));
         }
-        let (binning, words) = edges::prepare(spacing, bins, segments, positive_weight);
+        let (binning, words) = edges::prepare(spacing, bins, segments, positive_weight)?;
         let edges = Tensor::upload(&self.device, bytemuck::cast_slice(&words), &[words.len()])?;
         self.solved.truncate(REMEMBERED - 1);
         self.solved.push_front((settings.clone(), binning, edges.clone()));

@@ -167,7 +167,7 @@ impl CalibratorBuilder {
         }
         let (bins, most) = (settings.all_bins(), device.limits().bins);
         ensure!(bins <= most, Limit, "there are {bins} bins in all, and this device's limit is {most}");
-        let zeros = crate::tensor::zeroed(settings.all_bins())?;
+        let zeros = crate::heap::zeroed(settings.all_bins())?;
         Calibrator::new(device, settings, &zeros, &zeros)
     }
 }

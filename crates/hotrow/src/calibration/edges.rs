@@ -6,6 +6,8 @@ use hotrow_backend::{
     records::{Binning, GUIDE_FULL, GUIDE_SHIFT, LOGIT_LIMIT},
 };
 
+use crate::{Result, heap};
+
 const LIMIT: f32 = LOGIT_LIMIT as f32;
 /// Shifted logits further out than this share the guide's first or last cell.
 const GUIDED_LIMIT: f32 = 20.0;
@@ -68,17 +70,17 @@ fn shape_guide(binning: &mut Binning, [first, last]: [f32; 2], spread: f32) {
 }
 
 /// Sets up `binning` for a guide to `edges`, and returns that.
-fn guide_to(edges: &[f32], binning: &mut Binning) -> Vec<u32> {
+fn guide_to(edges: &[f32], binning: &mut Binning) -> Result<Vec<u32>> {
     let [first, last] =
         [edges.first(), edges.last()].map(|edge| edge.map_or(0.0, |edge| edge.clamp(-GUIDED_LIMIT, GUIDED_LIMIT)));
     shape_guide(binning, [first, last], last - first);
     let (Binning { origin, scale, .. }, last_cell) = (*binning, (binning.cells - 1) as f32);
-    let mut guide = vec![0; binning.cells as usize];
+    let mut guide = heap::zeroed::<u32>(binning.cells as usize)?;
     edges.iter().for_each(|edge| guide[((edge * scale).trunc() - origin).clamp(0.0, last_cell) as usize] += 1);
     guide
         .iter_mut()
         .fold(0, |before, entry| before + std::mem::replace(entry, before | GUIDE_FULL.min(*entry) << GUIDE_SHIFT));
-    guide
+    Ok(guide)
 }
 
 fn unspaced(bins: usize, segments: usize, positive_weight: f64) -> Binning {
@@ -103,21 +105,23 @@ pub fn for_unseen_boundaries(bins: usize, segments: usize, positive_weight: f64)
 }
 
 /// What kernels need to find bins: the record, and the words of the edges and any guide.
-pub fn prepare(spacing: &Spacing, bins: usize, segments: usize, positive_weight: f64) -> (Binning, Vec<u32>) {
+pub fn prepare(spacing: &Spacing, bins: usize, segments: usize, positive_weight: f64) -> Result<(Binning, Vec<u32>)> {
     let mut binning = unspaced(bins, segments, positive_weight);
     let words = match *spacing {
         Spacing::Even { lower, upper } => {
             let step = (upper - lower) / bins as f64;
             (binning.origin, binning.scale) = (lower as f32, step.recip() as f32);
             let edge = |bin: f64| solve(lower + bin * step, |probability| (probability - lower) / step > bin);
-            (1..bins).map(|bin| edge(bin as f64).to_bits()).collect()
+            heap::collect((1..bins).map(|bin| edge(bin as f64).to_bits()))?
         }
         Spacing::Boundaries(ref boundaries) => {
-            let edges: Vec<_> =
-                boundaries.iter().map(|&boundary| solve(boundary, |probability| probability > boundary)).collect();
-            let guide = guide_to(&edges, &mut binning);
-            edges.into_iter().map(f32::to_bits).chain(guide).collect()
+            let edge = |&boundary: &f64| solve(boundary, |probability| probability > boundary).to_bits();
+            let mut words = heap::collect(boundaries.iter().map(edge))?;
+            let guide = guide_to(bytemuck::cast_slice(&words), &mut binning)?;
+            heap::reserve(&mut words, guide.len())?;
+            words.extend(guide);
+            words
         }
     };
-    (binning, words)
+    Ok((binning, words))
 }

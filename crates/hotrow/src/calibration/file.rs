@@ -1,8 +1,13 @@
 //! A calibrator's file. docs/calibration.md describes the format.
 
-use std::{io::Write, path::Path};
+use std::{
+    fs::File,
+    io::{Read, Write},
+    path::Path,
+};
 
 use bytemuck::{Pod, bytes_of, cast_slice};
+use hotrow_backend::host;
 use hotrow_store::Replacement;
 use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 
@@ -10,12 +15,15 @@ use super::{builder::Settings, edges::Spacing};
 use crate::{
     Error, Result,
     error::{ensure, error},
+    heap,
 };
 
 /// The metadata key that says what the file is, and holds the version of its format.
 const KIND: &str = "hotrow.calibrator";
 const VERSION: u32 = 1;
 const CHECKSUM: &str = "crc32";
+/// Far more than a header takes.
+const HEADER_BYTES: usize = 1 << 20;
 
 // Values are written as memory has them.
 const _: () = assert!(cfg!(target_endian = "little"));
@@ -57,6 +65,8 @@ pub fn write(path: &Path, settings: &Settings, examples: &[f64], positives: &[f6
         Ok((name, TensorView::new(kind, vec![<[u8]>::len(bytes) / 8], bytes).map_err(failed)?))
     };
     let views = tensors.into_iter().map(view).collect::<Result<Vec<_>>>()?;
+    // The library makes the whole file in memory, and aborts if it cannot.
+    host::check_spare(views.iter().map(|(_, view)| view.data().len()).sum::<usize>() + HEADER_BYTES)?;
     let bytes = safetensors::serialize(views, Some([(KIND.into(), VERSION.to_string())].into())).map_err(failed)?;
     let replacement = Replacement::begin(path).map_err(failed)?;
     replacement.file().write_all(&bytes).and_then(|()| replacement.finish()).map_err(failed)
@@ -68,7 +78,7 @@ impl Stored<'_> {
     fn values<T: Pod>(&self, name: &str, kind: Dtype) -> Result<Vec<T>> {
         let tensor = self.0.tensor(name).ok().filter(|tensor| tensor.dtype() == kind);
         let tensor = tensor.ok_or_else(|| error!(InvalidInput, "it is damaged: it has no {kind} tensor `{name}`"))?;
-        Ok(bytemuck::pod_collect_to_vec(tensor.data()))
+        heap::collect(tensor.data().chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned))
     }
 
     fn exactly<T: Pod, const N: usize>(&self, name: &str, kind: Dtype) -> Result<[T; N]> {
@@ -88,8 +98,9 @@ impl Stored<'_> {
 
 /// The settings, examples and positives, which are as they were written and have yet to be checked.
 pub fn read(path: &Path) -> Result<(Settings, Vec<f64>, Vec<f64>)> {
-    hotrow_backend::host::check_fits(path.metadata().map_err(failed)?.len() as usize)?;
-    let bytes = std::fs::read(path).map_err(failed)?;
+    let (mut file, mut bytes) = (File::open(path).map_err(failed)?, Vec::new());
+    heap::reserve(&mut bytes, file.metadata().map_err(failed)?.len() as usize)?;
+    file.read_to_end(&mut bytes).map_err(failed)?;
     let unreadable = |error| error!(InvalidInput, "it is damaged, or is no calibrator's file: {error}");
     let (_, header) = SafeTensors::read_metadata(&bytes).map_err(unreadable)?;
     let version = header.metadata().as_ref().and_then(|metadata| metadata.get(KIND));

@@ -27,7 +27,7 @@ use crate::{
     Device, Float, Result, Tensor,
     error::{ensure, error},
     fault::Source,
-    tensor::zeroed,
+    heap::{self, zeroed},
 };
 
 /// Between these, an `f32` count divides accurately on any device.
@@ -100,10 +100,10 @@ impl Calibrator {
         let (what, launcher) = ("a calibrator's bins", device.launcher());
         let bins = launcher.allocate_from(what, &records)?;
         let (binning, edges) =
-            edges::prepare(&settings.spacing, settings.bins, settings.segments, settings.positive_weight);
+            edges::prepare(&settings.spacing, settings.bins, settings.segments, settings.positive_weight)?;
         let calibrator = Self {
             source: device.0.faults.register(|fault| Some(error!(InvalidInput, "{}", describe(fault)))),
-            loaded: (examples.into(), positives.into()),
+            loaded: copy_of(examples, positives)?,
             binning,
             edges: launcher.allocate_from(what, &edges)?,
             bins,
@@ -176,8 +176,9 @@ impl Calibrator {
     /// # Errors
     /// If a slice does not have one count for each bin of each segment, or its counts cannot be.
     pub fn set_counts(&mut self, examples: &[f64], positives: &[f64]) -> Result<()> {
-        self.device.launcher().upload(&self.bins, 0, &records_of(&self.settings, examples, positives)?)?;
-        self.loaded = (examples.into(), positives.into());
+        let (records, loaded) = (records_of(&self.settings, examples, positives)?, copy_of(examples, positives)?);
+        self.device.launcher().upload(&self.bins, 0, &records)?;
+        self.loaded = loaded;
         self.prepare()
     }
 
@@ -207,8 +208,9 @@ impl Calibrator {
         ] {
             ensure!(same, InvalidInput, "calibrators that differ in {name} cannot be merged");
         }
-        let add = |ours: Vec<f64>, theirs: Vec<f64>| {
-            ours.iter().zip(theirs).map(|(ours, theirs)| ours + theirs).collect::<Vec<_>>()
+        let add = |mut ours: Vec<f64>, theirs: Vec<f64>| {
+            ours.iter_mut().zip(theirs).for_each(|(ours, theirs)| *ours += theirs);
+            ours
         };
         let (ours, theirs) = (self.counts()?, counts()?);
         self.set_counts(&add(ours.0, theirs.0), &add(ours.1, theirs.1))
@@ -249,11 +251,13 @@ impl Calibrator {
         let mut bins = zeroed::<Bin>(self.settings.all_bins())?;
         let into = bytemuck::cast_slice_mut(&mut bins);
         self.device.launcher().download(&mut [Download { buffer: &self.bins, offset: 0, into }])?;
-        let input = self.source.take();
         let total = |loaded: &[f64], counted: fn(&Bin) -> u64| {
-            loaded.iter().zip(&bins).map(|(loaded, bin)| loaded + counted(bin) as f64).collect()
+            heap::collect(loaded.iter().zip(&bins).map(|(loaded, bin)| loaded + counted(bin) as f64))
         };
-        Ok(((total(&self.loaded.0, |bin| bin.examples), total(&self.loaded.1, |bin| bin.positives)), input))
+        Ok((
+            (total(&self.loaded.0, |bin| bin.examples)?, total(&self.loaded.1, |bin| bin.positives)?),
+            self.source.take(),
+        ))
     }
 
     fn checked_labels<T: Float>(&self, logits: Logits<'_, T>, labels: &Tensor<f32>) -> Result<Buffer> {
@@ -304,6 +308,10 @@ fn blend<T: Float>(
         Ok(device.launcher().run(Stream::Compute, Calibrate { logits, rates, raw_weight, predictions, bin_ids })?)
     })?;
     Ok(device.launcher().end_operator()?)
+}
+
+fn copy_of(examples: &[f64], positives: &[f64]) -> Result<Counts> {
+    Ok((heap::collect(examples.iter().copied())?, heap::collect(positives.iter().copied())?))
 }
 
 /// Checks counts, and puts them as the device keeps them.

@@ -48,7 +48,7 @@ impl Calibrator {
         labels: &Tensor<f32>,
         mut inspect: impl FnMut(Range<usize>, &[Example]) -> Result<()>,
     ) -> Result<Scores> {
-        let mut all = crate::tensor::zeroed(labels.storage.len)?;
+        let mut all = crate::heap::zeroed(labels.storage.len)?;
         for part in logits.parts() {
             all[part.clone()].copy_from_slice(&self.examples(logits, labels, part.clone())?);
             inspect(part.clone(), &all[part])?;

@@ -94,6 +94,7 @@ impl Tables {
             .map(Option::transpose)
             .collect::<hotrow_backend::Result<Vec<_>>>()?;
         let mut sink = start(&contents, &listed)?;
+        self.check_working_memory(0, false)?;
         for (number, TableLayout { name, .. }) in contents.tables.iter().enumerate() {
             let mut append = |ids: Option<&[u64]>, rows: &[u32]| Ok(sink.append(&contents, number, ids, rows)?);
             match self.home_store(name) {
@@ -151,6 +152,7 @@ impl Tables {
         finish: impl FnOnce(&mut Self, T) -> Result<()>,
     ) -> Result<()> {
         self.check_none_alive()?;
+        self.check_working_memory(0, true)?;
         let earlier = self.half_loaded.take();
         let prepared = self.settle().and_then(|()| prepare(self)).inspect_err(|_| self.half_loaded = earlier)?;
         self.long_calls.forget_unfinished();

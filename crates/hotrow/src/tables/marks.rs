@@ -7,7 +7,7 @@ use hotrow_backend::{
     kernel::{BatchIndex, MarkRows},
 };
 
-use crate::{Result, tensor::zeroed};
+use crate::{Result, heap::zeroed};
 
 const WORD_BITS: u64 = u32::BITS as u64;
 const MOST_PAGE_BYTES: usize = 64 << 20;

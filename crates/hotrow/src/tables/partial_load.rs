@@ -3,13 +3,14 @@
 use hotrow_store::{Contents, LearningRate, checkpoint::Reader};
 
 use super::Tables;
-use crate::{Result, error::ensure, tensor::zeroed};
+use crate::{Result, error::ensure, heap::zeroed};
 
 impl Tables {
     /// Replaces the tables that `reader` was opened for, the step counter and every table's rate. The seed stays,
     /// since the other tables' unwritten rows follow from it.
     pub(crate) fn load_some(&mut self, reader: &Reader<'_>, learning_rates: Vec<LearningRate>) -> Result<()> {
         self.settle()?;
+        self.check_working_memory(0, true)?;
         let given = reader.contents();
         for (number, table) in given.tables.iter().enumerate() {
             let has_unwritten_rows = reader.listed(number).is_some() && self.home_store(&table.name).is_some();

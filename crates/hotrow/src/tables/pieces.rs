@@ -1,5 +1,7 @@
 //! Copying the stored words of chosen rows to and from the host, wherever their newest copy is.
 
+use std::cmp::Reverse;
+
 use hotrow_backend::{
     Buffer, Download, Memory, RowFormat, RowOrder, Rows, Stream, host,
     kernel::{Direction, FarIndex, MoveList, MoveRows, Part},
@@ -7,13 +9,20 @@ use hotrow_backend::{
 };
 use hotrow_store::{checkpoint::part_rows, disk::DiskStore};
 
-use super::{Tables, catalog::Entry};
-use crate::{Result, cache::Cache, error::ensure, tensor::zeroed};
+use super::{Placement, Tables, catalog::Entry};
+use crate::{
+    Result,
+    cache::Cache,
+    error::ensure,
+    heap::{self, zeroed},
+};
 
 /// Rows cross in pieces of about this size.
 const PIECE_BYTES: usize = 32 << 20;
 /// A disk takes about as long for a narrow row as for a wide one, and a call can be interrupted only between pieces.
 const MOST_PIECE_ROWS: usize = 1 << 17;
+/// Enough for the lists of a piece's rows, and the few copies of a checkpoint's part that exist at once.
+const WORKING_BYTES: usize = 24 << 20;
 
 /// Some rows of one table.
 pub struct Chosen {
@@ -66,6 +75,13 @@ pub fn moves_of(rows: &[u64]) -> Vec<Move> {
 }
 
 impl Tables {
+    /// Refuses a long call before it changes anything, if the process could run out of address space part way. The call
+    /// needs `bytes` beyond the usual.
+    pub(super) fn check_working_memory(&self, bytes: usize, uses_store: bool) -> Result<()> {
+        let for_store = self.store.as_ref().filter(|_| uses_store).map_or(0, |store| store.working_bytes());
+        Ok(host::check_spare(WORKING_BYTES + bytes + for_store)?)
+    }
+
     /// With room for `count` of a group's rows, or else for as many as cross at once.
     pub(super) fn piece(&self, group: usize, count: usize, format: RowFormat) -> Result<Piece> {
         let launcher = self.device.launcher();
@@ -91,10 +107,16 @@ impl Tables {
             Ok(entry.rows.start + id)
         };
         // A disk table can have more ids than memory has room to list.
-        let ids = ids.into_iter();
-        let listing = host::check_fits(ids.size_hint().0.min(count as usize) * size_of::<u64>());
-        listing.map_err(|error| error.during(format_args!("the ids for table {table:?}")))?;
-        let rows = ids.enumerate().map(row).collect::<Result<_>>()?;
+        let (ids, mut rows) = (ids.into_iter(), Vec::new());
+        let expected = ids.size_hint().0.min(count as usize);
+        for id in ids.enumerate() {
+            if rows.len() == rows.capacity() {
+                let more = rows.len().max(expected).max(1);
+                heap::reserve(&mut rows, more)
+                    .map_err(|error| error.during(format_args!("the ids for table {table:?}")))?;
+            }
+            rows.push(row(id)?);
+        }
         Ok(Chosen { group: entry.group, rows, format: self.groups[entry.group].format() })
     }
 
@@ -125,8 +147,8 @@ impl Tables {
         mut edit: impl FnMut(usize, &mut [u32]),
     ) -> Result<()> {
         // Kernels write rows at once, so each may be listed only once.
-        let mut places: Vec<_> = (0..chosen.len()).rev().collect();
-        places.sort_by_key(|&place| chosen.rows[place]);
+        let mut places = heap::collect(0..chosen.len())?;
+        places.sort_unstable_by_key(|&place| (chosen.rows[place], Reverse(place)));
         places.dedup_by_key(|place| chosen.rows[*place]);
 
         self.settle()?;
@@ -202,7 +224,12 @@ impl Tables {
     }
 
     fn piece_for(&self, chosen: &Chosen) -> Result<Piece> {
-        self.piece(chosen.group, chosen.len(), chosen.format)
+        let piece = self.piece(chosen.group, chosen.len(), chosen.format)?;
+        let is_on_disk = self.catalog.groups[chosen.group].placement == Placement::Disk;
+        // The host has a copy of the piece, and a store reads whole rows to change a part of each.
+        let copies = [(chosen.format, 1), (self.groups[chosen.group].format(), usize::from(is_on_disk))];
+        let row_bytes: usize = copies.iter().map(|(format, count)| count * 4 * format.packed_pitch()).sum();
+        self.check_working_memory(piece.room() * row_bytes, is_on_disk).map(|()| piece)
     }
 
     /// With room for one part of a checkpoint.

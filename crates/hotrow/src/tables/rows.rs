@@ -6,7 +6,7 @@ use super::{Table, Tables, pieces::Version};
 use crate::{
     Result,
     error::{ensure, error},
-    tensor::zeroed,
+    heap::zeroed,
 };
 
 /// A table is copied in parts of about this many weights.
@@ -114,6 +114,12 @@ impl Tables {
         }
         // A bad batch of the source's must not stop it part way.
         source.wait()?;
+        // Nor must a lack of memory. A part is held as floats, in a piece and in that piece's copy, and the calls below
+        // ask for working memory again once the stores have taken theirs.
+        let part_bytes =
+            to.rows.min(part_rows as u64) as usize * (3 * size_of::<f32>() * to.width + 2 * size_of::<u64>());
+        let stores = [self.home_store(table), source.home_store(source_table)].into_iter().flatten();
+        self.check_working_memory(part_bytes + stores.map(|store| 2 * store.working_bytes()).sum::<usize>(), false)?;
         self.as_one_write(("copy", table), |tables| {
             for ids in parts {
                 // Quantizing a quantized row again could change it.

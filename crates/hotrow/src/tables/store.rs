@@ -169,6 +169,7 @@ impl Tables {
     /// Waits until every row that was changed on the device is home.
     pub(super) fn drain_caches(&mut self) -> Result<()> {
         self.settle()?;
+        self.check_working_memory(0, true)?;
         self.check_store()?;
         for cache in 0..self.caches.len() {
             // The check then fails, unless it has just got over the failure.
