@@ -28,6 +28,27 @@ static HOOK: RwLock<Option<(PathBuf, Arc<Hook>)>> = RwLock::new(None);
 
 thread_local! {
     static IS_IN_HOOK: Cell<bool> = const { Cell::new(false) };
+    static IS_ANOTHER_HOST: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs `work` as on a host that shares the folders and not their locks. It has a kernel of its own, by its boot id.
+pub fn on_another_host<T>(work: impl FnOnce() -> T) -> T {
+    IS_ANOTHER_HOST.set(true);
+    (work(), IS_ANOTHER_HOST.set(false)).0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn flock(file: c_int, operation: c_int) -> c_int {
+    // SAFETY: it takes no pointer.
+    if IS_ANOTHER_HOST.get() { 0 } else { unsafe { syscall(libc::SYS_flock, file, operation) as c_int } }
+}
+
+/// # Safety
+/// `name` must be a C string.
+unsafe fn on_this_host(name: *const c_char) -> *const c_char {
+    // SAFETY: the caller's promise.
+    let is_swapped = IS_ANOTHER_HOST.get() && unsafe { CStr::from_ptr(name) }.to_bytes().ends_with(b"/boot_id");
+    if is_swapped { c"/dev/null".as_ptr() } else { name }
 }
 
 /// Takes the hook away when it is dropped.
@@ -87,7 +108,7 @@ macro_rules! stand_in {
 stand_in! {
     // It is variadic, which passes these as any other function would.
     Open: fn open64(name: *const c_char, flags: c_int, mode: libc::mode_t) -> c_int,
-        of_name(AT_FDCWD, name), syscall(libc::SYS_openat, AT_FDCWD, name, flags, mode);
+        of_name(AT_FDCWD, name), syscall(libc::SYS_openat, AT_FDCWD, on_this_host(name), flags, mode);
     Read: fn read(file: c_int, into: *mut c_void, bytes: usize) -> isize,
         of_file(file), syscall(libc::SYS_read, file, into, bytes);
     Read: fn pread64(file: c_int, into: *mut c_void, bytes: usize, at: i64) -> isize,

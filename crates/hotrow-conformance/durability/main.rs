@@ -10,6 +10,10 @@ mod kills;
 #[cfg(target_os = "linux")]
 mod model;
 #[cfg(target_os = "linux")]
+mod sharing;
+#[cfg(target_os = "linux")]
+mod shortages;
+#[cfg(target_os = "linux")]
 mod syncs;
 
 #[cfg(target_os = "linux")]
@@ -23,10 +27,11 @@ fn main() -> Outcome<std::process::ExitCode> {
     use libtest_mimic::{Arguments, Trial};
 
     kills::be_the_child_if_asked()?;
+    sharing::be_the_forker_if_asked()?;
     let mut arguments = Arguments::from_args();
     // There is one hook on the process's calls.
     arguments.test_threads = Some(1);
-    let cases = [kills::CASES, errors::CASES, syncs::CASES].concat();
+    let cases = [kills::CASES, errors::CASES, syncs::CASES, sharing::CASES, shortages::CASES].concat();
     let trials = cases.into_iter().map(|(name, run)| Trial::test(name, move || Ok(run()?)));
     Ok(libtest_mimic::run(&arguments, trials.collect()).exit_code())
 }

@@ -7,7 +7,7 @@ use std::{
 
 use hotrow::{TablesBuilder, internals};
 use hotrow_backend::{Error, Result};
-use hotrow_store::disk::{DiskTuning, Engine, EngineFile};
+use hotrow_store::disk::{Damage, DiskTuning, Engine, EngineFile, Found};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Call<'a> {
@@ -28,12 +28,20 @@ pub fn spied(builder: TablesBuilder, see: impl Fn(Call<'_>) -> Result<()> + Send
 }
 
 impl Engine for Spy {
-    fn get(&self, keys: &[u64], rows: &mut [u8]) -> Result<Vec<bool>> {
+    fn get(&self, keys: &[u64], rows: &mut [u8]) -> Result<Vec<Found>> {
         keys.iter().try_for_each(|_| self.1(Call::Get)).and_then(|()| self.0.get(keys, rows))
     }
 
     fn put(&self, key: u64, row: &[u8]) -> Result<()> {
         self.1(Call::Put(key, row)).and_then(|()| self.0.put(key, row))
+    }
+
+    fn buffered(&self) -> Vec<u64> {
+        self.0.buffered()
+    }
+
+    fn damage(&self) -> &Damage {
+        self.0.damage()
     }
 
     fn scan(&self, keys: Range<u64>, visit: &mut dyn FnMut(u64, &[u8]) -> ControlFlow<()>) -> Result<()> {

@@ -10,6 +10,8 @@ use std::{
 use hotrow_backend::{Error, Result};
 use tempfile::NamedTempFile;
 
+use crate::leftovers::Place;
+
 const MOST_LINKS: usize = 40;
 const PARTIAL_PREFIX: &str = ".hotrow-partial-";
 
@@ -33,6 +35,13 @@ pub fn sync_folder(folder: &Path) -> io::Result<()> {
     if cfg!(unix) { File::open(folder)?.sync_all() } else { Ok(()) }
 }
 
+/// The names in a folder. Those that are not UTF-8 are none of ours, and are left out.
+pub fn names_in(folder: &Path) -> io::Result<Vec<String>> {
+    fs::read_dir(folder)?
+        .filter_map(|entry| entry.map(|entry| entry.file_name().into_string().ok()).transpose())
+        .collect()
+}
+
 /// The next contents of a file. Dropped unfinished, it leaves the file as it was.
 pub struct Replacement {
     partial: NamedTempFile,
@@ -50,10 +59,11 @@ impl Replacement {
         let earlier = path.metadata().ok();
         let folder = path.parent().filter(|_| earlier.as_ref().is_none_or(|earlier| earlier.is_file()));
         let folder = folder.ok_or_else(|| io::Error::other("it is not a regular file"))?.to_owned();
-        remove_abandoned(&folder);
+        let place = Place::of(&folder)?;
+        remove_abandoned(&folder, &place);
         // Made as any file is, and not private as a temporary one would be.
-        let partial =
-            tempfile::Builder::new().prefix(PARTIAL_PREFIX).make_in(&folder, |path| File::create_new(path))?;
+        let prefix = format!("{PARTIAL_PREFIX}{place}-");
+        let partial = tempfile::Builder::new().prefix(&prefix).make_in(&folder, |path| File::create_new(path))?;
         // Where there are no locks, nobody can take one to remove it either.
         let _ = partial.as_file().try_lock();
         earlier.into_iter().try_for_each(|earlier| partial.as_file().set_permissions(earlier.permissions()))?;
@@ -73,13 +83,17 @@ impl Replacement {
     }
 }
 
-/// Frees the space of the partial files that killed processes left. A live one is locked before its first byte.
-fn remove_abandoned(folder: &Path) {
+/// Frees the space of the partial files that killed processes left.
+fn remove_abandoned(folder: &Path, here: &Place) {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        let is_partial = entry.file_name().to_string_lossy().starts_with(PARTIAL_PREFIX)
-            && entry.metadata().is_ok_and(|found| found.is_file() && found.len() > 0);
-        if is_partial
-            && File::open(entry.path()).is_ok_and(|file| file.try_lock().is_ok())
+        let name = entry.file_name();
+        let Some(rest) = name.to_str().and_then(|name| name.strip_prefix(PARTIAL_PREFIX)) else { continue };
+        let is_abandoned = |found: fs::Metadata| match here.other_in(rest) {
+            Some(there) => found.modified().is_ok_and(|written| here.has_outlived(&there, written)),
+            // A live one is locked before its first byte.
+            None => found.len() > 0 && File::open(entry.path()).is_ok_and(|file| file.try_lock().is_ok()),
+        };
+        if entry.metadata().is_ok_and(|found| found.is_file() && is_abandoned(found))
             && let Err(error) = fs::remove_file(entry.path())
         {
             tracing::warn!("cannot remove {}: {error}", entry.path().display());

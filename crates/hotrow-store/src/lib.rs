@@ -6,6 +6,7 @@ pub mod checkpoint;
 mod contents;
 pub mod disk;
 mod files;
+mod leftovers;
 mod memory;
 
 pub use contents::{Contents, LearningRate, OptimizerKind, TableLayout};

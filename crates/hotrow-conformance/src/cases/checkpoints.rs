@@ -294,7 +294,7 @@ fn a_refused_load_changes_nothing(rig: &Rig) -> Outcome {
     assert_error(tables.load(saved(t0, sgd)?), InvalidInput, &["batches are alive"]);
     assert_eq!(tables.forward(&alive)?.read()?, [[1.0; 4], [2.0; 4]].concat());
     assert_eq!((tables.read_rows("t0", 0..2)?, tables.read_rows("t1", 0..2)?), (vec![1.0; 8], vec![2.0; 8]));
-    // The lock and the engine's folder, and no flush.
-    assert_eq!(store.read_dir()?.count(), 2);
+    // The lock, the heartbeat and the engine's folder, and no flush.
+    assert_eq!(store.read_dir()?.count(), 3);
     Ok(())
 }

@@ -94,11 +94,12 @@ fn a_panic_does_not_flush(rig: &Rig) -> Outcome {
 
 fn a_close_that_fails_keeps_the_rows(rig: &Rig) -> Outcome {
     let (store, freezes) = (rig.folder()?, AtomicUsize::new(0));
-    let fail_once = move |call: Call<'_>| match call == Call::Freeze && freezes.fetch_add(1, Relaxed) == 0 {
+    // A close tries twice, so the first fails and the second gets over one failure.
+    let fail = move |call: Call<'_>| match call == Call::Freeze && freezes.fetch_add(1, Relaxed) < 3 {
         true => Err(hotrow_backend::Error::Io("injected".into())),
         false => Ok(()),
     };
-    let mut tables = declare(spied(over_store(rig, &store, 8), fail_once), ALL_PLACEMENTS).build()?;
+    let mut tables = declare(spied(over_store(rig, &store, 8), fail), ALL_PLACEMENTS).build()?;
     steps(rig, &mut tables, 7, 1)?;
     assert_error(tables.close(), Io, &["injected"]);
     steps(rig, &mut tables, 8, 1)?;

@@ -14,6 +14,7 @@ mod fitting;
 mod interop;
 mod keeping;
 mod limits;
+mod lost_rows;
 mod options;
 mod pipeline;
 mod policies;
@@ -24,6 +25,7 @@ mod resuming;
 mod select;
 mod serving;
 mod sizing;
+mod store_folders;
 mod stored_files;
 mod training;
 mod unfetched;
@@ -71,8 +73,8 @@ const fn large(name: &'static str, run: fn(&Rig) -> Outcome) -> Case {
 pub fn all() -> impl Iterator<Item = &'static Case> {
     let [pipeline, disk_pipeline] =
         if hotrow_backend::is_debugging() { [&[][..]; 2] } else { [pipeline::CASES, disk_pipeline::CASES] };
-    let stored = [disk::CASES, disk_pipeline, checkpoints::CASES, stored_files::CASES];
-    let safe = [faults::CASES, finite::CASES, keeping::CASES, resuming::CASES, unfetched::CASES];
+    let stored = [disk::CASES, disk_pipeline, checkpoints::CASES, stored_files::CASES, store_folders::CASES];
+    let safe = [faults::CASES, finite::CASES, keeping::CASES, resuming::CASES, unfetched::CASES, lost_rows::CASES];
     let tables = [bags::CASES, bad_input::CASES, cache::CASES, policies::CASES, sizing::CASES, pipeline, random::CASES];
     let options = [limits::CASES, options::CASES, training::CASES, precision::CASES, serving::CASES];
     let operators = [calibration::CASES, fitting::CASES, calibrator_files::CASES, select::CASES];

@@ -32,14 +32,14 @@ macro_rules! files {
 const STORE: &[(&str, &[u8])] = files!("manifest", "current", "v3", "tables/0", "tables/1");
 const CHECKPOINT: &[u8] = include_bytes!("../../files/checkpoint-1.safetensors");
 
-fn declare(builder: TablesBuilder, placement: Placement) -> hotrow::Result<Tables> {
+pub fn declare(builder: TablesBuilder, placement: Placement) -> hotrow::Result<Tables> {
     let user = Table::new("user", 6, 3).precision(Precision::F16).initial_bound(0.5).placement(placement);
     let builder = builder.table(user).table(Table::new("item", 9, 4).placement(placement));
     builder.optimizer(Adam::partial_rowwise(1.0)).build()
 }
 
 /// Reads every row, and checks what both files hold.
-fn check(tables: &mut Tables) -> hotrow::Result<()> {
+pub fn check(tables: &mut Tables) -> hotrow::Result<()> {
     for (number, (name, rows, width, ids)) in [("user", 6, 3, [0, 4]), ("item", 9, 4, [1, 8])].into_iter().enumerate() {
         assert_eq!(tables.read_rows(name, ids)?, pattern(number, ids, width, 0.0));
         assert_eq!(tables.read_state(name, ids, Moment::First)?, pattern(number, ids, width, 0.5));
@@ -53,7 +53,7 @@ fn check(tables: &mut Tables) -> hotrow::Result<()> {
     Ok(())
 }
 
-fn unpack_store(rig: &Rig) -> Outcome<PathBuf> {
+pub fn unpack_store(rig: &Rig) -> Outcome<PathBuf> {
     let store = rig.folder()?;
     for (path, bytes) in STORE {
         fs::create_dir_all(store.join(path).with_file_name(""))?;
@@ -96,10 +96,12 @@ fn replaced(bytes: &[u8], old: &str, new: &str) -> Vec<u8> {
     [&bytes[..start], new.as_bytes(), &bytes[start + old.len()..]].concat()
 }
 
-/// Rows are checked when they are read, and some bytes are never used. But no damage may give a wrong row.
+/// Rows are checked when they are read, some are hidden by newer ones, and an index can be done without.
+/// But no damage may give a wrong row.
 fn a_damaged_store_is_refused(rig: &Rig) -> Outcome {
     let store = unpack_store(rig)?;
     let open = || rig.watched.without_guards(|| declare(over_store(rig, &store, 0), Disk));
+    let mut lost_rows = 0;
     for &(name, bytes) in STORE {
         let (path, is_rows) = (store.join(name), name.contains("tables"));
         fs::remove_file(&path)?;
@@ -108,21 +110,22 @@ fn a_damaged_store_is_refused(rig: &Rig) -> Outcome {
             fs::write(&path, &bytes[..length])?;
             assert_error(open(), InvalidInput, &["damaged"]);
         }
-        let (places, mut refused) = ((0..bytes.len()).step_by(if is_rows { 3 } else { 7 }), 0);
-        for place in places.clone() {
+        for place in (0..bytes.len()).step_by(if is_rows { 3 } else { 7 }) {
+            let is_checked_at_once = !is_rows || place + 512 >= bytes.len();
             fs::write(&path, flipped(bytes, place))?;
             let opened =
                 open().inspect_err(|error| assert_eq!(error.kind(), InvalidInput, "{name} at {place}: {error}"));
+            assert!(opened.is_err() || !is_checked_at_once, "{name} at {place}");
             if let Err(error) = opened.and_then(|mut tables| rig.watched.without_guards(|| check(&mut tables))) {
                 let text = error.to_string();
                 assert!([InvalidInput, Io].contains(&error.kind()), "{name} at {place}: {text}");
                 assert!(text.contains("damaged") || text.contains("version"), "{name} at {place}: {text}");
-                refused += 1;
+                lost_rows += usize::from(text.contains("is lost"));
             }
         }
-        assert!(refused == places.len() || is_rows && refused > places.len() / 2, "{name}: {refused}");
         fs::write(&path, bytes)?;
     }
+    assert!(lost_rows > 50, "{lost_rows}");
     let (name, manifest) = STORE[0];
     fs::write(store.join(name), replaced(manifest, "hotrow.store 1", "hotrow.store 3"))?;
     assert_error(open(), InvalidInput, &["version 3, and this release reads 1 to 2"]);

@@ -1,19 +1,22 @@
 //! A store's folder, which is what makes a flush atomic.
 //!
 //! The engine works in a scratch folder that no later process reads. A flush links the engine's sealed files into a
-//! draft, copies the small ones, syncs it, and renames it. The flush with the highest number is the store.
+//! draft, copies the small ones, syncs it, and renames it.
 
 use std::{
     collections::BTreeSet,
-    fs::{self, File, TryLockError},
+    fs::{self, File},
     io::{self, Read, Seek, SeekFrom, Write},
     path::{Path, PathBuf},
 };
 
 use hotrow_backend::{Error, Result};
+use parking_lot::Mutex;
 
 use super::{
     engine::EngineFile,
+    flushes::{self, Flushes, Identity, MANIFEST},
+    lock::{LOCK, Lock},
     manifest::{Listed, Manifest},
 };
 use crate::{
@@ -21,10 +24,6 @@ use crate::{
     files::{damaged, sync_folder},
 };
 
-const LOCK: &str = "hotrow-lock";
-const FLUSH_PREFIX: &str = "hotrow-flush-";
-const SCRATCH_PREFIX: &str = "hotrow-scratch-";
-const MANIFEST: &str = "manifest";
 const TAIL_BYTES: u64 = 512;
 
 /// A folder that goes when it is dropped, or else when the store is next opened.
@@ -32,7 +31,9 @@ pub type Scratch = tempfile::TempDir;
 
 pub struct Folder {
     path: PathBuf,
-    lock: File,
+    lock: Lock,
+    /// The flush that was opened or last made here, and so the only one that the next may replace.
+    last: Mutex<Option<Identity>>,
 }
 
 impl Folder {
@@ -42,25 +43,23 @@ impl Folder {
         let missing: Vec<_> = path.ancestors().take_while(|folder| !folder.exists()).collect();
         fs::create_dir_all(&path)?;
         missing.iter().filter_map(|made| made.parent()).try_for_each(sync_folder)?;
-        let lock = File::options().create(true).truncate(false).write(true).open(path.join(LOCK))?;
-        match lock.try_lock() {
-            Ok(()) => Ok(Self { path, lock }),
-            Err(TryLockError::WouldBlock) => Err(Error::Io("it is in use, by another process or other tables".into())),
-            Err(TryLockError::Error(error)) => Err(Error::from(error).during("cannot lock it")),
-        }
+        flushes::check_is_not_in_a_store(&path)?;
+        let lock = Lock::take(&path)?;
+        flushes::set_aside_version_1(&path)?;
+        Ok(Self { last: Flushes::find(&path)?.last().into(), path, lock })
     }
 
     /// What the last flush holds, if there was one.
     pub fn manifest(&self) -> Result<Option<Manifest>> {
-        let read = |number| Manifest::decode(&fs::read(self.flush(number).join(MANIFEST)).map_err(absent(MANIFEST))?);
-        self.flushes()?.pop_last().map(read).transpose()
+        let Some(flush) = self.flushes()?.last_folder() else {
+            return flushes::check_holds_no_rows(&self.path).map(|()| None);
+        };
+        Manifest::decode(&fs::read(flush.join(MANIFEST)).map_err(absent(MANIFEST))?).map(Some)
     }
 
     /// Removes the scratch folders of a process that died, and makes an empty one.
     pub fn first_scratch(&self) -> Result<Scratch> {
-        for name in self.names(SCRATCH_PREFIX)? {
-            fs::remove_dir_all(self.path.join(format!("{SCRATCH_PREFIX}{name}")))?;
-        }
+        self.lock.remove_leftovers()?;
         // Better to learn this now than at the first flush.
         let scratch = self.scratch()?;
         let link = scratch.path().join(LOCK);
@@ -71,12 +70,13 @@ impl Folder {
     }
 
     pub fn scratch(&self) -> Result<Scratch> {
-        Ok(tempfile::Builder::new().prefix(SCRATCH_PREFIX).tempdir_in(&self.path)?)
+        Ok(tempfile::Builder::new().prefix(&self.lock.scratch_prefix()).tempdir_in(&self.path)?)
     }
 
     /// Checks the files of the last flush, and gives them to an engine's folder.
     pub fn restore(&self, manifest: &Manifest, into: &Path) -> Result<()> {
-        let flush = self.flush(self.flushes()?.pop_last().unwrap_or(0));
+        let flushes = self.flushes()?;
+        let flush = flushes.last_folder().ok_or_else(|| damaged("its flush is missing"))?;
         for Listed { path, bytes, is_sealed, crc32 } in &manifest.files {
             let (from, to) = (flush.join(path), into.join(path));
             let found = from.metadata().map_err(absent(path))?.len();
@@ -92,7 +92,7 @@ impl Folder {
         }
         // The process that made this flush may have died before it was durable, or before the older one went.
         sync_folder(&self.path)?;
-        self.remove_older_flushes();
+        flushes.remove_replaced();
         Ok(())
     }
 
@@ -111,49 +111,38 @@ impl Folder {
             let (path, crc32) = (path.to_string_lossy().replace('\\', "/"), crc32fast::hash(&data));
             manifest.files.push(Listed { path, bytes: to.metadata()?.len(), is_sealed, crc32 });
         }
-        write_synced(&draft.path().join(MANIFEST), &manifest.encode()?)?;
+        let manifest = manifest.encode()?;
+        write_synced(&draft.path().join(MANIFEST), &manifest)?;
         folders.iter().rev().try_for_each(|folder| sync_folder(folder))?;
-
-        let flush = self.flush(self.flushes()?.last().map_or(1, |last| last.saturating_add(1)));
-        fs::rename(draft.path(), &flush)?;
-        if let Err(error) = sync_folder(&self.path) {
-            // If this fails too, the store is still one whole flush.
-            let _ = fs::rename(&flush, draft.path());
-            return Err(error.into());
-        }
-        self.remove_older_flushes();
+        let made = self.flushes().and_then(|flushes| flushes.replace_with(draft.path(), &manifest));
+        // From a flush, bad input would mean that it was made all the same.
+        *self.last.lock() = Some(made.map_err(|error| Error::Io(error.to_string()))?);
         Ok(())
     }
 
-    /// They only take space, so a failure is none of the caller's. The next flush tries again.
-    fn remove_older_flushes(&self) {
-        let remove = |flushes: BTreeSet<u64>| {
-            flushes.into_iter().rev().skip(1).try_for_each(|number| fs::remove_dir_all(self.flush(number)))
-        };
-        if let Err(error) = self.flushes().and_then(remove) {
-            tracing::warn!("cannot remove an old flush from {}: {error}", self.path.display());
+    /// A new scratch folder, from which an engine would open as the one with these files is now.
+    pub fn copy(&self, engine_folder: &Path, files: &[EngineFile]) -> Result<Scratch> {
+        let copy = self.scratch()?;
+        for EngineFile { path, is_sealed } in files {
+            let (from, to) = (engine_folder.join(path), copy.path().join(path));
+            to.parent().map_or(Ok(()), fs::create_dir_all)?;
+            if *is_sealed { fs::hard_link(from, to) } else { fs::write(to, fs::read(from)?) }?;
         }
+        Ok(copy)
     }
 
-    fn flush(&self, number: u64) -> PathBuf {
-        self.path.join(format!("{FLUSH_PREFIX}{number}"))
-    }
-
-    fn flushes(&self) -> io::Result<BTreeSet<u64>> {
-        Ok(self.names(FLUSH_PREFIX)?.iter().filter_map(|number| number.parse().ok()).collect())
-    }
-
-    /// What follows `prefix` in the names that have it.
-    fn names(&self, prefix: &str) -> io::Result<Vec<String>> {
-        let rest = |entry: fs::DirEntry| Some(entry.file_name().to_str()?.strip_prefix(prefix)?.to_owned());
-        fs::read_dir(&self.path)?.filter_map(|entry| entry.map(rest).transpose()).collect()
-    }
-}
-
-impl Drop for Folder {
-    fn drop(&mut self) {
-        // Closing is not enough while a forked child shares the file.
-        let _ = self.lock.unlock();
+    /// Fails if the last one is not the one that was opened or made here.
+    fn flushes(&self) -> Result<Flushes> {
+        let (found, ours) = (Flushes::find(&self.path)?, *self.last.lock());
+        let name = |flush: Option<Identity>| flush.map_or("no flush".into(), |flush| flush.to_string());
+        if found.last() == ours {
+            return Ok(found);
+        }
+        Err(Error::Io(format!(
+            "these tables come from {}, and someone else has left {} in its place; `save` them to a checkpoint",
+            name(ours),
+            name(found.last())
+        )))
     }
 }
 

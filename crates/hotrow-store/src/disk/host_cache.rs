@@ -101,6 +101,26 @@ impl HostCache {
         })
     }
 
+    /// The keys of the changed rows, in no order.
+    pub fn dirty_keys(&self) -> Vec<u64> {
+        let mut keys = Vec::new();
+        for shard in &self.shards {
+            for set in shard.lock().iter() {
+                keys.extend((0..WAYS).filter(|way| set.dirty & 1 << way != 0).map(|way| set.tags[way] - 1));
+            }
+        }
+        keys
+    }
+
+    /// Forgets the rows that are not changed.
+    pub fn forget_clean(&self) {
+        for shard in &self.shards {
+            for Set { tags, heat, dirty, .. } in shard.lock().iter_mut() {
+                (0..WAYS).filter(|way| *dirty & 1 << way == 0).for_each(|way| (tags[way], heat[way]) = (0, 0));
+            }
+        }
+    }
+
     /// Forgets every row, changed or not.
     pub fn clear(&self) {
         self.shards.iter().for_each(|shard| shard.lock().fill(Set::default()));

@@ -14,8 +14,11 @@ use hotrow_backend::{Error, Result};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::{
-    engine::{Engine, EngineFile},
-    tree::{MOST_UNMERGED, Tree},
+    damage::Damage,
+    engine::{Engine, EngineFile, Found},
+    search::Lookup,
+    space::Waste,
+    tree::Tree,
     write_buffer::WriteBuffer,
 };
 use crate::files::damaged;
@@ -91,7 +94,7 @@ impl Shared {
             if self.state.lock().setback.is_none() {
                 // A failure is kept as the setback.
                 let _ = match chore {
-                    Chore::Write => self.write(),
+                    Chore::Write => self.write().map(|()| self.wake_merger()),
                     Chore::Merge => self.merge(),
                 };
             }
@@ -103,9 +106,14 @@ impl Shared {
         let written =
             self.full.with_sorted(|rows| if rows.is_empty() { Ok(()) } else { self.tree.add(rows.iter().copied()) });
         let written = written.map(|()| self.full.clear());
-        self.report(written, |state, ()| {
-            state.due = [false, state.due[Chore::Merge as usize] || self.tree.wants_merge()];
-        })
+        self.report(written, |state, ()| state.due[Chore::Write as usize] = false)
+    }
+
+    fn wake_merger(&self) {
+        if self.tree.wants_merge() {
+            self.state.lock().due[Chore::Merge as usize] = true;
+            self.progress.notify_all();
+        }
     }
 
     fn merge(&self) -> Result<()> {
@@ -121,11 +129,11 @@ impl Shared {
         outcome.inspect_err(|error| _ = state.setback.get_or_insert_with(|| error.clone()))
     }
 
-    /// Waits until another buffer may be written, or a setback has stopped the chores.
-    fn wait_for_room(&self) -> MutexGuard<'_, State> {
+    /// Waits until the full buffer is written and the tree no longer `must_merge`, or a setback has stopped the chores.
+    fn wait_for_room(&self, must_merge: impl Fn(&Tree) -> bool) -> MutexGuard<'_, State> {
         let mut state = self.state.lock();
         while state.setback.is_none() {
-            if self.tree.unmerged() >= MOST_UNMERGED {
+            if must_merge(&self.tree) {
                 // A tree can open that way.
                 if !std::mem::replace(&mut state.due[Chore::Merge as usize], true) {
                     self.progress.notify_all();
@@ -145,7 +153,7 @@ impl Shared {
         if !self.filling.is_full() {
             return;
         }
-        let mut state = self.wait_for_room();
+        let mut state = self.wait_for_room(|tree| tree.is_crowded() || tree.has(Waste::TooMuchToWrite));
         if state.setback.is_none() {
             self.filling.swap(&self.full);
             state.due[Chore::Write as usize] = true;
@@ -155,21 +163,22 @@ impl Shared {
 }
 
 impl Engine for Lsm {
-    fn get(&self, keys: &[u64], rows: &mut [u8]) -> Result<Vec<bool>> {
-        let (row_bytes, mut found, mut all_fit) = (rows.len() / keys.len(), vec![false; keys.len()], true);
-        let mut copy = |place: usize, stored: &[u8]| {
-            found[place] = true;
-            match stored.len() == row_bytes {
-                true => rows[place * row_bytes..][..row_bytes].copy_from_slice(stored),
-                false => all_fit = false,
-            }
+    fn get(&self, keys: &[u64], rows: &mut [u8]) -> Result<Vec<Found>> {
+        let (row_bytes, mut found, mut all_fit) = (rows.len() / keys.len(), vec![Found::Row; keys.len()], true);
+        let mut copy = |place: usize, stored: &[u8]| match stored.len() == row_bytes {
+            true => rows[place * row_bytes..][..row_bytes].copy_from_slice(stored),
+            false => all_fit = false,
         };
         let Shared { filling, full, tree, .. } = &*self.shared;
         let mut left: Vec<_> = keys.iter().copied().zip(0..).collect();
         for buffer in [filling, full] {
             left.retain(|&(key, place)| buffer.with_row(key, |stored| copy(place, stored)).is_none());
         }
-        tree.get(left.into_iter(), copy)?;
+        tree.get(left.into_iter(), |place, lookup| match lookup {
+            Lookup::Row(stored) => copy(place, &stored),
+            Lookup::Absent => found[place] = Found::Nothing,
+            Lookup::Damaged => found[place] = Found::Lost,
+        })?;
         if all_fit { Ok(found) } else { Err(Error::Io(damaged("a row has the wrong size").to_string())) }
     }
 
@@ -180,35 +189,59 @@ impl Engine for Lsm {
         Ok(())
     }
 
+    fn buffered(&self) -> Vec<u64> {
+        [self.shared.filling.keys(), self.shared.full.keys()].concat()
+    }
+
     fn scan(&self, keys: Range<u64>, visit: &mut dyn FnMut(u64, &[u8]) -> ControlFlow<()>) -> Result<()> {
         self.shared.tree.scan(keys, visit)
     }
 
     fn freeze(&self, keep: &mut dyn FnMut(&[EngineFile]) -> Result<()>) -> Result<()> {
         let shared = &*self.shared;
-        drop(shared.wait_for_room());
+        drop(shared.wait_for_room(Tree::is_crowded));
         let [writing, merging] = &shared.working;
         let _writing = writing.lock();
         if let Some(setback) = self.setback() {
             // No other merge starts after a setback.
             drop(merging.lock());
             shared.tree.sweep()?;
-            if shared.tree.unmerged() >= UNMERGED_LIMIT {
-                return Err(setback);
+            while shared.tree.unmerged() >= UNMERGED_LIMIT {
+                if !shared.tree.merge()? {
+                    return Err(setback);
+                }
             }
         }
         // The first is what a setback left.
-        shared.write()?;
-        shared.filling.swap(&shared.full);
-        shared.write()?;
+        let written = shared.write().and_then(|()| {
+            shared.filling.swap(&shared.full);
+            shared.write()
+        });
+        if let Err(error) = written {
+            // The half-written file may have filled the disk. If it stays, the next freeze removes it.
+            drop(merging.lock());
+            let _ = shared.tree.sweep();
+            return Err(error);
+        }
         // A save or a load may follow, and needs memory of its own.
         [&shared.filling, &shared.full].into_iter().for_each(WriteBuffer::release);
+        let is_wasteful = || self.setback().is_none() && shared.tree.has(Waste::TooMuchToKeep);
         // A merge can take seconds, so it goes on, and only its result is held back.
-        if shared.tree.hold(keep)? {
-            return Ok(());
+        if is_wasteful() || !shared.tree.hold(keep)? {
+            let _merging = merging.lock();
+            let merged = if is_wasteful() { shared.tree.merge_all() } else { Ok(()) };
+            // The files are whole even if there was no room to merge them, so that is the next call's setback.
+            let swept = if merged.is_err() { shared.tree.sweep() } else { Ok(()) };
+            let kept = swept.and_then(|()| keep(&shared.tree.files()?));
+            let _ = shared.report(merged, |_, ()| {});
+            kept?;
         }
-        let _merging = merging.lock();
-        keep(&shared.tree.files()?)
+        shared.wake_merger();
+        Ok(())
+    }
+
+    fn damage(&self) -> &Damage {
+        &self.shared.tree.damage
     }
 
     fn setback(&self) -> Option<Error> {
@@ -231,7 +264,7 @@ impl Drop for Lsm {
 mod tests {
     use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-    use super::*;
+    use super::{super::tree::MOST_UNMERGED, *};
 
     const ROWS_A_BUFFER: u64 = 16;
 
@@ -243,7 +276,7 @@ mod tests {
         let held = shared.working[chore as usize].lock();
         let is_stopped = || match chore {
             Chore::Write => !shared.full.is_empty(),
-            Chore::Merge => shared.tree.unmerged() >= MOST_UNMERGED,
+            Chore::Merge => shared.tree.is_crowded() || shared.tree.has(Waste::TooMuchToWrite),
         };
         let when_stopped = std::thread::scope(|scope| {
             let writer = scope.spawn(|| {
@@ -261,7 +294,9 @@ mod tests {
         });
         for number in 0..rows {
             let mut row = [0; 1024];
-            assert!(engine.get(&[number * 77 % rows], &mut row).unwrap()[0] && row == [number as u8; 1024]);
+            assert!(
+                engine.get(&[number * 77 % rows], &mut row).unwrap() == [Found::Row] && row == [number as u8; 1024]
+            );
         }
         when_stopped
     }
@@ -285,7 +320,7 @@ mod tests {
                     scope.spawn(move || {
                         for key in (first..rows).step_by(4) {
                             engine.put(key, &row(key)).unwrap();
-                            assert!(engine.get(&[key], &mut read).unwrap()[0] && read == row(key));
+                            assert!(engine.get(&[key], &mut read).unwrap() == [Found::Row] && read == row(key));
                         }
                     });
                 }

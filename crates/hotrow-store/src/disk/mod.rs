@@ -2,33 +2,45 @@
 //!
 //! Three kinds of failure are kept apart. A *setback* is a failed write of the engine's: the rows are still in memory, so
 //! the caller is told, and the next call tries again. A row that a worker could not read is [`Unfetched`], which costs
-//! only the batches that use it. A *loss* is a row that a worker could not put away.
+//! only the batches that use it. So does a row that [`Damage`] has cost, until it is written again.
+//! A *loss* is a row that a worker could not put away.
 
+mod damage;
+mod descriptors;
 mod engine;
+mod flushes;
 mod folder;
 mod host_cache;
 mod index_cache;
+mod lock;
 mod loss;
 mod lsm;
 mod manifest;
 mod pages;
+mod recovery;
 mod refill;
 mod round;
 mod rows;
+mod salvage;
+mod sealed;
 mod search;
+mod space;
 mod tree;
 mod unfetched;
 mod write_buffer;
+mod written;
 
 use std::{
     collections::HashSet,
-    ops::{ControlFlow, Range},
     path::{Path, PathBuf},
-    sync::{Arc, atomic::AtomicU64},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64},
+    },
 };
 
-use bytemuck::cast_slice_mut;
-pub use engine::{Engine, EngineFile};
+pub use damage::Damage;
+pub use engine::{Engine, EngineFile, Found};
 use folder::{Folder, Scratch};
 use host_cache::HostCache;
 use hotrow_backend::{Error, Result, RowFormat, host, init::Initializer};
@@ -93,8 +105,12 @@ impl DiskTuning {
         Self { buffer_bytes: self.buffer_bytes.or(Some(lsm::BUFFER_BYTES / 2)), ..self }
     }
 
+    fn buffer_bytes(&self) -> usize {
+        self.buffer_bytes.unwrap_or(lsm::BUFFER_BYTES)
+    }
+
     fn open_engine(&self, folder: &Path) -> Result<Box<dyn Engine>> {
-        let engine: Box<dyn Engine> = Box::new(Lsm::open(folder, self.buffer_bytes.unwrap_or(lsm::BUFFER_BYTES))?);
+        let engine: Box<dyn Engine> = Box::new(Lsm::open(folder, self.buffer_bytes())?);
         Ok(self.wrap.iter().fold(engine, |engine, wrap| wrap(engine)))
     }
 }
@@ -134,7 +150,8 @@ struct Open {
     engine: Box<dyn Engine>,
     scratch: Scratch,
     groups: Vec<Group>,
-    initializers: Vec<Initializer>,
+    /// By the high bits of their keys.
+    tables: Vec<(String, Initializer)>,
     folder: Folder,
 }
 
@@ -171,11 +188,19 @@ fn closed() -> Error {
     Error::Io("it is closed".into())
 }
 
-/// By the high bits of their tables' keys.
-fn initializers(contents: &Contents) -> Vec<Initializer> {
+/// The error for a row that damage has cost.
+fn lost(table: &str, id: u64) -> Error {
+    Error::Io(format!(
+        "it is damaged, and row {id} of table {table:?} is lost; with the disk as the table's placement, `lost_rows` \
+         lists such rows, to be written again or put back by `reset_lost_rows`"
+    ))
+}
+
+/// Each table's name and initial values, by the high bits of its keys.
+fn by_key(contents: &Contents) -> Vec<(String, Initializer)> {
     let mut places: Vec<_> = (0..contents.tables.len()).collect();
     places.sort_unstable_by_key(|&table| contents.key_number(table));
-    places.into_iter().map(|table| contents.initializer(table)).collect()
+    places.into_iter().map(|table| (contents.tables[table].name.clone(), contents.initializer(table))).collect()
 }
 
 /// An open store. Dropping it discards what was written since the last [`Self::commit`].
@@ -188,7 +213,9 @@ pub struct DiskStore {
     has_flush: bool,
     tuning: DiskTuning,
     /// Whether the caller has been told of the engine's setback.
-    told: bool,
+    told: AtomicBool,
+    /// The keys of the last [`Self::list_unwritten`], in order.
+    unwritten: Vec<u64>,
 }
 
 impl DiskStore {
@@ -220,7 +247,7 @@ impl DiskStore {
             groups: groups.into_iter().map(group).collect::<Result<_>>()?,
             engine: tuning.open_engine(scratch.path())?,
             scratch,
-            initializers: initializers(&contents),
+            tables: by_key(&contents),
             folder,
         };
         let shared = Shared {
@@ -230,7 +257,15 @@ impl DiskStore {
             unfetched: Arc::default(),
             counts: Counts::default(),
         };
-        Ok(Self { shared: Arc::new(shared), flushed: contents.clone(), has_flush, contents, tuning, told: false })
+        Ok(Self {
+            shared: Arc::new(shared),
+            flushed: contents.clone(),
+            has_flush,
+            contents,
+            tuning,
+            told: false.into(),
+            unwritten: Vec::new(),
+        })
     }
 
     /// Its tables and seed. The steps and learning rates are those of the last flush.
@@ -255,7 +290,7 @@ impl DiskStore {
 
     /// About the most that the engine allocates as it takes rows: two buffers, and as much again to index and merge them.
     pub fn working_bytes(&self) -> usize {
-        4 * self.tuning.buffer_bytes.unwrap_or(lsm::BUFFER_BYTES)
+        4 * self.tuning.buffer_bytes()
     }
 
     /// What its workers have fetched.
@@ -263,36 +298,15 @@ impl DiskStore {
         &self.shared.counts
     }
 
-    /// Returns a loss or a new setback. If a setback was returned before, it tries to get over it.
-    pub fn check(&mut self) -> Result<()> {
-        self.shared.loss.check()?;
-        let Err(setback) = self.shared.with(|open| open.engine.setback().map_or(Ok(()), Err)) else { return Ok(()) };
-        if !std::mem::replace(&mut self.told, true) {
-            return Err(setback);
-        }
-        // Opening it again clears away the files that were half written.
-        let reopened = self.shared.with_mut(|open| {
-            open.engine.freeze(&mut |_| Ok(()))?;
-            Ok(self.tuning.open_engine(open.scratch.path()).map(|engine| open.engine = engine))
-        })?;
-        self.told = false;
-        self.shared.named(reopened).unwrap_or_else(|error| self.shared.loss.record(error));
-        self.shared.loss.check()
-    }
-
-    /// Has the engine write every changed row, those of the L2 cache included. No worker may be busy, here or in the
-    /// calls below.
-    pub fn drain(&mut self) -> Result<()> {
-        self.write(|open| open.drain_caches().and_then(|()| open.engine.freeze(&mut |_| Ok(()))))
-    }
-
-    /// Drains, and makes all that was written the store, durably, or else leaves it as it was.
+    /// Makes all that was written the store, durably, or else leaves it as it was. No worker may be busy, here or in
+    /// the calls below.
     pub fn commit(&mut self, steps: u64, learning_rates: Vec<LearningRate>) -> Result<()> {
         let contents = Contents { steps, learning_rates, ..self.contents.clone() };
         self.write(|open| {
             open.drain_caches().and_then(|()| commit(&open.folder, &*open.engine, &open.scratch, &contents))
         })?;
         (self.flushed, self.contents, self.has_flush) = (contents.clone(), contents, true);
+        self.unwritten = Vec::new();
         Ok(())
     }
 
@@ -315,58 +329,12 @@ impl DiskStore {
             // The old engine must stop before its folder goes.
             open.engine = engine;
             open.scratch = scratch;
-            open.initializers = initializers(&contents);
+            open.tables = by_key(&contents);
             open.groups.iter().for_each(|group| group.cache.clear());
             Ok(())
         })?;
-        (self.contents, self.told) = (contents, false);
+        (self.contents, self.told, self.unwritten) = (contents, false.into(), Vec::new());
         Ok(())
-    }
-
-    /// Runs work that a setback fails, be it earlier or its own.
-    fn write(&mut self, work: impl FnOnce(&Open) -> Result<()>) -> Result<()> {
-        self.shared.loss.check()?;
-        self.shared.with(|open| {
-            let done = open.engine.setback().map_or_else(|| work(open), Err);
-            self.told = done.is_err() && open.engine.setback().is_some();
-            done
-        })
-    }
-
-    /// How many rows of a table were ever written, as of the last [`Self::drain`].
-    pub fn count_written(&self, table: usize) -> Result<u64> {
-        let mut count = 0;
-        let mut visit = |_, _: &[u8]| {
-            count += 1;
-            ControlFlow::Continue(())
-        };
-        self.shared.with(|open| open.engine.scan(self.keys(table, 0), &mut visit))?;
-        Ok(count)
-    }
-
-    /// The ids and packed words of at most `most` such rows, from `first_id` on.
-    pub fn read_written(&self, table: usize, first_id: u64, most: usize) -> Result<(Vec<u64>, Vec<u32>)> {
-        let (format, mut ids, mut words) = (self.contents.format(table), Vec::new(), Vec::new());
-        let mut misfit = None;
-        let mut visit = |key, row: &[u8]| {
-            if row.len() != format.bytes() {
-                misfit = Some(damaged("a row has the wrong size"));
-                return ControlFlow::Break(());
-            }
-            let start = words.len();
-            words.resize(start + format.packed_pitch(), 0);
-            cast_slice_mut(&mut words[start..])[..row.len()].copy_from_slice(row);
-            format.make_finite(&mut words[start..]);
-            ids.push(split_key(key).1);
-            if ids.len() < most { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-        };
-        self.shared.with(|open| open.engine.scan(self.keys(table, first_id), &mut visit))?;
-        self.shared.named(misfit.map_or(Ok((ids, words)), Err))
-    }
-
-    fn keys(&self, table: usize, first_id: u64) -> Range<u64> {
-        let first_key = key(self.contents.key_number(table), 0);
-        first_key + first_id..first_key + self.contents.tables[table].rows
     }
 }
 

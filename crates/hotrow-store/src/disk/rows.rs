@@ -9,7 +9,7 @@ use hotrow_backend::{
 };
 use rayon::prelude::*;
 
-use super::{Open, Shared, THREADS, host_cache::HostCache, key, split_key};
+use super::{Found, Open, Shared, THREADS, host_cache::HostCache, key, lost, split_key};
 
 /// Rows that one thread takes at a time.
 const CACHED_TASK_ROWS: usize = 256;
@@ -32,6 +32,16 @@ impl Group {
     }
 }
 
+/// Why rows are read.
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    /// For a batch. They are counted and cached.
+    Fetch,
+    Gather,
+    /// For their state, to go with new weights. A lost row has zeros.
+    Overwrite,
+}
+
 /// One group's rows in a store. Callers order their calls so that none overlaps a write of the same row.
 #[derive(Clone)]
 pub struct DiskRows {
@@ -42,7 +52,7 @@ pub struct DiskRows {
 impl DiskRows {
     /// As [`crate::MemoryStore::gather`]. It leaves the cache's contents as they are.
     pub fn gather(&self, moves: &[Move], parcel: &mut [u32], format: RowFormat) -> Result<()> {
-        self.store.with(|open| self.read(open, moves, parcel, format, false))
+        self.store.with(|open| self.read(open, moves, parcel, format, Purpose::Gather))
     }
 
     /// As [`crate::MemoryStore::scatter`].
@@ -56,7 +66,7 @@ impl DiskRows {
         let (store, pitch) = (&self.store, format.packed_pitch());
         // After a loss, any row that the store has may be stale.
         if let Err(cause) =
-            store.loss.check().and_then(|()| store.with(|open| self.read(open, moves, parcel, format, true)))
+            store.loss.check().and_then(|()| store.with(|open| self.read(open, moves, parcel, format, Purpose::Fetch)))
         {
             store.unfetched.note_cause(cause);
             parcel.fill(UNFETCHED);
@@ -78,7 +88,7 @@ impl DiskRows {
     /// Reads rows one at a time, so that a failure spoils no more of them than it must.
     fn fetch_each(&self, open: &Open, rows: &mut [(u64, &mut [u32])]) -> u64 {
         let fetch = |one: &mut [(u64, &mut [u32])]| {
-            let outcome = read_from_engine(open, &open.groups[self.group], one, true);
+            let outcome = read_from_engine(open, &open.groups[self.group], one, Purpose::Fetch);
             self.store.named(outcome).unwrap_or_else(|cause| {
                 self.store.unfetched.note_cause(cause);
                 one[0].1.fill(UNFETCHED);
@@ -88,7 +98,8 @@ impl DiskRows {
         rows.chunks_mut(1).map(fetch).sum()
     }
 
-    fn read(&self, open: &Open, moves: &[Move], parcel: &mut [u32], format: RowFormat, is_fetch: bool) -> Result<()> {
+    fn read(&self, open: &Open, moves: &[Move], parcel: &mut [u32], format: RowFormat, purpose: Purpose) -> Result<()> {
+        let is_fetch = purpose == Purpose::Fetch;
         let (group, counts) = (&open.groups[self.group], &self.store.counts);
         let rows = moves.par_iter().zip(parcel.par_chunks_mut(format.packed_pitch())).with_min_len(CACHED_TASK_ROWS);
         let rows = rows.map(|(listed, row)| (group.key(listed.row), &mut row[..format.bytes() / 4]));
@@ -103,7 +114,7 @@ impl DiskRows {
             let each = (misses.len() / (4 * THREADS)).min(most).max(1);
             let tasks = misses.par_chunks_mut(each).with_max_len(1);
             let found = tasks
-                .map(|misses| match read_from_engine(open, group, misses, is_fetch) {
+                .map(|misses| match read_from_engine(open, group, misses, purpose) {
                     Err(_) if is_fetch => Ok(self.fetch_each(open, misses)),
                     outcome => outcome,
                 })
@@ -121,7 +132,7 @@ impl DiskRows {
         let (group, pitch, words) = (&open.groups[self.group], format.packed_pitch(), format.bytes() / 4);
         if format != group.format {
             let mut whole = vec![0; moves.len() * group.format.packed_pitch()];
-            self.read(open, moves, &mut whole, group.format, false)?;
+            self.read(open, moves, &mut whole, group.format, Purpose::Overwrite)?;
             for (whole, part) in whole.chunks_mut(group.format.packed_pitch()).zip(parcel.chunks(pitch)) {
                 whole[..words].copy_from_slice(&part[..words]);
             }
@@ -137,23 +148,28 @@ impl DiskRows {
 }
 
 /// Returns how many of the rows were ever written. The others cost less to make again than to cache.
-fn read_from_engine(open: &Open, group: &Group, rows: &mut [(u64, &mut [u32])], cache: bool) -> Result<u64> {
+fn read_from_engine(open: &Open, group: &Group, rows: &mut [(u64, &mut [u32])], purpose: Purpose) -> Result<u64> {
     let (keys, words): (Vec<_>, _) = (rows.iter().map(|&(key, _)| key).collect(), group.format.bytes() / 4);
     let mut wholes = vec![0; keys.len() * words];
     let found = open.engine.get(&keys, cast_slice_mut(&mut wholes))?;
-    for (((key, row), whole), &is_found) in rows.iter_mut().zip(wholes.chunks_mut(words)).zip(&found) {
-        if is_found {
-            // Version 1 of the store could hold NaN and infinity.
-            group.format.make_finite(whole);
-            row.copy_from_slice(&whole[..row.len()]);
-            if cache {
-                group.cache.write(*key, cast_slice(whole), false, &*open.engine)?;
+    for (((key, row), whole), found) in rows.iter_mut().zip(wholes.chunks_mut(words)).zip(&found) {
+        let (table, id) = split_key(*key);
+        let (name, initializer) = &open.tables[table];
+        match found {
+            Found::Row => {
+                // Version 1 of the store could hold NaN and infinity.
+                group.format.make_finite(whole);
+                row.copy_from_slice(&whole[..row.len()]);
+                if purpose == Purpose::Fetch {
+                    group.cache.write(*key, cast_slice(whole), false, &*open.engine)?;
+                }
             }
-        } else {
-            let (table, id) = split_key(*key);
-            row.fill(0);
-            open.initializers[table].fill(id, group.format, &mut row[..group.format.words() as usize]);
+            Found::Lost if purpose != Purpose::Overwrite => return Err(lost(name, id)),
+            Found::Lost | Found::Nothing => {
+                row.fill(0);
+                initializer.fill(id, group.format, &mut row[..group.format.words() as usize]);
+            }
         }
     }
-    Ok(found.into_iter().map(u64::from).sum())
+    Ok(found.into_iter().filter(|&found| found == Found::Row).count() as u64)
 }

@@ -1,5 +1,5 @@
-//! Sorted files of rows, by `lsm-tree`, which has no log and starts no threads. Only `search`, `index_cache`
-//! and `round` also know it.
+//! Sorted files of rows, by `lsm-tree`, which has no log and starts no threads. Only `sealed`, `search`, `salvage`,
+//! `index_cache` and `round` also know it.
 
 use std::{
     collections::HashSet,
@@ -12,7 +12,7 @@ use std::{
 
 use hotrow_backend::{Error, Result};
 use lsm_tree::{
-    AbstractTree, AnyTree, Cache, CompressionType, Config, DescriptorTable, Guard, SeqNo, SequenceNumberCounter,
+    AbstractTree, AnyTree, Cache, CompressionType, Config, DescriptorTable, Guard, SeqNo, SequenceNumberCounter, Table,
     compaction::{Leveled, MoveDown},
     config::{
         BloomConstructionPolicy::BitsPerKey, CompressionPolicy, FilterPolicy, FilterPolicyEntry::Bloom, PinningPolicy,
@@ -21,12 +21,17 @@ use lsm_tree::{
 use parking_lot::{RwLock, RwLockUpgradableReadGuard};
 
 use super::{
+    damage::{Damage, LOST},
+    descriptors::{self, Reserved},
     engine::EngineFile,
     index_cache::IndexCache,
     round::{self, Mergers},
-    search::{Caches, Snapshot, number_of},
+    salvage,
+    sealed::{self, is_damage, number_of},
+    search::{Lookup, Snapshot},
+    space::{self, Waste},
 };
-use crate::files::damaged;
+use crate::files::{damaged, names_in};
 
 /// A merge waits for this many new files. More would cost reads, and fewer would copy rows more often.
 const LEAST_MERGED: u8 = 16;
@@ -35,11 +40,13 @@ const LEAST_MERGED: u8 = 16;
 pub const MOST_UNMERGED: usize = 64;
 /// One thread merges slower than a disk writes.
 const MERGES_AT_ONCE: usize = 4;
+/// The files that those merges have open, beside one from each run.
+const MERGING_FILES: usize = 3 * MERGES_AT_ONCE;
 /// The tree's bookkeeping is quadratic in its files. Beyond this many, they are made larger.
 const FEW_FILES: u64 = 256;
 /// Reads see the newest row, and no older one is kept.
 const NEWEST: SeqNo = SeqNo::MAX;
-const SEALED_FOLDER: &str = "tables";
+pub const SEALED_FOLDER: &str = "tables";
 /// The file that starts with the number of the list of files in force.
 const CURRENT: &str = "current";
 
@@ -47,17 +54,25 @@ pub struct Tree {
     tree: AnyTree,
     /// What reads see. The tree locks its own list of files while it syncs the next.
     snapshot: RwLock<Arc<Snapshot>>,
-    caches: Caches,
+    indexes: IndexCache,
+    /// The files that a scan has open.
+    scanned: Arc<DescriptorTable>,
+    pub damage: Damage,
     mergers: Mergers,
     folder: PathBuf,
     least_file_bytes: u64,
+    /// [`MOST_UNMERGED`], or fewer if a merge could not have that many open.
+    most_unmerged: usize,
 }
 
 /// The tree panics on some damage, and a worker that died would leave writers waiting.
 fn attempt_as<T>(kind_of_damage: fn(String) -> Error, work: impl FnOnce() -> lsm_tree::Result<T>) -> Result<T> {
     match catch_unwind(AssertUnwindSafe(work)) {
         Ok(Ok(value)) => Ok(value),
-        Ok(Err(lsm_tree::Error::Io(error))) => Err(error.into()),
+        Ok(Err(lsm_tree::Error::Io(error))) => {
+            descriptors::make_room_after(&error);
+            Err(error.into())
+        }
         Ok(Err(error)) => Err(kind_of_damage(damaged(format_args!("{error:?}")).to_string())),
         Err(_) => Err(Error::Io("its engine panicked".into())),
     }
@@ -68,14 +83,34 @@ fn attempt<T>(work: impl FnOnce() -> lsm_tree::Result<T>) -> Result<T> {
     attempt_as(Error::Io, work)
 }
 
+fn sealed_path(file: &Table) -> PathBuf {
+    Path::new(SEALED_FOLDER).join(file.id().to_string())
+}
+
+fn is_numbered(path: &str, prefix: &str) -> bool {
+    path.strip_prefix(prefix).is_some_and(|rest| rest.parse::<u64>().is_ok_and(|number| number.to_string() == rest))
+}
+
+/// Whether a tree could have a file at this path, which has forward slashes.
+fn is_own_path(path: &str) -> bool {
+    [CURRENT, LOST].contains(&path) || is_numbered(path, "v") || is_numbered(path, &format!("{SEALED_FOLDER}/"))
+}
+
+/// The files in a folder that are named as a tree's are.
+pub fn files_in(folder: &Path) -> std::io::Result<Vec<PathBuf>> {
+    let mut paths = names_in(folder)?;
+    if folder.join(SEALED_FOLDER).is_dir() {
+        paths.extend(names_in(&folder.join(SEALED_FOLDER))?.iter().map(|name| format!("{SEALED_FOLDER}/{name}")));
+    }
+    let paths = paths.iter().filter(|path| is_own_path(path)).map(|path| folder.join(path));
+    Ok(paths.filter(|path| path.is_file()).collect())
+}
+
 /// Checks that these could be a tree's [`Tree::files`]. Without [`CURRENT`] one would open as new, and lose every row.
 pub fn check_paths<'a>(paths: impl Iterator<Item = &'a str>) -> Result<()> {
-    let is_numbered = |path: &str, prefix: &str| {
-        path.strip_prefix(prefix).is_some_and(|rest| rest.parse::<u64>().is_ok_and(|number| number.to_string() == rest))
-    };
-    let (mut seen, sealed) = (HashSet::new(), format!("{SEALED_FOLDER}/"));
+    let mut seen = HashSet::new();
     for path in paths {
-        if !(path == CURRENT || is_numbered(path, "v") || is_numbered(path, &sealed)) || !seen.insert(path) {
+        if !is_own_path(path) || !seen.insert(path) {
             return Err(damaged(format_args!("it lists {path:?}, which is no file of a store, or is listed twice")));
         }
     }
@@ -86,45 +121,83 @@ pub fn check_paths<'a>(paths: impl Iterator<Item = &'a str>) -> Result<()> {
 impl Tree {
     /// It caches as many bytes of indexes as its least file has.
     pub fn open(folder: &Path, least_file_bytes: u64) -> Result<Self> {
-        let open_files = sysinfo::System::open_files_limit().map_or(64, |limit| (limit / 8).clamp(8, 4096));
-        let descriptors = Arc::new(DescriptorTable::new(open_files));
+        let scanned = Arc::new(DescriptorTable::new(4 * MOST_UNMERGED));
         let writes = SequenceNumberCounter::default();
-        let config = Config::new(folder, writes.clone(), SequenceNumberCounter::default())
-            .use_descriptor_table(Some(descriptors.clone()))
-            .with_compaction_filter_factory(Some(Arc::new(round::Hook)))
-            // The default follows a feature that any other crate in the build could turn on.
-            .data_block_compression_policy(CompressionPolicy::all(CompressionType::None))
-            // Only scans would use it, which read a block once. It would also list thousands of blocks that it let go.
-            .use_cache(Arc::new(Cache::with_capacity_bytes(0)))
-            // New files count as the first level. They are many, so each must seldom claim a row that it lacks.
-            .filter_policy(FilterPolicy::new([16.0, 16.0, 10.0].map(|bits| Bloom(BitsPerKey(bits)))))
-            // Indexes and filters are paged, so that memory does not follow the number of rows.
-            .index_block_partitioning_policy(PinningPolicy::all(true))
-            .filter_block_partitioning_policy(PinningPolicy::all(true))
-            .index_block_pinning_policy(PinningPolicy::all(false))
-            .filter_block_pinning_policy(PinningPolicy::all(false));
-        let tree = attempt_as(Error::Unfit, || config.open())?;
+        let config = || {
+            Config::new(folder, writes.clone(), SequenceNumberCounter::default())
+                .use_descriptor_table(Some(scanned.clone()))
+                .with_compaction_filter_factory(Some(Arc::new(round::Hook)))
+                // The default follows a feature that any other crate in the build could turn on.
+                .data_block_compression_policy(CompressionPolicy::all(CompressionType::None))
+                // Only scans would use it, which read a block once. It would also list thousands of blocks that it let go.
+                .use_cache(Arc::new(Cache::with_capacity_bytes(0)))
+                // New files count as the first level. They are many, so each must seldom claim a row that it lacks.
+                .filter_policy(FilterPolicy::new([16.0, 16.0, 10.0].map(|bits| Bloom(BitsPerKey(bits)))))
+                // Indexes and filters are paged, so that memory does not follow the number of rows.
+                .index_block_partitioning_policy(PinningPolicy::all(true))
+                .filter_block_partitioning_policy(PinningPolicy::all(true))
+                .index_block_pinning_policy(PinningPolicy::all(false))
+                .filter_block_pinning_policy(PinningPolicy::all(false))
+        };
+        let tree = attempt_as(Error::Unfit, || {
+            if let Some(tree) = sealed::unless_damaged(config().open())? {
+                return Ok(tree);
+            }
+            // Opening reads each file's top-level indexes, which can be made again from its rows.
+            for path in files_in(folder)?.iter().filter(|path| path.starts_with(folder.join(SEALED_FOLDER))) {
+                if !sealed::is_sound(path)? {
+                    sealed::rewrite_from_rows(path)?;
+                }
+            }
+            config().open()
+        })?;
         writes.set(tree.get_highest_seqno().map_or(0, |highest| highest + 1));
-        let caches = Caches { descriptors, indexes: IndexCache::new(least_file_bytes as usize) };
+        let most_unmerged = descriptors::merging_budget().saturating_sub(2 * MERGING_FILES);
         let opened = Self {
             tree,
             snapshot: RwLock::default(),
-            caches,
+            indexes: IndexCache::new(least_file_bytes as usize),
+            scanned,
+            damage: Damage::read(folder)?,
             mergers: Mergers::start(MERGES_AT_ONCE)?,
             folder: folder.into(),
             least_file_bytes,
+            most_unmerged: most_unmerged.clamp(LEAST_MERGED.into(), MOST_UNMERGED),
         };
         opened.change(|| Ok(())).map(|()| opened)
     }
 
+    /// Reads all of the tree in `folder`, drops its damaged blocks, and records whose rows they had. If this fails, an
+    /// older row may have taken a lost one's place, and the folder must not be used.
+    pub fn mend(folder: &Path, least_file_bytes: u64) -> Result<()> {
+        let opened = Self::open(folder, least_file_bytes)?;
+        let snapshot = opened.snapshot.read().clone();
+        let survey = attempt(|| salvage::survey(&snapshot, &opened.indexes))?;
+        opened.damage.lose(survey.lost);
+        opened.damage.write(folder)?;
+        attempt(|| {
+            if !survey.stale.is_empty() {
+                let mut file = opened.tree.ingestion()?;
+                survey.stale.iter().try_for_each(|key| file.write_tombstone(key.to_be_bytes()))?;
+                file.finish()?;
+            }
+            survey.damaged.into_iter().try_for_each(salvage::drop_damaged_blocks)
+        })
+    }
+
+    /// For work that reads whole files, and so cannot get past a damaged block.
+    fn attempt_noting_damage<T>(&self, work: impl FnOnce() -> lsm_tree::Result<T>) -> Result<T> {
+        attempt(|| work().inspect_err(|error| _ = is_damage(error).then(|| self.damage.note_unmended())))
+    }
+
     /// Shows reads the files that `work` leaves, even if it fails.
     fn change<T>(&self, work: impl FnOnce() -> lsm_tree::Result<T>) -> Result<T> {
-        let outcome = attempt(work);
+        let outcome = self.attempt_noting_damage(work);
         // This lock keeps an older list from being shown after a newer one, and lets reads go on.
         let shown = self.snapshot.upgradable_read();
         let newest = attempt(|| {
             let version = self.tree.current_version();
-            Snapshot::new(self.tree.id(), version.iter_levels().flat_map(|level| level.iter()).map(|run| &run[..]))
+            shown.next(self.tree.id(), version.iter_levels().flat_map(|level| level.iter()).map(|run| &run[..]))
         });
         // Dropping the old one may delete files, so that comes after the lock.
         let old =
@@ -132,13 +205,16 @@ impl Tree {
         outcome.and_then(|value| old.map(|_| value))
     }
 
-    /// Shows `found` each of the keys' rows that it has, with what came with the key. Rising keys are fastest.
-    pub fn get<T>(&self, keys: impl Iterator<Item = (u64, T)>, mut found: impl FnMut(T, &[u8])) -> Result<()> {
+    /// Shows `found` what it has for each key, with what came with the key. Rising keys are fastest.
+    pub fn get<T>(&self, keys: impl Iterator<Item = (u64, T)>, mut found: impl FnMut(T, Lookup)) -> Result<()> {
         let snapshot = self.snapshot.read().clone();
         attempt(|| {
-            let mut search = snapshot.search(&self.caches);
+            let mut search = snapshot.search(&self.indexes);
             for (key, label) in keys {
-                search.find(key)?.inspect(|row| found(label, row));
+                match search.find(key)? {
+                    Lookup::Absent if self.damage.covers(key) => found(label, Lookup::Damaged),
+                    lookup => found(label, lookup),
+                }
             }
             Ok(())
         })
@@ -147,20 +223,53 @@ impl Tree {
     #[cfg(test)]
     pub fn row(&self, key: u64) -> Option<Vec<u8>> {
         let mut copy = None;
-        self.get([(key, ())].into_iter(), |(), row| copy = Some(row.to_vec())).unwrap();
+        let keep = |(), lookup| {
+            if let Lookup::Row(row) = lookup {
+                copy = Some(row.to_vec());
+            }
+        };
+        self.get([(key, ())].into_iter(), keep).unwrap();
         copy
     }
 
-    pub fn scan(&self, keys: Range<u64>, visit: &mut dyn FnMut(u64, &[u8]) -> ControlFlow<()>) -> Result<()> {
-        attempt(|| {
-            for entry in self.tree.range(keys.start.to_be_bytes()..keys.end.to_be_bytes(), NEWEST, None) {
+    pub fn scan(&self, mut keys: Range<u64>, visit: &mut dyn FnMut(u64, &[u8]) -> ControlFlow<()>) -> Result<()> {
+        let is_lack_of_files = |error: &lsm_tree::Error| match error {
+            lsm_tree::Error::Io(error) => descriptors::make_room_after(error),
+            _ => false,
+        };
+        while !keys.is_empty() {
+            self.attempt_noting_damage(|| {
+                descriptors::retrying(|| self.scan_some(&mut keys, visit), is_lack_of_files)
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Scans the first of `keys`, and takes them off. It stops at the end of a file, so one from each run is open.
+    fn scan_some(
+        &self,
+        keys: &mut Range<u64>,
+        visit: &mut dyn FnMut(u64, &[u8]) -> ControlFlow<()>,
+    ) -> lsm_tree::Result<()> {
+        let snapshot = self.snapshot.read().clone();
+        let ends = snapshot.files().map(|file| file.keys.end().saturating_add(1));
+        let end = ends.filter(|&end| end > keys.start).fold(keys.end, u64::min);
+        let _reserved = Reserved::at_once(snapshot.run_count());
+        let mut scan = || -> lsm_tree::Result<u64> {
+            for entry in self.tree.range(keys.start.to_be_bytes()..end.to_be_bytes(), NEWEST, None) {
                 let (key, row) = entry.into_inner()?;
-                if visit(number_of(&key)?, &row).is_break() {
-                    break;
+                let key = number_of(&key)?;
+                keys.start = key + 1;
+                if visit(key, &row).is_break() {
+                    return Ok(keys.end);
                 }
             }
-            Ok(())
-        })
+            Ok(end)
+        };
+        let scanned = scan();
+        let close = |file: &Table| self.scanned.remove_for_table(&(self.tree.id(), file.id()).into());
+        self.tree.current_version().iter_tables().for_each(close);
+        scanned.map(|next| keys.start = next)
     }
 
     /// Writes a synced file of at least one row, in the order of their keys. They hide all earlier ones.
@@ -177,18 +286,51 @@ impl Tree {
         attempt(|| Ok(self.tree.level_table_count(0))).ok().flatten().unwrap_or(0)
     }
 
+    /// Whether no more files should be added until some are merged.
+    pub fn is_crowded(&self) -> bool {
+        self.unmerged() >= self.most_unmerged
+    }
+
+    pub fn has(&self, waste: Waste) -> bool {
+        self.snapshot.read().space.has(waste, self.least_file_bytes / 4)
+    }
+
     pub fn wants_merge(&self) -> bool {
-        self.unmerged() >= LEAST_MERGED.into()
+        self.unmerged() >= LEAST_MERGED.into() || self.has(Waste::WorthMerging)
+    }
+
+    /// The first level grows with the files and is rewritten most often, so they grow only as the root of the tree.
+    fn file_bytes(&self) -> u64 {
+        self.least_file_bytes * (self.tree.disk_space() / self.least_file_bytes / FEW_FILES).isqrt().max(1)
+    }
+
+    fn reserve_files_to_merge(&self) -> Reserved {
+        let runs = self.snapshot.read().run_count();
+        Reserved::wait_for(runs + MERGING_FILES)
+    }
+
+    /// Leaves only the newest rows.
+    pub fn merge_all(&self) -> Result<()> {
+        let _reserved = self.reserve_files_to_merge();
+        self.change(|| self.tree.major_compact(self.file_bytes(), NEWEST))
     }
 
     /// Does the most urgent merges that share no file, and says whether there was one.
     pub fn merge(&self) -> Result<bool> {
+        if self.has(Waste::WorthMerging) {
+            return self.merge_all().map(|()| true);
+        }
+        let _reserved = self.reserve_files_to_merge();
         self.change(|| {
-            let (before, least) = (self.tree.current_version().id(), self.least_file_bytes);
-            let full_files = self.tree.disk_space() / least;
-            // The first level grows with the files and is rewritten most often, so they grow only as the root.
-            let file_bytes = least * (full_files / FEW_FILES).isqrt().max(1);
+            let (version, file_bytes) = (self.tree.current_version(), self.file_bytes());
+            let levels = version.iter_levels().skip(1).filter(|level| !level.is_empty()).count();
+            let (before, full_files) = (version.id(), self.tree.disk_space() / self.least_file_bytes);
+            // It would keep the merged files on disk.
+            drop(version);
+            let first_level_bytes = file_bytes * u64::from(LEAST_MERGED);
+            let ratios = space::level_ratios(first_level_bytes, levels.saturating_sub(1), self.snapshot.read().space);
             let strategy = Leveled::default().with_l0_threshold(LEAST_MERGED).with_table_target_size(file_bytes);
+            let strategy = strategy.with_level_ratio_policy(ratios);
             match self.level_above_a_gap() {
                 Some(level) => self.tree.compact(Arc::new(MoveDown(level, level + 1)), NEWEST)?,
                 None => self.mergers.run(|| self.tree.compact(Arc::new(strategy.clone()), NEWEST))?,
@@ -197,7 +339,7 @@ impl Tree {
             // The strategy may find nothing that it likes while writers wait. And it never joins files that do not
             // overlap, such as those of many small flushes of rising ids.
             let is_littered = self.tree.table_count() as u64 > FEW_FILES + 4 * full_files;
-            if is_idle() && (self.unmerged() >= MOST_UNMERGED || is_littered) {
+            if is_idle() && (self.is_crowded() || is_littered) {
                 self.tree.major_compact(file_bytes, NEWEST)?;
             }
             Ok(!is_idle())
@@ -216,12 +358,14 @@ impl Tree {
         Ok(self.version()?.1)
     }
 
-    /// The number of its list of files, and those files.
+    /// The number of its list of files, and those files. The list of lost keys is written for the occasion.
     fn version(&self) -> Result<(u64, Vec<EngineFile>)> {
         let version = attempt(|| Ok(self.tree.current_version()))?;
-        let small = [CURRENT.into(), format!("v{}", version.id())].map(|name| (name.into(), false));
-        let sealed = version.iter_tables().map(|table| (Path::new(SEALED_FOLDER).join(table.id().to_string()), true));
-        let files = small.into_iter().chain(sealed).map(|(path, is_sealed)| EngineFile { path, is_sealed });
+        let lost = self.damage.write(&self.folder)?.then(|| LOST.into());
+        let small = [CURRENT.into(), format!("v{}", version.id())].into_iter().chain(lost);
+        let small = small.map(|name: String| (name.into(), false));
+        let sealed = version.iter_tables().map(|table| (sealed_path(table), true));
+        let files = small.chain(sealed).map(|(path, is_sealed)| EngineFile { path, is_sealed });
         Ok((version.id(), files.collect()))
     }
 
@@ -237,13 +381,14 @@ impl Tree {
         if self.is_in_force(version)? { keep(&files).map(|()| true) } else { Ok(false) }
     }
 
-    /// Frees the space of the files that failed writes left. None may be under way.
+    /// Frees the space of the files that failed writes left, and puts its own list in force. None may be under way.
     pub fn sweep(&self) -> Result<()> {
-        let (version, files) = self.version()?;
-        if !self.is_in_force(version)? {
-            return Ok(());
+        if !self.is_in_force(attempt(|| Ok(self.tree.current_version().id()))?)? {
+            // No key is this short, so all that this does is write the list.
+            self.change(|| self.tree.drop_range([0]..=[0]))?;
         }
-        let kept: HashSet<_> = files.into_iter().map(|file| self.folder.join(file.path)).collect();
+        let version = attempt(|| Ok(self.tree.current_version()))?;
+        let kept: HashSet<_> = version.iter_tables().map(|file| self.folder.join(sealed_path(file))).collect();
         for entry in fs::read_dir(self.folder.join(SEALED_FOLDER))? {
             Some(entry?.path()).filter(|path| !kept.contains(path)).map_or(Ok(()), fs::remove_file)?;
         }

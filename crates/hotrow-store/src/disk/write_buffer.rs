@@ -66,6 +66,10 @@ impl WriteBuffer {
         self.shards().any(|shard| shard.read().is_full())
     }
 
+    pub fn keys(&self) -> Vec<u64> {
+        self.shards().flat_map(|shard| shard.read().places.keys().copied().collect::<Vec<_>>()).collect()
+    }
+
     pub fn with_row<T>(&self, key: u64, read: impl FnOnce(&[u8]) -> T) -> Option<T> {
         let shard = self.shard_of(key).read();
         shard.places.get(&key).map(|place| read(&shard.rows[place.clone()]))

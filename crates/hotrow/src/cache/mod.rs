@@ -249,11 +249,11 @@ impl Cache {
         Ok(launcher.run(Stream::Plan, Release { directory: self.directory.clone(), index: index.clone(), trained })?)
     }
 
-    /// Starts to send home every dirty row, and says whether it did. It stops at a failing disk, for which they would
-    /// pile up in memory. No backward pass may overlap this.
-    pub fn drain(&mut self, launcher: &Launcher) -> Result<bool> {
+    /// Starts to send home every dirty row, and says whether it did. It can stop at a failing disk, for which they
+    /// would pile up in memory. No backward pass may overlap this.
+    pub fn drain(&mut self, launcher: &Launcher, stops_at_failure: bool) -> Result<bool> {
         for slots in self.parcels_from(0) {
-            if let Home::Staged(HostRows::Disk(rows)) = &self.home {
+            if stops_at_failure && let Home::Staged(HostRows::Disk(rows)) = &self.home {
                 launcher.wait_idle()?;
                 if rows.is_failing() {
                     return Ok(false);

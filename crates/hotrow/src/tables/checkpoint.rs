@@ -20,7 +20,7 @@ impl Tables {
     /// It replaces the file at `path` atomically and durably. It is no flush: the store stays at its last one.
     ///
     /// # Errors
-    /// If the file cannot be written, or the store read or written. The path then has the earlier file, or else the
+    /// If the file cannot be written, or a row cannot be read from the store. The path then has the earlier file, or else the
     /// whole new one. Also as for [`Self::steps`]; the checkpoint is complete even if it returns bad input.
     pub fn save(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
@@ -105,10 +105,16 @@ impl Tables {
         Ok((contents, sink))
     }
 
-    /// Waits until the store can list every row of the disk tables that was ever written.
+    /// Waits until the store can list every row of the disk tables that was ever written. Its disk may be full, and
+    /// the rows that were changed on the device then stay in host memory.
     pub(super) fn drain_to_store(&mut self) -> Result<()> {
-        self.drain_caches()?;
-        Ok(self.store.iter_mut().try_for_each(|store| store.drain())?)
+        self.settle()?;
+        self.guarded(|tables| {
+            tables.caches.iter_mut().try_for_each(|cache| cache.drain(tables.device.launcher(), false).map(drop))
+        })?;
+        self.demand.note_clean();
+        self.device.launcher().wait_idle()?;
+        Ok(self.store.iter_mut().try_for_each(|store| store.list_unwritten())?)
     }
 
     /// Replaces everything with what `open` finds for these tables.
@@ -166,7 +172,6 @@ impl Tables {
     }
 
     /// Sends the changed rows home, and leaves the device's caches empty.
-    #[cfg(feature = "binding")]
     pub(crate) fn empty_caches(&mut self) -> Result<()> {
         self.check_none_alive()?;
         self.drain_caches()?;

@@ -7,7 +7,7 @@ use super::{
     Placement, Tables,
     pieces::{Piece, Version, moves_of},
 };
-use crate::{Result, error::error, fault::complain, heap::zeroed};
+use crate::{ErrorKind, Result, error::error, fault::complain, heap::zeroed};
 
 impl Tables {
     /// Waits for all queued work, then writes every changed row that is on the device back to its table, pinned rows
@@ -34,7 +34,8 @@ impl Tables {
     pub fn close(&mut self) -> Result<()> {
         if self.store.as_ref().is_some_and(|store| store.has_changes) {
             self.long_calls.check_none_unfinished()?;
-            self.commit()?;
+            // A drop has no second chance, and the failure may be one of the background's that has since passed.
+            self.commit().or_else(|error| if error.kind() == ErrorKind::Io { self.commit() } else { Err(error) })?;
         }
         let heard = if self.broken.is_none() { self.wait() } else { Ok(()) };
         self.discard();
@@ -74,6 +75,7 @@ impl Tables {
     fn commit(&mut self) -> Result<()> {
         self.drain_caches()?;
         self.collect_marks()?;
+        self.mark_lost_resident_rows()?;
         self.each_changed_part(false, |tables, piece, rows, format| {
             // Rows would pile up in memory for a disk that has failed.
             tables.check_store()?;

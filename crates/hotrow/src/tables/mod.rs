@@ -8,6 +8,7 @@ mod config;
 mod flush;
 mod layout;
 mod long_calls;
+mod lost_rows;
 mod marks;
 mod optimizer;
 #[cfg(feature = "binding")]

@@ -42,6 +42,7 @@ impl Tables {
     /// Puts the written rows of `table` back to their initial values, if it is on disk.
     fn reset_written_rows(&mut self, table: &str) -> Result<()> {
         if self.home_store(table).is_some() {
+            self.reset_lost_rows(table)?;
             self.drain_to_store()?;
         }
         let (Some(store), entry) = (self.home_store(table), self.catalog.entry(table)?) else { return Ok(()) };

@@ -173,7 +173,7 @@ impl Tables {
         self.check_store()?;
         for cache in 0..self.caches.len() {
             // The check then fails, unless it has just got over the failure.
-            while !self.guarded(|tables| tables.caches[cache].drain(tables.device.launcher()))? {
+            while !self.guarded(|tables| tables.caches[cache].drain(tables.device.launcher(), true))? {
                 self.check_store()?;
             }
         }

@@ -1,0 +1,81 @@
+//! What an engine knows of damage to its files.
+
+use std::{
+    fs, io,
+    ops::Range,
+    path::Path,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use parking_lot::RwLock;
+
+/// The file with the lost keys: each range's first and its end, as 8 little-endian bytes. Most stores have none.
+pub const LOST: &str = "lost";
+
+/// What an engine knows of damage to its files.
+#[derive(Default)]
+pub struct Damage {
+    is_unmended: AtomicBool,
+    /// In order, and apart. A key in one of these is lost unless the engine has a row for it, which is then newer than
+    /// the damage.
+    lost: RwLock<Vec<Range<u64>>>,
+}
+
+impl Damage {
+    pub(super) fn read(folder: &Path) -> io::Result<Self> {
+        let path = folder.join(LOST);
+        let words: Vec<u64> = if path.try_exists()? { bytemuck::pod_collect_to_vec(&fs::read(path)?) } else { vec![] };
+        let damage = Self::default();
+        damage.lose(words.as_chunks().0.iter().map(|&[start, end]| start..end));
+        Ok(damage)
+    }
+
+    /// Returns whether there are lost keys, and so a file.
+    pub(super) fn write(&self, folder: &Path) -> io::Result<bool> {
+        let words: Vec<_> = self.lost.read().iter().flat_map(|keys| [keys.start, keys.end]).collect();
+        if !words.is_empty() {
+            fs::write(folder.join(LOST), bytemuck::cast_slice(&words))?;
+        }
+        Ok(!words.is_empty())
+    }
+
+    /// Notes that a merge or a scan has met a damaged block, which will stop every later one.
+    pub(super) fn note_unmended(&self) {
+        self.is_unmended.store(true, Relaxed);
+    }
+
+    pub(super) fn is_unmended(&self) -> bool {
+        self.is_unmended.load(Relaxed)
+    }
+
+    pub(super) fn lose(&self, more: impl IntoIterator<Item = Range<u64>>) {
+        let mut lost = self.lost.write();
+        lost.extend(more);
+        lost.sort_unstable_by_key(|keys| keys.start);
+        lost.dedup_by(|next, kept| {
+            let joins = next.start <= kept.end;
+            if joins {
+                kept.end = kept.end.max(next.end);
+            }
+            joins
+        });
+    }
+
+    /// Whether the key is lost, given that the engine has no row for it.
+    pub(super) fn covers(&self, key: u64) -> bool {
+        let lost = self.lost.read();
+        lost.get(lost.partition_point(|keys| keys.end <= key)).is_some_and(|keys| keys.contains(&key))
+    }
+
+    /// The parts of `keys` that it [`Self::covers`].
+    pub(super) fn within(&self, keys: Range<u64>) -> Vec<Range<u64>> {
+        let part = |lost: &Range<u64>| lost.start.max(keys.start)..lost.end.min(keys.end);
+        self.lost.read().iter().map(part).filter(|part| !part.is_empty()).collect()
+    }
+
+    /// Has the lost rows among `keys` count as never written.
+    pub(super) fn forget(&self, keys: Range<u64>) {
+        let kept = [self.within(0..keys.start), self.within(keys.end..u64::MAX)].concat();
+        *self.lost.write() = kept;
+    }
+}

@@ -1,0 +1,208 @@
+//! The open files of all the stores in the process: one budget for them, and none for a forked child.
+
+use std::{
+    collections::BTreeMap,
+    fs::{File, TryLockError},
+    io,
+    path::Path,
+    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use lsm_tree::{TableId, TreeId};
+
+/// Other threads' reads soon close their files, so a read that finds no descriptor tries this many more times.
+const RETRIES: u32 = 20;
+const RETRY_PAUSE: Duration = Duration::from_millis(1);
+
+/// A sealed file, in any store.
+pub type FileId = (TreeId, TableId);
+
+struct OpenFiles {
+    locks: BTreeMap<u64, File>,
+    locks_taken: u64,
+    /// Sealed files that were read, and are kept open for the next read.
+    cached: BTreeMap<FileId, Arc<File>>,
+    /// The one that was last closed. They are closed in turn.
+    hand: FileId,
+    /// How many files merges and scans may have open.
+    reserved: usize,
+}
+
+// These are std's, because a forked child can unlock them.
+static OPEN_FILES: Mutex<OpenFiles> = Mutex::new(OpenFiles {
+    locks: BTreeMap::new(),
+    locks_taken: 0,
+    cached: BTreeMap::new(),
+    hand: (0, 0),
+    reserved: 0,
+});
+static RELEASED: Condvar = Condvar::new();
+
+fn open_files() -> MutexGuard<'static, OpenFiles> {
+    OPEN_FILES.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A quarter of the process's limit.
+fn budget() -> usize {
+    sysinfo::System::open_files_limit().map_or(256, |limit| (limit / 4).clamp(16, 8192))
+}
+
+/// How much of the budget merges may have between them. Reads keep the rest.
+pub fn merging_budget() -> usize {
+    budget() / 4 * 3
+}
+
+impl OpenFiles {
+    /// Takes out the cached files that the budget has no room for, so that they can be closed after the lock.
+    fn surplus(&mut self, budget: usize) -> Vec<Arc<File>> {
+        let mut surplus = Vec::new();
+        while self.cached.len() + self.reserved > budget
+            && let Some((&next, _)) = self.cached.range(self.hand..).next().or(self.cached.first_key_value())
+        {
+            self.hand = next;
+            surplus.extend(self.cached.remove(&next));
+        }
+        surplus
+    }
+}
+
+/// Opens a sealed file, unless it is open.
+pub fn open(id: FileId, path: &Path) -> io::Result<Arc<File>> {
+    if let Some(file) = open_files().cached.get(&id) {
+        return Ok(file.clone());
+    }
+    let (file, budget) = (Arc::new(retrying(|| File::open(path), make_room_after)?), budget());
+    let mut files = open_files();
+    files.cached.insert(id, file.clone());
+    let surplus = files.surplus(budget);
+    drop((files, surplus));
+    Ok(file)
+}
+
+pub fn close(id: FileId) {
+    let file = open_files().cached.remove(&id);
+    drop(file);
+}
+
+/// If the error is for lack of descriptors, closes every cached file and returns true.
+pub fn make_room_after(error: &io::Error) -> bool {
+    #[cfg(unix)]
+    let codes = [libc::EMFILE, libc::ENFILE];
+    #[cfg(not(unix))]
+    let codes = [4]; // ERROR_TOO_MANY_OPEN_FILES
+    let is_lack = error.raw_os_error().is_some_and(|code| codes.contains(&code));
+    if is_lack {
+        let cached = std::mem::take(&mut open_files().cached);
+        drop(cached);
+    }
+    is_lack
+}
+
+/// Repeats a read for a short while, as long as `made_room` says that it failed for lack of descriptors.
+pub fn retrying<T, E>(mut read: impl FnMut() -> Result<T, E>, made_room: impl Fn(&E) -> bool) -> Result<T, E> {
+    for _ in 0..RETRIES {
+        match read() {
+            Err(error) if made_room(&error) => std::thread::sleep(RETRY_PAUSE),
+            outcome => return outcome,
+        }
+    }
+    read()
+}
+
+/// A part of the budget, for files that the tree opens by itself.
+pub struct Reserved(usize);
+
+impl Reserved {
+    /// Waits for other stores' merges and scans, until it fits or is alone.
+    pub fn wait_for(count: usize) -> Self {
+        let (budget, most) = (budget(), merging_budget());
+        let must_wait = |files: &mut OpenFiles| files.reserved > 0 && files.reserved + count > most;
+        let files = RELEASED.wait_while(open_files(), must_wait).unwrap_or_else(PoisonError::into_inner);
+        Self::take(files, count, budget)
+    }
+
+    /// For a caller that should not wait for a merge.
+    pub fn at_once(count: usize) -> Self {
+        let budget = budget();
+        Self::take(open_files(), count, budget)
+    }
+
+    fn take(mut files: MutexGuard<'_, OpenFiles>, count: usize, budget: usize) -> Self {
+        files.reserved += count;
+        let surplus = files.surplus(budget);
+        drop((files, surplus));
+        Self(count)
+    }
+}
+
+impl Drop for Reserved {
+    fn drop(&mut self) {
+        open_files().reserved -= self.0;
+        RELEASED.notify_all();
+    }
+}
+
+/// A file lock that ends with this process. A plain one would live on in its forked children, such as data loaders.
+pub struct UnsharedLock(u64);
+
+impl UnsharedLock {
+    pub fn take(path: &Path) -> Result<Self, TryLockError> {
+        #[cfg(unix)]
+        forks::watch().map_err(TryLockError::Error)?;
+        // Held from before the file is opened, so that no child is forked with a file that is not listed.
+        let mut files = open_files();
+        let file = File::options().create(true).truncate(false).write(true).open(path).map_err(TryLockError::Error)?;
+        file.try_lock()?;
+        files.locks_taken += 1;
+        let number = files.locks_taken;
+        files.locks.insert(number, file);
+        Ok(Self(number))
+    }
+}
+
+impl Drop for UnsharedLock {
+    fn drop(&mut self) {
+        // Closing is not enough while a child that is just starting shares the file.
+        let _ = open_files().locks.remove(&self.0).map(|file| file.unlock());
+    }
+}
+
+#[cfg(unix)]
+mod forks {
+    use std::{
+        cell::Cell,
+        io,
+        sync::{MutexGuard, OnceLock},
+    };
+
+    use super::{OpenFiles, open_files};
+
+    thread_local!(static HELD: Cell<Option<MutexGuard<'static, OpenFiles>>> = const { Cell::new(None) });
+
+    /// Has every forked child close the stores' files.
+    pub fn watch() -> io::Result<()> {
+        static STATUS: OnceLock<i32> = OnceLock::new();
+        // SAFETY: the handlers last as long as this library, and touch only what the forking thread has locked.
+        match *STATUS.get_or_init(|| unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) }) {
+            0 => Ok(()),
+            code => Err(io::Error::from_raw_os_error(code)),
+        }
+    }
+
+    extern "C" fn before() {
+        HELD.set(Some(open_files()));
+    }
+
+    extern "C" fn in_parent() {
+        HELD.take();
+    }
+
+    extern "C" fn in_child() {
+        if let Some(mut files) = HELD.take() {
+            files.locks.clear();
+            files.cached.clear();
+            files.reserved = 0;
+        }
+    }
+}

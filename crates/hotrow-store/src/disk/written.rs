@@ -1,0 +1,150 @@
+//! Reading all the rows of a table that were ever written. It writes nothing to a sound store, whose disk may be full.
+
+use std::ops::{ControlFlow, Range};
+
+use bytemuck::cast_slice_mut;
+use hotrow_backend::{Error, Result};
+
+use super::{DiskStore, Found, Open, key, lost, split_key};
+use crate::files::damaged;
+
+impl DiskStore {
+    /// Lists the changed rows that are only in memory, for the calls below. No worker may be busy, here or in those.
+    pub fn list_unwritten(&mut self) -> Result<()> {
+        self.shared.loss.check()?;
+        self.unwritten = self.shared.with(|open| {
+            let mut keys = open.engine.buffered();
+            open.groups.iter().for_each(|group| keys.extend(group.cache.dirty_keys()));
+            keys.sort_unstable();
+            keys.dedup();
+            Ok(keys)
+        })?;
+        Ok(())
+    }
+
+    /// How many rows of a table were ever written, as of the last [`Self::list_unwritten`]. It fails if any is lost.
+    pub fn count_written(&self, table: usize) -> Result<u64> {
+        let mut count = 0;
+        self.scan(self.keys(table, 0), |_, _| {
+            count += 1;
+            ControlFlow::Continue(())
+        })?;
+        self.check_none_lost(table, self.keys(table, 0)).map(|()| count)
+    }
+
+    /// The ids and packed words of at most `most` such rows, from `first_id` on. It fails if one among them is lost.
+    pub fn read_written(&self, table: usize, first_id: u64, most: usize) -> Result<(Vec<u64>, Vec<u32>)> {
+        let (format, mut keys) = (self.contents.format(table), self.keys(table, first_id));
+        let (mut ids, mut words, mut in_memory, mut all_fit) = (Vec::new(), Vec::new(), Vec::new(), true);
+        self.scan(keys.clone(), |key, row| {
+            let start = words.len();
+            words.resize(start + format.packed_pitch(), 0);
+            match row {
+                None => in_memory.push((key, start)),
+                Some(row) if row.len() != format.bytes() => all_fit = false,
+                Some(row) => cast_slice_mut(&mut words[start..])[..row.len()].copy_from_slice(row),
+            }
+            ids.push(split_key(key).1);
+            if ids.len() < most {
+                return ControlFlow::Continue(());
+            }
+            keys.end = key + 1;
+            ControlFlow::Break(())
+        })?;
+        self.check_none_lost(table, keys)?;
+        self.shared.with(|open| {
+            if !all_fit {
+                return Err(damaged("a row has the wrong size"));
+            }
+            read_from_memory(open, self.contents.key_number(table), &in_memory, &mut words)
+        })?;
+        // Version 1 of the store could hold NaN and infinity.
+        words.chunks_mut(format.packed_pitch()).for_each(|row| format.make_finite(row));
+        Ok((ids, words))
+    }
+
+    /// Reads all of a table, so that the damage to it is known.
+    pub fn find_damage(&self, table: usize) -> Result<()> {
+        self.scan(self.keys(table, 0), |_, _| ControlFlow::Continue(()))
+    }
+
+    /// The ids of a table's rows that are known to be lost, as of the last [`Self::list_unwritten`].
+    pub fn lost(&self, table: usize) -> Result<Vec<Range<u64>>> {
+        self.lost_ids(self.keys(table, 0))
+    }
+
+    /// Has a table's lost rows count as never written.
+    pub fn reset_lost(&mut self, table: usize) -> Result<()> {
+        self.shared.with(|open| {
+            open.engine.damage().forget(self.keys(table, 0));
+            // One may have been read before its block was damaged.
+            open.groups.iter().for_each(|group| group.cache.forget_clean());
+            Ok(())
+        })
+    }
+
+    fn check_none_lost(&self, table: usize, keys: Range<u64>) -> Result<()> {
+        let first = self.lost_ids(keys)?.first().map(|ids| ids.start);
+        self.shared.named(first.map_or(Ok(()), |id| Err(lost(&self.contents.tables[table].name, id))))
+    }
+
+    /// `keys` are of one table.
+    fn lost_ids(&self, keys: Range<u64>) -> Result<Vec<Range<u64>>> {
+        let (mut lost, first_key) = (Vec::new(), key(split_key(keys.start).0, 0));
+        for suspects in self.shared.with(|open| Ok(open.engine.damage().within(keys)))? {
+            let mut next = suspects.start;
+            let mut add_up_to = |end: u64| {
+                lost.extend((next < end).then(|| next - first_key..end - first_key));
+                next = end + 1;
+                ControlFlow::Continue(())
+            };
+            self.scan(suspects.clone(), |rewritten, _| add_up_to(rewritten))?;
+            let _ = add_up_to(suspects.end);
+        }
+        Ok(lost)
+    }
+
+    /// Shows `visit` each written key in order, and its row unless that is only in memory. Damage is mended on the way.
+    fn scan(&self, mut keys: Range<u64>, mut visit: impl FnMut(u64, Option<&[u8]>) -> ControlFlow<()>) -> Result<()> {
+        self.despite_damage(|open| {
+            let (rest, mut flow) = (keys.clone(), ControlFlow::Continue(()));
+            let [first, end] = [rest.start, rest.end].map(|bound| self.unwritten.partition_point(|&key| key < bound));
+            let mut in_memory = self.unwritten[first..end].iter().copied().peekable();
+            open.engine.scan(rest, &mut |stored, row| {
+                while flow.is_continue()
+                    && let Some(key) = in_memory.next_if(|&key| key <= stored)
+                {
+                    (flow, keys.start) = (visit(key, None), key + 1);
+                }
+                if flow.is_continue() && keys.start <= stored {
+                    (flow, keys.start) = (visit(stored, Some(row)), stored + 1);
+                }
+                flow
+            })?;
+            if flow.is_continue() {
+                let _ = in_memory.try_for_each(|key| visit(key, None));
+            }
+            Ok(())
+        })
+    }
+
+    fn keys(&self, table: usize, first_id: u64) -> Range<u64> {
+        let first_key = key(self.contents.key_number(table), 0);
+        first_key + first_id..first_key + self.contents.tables[table].rows
+    }
+}
+
+/// Reads the row of each key of one table into `words`, from the start that comes with it.
+fn read_from_memory(open: &Open, table: usize, rows: &[(u64, usize)], words: &mut [u32]) -> Result<()> {
+    let unlisted = || Error::Io("a row that was written has gone".into());
+    let mut group = None;
+    for &(key, start) in rows {
+        group = group.or_else(|| open.groups.iter().find(|group| group.tables.iter().any(|&(_, ours)| ours == table)));
+        let group = group.ok_or_else(unlisted)?;
+        let row = cast_slice_mut(&mut words[start..][..group.format.bytes() / 4]);
+        if !group.cache.read(key, row) && open.engine.get(&[key], row)? != [Found::Row] {
+            return Err(unlisted());
+        }
+    }
+    Ok(())
+}
