@@ -29,8 +29,8 @@ pub const VARIANTS: [(&str, Run); 20] = [
     ("weights-gradient", |trial| trial.weights_gradient()),
     ("train-skipped", |trial| trial.bad_ids(BadIds::Skip, true)),
     ("train-refused", |trial| trial.bad_ids(BadIds::Refuse, true)),
-    ("train-checked", |trial| {
-        trial.train(trial.plain, trial.builder().check_gradients(true), Rule::default(), f32::INFINITY)
+    ("train-unchecked", |trial| {
+        trial.train(trial.plain, trial.builder().check_gradients(false), Rule::default(), f32::INFINITY)
     }),
     ("train-clipped", |trial| {
         trial.train(trial.plain, trial.builder().max_gradient(MAX_GRADIENT), Rule::default(), MAX_GRADIENT)
@@ -104,6 +104,7 @@ impl Trial<'_, '_> {
         };
         let output = call(tables, &bad[0])?;
         wait_under(policy, device)?;
+        ensure!(output.read().is_err() == (policy == BadIds::Refuse), "the output does not follow the policy");
         ensure!(output.read()?.iter().all(|&pooled| pooled == 0.0) && tables.steps()? == 0, "bad ids had an effect");
         let work = &mut WithBadIds { policy, call: rotating(&bad, |batch| call(tables, batch)) };
         self.bench.measure(self.variant, Pace::Repeated, inputs.forward_bytes(0, 4), work).map(drop)
@@ -126,7 +127,11 @@ struct WithBadIds<F> {
 
 impl<F: FnMut() -> Result<()>> Work for WithBadIds<F> {
     fn call(&mut self) -> Result<()> {
-        (self.call)()
+        // A call that returns an earlier batch's error has not taken its own, so it is made again.
+        (self.call)().or_else(|error| match error.downcast_ref::<hotrow::Error>().map(hotrow::Error::kind) {
+            Some(ErrorKind::InvalidInput) if self.policy == BadIds::Refuse => (self.call)(),
+            _ => Err(error),
+        })
     }
 
     fn wait(&mut self, device: &Device) -> Result<()> {
