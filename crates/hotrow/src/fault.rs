@@ -58,6 +58,7 @@ impl Faults {
     }
 
     /// How many checks of input have been queued.
+    #[cfg(feature = "binding")]
     pub fn checks(&self) -> u64 {
         self.checks.load(Relaxed)
     }

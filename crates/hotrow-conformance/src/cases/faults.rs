@@ -30,7 +30,7 @@ fn only_a_bad_requests_output_fails(rig: &Rig) -> Outcome {
         let tables = Mutex::new(small(rig, placement, &[(50, 4)])?);
         let serve = |thread: u64| {
             for request in 0..requests {
-                let id = if (request + thread) % 10 == 0 { 1000 + request } else { request % 50 };
+                let id = if (request + thread).is_multiple_of(10) { 1000 + request } else { request % 50 };
                 let batch = rig.singles([id]).unwrap();
                 let output = tables.lock().lookup(&batch).unwrap();
                 match id < 50 {
