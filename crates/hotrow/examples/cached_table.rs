@@ -1,6 +1,6 @@
 //! Trains a table that is far larger than its cache towards a target, a batch ahead, and resumes from a checkpoint.
 
-use hotrow::{Batch, Device, Placement, RowwiseAdagrad, Table, Tables, Tensor};
+use hotrow::{Batch, Device, Placement, Prefetcher, RowwiseAdagrad, Table, Tables, Tensor};
 
 const ROWS: u64 = 100_000;
 const SAMPLES: usize = 256;
@@ -27,12 +27,11 @@ fn errors(pooled: &Tensor<f32>) -> hotrow::Result<Vec<f32>> {
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let device = Device::best()?;
     let mut tables = build(&device)?;
-    let mut current = tables.prefetch(&batch(&device, 0)?)?;
-    for step in 1..=160 {
-        let next = tables.prefetch(&batch(&device, step)?)?;
+    let mut steps = Prefetcher::new(0..160, |&step| batch(&device, step));
+    while let Some((_, current)) = steps.next(&mut tables)? {
         let pooled = tables.forward(&current)?;
         let gradient = Tensor::upload(&device, &errors(&pooled)?, pooled.shape())?;
-        tables.backward(std::mem::replace(&mut current, next), &gradient)?;
+        tables.backward(current, &gradient)?;
     }
 
     let path = std::env::temp_dir().join(format!("cached-table-{}.safetensors", std::process::id()));

@@ -1,13 +1,13 @@
-//! A store and a checkpoint of version 1, whole and damaged. Their files never change: every release must open them.
+//! Stores and checkpoints of each version, whole and damaged. Their files never change: every release must open them.
 
 use std::{fs, path::PathBuf};
 
 use hotrow::{
-    Adam,
+    Adam, Batch,
     ErrorKind::{InvalidInput, Io},
     Moment,
     Placement::{self, Disk},
-    Precision, Table, Tables, TablesBuilder,
+    Precision, RowwiseAdagrad, Table, Tables, TablesBuilder,
 };
 
 use super::{ALL_PLACEMENTS, assert_error, cases, over_store, pattern, tiny_caches};
@@ -18,21 +18,31 @@ use crate::{
 
 cases! {
     a_store_of_version_1_opens,
-    a_checkpoint_of_version_1_loads,
+    a_store_of_version_1_gains_the_tables_that_were_not_in_it,
+    a_store_of_version_1_with_nan_reads_as_finite,
+    a_store_of_version_2_opens,
+    a_checkpoint_of_each_version_loads,
     a_damaged_store_is_refused if Traits::is_the_cpu,
     a_damaged_checkpoint_is_refused if Traits::is_the_cpu,
 }
 
+type Files = &'static [(&'static str, &'static [u8])];
+
 macro_rules! files {
-    ($($name:literal),*) => {
-        &[$((concat!("hotrow-flush-2/", $name), include_bytes!(concat!("../../files/store-1/hotrow-flush-2/", $name)))),*]
+    ($store:literal, $flush:literal: $($name:literal),*) => {
+        &[$((concat!($flush, "/", $name), include_bytes!(concat!("../../files/", $store, "/", $flush, "/", $name)))),*]
     };
 }
 
-const STORE: &[(&str, &[u8])] = files!("manifest", "current", "v3", "tables/0", "tables/1");
+const STORE: Files = files!("store-1", "hotrow-flush-2": "manifest", "current", "v3", "tables/0", "tables/1");
+const STORE_WITH_NAN: Files = files!("store-1-not-finite", "hotrow-flush-1": "manifest", "current", "v1", "tables/0");
+/// Its tables came in the order `user`, `item`, `worn`, and the last has lost a row.
+const STORE_2: Files =
+    files!("store-2", "hotrow-flush-4": "manifest", "current", "v3", "lost", "tables/0", "tables/1", "tables/2");
 const CHECKPOINT: &[u8] = include_bytes!("../../files/checkpoint-1.safetensors");
+const CHECKPOINT_2: &[u8] = include_bytes!("../../files/checkpoint-2.safetensors");
 
-pub fn declare(builder: TablesBuilder, placement: Placement) -> hotrow::Result<Tables> {
+fn declare(builder: TablesBuilder, placement: Placement) -> hotrow::Result<Tables> {
     let user = Table::new("user", 6, 3).precision(Precision::F16).initial_bound(0.5).placement(placement);
     let builder = builder.table(user).table(Table::new("item", 9, 4).placement(placement));
     builder.optimizer(Adam::partial_rowwise(1.0)).build()
@@ -53,9 +63,9 @@ pub fn check(tables: &mut Tables) -> hotrow::Result<()> {
     Ok(())
 }
 
-pub fn unpack_store(rig: &Rig) -> Outcome<PathBuf> {
+pub fn unpack_store(rig: &Rig, files: Files) -> Outcome<PathBuf> {
     let store = rig.folder()?;
-    for (path, bytes) in STORE {
+    for (path, bytes) in files {
         fs::create_dir_all(store.join(path).with_file_name(""))?;
         fs::write(store.join(path), bytes)?;
     }
@@ -63,7 +73,7 @@ pub fn unpack_store(rig: &Rig) -> Outcome<PathBuf> {
 }
 
 fn a_store_of_version_1_opens(rig: &Rig) -> Outcome {
-    let store = unpack_store(rig)?;
+    let store = unpack_store(rig, STORE)?;
     for _ in 0..2 {
         let mut tables = declare(over_store(rig, &store, 100), Disk)?;
         check(&mut tables)?;
@@ -73,14 +83,64 @@ fn a_store_of_version_1_opens(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-fn a_checkpoint_of_version_1_loads(rig: &Rig) -> Outcome {
-    let path = rig.folder()?.join("checkpoint");
-    fs::write(&path, CHECKPOINT)?;
-    for placement in ALL_PLACEMENTS {
-        let mut tables = declare(tiny_caches(rig, placement)?, placement)?;
-        tables.load(&path)?;
+fn a_store_of_version_1_gains_the_tables_that_were_not_in_it(rig: &Rig) -> Outcome {
+    let store = unpack_store(rig, STORE)?;
+    for held in [0.0, 5.0] {
+        let mut tables = declare(over_store(rig, &store, 100).table(Table::new("a", 2, 1).initial_bound(0.0)), Disk)?;
         check(&mut tables)?;
-        assert_eq!((tables.table_learning_rate("user")?, tables.table_learning_rate("item")?), (0.25, 0.1));
+        assert_eq!(tables.read_rows("a", 0..2)?, [0.0, held]);
+        tables.write_rows("a", [1], &[5.0])?;
+    }
+    Ok(())
+}
+
+fn a_store_of_version_1_with_nan_reads_as_finite(rig: &Rig) -> Outcome {
+    let store = unpack_store(rig, STORE_WITH_NAN)?;
+    for placement in ALL_PLACEMENTS {
+        let table = |name| Table::new(name, 3, 3).placement(placement).initial_bound(0.0);
+        let builder = over_store(rig, &store, 8).table(table("half").precision(Precision::F16)).table(table("single"));
+        let mut tables = builder.optimizer(RowwiseAdagrad::new(1.0)).build()?;
+        let output = tables.lookup(&Batch::one_hot(1, &rig.vector(&[1, 1])?))?;
+        assert_eq!(output.read()?, [0.0, -65_504.0, 2.0, 0.0, f32::MIN, 2.0]);
+        assert_eq!(tables.read_state("single", [1], Moment::Second)?, [f32::MAX]);
+    }
+    Ok(())
+}
+
+fn rates(tables: &Tables) -> hotrow::Result<[f32; 2]> {
+    Ok([tables.table_learning_rate("user")?, tables.table_learning_rate("item")?])
+}
+
+fn a_store_of_version_2_opens(rig: &Rig) -> Outcome {
+    let store = unpack_store(rig, STORE_2)?;
+    for placement in ALL_PLACEMENTS {
+        let builder = over_store(rig, &store, 100).seed(3).table(Table::new("worn", 5, 2).placement(Disk));
+        let mut tables = declare(builder, placement)?;
+        check(&mut tables)?;
+        assert_eq!(rates(&tables)?, [0.25, 0.1]);
+        assert_error(tables.read_rows("worn", [2]), Io, &["damaged"]);
+        assert_eq!(Vec::from_iter(tables.lost_rows("worn")?.into_iter().flatten()), [2]);
+        tables.flush()?;
+    }
+    Ok(())
+}
+
+fn a_checkpoint_of_each_version_loads(rig: &Rig) -> Outcome {
+    let path = rig.folder()?.join("checkpoint");
+    for checkpoint in [CHECKPOINT, CHECKPOINT_2] {
+        fs::write(&path, checkpoint)?;
+        for placement in ALL_PLACEMENTS {
+            let mut tables = declare(tiny_caches(rig, placement)?, placement)?;
+            tables.load(&path)?;
+            check(&mut tables)?;
+            assert_eq!(rates(&tables)?, [0.25, 0.1]);
+        }
+        // In the file it follows the optimizer.
+        let item = Table::new("item", 9, 4).learning_rate(0.0);
+        let user = Table::new("user", 6, 3).precision(Precision::F16).initial_bound(0.5);
+        let mut frozen = rig.builder().table(user).table(item).optimizer(Adam::partial_rowwise(1.0)).build()?;
+        frozen.load(&path)?;
+        assert_eq!(rates(&frozen)?, [0.25, 0.0]);
     }
     Ok(())
 }
@@ -99,7 +159,7 @@ fn replaced(bytes: &[u8], old: &str, new: &str) -> Vec<u8> {
 /// Rows are checked when they are read, some are hidden by newer ones, and an index can be done without.
 /// But no damage may give a wrong row.
 fn a_damaged_store_is_refused(rig: &Rig) -> Outcome {
-    let store = unpack_store(rig)?;
+    let store = unpack_store(rig, STORE)?;
     let open = || rig.watched.without_guards(|| declare(over_store(rig, &store, 0), Disk));
     let mut lost_rows = 0;
     for &(name, bytes) in STORE {
