@@ -125,7 +125,7 @@ fn a_flush_never_replaces_one_that_it_did_not_come_from(rig: &Rig) -> Outcome {
 /// Version 1 removed the older flush file by file, after the newer had its name.
 fn version_1_opens_from_the_middle_of_a_flush(rig: &Rig) -> Outcome {
     for removed in [&[][..], &["manifest", "tables/0"]] {
-        let store = stored_files::unpack_store(rig)?;
+        let store = stored_files::unpack_store(rig, stored_files::STORE)?;
         let older = store.join("hotrow-flush-1");
         copy(&store.join("hotrow-flush-2"), &older)?;
         copy(&older, &store.join("hotrow-scratch-a1B2c3"))?;

@@ -26,7 +26,7 @@ cases! {
     a_damaged_checkpoint_is_refused if Traits::is_the_cpu,
 }
 
-type Files = &'static [(&'static str, &'static [u8])];
+pub type Files = &'static [(&'static str, &'static [u8])];
 
 macro_rules! files {
     ($store:literal, $flush:literal: $($name:literal),*) => {
@@ -34,7 +34,7 @@ macro_rules! files {
     };
 }
 
-const STORE: Files = files!("store-1", "hotrow-flush-2": "manifest", "current", "v3", "tables/0", "tables/1");
+pub const STORE: Files = files!("store-1", "hotrow-flush-2": "manifest", "current", "v3", "tables/0", "tables/1");
 const STORE_WITH_NAN: Files = files!("store-1-not-finite", "hotrow-flush-1": "manifest", "current", "v1", "tables/0");
 /// Its tables came in the order `user`, `item`, `worn`, and the last has lost a row.
 const STORE_2: Files =
@@ -42,7 +42,7 @@ const STORE_2: Files =
 const CHECKPOINT: &[u8] = include_bytes!("../../files/checkpoint-1.safetensors");
 const CHECKPOINT_2: &[u8] = include_bytes!("../../files/checkpoint-2.safetensors");
 
-fn declare(builder: TablesBuilder, placement: Placement) -> hotrow::Result<Tables> {
+pub fn declare(builder: TablesBuilder, placement: Placement) -> hotrow::Result<Tables> {
     let user = Table::new("user", 6, 3).precision(Precision::F16).initial_bound(0.5).placement(placement);
     let builder = builder.table(user).table(Table::new("item", 9, 4).placement(placement));
     builder.optimizer(Adam::partial_rowwise(1.0)).build()
