@@ -16,7 +16,7 @@ use hotrow::{
 };
 use parking_lot::Mutex;
 
-use super::{ALL_PLACEMENTS, assert_error, cases, over_store, train};
+use super::{ALL_PLACEMENTS, assert_error, cases, checkpoints::plain, over_store, train};
 use crate::{
     Outcome,
     spy::{Call, spied},
@@ -33,6 +33,7 @@ cases! {
     a_load_is_committed_only_by_a_flush,
     half_a_write_is_not_committed_unasked if |traits| traits.as_shipped,
     a_load_that_stops_part_way_needs_another,
+    plain_weights_that_change_while_they_load_are_refused,
 }
 
 const NAMES: [&str; 3] = ["a", "b", "c"];
@@ -287,5 +288,19 @@ fn a_load_that_stops_part_way_needs_another(rig: &Rig) -> Outcome {
         assert_eq!(row(&mut tables, 7)?, [-2.0; 3]);
     }
     assert!(half_loads >= 3, "{half_loads}");
+    Ok(())
+}
+
+fn plain_weights_that_change_while_they_load_are_refused(rig: &Rig) -> Outcome {
+    let weights = |value: f32| plain(rig, &[("t", safetensors::Dtype::F32, &[1, 1], bytemuck::bytes_of(&value))]);
+    let (path, other, mut tables) = (weights(1.0)?, weights(2.0)?, rig.builder().table(Table::new("t", 1, 1)).build()?);
+    // The file system's clock may not tick before the copy.
+    std::fs::File::options().write(true).open(&path)?.set_modified(std::time::UNIX_EPOCH)?;
+    let overwritten = path.clone();
+    tables.interrupt_when(move || std::fs::copy(&other, &overwritten).is_err());
+    assert_error(tables.load(&path), Io, &["overwritten while it was being read"]);
+    tables.interrupt_when(|| false);
+    tables.load(&path)?;
+    assert_eq!(tables.read_rows("t", [0])?, [2.0]);
     Ok(())
 }

@@ -233,7 +233,8 @@ impl<'a> Reader<'a> {
             let mut ids: Vec<_> = (first..count.min(first + each as u64)).collect();
             rows.clear();
             rows.resize(ids.len() * format.packed_pitch(), 0);
-            fill(&mut ids, &mut rows)?;
+            let filled = fill(&mut ids, &mut rows);
+            self.file.check_unchanged().and(filled)?;
             visit(&ids, &rows)?;
         }
         Ok(())

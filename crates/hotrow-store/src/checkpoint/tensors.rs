@@ -6,6 +6,7 @@ use std::{
     io::{self, Read, Seek, SeekFrom, Write},
     ops::Range,
     path::Path,
+    time::SystemTime,
 };
 
 use crc32fast::Hasher;
@@ -45,7 +46,7 @@ impl Cursor {
     pub fn read(&mut self, file: &TensorFile<'_>, into: &mut [u8]) -> io::Result<()> {
         let start = self.advance(into.len())?;
         match &file.data {
-            Data::File(file) => {
+            Data::File(file, _) => {
                 let mut file = file;
                 file.seek(SeekFrom::Start(start))?;
                 file.read_exact(into)?;
@@ -105,7 +106,8 @@ pub fn lay_out(
 }
 
 enum Data<'a> {
-    File(File),
+    /// With the time of its last change, when it was opened.
+    File(File, SystemTime),
     /// Each tensor, by where it would start in a file.
     Lent(BTreeMap<u64, &'a [u8]>),
 }
@@ -140,7 +142,7 @@ impl<'a> TensorFile<'a> {
         }
         let unreadable = |why: String| Error::Unfit(format!("it is damaged, or is no safetensors file: {why}"));
         let (mut file, mut length) = (File::open(path)?, [0; LENGTH_BYTES]);
-        let bytes = file.metadata()?.len() as usize;
+        let (bytes, changed) = (file.metadata()?.len() as usize, file.metadata()?.modified()?);
         let rest = bytes.checked_sub(LENGTH_BYTES).ok_or_else(|| unreadable(format!("it has {bytes} bytes")))?;
         file.read_exact(&mut length)?;
         let length = u64::from_le_bytes(length) as usize;
@@ -156,12 +158,22 @@ impl<'a> TensorFile<'a> {
         }
         let header_checksum = crc32fast::hash(&header);
         Ok(Self {
-            data: Data::File(file),
+            data: Data::File(file, changed),
             metadata,
             header_checksum,
             prefix: String::new(),
             data_start: LENGTH_BYTES + length,
         })
+    }
+
+    /// Fails if the file has been written since it was opened. One with no checksums could be read as a mixture.
+    pub fn check_unchanged(&self) -> Result<()> {
+        match &self.data {
+            Data::File(file, changed) if file.metadata()?.modified()? != *changed => {
+                Err(Error::Io("it was overwritten while it was being read".into()))
+            }
+            Data::File(..) | Data::Lent(_) => Ok(()),
+        }
     }
 
     pub fn text(&self, key: &str) -> Option<&str> {
