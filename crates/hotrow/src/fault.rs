@@ -11,7 +11,11 @@ use std::{
     },
 };
 
-use hotrow_backend::{Download, Launcher, kernel::Report, records::Fault};
+use hotrow_backend::{
+    Download, Launcher,
+    kernel::Report,
+    records::{BAD_GRADIENT, Fault},
+};
 use parking_lot::Mutex;
 
 use crate::{Error, Result};
@@ -22,6 +26,8 @@ pub struct Outcome {
     batch: u64,
     error: OnceLock<Error>,
     is_trained: AtomicBool,
+    /// Whether a gradient that is not finite only skips its step, as under a loss scale.
+    pub may_overflow: AtomicBool,
 }
 
 impl Outcome {
@@ -107,8 +113,12 @@ impl Source {
         queue: impl FnOnce(Report) -> Result<T>,
     ) -> Result<T> {
         let (faults, describe, source) = (self.faults.clone(), self.describe.clone(), self.number);
+        let may_overflow = outcome.may_overflow.load(Relaxed);
         let (batch, outcome, check) = (outcome.batch, Arc::downgrade(outcome), faults.checks.fetch_add(1, Relaxed));
-        let listener = move |fault| {
+        let listener = move |fault: Fault| {
+            if may_overflow && fault.kind == BAD_GRADIENT {
+                return;
+            }
             let Some(error) = describe(&fault).map(|error| error.during(format_args!("batch {batch}"))) else { return };
             outcome.upgrade().inspect(|outcome| _ = outcome.error.set(error.clone()));
             faults.unheard.lock().push(Unheard { source, check, outcome, error });

@@ -23,13 +23,19 @@ impl DiskStore {
     }
 
     /// How many rows of a table were ever written, as of the last [`Self::list_unwritten`]. It fails if any is lost.
-    pub fn count_written(&self, table: usize) -> Result<u64> {
-        let mut count = 0;
+    /// An error of `check`, which is asked now and then, stops the count.
+    pub fn count_written<E: From<Error>>(&self, table: usize, check: impl Fn() -> Result<(), E>) -> Result<u64, E> {
+        const ROWS_BETWEEN_CHECKS: u64 = 1 << 14;
+        let (mut count, mut checked) = (0, Ok(()));
         self.scan(self.keys(table, 0), |_, _| {
             count += 1;
-            ControlFlow::Continue(())
+            if count % ROWS_BETWEEN_CHECKS == 0 {
+                checked = check();
+            }
+            if checked.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         })?;
-        self.check_none_lost(table, self.keys(table, 0)).map(|()| count)
+        checked?;
+        Ok(self.check_none_lost(table, self.keys(table, 0)).map(|()| count)?)
     }
 
     /// The ids and packed words of at most `most` such rows, from `first_id` on. It fails if one among them is lost.

@@ -43,9 +43,19 @@ pub fn end_write(tables: &mut Tables, label: &str) {
     tables.long_calls.end(label);
 }
 
-/// Whether a write of rows has stopped part way, so that only an explicit flush may commit.
+/// Whether a load or a write of rows has stopped part way, so that only an explicit flush may commit.
 pub fn is_half_written(tables: &Tables) -> bool {
-    tables.long_calls.check_none_unfinished().is_err()
+    tables.half_loaded.is_some() || tables.long_calls.check_none_unfinished().is_err()
+}
+
+/// Whether the tables have a store, and have not closed it.
+pub fn has_store(tables: &Tables) -> bool {
+    tables.store.is_some()
+}
+
+/// Has a gradient that is not finite skip this batch's step with no error, as a loss scale needs.
+pub fn allow_overflow(batch: &Prefetched) {
+    Tables::allow_overflow(batch);
 }
 
 /// Sends the changed rows home, and leaves the device's caches empty.

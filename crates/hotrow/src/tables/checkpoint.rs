@@ -84,15 +84,10 @@ impl Tables {
         }
         let contents = Contents { steps: self.download_steps()?, ..self.contents() };
         let count = |(number, table): (usize, &TableLayout)| {
-            self.home_store(&table.name).map(|store| store.count_written(number))
+            self.home_store(&table.name).map(|store| store.count_written(number, || self.long_calls.check_interrupt()))
         };
-        let listed = contents
-            .tables
-            .iter()
-            .enumerate()
-            .map(count)
-            .map(Option::transpose)
-            .collect::<hotrow_backend::Result<Vec<_>>>()?;
+        let listed =
+            contents.tables.iter().enumerate().map(count).map(Option::transpose).collect::<Result<Vec<_>>>()?;
         let mut sink = start(&contents, &listed)?;
         self.check_working_memory(0, false)?;
         for (number, TableLayout { name, .. }) in contents.tables.iter().enumerate() {

@@ -76,7 +76,7 @@ use crate::{
 /// # Ok::<(), hotrow::Error>(())
 /// ```
 pub struct Tables {
-    store: Option<Store>,
+    pub(crate) store: Option<Store>,
     seed: u64,
     pub(crate) device: Device,
     pub(crate) caches: Vec<Cache>,
@@ -94,7 +94,7 @@ pub struct Tables {
     /// What every call returns, once the tables are closed or a failure has left a step half queued.
     broken: Option<Error>,
     /// What every call returns after a load or a revert that stopped part way, until another succeeds.
-    half_loaded: Option<Error>,
+    pub(crate) half_loaded: Option<Error>,
     pub(crate) long_calls: LongCalls,
     /// The first id that was skipped since the caller last asked, in words, and how many were.
     #[cfg_attr(not(any(feature = "binding", feature = "internals")), expect(dead_code))]

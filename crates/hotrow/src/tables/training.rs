@@ -99,6 +99,11 @@ impl Tables {
     }
 
     #[cfg(feature = "binding")]
+    pub(crate) fn allow_overflow(batch: &Prefetched) {
+        batch.checked.outcome.may_overflow.store(true, std::sync::atomic::Ordering::Relaxed);
+    }
+
+    #[cfg(feature = "binding")]
     pub(crate) fn share_learning_rate(&mut self, learning_rate: f32) -> Result<()> {
         check_rate(learning_rate, "the optimizer")?;
         self.change_rates(|rates| {
