@@ -44,12 +44,13 @@ class ShardedBags(nn.Module):
         super().__init__()
         self.ranks = dist.get_world_size()
         owned = TABLES // self.ranks
-        # Initial weights follow from a table's name, so they do not depend on its rank.
+        # Initial weights follow from the seed and a table's name, so they do not depend on its rank.
         self.names = [f"table{dist.get_rank() * owned + table}" for table in range(owned)]
         self.bags = EmbeddingBags(
             [(ROWS, WIDTH, EmbeddingLocation.MANAGED_CACHING, ComputeDevice[device.type.upper()])] * owned,
             table_names=self.names,
             initial_bound=0.1,
+            seed=0,
             optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD,
             learning_rate=0.1,
             eps=1e-3,

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use dlpark::DlpackElement;
+use dlpark::{DlpackElement, ffi::DLDataType, legacy};
 use hotrow::{
     Float, Logits, Tensor,
     binding::{self, Arrays, Bins},
@@ -14,6 +14,7 @@ use crate::{
     device::{Call, Device, Owned, Stream},
     error::Result,
     lent::{Lent, with_float, with_integer},
+    state::export,
 };
 
 /// Logits, with any segment values and their lengths.
@@ -212,8 +213,14 @@ impl Calibrator {
         Ok((scores, report.standard_error, report.to_string()))
     }
 
-    fn counts(&self, py: Python<'_>) -> Result<(Vec<f64>, Vec<f64>)> {
-        self.call(py, None, |_, calibrator| Ok(calibrator.counts()?))
+    fn counts(&self, py: Python<'_>) -> Result<(legacy::Dlpack, legacy::Dlpack)> {
+        let tensor_of = |mut counts: Vec<f64>| {
+            let (address, shape) = (counts.as_mut_ptr().cast(), vec![counts.len()]);
+            // SAFETY: moving a vector leaves its elements where they are.
+            unsafe { export(counts, address, shape, DLDataType::of::<f64>()) }
+        };
+        let (examples, positives) = self.call(py, None, |_, calibrator| Ok(calibrator.counts()?))?;
+        Ok((tensor_of(examples)?, tensor_of(positives)?))
     }
 
     fn set_counts(&self, py: Python<'_>, examples: Lent, positives: Lent) -> Result<()> {

@@ -13,14 +13,14 @@ use pyo3::{exceptions::PyRuntimeError, prelude::*};
 use crate::{
     error::{Result, invalid},
     lent::Lent,
-    log,
+    log, signals,
 };
 
 /// For a call whose tensors are on a GPU: the backend that owns them, the GPU's number, and the stream.
 pub type Stream = Option<(String, u16, usize)>;
 
 /// Whether this is a fork of the process that first asked. The library's threads are then gone.
-fn is_forked() -> bool {
+pub fn is_forked() -> bool {
     static FIRST: OnceLock<u32> = OnceLock::new();
     *FIRST.get_or_init(std::process::id) != std::process::id()
 }
@@ -53,6 +53,20 @@ impl<T> Drop for Owned<T> {
             // SAFETY: it is not used again.
             unsafe { ManuallyDrop::drop(&mut self.0) }
         }
+    }
+}
+
+/// Whether a call may take long enough for Ctrl-C to matter.
+#[derive(Clone, Copy)]
+pub enum Length {
+    Short,
+    Long,
+}
+
+impl Length {
+    /// That of moving so many bytes of rows. Few would take less time than a thread does to start.
+    pub fn of_bytes(bytes: usize) -> Self {
+        if bytes < 256 << 10 { Self::Short } else { Self::Long }
     }
 }
 
@@ -105,6 +119,10 @@ impl Device {
         Ok(Self { opened: Owned::new(Mutex::new(opened)) })
     }
 
+    fn has_failed(&self, py: Python<'_>) -> Result<bool> {
+        self.call(py, None, |call| Ok(binding::has_failed(call.device())))
+    }
+
     fn wait(&self, py: Python<'_>) -> Result<()> {
         self.call(py, None, |call| Ok(call.device().wait()?))
     }
@@ -124,8 +142,19 @@ impl Device {
         stream: Stream,
         work: impl FnOnce(&mut Call<'_, 'a>) -> Result<T> + Send,
     ) -> Result<T> {
+        self.call_of_length(py, stream, Length::Short, work)
+    }
+
+    /// [`Self::call`], for work that may be long.
+    pub fn call_of_length<'a, T: Send>(
+        &self,
+        py: Python<'_>,
+        stream: Stream,
+        length: Length,
+        work: impl FnOnce(&mut Call<'_, 'a>) -> Result<T> + Send,
+    ) -> Result<T> {
         check_process()?;
-        let outcome = py.detach(|| {
+        let run = || {
             let opened = &mut *self.opened.lock();
             stream.iter().try_for_each(|(backend, ordinal, stream)| opened.move_to(backend, *ordinal, *stream))?;
             let start = binding::call_start(&opened.device);
@@ -133,6 +162,10 @@ impl Device {
                 Call { opened, start, is_on_gpu: stream.is_some(), borrows_host: false, deliveries: Vec::new() };
             let outcome = work(&mut call);
             call.finish(outcome)
+        };
+        let outcome = py.detach(|| match length {
+            Length::Short => run(),
+            Length::Long => signals::interruptibly(run),
         });
         log::pass_on(py)?;
         outcome

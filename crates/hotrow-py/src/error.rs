@@ -1,10 +1,14 @@
 //! Errors as Python's own exceptions.
 
+use std::sync::Once;
+
 use hotrow::ErrorKind;
 use pyo3::{
-    PyErr,
     exceptions::{PyMemoryError, PyOSError, PyRuntimeError, PyValueError},
+    prelude::*,
 };
+
+use crate::device::is_forked;
 
 /// Making one needs no GIL.
 pub struct Error(PyErr);
@@ -13,6 +17,19 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 pub fn invalid(message: String) -> Error {
     Error(PyValueError::new_err(message))
+}
+
+/// Makes the process's exit status 1, once Python has shut down. It is for an error that has no caller to go to.
+#[pyfunction]
+pub fn exit_with_failure() {
+    extern "C" fn exit() {
+        if !is_forked() {
+            std::process::exit(1);
+        }
+    }
+    static REGISTERED: Once = Once::new();
+    // SAFETY: `exit` calls nothing of Python's.
+    REGISTERED.call_once(|| _ = unsafe { pyo3::ffi::Py_AtExit(Some(exit)) });
 }
 
 impl From<hotrow::Error> for Error {

@@ -11,6 +11,7 @@ mod log;
 mod rows;
 mod select;
 mod settings;
+mod signals;
 mod state;
 mod tables;
 
@@ -20,9 +21,10 @@ mod _native {
     use crate::{
         calibration::{Calibrator, calibrate_with_arrays},
         device::Device,
+        error::exit_with_failure,
         rows::{read_rows, reset_rows, write_rows},
         select::{select, select_backward, select_shapes},
-        state::{load_state, state},
+        state::{load_state, scalars, state},
         tables::{Prefetched, Tables},
     };
 

@@ -6,6 +6,7 @@ use hotrow::Moment;
 use pyo3::prelude::*;
 
 use crate::{
+    device::Length,
     error::{Result, invalid},
     lent::Lent,
     tables::Tables,
@@ -54,7 +55,7 @@ fn moment_of(part: &str) -> Result<Option<Moment>> {
 /// Fills `into` with that part of the rows, as it is stored.
 #[pyfunction]
 pub fn read_rows(py: Python<'_>, tables: &Tables, table: &str, part: &str, rows: Rows, mut into: Lent) -> Result<()> {
-    tables.with(py, |tables| {
+    tables.with_length(py, Length::of_bytes(into.bytes("result")?.len()), |tables| {
         let (moment, count, into) = (moment_of(part)?, rows.count(), into.bytes_mut("result")?);
         let row_bytes = (into.len() / count.max(1)).max(1);
         let part_rows = PART_BYTES.div_ceil(row_bytes);
@@ -72,7 +73,7 @@ pub fn read_rows(py: Python<'_>, tables: &Tables, table: &str, part: &str, rows:
 /// Replaces that part. `values` are `float32`, or else weights as they are stored.
 #[pyfunction]
 pub fn write_rows(py: Python<'_>, tables: &Tables, table: &str, part: &str, rows: Rows, values: Lent) -> Result<()> {
-    tables.with(py, |tables| {
+    tables.with_length(py, Length::of_bytes(values.bytes("values")?.len()), |tables| {
         let ids = rows.ids(0..rows.count())?;
         Ok(match moment_of(part)? {
             Some(moment) => tables.write_state(table, ids, moment, values.values("values")?),
@@ -85,5 +86,5 @@ pub fn write_rows(py: Python<'_>, tables: &Tables, table: &str, part: &str, rows
 /// Sets the rows' optimizer state to zero.
 #[pyfunction]
 pub fn reset_rows(py: Python<'_>, tables: &Tables, table: &str, rows: Rows) -> Result<()> {
-    tables.with(py, |tables| Ok(tables.reset_state(table, rows.ids(0..rows.count())?)?))
+    tables.with_length(py, Length::Long, |tables| Ok(tables.reset_state(table, rows.ids(0..rows.count())?)?))
 }

@@ -47,6 +47,8 @@ pub struct Settings {
     host_cache_bytes: u64,
     store: Option<PathBuf>,
     seed: Option<u64>,
+    drawn_seed: Option<u64>,
+    allows_padding: bool,
 }
 
 fn choose<T, const N: usize>(name: &str, choices: [(&str, T); N]) -> Result<T> {
@@ -110,9 +112,15 @@ impl Settings {
         if let Some(folder) = &self.store {
             builder = builder.store(folder).host_cache_bytes(self.host_cache_bytes);
         }
+        if let Some(seed) = self.drawn_seed {
+            builder = binding::default_seed(builder, seed);
+        }
         if let Some(seed) = self.seed {
             builder = builder.seed(seed);
         }
-        Ok(builder.cache_bytes(self.cache_bytes.unwrap_or(shared_bytes as u64)).build()?)
+        if has_cache {
+            builder = builder.cache_bytes(self.cache_bytes.unwrap_or(shared_bytes as u64));
+        }
+        Ok(builder.allow_padding(self.allows_padding).build()?)
     }
 }

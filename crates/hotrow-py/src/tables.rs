@@ -10,10 +10,11 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use crate::{
-    device::{Call, Device, Owned, Stream},
+    device::{Call, Device, Length, Owned, Stream},
     error::{Result, invalid},
     lent::{Lent, with_float, with_integer},
     settings::Settings,
+    signals,
 };
 
 #[derive(FromPyObject)]
@@ -53,16 +54,36 @@ impl Prefetched {
     fn is_spent(&self) -> bool {
         self.0.lock().is_none()
     }
+
+    /// Releases its rows, with no update.
+    fn spend(&self) {
+        *self.0.lock() = None;
+    }
 }
 
 fn spent() -> crate::error::Error {
     invalid("another thread has just spent this batch".into())
 }
 
+/// Nothing, once they are closed. Only `close` flushes them: Python knows how the program is ending.
+struct Open(Option<hotrow::Tables>);
+
+impl Open {
+    fn get(&mut self) -> Result<&mut hotrow::Tables> {
+        self.0.as_mut().ok_or_else(|| invalid("the tables are closed".into()))
+    }
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        self.0.iter_mut().for_each(hotrow::Tables::discard);
+    }
+}
+
 #[pyclass(frozen, module = "hotrow._native")]
 pub struct Tables {
     device: Py<Device>,
-    tables: Owned<Mutex<hotrow::Tables>>,
+    tables: Owned<Mutex<Open>>,
     in_flight: Mutex<Vec<Weak<Slot>>>,
 }
 
@@ -73,7 +94,7 @@ impl Tables {
         stream: Stream,
         work: impl FnOnce(&mut Call<'_, 'a>, &mut hotrow::Tables) -> Result<T> + Send,
     ) -> Result<T> {
-        self.device.get().call(py, stream, |call| work(call, &mut self.tables.lock()))
+        self.device.get().call(py, stream, |call| work(call, self.tables.lock().get()?))
     }
 
     /// For work that takes no tensor to the device.
@@ -82,17 +103,36 @@ impl Tables {
         py: Python<'_>,
         work: impl FnOnce(&mut hotrow::Tables) -> Result<T> + Send,
     ) -> Result<T> {
-        self.call(py, None, |_, tables| work(tables))
+        self.with_length(py, Length::Short, work)
     }
 
-    /// The same for work that needs no batch to be in flight. Python's graphs may hold them for any time.
+    /// [`Self::with`], for work that may be long.
+    pub fn with_length<T: Send>(
+        &self,
+        py: Python<'_>,
+        length: Length,
+        work: impl FnOnce(&mut hotrow::Tables) -> Result<T> + Send,
+    ) -> Result<T> {
+        self.device.get().call_of_length(py, None, length, |_| work(self.tables.lock().get()?))
+    }
+
+    fn spend_batches(&self) {
+        self.in_flight.lock().drain(..).filter_map(|slot| slot.upgrade()).for_each(|slot| *slot.lock() = None);
+    }
+
+    /// For work that does not mind whether the tables are closed.
+    fn with_any<T: Send>(&self, py: Python<'_>, work: impl FnOnce(&mut Open) -> Result<T> + Send) -> Result<T> {
+        self.device.get().call(py, None, |_| work(&mut self.tables.lock()))
+    }
+
+    /// For long work that needs no batch to be in flight. Python's graphs may hold them for any time.
     pub fn alone(
         &self,
         py: Python<'_>,
         work: impl FnOnce(&mut hotrow::Tables) -> hotrow::Result<()> + Send,
     ) -> Result<()> {
-        self.with(py, |tables| {
-            self.in_flight.lock().drain(..).filter_map(|slot| slot.upgrade()).for_each(|slot| *slot.lock() = None);
+        self.with_length(py, Length::Long, |tables| {
+            self.spend_batches();
             Ok(work(tables)?)
         })
     }
@@ -102,8 +142,9 @@ impl Tables {
 impl Tables {
     #[new]
     fn new(py: Python<'_>, device: Py<Device>, settings: Settings) -> Result<Self> {
-        let tables = device.get().call(py, None, |call| settings.build(call.device()))?;
-        Ok(Self { device, tables: Owned::new(Mutex::new(tables)), in_flight: Mutex::default() })
+        let mut tables = device.get().call(py, None, |call| settings.build(call.device()))?;
+        tables.interrupt_when(signals::should_stop);
+        Ok(Self { device, tables: Owned::new(Mutex::new(Open(Some(tables)))), in_flight: Mutex::default() })
     }
 
     fn prefetch(&self, py: Python<'_>, stream: Stream, batch: LentBatch, trainable: bool) -> Result<Prefetched> {
@@ -132,34 +173,96 @@ impl Tables {
         })
     }
 
-    /// Writes any gradient of the batch's weights, and then updates the rows if it is to.
+    fn weights_gradient(
+        &self,
+        py: Python<'_>,
+        stream: Stream,
+        batch: &Prefetched,
+        gradient: Lent,
+        mut result: Lent,
+    ) -> Result<()> {
+        self.call(py, stream, |call, tables| {
+            let batch = batch.0.lock();
+            let batch = batch.as_ref().ok_or_else(spent)?;
+            with_float!(gradient, "gradient", T => {
+                let gradient = call.input::<T>(&gradient, "gradient")?;
+                Ok(binding::weights_gradient(tables, batch, &gradient, &call.result(&mut result)?)?)
+            })
+        })
+    }
+
+    /// A gradient that is not finite changes no row. That is no error if it `may_overflow`.
     fn backward(
         &self,
         py: Python<'_>,
         stream: Stream,
         batch: &Prefetched,
         gradient: Lent,
-        mut weights_gradient: Option<Lent>,
-        updates: bool,
+        may_overflow: bool,
     ) -> Result<()> {
         self.call(py, stream, |call, tables| {
             let batch = batch.0.lock().take().ok_or_else(spent)?;
-            with_float!(gradient, "gradient", T => {
-                let gradient = call.input::<T>(&gradient, "gradient")?;
-                if let Some(lent) = &mut weights_gradient {
-                    binding::weights_gradient(tables, &batch, &gradient, &call.result(lent)?)?;
-                }
-                if updates { Ok(tables.backward(batch, &gradient)?) } else { Ok(()) }
-            })
+            if may_overflow {
+                binding::allow_overflow(&batch);
+            }
+            with_float!(gradient, "gradient", T => Ok(tables.backward(batch, &call.input::<T>(&gradient, "gradient")?)?))
         })
     }
 
     fn flush(&self, py: Python<'_>) -> Result<()> {
-        self.with(py, |tables| Ok(tables.flush()?))
+        self.with_length(py, Length::Long, |tables| Ok(tables.flush()?))
+    }
+
+    fn revert(&self, py: Python<'_>) -> Result<()> {
+        self.alone(py, hotrow::Tables::revert)
+    }
+
+    fn close(&self, py: Python<'_>) -> Result<()> {
+        self.with_any(py, |open| {
+            self.spend_batches();
+            let closed = open.0.as_mut().map_or(Ok(()), hotrow::Tables::close);
+            // They still have their store only if the flush failed.
+            open.0.take_if(|tables| !binding::has_store(tables));
+            Ok(closed?)
+        })
+    }
+
+    fn discard(&self, py: Python<'_>) -> Result<()> {
+        self.with_any(py, |open| {
+            self.spend_batches();
+            *open = Open(None);
+            Ok(())
+        })
+    }
+
+    fn is_closed(&self, py: Python<'_>) -> Result<bool> {
+        self.with_any(py, |open| Ok(open.0.is_none()))
+    }
+
+    fn begin_write(&self, py: Python<'_>, label: &str) -> Result<()> {
+        self.with(py, |tables| {
+            binding::begin_write(tables, label);
+            Ok(())
+        })
+    }
+
+    fn end_write(&self, py: Python<'_>, label: &str) -> Result<()> {
+        self.with(py, |tables| {
+            binding::end_write(tables, label);
+            Ok(())
+        })
+    }
+
+    fn is_half_written(&self, py: Python<'_>) -> Result<bool> {
+        self.with(py, |tables| Ok(binding::is_half_written(tables)))
+    }
+
+    fn take_skipped(&self, py: Python<'_>) -> Result<Option<String>> {
+        self.with_any(py, |open| Ok(open.0.as_ref().and_then(binding::take_skipped)))
     }
 
     fn save(&self, py: Python<'_>, path: PathBuf) -> Result<()> {
-        self.with(py, |tables| Ok(tables.save(path)?))
+        self.with_length(py, Length::Long, |tables| Ok(tables.save(path)?))
     }
 
     fn load(&self, py: Python<'_>, path: PathBuf) -> Result<()> {

@@ -63,3 +63,16 @@ def raises_by_the_next_wait(message):
         yield
         ht.synchronize()
     ht.synchronize()
+
+
+def step(module, device, gradient=1.0, backward=True):
+    """Looks up id 7 in each table, and sends back that gradient."""
+    loss = (module(*batch_of(device, *[[7]] * len(module.feature_table_map))) * gradient).sum()
+    if backward:
+        loss.backward()
+    return loss
+
+
+def row_7(module):
+    """Its first weight, in each table."""
+    return [module.get_weights(table, [7])[0, 0].item() for table in range(len(module.embedding_specs))]

@@ -37,7 +37,8 @@ def members(name, value):
 
 
 def own_members(name, cls):
-    public = (own for own in vars(cls) if not own.startswith("_"))
+    ours = (base for base in cls.__mro__ if base.__module__.startswith("hotrow."))
+    public = {own for base in ours for own in vars(base) if not own.startswith("_")}
     return (line for own in public for line in members(f"{name}.{own}", getattr(cls, own)))
 
 

@@ -1,10 +1,11 @@
+import importlib
 import inspect
 
 import hotrow.torch as ht
 import pytest
 import torch
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
-from support import Location, bags, batch_of, patterned
+from support import Location, bags, batch_of, patterned, same
 
 CPU = torch.device("cpu")
 ENUMS = "EmbeddingLocation ComputeDevice OptimType PoolingMode SparseType WeightDecayMode CacheAlgorithm BoundsCheckMode"
@@ -26,7 +27,10 @@ def test_every_argument_of_fbgemm_is_known_and_defaults_alike():
     module = patterned(CPU, **defaults(theirs.__init__))
     assert module(*batch_of(CPU, [1]), **defaults(theirs.forward)).tolist() == [[10, 11, 12, 13]]
     ours, theirs = defaults(ht.SplitTableBatchedEmbeddingBagsCodegen.__init__), defaults(theirs.__init__)
-    assert [name for name in ours if name in theirs and repr(ours[name]) != repr(theirs[name])] == ["cache_algorithm"]
+    assert [name for name in ours if name in theirs and repr(ours[name]) != repr(theirs[name])] == [
+        "cache_algorithm",
+        "bounds_check_mode",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -51,7 +55,7 @@ def test_every_argument_of_fbgemm_is_known_and_defaults_alike():
         ({"feature_table_map": [0, 1]}, ValueError, "`feature_table_map` has 1"),
         ({"feature_table_map": []}, ValueError, "`feature_table_map` is empty"),
         ({"table_names": []}, ValueError, "`table_names`"),
-        ({"location": Location.DEVICE, "storage_dir": "unused"}, ValueError, "`storage_dir`"),
+        ({"is_qr_tbe": True}, NotImplementedError, "`is_qr_tbe`"),
         ({"backend": "opencl"}, ValueError, "opencl"),
         ({"shapes": []}, ValueError, "`embedding_specs` is empty"),
         ({"shapes": [(0, 4)]}, ValueError, "0 rows"),
@@ -61,6 +65,32 @@ def test_every_argument_of_fbgemm_is_known_and_defaults_alike():
 def test_the_rest_is_refused_by_name(options, kind, message):
     with pytest.raises(kind, match=message):
         bags(CPU, **{"shapes": [(8, 4)], **options})
+
+
+def test_the_new_arguments_of_fbgemm_1_9_are_taken_at_their_defaults():
+    module = patterned(CPU, is_qr_tbe=False, preallocated_host_buffers=None, ar_alpha=0.0, ema_beta=0.99, min_shrinkage=0.1)
+    assert module(*batch_of(CPU, [1])).tolist() == [[10, 11, 12, 13]]
+
+
+def test_a_pytorch_that_is_too_old_is_named(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.4.1+cu121")
+    with pytest.raises(ImportError, match=r"needs PyTorch 2\.5 or later, and this is 2\.4\.1"):
+        importlib.reload(ht._release)
+
+
+def test_initial_weights_follow_pytorchs_seed_and_a_store_keeps_its_own(device, tmp_path):
+    def weights(**options):
+        return bags(device, [(8, 4)], initial_bound=1, **options).get_weights(0)
+
+    torch.manual_seed(5)
+    first, second, stored = weights(), weights(), weights(storage_dir=tmp_path)
+    assert not first.equal(second)
+    torch.manual_seed(5)
+    same([weights(), weights(storage_dir=tmp_path)], [first, stored])
+    generator = torch.get_rng_state()
+    same(weights(seed=3), weights(seed=3))
+    bags(device, [(8, 4)])
+    same(torch.get_rng_state(), generator)
 
 
 def test_methods_refuse_by_name_too():

@@ -1,8 +1,12 @@
+import copy
+import pickle
+
 import fbgemm_gpu  # noqa: F401
 import pytest
 import torch
 from hotrow.torch import Calibrator
 from support import close, moved, raises_by_the_next_wait, same
+from test_process import output_of
 
 
 def examples(count=2001):
@@ -22,6 +26,32 @@ def test_its_counts_give_fbgemm_its_predictions(device):
     close(calibrator.apply_with_bins(*moved(device, logits, *segments)), expected)
     close(calibrator.apply(*moved(device, logits, *segments)), expected[0])
     same(counts, [torch.bincount(expected[1], weights.double(), 40) for weights in (torch.ones(2001), labels)])
+
+
+def test_a_copy_calibrates_alike_and_counts_apart(device):
+    logits, labels = moved(device, *examples())
+    calibrator = Calibrator(8, equal_counts=logits, positive_weight=0.5, device=device)
+    calibrator.accumulate(logits, labels)
+    for copied in copy.deepcopy(calibrator), pickle.loads(pickle.dumps(calibrator)):
+        same(copied.apply(logits), calibrator.apply(logits))
+        copied.accumulate(logits, labels)
+        same(copied.counts()[0], 2 * calibrator.counts()[0])
+
+
+def test_counts_that_do_not_fit_in_memory_raise():
+    script = """
+        import resource
+        from hotrow.torch import Calibrator
+        calibrator = Calibrator(1000, segments=8000)
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (8 << 20), resource.RLIM_INFINITY))
+        try:
+            calibrator.counts()
+        except MemoryError:
+            resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
+            print(len(calibrator.counts()[0]))
+    """
+    assert output_of(script) == "8001000\n"
 
 
 def test_it_merges_decays_and_is_saved(device, tmp_path):

@@ -6,7 +6,8 @@ from pathlib import Path
 import hotrow.torch as ht
 import pytest
 import torch
-from support import CACHED, Location, bags, batch_of, moved, pattern, patterned, random_batch, same
+from hotrow import _native
+from support import CACHED, Location, bags, batch_of, moved, pattern, patterned, random_batch, row_7, same, step
 
 CPU = torch.device("cpu")
 SHAPES = [(60, 8), (9, 3)]
@@ -55,8 +56,8 @@ def test_a_state_is_a_copy_that_has_the_cached_rows_and_flushes(device, tmp_path
     assert (state["table0.ids"].tolist(), state["table0.weight"][:, 0].tolist()) == ([3, 2**39], [-2, -1])
     with pytest.raises((OSError, ValueError), match="in use"):
         reopened()
-    del module
-    same(reopened().state_dict(), state)
+    module.revert()
+    same(module.state_dict(), state)
 
 
 def test_an_untouched_disk_table_has_a_state(tmp_path):
@@ -67,16 +68,49 @@ def test_an_untouched_disk_table_has_a_state(tmp_path):
     assert module.get_weights(0, torch.tensor([5])).tolist() == [[0] * 4]
 
 
-def test_a_state_of_version_1_loads():
-    module = adam(CPU)
-    module.load_state_dict(torch.load(FILES / "state-1.pt", weights_only=True))
-    same(module.state_dict(), torch.load(FILES / "state-1.pt", weights_only=True))
-    assert (int(module.state_dict()["steps"]), module.get_learning_rate()) == (3, pytest.approx(0.03))
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("is_pickle", [False, True])
+def test_a_stored_state_or_module_loads_whole(version, is_pickle):
+    saved = torch.load(FILES / f"state-{version}.pt", weights_only=True)
+    if is_pickle:
+        module = pickle.loads((FILES / f"module-{version}.pickle").read_bytes())
+    else:
+        (module := adam(CPU)).load_state_dict(saved)
+    state = module.state_dict()
+    assert (saved.pop("version"), state["steps"], module.get_learning_rate()) == (version, 3, pytest.approx(0.03))
+    same({key: state[key] for key in saved}, saved)
+    train(module, CPU, 1)
 
 
-def test_a_pickle_of_version_1_loads():
-    module = pickle.loads((FILES / "module-1.pickle").read_bytes())
-    same(module.state_dict(), torch.load(FILES / "state-1.pt", weights_only=True))
+@pytest.mark.parametrize("is_on_disk", [False, True])
+def test_a_safetensors_file_of_a_state_has_its_moments_and_steps(device, tmp_path, is_on_disk):
+    from safetensors.torch import save_file
+
+    source, module = adam(device, storage_dir=tmp_path / "store" if is_on_disk else None), adam(device)
+    source.set_learning_rate(0.03)
+    train(source, device, 1)
+    save_file(torch.nn.Sequential(source, torch.nn.Linear(1, 1)).state_dict(), tmp_path / "state")
+    module.load_checkpoint(tmp_path / "state")
+    same(train(module, device, 2), train(source, device, 2))
+
+
+@pytest.mark.parametrize(("built", "resumed"), [(1, 0.5), (0.125, 0.125), (0, 0)])
+def test_a_rate_that_was_changed_at_building_wins_over_the_saved_one(device, built, resumed):
+    source, module = bags(device, [(8, 4)], learning_rate=1), bags(device, [(8, 4)], learning_rate=built)
+    source.set_learning_rate(0.5)
+    module.load_state_dict(source.state_dict())
+    step(module, device)
+    assert row_7(module) == [-resumed]
+
+
+def test_loading_one_table_reads_no_other(tmp_path, monkeypatch):
+    module = bags(CPU, [(2**40, 4), (10, 4)], optimizer=ht.EmbOptimType.ADAM, storage_dir=tmp_path, cache_bytes=1024)
+    step(module, CPU)
+    moments, trained = copy.deepcopy(module.split_optimizer_states()[1]), row_7(module)[0]
+    monkeypatch.delattr(_native, "state")
+    module.load_state_dict({"table1.weight": pattern(0, 10)}, strict=False)
+    assert row_7(module) == [trained, 70]
+    same([moment.clone() for moment in module.split_optimizer_states()[1]], moments)
 
 
 def test_weights_alone_load_when_not_strict():
@@ -91,15 +125,16 @@ def test_weights_alone_load_when_not_strict():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": torch.tensor(2)}, "version 2"),
-        ({"table1.second_moment": torch.zeros(9, 1)}, "table1.second_moment"),
+        ({"version": torch.tensor(3)}, "version 3"),
+        ({"table1.second_moment": torch.zeros(9, 1)}, r"table1.second_moment.*\[9, 1\].*\[9, 3\]"),
+        ({"table1.scalars": torch.zeros(6)}, "table1.scalars"),
         ({"table1.weight": torch.zeros(9, 3)}, "table1.weight"),
         ({"table1.weight": torch.zeros(9, 3).double()}, "table1.weight"),
         ({"table1.ids": torch.arange(9).flip(0)}, "out of order"),
         ({"table1.ids": torch.arange(9), "initial_bound": torch.tensor(0.25)}, "initial bound"),
         ({"steps": torch.tensor(-1)}, "`steps` is -1"),
         ({"steps": 3}, "must be a tensor"),
-        ({"learning_rate": torch.tensor(torch.nan)}, "learning rates"),
+        ({"learning_rate": torch.tensor(torch.nan)}, "learning rate is NaN"),
     ],
 )
 def test_a_bad_state_changes_nothing(change, message):

@@ -1,8 +1,11 @@
 """Prefetching, the order of passes, and bad batches."""
 
+import contextlib
+
 import hotrow.torch as ht
 import pytest
 import torch
+from hotrow.torch import _step
 from support import Location, bags, batch_of, pattern, patterned, raises_by_the_next_wait, same
 
 W = pattern(0, 8)
@@ -28,6 +31,34 @@ def test_forward_gives_its_own_batch_whatever_was_prefetched(device):
     same(module(ids, offsets), W[[3]])
     module.prefetch(ids, offsets)
     same(module(ids, offsets, torch.tensor([2.0], device=device)), 2 * W[[3]])
+
+
+@pytest.mark.parametrize("refill", [lambda tensor: tensor.numpy(), lambda tensor: tensor.data])
+def test_a_buffer_refilled_unseen_on_the_host_gives_its_new_rows(device, refill):
+    module, (ids, offsets) = patterned(device), batch_of(torch.device("cpu"), [1], [2])
+    module.prefetch(ids, offsets)
+    refill(ids)[:] = refill(torch.tensor([5, 6]))
+    same(module(ids, offsets), W[[5, 6]])
+    module.prefetch(ids, offsets)
+    refill(offsets)[1] = 0
+    same(module(ids, offsets), torch.stack([0 * W[0], W[5] + W[6]]))
+
+
+def test_a_buffer_refilled_unseen_on_a_gpu_raises_and_trains_nothing(device, monkeypatch):
+    monkeypatch.setattr(_step, "_is_compared_late", lambda batch: True)
+    module, (ids, offsets) = patterned(device), batch_of(device, [1])
+    module.prefetch(ids, offsets)
+    module(ids, offsets).sum().backward()
+    module.prefetch(ids, offsets)
+    ids.data.fill_(5)
+    loss = module(ids, offsets).sum()
+    # With CPU tensors, the backward pass waits, and so hears that it was stopped.
+    with contextlib.suppress(ValueError):
+        loss.backward()
+    loss.item()
+    with raises_by_the_next_wait("refilled between `prefetch` and `forward`"):
+        module(ids, offsets)
+    same(module.get_weights(0)[[1, 5]], torch.stack([W[1] - 1, W[5]]))
 
 
 def test_a_buffer_refilled_in_inference_mode_gives_its_new_ids(device):
@@ -103,7 +134,7 @@ def test_frozen_tables_still_give_the_gradient_of_their_weights(device):
 
 
 def test_empty_batches_and_padding(device):
-    module = patterned(device, pooling_mode=ht.PoolingMode.MEAN)
+    module = patterned(device, pooling_mode=ht.PoolingMode.MEAN, allow_padding=True)
     for lists, expected in ([], torch.zeros(0, 4)), ([[], []], torch.zeros(2, 4)):
         output = module(*batch_of(device, *lists))
         same(output, expected)
@@ -131,7 +162,46 @@ def test_a_bad_id_is_skipped_and_counted(device, mode, recwarn):
     assert (module.skipped_ids(), ids.tolist()) == (2, [8, 1, -1])
     module.flush()
     module.flush()
-    assert ["2 ids were outside" in str(each.message) for each in recwarn] == [True] * (mode != "IGNORE")
+    assert ["id 8 at position 0" in str(each.message) for each in recwarn] == [True] * (mode != "IGNORE")
+
+
+def train_without_waiting(module, batch):
+    """As a GPU loop does, which waits only through PyTorch."""
+    for _ in range(8):
+        loss = module(*batch).sum()
+        loss.backward()
+        loss.item()
+
+
+def test_a_skipped_id_warns_within_a_few_steps(device):
+    with pytest.warns(RuntimeWarning, match='id 8 at position 1 .* table "table0"'):
+        train_without_waiting(patterned(device, bounds_check_mode=ht.BoundsCheckMode.WARNING), batch_of(device, [1, 8]))
+
+
+@pytest.mark.parametrize(
+    ("ids", "offsets", "message"),
+    [([1, 2**62 + 5], [0, 1, 2], f"id {2**62 + 5} at position 1"), ([1, 2], [0, 2, 1, 2], "offset")],
+)
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_bad_batch_raises_within_a_few_steps_by_default(device, ids, offsets, message, trains):
+    module, batch = patterned(device), [torch.tensor(each, device=device) for each in (ids, offsets)]
+    with pytest.raises(ValueError, match=message):
+        if trains:
+            train_without_waiting(module, batch)
+        else:
+            with torch.no_grad():
+                [module(*batch).sum().item() for _ in range(8)]
+    with contextlib.suppress(ValueError):
+        ht.synchronize()
+    same(module.get_weights(0), W)
+
+
+@pytest.mark.parametrize("mode", ht.BoundsCheckMode)
+def test_offsets_that_stop_short_of_the_ids_raise(device, mode):
+    module = patterned(device, bounds_check_mode=mode)
+    with raises_by_the_next_wait("last offset is 2.* 4 ids"):
+        module(torch.tensor([1, 2, 3, 4], device=device), torch.tensor([0, 1, 2], device=device)).sum().backward()
+    same(module.get_weights(0), W)
 
 
 @pytest.mark.parametrize("mode", ["FATAL", "NONE"])

@@ -4,6 +4,7 @@ import copy
 import pickle
 
 import hotrow.torch as ht
+import numpy as np
 import pytest
 import torch
 from support import Location, bags, batch_of, pattern, patterned, same
@@ -133,6 +134,16 @@ def test_a_table_of_several_parts_is_read_whole():
     same(module.get_weights(0, torch.arange(70_001).flip(0)), weights.flip(0))
 
 
+@pytest.mark.parametrize(
+    "ids", [[1, 2], (2, 1), [], range(1, 3), range(7, 0, -3), np.array([1, 2], np.uint64)[::-1], [torch.tensor(3)]], ids=str
+)
+def test_ids_are_any_sequence(ids):
+    module, rows = patterned(CPU), [int(id) for id in ids]
+    same(module.get_weights(0, ids), W[rows])
+    module.set_weights(0, -W[rows], ids)
+    same(module.get_weights(0)[rows], -W[rows])
+
+
 def test_bad_rows_change_nothing(device):
     module = patterned(device, weights_precision=ht.SparseType.FP16)
     for arguments, kind, message in [
@@ -142,6 +153,11 @@ def test_bad_rows_change_nothing(device):
         ((0, W[:2], torch.tensor([0, 8])), ValueError, "id 8 at position 1"),
         ((0, W[:2], torch.tensor([1, -1])), ValueError, "id -1 at position 1"),
         ((0, W[:1], torch.tensor([1.0])), TypeError, "`ids`"),
+        ((0, W[:1], [1.0]), TypeError, "`ids`"),
+        ((0, W[:2], [True, False]), TypeError, "mask"),
+        ((0, W[:1], [2**64]), ValueError, f"id {2**64} at position 0"),
+        ((0, W[:2], range(-1, 1)), ValueError, "id -1 at position 0"),
+        ((0, W * torch.nan), ValueError, "not finite"),
     ]:
         with pytest.raises(kind, match=message):
             module.set_weights(*arguments)

@@ -142,7 +142,7 @@ def test_a_step_keeps_its_order_across_streams_with_no_wait_or_copy():
         ids.queue_copy(sources[step % 2], first)
         batch = tables.prefetch(first, (1, ids.lend(), offsets.lend(), None), True)
         tables.forward(second, batch, output.lend())
-        tables.backward(third, batch, ones.lend(), None, True)
+        tables.backward(third, batch, ones.lend(), False)
     assert DEVICE.counters() == before
     for step, output in reversed(list(enumerate(outputs))):
         same(output.read(streams[(step + 1) % 3]), pattern(0, 2, 3)[[step % 2]] - step // 2)

@@ -1,5 +1,6 @@
 """hotrow for PyTorch, under FBGEMM's names. Importing it registers the operators in `torch.ops.hotrow`."""
 
+from hotrow.torch import _release as _release  # isort: skip
 from hotrow.torch import _binning as _binning
 from hotrow.torch import _select as _select
 from hotrow.torch._bags import EmbeddingBags

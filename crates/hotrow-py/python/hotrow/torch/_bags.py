@@ -1,16 +1,16 @@
 """Embedding bags as a module."""
 
+import operator
 import os
-import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import SupportsIndex
 
 import torch
 from torch import Tensor, nn
 
-from hotrow import _native
-from hotrow.torch import _settings, _state
+from hotrow.torch import _settings
 from hotrow.torch._batch import Batch, rank_by_rank, samples_of
+from hotrow.torch._core import Core
 from hotrow.torch._devices import backend_for, open_device
 from hotrow.torch._enums import (
     BoundsCheckMode,
@@ -21,9 +21,11 @@ from hotrow.torch._enums import (
     SparseType,
     WeightDecayMode,
 )
+from hotrow.torch._gradients import LossScale, checked_scale
 from hotrow.torch._lending import uncompiled
 from hotrow.torch._live import LiveRows
-from hotrow.torch._rows import Part
+from hotrow.torch._persistence import PersistentModule
+from hotrow.torch._rows import Ids, Part, as_rows, parts_of
 from hotrow.torch._settings import DTYPES, MOMENTS, Spec, choice, float_type, not_negative, refuse_lacking
 from hotrow.torch._step import Step, Stepper
 
@@ -31,7 +33,7 @@ from hotrow.torch._step import Step, Stepper
 _DRAWN_WEIGHTS = 1 << 26
 
 
-class EmbeddingBags(nn.Module):
+class EmbeddingBags(PersistentModule):
     """Embedding tables that are looked up together, with the optimizer fused into the backward pass.
 
     It takes the arguments of FBGEMM's `SplitTableBatchedEmbeddingBagsCodegen`, and refuses by name those that it lacks.
@@ -39,9 +41,12 @@ class EmbeddingBags(nn.Module):
 
     - `backend`: "cpu", "wgpu", "cuda" or "hip". The default is `HOTROW_BACKEND`, or else that of the tensors' device.
     - `cache_bytes`: the most device memory for cached rows and their state, in place of `cache_load_factor`.
-    - `storage_dir`: a folder for the `MANAGED_CACHING` tables, which are then on disk, and reopen as last flushed.
-    - `host_cache_bytes`: the most host memory for the rows of those.
+    - `storage_dir`: a folder that keeps all the tables from run to run. The `MANAGED_CACHING` ones then live on disk.
+    - `host_cache_bytes`: the most host memory for the rows of disk tables.
     - `initial_bound`, `seed`: weights start uniform between minus and plus the bound, and cost nothing on disk.
+      Without a seed, one is drawn from PyTorch's generator.
+    - `allow_padding`: ids after the last offset are ignored, and are no error.
+    - `loss_scale`: see `set_loss_scale`.
     """
 
     def __init__(
@@ -68,7 +73,7 @@ class EmbeddingBags(nn.Module):
         beta2: float = 0.999,
         pooling_mode: PoolingMode = PoolingMode.SUM,
         device: torch.device | str | int | None = None,
-        bounds_check_mode: BoundsCheckMode = BoundsCheckMode.WARNING,
+        bounds_check_mode: BoundsCheckMode = BoundsCheckMode.FATAL,
         table_names: Sequence[str] | None = None,
         backend: str | None = None,
         cache_bytes: int | None = None,
@@ -76,10 +81,13 @@ class EmbeddingBags(nn.Module):
         host_cache_bytes: int = 1 << 30,
         initial_bound: float = 0.0,
         seed: int | None = None,
+        allow_padding: bool = False,
+        loss_scale: LossScale = None,
         **others: object,
     ) -> None:
         super().__init__()
         refuse_lacking(others)
+        loss_scale = checked_scale(loss_scale)
         self.embedding_specs = specs = _settings.checked_specs(embedding_specs)
         features = range(len(specs)) if feature_table_map is None else feature_table_map
         self.feature_table_map = [not_negative("feature_table_map", table) for table in features]
@@ -114,14 +122,17 @@ class EmbeddingBags(nn.Module):
             host_cache_bytes=not_negative("host_cache_bytes", host_cache_bytes),
             store=None if storage_dir is None else os.fspath(storage_dir),
             seed=None if seed is None else not_negative("seed", seed),
+            drawn_seed=int(torch.randint(2**63 - 1, (), device="cpu")) if seed is None and initial_bound else None,
+            allows_padding=bool(allow_padding),
         )
         self.placeholder_autograd_tensor = nn.Parameter(torch.empty(0, device=self.current_device))
         self._open()
+        self.set_loss_scale(loss_scale)
 
     def _open(self) -> None:
-        self._tables = _native.Tables(open_device(self.current_device, self.backend), self._settings)
-        self._stepper = Stepper(self._tables, self._settings, self._output_dtype)
-        self._skipped_when_warned = 0
+        self._core = Core(open_device(self.current_device, self.backend, must_work=True), self._settings)
+        self._tables = self._core.tables
+        self._stepper = Stepper(self._core, self._output_dtype, self.bounds_check_mode.name.endswith("WARNING"))
         self._stats_when_reset = [0] * 5
 
     @uncompiled
@@ -145,7 +156,7 @@ class EmbeddingBags(nn.Module):
         if torch.is_grad_enabled() and (anchor.requires_grad or (weights is not None and weights.requires_grad)):
             output: Tensor = Step.apply(anchor, weights, self._stepper, batch, wanted)
         else:
-            output, _ = self._stepper.forward(batch, False)
+            output, _, _ = self._stepper.forward(batch, False)
         if per_rank is None or self.pooling_mode == PoolingMode.NONE:
             return output
         return rank_by_rank(output, self._stepper.widths, per_rank)
@@ -163,31 +174,23 @@ class EmbeddingBags(nn.Module):
         is_trainable = self.training and self.placeholder_autograd_tensor.requires_grad
         self._stepper.prefetch(Batch(samples, indices, offsets, None), is_trainable)
 
-    def flush(self) -> None:
-        """Waits, and writes every changed row home. Tables on disk are then durable."""
-        self._tables.flush()
-        if self.bounds_check_mode.name.endswith("WARNING"):
-            before, self._skipped_when_warned = self._skipped_when_warned, self.skipped_ids()
-            if count := self._skipped_when_warned - before:
-                warnings.warn(f"{count} ids were outside their tables, and were skipped", RuntimeWarning, stacklevel=2)
-
     def skipped_ids(self) -> int:
         """Waits, and returns how many ids the bounds modes WARNING and IGNORE have skipped."""
         return self._tables.skipped_ids()
 
-    def get_weights(self, table: int | str, ids: Tensor | None = None) -> Tensor:
+    def get_weights(self, table: int | str, ids: Ids | None = None) -> Tensor:
         """Waits, and returns a copy on the CPU of a table's newest weights, or those of some ids."""
-        weights = self._find(table)
-        return weights.read(range(weights.shape[0]) if ids is None else ids)
+        weights = self._weights(table)
+        return weights.read(range(weights.shape[0]) if ids is None else as_rows(ids))
 
-    def set_weights(self, table: int | str, tensor: Tensor, ids: Tensor | None = None) -> None:
+    def set_weights(self, table: int | str, tensor: Tensor, ids: Ids | None = None) -> None:
         """Waits, and replaces those weights. Their optimizer state stays."""
-        weights = self._find(table)
-        weights.write(range(weights.shape[0]) if ids is None else ids, tensor)
+        weights = self._weights(table)
+        weights.write(range(weights.shape[0]) if ids is None else as_rows(ids), tensor)
 
     def split_embedding_weights(self) -> list[Tensor]:
         """A tensor for each table that always has its newest weights. Changing it in place changes the table."""
-        return [self._live(self._weights(table), table) for table in range(len(self.embedding_specs))]
+        return [self._live(self._weights(table)) for table in self._core.by_name]
 
     def split_optimizer_states(self) -> list[list[Tensor]]:
         """The same for each table's moments. It is empty under SGD."""
@@ -195,23 +198,20 @@ class EmbeddingBags(nn.Module):
 
     def get_optimizer_state(self) -> list[dict[str, Tensor]]:
         """The same, under the names that `torch.optim` gives the moments."""
-        states = []
-        for number, table in enumerate(self._settings.tables):
-            state: dict[str, Tensor] = {}
-            for name, key, is_rowwise in MOMENTS[self._settings.optimizer.name]:
-                shape = (table.rows,) if is_rowwise else (table.rows, table.width)
-                state[key] = self._live(Part(self._tables, table.name, name, shape, torch.float32), number)
-            states.append(state)
-        return [state for state in states if state]
+        names = [name for _, name, _ in MOMENTS[self._settings.optimizer.name]]
+        return [dict(zip(names, map(self._live, parts_of(self._core, table)[1:]))) for table in self._core.by_name if names]
 
     def init_embedding_weights_uniform(self, min_val: float, max_val: float) -> None:
         """Draws every weight from PyTorch's generator."""
-        for weights in map(self._weights, range(len(self.embedding_specs))):
-            count, width = weights.shape
-            for first in range(0, count, _DRAWN_WEIGHTS // width):
-                rows = range(first, min(count, first + _DRAWN_WEIGHTS // width))
-                drawn = torch.empty(len(rows), width, dtype=weights.dtype, device=self.current_device)
-                weights.write(rows, drawn.uniform_(min_val, max_val))
+        # A bad range raises here, before the write has begun.
+        torch.empty(0, dtype=DTYPES[self._settings.precision], device="cpu").uniform_(min_val, max_val)
+        with self._core.writing("init_embedding_weights_uniform"):
+            for weights in map(self._weights, self._core.by_name):
+                count, width = weights.shape
+                for first in range(0, count, _DRAWN_WEIGHTS // width):
+                    rows = range(first, min(count, first + _DRAWN_WEIGHTS // width))
+                    drawn = torch.empty(len(rows), width, dtype=weights.dtype, device=self.current_device)
+                    weights.write(rows, drawn.uniform_(min_val, max_val))
 
     def reset_embedding_weight_momentum(
         self, pruned_indices: Tensor, pruned_indices_offsets: Tensor, logical_table_ids: Tensor, buffer_ids: Tensor
@@ -227,8 +227,9 @@ class EmbeddingBags(nn.Module):
         # A bad id raises here, before any row is changed.
         for weights, ids in resets:
             weights.read(ids)
-        for weights, ids in resets:
-            weights.reset(ids)
+        with self._core.writing("reset_embedding_weight_momentum"):
+            for weights, ids in resets:
+                weights.reset(ids)
 
     def get_learning_rate(self) -> float:
         """That of the next backward pass."""
@@ -237,6 +238,13 @@ class EmbeddingBags(nn.Module):
     def set_learning_rate(self, lr: float) -> None:
         """For the backward passes from now on. It does not wait."""
         self._tables.set_learning_rate(lr)
+
+    def set_loss_scale(self, scale: LossScale) -> None:
+        """Says what the loss is multiplied by: a `GradScaler`, or a number, which is 1 for no scale.
+
+        The rows then get the true gradient. With a scale, one that has overflowed skips their step, with no error or wait.
+        """
+        self._stepper.loss_scale = checked_scale(scale)
 
     def update_hyper_parameters(self, params_dict: Mapping[str, float]) -> None:
         """Of these, only "lr" can change."""
@@ -262,14 +270,6 @@ class EmbeddingBags(nn.Module):
         """Waits, and starts those counts again."""
         self._stats_when_reset = self._stats()
 
-    def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
-        """Writes what `state_dict` holds to a safetensors file, atomically and in bounded memory."""
-        self._tables.save(path)
-
-    def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
-        """Replaces every row with those of such a file, or of plain safetensors weights."""
-        self._tables.load(path)
-
     def extra_repr(self) -> str:
         return f"{len(self.embedding_specs)} tables, {self.optimizer.name}, backend={self.backend!r}"
 
@@ -277,57 +277,17 @@ class EmbeddingBags(nn.Module):
         hits, misses, overflows = self._tables.cache_stats()
         return [self._stepper.batches, self._stepper.ids, hits + misses, misses, overflows]
 
-    def _find(self, table: int | str) -> Part:
-        for number, found in enumerate(self._settings.tables):
-            if table in (number, found.name):
-                return self._weights(number)
+    def _weights(self, table: int | str) -> Part:
+        tables = self._settings.tables
+        if isinstance(table, str) and table in self._core.by_name:
+            return parts_of(self._core, table)[0]
+        if isinstance(table, SupportsIndex) and 0 <= operator.index(table) < len(tables):
+            return parts_of(self._core, tables[table].name)[0]
         raise ValueError(f"there is no table {table!r}")
 
-    def _weights(self, number: int) -> Part:
-        table = self._settings.tables[number]
-        return Part(self._tables, table.name, "weight", (table.rows, table.width), DTYPES[self._settings.precision])
-
-    def _live(self, part: Part, table: int) -> LiveRows:
-        is_on_device = self._settings.tables[table].placement == "device"
+    def _live(self, part: Part) -> LiveRows:
+        is_on_device = self._core.by_name[part.table].placement == "device"
         return LiveRows.of(part, self.current_device if is_on_device else torch.device("cpu"))
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        self.flush()
-        destination.update({prefix + name: tensor for name, tensor in _state.read(self._tables).items()})
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        for hook in self._load_state_dict_pre_hooks.values():
-            hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
-        given = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
-        needed = _state.needed_keys(self._settings)
-        state = {name: given[name] for name in needed + _state.optional_keys(self._settings) if name in given}
-        missing_keys += [prefix + name for name in needed if name not in given]
-        unexpected_keys += [prefix + name for name in given if name not in state]
-        try:
-            if state:
-                _state.write(self._tables, self._settings, state)
-        except (TypeError, ValueError) as error:
-            error_msgs.append(f"{prefix.rstrip('.') or 'EmbeddingBags'}: {error}")
-
-    def __getstate__(self) -> dict[str, Any]:
-        if self._settings.store is not None:
-            raise TypeError("tables with a `storage_dir` cannot be copied or pickled; use `state_dict`")
-        attributes = {name: value for name, value in super().__getstate__().items() if name != "_stepper"}
-        return attributes | {"_tables": _state.read(self._tables)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._open()
-        _state.write(self._tables, self._settings, state["_tables"])
 
 
 def _place(device: torch.device | str | int | None, compute: ComputeDevice, backend: str | None) -> tuple[torch.device, str]:

@@ -65,6 +65,8 @@ class Waiting(NamedTuple):
     identity: object
     # Keeps other tensors from getting the addresses in `identity`.
     batch: Batch
+    # A copy of its ids and offsets.
+    contents: Tensor
 
     def serves(self, batch: Batch, is_trainable: bool) -> bool:
         """Whether it can stand for a batch of the same identity. Inference tensors do not count their changes."""
@@ -92,8 +94,8 @@ class Queue:
         if len(self._waiting) >= MOST_PREFETCHED:
             raise RuntimeError(f"{MOST_PREFETCHED} prefetched batches are waiting for `forward`, which is the limit")
 
-    def add(self, batch: Batch, prefetched: _native.Prefetched, is_trainable: bool) -> None:
-        self._waiting.append(Waiting(prefetched, is_trainable, _identity(batch), batch))
+    def add(self, batch: Batch, prefetched: _native.Prefetched, is_trainable: bool, contents: Tensor) -> None:
+        self._waiting.append(Waiting(prefetched, is_trainable, _identity(batch), batch, contents))
 
     def take(self, batch: Batch) -> Waiting | None:
         if not self._waiting:

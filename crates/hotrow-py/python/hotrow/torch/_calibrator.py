@@ -1,14 +1,17 @@
 """A calibrator that counts its own bins."""
 
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from os import PathLike
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from hotrow import _native
-from hotrow.torch._devices import open_device
+from hotrow.torch._devices import backend_for, open_device
 from hotrow.torch._lending import Call, Capsule, lend_from_host, uncompiled
 from hotrow.torch._settings import not_negative
 
@@ -61,6 +64,10 @@ def _lend(
     return call, (call.lend(logit), call.lend_any(values), call.lend_any(lengths))
 
 
+def _place(device: torch.device | str, backend: str | None) -> tuple[torch.device, str]:
+    return torch.device(device), backend_for(torch.device(device), backend)
+
+
 class Calibrator:
     """Histogram binning: moves each predicted probability to the share of positives that its bin has seen.
 
@@ -93,7 +100,8 @@ class Calibrator:
             "in_use_above": not_negative("in_use_above", in_use_above),
             "bin_weight": bin_weight,
         }
-        self._native = _native.Calibrator(open_device(torch.device(device), backend), settings)
+        self._place = _place(device, backend)
+        self._native = _native.Calibrator(open_device(*self._place, must_work=True), settings)
 
     @classmethod
     def load(
@@ -101,7 +109,8 @@ class Calibrator:
     ) -> "Calibrator":
         """Opens what `save` wrote, on any backend."""
         calibrator = cls.__new__(cls)
-        calibrator._native = _native.Calibrator.load(open_device(torch.device(device), backend), path)
+        calibrator._place = _place(device, backend)
+        calibrator._native = _native.Calibrator.load(open_device(*calibrator._place, must_work=True), path)
         return calibrator
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -162,7 +171,7 @@ class Calibrator:
 
     def counts(self) -> tuple[Tensor, Tensor]:
         """Waits, and returns FBGEMM's `bin_num_examples` and `bin_num_positives`, on the CPU."""
-        examples, positives = (torch.tensor(each, dtype=torch.float64, device="cpu") for each in self._native.counts())
+        examples, positives = map(torch.from_dlpack, self._native.counts())
         return examples, positives
 
     def set_counts(self, examples: Tensor, positives: Tensor) -> None:
@@ -176,3 +185,14 @@ class Calibrator:
     def decay(self, factor: float) -> None:
         """Waits, and multiplies every count by `factor`, so that examples from now on weigh more."""
         self._native.decay(factor)
+
+    def __getstate__(self) -> dict[str, Any]:
+        with tempfile.TemporaryDirectory() as folder:
+            self.save(file := Path(folder, "calibrator"))
+            return vars(self) | {"_native": file.read_bytes()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        with tempfile.TemporaryDirectory() as folder:
+            (file := Path(folder, "calibrator")).write_bytes(state["_native"])
+            self._native = _native.Calibrator.load(open_device(*self._place, must_work=True), file)

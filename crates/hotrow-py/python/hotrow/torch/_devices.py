@@ -1,7 +1,9 @@
-"""Choosing a backend. A process opens each device once."""
+"""Choosing a backend. A process opens each device once, and again if it has failed."""
 
 import os
 import threading
+import weakref
+from typing import Protocol
 
 import torch
 
@@ -11,7 +13,15 @@ from hotrow import _native
 GPU_BACKEND = "hip" if torch.version.hip else "cuda"
 
 _opened: dict[tuple[str, int], _native.Device] = {}
-_opening = threading.Lock()
+_opening = threading.RLock()
+
+
+class Check(Protocol):
+    def check(self) -> None: ...
+
+
+# They raise bad input that PyTorch's own kernels have found.
+checks_after_waits: weakref.WeakSet[Check] = weakref.WeakSet()
 
 
 def backend_for(device: torch.device, backend: str | None = None) -> str:
@@ -30,18 +40,23 @@ def _ordinal(device: torch.device) -> int:
     return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
 
 
-def open_device(device: torch.device, backend: str | None = None) -> _native.Device:
-    """Where work on the tensors of `device` runs."""
+def open_device(device: torch.device, backend: str | None = None, must_work: bool = False) -> _native.Device:
+    """Where work on the tensors of `device` runs. If it `must_work`, one that has failed is opened afresh."""
     backend = backend_for(device, backend)
     key = backend, _ordinal(device) if backend in ("cuda", "hip") else 0
-    if key not in _opened:
+    found = _opened.get(key)
+    if found is None or (must_work and found.has_failed()):
         with _opening:
-            if key not in _opened:
+            if _opened.get(key) is found:
                 _opened[key] = _native.Device(*key)
     return _opened[key]
 
 
 def synchronize() -> None:
-    """Waits for all of hotrow's work, and raises the first bad input that a GPU has found since the last wait."""
-    for device in list(_opened.values()):
-        device.wait()
+    """Waits for all of hotrow's work, and raises the first bad input that has not been raised yet."""
+    try:
+        for device in list(_opened.values()):
+            device.wait()
+    finally:
+        for each in list(checks_after_waits):
+            each.check()

@@ -96,11 +96,14 @@ class Call:
             handle = torch._C._cuda_getCurrentRawStream(index)
             self._stream, self.stream = _stream_at(index, handle), (GPU_BACKEND, index, handle)
 
-    def lend(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Capsule:
+    def keep(self, tensor: Tensor) -> Tensor:
+        """If it is freed, PyTorch will not reuse its memory until the stream has run the call, or copied it."""
         if self._stream is not None and type(tensor) in _PLAIN and tensor.is_cuda:
-            # If it is freed, PyTorch will not reuse its memory until the stream has run the call, or copied it.
             tensor.record_stream(self._stream)
-        return to_dlpack(_dense(tensor, dtype))
+        return tensor
+
+    def lend(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Capsule:
+        return to_dlpack(_dense(self.keep(tensor), dtype))
 
     def lend_any(self, tensor: Tensor | None, dtype: torch.dtype | None = None) -> Capsule | None:
         return None if tensor is None else self.lend(tensor, dtype)

@@ -1,13 +1,36 @@
 """Reading and writing one part of a table's rows: their weights, or a moment."""
 
+import operator
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import SupportsIndex, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from hotrow import _native
+from hotrow.torch._core import Core
 from hotrow.torch._lending import Capsule, lend_from_host
+from hotrow.torch._settings import DTYPES, MOMENTS
+
+Ids: TypeAlias = Tensor | Iterable[SupportsIndex]
+
+
+def as_rows(ids: Ids) -> range | Tensor:
+    if isinstance(ids, Tensor) or (isinstance(ids, range) and ids.step == 1 and 0 <= ids.start <= ids.stop < 2**63):
+        return ids
+    try:
+        listed = list(ids)
+        if bool in map(type, listed):
+            raise TypeError("it is a mask")
+        numbers = [*map(operator.index, listed)]
+    except TypeError as error:
+        raise TypeError(f"`ids` must be a sequence of integers: {error}") from None
+    for position, number in enumerate(numbers):
+        if not -(2**63) <= number < 2**63:
+            raise ValueError(f"id {number} at position {position} is outside every table")
+    return torch.tensor(numbers, dtype=torch.int64, device="cpu")
 
 
 def _lend_rows(rows: range | Tensor) -> tuple[int, int] | Capsule:
@@ -20,16 +43,21 @@ def _lend_rows(rows: range | Tensor) -> tuple[int, int] | Capsule:
 
 @dataclass(frozen=True)
 class Part:
-    tables: _native.Tables
+    core: Core
     table: str
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
 
+    @property
+    def key(self) -> str:
+        """Its name in a state."""
+        return f"{self.table}.{self.name}"
+
     def read(self, rows: range | Tensor) -> Tensor:
         """Their newest values, on the CPU."""
         lent, values = _lend_rows(rows), torch.empty(len(rows), *self.shape[1:], dtype=self.dtype, device="cpu")
-        _native.read_rows(self.tables, self.table, self.name, lent, to_dlpack(values))
+        _native.read_rows(self.core.tables, self.table, self.name, lent, to_dlpack(values))
         return values
 
     def write(self, rows: range | Tensor, values: Tensor) -> None:
@@ -40,9 +68,21 @@ class Part:
             raise TypeError(f"the tensor is {values.dtype}, and must be real")
         values = values.detach().cpu()
         lent_values = lend_from_host(values if values.dtype == self.dtype else values.float())
-        _native.write_rows(self.tables, self.table, self.name, lent, lent_values)
+        _native.write_rows(self.core.tables, self.table, self.name, lent, lent_values)
+        self.core.writes[self.key] += 1
 
     def reset(self, ids: Tensor) -> None:
         """Zeroes this part, and all the optimizer state."""
         self.write(ids, torch.zeros(len(ids), *self.shape[1:], device="cpu"))
-        _native.reset_rows(self.tables, self.table, _lend_rows(ids))
+        _native.reset_rows(self.core.tables, self.table, _lend_rows(ids))
+        self.core.changes += 1
+
+
+def parts_of(core: Core, name: str) -> list[Part]:
+    """A table's weights, and then its moments."""
+    table, settings = core.by_name[name], core.settings
+    moments = (
+        Part(core, name, moment, (table.rows,) if is_rowwise else (table.rows, table.width), torch.float32)
+        for moment, _, is_rowwise in MOMENTS[settings.optimizer.name]
+    )
+    return [Part(core, name, "weight", (table.rows, table.width), DTYPES[settings.precision]), *moments]

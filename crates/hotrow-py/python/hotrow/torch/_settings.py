@@ -27,10 +27,13 @@ _WAYS_IN_FBGEMM = 32
 
 # These change nothing that a caller of hotrow could see.
 _IDLE = {
+    "ar_alpha",
+    "ema_beta",
     "embedding_table_index_type",
     "embedding_table_offset_type",
     "eta",
     "gather_uvm_cache_stats",
+    "min_shrinkage",
     "momentum",
     "prefetch_pipeline",
     "uvm_host_mapped",
@@ -49,8 +52,10 @@ _LACKING = {
     "global_weight_decay",
     "hash_zch_identities",
     "hash_zch_runtime_meta",
+    "is_qr_tbe",
     "multipass_prefetch_config",
     "optimizer_state_dtypes",
+    "preallocated_host_buffers",
     "record_cache_metrics",
     "res_params",
     "stats_reporter_config",
@@ -99,6 +104,9 @@ class Settings:
     host_cache_bytes: int
     store: str | None
     seed: int | None
+    # Without a `seed`, that of new tables. A store that is reopened keeps its own.
+    drawn_seed: int | None = None
+    allows_padding: bool = False
 
 
 def not_negative(name: str, value: int) -> int:
@@ -161,8 +169,6 @@ def tables_of(
         raise ValueError(f"there are {len(names)} `table_names` for {len(specs)} tables")
     if not 0 <= load_factor <= 1:
         raise ValueError(f"`cache_load_factor` is {load_factor}, and must be from 0 to 1")
-    if has_store and all(spec[2] != EmbeddingLocation.MANAGED_CACHING for spec in specs):
-        raise ValueError("`storage_dir` holds the MANAGED_CACHING tables, and there is none")
     homes = {
         EmbeddingLocation.DEVICE: ("device", 0.0),
         EmbeddingLocation.MANAGED: ("host", 0.0),

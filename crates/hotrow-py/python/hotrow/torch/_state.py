@@ -1,64 +1,145 @@
 """A set of tables as the tensors of a `state_dict`. docs/storage.md describes them."""
 
 from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hotrow import _native
+from hotrow.torch._core import Core
 from hotrow.torch._lending import lend_from_host
+from hotrow.torch._rows import parts_of
 from hotrow.torch._settings import MOMENTS, Settings
 
-VERSION = 1
-_NUMBERS = {"seed": torch.int64, "steps": torch.int64, "learning_rate": torch.float32, "initial_bound": torch.float32}
+VERSION = 2
 _SEEDS = 2**64
+_INTEGERS = ("seed", "steps")
+
+
+class Scalars(NamedTuple):
+    """In the order of the native module, and of the state's keys."""
+
+    seed: int
+    steps: int
+    built_learning_rate: float | None
+    learning_rate: float
+    initial_bound: float
+
+    def tensors(self) -> dict[str, Tensor]:
+        signed = self._replace(seed=self.seed - _SEEDS if self.seed >= _SEEDS // 2 else self.seed)
+        return {
+            name: torch.tensor(value, dtype=torch.int64 if name in _INTEGERS else torch.float32, device="cpu")
+            for name, value in signed._asdict().items()
+            if value is not None
+        }
+
+    def packed(self, ranks: int) -> Tensor:
+        """As a table's `scalars`."""
+        bits = [each.long() if name in _INTEGERS else each.view(torch.int32).long() for name, each in self.tensors().items()]
+        return torch.stack([*bits, torch.tensor(ranks, device="cpu")])
+
+    @classmethod
+    def unpacked(cls, packed: Tensor) -> "Scalars":
+        seed, steps = packed[:2].tolist()
+        return cls(seed % _SEEDS, steps, *packed[2:-1].int().view(torch.float32).tolist())
+
+
+def count_ranks() -> int:
+    distributed = torch.distributed
+    return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
 
 
 def needed_keys(settings: Settings) -> list[str]:
+    scalars = [name for name in Scalars._fields if name != "built_learning_rate"]
     parts = ["weight", *(name for name, _, _ in MOMENTS[settings.optimizer.name])]
-    return ["version", *_NUMBERS, *(f"{table.name}.{part}" for table in settings.tables for part in parts)]
+    return ["version", *scalars, *(f"{table.name}.{part}" for table in settings.tables for part in parts)]
 
 
 def optional_keys(settings: Settings) -> list[str]:
-    return [f"{table.name}.ids" for table in settings.tables]
+    return ["built_learning_rate", *(f"{table.name}.{part}" for table in settings.tables for part in ("ids", "scalars"))]
 
 
-def read(tables: _native.Tables) -> dict[str, Tensor]:
-    (seed, *others), capsules = _native.state(tables)
-    numbers = zip(_NUMBERS.items(), [seed - _SEEDS if seed >= _SEEDS // 2 else seed, *others])
+def read(core: Core) -> dict[str, Tensor]:
+    numbers, capsules = _native.state(core.tables)
+    scalars = Scalars(*numbers)
+    packed = scalars.packed(count_ranks())
     return {
         "version": torch.tensor(VERSION, device="cpu"),
-        **{name: torch.tensor(value, dtype=dtype, device="cpu") for (name, dtype), value in numbers},
+        **scalars.tensors(),
         **{name: torch.from_dlpack(capsule) for name, capsule in capsules.items()},
+        **{f"{table}.scalars": packed.clone() for table in core.by_name},
     }
 
 
-def write(tables: _native.Tables, settings: Settings, state: Mapping[str, Tensor]) -> None:
-    """Replaces all that `state` has, or nothing. The tables keep what it lacks."""
+def write(core: Core, state: Mapping[str, Tensor]) -> Scalars:
+    """Replaces all that `state` has, or nothing, and returns the scalars that it found. The tables keep what it lacks."""
     for name, value in state.items():
         if not isinstance(value, Tensor):
             raise TypeError(f"`{name}` is of type {type(value).__name__}, and must be a tensor")
-        if name in ("version", *_NUMBERS) and value.numel() != 1:
+        if name in ("version", *Scalars._fields) and value.numel() != 1:
             raise ValueError(f"`{name}` has shape {list(value.shape)}, and must be one number")
-    if (version := int(state.get("version", VERSION))) != VERSION:
-        raise ValueError(f"its format has version {version}, and this release of hotrow reads version {VERSION}")
-    whole = dict(state) if all(name in state for name in needed_keys(settings)) else _completed(tables, settings, state)
-    del whole["version"]
-    seed, steps, learning_rate, initial_bound = (whole.pop(name) for name in _NUMBERS)
-    if int(steps) < 0:
-        raise ValueError(f"`steps` is {int(steps)}, and must not be negative")
-    numbers = int(seed) % _SEEDS, int(steps), float(learning_rate), float(initial_bound)
-    _native.load_state(tables, numbers, {name: lend_from_host(tensor) for name, tensor in whole.items()})
+    if not 1 <= (version := int(state.get("version", VERSION))) <= VERSION:
+        raise ValueError(f"its format has version {version}, and this release of hotrow reads up to version {VERSION}")
+    scalars = _scalars_in(core, state, version)
+    if scalars.steps < 0:
+        raise ValueError(f"`steps` is {scalars.steps}, and must not be negative")
+    tensors = {name: tensor for table in core.by_name for name, tensor in _tensors_of(core, table, state).items()}
+    _native.load_state(core.tables, scalars, {name: lend_from_host(tensor) for name, tensor in tensors.items()})
+    return scalars
 
 
-def _completed(tables: _native.Tables, settings: Settings, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    present = read(tables)
-    for table in settings.tables:
-        ids = f"{table.name}.ids"
-        parts = [name for name in present if name.rpartition(".")[0] == table.name and name != ids]
-        given = [name for name in parts if name in state]
-        if len(given) == len(parts):
-            present.pop(ids, None)
-        elif ids in state or (given and ids in present):
-            raise ValueError(f"table {table.name!r} lists its rows, so it takes all of {', '.join(parts)} or none")
-    return present | dict(state)
+def _scalars_in(core: Core, state: Mapping[str, Tensor], version: int) -> Scalars:
+    if version > 1 and (of_tables := _scalars_of_tables(core, state)):
+        return _merged(core, state, of_tables)
+    given = {name: (int if name in _INTEGERS else float)(state[name]) for name in Scalars._fields if name in state}
+    values: dict[str, Any] = Scalars(*_native.scalars(core.tables))._asdict() | given
+    if version == 1 or not {"learning_rate", "built_learning_rate"} <= given.keys():
+        values["built_learning_rate"] = None
+    values["seed"] %= _SEEDS
+    return Scalars(**values)
+
+
+def _scalars_of_tables(core: Core, state: Mapping[str, Tensor]) -> dict[str, Scalars]:
+    """Those that were saved among several ranks. The state's other scalars may then be any rank's."""
+    found = {}
+    for table in core.by_name:
+        if (packed := state.get(f"{table}.scalars")) is None:
+            continue
+        if (packed.dtype, packed.shape) != (torch.int64, (length := len(Scalars._fields) + 1,)):
+            raise ValueError(f"`{table}.scalars` is {packed.dtype} {list(packed.shape)}, and must be {length} int64")
+        if packed[-1] > 1:
+            found[table] = Scalars.unpacked(packed)
+    return found
+
+
+def _merged(core: Core, state: Mapping[str, Tensor], of_tables: dict[str, Scalars]) -> Scalars:
+    """One module's scalars, for tables that several modules may have saved."""
+    # The rows that a state does not list follow from the seed and the bound.
+    listed = [table for table in of_tables if f"{table}.ids" in state]
+    seeded = [table for table in listed if of_tables[table].initial_bound]
+    every = [*of_tables]
+    must_agree = {"learning_rate": every, "built_learning_rate": every, "initial_bound": listed, "seed": seeded}
+    if core.settings.optimizer.name.endswith("adam"):
+        must_agree["steps"] = every
+    for name, tables in must_agree.items():
+        values = {getattr(of_tables[table], name): table for table in tables}
+        if len(values) > 1:
+            found = " and ".join(f"{value} for table {table!r}" for value, table in values.items())
+            raise ValueError(f"`{name}` was saved as {found}, and the tables of one module share theirs")
+    return of_tables[(seeded or listed or every)[0]]._replace(steps=max(each.steps for each in of_tables.values()))
+
+
+def _tensors_of(core: Core, table: str, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """All of a table's tensors, or none if the state has none."""
+    parts, ids = parts_of(core, table), f"{table}.ids"
+    given = {key: state[key] for key in (ids, *(part.key for part in parts)) if key in state}
+    lacking = [part for part in parts if part.key not in given]
+    if ids in given and lacking:
+        keys = ", ".join(part.key for part in parts)
+        raise ValueError(f"table {table!r} lists its rows, so it takes all of {keys} or none")
+    for part in parts:
+        needed = [given[ids].numel(), *part.shape[1:]] if ids in given else list(part.shape)
+        if part.key in given and list(given[part.key].shape) != needed:
+            raise ValueError(f"`{part.key}` has shape {list(given[part.key].shape)}, and the table needs {needed}")
+    return given and given | {part.key: part.read(range(part.shape[0])) for part in lacking}

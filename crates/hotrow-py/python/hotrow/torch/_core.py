@@ -1,0 +1,83 @@
+"""An open set of tables, which its module, graphs and views share."""
+
+import contextlib
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterator
+
+from hotrow import _native
+from hotrow.torch import _ending
+from hotrow.torch._settings import Settings
+
+
+class Core:
+    has_open_store = False
+
+    def __init__(self, device: _native.Device, settings: Settings) -> None:
+        _ending.end_undecided()
+        self.settings = settings
+        self.tables = _native.Tables(device, settings)
+        self.by_name = {table.name: table for table in settings.tables}
+        # A state notices from these that the tables have moved on: steps and loads, and the writes of each key.
+        self.changes = 0
+        self.writes: Counter[str] = Counter()
+        # PyTorch's list of errors for the last `load_state_dict`. It fills after our turn if another module fails.
+        self._load_errors: list[str] = []
+        self._after_load: tuple[int, int] | None = None
+        self.folder = "" if settings.store is None else os.path.abspath(settings.store)
+        if settings.store is not None:
+            self.has_open_store = True
+            _ending.watch(self)
+            seed, steps, *_ = _native.scalars(self.tables)
+            if seed == settings.drawn_seed:
+                # This counts as a change, so that the store keeps the seed even if no row is ever written.
+                self.tables.set_steps(steps)
+
+    @property
+    def is_half_written(self) -> bool:
+        return bool(self._load_errors) or self.tables.is_half_written()
+
+    @property
+    def is_as_loaded(self) -> bool:
+        """Whether the last change was a load."""
+        return self._after_load == (self.changes, self.writes.total())
+
+    @contextlib.contextmanager
+    def writing(self, label: str) -> Iterator[None]:
+        """Makes several calls one write, which stays half-written if one of them raises."""
+        self.tables.begin_write(label)
+        yield
+        self.tables.end_write(label)
+
+    def note_load(self, errors: list[str] | None = None) -> None:
+        self.changes += 1
+        self._load_errors = [] if errors is None else errors
+        self._after_load = self.changes, self.writes.total()
+
+    def flush(self) -> None:
+        self.tables.flush()
+        self._load_errors = []
+
+    def revert(self) -> None:
+        self.tables.revert()
+        self.note_load()
+
+    def close(self) -> None:
+        if self._load_errors and self.has_open_store:
+            raise RuntimeError("`load_state_dict` raised after it had loaded these tables; `flush` or `revert` them first")
+        try:
+            self.tables.close()
+        finally:
+            if self.tables.is_closed():
+                self.discard()
+
+    def discard(self) -> None:
+        self.tables.discard()
+        self.changes += 1
+        self.has_open_store = False
+        _ending.forget(self)
+
+    def __del__(self) -> None:
+        if self.has_open_store:
+            _ending.collect(self, sys._getframe().f_back)

@@ -1,0 +1,120 @@
+"""What becomes of a store that nobody has closed. It is flushed, unless an uncaught exception has ended the work."""
+
+import atexit
+import gc
+import logging
+import multiprocessing.util
+import os
+import sys
+import threading
+import weakref
+from types import FrameType, TracebackType
+from typing import Protocol
+
+from hotrow import _native
+
+_log = logging.getLogger("hotrow")
+
+
+class Store(Protocol):
+    folder: str
+    has_open_store: bool
+
+    @property
+    def is_half_written(self) -> bool: ...
+    def close(self) -> None: ...
+    def discard(self) -> None: ...
+
+
+_open: weakref.WeakSet[Store] = weakref.WeakSet()
+# These were collected while an exception was being raised or handled. Whether it ends the process shows later.
+_undecided: list[Store] = []
+_failed_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+_watched_process: int | None = None
+
+
+def watch(store: Store) -> None:
+    global _watched_process
+    _open.add(store)
+    if _watched_process is None:
+        _watched_process = os.getpid()
+        _note_failing_threads()
+        if multiprocessing.parent_process() is not None:
+            # Such a process hides its exception from `atexit`, and may never run it.
+            multiprocessing.util.Finalize(None, lambda: _end_all(is_failure(sys.exc_info()[1])), exitpriority=0)
+
+
+def forget(store: Store) -> None:
+    _open.discard(store)
+
+
+def is_failure(error: BaseException | None) -> bool:
+    if isinstance(error, SystemExit):
+        return error.code not in (None, 0)
+    return error is not None and not isinstance(error, GeneratorExit)
+
+
+def collect(store: Store, frame: FrameType | None) -> None:
+    """Ends a store that has become garbage while `frame` was running."""
+    if os.getpid() != _watched_process:
+        return
+    if threading.current_thread() in _failed_threads:
+        _end(store, has_failed=True)
+    elif is_failure(sys.exc_info()[1]) or (frame is not None and _is_unwinding(frame)):
+        _undecided.append(store)
+    else:
+        _end(store, has_failed=False)
+
+
+def _is_unwinding(frame: FrameType) -> bool:
+    """Python hides an exception that is on its way from finalizers, but its traceback already points at the frame."""
+    return any(type(each) is TracebackType and each.tb_lasti == frame.f_lasti for each in gc.get_referrers(frame))
+
+
+def end_undecided(has_failed: bool = False) -> None:
+    """A program that builds another module has survived its exception, and may need the folder or the memory."""
+    while _undecided and os.getpid() == _watched_process:
+        _end(_undecided.pop(), has_failed)
+
+
+def _end(store: Store, has_failed: bool) -> None:
+    try:
+        if has_failed or not os.path.exists(store.folder):
+            return
+        if store.is_half_written:
+            _log.warning("the store in %s stays at its last flush, since a write or a load did not finish", store.folder)
+        else:
+            store.close()
+    except Exception as error:  # noqa: BLE001
+        # There is no caller to raise it to. A store that did close is whole, and the error is an earlier batch's.
+        print(f"hotrow: while closing the store in {store.folder}: {error}", file=sys.stderr)
+        if store.has_open_store:
+            _native.exit_with_failure()
+    finally:
+        store.discard()
+
+
+def _end_all(has_failed: bool) -> None:
+    if os.getpid() == _watched_process:
+        end_undecided(has_failed)
+        for store in list(_open):
+            _end(store, has_failed)
+
+
+def _note_failing_threads() -> None:
+    """A thread's variables are collected only after its exception has been printed and forgotten."""
+    earlier_hook = threading.excepthook
+
+    def hook(failure: threading.ExceptHookArgs) -> None:
+        if failure.thread is not None and is_failure(failure.exc_value):
+            _failed_threads.add(failure.thread)
+        earlier_hook(failure)
+
+    threading.excepthook = hook
+
+
+@atexit.register
+def _at_exit() -> None:
+    # A prompt and a test runner also leave a last traceback, and then go on.
+    traceback = getattr(sys, "last_traceback", None)
+    _end_all(traceback is not None and traceback.tb_frame.f_back is None and not hasattr(sys, "ps1"))
