@@ -91,6 +91,7 @@ pub fn store(input: &[u8]) -> bool {
             assert_eq!(tables.read_rows("item", [1]).unwrap(), [1010.0, 1011.0, 1012.0, 1013.0]);
             assert_eq!(tables.read_rows("user", [4]).unwrap(), [40.0, 41.0, 42.0]);
             train(&mut tables);
+            tables.discard();
         }
         Err(error) => assert_eq!(error.kind(), ErrorKind::InvalidInput, "{error}"),
     }

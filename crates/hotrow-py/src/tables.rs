@@ -217,6 +217,15 @@ impl Tables {
         self.alone(py, hotrow::Tables::revert)
     }
 
+    fn lost_rows(&self, py: Python<'_>, table: &str) -> Result<Vec<(u64, u64)>> {
+        let lost = self.with_length(py, Length::Long, |tables| Ok(tables.lost_rows(table)?))?;
+        Ok(lost.into_iter().map(|ids| (ids.start, ids.end)).collect())
+    }
+
+    fn reset_lost_rows(&self, py: Python<'_>, table: &str) -> Result<()> {
+        self.alone(py, |tables| tables.reset_lost_rows(table))
+    }
+
     fn close(&self, py: Python<'_>) -> Result<()> {
         self.with_any(py, |open| {
             self.spend_batches();

@@ -25,6 +25,13 @@ impl DiskStore {
     /// How many rows of a table were ever written, as of the last [`Self::list_unwritten`]. It fails if any is lost.
     /// An error of `check`, which is asked now and then, stops the count.
     pub fn count_written<E: From<Error>>(&self, table: usize, check: impl Fn() -> Result<(), E>) -> Result<u64, E> {
+        let count = self.survey(table, check)?;
+        Ok(self.check_none_lost(table, self.keys(table, 0)).map(|()| count)?)
+    }
+
+    /// Reads all of a table, so that the damage to it is known, and counts the rows that are left. An error of `check`
+    /// stops it.
+    pub fn survey<E: From<Error>>(&self, table: usize, check: impl Fn() -> Result<(), E>) -> Result<u64, E> {
         const ROWS_BETWEEN_CHECKS: u64 = 1 << 14;
         let (mut count, mut checked) = (0, Ok(()));
         self.scan(self.keys(table, 0), |_, _| {
@@ -34,8 +41,7 @@ impl DiskStore {
             }
             if checked.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         })?;
-        checked?;
-        Ok(self.check_none_lost(table, self.keys(table, 0)).map(|()| count)?)
+        checked.map(|()| count)
     }
 
     /// The ids and packed words of at most `most` such rows, from `first_id` on. It fails if one among them is lost.
@@ -67,11 +73,6 @@ impl DiskStore {
         // Version 1 of the store could hold NaN and infinity.
         words.chunks_mut(format.packed_pitch()).for_each(|row| format.make_finite(row));
         Ok((ids, words))
-    }
-
-    /// Reads all of a table, so that the damage to it is known.
-    pub fn find_damage(&self, table: usize) -> Result<()> {
-        self.scan(self.keys(table, 0), |_, _| ControlFlow::Continue(()))
     }
 
     /// The ids of a table's rows that are known to be lost, as of the last [`Self::list_unwritten`].

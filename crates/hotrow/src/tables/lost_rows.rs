@@ -20,7 +20,7 @@ impl Tables {
         self.drain_to_store()?;
         let Some(store) = &self.store else { return Ok(Vec::new()) };
         let number = store.contents().number_of(table)?;
-        store.find_damage(number)?;
+        store.survey(number, || self.long_calls.check_interrupt())?;
         if is_on_disk { Ok(store.lost(number)?) } else { self.mark_lost_resident_rows().map(|()| Vec::new()) }
     }
 

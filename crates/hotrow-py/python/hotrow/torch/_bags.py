@@ -188,6 +188,15 @@ class EmbeddingBags(PersistentModule):
         weights = self._weights(table)
         weights.write(range(weights.shape[0]) if ids is None else as_rows(ids), tensor)
 
+    def lost_rows(self, table: int | str) -> list[range]:
+        """Waits, and returns the ids whose rows were in damaged blocks of the store. `set_weights` mends them."""
+        return [range(*ids) for ids in self._tables.lost_rows(self._weights(table).table)]
+
+    def reset_lost_rows(self, table: int | str) -> None:
+        """Waits, and gives the lost rows their initial values and zero state."""
+        self._tables.reset_lost_rows(self._weights(table).table)
+        self._core.changes += 1
+
     def split_embedding_weights(self) -> list[Tensor]:
         """A tensor for each table that always has its newest weights. Changing it in place changes the table."""
         return [self._live(self._weights(table)) for table in self._core.by_name]
