@@ -16,6 +16,7 @@ use crate::{
 
 cases! {
     a_backup_opens_as_a_store if Traits::is_the_cpu,
+    a_backup_that_was_linked_in_outlives_the_next_flush if Traits::is_the_cpu,
     store_files_never_open_as_an_empty_store if Traits::is_the_cpu,
     a_flush_that_was_not_replaced_is_never_deleted if Traits::is_the_cpu,
     a_flush_never_replaces_one_that_it_did_not_come_from if Traits::is_the_cpu,
@@ -74,6 +75,23 @@ fn a_backup_opens_as_a_store(rig: &Rig) -> Outcome {
     }
     assert_eq!(names(&backup)?, ["hotrow-flush-2", "hotrow-lock", "notes"]);
     assert_error(open(rig, &store.join("hotrow-flush-2")), InvalidInput, &["part of the store at"]);
+    assert_steps(rig, &store, 1)
+}
+
+fn a_backup_that_was_linked_in_outlives_the_next_flush(rig: &Rig) -> Outcome {
+    #[cfg(unix)]
+    use std::os::unix::fs::symlink;
+    #[cfg(windows)]
+    use std::os::windows::fs::symlink_dir as symlink;
+
+    let (store, backup) = (rig.folder()?, rig.folder()?.join("backup"));
+    drop(back_up_and_go_on(rig, &rig.folder()?, &backup)?);
+    let before = names(&backup)?;
+    symlink(&backup, store.join("hotrow-flush-1"))?;
+    step_and_flush(rig, &mut open(rig, &store)?)?;
+    assert_eq!(names(&store)?, ["hotrow-flush-2", "hotrow-lock"]);
+    assert_eq!(names(&backup)?, before);
+    assert_steps(rig, &backup, 0)?;
     assert_steps(rig, &store, 1)
 }
 

@@ -130,6 +130,12 @@ impl Flushes {
     fn remove(&self, number: Number) -> io::Result<()> {
         let folder = folder_of(&self.store, number);
         let (marks, others): (Vec<_>, Vec<_>) = names_in(&folder)?.into_iter().partition(|name| is_mark(name));
+        if number.is_some() && folder.is_symlink() {
+            // What it leads to is somebody's backup.
+            let backup = folder.canonicalize()?;
+            fs::remove_file(folder)?;
+            return marks.iter().try_for_each(|mark| fs::remove_file(backup.join(mark)));
+        }
         if number.is_some() {
             for path in others.iter().map(|name| folder.join(name)) {
                 if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }?;
