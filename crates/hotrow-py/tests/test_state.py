@@ -45,6 +45,46 @@ def test_training_resumes_with_the_same_bits(device, tmp_path, first, second):
     same(train(resumed[0], device, 3), train(source[0], device, 3))
 
 
+@pytest.mark.parametrize(
+    "optimizer", ["EXACT_SGD", "EXACT_ADAGRAD", "EXACT_ROWWISE_ADAGRAD", "ADAM", "PARTIAL_ROWWISE_ADAM"]
+)
+@pytest.mark.parametrize("is_on_disk", [False, True])
+def test_every_optimizers_state_loads_in_every_way(tmp_path, optimizer, is_on_disk):
+    def trained(folder, seed):
+        module = bags(
+            CPU, SHAPES, optimizer=ht.EmbOptimType[optimizer], storage_dir=tmp_path / folder if is_on_disk else None
+        )
+        train(module, CPU, 1)
+        module.set_weights(1, torch.full((9, 3), seed))
+        return module
+
+    source, loaded, copied = trained("source", 1), trained("loaded", 2), trained("copied", 3)
+    source(*batch_of(CPU, [], [4])).sum().backward()
+    state = source.state_dict()
+    loaded.load_state_dict(state)
+    for key, value in copied.state_dict().items():
+        value.copy_(state[key])
+    same(loaded.state_dict(), state)
+    same(copied.state_dict(), state)
+    if not is_on_disk:
+        same(copy.deepcopy(source).state_dict(), state)
+        loaded.load_state_dict({"table1.weight": torch.ones(9, 3)}, strict=False)
+        same(loaded.state_dict(), state | {"table1.weight": torch.ones(9, 3)})
+
+
+def test_a_file_with_another_ranks_scalars_is_refused(tmp_path):
+    from safetensors.torch import save_file
+
+    module = adam(CPU, seed=1)
+    state = copy.deepcopy(module.state_dict())
+    state["table0.scalars"][-1] = 2
+    save_file(state, tmp_path / "ours")
+    module.load_checkpoint(tmp_path / "ours")
+    save_file(state | {"seed": torch.tensor(2)}, tmp_path / "theirs")
+    with pytest.raises(ValueError, match="another rank than table .table0.*load_state_dict"):
+        module.load_checkpoint(tmp_path / "theirs")
+
+
 def test_a_state_is_a_copy_that_has_the_cached_rows_and_flushes(device, tmp_path):
     def reopened():
         return bags(device, [(2**40, 4)], storage_dir=tmp_path, cache_bytes=1024, learning_rate=1)

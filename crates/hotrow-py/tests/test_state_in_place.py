@@ -41,6 +41,13 @@ def test_copying_each_tensor_is_a_load(device, tmp_path, is_on_disk):
     same(train(module, device, 2), train(source, device, 2))
 
 
+def test_copying_one_listed_row_into_none_is_refused(tmp_path):
+    source, module = (bags(CPU, [(8, 4)], storage_dir=tmp_path / name) for name in "ab")
+    step(source, CPU)
+    with pytest.raises(ValueError, match="`table0.weight` lists no rows"):
+        module.state_dict()["table0.weight"].copy_(source.state_dict()["table0.weight"])
+
+
 def test_a_state_that_was_put_aside_and_the_tables_leave_each_other_alone(device):
     module = bags(device, [(8, 4)], learning_rate=1)
     step(module, device)

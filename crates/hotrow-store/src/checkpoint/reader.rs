@@ -74,7 +74,7 @@ impl<'a> Reader<'a> {
             file.prefix = prefix.into();
             // Tables that are not trained need only its weights, which as plain ones can be of another precision.
             if ours.optimizer.is_some() || (0..names.len()).any(|table| file.info(&ids_name(&ours, table)).is_some()) {
-                return Scalars::read(&file).and_then(|scalars| Self::of_state(file, scalars, ours));
+                return Scalars::read(&file, &ours).and_then(|scalars| Self::of_state(file, scalars, ours));
             }
             file.prefix.clear();
         }

@@ -10,7 +10,7 @@ use crate::{Contents, LearningRate, files::check_version};
 const VERSION: u32 = 2;
 
 /// All of a state but its tables' tensors.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Scalars {
     /// See [`Contents::seed`].
     pub seed: u64,
@@ -46,17 +46,37 @@ impl Scalars {
         LearningRate { value: self.learning_rate, is_own: false, built: self.built_learning_rate }
     }
 
-    /// Those in a file, under its prefix.
-    pub(super) fn read(file: &TensorFile<'_>) -> Result<Self> {
+    /// Those in a file, under its prefix, for the tables of `ours`.
+    pub(super) fn read(file: &TensorFile<'_>, ours: &Contents) -> Result<Self> {
         let float = |name| scalar::<f32>(file, name, Dtype::F32).map(f64::from);
         check_version(&scalar::<i64>(file, "version", Dtype::I64)?.to_string(), VERSION)?;
-        Ok(Self {
+        let scalars = Self {
             seed: scalar(file, "seed", Dtype::I64)?,
             steps: scalar(file, "steps", Dtype::I64)?,
             learning_rate: float("learning_rate")?,
             built_learning_rate: file.info("built_learning_rate").map(|_| float("built_learning_rate")).transpose()?,
             initial_bound: float("initial_bound")?,
-        })
+        };
+        ours.tables.iter().try_for_each(|table| scalars.check_are_those_of(file, &table.name)).map(|()| scalars)
+    }
+
+    /// Of a state that several ranks saved together, they may be any rank's. Each table has a copy of its own.
+    fn check_are_those_of(&self, file: &TensorFile<'_>, table: &str) -> Result<()> {
+        let (name, mut packed) = (format!("{table}.scalars"), [0u64; 6]);
+        if file.info(&name).is_some() {
+            file.cursor(&name, Dtype::I64, &[packed.len()])?.read(file, bytes_of_mut(&mut packed))?;
+        }
+        let [seed, steps, built, rate, bound, ranks] = packed;
+        let float = |bits: u64| f64::from(f32::from_bits(bits as u32));
+        let (learning_rate, initial_bound) = (float(rate), float(bound));
+        let own = Self { seed, steps, learning_rate, built_learning_rate: Some(float(built)), initial_bound };
+        if ranks > 1 && own != *self {
+            let advice = "give it to the module's `load_state_dict`";
+            return Err(Error::Unfit(format!(
+                "its seed, steps or rate is of another rank than table {table:?}; {advice}"
+            )));
+        }
+        Ok(())
     }
 
     /// What a checkpoint's header would say, if the tensors in `file` turn out to fit the tables of `ours`.

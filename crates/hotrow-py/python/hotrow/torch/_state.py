@@ -139,7 +139,8 @@ def _tensors_of(core: Core, table: str, state: Mapping[str, Tensor]) -> dict[str
         keys = ", ".join(part.key for part in parts)
         raise ValueError(f"table {table!r} lists its rows, so it takes all of {keys} or none")
     for part in parts:
-        needed = [given[ids].numel(), *part.shape[1:]] if ids in given else list(part.shape)
+        # In a state, a row-wise moment is one column.
+        needed = [given[ids].numel() if ids in given else part.shape[0], *(part.shape[1:] or [1])]
         if part.key in given and list(given[part.key].shape) != needed:
             raise ValueError(f"`{part.key}` has shape {list(given[part.key].shape)}, and the table needs {needed}")
-    return given and given | {part.key: part.read(range(part.shape[0])) for part in lacking}
+    return given and given | {part.key: part.read(range(part.shape[0])).view(part.shape[0], -1) for part in lacking}

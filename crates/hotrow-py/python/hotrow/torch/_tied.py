@@ -59,7 +59,7 @@ class Tie:
         else:
             part, rows = next(part for part in parts_of(core, table) if part.name == name), self._rows_under(changed)
             ids = self.companion.values[rows.start : rows.stop] if self.companion else rows
-            part.write(ids, self.values[rows.start : rows.stop])
+            part.write(ids, self.values[rows.start : rows.stop].view(-1, *part.shape[1:]))
             self.fasten()
 
     def _rows_under(self, view: Tensor) -> range:
@@ -96,6 +96,8 @@ class StateTensor(Tensor):
         with _as_plain():
             ours = [each for each in tree_leaves((args, kwargs)) if isinstance(each, StateTensor)]
             versions = [each._version for each in ours]
+            if func is Tensor.copy_ and len(args) > 1:
+                _check_takes_a_row(*args[:2])
             outcome = func(*args, **(kwargs or {}))
             for tensor, version in zip(ours, versions):
                 if tensor._version != version:
@@ -157,6 +159,12 @@ def plain(value: Any) -> Any:
         return value
     with _as_plain():
         return value.detach()
+
+
+def _check_takes_a_row(target: Tensor, source: object) -> None:
+    """PyTorch would broadcast one listed row to none."""
+    if isinstance(target, StateTensor) and not target.tie.values.numel() and isinstance(source, Tensor) and source.numel():
+        raise ValueError(f"`{target.tie.key}` lists no rows, so `copy_` cannot give it any; use `load_state_dict`")
 
 
 def _shares_memory(one: Tensor, other: Tensor) -> bool:
