@@ -209,6 +209,14 @@ impl Tables {
         })
     }
 
+    fn wait(&self, py: Python<'_>) -> Result<()> {
+        self.with_length(py, Length::Long, |tables| Ok(tables.steps().map(drop)?))
+    }
+
+    fn has_changes(&self, py: Python<'_>) -> Result<bool> {
+        self.with(py, |tables| Ok(binding::has_changes(tables)))
+    }
+
     fn flush(&self, py: Python<'_>) -> Result<()> {
         self.with_length(py, Length::Long, |tables| Ok(tables.flush()?))
     }

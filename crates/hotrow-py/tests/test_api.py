@@ -44,7 +44,9 @@ def own_members(name, cls):
 
 def attributes():
     """Those that `EmbeddingBags` has beyond any module's."""
-    module = hotrow.torch.EmbeddingBags([(1, 1, hotrow.torch.EmbeddingLocation.HOST, hotrow.torch.ComputeDevice.CPU)], backend="cpu")
+    module = hotrow.torch.EmbeddingBags(
+        [(1, 1, hotrow.torch.EmbeddingLocation.HOST, hotrow.torch.ComputeDevice.CPU)], backend="cpu"
+    )
     own = set(dir(module)) - set(dir(torch.nn.Module())) - set(dir(type(module)))
     return [f"hotrow.torch.EmbeddingBags.{name}" for name in own if not name.startswith("_")]
 
@@ -53,10 +55,14 @@ def listing():
     for package in (hotrow, hotrow.torch):
         modules = (found.name for found in pkgutil.iter_modules(package.__path__) if not found.name.startswith("_"))
         yield from (f"import {package.__name__}.{name}" for name in modules)
-        yield from (line for name in package.__all__ for line in members(f"{package.__name__}.{name}", getattr(package, name)))
+        yield from (
+            line for name in package.__all__ for line in members(f"{package.__name__}.{name}", getattr(package, name))
+        )
     yield from attributes()
     schemas = torch._C._jit_get_all_schemas()
-    yield from (f"torch.ops.{schema}" for schema in schemas if schema.name.startswith("hotrow::") and "::_" not in schema.name)
+    yield from (
+        f"torch.ops.{schema}" for schema in schemas if schema.name.startswith("hotrow::") and "::_" not in schema.name
+    )
 
 
 def test_the_public_api_is_the_listed_one():

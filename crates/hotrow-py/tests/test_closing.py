@@ -12,6 +12,7 @@ from pathlib import Path
 import hotrow.torch as ht
 import pytest
 import torch
+from hotrow import _native
 from hotrow.torch import _ending
 from support import CACHED, Location, bags, row_7, same, step
 
@@ -35,6 +36,39 @@ def flushed_at_2(device, folder, tables=1):
     step(module, device)
     module.flush()
     return module, state
+
+
+@pytest.fixture(autouse=True)
+def failed_exits(monkeypatch):
+    """The requests for an exit status of 1, which must not reach pytest's own."""
+    requests = []
+    monkeypatch.setattr(_native, "exit_with_failure", lambda: requests.append(1))
+    return requests
+
+
+def test_looking_at_a_store_commits_nothing(device, tmp_path):
+    def opened(**options):
+        torch.manual_seed(1)
+        return stored(device, tmp_path, initial_bound=1, **options)
+
+    with opened() as module:
+        first = module.get_weights(0)
+    with stored(device, tmp_path, initial_bound=1) as module:
+        same(module.get_weights(0), first)
+        module.set_learning_rate(0.25)
+    before = sorted(tmp_path.iterdir())
+    with opened(learning_rate=3) as module:
+        module.state_dict()
+    assert sorted(tmp_path.iterdir()) == before
+    assert opened().get_learning_rate() == 0.25
+
+
+def test_a_store_that_was_moved_says_what_it_lost(tmp_path, caplog):
+    module = stored(CPU, tmp_path / "store")
+    step(module, CPU)
+    (tmp_path / "store").rename(tmp_path / "moved")
+    del module
+    assert "was moved or deleted" in caplog.text
 
 
 def test_a_store_keeps_every_location_and_the_rate(device, tmp_path):
@@ -154,18 +188,22 @@ def test_a_strict_load_that_lacks_a_table_changes_nothing(device, tmp_path):
     assert reopened(device, tmp_path, tables=2) == [-2, -2]
 
 
-def test_a_load_that_fails_in_another_module_is_not_committed(device, tmp_path, caplog):
+@pytest.mark.parametrize(("steps", "kept", "exits"), [(0, -2, [1]), (3, -4, [])])
+def test_a_load_that_fails_in_another_module_is_kept_only_if_it_trains_on(
+    device, tmp_path, failed_exits, steps, kept, exits
+):
     module, state = flushed_at_2(device, tmp_path)
     model = torch.nn.Sequential(module, torch.nn.Linear(1, 1))
     with pytest.raises(RuntimeError, match='Missing key.*"1.weight"'):
         model.load_state_dict({f"0.{key}": value for key, value in state.items()})
-    step(module, device)
     module.state_dict()
     with pytest.raises(RuntimeError, match="`flush` or `revert`"):
         module.close()
+    for _ in range(steps):
+        step(module, device)
     del module, model
     gc.collect()
-    assert (reopened(device, tmp_path), "stays at its last flush" in caplog.text) == ([-2], True)
+    assert (reopened(device, tmp_path), failed_exits) == ([kept], exits)
 
 
 @pytest.mark.parametrize(("mend", "kept"), [(None, -2), ("revert", -2), ("flush", 5), ("repeat", 5)])
@@ -225,6 +263,18 @@ def test_ctrl_c_stops_a_write_a_save_and_a_load(tmp_path, alarm):
     assert row_7(vast(tmp_path / "store")) == [-1]
 
 
+@pytest.mark.parametrize(("operator", "is_settled"), [("fill_", True), ("add_", False)])
+def test_repeating_half_a_write_to_a_view_settles_it_if_it_overwrites(tmp_path, monkeypatch, alarm, operator, is_settled):
+    module, write = vast(tmp_path), _native.write_rows
+    [view] = module.split_embedding_weights()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(_native, "write_rows", lambda *given: (alarm(signal.default_int_handler), write(*given)))
+        getattr(view[:600_000], operator)(1)
+    assert module.get_weights(0, [0, 599_999])[:, 0].tolist() == [1, 0]
+    getattr(view[:600_000], operator)(1)
+    assert module._core.is_half_written != is_settled
+
+
 def test_a_signals_handler_may_call_hotrow_and_sees_the_whole_write(tmp_path, alarm):
     module, weights, seen = vast(tmp_path), torch.ones(500_000, 8), []
     alarm(lambda *_: seen.append(module.get_weights(0, [499_999])[0, 0].item()))
@@ -270,6 +320,7 @@ ENDINGS = {
     "unwound": ("[trained(), 1 / 0]", 1, -1),
     "in a generator": ("for _ in (lambda module: (yield))(trained()): 1 / 0", 1, -1),
     "unwound and caught": ("try: [trained(), 1 / 0]\nexcept ZeroDivisionError: pass", 0, -2),
+    "ended before": ("try: 1 / 0\nexcept ZeroDivisionError: trained()\n1 / 0", 1, -2),
     "fork": ("module = trained()\nif os.fork() == 0: sys.exit(0)\nassert os.wait()[1] == 0\nos._exit(0)", 0, -1),
     "full disk": ("module = trained(); resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1))", 1, -1),
     "worker": ("in_a_worker(lambda: kept.append(trained()))", 0, -2),

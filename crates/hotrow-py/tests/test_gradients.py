@@ -7,6 +7,7 @@ import hotrow.torch as ht
 import pytest
 import torch
 from support import bags, batch_of, close, pattern, patterned, raises_by_the_next_wait, row_7, same, step
+from torch.utils.checkpoint import checkpoint
 
 CPU = torch.device("cpu")
 
@@ -107,3 +108,21 @@ def test_asking_for_other_gradients_changes_no_row(device):
     loss.backward(inputs=[*module.parameters()], retain_graph=True)
     loss.backward()
     assert row_7(module) == [68]
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_a_scaler_is_noticed_outside_float16_autocast(device, is_checkpointed):
+    def loss(one):
+        return step(module, device, one, backward=False)
+
+    def scaled_step(scaler):
+        one = torch.ones((), device=device, requires_grad=True)
+        scaler.scale(checkpoint(loss, one, use_reentrant=True) if is_checkpointed else loss(one)).backward()
+
+    module, scaler = zeros(device, learning_rate=1), torch.amp.GradScaler(device.type)
+    with pytest.raises(RuntimeError, match="set_loss_scale"):
+        scaled_step(scaler)
+    scaled_step(torch.amp.GradScaler(device.type, enabled=False))
+    module.set_loss_scale(scaler)
+    scaled_step(scaler)
+    assert row_7(module) == [-2]

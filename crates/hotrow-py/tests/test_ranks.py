@@ -7,7 +7,10 @@ import torch.distributed.checkpoint as dcp
 from support import bags, batch_of, row_7, same, step
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 CPU = torch.device("cpu")
 
@@ -26,6 +29,21 @@ def replicas_are_refused(rank, folder):
     with pytest.raises(RuntimeError, match=r"DistributedDataParallel.*'bags\.placeholder_autograd_tensor'"):
         DistributedDataParallel(model)().backward()
     assert row_7(model.bags) == [0]
+
+
+class Checkpointed(Model):
+    def forward(self):
+        return checkpoint(lambda bias: Model.forward(self), self.bias, use_reentrant=True)
+
+
+def checkpointed_and_fully_sharded_replicas_are_refused(rank, folder):
+    with pytest.raises(RuntimeError, match="DistributedDataParallel"):
+        DistributedDataParallel(Checkpointed())().backward()
+    mesh, model = init_device_mesh("cpu", (2,)), Model()
+    with pytest.raises(RuntimeError, match="FSDP"):
+        fully_shard(Model(), mesh=mesh)().backward()
+    fully_shard(model, mesh=mesh, ignored_params={*model.bags.parameters()})().backward()
+    assert row_7(model.bags) == [-1]
 
 
 def a_group_of_one_trains(rank, folder):
@@ -90,6 +108,7 @@ def different_tables_of_one_name_are_refused(rank, folder):
 
 CHECKS = [
     replicas_are_refused,
+    checkpointed_and_fully_sharded_replicas_are_refused,
     a_group_of_one_trains,
     frozen_replicas_work_and_are_saved_once,
     ignored_tables_train_and_resume,

@@ -273,6 +273,11 @@ impl DiskStore {
         &self.contents
     }
 
+    /// Whether the folder has a flush of these tables.
+    pub fn has_flush(&self) -> bool {
+        self.has_flush
+    }
+
     /// The rows of one of [`DiskSettings::groups`].
     pub fn rows(&self, group: usize) -> DiskRows {
         DiskRows { store: self.shared.clone(), group }

@@ -17,9 +17,9 @@ pub fn bytes_per_row(table: &Table, optimizer: Optimizer) -> Result<usize> {
     table.check().map(|()| table.format(Some(optimizer)).bytes())
 }
 
-/// The seed of tables that are given none, unless they reopen a store.
+/// The seed of tables that are given none, unless they reopen a store. A new store keeps it, even with no rows.
 pub fn default_seed(mut builder: TablesBuilder, seed: u64) -> TablesBuilder {
-    builder.default_seed = seed;
+    builder.default_seed = Some(seed);
     builder
 }
 
@@ -51,6 +51,11 @@ pub fn is_half_written(tables: &Tables) -> bool {
 /// Whether the tables have a store, and have not closed it.
 pub fn has_store(tables: &Tables) -> bool {
     tables.store.is_some()
+}
+
+/// Whether they have a store, and anything to commit to it.
+pub fn has_changes(tables: &Tables) -> bool {
+    tables.store.as_ref().is_some_and(|store| store.has_changes)
 }
 
 /// Has a gradient that is not finite skip this batch's step with no error, as a loss scale needs.

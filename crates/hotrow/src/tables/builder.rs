@@ -59,7 +59,7 @@ pub struct TablesBuilder {
     rounding: Option<Rounding>,
     seed: Option<u64>,
     /// For tables that are given none, and reopen no store.
-    pub(crate) default_seed: u64,
+    pub(crate) default_seed: Option<u64>,
     cache_bytes: Option<u64>,
     cache_policy: Option<CachePolicy>,
     ids_per_batch: usize,
@@ -95,7 +95,7 @@ impl TablesBuilder {
             allows_padding: true,
             rounding: None,
             seed: None,
-            default_seed: 0,
+            default_seed: None,
             cache_bytes: None,
             cache_policy: None,
             ids_per_batch: 0,
@@ -228,7 +228,7 @@ impl TablesBuilder {
         let mut ways = self.share_budget(&catalog)?.into_iter();
         let mut training = self.training(&catalog)?;
         let rates = training.as_ref().map_or(&[][..], |training| &training.rates);
-        let fresh = catalog.contents(self.optimizer, self.seed.unwrap_or(self.default_seed), rates);
+        let fresh = catalog.contents(self.optimizer, self.seed.or(self.default_seed).unwrap_or(0), rates);
         let store =
             self.store.open(&self.device, &catalog, Contents { built_seed: self.seed, ..fresh.clone() }, key_shift)?;
         let contents = store.as_ref().map_or(fresh, |store| store.contents().clone());
@@ -312,6 +312,9 @@ impl TablesBuilder {
         };
         tables.take_settings(&contents)?;
         tables.read_resident_tables()?;
+        if self.default_seed.is_some() && tables.store.as_ref().is_some_and(|store| !store.has_flush()) {
+            tables.note_change();
+        }
         launcher.wait_idle()?;
         Ok(tables)
     }

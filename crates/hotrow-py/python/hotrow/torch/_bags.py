@@ -21,7 +21,7 @@ from hotrow.torch._enums import (
     SparseType,
     WeightDecayMode,
 )
-from hotrow.torch._gradients import LossScale, checked_scale
+from hotrow.torch._gradients import LossScale, Surroundings, checked_scale, is_in_backward_pass
 from hotrow.torch._lending import uncompiled
 from hotrow.torch._live import LiveRows
 from hotrow.torch._persistence import PersistentModule
@@ -153,6 +153,9 @@ class EmbeddingBags(PersistentModule):
         if wanted is not None and wanted.shape != (features,):
             raise ValueError(f"`feature_requires_grad` has shape {list(wanted.shape)}, and there are {features} features")
         batch = Batch(samples_of(offsets, features, per_rank), indices, offsets, weights)
+        # Activation checkpointing repeats a forward pass during the backward one, outside the wrappers that it first ran in.
+        if not is_in_backward_pass():
+            self._stepper.surroundings = Surroundings.of(self, anchor)
         if torch.is_grad_enabled() and (anchor.requires_grad or (weights is not None and weights.requires_grad)):
             output: Tensor = Step.apply(anchor, weights, self._stepper, batch, wanted)
         else:

@@ -3,8 +3,11 @@
 import contextlib
 import os
 import sys
+import uuid
 from collections import Counter
 from collections.abc import Iterator
+
+from torch import Tensor
 
 from hotrow import _native
 from hotrow.torch import _ending
@@ -13,6 +16,7 @@ from hotrow.torch._settings import Settings
 
 class Core:
     has_open_store = False
+    earlier_failure: uuid.UUID | None = None
 
     def __init__(self, device: _native.Device, settings: Settings) -> None:
         _ending.end_undecided()
@@ -25,14 +29,17 @@ class Core:
         # PyTorch's list of errors for the last `load_state_dict`. It fills after our turn if another module fails.
         self._load_errors: list[str] = []
         self._after_load: tuple[int, int] | None = None
+        # Which rows each overwrite of a view had chosen, if it has stopped part way.
+        self.stopped_overwrites: dict[object, Tensor] = {}
         self.folder = "" if settings.store is None else os.path.abspath(settings.store)
         if settings.store is not None:
             self.has_open_store = True
             _ending.watch(self)
-            seed, steps, *_ = _native.scalars(self.tables)
-            if seed == settings.drawn_seed:
-                # This counts as a change, so that the store keeps the seed even if no row is ever written.
-                self.tables.set_steps(steps)
+
+    @property
+    def has_changes(self) -> bool:
+        """Whether its store has anything to commit."""
+        return self.tables.has_changes()
 
     @property
     def is_half_written(self) -> bool:
@@ -49,6 +56,11 @@ class Core:
         self.tables.begin_write(label)
         yield
         self.tables.end_write(label)
+
+    def note_step(self) -> None:
+        """A program that trains on after a load's error has accepted what was loaded."""
+        self.changes += 1
+        self._load_errors = []
 
     def note_load(self, errors: list[str] | None = None) -> None:
         self.changes += 1

@@ -7,6 +7,8 @@ import multiprocessing.util
 import os
 import sys
 import threading
+import traceback
+import uuid
 import weakref
 from types import FrameType, TracebackType
 from typing import Protocol
@@ -19,9 +21,13 @@ _log = logging.getLogger("hotrow")
 class Store(Protocol):
     folder: str
     has_open_store: bool
+    # The exception that was being handled when it was opened. That one has not ended its work.
+    earlier_failure: uuid.UUID | None
 
     @property
     def is_half_written(self) -> bool: ...
+    @property
+    def has_changes(self) -> bool: ...
     def close(self) -> None: ...
     def discard(self) -> None: ...
 
@@ -31,17 +37,22 @@ _open: weakref.WeakSet[Store] = weakref.WeakSet()
 _undecided: list[Store] = []
 _failed_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 _watched_process: int | None = None
+# In a `multiprocessing` worker, the frame that catches its exception.
+_worker: FrameType | None = None
 
 
 def watch(store: Store) -> None:
-    global _watched_process
+    global _watched_process, _worker
     _open.add(store)
+    store.earlier_failure = _present_failure()
     if _watched_process is None:
         _watched_process = os.getpid()
         _note_failing_threads()
-        if multiprocessing.parent_process() is not None:
-            # Such a process hides its exception from `atexit`, and may never run it.
-            multiprocessing.util.Finalize(None, lambda: _end_all(is_failure(sys.exc_info()[1])), exitpriority=0)
+    if _worker is None and multiprocessing.parent_process() is not None:
+        frames = traceback.walk_stack(sys._current_frames().get(threading.main_thread().ident or 0))
+        _worker = next((frame for frame, _ in frames if frame.f_code.co_name == "_bootstrap"), None)
+        # Such a process may never run `atexit`. Python 3.11 runs this while the exception is on its way, and 3.13 later.
+        multiprocessing.util.Finalize(None, lambda: _end_all(is_failure(sys.exc_info()[1])), exitpriority=0)
 
 
 def forget(store: Store) -> None:
@@ -54,13 +65,23 @@ def is_failure(error: BaseException | None) -> bool:
     return error is not None and not isinstance(error, GeneratorExit)
 
 
+def _present_failure() -> uuid.UUID | None:
+    """A mark for the exception that is being handled. Keeping the exception itself would keep all its frames."""
+    error = sys.exc_info()[1]
+    return vars(error).setdefault("_hotrow_mark", uuid.uuid4()) if is_failure(error) else None
+
+
+def _has_worker_failed() -> bool:
+    return _worker is not None and bool(_worker.f_locals.get("exitcode"))
+
+
 def collect(store: Store, frame: FrameType | None) -> None:
     """Ends a store that has become garbage while `frame` was running."""
     if os.getpid() != _watched_process:
         return
     if threading.current_thread() in _failed_threads:
         _end(store, has_failed=True)
-    elif is_failure(sys.exc_info()[1]) or (frame is not None and _is_unwinding(frame)):
+    elif _present_failure() not in (None, store.earlier_failure) or (frame is not None and _is_unwinding(frame)):
         _undecided.append(store)
     else:
         _end(store, has_failed=False)
@@ -79,10 +100,15 @@ def end_undecided(has_failed: bool = False) -> None:
 
 def _end(store: Store, has_failed: bool) -> None:
     try:
-        if has_failed or not os.path.exists(store.folder):
+        if has_failed or _has_worker_failed():
             return
-        if store.is_half_written:
-            _log.warning("the store in %s stays at its last flush, since a write or a load did not finish", store.folder)
+        if not os.path.exists(store.folder):
+            # No failure: a temporary folder often goes before its module.
+            if store.has_changes:
+                _log.warning("the store in %s was moved or deleted, so its latest changes are not flushed", store.folder)
+        elif store.is_half_written:
+            _log.error("the store in %s stays at its last flush, since a write or a load did not finish", store.folder)
+            _native.exit_with_failure()
         else:
             store.close()
     except Exception as error:  # noqa: BLE001
@@ -116,5 +142,5 @@ def _note_failing_threads() -> None:
 @atexit.register
 def _at_exit() -> None:
     # A prompt and a test runner also leave a last traceback, and then go on.
-    traceback = getattr(sys, "last_traceback", None)
-    _end_all(traceback is not None and traceback.tb_frame.f_back is None and not hasattr(sys, "ps1"))
+    last = getattr(sys, "last_traceback", None)
+    _end_all(last is not None and last.tb_frame.f_back is None and not hasattr(sys, "ps1"))

@@ -1,26 +1,35 @@
 """An update that is fused into the backward pass sees gradients before PyTorch has unscaled or averaged them."""
 
+import functools
 import math
 import numbers
 import weakref
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
+
+from hotrow.torch._lending import uncompiled
+from hotrow.torch._state import count_ranks
 
 LossScale: TypeAlias = GradScaler | float | None
 
 _UNKNOWN_SCALE = (
-    "the tables are training under float16 autocast, and would apply the gradients with any loss scale still in them; "
-    "call `set_loss_scale` with the GradScaler, or with the scale, which is 1 if there is none"
+    "the tables are training under float16 autocast or a GradScaler, and would apply the gradients with any loss scale "
+    "still in them; call `set_loss_scale` with the GradScaler, or with the scale, which is 1 if there is none"
 )
 _REPLICAS = (
     "DistributedDataParallel does not average the gradients of hotrow's tables, so each rank's copy would drift apart; "
     "freeze them with `requires_grad_(False)`, or shard them. If each rank already has its own, keep them outside the "
     "wrapped model, or add {name!r} to its `_ddp_params_and_buffers_to_ignore` before wrapping it"
 )
+_FULLY_SHARDED = (
+    "FSDP neither shards hotrow's tables nor averages their gradients, so each rank's copy would drift apart; freeze "
+    "them with `requires_grad_(False)`. If each rank has its own, keep them outside the sharded model, or have it ignore them"
+)
+_scaled_losses = 0
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 # For each wrapper of several ranks, the names of the parameters that it takes for replicas, by their identities.
 _replicated: weakref.WeakKeyDictionary[DistributedDataParallel, dict[int, str]] = weakref.WeakKeyDictionary()
@@ -36,17 +45,37 @@ def checked_scale(scale: LossScale) -> LossScale:
     return float(scale)
 
 
-def why_untrainable(anchor: Tensor, scale: LossScale) -> str | None:
-    """Why the backward pass of the forward pass that is now running would train the rows wrongly, if it would."""
+class Surroundings(NamedTuple):
+    """What a forward pass has seen, of all that could make its backward pass train the rows wrongly."""
+
+    why_replicated: str | None = None
+    casts_to_float16: bool = False
+    scaled_losses: int = 0
+
+    @classmethod
+    def of(cls, module: nn.Module, anchor: Tensor) -> "Surroundings":
+        casts = _is_any_autocast_enabled() and any(map(_casts_to_float16, ("cpu", "cuda")))
+        return cls(_why_replicated(module, anchor), casts, _scaled_losses)
+
+    def check(self, scale: LossScale) -> None:
+        if self.why_replicated:
+            raise RuntimeError(self.why_replicated)
+        if scale is None and (self.casts_to_float16 or self.scaled_losses != _scaled_losses):
+            raise RuntimeError(_UNKNOWN_SCALE)
+
+
+def is_in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _why_replicated(module: nn.Module, anchor: Tensor) -> str | None:
     if (wrapper := DistributedDataParallel._active_ddp_module) is not None:
         if wrapper not in _replicated:
             named = wrapper.module.named_parameters() if wrapper.process_group.size() > 1 else ()
             _replicated[wrapper] = {id(each): name for name, each in named if name not in wrapper.parameters_to_ignore}
         if name := _replicated[wrapper].get(id(anchor)):
             return _REPLICAS.format(name=name)
-    if scale is None and _is_any_autocast_enabled() and any(map(_casts_to_float16, ("cpu", "cuda"))):
-        return _UNKNOWN_SCALE
-    return None
+    return _FULLY_SHARDED if "_is_fsdp_managed_module" in vars(module) and count_ranks() > 1 else None
 
 
 def _casts_to_float16(device_type: str) -> bool:
@@ -66,3 +95,24 @@ def unscaled(gradient: Tensor, scale: GradScaler | float, owner: object) -> Tens
         overflows[copy.device] = torch.zeros((), dtype=torch.float32, device=copy.device)
     torch._amp_foreach_non_finite_check_and_unscale_([copy], overflows[copy.device], factor.reciprocal().to(copy.device))
     return copy
+
+
+@uncompiled
+def _count_scaled_loss(scaler: GradScaler) -> None:
+    global _scaled_losses
+    _scaled_losses += scaler.is_enabled()
+
+
+def _notice_scaled_losses() -> None:
+    """A gradient does not show that it was scaled, and the lookup may be outside any float16 autocast."""
+    scale = GradScaler.scale
+
+    @functools.wraps(scale)
+    def counted(scaler: GradScaler, outputs: Any) -> Any:
+        _count_scaled_loss(scaler)
+        return scale(scaler, outputs)
+
+    GradScaler.scale = counted  # type: ignore[method-assign, assignment]
+
+
+_notice_scaled_losses()

@@ -12,6 +12,9 @@ from torch import Tensor
 
 from hotrow.torch._rows import Part
 
+# Doing one of these again gives the right values, however far it got.
+_OVERWRITES = frozenset({"copy_", "fill_", "zero_", "uniform_", "normal_"})
+
 
 def _nested(value: Any, change: Callable[["LiveRows"], Any]) -> Any:
     if isinstance(value, list | tuple):
@@ -45,15 +48,26 @@ class _Fetched:
         ours = self._values.untyped_storage()
         return type(value) is Tensor and value.layout == torch.strided and value.untyped_storage() is ours
 
-    def store(self) -> None:
+    def store(self, operator: str) -> None:
         """Only the rows that were changed: another thread may have trained the rest, and on disk they would take space."""
         if self._before is None:
             return
         changed = (self._bits() != self._before).any(1)
-        if changed.all():
-            self._part.write(self._rows, self._values)
-        else:
-            self._part.write(changed.nonzero().flatten() + self._rows.start, self._values[changed])
+        core, call = self._part.core, (operator, self._part.key, self._rows)
+        if operator in _OVERWRITES:
+            # A write that has stopped part way is finished only by one of the same rows.
+            changed = core.stopped_overwrites[call] = changed | core.stopped_overwrites.get(call, False)
+        try:
+            if changed.all():
+                self._part.write(self._rows, self._values)
+            else:
+                self._part.write(changed.nonzero().flatten() + self._rows.start, self._values[changed])
+        except BaseException:
+            if operator not in _OVERWRITES and core.is_half_written:
+                # Nothing finishes this one, since a repeat would change some rows twice.
+                core.tables.begin_write(operator)
+            raise
+        core.stopped_overwrites.pop(call, None)
 
     def _bits(self) -> Tensor:
         return self._values.view(len(self._rows), self._width).view(torch.int16)
@@ -175,5 +189,5 @@ def _compute(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     outcome = type(outcome)(map(result, outcome)) if isinstance(outcome, list | tuple) else result(outcome)
     for each in fetched.values():
-        each.store()
+        each.store(func.overloadpacket.__name__)
     return outcome

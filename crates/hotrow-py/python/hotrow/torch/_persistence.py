@@ -70,8 +70,10 @@ class PersistentModule(nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         # Looking at the tables commits neither half a write, nor a load that `revert` may be about to undo.
-        if not (self._core.is_half_written or self._core.is_as_loaded):
+        if self._core.has_changes and not (self._core.is_half_written or self._core.is_as_loaded):
             self.flush()
+        else:
+            self._stepper.wait()
         destination.update({prefix + name: tensor for name, tensor in _tied.read(self._core).items()})
 
     def _load_from_state_dict(

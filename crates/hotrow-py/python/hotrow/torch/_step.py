@@ -25,6 +25,7 @@ class Stepper:
         # The batches that were given to the tables, and their ids.
         self.batches = self.ids = 0
         self.loss_scale: _gradients.LossScale = None
+        self.surroundings = _gradients.Surroundings()
         self._is_pooled = settings.pooling != "none"
         self._output_dtype = output_dtype
         self._warns_of_skips = warns_of_skips
@@ -70,6 +71,13 @@ class Stepper:
             self.report()
         return output, prefetched, is_refilled
 
+    def wait(self) -> None:
+        """Waits, and tells the caller what the device has found."""
+        try:
+            self.tables.wait()
+        finally:
+            self.report()
+
     def report(self) -> None:
         """Tells the caller what the device has found so far. It does not wait."""
         self._refills.check()
@@ -97,8 +105,7 @@ class Step(torch.autograd.Function):
         ctx: Any, anchor: Tensor, weights: Tensor | None, stepper: Stepper, batch: Batch, wanted: Tensor | None
     ) -> Tensor:
         output, ctx.prefetched, ctx.is_refilled = stepper.forward(batch, True)
-        ctx.stepper, ctx.samples = stepper, batch.samples
-        ctx.refusal = _gradients.why_untrainable(anchor, stepper.loss_scale)
+        ctx.stepper, ctx.samples, ctx.surroundings = stepper, batch.samples, stepper.surroundings
         ctx.save_for_backward(batch.indices, batch.offsets, weights, wanted)
         return output
 
@@ -123,8 +130,8 @@ def _backward(ctx: Any, gradient: Tensor) -> Gradients:
     stepper, call = ctx.stepper, Call(gradient.device)
     updates, weighs = ctx.needs_input_grad[:2]
     updates = updates and _accumulates_into_anchor(ctx)
-    if updates and ctx.refusal:
-        raise RuntimeError(ctx.refusal)
+    if updates:
+        ctx.surroundings.check(stepper.loss_scale)
     indices, offsets, weights, wanted = ctx.saved_tensors
     batch = Batch(ctx.samples, indices, offsets, weights)
     # It is spent if the graph was retained, or the rows have been replaced since.
@@ -141,7 +148,7 @@ def _backward(ctx: Any, gradient: Tensor) -> Gradients:
         if ctx.is_refilled is not None:
             # The tables refuse such a gradient, so the rows of the old ids stay as they are.
             applied = applied.masked_fill(call.keep(ctx.is_refilled), math.nan)
-        stepper.core.changes += 1
+        stepper.core.note_step()
         stepper.tables.backward(call.stream, prefetched, call.lend(applied), unscaled is not None)
     else:
         prefetched.spend()
