@@ -104,6 +104,7 @@ impl Tables {
     /// the rows that were changed on the device then stay in host memory.
     pub(super) fn drain_to_store(&mut self) -> Result<()> {
         self.settle()?;
+        self.check_working_memory(0, true)?;
         self.guarded(|tables| {
             tables.caches.iter_mut().try_for_each(|cache| cache.drain(tables.device.launcher(), false).map(drop))
         })?;
