@@ -97,7 +97,7 @@ impl Twins {
 
     /// Brings the store's bounded caches and merges into use, which a short run would take for growth.
     pub fn warm_up(&mut self) -> Result<(), Failed> {
-        (0..WARM_UP_SAVES).try_for_each(|_| self.run(3).and_then(|()| self.save()))
+        (0..WARM_UP_SAVES).try_for_each(|_| self.run(3).and_then(|()| Ok(self.flush()?)).and_then(|()| self.save()))
     }
 
     /// Drops the batches in flight, and starts the seed's calls again. The tables keep what they have learnt.
