@@ -287,6 +287,8 @@ def test_a_signals_handler_may_call_hotrow_and_sees_the_whole_write(tmp_path, al
 # Importing takes seconds, so each ending gets a fork, which is made before hotrow has been used.
 SCRIPT = """
 import multiprocessing, os, resource, signal, sys
+# PyTorch imports this at exit if it can, which makes Python forget that it was to end by SIGINT.
+sys.modules["tabulate"] = None
 from support import step
 from test_closing import CPU, ENDINGS, stored
 
