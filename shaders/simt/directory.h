@@ -1,4 +1,4 @@
-// A cache's directory: how cache.cu finds a row's slot, and the counts by which a set chooses its rows.
+// The cache's directory: how cache.cu finds a row's slot and its place, and the counts by which a set chooses its rows.
 // hotrow-backend's kernel/cache.rs gives the design, and its records.rs explains the constants.
 #pragma once
 #include "common.h"
@@ -7,42 +7,41 @@
 // stays for good, since a row may have been lost.
 DEVICE void note_overrun(const CacheParams& p, u32 kind) { atomicCAS(&p.tally->overrun, SOUND, kind); }
 
-// Makes the cache's overrun, if it has had one, the call's fault. Returns its kind, or SOUND.
-DEVICE u32 report_overrun(const CacheParams& p) {
-  if (p.tally->high_water > p.overflow_entries) note_overrun(p, OVERFLOW_AREA_FULL);
-  u32 kind = *static_cast<volatile u32*>(&p.tally->overrun);
-  if (kind != SOUND) p.fault->kind = kind, p.fault->value = p.group;
-  return kind;
+DEVICE GroupTally& tally_of(const CacheParams& p, u32 group) { return reinterpret_cast<GroupTally*>(p.tally + 1)[group]; }
+
+DEVICE u32 group_of_row(const CacheParams& p, Row row) {
+  return partition_point(1, p.group_count, [&](u32 group) { return p.groups[group].first_row <= row; }) - 1;
 }
 
-DEVICE TableTally* table_tallies(const CacheParams& p) { return reinterpret_cast<TableTally*>(p.tally + 1); }
-
-// Adds one to a count of the row's table.
-DEVICE void note(const CacheParams& p, u64 place, u32 which) {
-  TableTally* tables = table_tallies(p);
-  u32 table = partition_point(1, p.tables, [&](u32 table) { return tables[table].first_place <= place; }) - 1;
-  atomicAdd(&tables[table].counts[which], 1ull);
+DEVICE u32 group_of_set(const CacheParams& p, u32 set) {
+  return partition_point(1, p.group_count, [&](u32 group) { return p.groups[group].first_set <= set; }) - 1;
 }
 
-DEVICE u32 hash_of(u64 place) { return mix(u32(place) ^ mix(u32(place >> 32))); }
-
-DEVICE u32 set_of(const CacheParams& p, u64 place) {
-  u32 low = u32(place), turn = mix(low / p.set_count ^ mix(u32(place >> 32)));
-  return (low % p.set_count + turn % p.set_count) % p.set_count;
+DEVICE u32 group_of_near_entry(const CacheParams& p, u32 entry) {
+  return partition_point(1, p.group_count, [&](u32 group) { return p.groups[group].first_entry <= entry; }) - 1;
 }
 
-DEVICE u32& state_of(const CacheParams& p, u32 slot) {
-  return slot < p.ways ? p.sets[slot % p.set_count].state[slot / p.set_count] : p.overflow[slot - p.ways].state;
+// Adds one to a count of the table that has the row at its own `place`.
+DEVICE void note(const CacheParams& p, const CacheGroup& group, Place place, u32 which) {
+  auto reached = [&](u32 table) { return p.tables[table].first_row <= group.first_row + place; };
+  atomicAdd(&p.tables[partition_point(group.first_table + 1, group.end_table, reached) - 1].counts[which], 1ull);
+}
+
+DEVICE u32 hash_of(u64 number) { return mix(u32(number) ^ mix(u32(number >> 32))); }
+
+// The row's set among its group's.
+DEVICE u32 set_of(const CacheGroup& group, Place place) {
+  u32 low = u32(place), turn = mix(low / group.sets ^ mix(u32(place >> 32)));
+  return (low % group.sets + turn % group.sets) % group.sets;
 }
 
 // Whether this plan may take the slot that has this state word.
-DEVICE bool is_free(const CacheParams& p, u32 state) { return state < PIN && !(state & p.kept); }
+DEVICE bool is_free(const CacheParams& p, u32 state) { return state < PIN && !(p.is_forward_only && state & DIRTY); }
 
-DEVICE u64 place_in(const Set& set, u32 way) { return u64(set.high[way]) << 32 | set.low[way]; }
+DEVICE Place place_in(const Set& set, u32 way) { return u64(set.high[way]) << 32 | set.low[way]; }
 
-// The row's slot in its set or in the overflow area, or NONE. `index_overflow` must have run.
-DEVICE u32 find_slot(const CacheParams& p, u64 place, u32 set_number) {
-  const Set& set = p.sets[set_number];
+// The way that holds the row, or NONE.
+DEVICE u32 find_way(const Set& set, Place place) {
   u32 low = u32(place), matches = 0;
 #pragma unroll
   for (u32 way = 0; way < WAYS; way += 4) {
@@ -50,10 +49,49 @@ DEVICE u32 find_slot(const CacheParams& p, u64 place, u32 set_number) {
     matches |= ((lows.x == low) | (lows.y == low) << 1 | (lows.z == low) << 2 | (lows.w == low) << 3) << way;
   }
   for (u32 way = 0; matches >> way != 0; way++)
-    if (matches >> way & 1 && set.high[way] == place >> 32 && set.state[way] & VALID) return way * p.set_count + set_number;
-  for (u32 link = p.buckets[hash_of(place) & (p.bucket_count - 1)]; link != 0; link = p.overflow[link - 1].next)
-    if (p.overflow[link - 1].place == place) return p.ways + link - 1;
+    if (matches >> way & 1 && set.high[way] == place >> 32 && set.state[way] & VALID) return way;
   return NONE;
+}
+
+DEVICE u32& chain_of(const CacheParams& p, Row row) { return p.chains[hash_of(row) & (p.chain_count - 1)]; }
+
+// The overflow entry that holds the row, or NONE.
+DEVICE u32 find_entry(const CacheParams& p, Row row) {
+  u32 link = chain_of(p, row);
+  while (link != 0 && p.overflow[link - 1].row != row) link = p.overflow[link - 1].next;
+  return link - 1;
+}
+
+// Where the row whose own place is `own` now lies at home.
+DEVICE Place present_place(const CacheParams& p, const CacheGroup& group, Place own) {
+  return group.map_start == NONE ? own : own ^ p.map[group.map_start + u32(own)];
+}
+
+// Whether the row of an overflow entry is used where it lies at home.
+DEVICE bool stays_home(const CacheParams& p, const CacheGroup& group, u32 entry) {
+  return group.spills_home && entry >= p.near_entries;
+}
+
+DEVICE Slot slot_of_entry(const CacheParams& p, const CacheGroup& group, u32 entry, Place own) {
+  if (entry < p.near_entries) return group.ways + entry - group.first_entry;
+  return group.ways + group.near_entries + (group.spills_home ? u32(present_place(p, group, own)) : entry - p.near_entries);
+}
+
+// Where a row is in the cache. With no `state`, it is not there.
+struct Found {
+  u32* state;
+  Slot slot;
+  u32 way;
+  bool stays_home;
+};
+
+DEVICE Found find_row(const CacheParams& p, const CacheGroup& group, Place own, u32 set_number) {
+  Set& set = p.sets[group.first_set + set_number];
+  u32 way = find_way(set, own);
+  if (way != NONE) return {&set.state[way], way * group.sets + set_number, way, false};
+  u32 entry = find_entry(p, group.first_row + own);
+  if (entry == NONE) return {nullptr, NONE, NONE, false};
+  return {&p.overflow[entry].state, slot_of_entry(p, group, entry, own), NONE, stays_home(p, group, entry)};
 }
 
 // The counter that hash number `which` gives the row in its set's sketch.
@@ -78,7 +116,7 @@ DEVICE void remember(Set& set, u64 place, u32 count) {
 
 // Counts a bid, and looks for bidders that come back, which show that the set's counts are stale. A hot bidder that was
 // also the set's last hot one makes the set age at once, and counts towards the end of the era.
-DEVICE void watch(Set& set, Tally& tally, u64 place, u32 count) {
+DEVICE void watch(Set& set, GroupTally& tally, u64 place, u32 count) {
   if (set.watched == hash_of(place)) set.clock |= CAME_BACK;
   if (set.clock % WATCH_FOR == 0) set.watched = hash_of(place);
   set.clock++;
@@ -106,7 +144,8 @@ DEVICE void forget_if_due(Set& set, u32 era) {
 }
 
 // Updates the hit rates with this plan's, and ends the era if popularity has shifted.
-DEVICE void weigh_plan(Tally& tally, u32 sets, u32 runs, u32 misses) {
+DEVICE void weigh_plan(GroupTally& tally, u32 sets, u32 runs) {
+  u32 misses = tally.missed;
   // Dividing by `cut` and capping the returns keep every product within 32 bits.
   u32 cut = runs / ALL_HIT + 1, evidence = tally.evidence + MISSES_A_RETURN * min(tally.returns, 1u << 24);
   if (runs == 0) return;

@@ -23,7 +23,7 @@ template <bool ALIGNED> DEVICE float4 sum_bag(const PoolParams& p, const GroupVi
     }
 #pragma unroll
     for (u32 k = 0; k < ROWS_IN_FLIGHT; k++)
-      rows[k] = found[k] == NONE ? Stored{} : load_stored(weights_of(group, found[k]), column, group.width - column, ALIGNED);
+      rows[k] = found[k] == NONE ? Stored{} : load_stored(weights_of(group.slots, found[k]), column, group.width - column, ALIGNED);
 #pragma unroll
     for (u32 k = 0; k < ROWS_IN_FLIGHT; k++) sum = add_scaled(sum, weights[k], decode(rows[k], column));
   }
@@ -84,7 +84,7 @@ KERNEL(pool_long, PoolParams) {
     }
 #pragma unroll
     for (u32 k = 0; k < LOADS; k++)
-      stored[k] = found[k] == NONE ? Stored{} : load_stored(weights_of(group, found[k]), column, group.width - column, group.width % 4 == 0);
+      stored[k] = found[k] == NONE ? Stored{} : load_stored(weights_of(group.slots, found[k]), column, group.width - column, group.width % 4 == 0);
     if (WEIGHTED && threadIdx.x < min(ROWS, end - first)) weights[threadIdx.x] = p.weights[first + threadIdx.x];
 #pragma unroll
     for (u32 k = 0; k < LOADS; k++) rows[k * TEAMS + team][lane] = decode(stored[k], column);

@@ -20,7 +20,7 @@ KERNEL(sequence, PositionParams) {
     u32 position = u32(number) / chunks, column = u32(number) % chunks * 4;
     u32 slot = slot_at(p, position), group = group_at(p, position);
     if (slot != NONE && group >= p.group_count) continue;
-    float4 chunk = slot == NONE ? zero_chunk() : load_weights(weights_of(p.groups[group], slot), column, width);
+    float4 chunk = slot == NONE ? zero_chunk() : load_weights(weights_of(p.groups[group].slots, slot), column, width);
     store_elements(p.output, p.format, position * width + column, chunk, width - column, width % 4 == 0);
   }
 }
@@ -34,7 +34,7 @@ KERNEL(weight_gradient, PositionParams) {
     if (group < p.group_count) {
       Term term = p.terms[position];
       u32 width = p.groups[group].width;
-      const u32* row = weights_of(p.groups[group], slot);
+      const u32* row = weights_of(p.groups[group].slots, slot);
       for (u32 column = lane * 4; column < width; column += p.lanes * 4) {
         float4 gradient = load_chunk(p.gradient + term.element + column, width - column, (width | term.element) % 4 == 0);
         sum = add_products(sum, load_weights(row, column, width), gradient);

@@ -1,16 +1,7 @@
 // Finds and decodes a group's rows, in the ENCODING that the module is compiled for.
 #pragma once
 #include "chunk.h"
-
-DEVICE u32* weights_of(const GroupView& group, Slot slot) {
-  return slot < group.near_slots ? group.weights + u64(slot) * group.pitch
-                                 : group.spill_weights + u64(slot - group.near_slots) * group.pitch;
-}
-
-DEVICE float* state_of(const GroupView& group, Slot slot) {
-  return slot < group.near_slots ? group.state + u64(slot) * group.state_pitch
-                                 : group.spill_state + u64(slot - group.near_slots) * group.state_pitch;
-}
+#include "slots.h"
 
 // A Stored is a chunk as it is in memory, so that several loads can be in flight before any is decoded. All zeros
 // decodes as zeros. `left` is the number of columns up to the row's end, and `aligned` promises a whole, aligned chunk.

@@ -148,7 +148,7 @@ KERNEL_FITTING(HELD == 4 || IS_ADAM || !WHOLE ? 3 : 4, update, UpdateParams) {
     u32 hash = 0;
     if (live) {
       Run run = p.runs[number];
-      target = {run.start, p.runs[number + 1].start, weights_of(group, run.slot), state_of(group, run.slot)};
+      target = {run.start, p.runs[number + 1].start, weights_of(group.slots, run.slot), state_of(group.slots, run.slot)};
       if (IS_ROWWISE && team.column == 0) moment = target.state[second_start(width)];
       load_chunks(p, team, target, team.column, held);
       auto reached = [&](u32 table) { return p.tables[table].first_row <= run.row; };

@@ -26,12 +26,12 @@ fn row_at(position: u32, end: u32, chunk: u32) -> Stored {
     if position >= end { return Stored(); }
     let slot = slots[position];
     if slot == NONE { return Stored(); }
-    if p.gathered != 0u { return load_stored(0u, position - p.first_position, chunk); }
+    if p.gathered != 0u { return load_stored(0u, (position - p.first_position) * 4u * chunk_count(), chunk); }
     let index = slot + slot_shift;
-    if index < p.page_starts.y { return load_stored(0u, index, chunk); }
-    if index < p.page_starts.z { return load_stored(1u, index - p.page_starts.y, chunk); }
-    if index < p.page_starts.w { return load_stored(2u, index - p.page_starts.z, chunk); }
-    return load_stored(3u, index - p.page_starts.w, chunk);
+    if index < p.page_starts.y { return load_stored(0u, index * p.pitches.x, chunk); }
+    if index < p.page_starts.z { return load_stored(1u, (index - p.page_starts.y) * p.pitches.y, chunk); }
+    if index < p.page_starts.w { return load_stored(2u, (index - p.page_starts.z) * p.pitches.z, chunk); }
+    return load_stored(3u, (index - p.page_starts.w) * p.pitches.w, chunk);
 }
 
 // The weights of four positions.
@@ -169,7 +169,7 @@ fn gather_rows(thread: Thread) {
         let slot = slots[p.first_position + number / chunk_count()];
         let chunk = number % chunk_count();
         if slot >= p.first_slot && slot < p.end_slot {
-            gathered[number] = decode(load_stored(0u, slot - p.first_slot, chunk), chunk);
+            gathered[number] = decode(load_stored(0u, (slot - p.first_slot) * p.pitches.x, chunk), chunk);
         }
     }
 }

@@ -20,7 +20,7 @@ fn in_page(position: u32, slot: Slot) -> bool {
 }
 
 fn row_chunk(slot: Slot, chunk: u32) -> Chunk {
-    return within_row(decode(load_own(slot - p.first_slot, chunk), chunk), chunk);
+    return within_row(decode(load_own((slot - p.first_slot) * p.pitch, chunk), chunk), chunk);
 }
 
 @compute @workgroup_size(BLOCK)

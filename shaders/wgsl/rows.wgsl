@@ -1,6 +1,7 @@
 // Decodes a group's rows, which are `row_width` wide. A thread works on a chunk of a row: four columns, or what is left
 // at the row's end. The module also has one of words1, words2 and words4.wgsl, which loads and stores a chunk, and one
-// of teams_block and teams_wave.wgsl, which adds up a team's lanes. A `row` argument is an index in a page.
+// of teams_block and teams_wave.wgsl, which adds up a team's lanes. A `start` argument is the word of a page at which a
+// row starts.
 
 override ENCODING = FORMAT_F32;
 override RULE = SGD;

@@ -1,22 +1,21 @@
-// Copies rows between their slots and `outside`, which is their home or a staging buffer, and writes initial values.
+// Copies rows between their slots and `outside`, which is their home or a buffer of packed rows, and writes initial
+// values.
 //
-// move_rows: a team of `lanes` threads per move. Copies the row, if both of its ends are in the two bound pages.
-// count_moves, order_moves: one thread per move. Read the list; write `order`. With `scan_counts` between them, they
-//   are a counting sort of the moves by bucket, which is a range of places. A page's moves are then consecutive, and
-//   neighbouring rows share the walk of the page table that translates their addresses.
-// publish_moves: one thread per move. Copies a list, header included, to where worker threads can read it.
+// move_rows: a team of `lanes` threads per move of one group. Copies the row one way, or for a swap both ways, if its
+//   slot is in one of three bound pages and its other end is in the bound page of `outside`.
+// publish_moves: one thread per move. Copies some of a list's moves, and their count, to where workers can read them.
 // init_rows: one thread per word. Writes the initial values of the part of a table that is in one page.
 
 struct MoveList { count: u32, @align(16) moves: array<Move> }
 
 @group(0) @binding(0) var<uniform> p: TransferParams;
 @group(0) @binding(1) var<storage> list: MoveList;
-@group(0) @binding(2) var<storage, read_write> published: MoveList;
-@group(0) @binding(3) var<storage, read_write> slots: array<u32>;
+@group(0) @binding(2) var<storage> ends: array<u32>;
+@group(0) @binding(3) var<storage, read_write> published: MoveList;
 @group(0) @binding(4) var<storage, read_write> outside: array<u32>;
-// Where each bucket ends, and then the list position of each move in sorted order.
-@group(0) @binding(5) var<storage, read_write> order: array<atomic<u32>>;
-@group(0) @binding(6) var<storage> ordered: array<u32>;
+@group(0) @binding(5) var<storage, read_write> slots0: array<u32>;
+@group(0) @binding(6) var<storage, read_write> slots1: array<u32>;
+@group(0) @binding(7) var<storage, read_write> slots2: array<u32>;
 
 // The index within a page of the array's row `index`, or NONE if the page does not hold it.
 fn index_in(page: PageView, index: Wide) -> u32 {
@@ -28,50 +27,49 @@ fn word_of(page: PageView, row: u32, word: u32) -> u32 {
     return select(page.state_start + row * page.state_pitch + word - p.words, row * page.pitch + word, word < p.words);
 }
 
-// A host table has far fewer than 2^44 rows, so `bucket_bits` is below 32.
-fn bucket_of(place: Place) -> u32 { return (place.x >> p.bucket_bits) | ((place.y << 1u) << (31u - p.bucket_bits)); }
-
-@compute @workgroup_size(BLOCK)
-fn count_moves(thread: Thread) {
-    for (var position = thread.number.x; position < list.count; position += thread_count(thread.blocks)) {
-        atomicAdd(&order[bucket_of(list.moves[position].place)], 1u);
-    }
+fn load_slot(page: u32, word: u32) -> u32 {
+    if page == 0u { return slots0[word]; }
+    if page == 1u { return slots1[word]; }
+    return slots2[word];
 }
 
-@compute @workgroup_size(BLOCK)
-fn order_moves(thread: Thread) {
-    for (var position = thread.number.x; position < list.count; position += thread_count(thread.blocks)) {
-        atomicStore(&order[ORDER_BUCKETS + atomicAdd(&order[bucket_of(list.moves[position].place)], 1u)], position);
-    }
+fn store_slot(page: u32, word: u32, bits: u32) {
+    if page == 0u { slots0[word] = bits; } else if page == 1u { slots1[word] = bits; } else { slots2[word] = bits; }
+}
+
+// The first and end positions of the moves that this launch is for.
+fn own_positions() -> vec2<u32> {
+    let first = select(0u, ends[max(p.first_bucket, 1u) - 1u], p.first_bucket > 0u);
+    return clamp(min(vec2(first, ends[p.end_bucket - 1u]), vec2(list.count)), vec2(p.first_position), vec2(p.end_position));
 }
 
 @compute @workgroup_size(BLOCK)
 fn move_rows(thread: Thread) {
-    var bounds = vec2(0u, list.count);
-    if p.ordered != 0u { bounds.y = ordered[p.last_bucket]; }
-    if p.first_bucket > 0u { bounds.x = ordered[p.first_bucket - 1u]; }
-    for (var turn = bounds.x + thread.number.x / p.lanes; turn < bounds.y; turn += thread_count(thread.blocks) / p.lanes) {
-        var position = turn;
-        if p.ordered != 0u { position = ordered[ORDER_BUCKETS + turn]; }
+    let own = own_positions();
+    for (var position = own.x + thread.number.x / p.lanes; position < own.y; position += thread_count(thread.blocks) / p.lanes) {
         let listed = list.moves[position];
-        let slot_row = index_in(p.slots, wide(listed.slot));
-        let outside_row = index_in(p.outside, select(wide(position), listed.place, p.by_place != 0u));
-        if slot_row == NONE || outside_row == NONE { continue; }
-        let first_word = select(0u, p.words, listed.run == STATE_ONLY);
-        for (var word = first_word + thread.number.x % p.lanes; word < p.words + p.state; word += p.lanes) {
-            let slot_word = word_of(p.slots, slot_row, word);
-            let outside_word = word_of(p.outside, outside_row, word);
-            if p.inward != 0u { slots[slot_word] = outside[outside_word]; }
-            else { outside[outside_word] = slots[slot_word]; }
+        let page = u32(listed.slot >= p.slots[1].first.x) + u32(listed.slot >= p.slots[2].first.x);
+        let slot_row = index_in(p.slots[page], wide(listed.slot));
+        let row = select(index_in(p.outside, listed.place), position - own.x, p.cell_words > 0u);
+        if slot_row == NONE || row == NONE { continue; }
+        let start = (own.x - p.first_position) * p.cell_words + row * p.outside.pitch;
+        let kind = listed.tag % MOVE_KINDS;
+        for (var word = select(0u, p.words, kind == STATE_ONLY) + thread.number.x % p.lanes; word < p.words + p.state; word += p.lanes) {
+            let slot_word = word_of(p.slots[page], slot_row, word);
+            var leaving = 0u;
+            if p.inward == 0u || kind == SWAP { leaving = load_slot(page, slot_word); }
+            if p.inward != 0u { store_slot(page, slot_word, outside[start + word]); }
+            if p.inward == 0u || kind == SWAP { outside[start + word] = leaving; }
         }
     }
 }
 
 @compute @workgroup_size(BLOCK)
 fn publish_moves(thread: Thread) {
-    if thread.number.x == 0u { published.count = list.count; }
-    for (var position = thread.number.x; position < list.count; position += thread_count(thread.blocks)) {
-        published.moves[position] = list.moves[position];
+    let own = own_positions();
+    if thread.number.x == 0u { published.count = own.y - own.x; }
+    for (var number = thread.number.x; number < own.y - own.x; number += thread_count(thread.blocks)) {
+        published.moves[number] = list.moves[own.x + number];
     }
 }
 

@@ -65,7 +65,7 @@ struct HeldData { one: ChunkData, other: ChunkData }
 struct StoredData { weights: Stored, first: Chunk, second: Chunk }
 
 fn load_chunk(row: u32, chunk: u32) -> StoredData {
-    var stored = StoredData(load_own(row, chunk), Chunk(), Chunk());
+    var stored = StoredData(load_own(row * p.pitch, chunk), Chunk(), Chunk());
     if is_adam() { stored.first = load_moment(first_start(row), chunk); }
     if is_columnwise() { stored.second = load_moment(second_start(row), chunk); }
     return stored;
@@ -91,7 +91,7 @@ fn load_chunks(items: vec2<u32>, row: u32, chunk: u32) -> HeldData {
 }
 
 fn store_chunk(data: ChunkData, row: u32, chunk: u32, hash: u32) {
-    store_own(row, chunk, encode(saturate_to(data.weights, largest_weight_bits()), chunk, hash));
+    store_own(row * p.pitch, chunk, encode(saturate_to(data.weights, largest_weight_bits()), chunk, hash));
     if is_adam() { store_moment(first_start(row), chunk, data.first); }
     if is_columnwise() { store_moment(second_start(row), chunk, data.second); }
 }

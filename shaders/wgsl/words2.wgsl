@@ -2,6 +2,6 @@
 
 alias Unit = vec2<u32>;
 
-fn load_stored(page: u32, row: u32, chunk: u32) -> Stored { return unit_at(page, row * chunk_count() + chunk).xyxy; }
-fn load_own(row: u32, chunk: u32) -> Stored { return weights[row * chunk_count() + chunk].xyxy; }
-fn store_own(row: u32, chunk: u32, stored: Stored) { weights[row * chunk_count() + chunk] = stored.xy; }
+fn load_stored(page: u32, start: u32, chunk: u32) -> Stored { return unit_at(page, start / 2u + chunk).xyxy; }
+fn load_own(start: u32, chunk: u32) -> Stored { return weights[start / 2u + chunk].xyxy; }
+fn store_own(start: u32, chunk: u32, stored: Stored) { weights[start / 2u + chunk] = stored.xy; }

@@ -2,6 +2,6 @@
 
 alias Unit = vec4<u32>;
 
-fn load_stored(page: u32, row: u32, chunk: u32) -> Stored { return unit_at(page, row * chunk_count() + chunk); }
-fn load_own(row: u32, chunk: u32) -> Stored { return weights[row * chunk_count() + chunk]; }
-fn store_own(row: u32, chunk: u32, stored: Stored) { weights[row * chunk_count() + chunk] = stored; }
+fn load_stored(page: u32, start: u32, chunk: u32) -> Stored { return unit_at(page, start / 4u + chunk); }
+fn load_own(start: u32, chunk: u32) -> Stored { return weights[start / 4u + chunk]; }
+fn store_own(start: u32, chunk: u32, stored: Stored) { weights[start / 4u + chunk] = stored; }

@@ -119,7 +119,7 @@ impl<'a> Suite<'a> {
         if let Some(simulator) = &self.simulator {
             jobs.push(simulator.job(sample("hip")?, WAVES[0]));
         }
-        for target in ["cpu", "cpu-staged"] {
+        for target in ["cpu", "cpu-swapping", "cpu-staged"] {
             jobs.push(self.conformance(target, &format!("{target}::"))?);
         }
         jobs.extend(self.other_tests()?);

@@ -9,9 +9,9 @@ use crate::{Allocation, Buffer, Counters, Kernel, Launch, Memory, Result, error,
 pub enum Stream {
     /// Everything that touches a caller's tensors: checks, forward, backward, uploads and downloads.
     Compute,
-    /// Sorting ids, everything that touches a cache's directory, and staging victims.
+    /// Sorting ids, and everything that touches the cache's directory.
     Plan,
-    /// Fetching missed rows.
+    /// Moving rows into the cache and out of it.
     Fetch,
     /// Host jobs, and nothing else.
     Host,

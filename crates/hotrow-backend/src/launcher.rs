@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use crate::{
     Backend, Buffer, Counters, Download, Error, Event, HostJob, HostView, Info, JobAccesses, Kernel, Launch, Memory,
-    Page, Result, RowFormat, RowOrder, Rows, Stopwatch, Stream, error, host,
+    Result, Stopwatch, Stream, error,
     kernel::Report,
     records::Fault,
     reports::{RING_BYTES, Reports},
@@ -27,8 +27,6 @@ const CALLS_PER_STEP: usize = 4;
 /// Calls of calibration or select that count as a step. There are many, because some take less time than marking the
 /// end of a step does.
 const OPERATORS_PER_STEP: usize = 16;
-/// A planar page's state starts at a multiple of this, so that it can be bound apart from the weights.
-const STATE_ALIGNMENT_WORDS: usize = 64;
 
 /// The one way to a [`Backend`]. It checks sizes, skips empty work, names kernels in errors, and counts.
 pub struct Launcher {
@@ -114,36 +112,14 @@ impl Launcher {
         Ok(Buffer::new(allocation, bytes, on_device.then(|| self.counters().clone())))
     }
 
-    /// Allocates zeroed rows, in as many pages as the device's bindings demand.
-    pub fn allocate_rows(
-        &self,
-        what: &str,
-        count: u64,
-        format: RowFormat,
-        order: RowOrder,
-        memory: Memory,
-    ) -> Result<Rows> {
-        let (width, state) = (format.words() as usize, format.state as usize);
-        let (row_words, slack) = match order {
-            RowOrder::Planar => (width + state, STATE_ALIGNMENT_WORDS),
-            RowOrder::Packed => (format.packed_pitch(), 0),
-        };
-        if memory == Memory::HostVisible || self.info().uses_host_memory {
-            host::check_fits((count as usize).saturating_mul(4 * row_words)).map_err(|error| error.during(what))?;
-        }
-        // A row too wide for a binding gets a page of its own, which `allocate` then refuses by name.
-        let page_rows = ((self.info().limits.binding_bytes / 4 - slack) / row_words).max(1);
-        let page = |first: u64| {
-            let rows = (count - first).min(page_rows as u64) as usize;
-            let planar_state = (rows * width).next_multiple_of(STATE_ALIGNMENT_WORDS);
-            let (pitch, state_start, state_pitch, words) = match order {
-                RowOrder::Planar => (width, planar_state, state, planar_state + rows * state),
-                RowOrder::Packed => (row_words, width, row_words, rows * row_words),
-            };
-            let buffer = self.allocate(what, 4 * words, memory)?;
-            Ok(Page { buffer, first, rows: rows as u64, pitch, state_start, state_pitch })
-        };
-        Ok(Rows { format, pages: (0..count).step_by(page_rows).map(page).collect::<Result<_>>()? })
+    /// The bytes of the scratch buffers, which all tables and operators of the device share.
+    pub fn scratch_bytes(&self) -> usize {
+        self.scratch.iter().map(|buffers| buffers.lock().iter().flatten().map(Buffer::bytes).sum::<usize>()).sum()
+    }
+
+    /// Frees the scratch buffers. Kernels allocate them again at the size that they then need.
+    pub fn free_scratch(&self) {
+        self.scratch.iter().for_each(|buffers| buffers.lock().clear());
     }
 
     /// Queues a copy of `values` to byte `offset` of a buffer, on [`Stream::Compute`]. Zeros fill its last word.

@@ -47,7 +47,8 @@ numbers! {
     Key(u64);
     /// A key's number among the rows of all the tables, group after group. A batch is sorted by row.
     Row(u64);
-    /// Where a row lies at home: its index among the rows of its group, in host memory or on disk.
+    /// Where a row lies at home: an index into its group's host memory, or its store. A row's *own place* is its index
+    /// among its group's rows. It lies there unless its group swaps, and is known by it even then.
     Place(u64);
     /// Where a row's live copy is, among its group's [`crate::Slots`] on the device.
     Slot(u32);

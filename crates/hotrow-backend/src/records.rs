@@ -123,11 +123,11 @@ constants! {
     ERA = 0xe00;
     /// The lowest bit of [`ERA`], and so the step from one era to the next.
     ERA_STEP = 0x200;
-    /// A hit rate of 1, in the fixed point of a [`Tally`].
+    /// A hit rate of 1, in the fixed point of a [`GroupTally`].
     ALL_HIT = 1 << 15;
     /// Popularity is taken to be shifting while more than one miss in this many is a hot bidder that has come back.
     MISSES_A_RETURN = 64;
-    /// An era ends when [`Tally::evidence`] passes this plus the number of sets.
+    /// An era ends when [`GroupTally::evidence`] passes this plus the number of sets.
     LEAST_EVIDENCE = 256;
     /// A bid is a count above this many bits of inverted run number, so the hottest and earliest is the largest.
     BID_SHIFT = 28;
@@ -140,10 +140,20 @@ constants! {
     DIRTY = 32;
     /// The bit of a state word that says the row came without its optimizer state. Such a row is never dirty.
     WEIGHTS_ONLY = 64;
+    /// The bit of a state word that says a victim took the row's place at home. The row got the victim's old place,
+    /// and must be written there when it leaves, changed or not.
+    DISPLACED = 128;
     /// One pin. The bits of a state word from here up count the batches that use the row.
-    PIN = 128;
-    /// In place of a move's run: a weights-only row gets its state, and keeps its weights.
-    STATE_ONLY = u32::MAX;
+    PIN = 256;
+
+    /// The kind of move that copies a row one way.
+    COPY = 0;
+    /// The kind of move that gives a weights-only row its state, and keeps its weights.
+    STATE_ONLY = 1;
+    /// The kind of move that exchanges what is in a slot with what is at a place.
+    SWAP = 2;
+    /// A move's tag is its group times this, plus its kind.
+    MOVE_KINDS = 4;
 
     /// A table's count of the distinct rows asked for, batch by batch.
     REQUESTED = 0;
@@ -246,8 +256,7 @@ shared_records! {
 
     /// The first bad input that one call's kernels have found.
     pub struct Fault {
-        /// The bad id, offset, length or row; for an example, the bits of its logit and, above them, of its label;
-        /// for an overrun, the cache's group.
+        /// The bad id, offset, length or row; for an example, the bits of its logit and, above them, of its label.
         value: u64,
         /// [`SOUND`] if there is none, or what is wrong.
         kind: u32,
@@ -295,16 +304,57 @@ shared_records! {
         place: Place,
         /// Its slot, or [`NONE`] to leave it out.
         slot: Slot,
-        /// The run that missed it, or [`STATE_ONLY`].
-        run: u32,
+        /// Its group and its kind: see [`MOVE_KINDS`].
+        tag: u32,
     }
 
-    /// One set of a cache's directory. Way `w` of set `s` is slot `w * sets + s`, if the cache has that many.
+    /// What a plan must fetch for one run.
+    #[simt(align = 16)]
+    pub struct Miss {
+        /// The row's own place, until the plan has found where the row lies now.
+        place: Place,
+        /// The own place of the victim that the row swaps with, or [`NONE`].
+        partner: u32,
+        /// The tag of its [`Move`], or [`NONE`] if there is nothing to fetch.
+        tag: u32,
+    }
+
+    /// One group's part of the cache. A group of device tables has no sets and no entries.
+    pub struct CacheGroup {
+        /// Its first row.
+        first_row: Row,
+        /// Its first [`Set`] among those of all groups.
+        first_set: u32,
+        /// How many sets it has: at least one if it is cached.
+        sets: u32,
+        /// How many of its slots are ways.
+        ways: u32,
+        /// Its first near [`Overflow`] entry among those of all groups.
+        first_entry: u32,
+        /// How many near entries it has. Their slots follow its ways.
+        near_entries: u32,
+        /// Its first table.
+        first_table: u32,
+        /// One past its last table.
+        end_table: u32,
+        /// Where its part of the map of places starts, or [`NONE`] if its rows never leave their own places.
+        map_start: u32,
+        /// Whether a row that gets a far entry is used where it lies at home, and is not fetched.
+        spills_home: u32,
+        /// The first of the buckets by which its moves are sorted.
+        first_bucket: u32,
+        /// A place shifted right by this, which is at most 63, is its bucket among the group's.
+        bucket_bits: u32,
+        /// Unused.
+        padding: u32,
+    }
+
+    /// One set of the cache's directory. Way `w` of a group's set `s` is its slot `w * sets + s`, if it has that many.
     #[simt(align = 16)]
     pub struct Set {
-        /// The low word of each way's row.
+        /// The low word of the own place of each way's row.
         low: [u32; WAYS as usize],
-        /// The high word of each way's row.
+        /// The high word of the own place of each way's row.
         high: [u32; WAYS as usize],
         /// Each way's count, flags and pins.
         state: [u32; WAYS as usize],
@@ -319,32 +369,48 @@ shared_records! {
         clock: u32,
     }
 
-    /// One place in the overflow area. Entry `e` is the slot after the ways plus `e`.
+    /// One entry of the overflow area.
     #[simt(align = 16)]
     pub struct Overflow {
-        /// Where the row lies at home.
-        place: Place,
+        /// Its row.
+        row: Row,
         /// Its flags and pins.
         state: u32,
-        /// One more than the next entry in its hash bucket, or 0.
+        /// One more than the next entry in its hash chain, or 0.
         next: u32,
     }
 
-    /// The use of a cache's overflow area. A [`TableTally`] for each of its tables follows it.
+    /// The use of the far overflow entries, which all groups share. A [`GroupTally`] for each group follows it.
     pub struct Tally {
-        /// Rows of this plan that took an overflow entry.
+        /// Rows of this plan that took a far entry.
         #[wgsl(atomic)]
         placed: u32,
-        /// Free overflow entries in device memory.
+        /// Far entries that this plan has found free.
         #[wgsl(atomic)]
-        free_near: u32,
-        /// Free overflow entries in host-visible memory.
-        #[wgsl(atomic)]
-        free_spill: u32,
-        /// Overflow entries that were ever used.
+        free: u32,
+        /// On a GPU, the runs of this plan's batch.
+        runs: u32,
+        /// Far entries that earlier plans have used.
         high_water: u32,
-        /// `high_water` before this plan.
-        swept: u32,
+        /// [`SOUND`], or the kind of the cache's first overrun, such as [`VICTIMS_FULL`].
+        #[wgsl(atomic)]
+        overrun: u32,
+    }
+
+    /// The use of one group's near overflow entries, and what its policy has seen.
+    pub struct GroupTally {
+        /// Rows of this plan that need an overflow entry.
+        #[wgsl(atomic)]
+        placed: u32,
+        /// Free near entries whose victims wait to swap with a miss.
+        #[wgsl(atomic)]
+        free_to_swap: u32,
+        /// The other free near entries.
+        #[wgsl(atomic)]
+        free_empty: u32,
+        /// Rows of this plan that lack their weights or their state.
+        #[wgsl(atomic)]
+        missed: u32,
         /// Hot bidders of this plan that were also their set's last.
         #[wgsl(atomic)]
         returns: u32,
@@ -356,17 +422,12 @@ shared_records! {
         evidence: u32,
         /// A multiple of [`ERA_STEP`], within [`ERA`].
         era: u32,
-        /// [`SOUND`], or the kind of the cache's first overrun, such as [`VICTIMS_FULL`].
-        #[wgsl(atomic)]
-        overrun: u32,
-        /// Unused.
-        padding: u32,
     }
 
     /// What a cache has done for one table.
     pub struct TableTally {
-        /// The place of the table's first row.
-        first_place: Place,
+        /// The table's first row.
+        first_row: Row,
         /// [`REQUESTED`] and the counts after it.
         #[wgsl(atomic)]
         counts: [u64; TABLE_COUNTS as usize],
@@ -415,8 +476,22 @@ shared_records! {
     }
 }
 
-/// The bytes at the start of a [`Tally`] that each plan clears.
-pub const TALLY_WORKING_BYTES: usize = std::mem::offset_of!(Tally, high_water);
+impl Move {
+    /// The tag of a move of `kind` in `group`.
+    pub fn tag(group: usize, kind: u32) -> u32 {
+        group as u32 * MOVE_KINDS + kind
+    }
+
+    /// The number of its row's group.
+    pub fn group(&self) -> usize {
+        (self.tag / MOVE_KINDS) as usize
+    }
+
+    /// [`COPY`], [`STATE_ONLY`] or [`SWAP`].
+    pub fn kind(&self) -> u32 {
+        self.tag % MOVE_KINDS
+    }
+}
 
 /// The bytes of a list of `moves`, header included.
 pub fn move_list_bytes(moves: usize) -> usize {

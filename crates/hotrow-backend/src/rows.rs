@@ -5,7 +5,10 @@ use std::{ops::Range, sync::Arc};
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::{bf16, f16};
 
-use crate::{Buffer, Encoding, records::UNFETCHED, saturate};
+use crate::{Buffer, Encoding, Result, records::UNFETCHED, saturate};
+
+/// A planar page's state starts at a multiple of this, so that it can be bound apart from the weights.
+const STATE_ALIGNMENT_WORDS: usize = 64;
 
 /// What one row holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,7 +100,7 @@ pub struct Page {
     pub first: u64,
     /// How many rows it holds.
     pub rows: u64,
-    /// From one row's weights to the next.
+    /// From one row's weights to the next, which may be more than they take.
     pub pitch: usize,
     /// Where the first row's state starts.
     pub state_start: usize,
@@ -120,36 +123,65 @@ impl Rows {
         Self { format, pages: Arc::new([]) }
     }
 
+    /// Lays out `count` rows in as many pages as bindings of `binding_bytes` demand. `allocate` is given a page's bytes.
+    pub fn allocate(
+        count: u64,
+        format: RowFormat,
+        order: RowOrder,
+        binding_bytes: usize,
+        mut allocate: impl FnMut(usize) -> Result<Buffer>,
+    ) -> Result<Self> {
+        let (width, state) = (format.words() as usize, format.state as usize);
+        let (row_words, slack) = match order {
+            RowOrder::Planar => (width + state, STATE_ALIGNMENT_WORDS),
+            RowOrder::Packed => (format.packed_pitch(), 0),
+        };
+        // A row too wide for a binding gets a page of its own, which the launcher then refuses by name.
+        let page_rows = ((binding_bytes / 4 - slack) / row_words).max(1);
+        let page = |first: u64| {
+            let rows = (count - first).min(page_rows as u64) as usize;
+            let planar_state = (rows * width).next_multiple_of(STATE_ALIGNMENT_WORDS);
+            let (pitch, state_start, state_pitch, words) = match order {
+                RowOrder::Planar => (width, planar_state, state, planar_state + rows * state),
+                RowOrder::Packed => (row_words, width, row_words, rows * row_words),
+            };
+            Ok(Page { buffer: allocate(4 * words)?, first, rows: rows as u64, pitch, state_start, state_pitch })
+        };
+        Ok(Self { format, pages: (0..count).step_by(page_rows).map(page).collect::<Result<_>>()? })
+    }
+
     /// How many rows there are.
     pub fn count(&self) -> u64 {
         self.pages.last().map_or(0, |page| page.first + page.rows)
     }
 }
 
-/// Rows addressed by a 32-bit slot: first those of `near`, then those of `spill`.
+/// One group's rows, addressed by a 32-bit slot: first those of `main`, then those of `near`, then those of `far`.
 #[derive(Clone)]
 pub struct Slots {
-    /// A device table, a cache with its overflow area, or a staging buffer.
+    /// A group of device tables, a cached group's ways, or a piece of rows on their way in or out.
+    pub main: Rows,
+    /// The group's part of the overflow area in device memory. Its pitches are those of `main`.
     pub near: Rows,
-    /// The part of an overflow area that is in host-visible memory.
-    pub spill: Rows,
+    /// Host-visible memory for the rest of the overflow area: the arena that all groups share, or the group's home.
+    pub far: Rows,
 }
 
 impl Slots {
     /// How many slots there are.
     pub fn count(&self) -> u64 {
-        self.near.count() + self.spill.count()
+        self.main.count() + self.near.count() + self.far.count()
     }
 
     /// Every page, with its first slot.
     pub fn pages(&self) -> impl Iterator<Item = (u64, &Page)> {
-        let near = self.near.pages.iter().map(|page| (page.first, page));
-        near.chain(self.spill.pages.iter().map(|page| (self.near.count() + page.first, page)))
+        let parts = [(0, &self.main), (self.main.count(), &self.near), (self.main.count() + self.near.count(), &self.far)];
+        parts.into_iter().flat_map(|(first, rows)| rows.pages.iter().map(move |page| (first + page.first, page)))
     }
 }
 
 impl From<Rows> for Slots {
-    fn from(near: Rows) -> Self {
-        Self { spill: Rows::none(near.format), near }
+    fn from(main: Rows) -> Self {
+        Self { near: Rows::none(main.format), far: Rows::none(main.format), main }
     }
 }

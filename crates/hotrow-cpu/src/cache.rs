@@ -4,43 +4,82 @@
 use std::ops::Range;
 
 use hotrow_backend::{
-    Result, Slot,
-    kernel::{BatchIndex, CollectDirty, Directory, FindRows, PlanCache, Release, Report},
+    Place, Result, Slot, host,
+    kernel::{BatchIndex, CollectDirty, Directory, FindRows, MoveList, PlanCache, Release, Report, Sought},
     records::{
-        ADMITTED, COMPLETED, DIRTY, EVICTED, Fault, MISSES_FULL, Move, OVERFLOW_AREA_FULL, OVERFLOWED, Overflow, PIN,
-        REQUESTED, Run, SOUND, STATE_ONLY, VALID, VICTIMS_FULL, Verdict, WEIGHTS_ONLY, WRITTEN_BACK,
+        ADMITTED, COMPLETED, COPY, CacheGroup, DIRTY, DISPLACED, EVICTED, Fault, MISSES_FULL, Move, OVERFLOW_AREA_FULL,
+        OVERFLOWED, Overflow, PIN, REQUESTED, Run, SOUND, STATE_ONLY, SWAP, VALID, VICTIMS_FULL, Verdict, WEIGHTS_ONLY,
+        WRITTEN_BACK,
     },
 };
 
 use crate::{
     Context, Execute,
-    directory::{self, DirectoryView},
+    directory::{self, DirectoryView, own_place},
+    lists::Loose,
     lookahead::BURST_ROWS,
     probe::{self, Probe},
-    view::{Buffers, GrowingList},
+    view::Buffers,
 };
 
-fn runs_of(buffers: &Buffers, directory: &Directory, index: &BatchIndex) -> Result<Range<usize>> {
-    let bounds = buffers.read::<u32>(&index.group_runs, directory.group..directory.group + 2)?;
-    Ok(bounds[0] as usize..bounds[1] as usize)
+/// The number, the record and the runs of each cached group.
+fn cached_runs<'a>(
+    buffers: &'a Buffers,
+    directory: &'a Directory,
+    index: &'a BatchIndex,
+) -> Result<impl Iterator<Item = (usize, &'a CacheGroup, Range<usize>)> + Clone> {
+    let bounds = buffers.read::<u32>(&index.group_runs, 0..directory.groups.len() + 1)?;
+    let groups = directory.groups.iter().enumerate().filter(|(_, group)| group.sets > 0);
+    Ok(groups.map(|(number, group)| (number, group, bounds[number] as usize..bounds[number + 1] as usize)))
 }
 
-/// Makes the cache's overrun, if it has had one, the call's fault. Returns its kind, or [`SOUND`].
-fn report_overrun(cache: &mut DirectoryView<'_>, buffers: &Buffers, report: &Report) -> Result<u32> {
-    cache.note_overrun_if(cache.tally.high_water > cache.shape.overflow_entries, OVERFLOW_AREA_FULL);
-    let kind = cache.tally.overrun;
-    if kind != SOUND {
-        buffers.report(report, Fault { kind, value: cache.shape.group as u64, ..Fault::default() })?;
+/// The directory, and the victims that a kernel has found in it.
+struct Evictor<'a> {
+    cache: DirectoryView<'a>,
+    victims: Loose<'a>,
+}
+
+impl<'a> Evictor<'a> {
+    fn new(buffers: &'a Buffers, directory: &'a Directory, victims: &MoveList) -> Result<Self> {
+        let victims = Loose::new(buffers, &directory.loose_victims, victims)?;
+        Ok(Self { cache: DirectoryView::of(buffers, directory)?, victims })
     }
-    Ok(kind)
+
+    fn list_victim(&mut self, number: usize, own: Place, slot: Slot) {
+        self.victims.push(number, COPY, self.cache.present_place(&self.cache.shape.groups[number], own), slot);
+    }
+
+    /// Lists the row of an overflow entry, unless its home is its live copy.
+    fn list_entry(&mut self, entry: u32) {
+        let row = self.cache.overflow[entry as usize].row;
+        let number = self.cache.group_of(row);
+        let group = &self.cache.shape.groups[number];
+        if !self.cache.stays_home(group, entry) {
+            self.list_victim(number, own_place(group, row), self.cache.slot_of_entry(group, entry, own_place(group, row)));
+        }
+    }
+
+    /// Sorts the victims into `list`, and makes the cache's overrun, if it has had one, the call's fault. Returns the
+    /// overrun's kind, or [`SOUND`].
+    fn finish(mut self, buffers: &Buffers, list: &MoveList, report: &Report) -> Result<u32> {
+        let shape = self.cache.shape;
+        self.victims.sort_into(buffers, shape, list)?;
+        self.cache.note_overrun_if(self.victims.overran, VICTIMS_FULL);
+        let passes_end = shape.near_entries + self.cache.tally.high_water > shape.overflow_entries;
+        self.cache.note_overrun_if(passes_end, OVERFLOW_AREA_FULL);
+        let kind = self.cache.tally.overrun;
+        if kind != SOUND {
+            buffers.report(report, Fault { kind, ..Fault::default() })?;
+        }
+        Ok(kind)
+    }
 }
 
 struct Plan<'a> {
     kernel: &'a PlanCache,
-    cache: DirectoryView<'a>,
+    evictor: Evictor<'a>,
     runs: &'a mut [Run],
-    misses: GrowingList<'a>,
-    victims: GrowingList<'a>,
+    misses: Loose<'a>,
 }
 
 impl Execute for PlanCache {
@@ -50,36 +89,31 @@ impl Execute for PlanCache {
     }
 
     fn execute(&self, context @ Context { buffers, .. }: Context<'_>) -> Result<()> {
-        let scratch = context.scratch()?;
-        let runs = runs_of(buffers, &self.directory, &self.index)?;
+        let (directory, groups) = (&*self.directory, cached_runs(buffers, &self.directory, &self.index)?);
+        let end_run = groups.clone().last().map_or(0, |(_, _, runs)| runs.end);
         let mut plan = Plan {
             kernel: self,
-            cache: DirectoryView::of(buffers, &self.directory)?,
-            runs: buffers.write(&self.index.runs, 0..runs.end + 1)?,
-            misses: GrowingList::start(buffers, &self.misses)?,
-            victims: GrowingList::start(buffers, &self.victims)?,
+            evictor: Evictor::new(buffers, directory, &self.victims)?,
+            runs: buffers.write(&self.index.runs, 0..end_run + 1)?,
+            misses: Loose::new(buffers, &directory.misses, &self.misses)?,
         };
-        plan.cache.index_overflow();
-        let probes = buffers.write(scratch, 0..runs.len())?;
-        probe::probe_all(self, &mut plan.cache, &mut plan.runs[runs.start..], probes);
-        for run in runs.clone() {
-            let number = plan.runs[run].slot.0 as usize;
-            // Each part's probes are read in order, so the ones after this are wanted soon.
-            hotrow_backend::host::prefetch_line(probes.as_ptr().wrapping_add(number + 8).cast());
-            plan.list(run, &probes[number]);
+        let probes = buffers.write::<Probe>(context.scratch()?, 0..end_run)?;
+        for (number, _, runs) in groups.clone() {
+            plan.probe(number, runs.clone(), &mut probes[runs]);
         }
-        let free = plan.sweep(buffers.write(&self.directory.free, 0..self.directory.overflow_entries as usize)?);
-        plan.place(free);
-        plan.victims.moves().iter().for_each(|victim| plan.cache.note(victim.place, WRITTEN_BACK));
-        directory::weigh_plan(
-            plan.cache.tally,
-            self.directory.sets,
-            runs.len() as u32,
-            plan.misses.moves().len() as u32,
-        );
-        plan.cache.note_overrun_if(plan.misses.overran, MISSES_FULL);
-        plan.cache.note_overrun_if(plan.victims.overran, VICTIMS_FULL);
-        let overrun = report_overrun(&mut plan.cache, buffers, &self.report)?;
+        let free = buffers.write::<u32>(&directory.free, 0..directory.overflow_entries as usize)?;
+        let (near, far) = free.split_at_mut(directory.near_entries as usize);
+        let mut far = plan.sweep(directory.near_entries..plan.evictor.cache.used_entries(), None, far).1.iter().copied();
+        for (number, group, runs) in groups {
+            let entries = group.first_entry..group.first_entry + group.near_entries;
+            let (to_swap, empty) = plan.sweep(entries, Some(group), &mut near[..group.near_entries as usize]);
+            plan.place(number, runs, to_swap, &mut empty.iter().copied().chain(&mut far));
+        }
+        let Plan { mut evictor, misses, .. } = plan;
+        evictor.cache.index_overflow();
+        misses.sort_into(buffers, directory, &self.misses)?;
+        evictor.cache.note_overrun_if(misses.overran, MISSES_FULL);
+        let overrun = evictor.finish(buffers, &self.victims, &self.report)?;
         let verdict = buffers.only::<Verdict>(&self.index.verdict)?;
         // Later kernels stay in bounds by a verdict of `BAD_OFFSET`, so an earlier refusal must stand.
         if verdict.kind == SOUND {
@@ -90,68 +124,122 @@ impl Execute for PlanCache {
 }
 
 impl Plan<'_> {
-    /// Gives a run the slot that its probe found, and lists what must move for it.
-    fn list(&mut self, run: usize, probe: &Probe) {
-        let (place, slot) = (self.cache.shape.place_of(self.runs[run].row), probe.slot);
-        self.runs[run].slot = slot;
-        self.cache.note(place, REQUESTED);
-        if !probe.missed() {
-            let overflowed = slot.0 >= self.cache.shape.ways;
-            if probe.lacks_state() || overflowed && probe::pin(self.kernel, self.cache.entry(slot).1, probe.uses) {
-                self.misses.push(place, slot, STATE_ONLY);
-            }
+    /// Gives slots to those of a group's runs that hit or win a way, and lists what must move for them.
+    fn probe(&mut self, number: usize, runs: Range<usize>, probes: &mut [Probe]) {
+        if runs.is_empty() {
             return;
         }
-        self.misses.push(place, Slot::NONE, run as u32);
-        if probe.victim_state & VALID != 0 {
-            self.cache.note(probe.place, EVICTED);
+        probe::probe_all(self.kernel, &mut self.evictor.cache, number, &mut self.runs[runs.start..=runs.end], probes);
+        let mut missed = 0;
+        for run in runs.clone() {
+            let index = self.runs[run].slot.0 as usize;
+            // Each part's probes are read in order, so the ones after this are wanted soon.
+            host::prefetch_line(probes.as_ptr().wrapping_add(index + 8).cast());
+            missed += u32::from(self.list(number, run, &probes[index]));
         }
-        if probe.victim_state & DIRTY != 0 {
-            self.victims.push(probe.place, slot, 0);
+        if !self.kernel.is_repeat {
+            let sets = self.kernel.directory.groups[number].sets;
+            directory::weigh_plan(&mut self.evictor.cache.group_tallies[number], sets, runs.len() as u32, missed);
         }
     }
 
-    /// Frees the overflow entries that the plan may take, and lists the dirty ones as victims. Returns the free entries
-    /// in order.
-    fn sweep<'a>(&mut self, free: &'a mut [u32]) -> &'a [u32] {
-        let mut count = 0;
-        for (number, entry) in (0..self.cache.tally.high_water).zip(self.cache.overflow.iter_mut()) {
-            if directory::is_free(self.kernel, entry.state) {
-                if entry.state & DIRTY != 0 {
-                    self.victims.push(entry.place, Slot(self.cache.shape.ways + number), 0);
-                }
-                entry.state = 0;
-                free[count] = number;
-                count += 1;
+    fn count(&mut self, run: usize, which: u32) {
+        if !self.kernel.is_repeat {
+            self.evictor.cache.note(self.runs[run].row, which);
+        }
+    }
+
+    /// Lists the fetch of a run that has its slot. If it swaps, `partner` is the victim's own place.
+    fn fetch(&mut self, number: usize, run: usize, kind: u32, partner: Option<Place>) {
+        let (group, Run { row, slot, .. }, cache) = (&self.kernel.directory.groups[number], self.runs[run], &mut self.evictor.cache);
+        if group.spills_home != 0 && slot.0 >= group.ways + group.near_entries {
+            return;
+        }
+        let own = own_place(group, row);
+        self.misses.push(number, partner.map_or(kind, |_| SWAP), cache.present_place(group, own), slot);
+        partner.inspect(|&partner| cache.swap_places(group, own, partner));
+    }
+
+    /// Gives a run the slot that its probe found, and lists what must move for it. Returns whether it lacks anything.
+    fn list(&mut self, number: usize, run: usize, probe: &Probe) -> bool {
+        let group = &self.kernel.directory.groups[number];
+        self.runs[run].slot = probe.slot;
+        self.count(run, REQUESTED);
+        if !probe.missed() {
+            let (cache, entry, mut lacks_state) = (&mut self.evictor.cache, probe.set_or_entry, probe.lacks_state());
+            if probe.slot == Slot::NONE {
+                self.runs[run].slot = cache.slot_of_entry(group, entry, probe.place);
+                lacks_state = probe::pin(self.kernel, &mut cache.overflow[entry as usize].state, probe.uses);
             }
+            if lacks_state {
+                self.count(run, COMPLETED);
+                self.fetch(number, run, STATE_ONLY, None);
+            }
+            return lacks_state;
         }
-        &free[..count]
+        if probe.slot != Slot::NONE {
+            let (state, swaps) = (probe.victim_state, directory::swaps(self.kernel, group, probe.victim_state));
+            for (_, which) in [(VALID, EVICTED), (DIRTY, WRITTEN_BACK)].into_iter().filter(|(bit, _)| state & bit != 0) {
+                self.evictor.cache.note(group.first_row + probe.place.0, which);
+            }
+            if state & (DIRTY | DISPLACED) != 0 && !swaps {
+                self.evictor.list_victim(number, probe.place, probe.slot);
+            }
+            self.count(run, ADMITTED + u32::from(self.kernel.weights_only));
+            self.fetch(number, run, COPY, swaps.then_some(probe.place));
+        }
+        true
     }
 
-    /// Gives an overflow entry to each miss that has no way, and writes each miss's slot into the list.
-    fn place(&mut self, free: &[u32]) {
-        let (mut free, state) = (free.iter().copied(), directory::new_state(self.kernel));
-        for miss in self.misses.moves() {
-            if miss.run == STATE_ONLY {
-                self.cache.note(miss.place, COMPLETED);
+    /// Frees those of `entries` that the plan may take, and lists their victims, but for the ones that can swap with a
+    /// miss of the group that they are `near` entries of. Returns the entries of those, and the other free entries.
+    fn sweep<'a>(&mut self, entries: Range<u32>, near: Option<&CacheGroup>, free: &'a mut [u32]) -> (&'a [u32], &'a [u32]) {
+        let (mut front, mut back) = (0, free.len());
+        // The lowest entries come first among the empty ones, so that few of the slots' pages are ever touched.
+        for entry in entries.rev() {
+            let Overflow { row, state, .. } = self.evictor.cache.overflow[entry as usize];
+            if !directory::is_free(self.kernel, state) {
                 continue;
             }
-            let slot = &mut self.runs[miss.run as usize].slot;
-            self.cache.note(
-                miss.place,
-                if *slot == Slot::NONE { OVERFLOWED } else { ADMITTED } + u32::from(self.kernel.weights_only),
-            );
-            if *slot == Slot::NONE {
-                let high_water = &mut self.cache.tally.high_water;
-                let number = free.next().unwrap_or(*high_water);
-                *high_water = (number + 1).max(*high_water);
-                // Past the area's end the row gets no slot, and `report_overrun` finds the high water mark there.
-                let Some(entry) = self.cache.overflow.get_mut(number as usize) else { continue };
-                *entry = Overflow { place: miss.place, state, next: 0 };
-                *slot = Slot(self.cache.shape.ways + number);
+            self.evictor.cache.overflow[entry as usize].state = 0;
+            if state & DIRTY != 0 {
+                self.evictor.cache.note(row, WRITTEN_BACK);
             }
-            miss.slot = *slot;
+            if near.is_some_and(|group| directory::swaps(self.kernel, group, state)) {
+                (free[front], front) = (entry, front + 1);
+                continue;
+            }
+            if state & (DIRTY | DISPLACED) != 0 {
+                self.evictor.list_entry(entry);
+            }
+            (free[back - 1], back) = (entry, back - 1);
         }
+        (&free[..front], &free[back..])
+    }
+
+    /// Gives an overflow entry to each of a group's runs that has no slot: first those `to_swap`, then the `empty` ones,
+    /// and then far ones that were never used. Lists the victims that are left with no miss to swap with.
+    fn place(&mut self, number: usize, runs: Range<usize>, to_swap: &[u32], empty: &mut impl Iterator<Item = u32>) {
+        let (directory, mut to_swap) = (&self.kernel.directory, to_swap.iter().copied());
+        let group = &directory.groups[number];
+        for run in runs {
+            if self.runs[run].slot != Slot::NONE {
+                continue;
+            }
+            self.count(run, OVERFLOWED + u32::from(self.kernel.weights_only));
+            let (cache, row, swapped) = (&mut self.evictor.cache, self.runs[run].row, to_swap.next());
+            let entry = swapped.or_else(|| empty.next()).unwrap_or_else(|| {
+                cache.tally.high_water += 1;
+                directory.near_entries + cache.tally.high_water - 1
+            });
+            // Past the area's end the row gets no slot, and `Evictor::finish` finds the high water mark there.
+            let Some(held) = cache.overflow.get_mut(entry as usize) else { continue };
+            let partner = swapped.map(|_| own_place(group, held.row));
+            *held = Overflow { row, state: directory::new_state(self.kernel, swapped.is_some()), next: 0 };
+            self.runs[run].slot = cache.slot_of_entry(group, entry, own_place(group, row));
+            self.fetch(number, run, COPY, partner);
+        }
+        to_swap.for_each(|entry| self.evictor.list_entry(entry));
     }
 }
 
@@ -160,13 +248,23 @@ impl Execute for Release {
         let Release { directory, index, trained } = self;
         let mut cache = DirectoryView::of(buffers, directory)?;
         let dirty = if *trained && buffers.verdict(index)? == SOUND { DIRTY } else { 0 };
-        let end_slot = Slot(directory.ways + directory.overflow_entries);
-        for burst in buffers.read::<Run>(&index.runs, runs_of(buffers, directory, index)?)?.chunks(BURST_ROWS) {
-            burst.iter().for_each(|run| cache.prefetch_state(run.slot));
-            for run in burst {
-                cache.note_overrun_if(run.slot >= end_slot, OVERFLOW_AREA_FULL);
-                if run.slot < end_slot {
-                    let (_, state) = cache.entry(run.slot);
+        for (_, group, runs) in cached_runs(buffers, directory, index)? {
+            for burst in buffers.read::<Run>(&index.runs, runs)?.chunks(BURST_ROWS) {
+                let (in_ways, overflowed) = (|run: &&Run| run.slot.0 < group.ways, |run: &&Run| run.slot.0 >= group.ways);
+                burst.iter().filter(overflowed).for_each(|run| cache.index().prefetch_chain(run.row));
+                for run in burst.iter().filter(in_ways) {
+                    host::prefetch_line(std::ptr::from_mut(cache.way_state(group, run.slot)).cast());
+                }
+                burst.iter().filter(overflowed).for_each(|run| cache.index().prefetch_entry(run.row));
+                for run in burst {
+                    let state = if in_ways(&run) {
+                        cache.way_state(group, run.slot)
+                    } else if let Some(entry) = cache.index().find(run.row) {
+                        &mut cache.overflow[entry as usize].state
+                    } else {
+                        cache.note_overrun_if(true, OVERFLOW_AREA_FULL);
+                        continue;
+                    };
                     *state = (*state - PIN) | dirty;
                 }
             }
@@ -177,29 +275,55 @@ impl Execute for Release {
 
 impl Execute for CollectDirty {
     fn execute(&self, Context { buffers, .. }: Context<'_>) -> Result<()> {
-        let (mut cache, mut victims) =
-            (DirectoryView::of(buffers, &self.directory)?, GrowingList::start(buffers, &self.victims)?);
-        for slot in self.slots.clone().map(Slot) {
-            let (place, state) = cache.entry(slot);
-            if *state & DIRTY != 0 {
-                *state &= !DIRTY;
-                victims.push(place, slot, 0);
-                cache.note(place, WRITTEN_BACK);
+        let mut evictor = Evictor::new(buffers, &self.directory, &self.victims)?;
+        // Returns whether a row is wanted, and whether its write-back is to be counted. A wanted row is marked clean.
+        let take = |state: &mut u32| {
+            let wanted = *state & self.wanted;
+            (wanted != 0).then(|| *state &= !(DIRTY | DISPLACED)).map(|()| wanted & DIRTY != 0)
+        };
+        for (number, group) in self.directory.groups.iter().enumerate() {
+            for set in self.sets.start.max(group.first_set)..self.sets.end.min(group.first_set + group.sets) {
+                let sets = &evictor.cache.sets;
+                host::prefetch_line(sets.get(set as usize + BURST_ROWS).unwrap_or(&sets[0]).state.as_ptr().cast());
+                if sets[set as usize].state.iter().fold(0, |all, state| all | state) & self.wanted == 0 {
+                    continue;
+                }
+                for way in 0..sets[0].state.len() {
+                    let held = &mut evictor.cache.sets[set as usize];
+                    let (Some(counts), own) = (take(&mut held.state[way]), directory::place_in(held, way)) else { continue };
+                    counts.then(|| evictor.cache.note(group.first_row + own.0, WRITTEN_BACK));
+                    evictor.list_victim(number, own, directory::slot_of(group, (set - group.first_set) as usize, way));
+                }
             }
         }
-        cache.note_overrun_if(victims.overran, VICTIMS_FULL);
-        report_overrun(&mut cache, buffers, &self.report).map(drop)
+        for entry in self.entries.start..self.entries.end.min(evictor.cache.used_entries()) {
+            let Overflow { row, state, .. } = &mut evictor.cache.overflow[entry as usize];
+            let (Some(counts), row) = (take(state), *row) else { continue };
+            counts.then(|| evictor.cache.note(row, WRITTEN_BACK));
+            evictor.list_entry(entry);
+        }
+        evictor.finish(buffers, &self.victims, &self.report).map(drop)
     }
 }
 
 impl Execute for FindRows {
     fn execute(&self, Context { buffers, .. }: Context<'_>) -> Result<()> {
-        let mut cache = DirectoryView::of(buffers, &self.directory)?;
-        cache.index_overflow();
+        let (cache, group) = (DirectoryView::of(buffers, &self.directory)?, &self.directory.groups[self.group]);
+        let find = |own: Place| {
+            let number = directory::set_of(group, own);
+            let set = &cache.sets[group.first_set as usize + number];
+            let in_way = directory::way_of(set, own).map(|way| (directory::slot_of(group, number, way), set.state[way]));
+            in_way.or_else(|| {
+                let entry = cache.index().find(group.first_row + own.0).filter(|&entry| !cache.stays_home(group, entry))?;
+                Some((cache.slot_of_entry(group, entry, own), cache.overflow[entry as usize].state))
+            })
+        };
+        let slot_of = |own, lacking: u32| find(own).filter(|(_, state)| state & lacking == 0).map_or(Slot::NONE, |(slot, _)| slot);
         for wanted in buffers.write::<Move>(&self.moves.buffer, buffers.listed(&self.moves)?)? {
-            wanted.slot = cache.find_slot(wanted.place);
-            if self.with_state && wanted.slot != Slot::NONE && *cache.entry(wanted.slot).1 & WEIGHTS_ONLY != 0 {
-                wanted.slot = Slot::NONE;
+            match self.sought {
+                Sought::Slots => wanted.slot = slot_of(wanted.place, 0),
+                Sought::SlotsWithState => wanted.slot = slot_of(wanted.place, WEIGHTS_ONLY),
+                Sought::Places => wanted.place = cache.present_place(group, wanted.place),
             }
         }
         Ok(())

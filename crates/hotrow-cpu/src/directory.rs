@@ -1,16 +1,16 @@
-//! A cache's [`Directory`]: how a row's slot is found, and the counts by which a set chooses its rows. hotrow-backend's
+//! The cache's [`Directory`]: how a row's slot and place are found, and the counts by which a set chooses its rows. hotrow-backend's
 //! `kernel/cache.rs` gives the design, and its `records.rs` explains the constants.
 
 use std::mem::offset_of;
 
 use hotrow_backend::{
-    Place, Result, Slot, host,
+    Place, Result, Row, Slot, host,
     init::mix,
     kernel::{Directory, PlanCache},
     records::{
-        AGE_AFTER, ALL_HIT, CAME_BACK, COUNT_MASK, DIRTY, ERA, ERA_STEP, HOT_COUNT, HOT_TAG, LEAST_EVIDENCE,
-        MISSES_A_RETURN, Overflow, PIN, SKETCH_HASHES, SKETCH_WORDS, SOUND, Set, TableTally, Tally, VALID, WATCH_FOR,
-        WAYS, WEIGHTS_ONLY,
+        AGE_AFTER, ALL_HIT, CAME_BACK, COUNT_MASK, CacheGroup, DIRTY, DISPLACED, ERA, ERA_STEP, GroupTally, HOT_COUNT,
+        HOT_TAG, LEAST_EVIDENCE, MISSES_A_RETURN, NONE, Overflow, PIN, SKETCH_HASHES, SKETCH_WORDS, SOUND, Set,
+        TableTally, Tally, VALID, WATCH_FOR, WAYS, WEIGHTS_ONLY,
     },
 };
 
@@ -20,41 +20,45 @@ pub struct DirectoryView<'a> {
     pub shape: &'a Directory,
     pub sets: &'a mut [Set],
     pub overflow: &'a mut [Overflow],
+    pub chains: &'a mut [u32],
     pub tally: &'a mut Tally,
+    pub group_tallies: &'a mut [GroupTally],
+    map: &'a mut [u32],
     tables: &'a mut [TableTally],
     /// The table that [`Self::note`] last counted for, which it tries first because rows mostly come in order.
     last_table: usize,
-    pub buckets: &'a mut [u32],
 }
 
-fn hash_of(place: Place) -> u32 {
-    mix(place.0 as u32 ^ mix((place.0 >> 32) as u32))
+fn hash_of(Place(number): Place) -> u32 {
+    mix(number as u32 ^ mix((number >> 32) as u32))
 }
 
-fn bucket_of(shape: &Directory, place: Place) -> usize {
-    (hash_of(place) & (shape.bucket_count - 1)) as usize
+fn chain_of(chains: &[u32], Row(row): Row) -> usize {
+    hash_of(Place(row)) as usize & (chains.len() - 1)
 }
 
 impl<'a> DirectoryView<'a> {
     pub fn of(buffers: &'a Buffers, shape: &'a Directory) -> Result<Self> {
-        let tally_bytes = size_of::<Tally>() + shape.tables as usize * size_of::<TableTally>();
-        let (tally, tables) = buffers.write::<u8>(&shape.tally, 0..tally_bytes)?.split_at_mut(size_of::<Tally>());
+        let (lasting, tally_bytes) = (&shape.lasting, size_of::<Tally>() + shape.groups.len() * size_of::<GroupTally>());
+        let (tally, groups) = buffers.write::<u8>(&lasting.tally, 0..tally_bytes)?.split_at_mut(size_of::<Tally>());
         Ok(Self {
             shape,
-            sets: buffers.write(&shape.pages[0].1, 0..shape.sets as usize)?,
+            sets: buffers.write(&lasting.pages[0].1, 0..lasting.sets() as usize)?,
             overflow: buffers.write(&shape.overflow, 0..shape.overflow_entries as usize)?,
+            chains: buffers.write(&shape.chains, 0..shape.chain_count as usize)?,
             tally: bytemuck::from_bytes_mut(tally),
-            tables: bytemuck::cast_slice_mut(tables),
+            group_tallies: bytemuck::cast_slice_mut(groups),
+            map: buffers.write(&lasting.map, 0..lasting.map.bytes() / 4)?,
+            tables: buffers.write(&lasting.table_tallies, 0..lasting.tables as usize)?,
             last_table: 0,
-            buckets: buffers.write(&shape.buckets, 0..shape.bucket_count as usize)?,
         })
     }
 
     /// Adds one to a count of the row's table.
-    pub fn note(&mut self, place: Place, which: u32) {
-        let is_after = |table: usize| self.tables.get(table).is_none_or(|table| table.first_place > place);
+    pub fn note(&mut self, row: Row, which: u32) {
+        let is_after = |table: usize| self.tables.get(table).is_none_or(|table| table.first_row > row);
         if is_after(self.last_table) || !is_after(self.last_table + 1) {
-            self.last_table = self.tables.partition_point(|table| table.first_place <= place) - 1;
+            self.last_table = self.tables.partition_point(|table| table.first_row <= row) - 1;
         }
         self.tables[self.last_table].counts[which as usize] += 1;
     }
@@ -67,98 +71,119 @@ impl<'a> DirectoryView<'a> {
         }
     }
 
-    /// Prefetches a slot's state word, if the slot is a way.
-    pub fn prefetch_state(&self, Slot(slot): Slot) {
-        if slot < self.shape.ways {
-            host::prefetch_line(self.sets[(slot % self.shape.sets) as usize].state.as_ptr().cast());
-        }
+    pub fn group_of(&self, row: Row) -> usize {
+        self.shape.groups.partition_point(|group| group.first_row <= row) - 1
     }
 
-    /// The place of the row in a slot, and the slot's state word.
-    pub fn entry(&mut self, Slot(slot): Slot) -> (Place, &mut u32) {
-        if let Some(number) = slot.checked_sub(self.shape.ways) {
-            let entry = &mut self.overflow[number as usize];
-            return (entry.place, &mut entry.state);
-        }
-        let (set, way) = (&mut self.sets[(slot % self.shape.sets) as usize], (slot / self.shape.sets) as usize);
-        (place_in(set, way), &mut set.state[way])
+    /// The state word of the way that is a group's `slot`.
+    pub fn way_state(&mut self, group: &CacheGroup, Slot(slot): Slot) -> &mut u32 {
+        &mut self.sets[(group.first_set + slot % group.sets) as usize].state[(slot / group.sets) as usize]
     }
 
-    /// Chains the overflow entries in use into buckets, for an [`OverflowIndex`].
+    pub fn index(&self) -> OverflowIndex<'_> {
+        OverflowIndex { entries: self.overflow, chains: self.chains }
+    }
+
+    /// The overflow entries that plans may have used.
+    pub fn used_entries(&self) -> u32 {
+        (self.shape.near_entries + self.tally.high_water).min(self.shape.overflow_entries)
+    }
+
+    /// Chains the overflow entries in use into the hash index.
     pub fn index_overflow(&mut self) {
-        self.buckets.fill(0);
-        for (number, entry) in self.overflow.iter_mut().take(self.tally.high_water as usize).enumerate() {
+        self.chains.fill(0);
+        for (number, entry) in (0..self.used_entries()).zip(self.overflow.iter_mut()) {
             if entry.state & VALID != 0 {
-                let bucket = &mut self.buckets[bucket_of(self.shape, entry.place)];
-                entry.next = std::mem::replace(bucket, number as u32 + 1);
+                entry.next = std::mem::replace(&mut self.chains[chain_of(self.chains, entry.row)], number + 1);
             }
         }
     }
 
-    /// The row's slot, or [`Slot::NONE`].
-    pub fn find_slot(&self, place: Place) -> Slot {
-        let set = set_of(self.shape, place);
-        match way_of(&self.sets[set], place) {
-            Some(way) => slot_of(self.shape, set, way),
-            None => OverflowIndex::new(self.shape, self.overflow, self.buckets).find(place),
+    /// Where the row whose own place is `own` now lies at home.
+    pub fn present_place(&self, group: &CacheGroup, Place(own): Place) -> Place {
+        Place(if group.map_start == NONE { own } else { own ^ u64::from(self.map[(group.map_start + own as u32) as usize]) })
+    }
+
+    /// Has two rows, which are known by their own places, change places at home.
+    pub fn swap_places(&mut self, group: &CacheGroup, one: Place, other: Place) {
+        for (own, place) in [(one, self.present_place(group, other)), (other, self.present_place(group, one))] {
+            self.map[(group.map_start + own.0 as u32) as usize] = (own.0 ^ place.0) as u32;
         }
+    }
+
+    /// Whether the row of an overflow entry is used where it lies at home.
+    pub fn stays_home(&self, group: &CacheGroup, entry: u32) -> bool {
+        group.spills_home != 0 && entry >= self.shape.near_entries
+    }
+
+    pub fn slot_of_entry(&self, group: &CacheGroup, entry: u32, own: Place) -> Slot {
+        let index = match entry.checked_sub(self.shape.near_entries) {
+            None => entry - group.first_entry,
+            Some(_) if group.spills_home != 0 => group.near_entries + self.present_place(group, own).0 as u32,
+            Some(far) => group.near_entries + far,
+        };
+        Slot(group.ways + index)
     }
 }
 
 /// Finds rows in the overflow area.
 #[derive(Clone, Copy)]
 pub struct OverflowIndex<'a> {
-    shape: &'a Directory,
-    entries: &'a [Overflow],
-    buckets: &'a [u32],
+    pub entries: &'a [Overflow],
+    pub chains: &'a [u32],
 }
 
-impl<'a> OverflowIndex<'a> {
-    pub fn new(shape: &'a Directory, entries: &'a [Overflow], buckets: &'a [u32]) -> Self {
-        Self { shape, entries, buckets }
+impl OverflowIndex<'_> {
+    pub fn prefetch_chain(&self, row: Row) {
+        host::prefetch_line(self.chains.as_ptr().wrapping_add(chain_of(self.chains, row)).cast());
     }
 
-    pub fn prefetch_bucket(&self, place: Place) {
-        host::prefetch_line(self.buckets.as_ptr().wrapping_add(bucket_of(self.shape, place)).cast());
-    }
-
-    /// Prefetches the first entry of the row's bucket.
-    pub fn prefetch_entry(&self, place: Place) {
-        let link = self.buckets[bucket_of(self.shape, place)] as usize;
+    /// Prefetches the first entry of the row's chain.
+    pub fn prefetch_entry(&self, row: Row) {
+        let link = self.chains[chain_of(self.chains, row)] as usize;
         host::prefetch_line(self.entries.as_ptr().wrapping_add(link.saturating_sub(1)).cast());
     }
 
-    /// The row's slot, or [`Slot::NONE`].
-    pub fn find(&self, place: Place) -> Slot {
-        let mut link = self.buckets[bucket_of(self.shape, place)];
-        while let Some(number) = link.checked_sub(1) {
-            let entry = &self.entries[number as usize];
-            if entry.place == place {
-                return Slot(self.shape.ways + number);
+    /// The row's entry. A chain ends at an entry past the area's end, which only an overrun leaves.
+    pub fn find(&self, row: Row) -> Option<u32> {
+        let mut link = self.chains[chain_of(self.chains, row)];
+        loop {
+            let entry = self.entries.get(link.checked_sub(1)? as usize)?;
+            if entry.row == row {
+                return Some(link - 1);
             }
             link = entry.next;
         }
-        Slot::NONE
     }
 }
 
-pub fn set_of(shape: &Directory, place: Place) -> usize {
-    let (low, sets) = (place.0 as u32, shape.sets);
+pub fn own_place(group: &CacheGroup, row: Row) -> Place {
+    Place(row - group.first_row)
+}
+
+/// The row's set among its group's.
+pub fn set_of(group: &CacheGroup, place: Place) -> usize {
+    let (low, sets) = (place.0 as u32, group.sets);
     ((low % sets + mix((low / sets) ^ mix((place.0 >> 32) as u32)) % sets) % sets) as usize
 }
 
-pub fn slot_of(shape: &Directory, set: usize, way: usize) -> Slot {
-    Slot(way as u32 * shape.sets + set as u32)
+pub fn slot_of(group: &CacheGroup, set: usize, way: usize) -> Slot {
+    Slot(way as u32 * group.sets + set as u32)
 }
 
 /// The state word of a row that the plan has just given a slot, but for its count.
-pub fn new_state(kernel: &PlanCache) -> u32 {
-    PIN | VALID | if kernel.weights_only { WEIGHTS_ONLY } else { 0 }
+pub fn new_state(kernel: &PlanCache, has_swapped: bool) -> u32 {
+    PIN | VALID | if kernel.weights_only { WEIGHTS_ONLY } else { 0 } | if has_swapped { DISPLACED } else { 0 }
 }
 
 /// Whether the plan may take the slot that has this state word.
 pub fn is_free(kernel: &PlanCache, state: u32) -> bool {
-    state < PIN && !(kernel.keeps_dirty && state & DIRTY != 0)
+    state < PIN && !(kernel.is_forward_only && state & DIRTY != 0)
+}
+
+/// Whether a row that loses its slot with this state word is to swap with the miss that takes the slot.
+pub fn swaps(kernel: &PlanCache, group: &CacheGroup, state: u32) -> bool {
+    state & (DIRTY | DISPLACED) != 0 && group.map_start != NONE && !kernel.is_forward_only
 }
 
 /// Prefetches the half of a set that [`way_of`] reads.
@@ -244,7 +269,7 @@ pub fn forget_if_due(set: &mut Set, era: u32) {
 }
 
 /// Updates the hit rates with a plan that listed `misses` of its `runs`, and ends the era if popularity has shifted.
-pub fn weigh_plan(tally: &mut Tally, sets: u32, runs: u32, misses: u32) {
+pub fn weigh_plan(tally: &mut GroupTally, sets: u32, runs: u32, misses: u32) {
     // Dividing by `cut` and capping the returns keep every product within 32 bits.
     let (cut, returns) = (runs / ALL_HIT + 1, std::mem::take(&mut tally.returns).min(1 << 24));
     if runs == 0 {

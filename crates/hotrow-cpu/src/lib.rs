@@ -13,6 +13,7 @@ mod floats;
 mod gradient;
 mod group_ids;
 mod isa;
+mod lists;
 mod lookahead;
 mod pool;
 mod probe;

@@ -7,8 +7,8 @@
 use bytemuck::{Pod, Zeroable};
 use hotrow_backend::{
     Place, Slot, host,
-    kernel::{Directory, PlanCache},
-    records::{BID_SHIFT, COUNT_MASK, PIN, Run, Set, VALID, WAYS, WEIGHTS_ONLY},
+    kernel::PlanCache,
+    records::{BID_SHIFT, COUNT_MASK, CacheGroup, PIN, Run, Set, VALID, WAYS, WEIGHTS_ONLY},
 };
 use rayon::prelude::*;
 
@@ -30,9 +30,10 @@ pub struct Probe {
     pub place: Place,
     /// Once the row has been admitted to a way, the state word that the way had before.
     pub victim_state: u32,
-    /// Where the row was found or admitted, or [`Slot::NONE`]. A row found in the overflow area has yet to be pinned.
+    /// The way where the row was found or admitted, or [`Slot::NONE`].
     pub slot: Slot,
-    set: u32,
+    /// The row's set. Once the row has been found in the overflow area, where it has yet to be pinned, its entry.
+    pub set_or_entry: u32,
     /// How often the batch uses the row, up to [`COUNT_MASK`].
     pub uses: u16,
     missed: u8,
@@ -58,34 +59,37 @@ pub fn pin(kernel: &PlanCache, state: &mut u32, uses: u16) -> bool {
     lacks_state
 }
 
-/// Pins the rows that are in ways, and serves the bids of those that missed. The last of `runs` only marks their end.
+/// Pins one group's rows that are in ways, and serves the bids of those that missed. The last of `runs` only marks their end.
 /// Each other run's `slot` is left as the index of its probe.
-pub fn probe_all(kernel: &PlanCache, cache: &mut DirectoryView<'_>, runs: &mut [Run], probes: &mut [Probe]) {
-    let shape = cache.shape;
-    let part_sets = (cache.sets.len() * PART_ROWS / runs.len()).max(FEWEST_PART_SETS).next_power_of_two();
-    let ends = sort_into_parts(shape, runs, probes, part_sets);
+pub fn probe_all(kernel: &PlanCache, cache: &mut DirectoryView<'_>, group: usize, runs: &mut [Run], probes: &mut [Probe]) {
+    let shape = &cache.shape.groups[group];
+    let sets = &mut cache.sets[shape.first_set as usize..][..shape.sets as usize];
+    let part_sets = (sets.len() * PART_ROWS / runs.len()).max(FEWEST_PART_SETS).next_power_of_two();
+    let ends = sort_into_parts(kernel, shape, runs, probes, part_sets);
 
-    let (overflow, era) = (OverflowIndex::new(shape, cache.overflow, cache.buckets), cache.tally.era);
+    let overflow = OverflowIndex { entries: cache.overflow, chains: cache.chains };
+    let era = cache.group_tallies[group].era;
     let (mut rest, mut first) = (probes, 0);
     let own = ends.into_iter().filter_map(|end| rest.split_off_mut(..end - std::mem::replace(&mut first, end)));
-    let parts = cache.sets.chunks_mut(part_sets).zip(own).zip((0..).step_by(part_sets));
+    let parts = sets.chunks_mut(part_sets).zip(own).zip((0..).step_by(part_sets));
     let part = |((sets, probes), first_set)| Part { kernel, shape, overflow, era, first_set, sets, probes, returns: 0 };
-    cache.tally.returns += parts.map(part).collect::<Vec<_>>().into_par_iter().map(Part::serve).sum::<u32>();
+    cache.group_tallies[group].returns += parts.map(part).collect::<Vec<_>>().into_par_iter().map(Part::serve).sum::<u32>();
 }
 
 /// Makes a probe of each run, sorted by part. The sort is stable, because the order of the runs settles equal bids.
 /// Returns where each part's probes end.
-fn sort_into_parts(shape: &Directory, runs: &mut [Run], probes: &mut [Probe], part_sets: usize) -> Vec<usize> {
+fn sort_into_parts(kernel: &PlanCache, shape: &CacheGroup, runs: &mut [Run], probes: &mut [Probe], part_sets: usize) -> Vec<usize> {
     let (count, shift) = (probes.len(), part_sets.ilog2());
-    let set_of = |run: &mut Run| run.slot.0 = directory::set_of(shape, shape.place_of(run.row)) as u32;
+    let set_of = |run: &mut Run| run.slot.0 = directory::set_of(shape, directory::own_place(shape, run.row)) as u32;
     runs[..count].par_iter_mut().with_min_len(4 * PART_ROWS).for_each(set_of);
     let mut indices = vec![0; (shape.sets as usize).div_ceil(part_sets)];
     runs[..count].iter().for_each(|run| indices[run.slot.0 as usize >> shift] += 1);
     indices.iter_mut().fold(0, |before, index| before + std::mem::replace(index, before));
     for run in 0..count {
         let Run { row, start, slot: Slot(set) } = runs[run];
-        let (index, uses) = (&mut indices[set as usize >> shift], (runs[run + 1].start - start).min(COUNT_MASK) as u16);
-        probes[*index] = Probe { place: shape.place_of(row), set, uses, ..Probe::default() };
+        let uses = if kernel.is_repeat { 0 } else { (runs[run + 1].start - start).min(COUNT_MASK) as u16 };
+        let index = &mut indices[set as usize >> shift];
+        probes[*index] = Probe { place: directory::own_place(shape, row), set_or_entry: set, uses, ..Probe::default() };
         host::prefetch_line(probes.as_ptr().wrapping_add(*index + 8).cast());
         runs[run].slot.0 = *index as u32;
         *index += 1;
@@ -101,13 +105,13 @@ fn bidder(bid: u32) -> u32 {
 /// Some consecutive sets, and the rows that belong to them.
 struct Part<'a> {
     kernel: &'a PlanCache,
-    shape: &'a Directory,
+    shape: &'a CacheGroup,
     overflow: OverflowIndex<'a>,
     era: u32,
     first_set: usize,
     sets: &'a mut [Set],
     probes: &'a mut [Probe],
-    /// What this part adds to [`hotrow_backend::records::Tally::returns`].
+    /// What this part adds to [`hotrow_backend::records::GroupTally::returns`].
     returns: u32,
 }
 
@@ -117,7 +121,7 @@ impl Part<'_> {
         (0..count).step_by(BURST_ROWS).for_each(|first| self.probe_burst(first..count.min(first + BURST_ROWS)));
         for number in 0..count {
             if self.probes[number].missed() {
-                self.admit(self.probes[number].set as usize);
+                self.admit(self.probes[number].set_or_entry as usize);
             }
         }
         self.returns
@@ -126,32 +130,36 @@ impl Part<'_> {
     /// Finds a few rows, and bids for the ones that miss. It prefetches half of each set at first, since only a row
     /// that has no way needs the rest.
     fn probe_burst(&mut self, burst: std::ops::Range<usize>) {
-        let probes = &mut self.probes[burst.clone()];
-        probes.iter().for_each(|probe| directory::prefetch_ways(&self.sets[probe.set as usize - self.first_set]));
+        let (probes, lru) = (&mut self.probes[burst.clone()], self.kernel.directory.lasting.lru);
+        let row_of = |probe: &Probe| self.shape.first_row + probe.place.0;
+        probes.iter().for_each(|probe| directory::prefetch_ways(&self.sets[probe.set_or_entry as usize - self.first_set]));
         for probe in &mut *probes {
-            let set = &mut self.sets[probe.set as usize - self.first_set];
+            let set = &mut self.sets[probe.set_or_entry as usize - self.first_set];
             let Some(way) = directory::way_of(set, probe.place) else {
                 probe.slot = Slot::NONE;
                 directory::prefetch_bids(set);
-                self.overflow.prefetch_bucket(probe.place);
+                self.overflow.prefetch_chain(row_of(probe));
                 continue;
             };
-            probe.slot = directory::slot_of(self.shape, probe.set as usize, way);
+            probe.slot = directory::slot_of(self.shape, probe.set_or_entry as usize, way);
             probe.lacks_state = pin(self.kernel, &mut set.state[way], probe.uses).into();
-            if self.shape.lru {
+            if lru && !self.kernel.is_repeat {
                 set.sketch[way] = self.kernel.number;
             }
         }
         probes
             .iter()
             .filter(|probe| probe.slot == Slot::NONE)
-            .for_each(|probe| self.overflow.prefetch_entry(probe.place));
+            .for_each(|probe| self.overflow.prefetch_entry(row_of(probe)));
         for (probe, number) in probes.iter_mut().zip(burst).filter(|(probe, _)| probe.slot == Slot::NONE) {
-            probe.slot = self.overflow.find(probe.place);
-            probe.missed = (probe.slot == Slot::NONE).into();
-            if probe.missed() && self.shape.ways > 0 {
-                let set = &mut self.sets[probe.set as usize - self.first_set];
-                let seen = if self.shape.lru { COUNT_MASK } else { directory::estimate(set, probe.place) };
+            if let Some(entry) = self.overflow.find(row_of(probe)) {
+                probe.set_or_entry = entry;
+                continue;
+            }
+            probe.missed = 1;
+            if self.shape.ways > 0 && !self.kernel.is_repeat {
+                let set = &mut self.sets[probe.set_or_entry as usize - self.first_set];
+                let seen = if lru { COUNT_MASK } else { directory::estimate(set, probe.place) };
                 let mut bid = (seen + u32::from(probe.uses)).min(COUNT_MASK) << BID_SHIFT | bidder(number as u32);
                 set.bids.iter_mut().for_each(|held| (*held, bid) = (bid.max(*held), bid.min(*held)));
             }
@@ -172,7 +180,7 @@ impl Part<'_> {
     fn coldest_way(&self, set_number: usize) -> Option<usize> {
         let (set, shape) = (&self.sets[set_number - self.first_set], self.shape);
         let heat = |&way: &usize| match set.state[way] & (VALID | COUNT_MASK) {
-            VALID.. if shape.lru => !self.kernel.number.wrapping_sub(set.sketch[way]),
+            VALID.. if self.kernel.directory.lasting.lru => !self.kernel.number.wrapping_sub(set.sketch[way]),
             heat => heat,
         };
         let ways = (0..WAYS as usize).take_while(|&way| directory::slot_of(shape, set_number, way).0 < shape.ways);
@@ -180,7 +188,7 @@ impl Part<'_> {
     }
 
     fn serve_bid(&mut self, set_number: usize, bid: u32) {
-        let (count, lru, coldest) = (bid >> BID_SHIFT, self.shape.lru, self.coldest_way(set_number));
+        let (count, lru, coldest) = (bid >> BID_SHIFT, self.kernel.directory.lasting.lru, self.coldest_way(set_number));
         let (set, probe) = (&mut self.sets[set_number - self.first_set], &mut self.probes[bidder(bid) as usize]);
         let (place, way) = (probe.place, coldest.filter(|&way| lru || set.state[way] & COUNT_MASK <= count));
         if !lru {
@@ -197,6 +205,6 @@ impl Part<'_> {
         (probe.place, probe.victim_state) = (directory::place_in(set, way), set.state[way]);
         probe.slot = directory::slot_of(self.shape, set_number, way);
         (set.low[way], set.high[way]) = (place.0 as u32, (place.0 >> 32) as u32);
-        set.state[way] = directory::new_state(self.kernel) | count;
+        set.state[way] = directory::new_state(self.kernel, directory::swaps(self.kernel, self.shape, probe.victim_state)) | count;
     }
 }

@@ -1,9 +1,9 @@
 //! The rows of device tables, caches, homes and staging buffers. Several streams use one buffer of rows at once, each
 //! at rows of its own, so reaching a row is unsafe.
 
-use hotrow_backend::{Result, Rows, Slot, Slots, host};
+use hotrow_backend::{Result, RowFormat, Rows, Slot, Slots, host};
 
-use crate::view::{Buffers, Strided};
+use crate::view::{Buffers, Shared, Strided};
 
 /// The weights and optimizer state of [`Rows`], which on this backend never take more than one page.
 #[derive(Clone, Copy)]
@@ -31,25 +31,38 @@ impl<'a> RowsView<'a> {
         host::prefetch_line(self.weights.address(index));
         host::prefetch_line(self.state.address(index));
     }
+
+    /// `rows` packed rows of `format`, from word `first` of a buffer.
+    pub fn packed(words: Shared<'a, u32>, first: usize, rows: usize, format: RowFormat) -> Self {
+        let (weight_words, pitch) = (format.words() as usize, format.packed_pitch());
+        Self {
+            weights: Strided::new(words, first, rows, weight_words, pitch),
+            state: Strided::new(words, first + weight_words, rows, format.state as usize, pitch),
+        }
+    }
 }
 
 /// The rows of [`Slots`], reached by [`Slot`].
 #[derive(Clone, Copy)]
 pub struct SlotsView<'a> {
+    main: RowsView<'a>,
     near: RowsView<'a>,
-    spill: RowsView<'a>,
+    far: RowsView<'a>,
 }
 
 impl<'a> SlotsView<'a> {
     pub fn of(buffers: &'a Buffers, slots: &'a Slots) -> Result<Self> {
-        Ok(Self { near: RowsView::of(buffers, &slots.near)?, spill: RowsView::of(buffers, &slots.spill)? })
+        let view = |rows| RowsView::of(buffers, rows);
+        Ok(Self { main: view(&slots.main)?, near: view(&slots.near)?, far: view(&slots.far)? })
     }
 
     /// The rows that hold `slot`, and its index among them.
     #[inline(always)]
     pub fn find(&self, Slot(slot): Slot) -> (&RowsView<'a>, usize) {
-        let (slot, near) = (slot as usize, self.near.weights.rows());
-        if slot < near { (&self.near, slot) } else { (&self.spill, slot - near) }
+        let Some(overflow) = (slot as usize).checked_sub(self.main.weights.rows()) else {
+            return (&self.main, slot as usize);
+        };
+        overflow.checked_sub(self.near.weights.rows()).map_or((&self.near, overflow), |index| (&self.far, index))
     }
 
     /// The weights in `slot`, unless it is [`Slot::NONE`].
@@ -58,38 +71,38 @@ impl<'a> SlotsView<'a> {
     /// No task or stream may write the slot's weights while the slice lives.
     #[inline(always)]
     pub unsafe fn weights(&self, slot: Slot) -> Option<&'a [u32]> {
-        let (near, index) = (&self.near.weights, slot.0 as usize);
-        if index < near.rows() {
+        let (main, index) = (&self.main.weights, slot.0 as usize);
+        if index < main.rows() {
             // SAFETY: the caller rules out writers of the slot.
-            return Some(unsafe { near.row(index) });
+            return Some(unsafe { main.row(index) });
         }
         std::hint::cold_path();
         if slot == Slot::NONE {
             return None;
         }
+        let (rows, index) = self.find(slot);
         // SAFETY: the caller rules out writers of the slot.
-        let spilled = unsafe { self.spill.weights.row(index - near.rows()) };
+        let overflowed = unsafe { rows.weights.row(index) };
         // With one length on both paths, the compiler can hoist the bounds checks out of a caller's loop over slots.
-        Some(&spilled[..near.length()])
+        Some(&overflowed[..main.length()])
     }
 
     /// Prefetches the weights in `slots`: all of their cache lines if `whole`, and otherwise the first line of each.
     #[inline(never)]
     pub fn prefetch_weights(&self, slots: &[Slot], whole: bool) {
-        let (near, spill) = (self.near.weights, self.spill.weights);
-        let (slots, bytes) = (slots.iter().map(|slot| slot.0 as usize), if whole { 4 * near.length() } else { 1 });
-        host::prefetch_each(slots.clone().filter(|&slot| slot < near.rows()).map(|slot| near.address(slot)), bytes);
-        if spill.rows() > 0 {
-            let indices = slots.filter_map(|slot| slot.checked_sub(near.rows())).filter(|&index| index < spill.rows());
-            host::prefetch_each(indices.map(|index| spill.address(index)), bytes);
+        let (bytes, mut first) = (if whole { 4 * self.main.weights.length() } else { 1 }, 0);
+        for rows in [self.main.weights, self.near.weights, self.far.weights].into_iter().filter(|rows| rows.rows() > 0) {
+            let indices = slots.iter().map(|slot| (slot.0 as usize).wrapping_sub(first));
+            host::prefetch_each(indices.filter(|&index| index < rows.rows()).map(|index| rows.address(index)), bytes);
+            first += rows.rows();
         }
     }
 
     /// Prefetches `count` words from `first` of the weights in `slot`, which need not be in bounds.
     #[inline(always)]
     pub fn prefetch_words(&self, Slot(slot): Slot, first: usize, count: usize) {
-        if (slot as usize) < self.near.weights.rows() {
-            host::prefetch(self.near.weights.address(slot as usize).wrapping_add(4 * first), 4 * count);
+        if (slot as usize) < self.main.weights.rows() {
+            host::prefetch(self.main.weights.address(slot as usize).wrapping_add(4 * first), 4 * count);
         }
     }
 

@@ -3,13 +3,13 @@
 //! - `init_rows` writes one table's initial weights. A task takes consecutive keys.
 //! - `move_rows` reads a list of moves, and copies each row between its slot and its home or a staging buffer. A task
 //!   takes consecutive moves, and prefetches a burst of them before it copies them.
-//! - `publish_moves` copies the head of a list to where a host job can read it, on one thread.
+//! - `publish_moves` copies some of a list's moves to where a host job can read it, on one thread.
 //! - `copy_bytes` copies between two buffers. A task takes 32 MiB.
 
 use hotrow_backend::{
     Key, Result, Slot,
-    kernel::{CopyBytes, Direction, IndexedBy, InitRows, MoveRows, PublishMoves},
-    records::{Move, STATE_ONLY},
+    kernel::{CopyBytes, Direction, InitRows, MoveList, MoveRows, PublishMoves},
+    records::{Move, STATE_ONLY, SWAP},
 };
 use rayon::prelude::*;
 
@@ -17,6 +17,7 @@ use crate::{
     Context, Execute,
     lookahead::BURST_ROWS,
     rows::{RowsView, SlotsView},
+    view::Buffers,
 };
 
 /// The fewest rows in one task.
@@ -43,54 +44,76 @@ impl Execute for InitRows {
     }
 }
 
+/// The position after the moves of the first `buckets` of a list.
+fn end_of(buffers: &Buffers, list: &MoveList, buckets: u32) -> Result<usize> {
+    let end = buffers.read::<u32>(&list.ends, 0..buckets as usize)?.last().map_or(0, |&end| end as usize);
+    Ok(end.min(buffers.listed(list)?.len()))
+}
+
 impl Execute for MoveRows {
     fn execute(&self, Context { buffers, .. }: Context<'_>) -> Result<()> {
-        let (slots, outside) = (SlotsView::of(buffers, &self.slots)?, RowsView::of(buffers, &self.outside)?);
-        let ends_of = |position: usize, listed: &Move| {
-            let outside = match self.indexed_by {
-                IndexedBy::Place => (&outside, listed.place.0 as usize),
-                IndexedBy::Position => (&outside, position),
-            };
-            let slot = (listed.slot != Slot::NONE).then(|| slots.find(listed.slot))?;
-            Some(match self.direction {
-                Direction::In => (outside, slot),
-                Direction::Out => (slot, outside),
-            })
-        };
-        let listed = buffers.read::<Move>(&self.moves.buffer, buffers.listed(&self.moves)?)?;
-        let positions = self.part.of(listed.len());
-        let bursts = listed[positions.clone()].par_chunks(BURST_ROWS).with_min_len(TASK_ROWS / BURST_ROWS).enumerate();
-        bursts.for_each(|(number, burst)| {
-            let moves = burst
-                .iter()
-                .zip(positions.start + number * BURST_ROWS..)
-                .filter_map(|(listed, position)| Some((listed, ends_of(position, listed)?)));
-            for (_, ((from, from_index), (to, to_index))) in moves.clone() {
-                from.prefetch_start(from_index);
-                to.prefetch_start(to_index);
+        let (listed, positions) = (buffers.read::<Move>(&self.moves.buffer, buffers.listed(&self.moves)?)?, self.positions());
+        for route in self.routes.iter() {
+            let first = end_of(buffers, &self.moves, route.buckets.start)?.max(positions.start as usize);
+            let end = end_of(buffers, &self.moves, route.buckets.end)?.min(positions.end as usize);
+            if first >= end {
+                continue;
             }
-            for (listed, ((from, from_index), (to, to_index))) in moves {
-                // SAFETY: the two sides are separate loans, and no two moves of a list have the same destination. Events
-                // keep other streams from writing what a move reads, or touching what it writes.
-                unsafe {
-                    if listed.run != STATE_ONLY {
-                        to.weights.row_mut(to_index).copy_from_slice(from.weights.row(from_index));
-                    }
-                    if self.with_state {
-                        to.state.row_mut(to_index).copy_from_slice(from.state.row(from_index));
-                    }
+            let outside = match &self.packed {
+                None => RowsView::of(buffers, &route.home)?,
+                Some(packed) => {
+                    let start = (first - positions.start as usize) * packed.cell_words as usize;
+                    let format = packed.format(route.slots.main.format);
+                    RowsView::packed(buffers.rows(&packed.buffer)?, start, end - first, format)
                 }
-            }
-        });
+            };
+            move_route(self, &listed[first..end], SlotsView::of(buffers, &route.slots)?, outside);
+        }
         Ok(())
     }
 }
 
+fn move_route(kernel: &MoveRows, listed: &[Move], slots: SlotsView<'_>, outside: RowsView<'_>) {
+    let bursts = listed.par_chunks(BURST_ROWS).with_min_len(TASK_ROWS / BURST_ROWS).enumerate();
+    bursts.for_each(|(number, burst)| {
+        let moves = burst.iter().zip(number * BURST_ROWS..).filter(|(listed, _)| listed.slot != Slot::NONE);
+        let moves = moves.map(|(listed, position)| {
+            let index = if kernel.packed.is_some() { position } else { listed.place.0 as usize };
+            let (outer, inner) = ((&outside, index), slots.find(listed.slot));
+            (listed.kind(), if kernel.direction == Direction::In { (outer, inner) } else { (inner, outer) })
+        });
+        for (_, ((from, from_index), (to, to_index))) in moves.clone() {
+            from.prefetch_start(from_index);
+            to.prefetch_start(to_index);
+        }
+        for (kind, ((from, from_index), (to, to_index))) in moves {
+            // SAFETY: the two sides are in different buffers, and no two moves of a list have the same slot or, if they
+            // write it, the same place. Events keep other streams from writing what a move reads, or touching what it
+            // writes.
+            unsafe {
+                if kind == SWAP {
+                    to.weights.row_mut(to_index).swap_with_slice(from.weights.row_mut(from_index));
+                    to.state.row_mut(to_index).swap_with_slice(from.state.row_mut(from_index));
+                    continue;
+                }
+                if kind != STATE_ONLY {
+                    to.weights.row_mut(to_index).copy_from_slice(from.weights.row(from_index));
+                }
+                if kernel.with_state {
+                    to.state.row_mut(to_index).copy_from_slice(from.state.row(from_index));
+                }
+            }
+        }
+    });
+}
+
 impl Execute for PublishMoves {
     fn execute(&self, Context { buffers, .. }: Context<'_>) -> Result<()> {
-        let PublishMoves { moves, head, to } = self;
-        let with_header = 0..1 + head.of(buffers.listed(moves)?.len()).end;
-        buffers.write::<Move>(to, with_header.clone())?.copy_from_slice(buffers.read(&moves.buffer, with_header)?);
+        let PublishMoves { moves, buckets, positions, to } = self;
+        let end = end_of(buffers, moves, *buckets)?.min(positions.end as usize);
+        let published = buffers.read::<Move>(&moves.buffer, 1 + end.min(positions.start as usize)..1 + end)?;
+        *buffers.only(to)? = published.len() as u32;
+        buffers.write(to, 1..1 + published.len())?.copy_from_slice(published);
         Ok(())
     }
 }

@@ -8,10 +8,10 @@ use std::{marker::PhantomData, ops::Range};
 
 use bytemuck::Pod;
 use hotrow_backend::{
-    Buffer, Place, Result, Slot,
+    Buffer, Result,
     host::{HostMemory, Loans},
     kernel::{BatchIndex, Integers, MoveList, Report},
-    records::{Fault, Move, SOUND, Verdict},
+    records::{Fault, SOUND, Verdict},
 };
 use rayon::{iter::Either, prelude::*};
 
@@ -124,34 +124,6 @@ impl IntegersView<'_> {
             Self::Narrow(values) => values[index].into(),
             Self::Wide(values) => values[index],
         }
-    }
-}
-
-/// A list of moves that a kernel is filling.
-pub struct GrowingList<'a> {
-    count: &'a mut u32,
-    moves: &'a mut [Move],
-    /// Whether a move was left out because the list was full.
-    pub overran: bool,
-}
-
-impl<'a> GrowingList<'a> {
-    /// Empties `list`.
-    pub fn start(buffers: &'a Buffers, list: &'a MoveList) -> Result<Self> {
-        let count = buffers.only(&list.buffer)?;
-        *count = 0;
-        Ok(Self { count, moves: buffers.write(&list.buffer, 1..1 + list.capacity)?, overran: false })
-    }
-
-    pub fn push(&mut self, place: Place, slot: Slot, run: u32) {
-        match self.moves.get_mut(*self.count as usize) {
-            Some(next) => (*next, *self.count) = (Move { place, slot, run }, *self.count + 1),
-            None => self.overran = true,
-        }
-    }
-
-    pub fn moves(&mut self) -> &mut [Move] {
-        &mut self.moves[..*self.count as usize]
     }
 }
 

@@ -10,7 +10,7 @@ use hotrow_backend::{
 use hotrow_shaders::simt;
 
 use crate::{
-    BLOCK, Compiler,
+    Compiler,
     kernels::{self, Module, Variant},
 };
 
@@ -21,6 +21,8 @@ pub struct Source {
     pub name: &'static str,
     /// The name, and what sets this variant apart.
     pub label: String,
+    /// Threads in each of its blocks.
+    pub block: usize,
     /// Its text.
     pub text: String,
     /// The name and text of each file that it may include.
@@ -32,13 +34,14 @@ pub struct Source {
 impl Source {
     pub(crate) fn new(module: &Module, variant: Variant, wave: u32) -> Self {
         let switches = module.switches.iter().copied().zip(variant);
-        let sizes = [("BLOCK", BLOCK as u32), ("WAVE", wave)];
+        let sizes = [("BLOCK", module.block as u32), ("WAVE", wave)];
         let constants = module.declarations.all_constants().chain(sizes).chain(switches.clone());
         let headers =
             simt::ALL.iter().filter(|file| file.name.ends_with(".h")).map(|file| (file.name, file.text.into()));
         Self {
             name: module.file.name,
             label: switches.fold(module.file.name.into(), |label, (name, value)| format!("{label} {name}={value}")),
+            block: module.block,
             text: module.file.text.into(),
             headers: headers.chain([("records.h", records_header(module.declarations))]).collect(),
             defines: constants.map(|(name, value)| format!("-D{name}={value}u")).collect(),

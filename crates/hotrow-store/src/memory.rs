@@ -17,8 +17,8 @@ const TASK_BYTES: usize = 64 << 10;
 /// How many rows ahead a thread prefetches, to hide the latency of random memory accesses.
 const ROWS_AHEAD: usize = 16;
 
-/// One group's packed rows in host memory. Its clones and a device's kernels may share that memory with no lock, so
-/// every method that touches it is `unsafe`.
+/// One group's packed rows in host memory. Its clones share that memory with no lock, so every
+/// method that touches it is `unsafe`.
 #[derive(Clone)]
 pub struct MemoryStore {
     memory: Arc<HostMemory>,
@@ -29,18 +29,13 @@ impl MemoryStore {
     /// Allocates `rows` zeroed rows.
     pub fn new(rows: u64, format: RowFormat) -> Result<Self> {
         let bytes = (rows as usize).saturating_mul(4 * format.packed_pitch());
-        Ok(Self::over(Arc::new(HostMemory::new(bytes)?), format))
-    }
-
-    /// Keeps rows in memory that a device may also read. This touches none of it.
-    pub fn over(memory: Arc<HostMemory>, format: RowFormat) -> Self {
-        Self { memory, format }
+        Ok(Self { memory: Arc::new(HostMemory::new(bytes)?), format })
     }
 
     /// Writes the initial weights of the table whose rows lie at `places`.
     ///
     /// # Safety
-    /// No other thread or kernel may touch those rows until this returns.
+    /// No other thread may touch those rows until this returns.
     pub unsafe fn initialize(&self, places: Range<Place>, initializer: Initializer) -> Result<()> {
         let (pitch, weight_words) = (self.format.packed_pitch(), self.format.words() as usize);
         // SAFETY: the caller promises that nothing else touches these rows.
@@ -56,7 +51,7 @@ impl MemoryStore {
     /// Packs the listed rows into `staged`, whose `format` may leave out their optimizer state.
     ///
     /// # Safety
-    /// No other thread or kernel may write a listed row until this returns.
+    /// No other thread may write a listed row until this returns.
     pub unsafe fn gather(&self, moves: &[Move], staged: &mut [u32], format: RowFormat) -> Result<()> {
         let pitch = self.pitch_of(format);
         let tasks = moves.chunks(self.task_rows()).zip(staged.chunks_mut(self.task_rows() * pitch));
@@ -75,7 +70,7 @@ impl MemoryStore {
     /// Writes the rows of `staged` to their places. Optimizer state that `format` leaves out stays as it is.
     ///
     /// # Safety
-    /// No place may be listed twice, and no other thread or kernel may touch a listed row until this returns.
+    /// No place may be listed twice, and no other thread may touch a listed row until this returns.
     pub unsafe fn scatter(&self, moves: &[Move], staged: &[u32], format: RowFormat) -> Result<()> {
         let (pitch, bytes) = (self.pitch_of(format), format.bytes());
         let tasks = moves.chunks(self.task_rows()).zip(staged.chunks(self.task_rows() * pitch));

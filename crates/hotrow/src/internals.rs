@@ -6,7 +6,7 @@ use hotrow_backend::{Backend, Launcher};
 use hotrow_store::disk::DiskTuning;
 
 use crate::{BackendKind, Device, Result, Tables, TablesBuilder, io::Version};
-pub use crate::{home::Packing, pipeline::Tuning};
+pub use crate::{home::Path, pipeline::Tuning};
 
 /// A device over any backend, such as one wrapped to watch or hold its work.
 pub fn device_over(kind: BackendKind, backend: Arc<dyn Backend>) -> Result<Device> {
@@ -39,13 +39,13 @@ pub fn read_home(tables: &mut Tables, table: &str, ids: impl IntoIterator<Item =
     tables.io().read_rows(table, ids, Version::AtHome)
 }
 
-/// How many pins the caches' directories hold.
+/// How many pins the cache's directory holds.
 pub fn pins(tables: &mut Tables) -> Result<u64> {
     tables.pipeline.settle()?;
-    tables.pipeline.caches().map(|cache| cache.pins(tables.pipeline.device())).sum()
+    tables.pipeline.cache().map_or(Ok(0), |cache| cache.pins(tables.pipeline.launcher()))
 }
 
-/// How many rows the caches have room for in device memory.
+/// How many rows the overflow area has room for in device memory.
 pub fn near_slots(tables: &Tables) -> u64 {
-    tables.pipeline.caches().map(|cache| tables.pipeline.slots(cache.group()).near.count()).sum()
+    tables.pipeline.cache().map_or(0, |cache| cache.area.directory.near_entries.into())
 }

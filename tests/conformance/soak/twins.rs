@@ -5,9 +5,8 @@ use std::path::Path;
 use fastrand::Rng;
 use hotrow::{
     Adam, Batch, CachePolicy, Device, Moment, Placement, Precision, Prefetched, Table, Tables, TablesBuilder, Tensor,
-    internals::{self, Packing, Tuning},
+    internals::{self, Tuning},
 };
-use hotrow_backend::kernel::Part;
 use libtest_mimic::Failed;
 
 /// Each table's name, rows, width and precision, and where the cached twin has it.
@@ -60,17 +59,9 @@ fn build(device: &Device, seed: u64, store: Option<&Path>) -> hotrow::Result<Tab
     let builder = builder.optimizer(Adam::partial_rowwise(0.01).weight_decay(0.1)).seed(seed);
     let Some(store) = store else { return builder.build() };
     let policy = if seed.is_multiple_of(2) { CachePolicy::Frequency } else { CachePolicy::Lru };
-    // Force the ways of fetching that only large tables would choose. With an even seed, a worker packs some of each batch's
-    // misses and a kernel fetches the rest. With an odd one, a kernel fetches for training, and a worker for forward-only.
-    let packing = if seed.is_multiple_of(2) {
-        Packing {
-            training: Some(Part { longest_short_list: 24, ..Part::head(8, 1) }),
-            forward_only: Some(Part::head(4, 6)),
-        }
-    } else {
-        Packing { training: None, forward_only: Some(Part::WHOLE) }
-    };
-    let builder = internals::tuned(builder, Tuning { packing: Some(packing), ..Tuning::default() });
+    // Each path takes turns with each policy, and the buffers start so small that they must grow with batches in flight.
+    let path = [internals::Path::Swapping, internals::Path::Staged, internals::Path::Direct][(seed % 3) as usize];
+    let builder = internals::tuned(builder, Tuning { path: Some(path), starts_empty: true, ..Tuning::default() });
     builder.store(store).cache_bytes(16 << 10).host_cache_bytes(4 << 10).cache_policy(policy).build()
 }
 

@@ -4,7 +4,7 @@ use std::{path::PathBuf, sync::Arc};
 
 use hotrow::{
     BackendKind, Batch, Device, Element, Tables, TablesBuilder, Tensor,
-    internals::{self, Tuning},
+    internals::{self, Path, Tuning},
 };
 use hotrow_backend::{Backend, HostAccess, Info, Memory};
 use hotrow_cpu::{CpuBackend, Isa};
@@ -19,7 +19,8 @@ pub struct Target {
     pub name: &'static str,
     pub kind: BackendKind,
     pub open: fn() -> Opened,
-    staged: bool,
+    /// The path of host tables, where the device has it.
+    path: Path,
 }
 
 const SMALL_BINDING: usize = 64 << 10;
@@ -41,38 +42,39 @@ fn hip() -> Opened {
     Ok(Arc::new(hotrow_hip::open()?))
 }
 
-pub const CPU: Target = Target { name: "cpu", kind: BackendKind::Cpu, open: || cpu(Isa::best()), staged: false };
-pub const WGPU: Target = Target { name: "wgpu", kind: BackendKind::Wgpu, open: || wgpu(false, None), staged: false };
-const CUDA: Target = Target { name: "cuda", kind: BackendKind::Cuda, open: cuda, staged: false };
-const HIP: Target = Target { name: "hip", kind: BackendKind::Hip, open: hip, staged: false };
+pub const CPU: Target = Target { name: "cpu", kind: BackendKind::Cpu, open: || cpu(Isa::best()), path: Path::Direct };
+pub const WGPU: Target = Target { name: "wgpu", kind: BackendKind::Wgpu, open: || wgpu(false, None), path: Path::Swapping };
+const CUDA: Target = Target { name: "cuda", kind: BackendKind::Cuda, open: cuda, path: Path::Swapping };
+const HIP: Target = Target { name: "hip", kind: BackendKind::Hip, open: hip, path: Path::Swapping };
 
 /// Each backend as shipped, and then its variants, of which the last differs most.
 pub const ALL: &[Target] = &[
     CPU,
-    Target { name: "cpu-staged", staged: true, ..CPU },
+    Target { name: "cpu-swapping", path: Path::Swapping, ..CPU },
+    Target { name: "cpu-staged", path: Path::Staged, ..CPU },
     // Ahead of wgpu, whose drivers may load a C++ library that is too old for ROCm.
     HIP,
-    Target { name: "hip-staged", staged: true, ..HIP },
+    Target { name: "hip-staged", path: Path::Staged, ..HIP },
     WGPU,
     Target { name: "wgpu-64k", open: || wgpu(false, Some(SMALL_BINDING)), ..WGPU },
     Target { name: "wgpu-baseline", open: || wgpu(true, None), ..WGPU },
     Target { name: "wgpu-baseline-64k", open: || wgpu(true, Some(SMALL_BINDING)), ..WGPU },
     CUDA,
-    Target { name: "cuda-staged", staged: true, ..CUDA },
+    Target { name: "cuda-staged", path: Path::Staged, ..CUDA },
 ];
 
 /// The properties of a target that decide which cases apply to it.
 #[derive(Clone, Copy)]
 pub struct Traits {
     pub kind: BackendKind,
-    /// Kernels fetch rows from host memory.
+    /// Kernels move host rows, and not worker threads.
     pub direct: bool,
-    /// A worker thread writes victims back.
-    pub worker: bool,
+    /// A victim takes the place of the miss that takes its slot.
+    pub swaps: bool,
     /// The device itself waits for worker threads, so the caller does not have to.
     pub overlaps: bool,
-    /// The target forces host tables onto the staged path, where worker threads move every row.
-    pub forced_staged: bool,
+    /// The path that the target asks for host tables.
+    pub path: Path,
     /// A binding holds 64 KiB, so even small buffers span several.
     pub small_bindings: bool,
     /// The backend as users get it. A case that opens its own device runs only there.
@@ -88,12 +90,13 @@ impl Traits {
 
 impl Target {
     pub fn traits(&self, info: &Info) -> Traits {
+        let direct = self.path != Path::Staged && info.host_access != HostAccess::None;
         Traits {
             kind: self.kind,
-            direct: !self.staged && info.host_access != HostAccess::None,
-            worker: self.staged || info.host_access != HostAccess::Kernels,
+            direct,
+            swaps: direct && self.path == Path::Swapping,
             overlaps: info.host_access == HostAccess::Shared,
-            forced_staged: self.staged,
+            path: self.path,
             small_bindings: info.limits.binding_bytes <= SMALL_BINDING,
             as_shipped: self.name == self.kind.to_string(),
         }
@@ -136,8 +139,10 @@ impl Rig {
         self.tuned(Tuning::default())
     }
 
+    /// A target that is there for the staged path takes no other.
     pub fn tuned(&self, tuning: Tuning) -> TablesBuilder {
-        internals::tuned(Tables::builder(&self.device), Tuning { staged: Some(self.traits.forced_staged), ..tuning })
+        let path = tuning.path.filter(|_| self.traits.path != Path::Staged).or(Some(self.traits.path));
+        internals::tuned(Tables::builder(&self.device), Tuning { path, ..tuning })
     }
 
     /// A new, empty folder that lasts as long as the case.

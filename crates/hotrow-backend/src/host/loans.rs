@@ -14,11 +14,13 @@ use crate::{Buffer, HostView, Result, ensure};
 enum Kind {
     Shared,
     Exclusive,
+    /// Reached only through raw pointers, so that loans of this kind may overlap each other.
+    Raw,
 }
 
 /// Lends slices of host memory to one kernel or host job, and refuses any that would alias a mutable one.
 pub struct Loans {
-    /// The end and kind of each loan, by its first address. Shared loans that overlap are merged, so no entries
+    /// The end and kind of each loan, by its first address. Loans that overlap are merged, so no entries
     /// overlap.
     by_start: RefCell<BTreeMap<usize, (usize, Kind)>>,
 }
@@ -44,7 +46,7 @@ impl Loans {
     /// Elements `range` of `memory`, to write. Fails if any of them is lent already.
     #[expect(clippy::mut_from_ref, reason = "the loan is checked to be exclusive")]
     pub fn write<'a, T: Pod>(&'a self, memory: &'a HostMemory, range: Range<usize>) -> Result<&'a mut [T]> {
-        let elements = self.reserve(memory, range)?;
+        let elements = self.lend(memory, range, Kind::Exclusive)?;
         // SAFETY: the elements are inside `memory`, and any bits are a `T`. No other loan overlaps them, and the caller
         // of `new` has ruled out other work.
         Ok(unsafe { &mut *elements })
@@ -67,10 +69,10 @@ impl Loans {
         Ok(result)
     }
 
-    /// Keeps elements `range` of `memory` out of all other loans, and makes no reference to them. This is for memory
-    /// of which other work is using some parts at the same time.
+    /// Keeps elements `range` of `memory` out of all loans of slices, and makes no reference to them. This is for
+    /// memory of which other work is using some parts at the same time.
     pub fn reserve<T>(&self, memory: &HostMemory, range: Range<usize>) -> Result<*mut [T]> {
-        self.lend(memory, range, Kind::Exclusive)
+        self.lend(memory, range, Kind::Raw)
     }
 
     fn lend<T>(&self, memory: &HostMemory, range: Range<usize>, kind: Kind) -> Result<*mut [T]> {
@@ -80,7 +82,7 @@ impl Loans {
             let mut loans = self.by_start.borrow_mut();
             let overlapping = loans.range(..end).rev().take_while(|(_, (other_end, _))| *other_end > start);
             let overlapping: Vec<_> = overlapping.map(|(&other_start, &loan)| (other_start, loan)).collect();
-            let can_share = overlapping.iter().all(|&(_, (_, other))| kind == Kind::Shared && other == Kind::Shared);
+            let can_share = overlapping.iter().all(|&(_, (_, other))| kind == other && kind != Kind::Exclusive);
             ensure!(can_share, Device, "a buffer that is written overlaps another buffer of the same call");
             for (other_start, (other_end, _)) in overlapping {
                 loans.remove(&other_start);

@@ -94,7 +94,7 @@ unsafe impl Send for HostMemory {}
 unsafe impl Sync for HostMemory {}
 
 impl HostMemory {
-    /// Allocates at least one byte, zeroed and page-aligned.
+    /// Allocates at least one byte, zeroed and page-aligned. On Linux a forked child does not inherit it.
     pub fn new(bytes: usize) -> Result<Self> {
         check_fits(bytes)?;
         let map = MmapOptions::new().len(bytes.max(1)).map_anon();
@@ -102,6 +102,12 @@ impl HostMemory {
         // Only a hint: random rows miss the TLB less in huge pages.
         #[cfg(target_os = "linux")]
         let _ = map.advise(memmap2::Advice::HugePage);
+        // After a fork, each page that training writes would be copied for a child that cannot use it. Before Linux 5.9
+        // the parent could even be moved off the pages that its device has pinned.
+        #[cfg(target_os = "linux")]
+        if let Err(error) = map.advise(memmap2::Advice::DontFork) {
+            tracing::warn!("a forked child will inherit {bytes} bytes of hotrow's memory: {error}");
+        }
         let map = MmapRaw::from(map);
         room::note_mapped(map.as_ptr(), map.len());
         Ok(Self { address: map.as_mut_ptr(), bytes: map.len(), map: Some(map) })
@@ -116,13 +122,8 @@ impl HostMemory {
         Self { address, bytes, map: None }
     }
 
-    /// Faults in new memory on all threads, since a driver that pins it would use only one. Also keeps it out of forks.
+    /// Faults in new memory on all threads, since a driver that pins it would use only one.
     pub fn prepare_for_pinning(&mut self) -> Result<()> {
-        // A fork would copy every pinned page or, before Linux 5.9, move the parent off the pages that its device uses.
-        #[cfg(target_os = "linux")]
-        if let Some(Err(error)) = self.map.as_ref().map(|map| map.advise(memmap2::Advice::DontFork)) {
-            tracing::warn!("a forked child will inherit {} bytes of pinned memory: {error}", self.bytes);
-        }
         let pages = self.as_mut_bytes().par_chunks_mut(4096).with_min_len(512);
         threads()?.install(|| pages.for_each(|page| *std::hint::black_box(&mut page[0]) = 0));
         Ok(())
@@ -182,7 +183,7 @@ impl Drop for HostMemory {
 
 #[cfg(target_os = "linux")]
 #[test]
-fn a_fork_does_not_get_pinned_memory() {
+fn a_fork_does_not_get_hotrows_memory() {
     let is_left_out = |memory: &HostMemory| {
         let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
         let holds_it = |line: &str| {
@@ -192,8 +193,8 @@ fn a_fork_does_not_get_pinned_memory() {
         let flags = maps.lines().skip_while(|line| !holds_it(line)).find(|line| line.starts_with("VmFlags:"));
         flags.unwrap().split(' ').any(|flag| flag == "dc")
     };
-    let mut memory = HostMemory::new(1 << 20).unwrap();
-    assert!(!is_left_out(&memory));
-    memory.prepare_for_pinning().unwrap();
-    assert!(is_left_out(&memory));
+    assert!(is_left_out(&HostMemory::new(1 << 20).unwrap()));
+    let mut own = [0_u128; 1];
+    // SAFETY: the array is aligned, and outlives the wrapper, through which nothing is read or written.
+    assert!(!is_left_out(&unsafe { HostMemory::adopted(own.as_mut_ptr().cast(), 16) }));
 }

@@ -98,8 +98,7 @@ pub enum Reach {
     SlotsOfBatch(Region),
     /// The slots of the moves in the list that starts where this region does.
     SlotsOfList(Region),
-    /// The places at home of the moves in the list that starts where this region does. The checker takes each place
-    /// to belong to one row for good, so a write to a place that was another row's must be declared as [`Self::All`].
+    /// The places at home of the moves in the list that starts where this region does.
     PlacesOfList(Region),
 }
 
@@ -125,7 +124,7 @@ pub struct Access {
 #[expect(missing_docs, reason = "each variant describes its fields")]
 pub enum Effect {
     /// Pins the rows of `batch`, and lists the `misses` among them and the dirty `victims` that make room. Neither list
-    /// takes a slot from another batch that is pinned, and no row is in both.
+    /// has a slot or a place of another batch that is pinned, and no row is in both.
     Plan { cache: Region, batch: Region, misses: Region, victims: Region },
     /// Unpins the rows of `batch`, which become dirty if it was `trained` on. A row becomes dirty in no other way.
     Release { cache: Region, batch: Region, trained: bool },

@@ -46,7 +46,7 @@ pub struct Group {
 impl Group {
     /// What each of its rows holds.
     pub fn format(&self) -> RowFormat {
-        self.slots.near.format
+        self.slots.main.format
     }
 }
 
@@ -130,6 +130,13 @@ pub struct BatchIndex {
 }
 
 impl BatchIndex {
+    /// All its buffers.
+    pub fn buffers(&self) -> impl Iterator<Item = &Buffer> {
+        let checked = [&self.features, &self.grouped_features, &self.verdict, &self.offsets, &self.slots, &self.rows];
+        let sorted = [&self.terms, &self.positions, &self.run_of, &self.sorted_terms, &self.runs, &self.group_runs];
+        checked.into_iter().chain(sorted)
+    }
+
     /// Where the weights start in `slots`, or 0 if there are none.
     pub fn weights_start(&self) -> u32 {
         if self.weighted { self.ids as u32 } else { 0 }
@@ -248,7 +255,7 @@ impl Description for GroupIds {
     }
 }
 
-/// Gives every position the slot of its run, once the caches' plans have given the runs their slots.
+/// Gives every position the slot of its run, once the cache's plan has given the runs their slots.
 #[derive(Clone)]
 pub struct Locate {
     /// The tables.

@@ -1,64 +1,38 @@
 //! Kernels that copy rows and bytes, or write a table's initial rows.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 use super::{Accesses, Description, Effect, Mode, Reach, Region, holds};
-use crate::{Buffer, Place, Result, Rows, Slots, error, init::Initializer, records::Move};
+use crate::{Buffer, Place, Result, RowFormat, Rows, Slots, ensure, error, init::Initializer, records::Move};
 
-/// [`Move`]s whose number only the device knows.
+/// [`Move`]s whose number only the device knows. They are sorted into *buckets*, each a range of one group's places.
+/// So a group's moves are consecutive, and neighbouring moves share the walk of the page table that translates their
+/// addresses.
 #[derive(Clone)]
 pub struct MoveList {
     /// A header with the number of moves, then the moves.
     pub buffer: Buffer,
     /// The most moves that the list can have.
     pub capacity: usize,
+    /// How many buckets there are.
+    pub buckets: u32,
+    /// A `u32` for each bucket: the position after its last move. After an overrun that may be past the list's end.
+    pub ends: Buffer,
 }
 
 impl MoveList {
+    /// A list of one group's moves in any order. It has one bucket, whose end is the header's count.
+    pub fn unsorted(buffer: &Buffer, capacity: usize) -> Self {
+        Self { buffer: buffer.clone(), capacity, buckets: 1, ends: buffer.clone() }
+    }
+
     pub(super) fn check(&self) -> Result<()> {
+        holds::<u32>("ends", &self.ends, self.buckets as usize)?;
         holds::<Move>("moves", &self.buffer, self.capacity + 1)
     }
-}
 
-/// The head or the tail of a list whose length only the device knows. On the split path a worker packs the head of
-/// the misses, and a kernel fetches the tail.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Part {
-    /// The head of a short list has at least this many moves, or the whole list if that has fewer.
-    pub least: u32,
-    /// The most moves that a short list has. In a longer list, `least` does not apply.
-    pub longest_short_list: u32,
-    /// The head has at least this many eighths of the list.
-    pub eighths: u32,
-    /// Whether this is what follows the head.
-    pub is_tail: bool,
-}
-
-impl Part {
-    /// The whole list.
-    pub const WHOLE: Self = Self::head(0, 8);
-
-    /// The longer of `least` moves and `eighths` of the list. Every list counts as short.
-    pub const fn head(least: u32, eighths: u32) -> Self {
-        Self { least, longest_short_list: u32::MAX, eighths, is_tail: false }
-    }
-
-    /// The tail that follows this head, or nothing if the head is always the whole list.
-    pub fn tail(self) -> Option<Self> {
-        (self.eighths < Self::WHOLE.eighths).then_some(Self { is_tail: true, ..self })
-    }
-
-    /// The part's positions in a list of `count` moves.
-    pub fn of(self, count: usize) -> Range<usize> {
-        let least = if count <= self.longest_short_list as usize { self.least as usize } else { 0 };
-        let head = ((count as u64 * u64::from(self.eighths) / 8) as usize).max(least).min(count);
-        if self.is_tail { head..count } else { 0..head }
-    }
-
-    /// The furthest that the part ends in any list of up to `capacity` moves, or 0 if it is always empty.
-    pub fn reach(self, capacity: usize) -> usize {
-        let parts = [capacity, capacity.min(self.longest_short_list as usize)].map(|count| self.of(count));
-        parts.into_iter().filter(|positions| !positions.is_empty()).fold(0, |reach, positions| reach.max(positions.end))
+    fn accesses(&self) -> Accesses {
+        Accesses::default().reads([self.into(), Region::within(&self.ends, 0, 4 * self.buckets as usize)])
     }
 }
 
@@ -110,80 +84,107 @@ impl Direction {
     }
 }
 
-/// Which of the rows of [`MoveRows::outside`] a move means.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum IndexedBy {
-    /// The move's place, for the rows' home.
-    Place,
-    /// The move's position in the list, for a staging buffer.
-    Position,
+/// The two ends of one group's moves.
+#[derive(Clone)]
+pub struct Route {
+    /// The group's buckets in a list.
+    pub buckets: Range<u32>,
+    /// A place shifted right by this is its bucket among the group's.
+    pub bucket_bits: u32,
+    /// The slots that its moves name.
+    pub slots: Slots,
+    /// Its home, in packed order. It has no rows if kernels cannot reach it.
+    pub home: Rows,
+    /// Whether its moves may be [`crate::records::SWAP`]s.
+    pub swaps: bool,
 }
 
-/// Copies the listed rows between their slots and their home or a staging buffer.
+/// A buffer for the rows of some of a list's moves, in the list's order. A group's rows are packed from the cell of
+/// its first move on, so that all of them fit whichever groups they belong to.
+#[derive(Clone)]
+pub struct Packed {
+    /// The memory.
+    pub buffer: Buffer,
+    /// The positions in the list that it has a cell for.
+    pub positions: Range<u32>,
+    /// The words of a cell: no fewer than any row takes, and a multiple of 4 if any row's pitch is.
+    pub cell_words: u32,
+    /// Whether its rows have room for their optimizer state.
+    pub has_state: bool,
+}
+
+impl Packed {
+    /// How it holds the rows of a group whose slots have `format`.
+    pub fn format(&self, format: RowFormat) -> RowFormat {
+        if self.has_state { format } else { format.without_state() }
+    }
+}
+
+/// Copies the listed rows of some groups between their slots and their home, or a buffer of packed rows.
 #[derive(Clone)]
 pub struct MoveRows {
     /// The moves. No two have the same destination.
     pub moves: MoveList,
-    /// The part that is copied. Only a backend with [`crate::HostAccess::Shared`] takes less than the whole.
-    pub part: Part,
-    /// The slots that the moves name.
-    pub slots: Slots,
-    /// The home or the staging buffer, which is outside the slots.
-    pub outside: Rows,
-    /// How `outside` is indexed.
-    pub indexed_by: IndexedBy,
-    /// Which way to copy.
+    /// The groups whose moves are made.
+    pub routes: Arc<[Route]>,
+    /// Where the rows are outside their slots, if that is not at home.
+    pub packed: Option<Packed>,
+    /// Which way to copy. A [`crate::records::SWAP`] goes in, and takes what was in the slot out.
     pub direction: Direction,
     /// Whether optimizer state is copied too. A [`crate::records::STATE_ONLY`] move copies the state alone.
     pub with_state: bool,
-    /// Scratch of [`Self::order_bytes`], in which a backend may sort the moves by place.
-    pub order: Option<Buffer>,
+    /// Whether other work is expected to run beside it, for which it should leave as much of the device as it can.
+    pub is_in_background: bool,
 }
 
 impl MoveRows {
-    /// How many buckets of consecutive places the moves are sorted into.
-    pub const ORDER_BUCKETS: usize = 8192;
-
-    /// The size of [`Self::order`]: a word for each bucket, and one for each move.
-    pub fn order_bytes(moves: usize) -> usize {
-        4 * (Self::ORDER_BUCKETS + moves)
+    /// The positions in the list that it may touch.
+    pub fn positions(&self) -> Range<u32> {
+        let capacity = self.moves.capacity as u32;
+        self.packed.as_ref().map_or(0..capacity, |packed| packed.positions.start..packed.positions.end.min(capacity))
     }
 }
 
 impl Description for MoveRows {
     fn is_empty(&self) -> bool {
-        self.part.reach(self.moves.capacity) == 0 || self.slots.count() == 0
+        self.positions().is_empty() || self.routes.iter().all(|route| route.slots.count() == 0)
     }
 
     fn check(&self) -> Result<()> {
         self.moves.check()?;
-        self.order.iter().try_for_each(|order| holds::<u8>("order", order, Self::order_bytes(self.moves.capacity)))?;
-        let positions = self.part.reach(self.moves.capacity) as u64;
-        if self.indexed_by == IndexedBy::Position { reaches(&self.outside, positions) } else { Ok(()) }
+        let has_buckets = self.routes.iter().all(|route| route.buckets.end <= self.moves.buckets);
+        ensure!(has_buckets, Device, "a list has too few buckets for its groups");
+        let Some(packed) = &self.packed else { return Ok(()) };
+        let fits = |route: &Route| packed.format(route.slots.main.format).packed_pitch() <= packed.cell_words as usize;
+        ensure!(self.routes.iter().all(fits), Device, "a row is longer than a cell of {} words", packed.cell_words);
+        holds::<u32>("packed", &packed.buffer, self.positions().len() * packed.cell_words as usize)
     }
 
     fn accesses(&self) -> Accesses {
-        let (slots_mode, outside_mode) = self.direction.modes();
-        let outside_reach = match self.indexed_by {
-            IndexedBy::Place => Reach::PlacesOfList((&self.moves).into()),
-            IndexedBy::Position => Reach::All,
-        };
-        Accesses::default()
-            .reads([&self.moves])
-            .writes(&self.order)
-            .touches(slots_mode, Reach::SlotsOfList((&self.moves).into()), self.slots.regions())
-            .touches(outside_mode, outside_reach, self.outside.regions())
+        let ((slots_mode, outside_mode), list) = (self.direction.modes(), Region::from(&self.moves));
+        let packed = self.packed.iter().map(|packed| &packed.buffer);
+        self.routes.iter().fold(self.moves.accesses().touches(outside_mode, Reach::All, packed), |accesses, route| {
+            let home_mode = if route.swaps && self.with_state { Mode::Write } else { outside_mode };
+            let home = route.home.regions().filter(|_| self.packed.is_none());
+            accesses.touches(slots_mode, Reach::SlotsOfList(list.clone()), route.slots.regions()).touches(
+                home_mode,
+                Reach::PlacesOfList(list.clone()),
+                home,
+            )
+        })
     }
 }
 
-/// Copies a list's header and its head, for a host job to read.
+/// Copies some of a list's moves to a list of their own, for a host job to read.
 #[derive(Clone)]
 pub struct PublishMoves {
     /// The list.
     pub moves: MoveList,
-    /// The part that is copied. Only a backend with [`crate::HostAccess::Shared`] takes less than the whole.
-    pub head: Part,
-    /// A host-visible buffer with room for the header and the head.
+    /// Only the moves of this many buckets, from the first, are copied.
+    pub buckets: u32,
+    /// Only the moves at these positions are copied.
+    pub positions: Range<u32>,
+    /// A buffer that the job can read, with room for a header and a move for each position.
     pub to: Buffer,
 }
 
@@ -194,12 +195,13 @@ impl Description for PublishMoves {
 
     fn check(&self) -> Result<()> {
         self.moves.check()?;
-        holds::<Move>("to", &self.to, self.head.reach(self.moves.capacity) + 1)
+        ensure!((1..=self.moves.buckets).contains(&self.buckets), Device, "the list lacks {} buckets", self.buckets);
+        holds::<Move>("to", &self.to, self.positions.len() + 1)
     }
 
     fn accesses(&self) -> Accesses {
         let effect = Effect::CopyList { from: (&self.moves).into(), to: (&self.to).into() };
-        Accesses::default().reads([&self.moves]).writes([&self.to]).with(effect)
+        self.moves.accesses().writes([&self.to]).with(effect)
     }
 }
 
@@ -234,31 +236,5 @@ impl Description for CopyBytes {
             self.to_offset,
             self.bytes,
         )])
-    }
-}
-
-#[test]
-fn a_head_and_its_tail_share_a_list() {
-    let head = Part::head(10, 3);
-    let parts = |count| [head, head.tail().unwrap()].map(|part| part.of(count));
-    assert_eq!([0, 7, 20, 83].map(parts), [[0..0, 0..0], [0..7, 7..7], [0..10, 10..20], [0..31, 31..83]]);
-    assert_eq!((Part::WHOLE.of(83), Part::WHOLE.tail()), (0..83, None));
-    assert_eq!([30, 31].map(|count| Part { longest_short_list: 30, ..Part::head(10, 1) }.of(count)), [0..10, 0..3]);
-}
-
-#[test]
-fn a_part_reaches_as_far_as_it_does_in_any_shorter_list() {
-    for head in (0..5).flat_map(|least| (0..=8).map(move |eighths| Part::head(least, eighths))) {
-        let heads = [0, 2, 12, u32::MAX].map(|longest_short_list| Part { longest_short_list, ..head });
-        for part in heads.into_iter().chain(heads.into_iter().filter_map(Part::tail)) {
-            for capacity in 0..50 {
-                let last_position = (0..=capacity).flat_map(|count| part.of(count)).max();
-                assert_eq!(
-                    part.reach(capacity),
-                    last_position.map_or(0, |position| position + 1),
-                    "{part:?} of {capacity}"
-                );
-            }
-        }
     }
 }

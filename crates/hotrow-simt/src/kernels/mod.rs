@@ -9,6 +9,7 @@ mod calibration;
 mod gradient;
 mod groups;
 mod ids;
+mod move_rows;
 mod pointer;
 mod runs;
 mod select;
@@ -27,7 +28,7 @@ use hotrow_shaders::File;
 use self::pointer::{ConstPtr, MutPtr, pointer, pointer_at, pointer_or_null};
 use crate::{Address, Driver, Grid, Handle, SimtBackend, resources::Region};
 
-/// Threads in every block.
+/// Threads in a block, unless its module says otherwise.
 pub const BLOCK: usize = 256;
 /// The most blocks for each multiprocessor, in a launch whose threads loop over the items: enough to fill it and to
 /// even out the tail.
@@ -41,6 +42,7 @@ pub const ALL_MODULES: &[&[Module]] = &[
     update::MODULES,
     runs::MODULES,
     cache::MODULES,
+    move_rows::MODULES,
     transfer::MODULES,
     calibration::MODULES,
     select::MODULES,
@@ -63,6 +65,8 @@ pub type Variant = [u32; 3];
 pub struct Module {
     pub file: File,
     pub declarations: Declarations,
+    /// Threads in each of its blocks.
+    pub block: usize,
     /// The macros that a [`Variant`] sets.
     pub switches: &'static [&'static str],
     /// Variants that together reach every branch of its text.
@@ -74,11 +78,12 @@ trait Params: Declared {
     const MODULE: Module;
 }
 
-/// Lists the modules that a file launches, each as `FILE(Params, OtherRecords; CONSTANTS)`. One that is compiled in
-/// variants goes on with `for [SWITCHES] in [SAMPLES]`: see [`Module`].
+/// Lists the modules that a file launches, each as `FILE(Params, OtherRecords; CONSTANTS)`. One with blocks of its
+/// own size goes on with `by THREADS`, and one that is compiled in variants with `for [SWITCHES] in [SAMPLES]`.
 macro_rules! modules {
     ($(
         $file:ident($params:ty $(, $record:ty)* $(; $($constant:ident),*)?)
+        $(by $block:ident)?
         $(for [$($switch:ident),*] in $samples:expr)?,
     )*) => {
         $(impl super::Params for $params {
@@ -86,6 +91,7 @@ macro_rules! modules {
                 let plain = super::Module {
                     file: hotrow_shaders::simt::$file,
                     declarations: hotrow_backend::declarations!(super::ListHeader, $params $(, $record)* $(; $($constant),*)?),
+                    block: [$($block,)? super::BLOCK][0],
                     switches: &[],
                     samples: &[[0; 3]],
                 };
@@ -125,11 +131,11 @@ impl Queue<'_, '_> {
     }
 
     fn variant_blocks<P: Params>(&self, name: &'static str, variant: Variant, blocks: usize, params: &P) -> Result<()> {
-        if !self.launch.admit(name, blocks, BLOCK)? {
+        if !self.launch.admit(name, blocks, P::MODULE.block)? {
             return Ok(());
         }
         let (function, params) = (self.backend.function(&P::MODULE, variant, name)?, bytemuck::bytes_of(params));
-        let grid = Grid { kernel: name, blocks: blocks as u32, threads: BLOCK as u32 };
+        let grid = Grid { kernel: name, blocks: blocks as u32, threads: P::MODULE.block as u32 };
         // SAFETY: the parameters have the kernel's layout and point into buffers whose sizes the launcher has
         // checked, and a buffer outlives the work queued on it.
         self.send(name, |driver, stream| unsafe { driver.launch(stream, function, grid, params) })
@@ -147,14 +153,6 @@ impl Queue<'_, '_> {
     /// Points to scratch buffer `number`, with room for `count` values.
     fn scratch<T>(&mut self, number: usize, count: usize) -> Result<MutPtr<T>> {
         pointer(&self.launch.scratch(number, count * size_of::<T>())?)
-    }
-
-    /// Zeroes the first `bytes` of a buffer.
-    fn clear(&self, buffer: &Buffer, bytes: usize) -> Result<()> {
-        self.launch.admit("clear", 1, 1)?;
-        let address = address_of(buffer)?;
-        // SAFETY: the range is inside the buffer.
-        self.send("clear", |driver, stream| unsafe { driver.zero(stream, address, bytes.min(buffer.bytes())) })
     }
 }
 

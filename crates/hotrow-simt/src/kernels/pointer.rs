@@ -30,11 +30,6 @@ impl<T, const IS_MUTABLE: bool> Pointer<T, IS_MUTABLE> {
         Self(self.0 + (count * size_of::<T>()) as Address, PhantomData)
     }
 
-    /// Points to a `U` at this address.
-    pub fn cast<U>(self) -> Pointer<U, IS_MUTABLE> {
-        Pointer(self.0, PhantomData)
-    }
-
     /// Points to this address, for a kernel that only reads it.
     pub fn cast_const(self) -> ConstPtr<T> {
         Pointer(self.0, PhantomData)

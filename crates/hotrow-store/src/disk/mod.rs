@@ -114,6 +114,11 @@ impl DiskTuning {
         Self { buffer_bytes: self.buffer_bytes.or(Some(lsm::BUFFER_BYTES / 2)), ..self }
     }
 
+    /// See [`DiskStore::working_bytes`].
+    pub fn working_bytes(&self) -> usize {
+        4 * self.buffer_bytes()
+    }
+
     fn buffer_bytes(&self) -> usize {
         self.buffer_bytes.unwrap_or(lsm::BUFFER_BYTES)
     }
@@ -307,7 +312,7 @@ impl DiskStore {
     /// About the most that the engine allocates as it takes rows: two buffers, and as much again to index and merge
     /// them.
     pub fn working_bytes(&self) -> usize {
-        4 * self.tuning.buffer_bytes()
+        self.tuning.working_bytes()
     }
 
     /// What its workers have fetched.

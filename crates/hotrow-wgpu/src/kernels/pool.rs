@@ -25,6 +25,8 @@ records! {
         page_starts: [u32; PAGES],
         /// What to add to a slot to get its number among the bound pages' rows, for each group from `first_group` on.
         slot_shifts: [u32; PAGES],
+        /// The words from one row's weights to the next, in each bound page.
+        pitches: [u32; PAGES],
         first_group: u32,
         /// The width of the widest group.
         width: u32,
@@ -76,6 +78,7 @@ fn pool_groups(queue: &mut Queue<'_, '_>, batch: &Located, output: &Buffer) -> R
         let mut params = PoolParams {
             page_starts,
             slot_shifts,
+            pitches: std::array::from_fn(|number| span.pages.get(number).map_or(0, |at| at.page.pitch as u32)),
             first_group: span.groups.start as u32,
             width,
             first_feature: span.features.start as u32,
@@ -104,6 +107,7 @@ fn pool_groups(queue: &mut Queue<'_, '_>, batch: &Located, output: &Buffer) -> R
             (params.first_position, params.end_position) = (window.start as u32, window.end as u32);
             for &GroupPage { first_slot, page, .. } in &span.pages {
                 (params.first_slot, params.end_slot) = (first_slot, first_slot + page.rows as u32);
+                params.pitches[0] = page.pitch as u32;
                 let own = [("slots", whole(&index.slots)?), ("gathered", whole(&gathered)?)];
                 let bindings = [&own[..], &page_bindings([&page.buffer; PAGES])?].concat();
                 queue.threads((POOL.with(variant), "gather_rows"), window.len() * chunks, &params, &bindings)?;

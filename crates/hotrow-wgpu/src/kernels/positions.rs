@@ -25,6 +25,9 @@ records! {
         id_count: u32,
         /// Always 0, which a shader compiler cannot know: see arithmetic.wgsl.
         zero: u32,
+        /// The words from one row's weights to the next.
+        pitch: u32,
+        padding: u32,
     }
 }
 
@@ -75,7 +78,8 @@ fn each_page(
                 first_element: window.elements.start,
                 end_element: window.elements.end,
                 id_count: index.ids as u32,
-                zero: 0,
+                pitch: page.pitch as u32,
+                ..PositionParams::default()
             };
             let bindings = [own, &shared, &[("weights", part(&page.buffer, 0..4 * page.state_start)?)]].concat();
             queue.threads(

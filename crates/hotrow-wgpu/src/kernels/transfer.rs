@@ -1,29 +1,24 @@
 //! Launches `transfer.wgsl`, which moves rows over the link between the host and the device.
-//!
-//! A kernel's time on a host row is mostly the walk of a page table, which takes half as long again if the rows are in
-//! no order. So moves to and from a home are sorted by place first.
 
 use hotrow_backend::{
-    Buffer, Key, Page, Result,
-    kernel::{CopyBytes, Direction, IndexedBy, InitRows, MoveRows, Part, PublishMoves},
+    Key, Page, Result,
+    kernel::{CopyBytes, Direction, InitRows, MoveRows, PublishMoves, Route},
     records,
+    records::NONE,
 };
 
-use super::{
-    BLOCK, Enqueue, Queue,
-    ids::{GROUP, GroupParams},
-    modules, part, whole,
-};
+use super::{BLOCK, Enqueue, Queue, modules, part, whole};
 
 modules! {
-    TRANSFER(TransferParams; ORDER_BUCKETS) = [FLOATS, TRANSFER],
+    TRANSFER(TransferParams) = [FLOATS, TRANSFER],
 }
 
-const ORDER_BUCKETS: usize = MoveRows::ORDER_BUCKETS;
+/// The pages of slots that one launch binds: a group's ways, its near entries and the far ones.
+const SLOT_PAGES: usize = 3;
 /// Enough threads to keep the link to the host busy.
 const LINK_THREADS: usize = 1024 * BLOCK;
 /// The threads for moves that are sorted by place. They are fewer, so that the rows in flight lie close together.
-const ORDERED_THREADS: usize = 128 * BLOCK;
+const SORTED_THREADS: usize = 128 * BLOCK;
 
 records! {
     /// One page of rows, whose state may be apart from their weights or beside them. Offsets and pitches count words.
@@ -37,12 +32,14 @@ records! {
     }
 
     pub struct TransferParams {
-        slots: PageView,
+        /// In the order of their slots. One that is not in use starts at `NONE`.
+        slots: [PageView; SLOT_PAGES],
         outside: PageView,
         words: u32,
         state: u32,
         lanes: u32,
-        by_place: u32,
+        /// 0 if `outside` is a home.
+        cell_words: u32,
         inward: u32,
         row_salt: u32,
         column_salt: u32,
@@ -55,13 +52,11 @@ records! {
         rows: u32,
         width: u32,
         encoding: u32,
-        /// Whether `order_moves` has sorted the moves by place.
-        ordered: u32,
-        /// A place shifted right by this is its bucket in the sort of `order_moves`.
-        bucket_bits: u32,
-        /// With `last_bucket`, the buckets that the page of `outside` reaches.
+        /// A launch takes the moves that are both in these buckets and at these positions.
         first_bucket: u32,
-        last_bucket: u32,
+        end_bucket: u32,
+        first_position: u32,
+        end_position: u32,
         padding: [u32; 2],
     }
 }
@@ -102,79 +97,67 @@ impl Enqueue for InitRows {
     }
 }
 
-/// Sorts the moves into `order` by bucket, and returns the bits of a place within its bucket.
-fn order_moves(queue: &Queue<'_, '_>, MoveRows { moves, outside, .. }: &MoveRows, order: &Buffer) -> Result<u32> {
-    let buckets = ORDER_BUCKETS;
-    let bucket_bits = outside.count().div_ceil(buckets as u64).next_power_of_two().ilog2();
-    let params = TransferParams { bucket_bits, ..TransferParams::default() };
-    let bindings = [("list", whole(&moves.buffer)?), ("order", whole(order)?)];
-    let threads = queue.at_most(LINK_THREADS, moves.capacity);
-    queue.clear(order, 4 * buckets)?;
-    queue.threads((TRANSFER, "count_moves"), threads, &params, &bindings)?;
-    // The scan's total is not needed. It lands on the first sorted position, which `order_moves` overwrites.
-    let scanned = [("counts", part(order, 0..4 * buckets)?), ("totals", part(order, 4 * buckets..4 * buckets + 4)?)];
-    queue.blocks((GROUP, "scan_counts"), 1, &GroupParams { tiles: buckets as u32, ..Default::default() }, &scanned)?;
-    queue.threads((TRANSFER, "order_moves"), threads, &params, &bindings).map(|()| bucket_bits)
-}
-
-impl Queue<'_, '_> {
-    /// Caps a launch's threads, except on software Vulkan, which has no link to spare and limits a thread's loops.
-    fn at_most(&self, most: usize, threads: usize) -> usize {
-        if self.backend.info.emulated { threads } else { threads.min(most) }
-    }
-}
-
-fn check_whole(part: Part) -> Result<()> {
-    if part == Part::WHOLE { Ok(()) } else { Err(hotrow_backend::error!(Limit, "wgpu takes only whole lists")) }
-}
-
 impl Enqueue for MoveRows {
     fn enqueue(&self, queue: &mut Queue<'_, '_>) -> Result<()> {
-        check_whole(self.part)?;
-        let (words, state) = (self.outside.format.words(), if self.with_state { self.outside.format.state } else { 0 });
-        let lanes = (words + state).next_power_of_two().min(32);
-        let by_place = self.indexed_by == IndexedBy::Place;
-        let order = self.order.as_ref().filter(|_| by_place);
-        let bucket_bits = order.map(|order| order_moves(queue, self, order)).transpose()?;
-        let bucket_of = |place: u64| bucket_bits.map_or(0, |bits| (place >> bits) as u32);
-        let most_threads = if order.is_some() { ORDERED_THREADS } else { LINK_THREADS };
-        let threads = queue.at_most(most_threads, self.moves.capacity * lanes as usize);
-        for outside in
-            self.outside.pages.iter().filter(|outside| by_place || outside.first < self.moves.capacity as u64)
-        {
-            for (first_slot, slots) in self.slots.pages() {
-                let params = TransferParams {
-                    slots: view_of(first_slot, slots),
-                    outside: view_of(outside.first, outside),
-                    words,
-                    state,
-                    lanes,
-                    by_place: by_place.into(),
-                    inward: (self.direction == Direction::In).into(),
-                    ordered: order.is_some().into(),
-                    first_bucket: bucket_of(outside.first),
-                    last_bucket: bucket_of(outside.first + outside.rows - 1),
-                    ..TransferParams::default()
-                };
-                let bindings = [
-                    ("list", whole(&self.moves.buffer)?),
-                    ("slots", whole(&slots.buffer)?),
-                    ("outside", whole(&outside.buffer)?),
-                    ("ordered", whole(order.unwrap_or(&self.moves.buffer))?),
-                ];
-                queue.threads((TRANSFER, "move_rows"), threads, &params, &bindings)?;
-            }
-        }
-        Ok(())
+        self.routes.iter().try_for_each(|route| move_route(queue, self, route))
     }
+}
+
+fn move_route(queue: &Queue<'_, '_>, kernel: &MoveRows, route: &Route) -> Result<()> {
+    let (format, positions) = (route.slots.main.format, kernel.positions());
+    let (words, state) = (format.words(), if kernel.with_state { format.state } else { 0 });
+    let params = TransferParams {
+        words,
+        state,
+        lanes: (words + state).next_power_of_two().min(32),
+        inward: (kernel.direction == Direction::In).into(),
+        first_bucket: route.buckets.start,
+        end_bucket: route.buckets.end,
+        first_position: positions.start,
+        end_position: positions.end,
+        ..TransferParams::default()
+    };
+    let bucket_of = |place: u64| route.buckets.start + (place >> route.bucket_bits) as u32;
+    let at_home = |page: &Page, params: TransferParams| {
+        let (first_bucket, end_bucket) = (bucket_of(page.first), bucket_of(page.first + page.rows - 1) + 1);
+        TransferParams { outside: view_of(page.first, page), first_bucket, end_bucket, ..params }
+    };
+    let outsides: Vec<_> = match &kernel.packed {
+        None => route.home.pages.iter().map(|page| (&page.buffer, at_home(page, params))).collect(),
+        Some(packed) => {
+            let outside = PageView { pitch: packed.format(format).packed_pitch() as u32, ..PageView::default() };
+            vec![(&packed.buffer, TransferParams { outside, cell_words: packed.cell_words, ..params })]
+        }
+    };
+    // Software Vulkan has no link to spare, and limits a thread's loops.
+    let most_threads = match (queue.backend.info.emulated, kernel.packed.is_none() && route.buckets.len() > 1) {
+        (true, _) => usize::MAX,
+        (false, true) => SORTED_THREADS,
+        (false, false) => LINK_THREADS,
+    };
+    let (threads, pages) = (most_threads.min(positions.len() * params.lanes as usize), Vec::from_iter(route.slots.pages()));
+    for (outside, mut params) in outsides {
+        for pages in pages.chunks(SLOT_PAGES) {
+            let mut bindings =
+                vec![("list", whole(&kernel.moves.buffer)?), ("ends", whole(&kernel.moves.ends)?), ("outside", whole(outside)?)];
+            for (number, name) in ["slots0", "slots1", "slots2"].into_iter().enumerate() {
+                let unused = PageView { first: NONE.into(), ..PageView::default() };
+                params.slots[number] = pages.get(number).map_or(unused, |(first, page)| view_of(*first, page));
+                bindings.push((name, pages.get(number).map_or(part(outside, 0..0), |(_, page)| whole(&page.buffer))?));
+            }
+            queue.threads((TRANSFER, "move_rows"), threads, &params, &bindings)?;
+        }
+    }
+    Ok(())
 }
 
 impl Enqueue for PublishMoves {
     fn enqueue(&self, queue: &mut Queue<'_, '_>) -> Result<()> {
-        let PublishMoves { moves, head, to } = self;
-        check_whole(*head)?;
-        let bindings = [("list", whole(&moves.buffer)?), ("published", whole(to)?)];
-        queue.threads((TRANSFER, "publish_moves"), moves.capacity + 1, &TransferParams::default(), &bindings)
+        let PublishMoves { moves, buckets, positions, to } = self;
+        let (first_position, end_position) = (positions.start, positions.end);
+        let params = TransferParams { end_bucket: *buckets, first_position, end_position, ..TransferParams::default() };
+        let bindings = [("list", whole(&moves.buffer)?), ("ends", whole(&moves.ends)?), ("published", whole(to)?)];
+        queue.threads((TRANSFER, "publish_moves"), positions.len() + 1, &params, &bindings)
     }
 }
 

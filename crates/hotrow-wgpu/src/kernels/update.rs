@@ -55,7 +55,8 @@ records! {
         partial_pitch: u32,
         /// Always 0, which a shader compiler cannot know: see arithmetic.wgsl.
         zero: u32,
-        padding: u32,
+        /// The words from one row's weights to the next.
+        pitch: u32,
     }
 }
 
@@ -184,8 +185,13 @@ impl Backward<'_> {
         }
         for (number, (first_slot, page)) in pages {
             let (module, params) = self.for_group(queue, number, params);
-            let params =
-                UpdateParams { first_slot: first_slot as u32, end_slot: (first_slot + page.rows) as u32, ..params };
+            let params = UpdateParams {
+                first_slot: first_slot as u32,
+                end_slot: (first_slot + page.rows) as u32,
+                pitch: page.pitch as u32,
+                state_pitch: page.state_pitch as u32,
+                ..params
+            };
             let threads = most_threads.min(most_runs * params.lanes as usize);
             let state_end = page.state_start + page.rows as usize * page.state_pitch;
             let rows = [
@@ -208,7 +214,6 @@ impl Backward<'_> {
         let params = UpdateParams {
             group: number as u32,
             width: group.format().width,
-            state_pitch: group.format().state,
             lanes: lanes_for(group, held),
             first_table: group.tables.start as u32,
             end_table: group.tables.end as u32,

@@ -1,89 +1,89 @@
-//! Allocating a cache's directory, and growing its overflow area.
+//! Allocating the cache's directory, and emptying it.
 
 use hotrow_backend::{
-    Buffer, Launcher, Memory, RowOrder, Rows, Stream,
-    kernel::{CopyBytes, Directory},
-    records::{Overflow, Set, TableTally, Tally, WAYS},
+    Launcher, Memory, Stream,
+    kernel::{CopyBytes, Directory, Lasting},
+    records::{GroupTally, Miss, Overflow, Set, TableTally, Tally, move_list_bytes},
 };
 
-use super::{CachePolicy, CacheShape};
-use crate::{Result, home::TableRows};
+use super::{CachePolicy, shape::CacheShape};
+use crate::{Result, home::MAP_BYTES_A_ROW, memory::Allocator, tables::Catalog};
 
-/// Overflow entries for each hash bucket. Few of them are in use at once.
-const ENTRIES_A_BUCKET: usize = 4;
+/// Overflow entries for each hash chain. Few of them are in use at once.
+const ENTRIES_A_CHAIN: usize = 4;
 /// A directory is cleared this much at a time.
 const ZEROS_BYTES: usize = 4 << 20;
 
-/// Returns the overflow entries, their hash buckets, the number of buckets, and the list of free entries.
-fn allocate_overflow(launcher: &Launcher, entries: usize) -> Result<(Buffer, Buffer, u32, Buffer)> {
-    let allocate = |bytes| launcher.allocate("the index of the rows in flight", bytes, Memory::Device);
-    let buckets = (entries / ENTRIES_A_BUCKET).next_power_of_two();
-    Ok((allocate(entries * size_of::<Overflow>())?, allocate(4 * buckets)?, buckets as u32, allocate(4 * entries)?))
-}
-
-pub fn create(launcher: &Launcher, shape: &CacheShape, tables: &[TableRows], near_entries: usize) -> Result<Directory> {
-    let sets = shape.ways.div_ceil(WAYS).max(1);
-    let page_sets = (launcher.info().limits.binding_bytes / size_of::<Set>()).min(sets as usize);
+/// The sets, the map and the counts of an empty cache.
+pub fn lasting(allocator: &Allocator<'_>, catalog: &Catalog, shape: &CacheShape, policy: CachePolicy) -> Result<Lasting> {
+    let sets = shape.sets();
+    let page_sets = (allocator.info().limits.binding_bytes / size_of::<Set>()).min(sets as usize);
     let page = |first: u32| {
-        let range = first..sets.min(first + page_sets as u32);
-        let buffer = launcher.allocate("the cache's directory", range.len() * size_of::<Set>(), Memory::Device)?;
+        let range = first..sets.min(first.saturating_add(page_sets as u32));
+        let buffer = allocator.buffer("the cache's directory", range.len() * size_of::<Set>(), Memory::Device)?;
         Ok((range, buffer))
     };
-    let (overflow, buckets, bucket_count, free) = allocate_overflow(launcher, near_entries)?;
-    let tallies: Vec<_> =
-        tables.iter().map(|(places, _)| TableTally { first_place: places.start, ..Default::default() }).collect();
-    let tally =
-        launcher.allocate("the cache's counters", size_of::<Tally>() + size_of_val(&tallies[..]), Memory::Device)?;
-    launcher.upload(&tally, size_of::<Tally>(), &tallies)?;
-    Ok(Directory {
-        tables: tables.len() as u32,
-        lru: shape.policy == CachePolicy::Lru,
-        group: shape.group,
-        first_row: shape.first_row,
-        ways: shape.ways,
-        sets,
+    let tally_of = |entry| TableTally { first_row: catalog.first_row(entry), ..Default::default() };
+    let tally_bytes = size_of::<Tally>() + shape.records.len() * size_of::<GroupTally>();
+    let map_bytes = shape.mapped_rows as usize * MAP_BYTES_A_ROW as usize;
+    Ok(Lasting {
+        lru: policy == CachePolicy::Lru,
         pages: (0..sets).step_by(page_sets).map(page).collect::<Result<_>>()?,
-        overflow_entries: near_entries as u32,
-        near_entries: near_entries as u32,
-        overflow,
-        bucket_count,
-        buckets,
-        free,
-        tally,
+        map: allocator.buffer("the map of the host tables' rows", map_bytes, Memory::Device)?,
+        tally: allocator.buffer("the cache's counters", tally_bytes, Memory::Device)?,
+        tables: catalog.entries.len() as u32,
+        table_tallies: allocator.holding("the cache's counters", &Vec::from_iter(catalog.entries.iter().map(tally_of)))?,
     })
 }
 
-/// Returns a directory with room for `entries` overflow entries, and the host memory for those that are not on the
-/// device. Rows keep their slots.
-pub fn grow(launcher: &Launcher, old: &Directory, old_spill: &Rows, entries: usize) -> Result<(Directory, Rows)> {
-    let (overflow, buckets, bucket_count, free) = allocate_overflow(launcher, entries)?;
-    let (format, spilled) = (old_spill.format, entries as u64 - u64::from(old.near_entries));
-    let spill = launcher.allocate_rows("the rows in flight", spilled, format, RowOrder::Planar, Memory::HostVisible)?;
-
-    launcher.wait_idle()?;
-    let copy = |from: &Buffer, from_offset, to: &Buffer, to_offset, bytes| {
-        launcher.run(Stream::Compute, CopyBytes { from: from.clone(), from_offset, to: to.clone(), to_offset, bytes })
-    };
-    copy(&old.overflow, 0, &overflow, 0, old.overflow_entries as usize * size_of::<Overflow>())?;
-    for (from, to) in old_spill.pages.iter().zip(spill.pages.iter()) {
-        let rows = from.rows as usize;
-        copy(&from.buffer, 0, &to.buffer, 0, 4 * rows * from.pitch)?;
-        copy(&from.buffer, 4 * from.state_start, &to.buffer, 4 * to.state_start, 4 * rows * from.state_pitch)?;
-    }
-    launcher.wait_idle()?;
-    Ok((Directory { overflow_entries: entries as u32, overflow, bucket_count, buckets, free, ..old.clone() }, spill))
+/// The sizes of what a directory has beside its [`Lasting`] part.
+pub struct Sizes<'a> {
+    /// Each cached group's near entries.
+    pub near_entries: &'a [u64],
+    pub far_entries: usize,
+    /// The most runs of a batch.
+    pub runs: usize,
+    pub victims: usize,
 }
 
-/// Empties a directory. Its tables' counts of hits and misses stay.
+/// A directory with an empty overflow area.
+pub fn around(allocator: &Allocator<'_>, lasting: &Lasting, shape: &CacheShape, sizes: Sizes<'_>) -> Result<Directory> {
+    let mut groups = shape.records.clone();
+    for (group, &entries) in shape.groups.iter().zip(sizes.near_entries) {
+        groups[group.number].near_entries = entries as u32;
+    }
+    let near_entries = groups.iter_mut().fold(0, |first_entry, group| {
+        group.first_entry = first_entry;
+        first_entry + group.near_entries
+    });
+    let entries = near_entries as usize + sizes.far_entries;
+    let chains = (entries / ENTRIES_A_CHAIN).next_power_of_two();
+    let allocate = |bytes| allocator.buffer("the index of the rows in flight", bytes, Memory::Device);
+    Ok(Directory {
+        lasting: lasting.clone(),
+        group_records: allocator.holding("the cache's groups", &groups)?,
+        groups: groups.into(),
+        overflow_entries: entries as u32,
+        near_entries,
+        overflow: allocate(entries * size_of::<Overflow>())?,
+        chain_count: chains as u32,
+        chains: allocate(4 * chains)?,
+        free: allocate(4 * entries)?,
+        misses: allocate(sizes.runs * size_of::<Miss>())?,
+        // A binding must hold at least one move.
+        loose_victims: allocate(move_list_bytes(sizes.victims.max(1)))?,
+    })
+}
+
+/// Empties a directory. Its map and its tables' counts of hits and misses stay.
 pub fn clear(launcher: &Launcher, directory: &Directory) -> Result<()> {
-    let whole = directory.pages.iter().map(|(_, page)| page).chain([&directory.overflow, &directory.buckets]);
-    let parts: Vec<_> =
-        whole.map(|buffer| (buffer, buffer.bytes())).chain([(&directory.tally, size_of::<Tally>())]).collect();
-    let each = parts.iter().map(|&(_, bytes)| bytes).fold(0, usize::max).min(ZEROS_BYTES);
+    let sets = directory.lasting.pages.iter().map(|(_, page)| page);
+    let parts = Vec::from_iter(sets.chain([&directory.overflow, &directory.chains, &directory.lasting.tally]));
+    let each = parts.iter().map(|buffer| buffer.bytes()).fold(0, usize::max).min(ZEROS_BYTES);
     let zeros = launcher.allocate("zeros for the cache's directory", each, Memory::Device)?;
-    for (to, end) in parts {
-        for to_offset in (0..end).step_by(each) {
-            let (from, to, bytes) = (zeros.clone(), to.clone(), each.min(end - to_offset));
+    for to in parts {
+        for to_offset in (0..to.bytes()).step_by(each) {
+            let (from, to, bytes) = (zeros.clone(), to.clone(), each.min(to.bytes() - to_offset));
             launcher.run(Stream::Compute, CopyBytes { from, from_offset: 0, to, to_offset, bytes })?;
         }
     }
@@ -91,20 +91,16 @@ pub fn clear(launcher: &Launcher, directory: &Directory) -> Result<()> {
 }
 
 #[cfg(feature = "internals")]
-pub fn pins(device: &crate::Device, directory: &Directory) -> Result<u64> {
-    fn read<T: bytemuck::Pod>(device: &crate::Device, buffer: &Buffer, count: usize) -> Result<Vec<T>> {
+pub fn pins(launcher: &Launcher, directory: &Directory) -> Result<u64> {
+    fn read<T: bytemuck::Pod>(launcher: &Launcher, buffer: &hotrow_backend::Buffer, count: usize) -> Result<Vec<T>> {
         let mut values = crate::heap::zeroed(count)?;
-        device.launcher().download(&mut [hotrow_backend::Download {
-            buffer,
-            offset: 0,
-            into: bytemuck::cast_slice_mut(&mut values),
-        }])?;
+        launcher.download(&mut [hotrow_backend::Download { buffer, offset: 0, into: bytemuck::cast_slice_mut(&mut values) }])?;
         Ok(values)
     }
-    let entries = read::<Overflow>(device, &directory.overflow, directory.overflow_entries as usize)?;
+    let entries = read::<Overflow>(launcher, &directory.overflow, directory.overflow_entries as usize)?;
     let mut states: Vec<_> = entries.iter().map(|entry| entry.state).collect();
-    for (sets, page) in &directory.pages {
-        states.extend(read::<Set>(device, page, sets.len())?.iter().flat_map(|set| set.state));
+    for (sets, page) in &directory.lasting.pages {
+        states.extend(read::<Set>(launcher, page, sets.len())?.iter().flat_map(|set| set.state));
     }
     Ok(states.into_iter().map(|state| u64::from(state / hotrow_backend::records::PIN)).sum())
 }

@@ -1,37 +1,44 @@
-//! The device cache over one group of host or disk tables: its directory, the sizes of its buffers, and the kernels
-//! that a plan takes. `pipeline/step.rs` queues those kernels and orders them.
+//! The device cache over all the host and disk tables of a set: its directory, the sizes of its buffers, and the kernels
+//! that a plan takes. `pipeline/step.rs` queues those kernels and orders them. hotrow-backend's `kernel/cache.rs` has
+//! the policy, and how rows swap.
 //!
 //! The cache is set-associative. A slot is either a *way* of a set, where a row may stay, or an entry of the *overflow
 //! area*, which holds a row that won no way for as long as a batch uses it. The host never learns which rows missed,
-//! so every buffer is sized from a [`Demand`], which bounds the rows by the ids.
+//! so it bounds the rows by the ids.
 
 mod area;
 mod budget;
 mod demand;
 mod directory;
-mod move_buffers;
+mod near;
+mod shape;
+mod staging;
 mod stats;
 
-use std::{ops::Range, sync::Arc};
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 pub use area::Area;
+use area::Lists;
 pub use budget::{Claim, share_budget};
-pub use demand::Demand;
+use demand::Demand;
 use hotrow_backend::{
-    HostAccess, Launcher, Row, RowFormat, Slots, Stream,
-    kernel::{BatchIndex, CollectDirty, Directory, FindRows, Group, MoveList, PlanCache, Release, Report},
-    records::{Move, WAYS},
+    Launcher, Memory, RowOrder, Rows, Slots, Stream,
+    kernel::{BatchIndex, CollectDirty, Direction, FindRows, Lasting, MoveList, MoveRows, Packed, PlanCache, Region, Release, Report, Sought},
+    records::{Tally, WAYS},
 };
-pub use move_buffers::WorkerJob;
-use move_buffers::{MoveBuffers, Room};
+use near::Needs;
+pub use shape::CacheShape;
+use staging::StagedHomes;
+pub use staging::WorkerJob;
 pub use stats::CacheStats;
 
-use crate::{Device, ErrorKind, Result, ensure, home::Home};
-
-/// A flush writes rows back at least this much at a time, however small the batches are.
-const LEAST_STAGING_BYTES: usize = 4 << 20;
-/// This and the most ways together keep slots within 32 bits.
-const MOST_OVERFLOW_ENTRIES: usize = 1 << 30;
+use crate::{
+    ErrorKind, MemoryUse, Result, ensure,
+    home::{HostRows, Path},
+    memory::Allocator,
+    pipeline::{Purpose, Room},
+    tables::Catalog,
+};
 
 /// Which rows the cache keeps. This changes speed and nothing else.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -44,220 +51,293 @@ pub enum CachePolicy {
     Lru,
 }
 
-#[derive(Clone, Copy)]
-pub struct CacheShape {
-    pub policy: CachePolicy,
-    pub group: usize,
-    pub first_row: Row,
-    /// How many rows the group's tables have.
-    pub rows: u64,
-    pub format: RowFormat,
-    pub ways: u32,
+/// One group's rows that last as long as the tables.
+struct GroupRows {
+    ways: Rows,
+    /// It has no rows on the staged path.
+    home: Rows,
 }
 
-impl CacheShape {
-    /// Whether every row has a way of its own.
-    fn is_complete(&self) -> bool {
-        u64::from(self.ways) >= self.rows.next_multiple_of(WAYS.into())
-    }
-
-    fn most_misses(&self, ids: usize) -> usize {
-        ids.min(self.rows as usize)
-    }
-
-    /// How many of `count` rows can be without a way, or lose theirs.
-    fn displaceable(&self, count: usize) -> usize {
-        if self.is_complete() { 0 } else { count.min(self.rows as usize) }
-    }
-
-    /// Each miss can push a row out of a way, and each released row can leave the overflow area.
-    fn most_victims(&self, ids: usize, released_ids: usize) -> usize {
-        self.displaceable(ids.min(self.ways as usize) + released_ids)
-    }
-}
-
-/// A group's cache, apart from its slots. Those are in the pipeline's list of groups, where kernels find them.
-pub struct Cache {
+/// The part of the cache that lasts as long as the tables.
+struct Fixed {
     shape: CacheShape,
-    area: Area,
-    directory: Arc<Directory>,
-    home: Home,
-    /// Plans take these in turn. The first is the last plan's.
-    buffers: Vec<MoveBuffers>,
+    lasting: Lasting,
+    rows: Vec<GroupRows>,
+    has_disk: bool,
+    /// The near entries of each group, where a test has chosen them.
+    near_entries: Option<u64>,
+}
+
+/// Where a cached group's rows are when they are not in the cache, by who can reach them there.
+#[derive(Clone, Copy)]
+pub enum Home<'a> {
+    Kernels(&'a Rows),
+    Workers(&'a HostRows),
+}
+
+/// Some sets and overflow entries, whose dirty rows fit one list.
+pub struct Sweep {
+    sets: Range<u32>,
+    entries: Range<u32>,
+    most_rows: usize,
+}
+
+pub struct Cache {
+    fixed: Fixed,
+    staged_homes: StagedHomes,
+    pub area: Area,
+    pub demand: Demand,
     plans: u32,
+    /// Whether the last plan's misses come with their optimizer state.
+    fetches_state: bool,
+    /// The most moves of the staged groups that each of the last lists can have: the misses, and the victims.
+    most_staged: (usize, usize),
 }
 
 impl Cache {
-    /// An empty cache and its slots. `ids` is the size of a usual batch, or 0 if that is not known.
-    pub fn new(launcher: &Launcher, shape: CacheShape, area: Area, home: Home, ids: usize) -> Result<(Self, Slots)> {
-        let (directory, slots) = area.allocate(launcher, &shape, area.near_entries(launcher, &shape, ids))?;
-        Ok((Self { shape, area, directory, home, buffers: Vec::new(), plans: 0 }, slots))
-    }
-
-    pub fn group(&self) -> usize {
-        self.shape.group
-    }
-
-    pub fn home(&self) -> &Home {
-        &self.home
-    }
-
-    pub fn slots_in<'a>(&self, groups: &'a [Group]) -> &'a Slots {
-        &groups[self.shape.group].slots
-    }
-
-    /// Reallocates a cache that has never planned, if batches of `ids` call for more of its overflow area on the device.
-    /// After a failure it may have no slots, and must not plan until this succeeds.
-    pub fn fit_to(&mut self, device: &Device, groups: &mut Arc<[Group]>, ids: usize) -> Result<()> {
-        let launcher = device.launcher();
-        let [least, wanted] = [0, ids].map(|ids| self.area.near_entries(launcher, &self.shape, ids));
-        // The caller has not asked for this memory, and one batch may be far from the usual.
-        let wanted = wanted.min(u64::from(self.shape.ways) / 2).max(least);
-        if self.slots_in(groups).near.count() >= u64::from(self.shape.ways) + wanted {
-            return Ok(());
+    /// An empty cache with `room`. It allocates the homes that kernels reach, and leaves them as zeros. Only tests
+    /// choose `near_entries`. `allocator` counts all but the area.
+    pub fn new(
+        allocator: &Allocator<'_>,
+        catalog: &Catalog,
+        shape: CacheShape,
+        policy: CachePolicy,
+        room: Room,
+        near_entries: Option<u64>,
+    ) -> Result<Self> {
+        let mut rows = Vec::new();
+        for group in &shape.groups {
+            let (what, at_home) = (format!("the cache of {}", group.name), if group.path == Path::Staged { 0 } else { group.rows });
+            let home = allocator.rows(&group.name, at_home, group.format, RowOrder::Packed, Memory::HostVisible)?;
+            let ways = allocator.rows(&what, group.ways.into(), group.format, RowOrder::Planar, Memory::Device)?;
+            rows.push(GroupRows { ways, home });
         }
-        // The old memory is freed first, since a device need not have room for both.
-        let slots = &mut Arc::make_mut(groups)[self.shape.group].slots;
-        (self.directory, *slots) = self.area.allocate(launcher, &CacheShape { ways: 0, ..self.shape }, 0)?;
-        device.0.buffers.empty();
-        launcher.wait_idle()?;
-        (self.directory, *slots) = match self.area.allocate(launcher, &self.shape, wanted) {
-            Err(error) if error.kind() == ErrorKind::OutOfMemory && least < wanted => {
-                tracing::warn!("more of the rows in flight will be in host memory, which is slower: {error}");
-                self.area.allocate(launcher, &self.shape, least)
-            }
-            allocated => allocated,
-        }?;
+        let lasting = directory::lasting(allocator, catalog, &shape, policy)?;
+        let fixed = Fixed { shape, lasting, rows, has_disk: catalog.has_disk_tables(), near_entries };
+        Ok(Self {
+            area: fixed.area(allocator, room, &Needs::guessed(&fixed.shape))?,
+            fixed,
+            staged_homes: StagedHomes { groups: Arc::default(), region: Region::host_only() },
+            demand: Demand::default(),
+            plans: 0,
+            fetches_state: true,
+            most_staged: (0, 0),
+        })
+    }
+
+    /// Gives each group on the staged path the home that `home_of` makes for its number.
+    pub fn house_staged_groups(&mut self, mut home_of: impl FnMut(usize) -> Result<HostRows>) -> Result<()> {
+        let staged = self.shape().groups.iter().filter(|group| group.path == Path::Staged);
+        let homes = staged.map(|group| Ok((group.number, (home_of(group.number)?, group.format))));
+        self.staged_homes.groups = Arc::new(homes.collect::<Result<BTreeMap<_, _>>>()?);
         Ok(())
     }
 
-    /// Grows the overflow area and the move buffers if `demand` could overrun them, with `headroom` by a quarter more.
-    /// If that fails, the cache is still whole.
-    pub fn reserve(
-        &mut self,
-        launcher: &Launcher,
-        groups: &mut Arc<[Group]>,
-        demand: Demand,
-        headroom: bool,
-    ) -> Result<()> {
-        let (misses, overflow_entries) =
-            (self.shape.most_misses(demand.largest_ids), self.shape.displaceable(demand.held_ids()));
-        let (rows, limits) = (self.shape.rows as usize, launcher.info().limits);
-        let roomy = |count| if headroom { limits.with_headroom(count, size_of::<Move>()).min(rows) } else { count };
-        if overflow_entries > self.directory.overflow_entries as usize {
-            let held = demand.held_ids();
-            ensure!(
-                overflow_entries <= MOST_OVERFLOW_ENTRIES,
-                Limit,
-                "{held} ids are in flight, and the limit is {MOST_OVERFLOW_ENTRIES}"
-            );
-            let (directory, spill) =
-                directory::grow(launcher, &self.directory, &self.slots_in(groups).spill, roomy(overflow_entries))?;
-            (self.directory, Arc::make_mut(groups)[self.shape.group].slots.spill) = (Arc::new(directory), spill);
-        }
+    pub fn shape(&self) -> &CacheShape {
+        &self.fixed.shape
+    }
 
-        let for_flush = (LEAST_STAGING_BYTES / self.shape.format.bytes()).min(rows);
-        let victims = self.shape.most_victims(demand.largest_ids, demand.largest_ids).max(for_flush);
-        let victims = victims.min(limits.binding_room(size_of::<Move>()));
-        let had = self.buffers.first().map(|buffers| buffers.room).unwrap_or_default();
-        if misses > had.misses || victims > had.victims {
-            let grown = |needed, had| if needed > had { roomy(needed) } else { had };
-            let room = Room { misses: grown(misses.max(1), had.misses), victims: grown(victims, had.victims) };
-            // With two sets, one plan's rows are staged while a worker still has the last one's. That needs streams
-            // that overlap, and a disk is too slow to gain by it.
-            let overlaps = launcher.info().host_access == HostAccess::Shared && self.home.disk().is_none();
-            let sets =
-                (0..=usize::from(overlaps)).map(|_| MoveBuffers::new(launcher, &self.home, self.shape.format, room));
-            let sets = sets.collect::<Result<_>>()?;
-            launcher.wait_idle()?;
-            self.buffers = sets;
-        }
+    /// Nothing for a group of device tables.
+    pub fn home(&self, group: usize) -> Option<Home<'_>> {
+        let index = self.shape().groups.binary_search_by_key(&group, |shape| shape.number).ok()?;
+        let by_workers = self.staged_homes.groups.get(&group).map(|(rows, _)| Home::Workers(rows));
+        Some(by_workers.unwrap_or(Home::Kernels(&self.fixed.rows[index].home)))
+    }
+
+    /// Each cached group's number and its slots.
+    pub fn slots(&self) -> impl Iterator<Item = (usize, &Slots)> {
+        self.shape().groups.iter().map(|group| group.number).zip(&self.area.slots)
+    }
+
+    pub fn has_disk(&self) -> bool {
+        self.fixed.has_disk
+    }
+
+    /// Whether rows that are written back now would only pile up in memory.
+    pub fn is_disk_failing(&self) -> bool {
+        self.staged_homes.groups.values().any(|(rows, _)| rows.is_failing())
+    }
+
+    /// Refuses more ids in flight than any area can hold.
+    pub fn check_held(&self, launcher: &Launcher, held_ids: usize) -> Result<()> {
+        let most = area::most_entries(launcher.info().limits);
+        let fits = self.shape().all.displaceable(held_ids) <= most;
+        ensure!(fits, Limit, "{held_ids} ids are in flight, and this device's limit is {most}");
         Ok(())
     }
 
-    /// Whether a plan can start while the rows of the one before it are still on the move.
-    pub fn overlaps_plans(&self) -> bool {
-        self.buffers.len() > 1
+    /// Waits, and allocates an area with `room` for batches like a sorted one, which the compute stream must be behind.
+    pub fn area_for(&self, launcher: &Launcher, room: Room, index: &BatchIndex) -> Result<Area> {
+        self.fixed.area(&Allocator::new(launcher), room, &Needs::measured(launcher, self.shape(), index)?)
     }
 
-    /// The buffers of the last plan.
-    pub fn buffers(&mut self) -> &mut MoveBuffers {
-        &mut self.buffers[0]
+    /// Forgets the rows in the overflow area, and takes another. No row may be pinned or dirty there, and all streams
+    /// must be idle.
+    pub fn replace_area(&mut self, launcher: &Launcher, area: Area) -> Result<()> {
+        self.area = area;
+        launcher.upload(&self.fixed.lasting.tally, std::mem::offset_of!(Tally, high_water), &[0_u32])
     }
 
-    pub fn home_and_buffers(&mut self) -> (&Home, &mut MoveBuffers) {
-        (&self.home, &mut self.buffers[0])
+    pub fn area_memory(&self) -> MemoryUse {
+        self.area.used
     }
 
-    /// Moves on to the buffers that the next [`Self::plan`] or [`Self::collect_dirty`] fills.
-    pub fn next_buffers(&mut self) -> &mut MoveBuffers {
-        self.buffers.rotate_left(1);
-        self.buffers()
+    /// The lists of the last plan.
+    pub fn lists(&mut self) -> &mut Lists {
+        &mut self.area.lists[0]
     }
 
-    /// A forward-only plan has no victims, because it leaves dirty rows in their slots.
-    fn most_victims(&self, demand: Demand) -> usize {
-        if demand.training { self.shape.most_victims(demand.ids, demand.released_ids) } else { 0 }
+    /// Moves on to the lists that the next [`Self::plan`] or [`Self::collect_dirty`] fills.
+    pub fn next_lists(&mut self) -> &mut Lists {
+        self.area.lists.rotate_left(1);
+        self.lists()
     }
 
-    /// Whether a plan's victims are sure to fit. The buffers are sized for the rows of one released batch.
-    pub fn has_room_for_victims(&self, demand: Demand) -> bool {
-        let victims = self.most_victims(demand);
-        victims == 0 || demand.released_ids <= demand.largest_ids && victims <= self.buffers[0].room.victims
+    fn may_train(&self, purpose: Purpose) -> bool {
+        purpose == Purpose::Train && self.shape().trains
     }
 
-    /// The kernel that gives a batch's rows their slots. [`Self::reserve`] must have seen `demand`.
-    pub fn plan(&mut self, slots: &Slots, index: &Arc<BatchIndex>, demand: Demand, report: Report) -> PlanCache {
-        self.plans = self.plans.wrapping_add(1);
-        let (directory, index, number) = (self.directory.clone(), index.clone(), self.plans);
-        let (keeps_dirty, weights_only) = (!demand.training, !demand.training && self.shape.format.state > 0);
-        let capacities = (self.shape.most_misses(demand.ids), self.most_victims(demand));
-        let buffers = self.buffers();
-        ((buffers.misses.capacity, buffers.victims.capacity), buffers.weights_only) = (capacities, weights_only);
-        let (misses, victims) = (buffers.misses.clone(), buffers.victims.clone());
-        PlanCache { directory, slots: slots.count(), index, number, weights_only, keeps_dirty, misses, victims, report }
+    /// A forward-only plan leaves dirty rows in their slots, so its only victims are displaced rows that never changed.
+    fn most_victims(&self, ids: usize, purpose: Purpose) -> usize {
+        let may_be_displaced = self.shape().mapped_rows > 0 && self.demand.touched_ids > 0;
+        let has_victims = self.may_train(purpose) || may_be_displaced;
+        if has_victims { self.shape().all.most_victims(ids, self.demand.released_ids) } else { 0 }
+    }
+
+    /// Whether a batch can be planned with the dirty rows of released batches still in the overflow area. The lists
+    /// have room for one batch's, and a forward-only plan needs entries to keep them in.
+    pub fn has_room_for(&self, launcher: &Launcher, ids: usize, purpose: Purpose) -> bool {
+        let (Demand { pinned_ids, released_ids, .. }, all) = (self.demand, self.shape().all);
+        let kept_ids = if self.may_train(purpose) { 0 } else { released_ids };
+        let entries = self.area.room.held_ids.min(area::most_entries(launcher.info().limits));
+        all.displaceable(released_ids) <= self.area.room.ids
+            && all.displaceable(pinned_ids + ids + kept_ids) <= entries
+            && self.most_victims(ids, purpose) <= self.area.victim_room
+    }
+
+    /// The kernel that gives a batch's rows their slots. There must be room for it: see [`Self::has_room_for`].
+    pub fn plan(&mut self, index: &Arc<BatchIndex>, purpose: Purpose, is_repeat: bool, report: Report) -> PlanCache {
+        let (ids, may_train, shape) = (index.ids, self.may_train(purpose), &self.fixed.shape);
+        let capacities = (shape.all.most_misses(ids), self.most_victims(ids, purpose));
+        let staged_victims = if may_train { shape.staged.most_victims(ids, self.demand.released_ids) } else { 0 };
+        self.most_staged = (shape.staged.most_misses(ids), staged_victims);
+        self.fetches_state = may_train || shape.groups[0].format.state == 0;
+        self.plans = self.plans.wrapping_add(u32::from(!is_repeat));
+        self.demand.note_plan(ids, may_train);
+        let lists = self.lists();
+        (lists.misses.capacity, lists.victims.capacity) = capacities;
+        PlanCache {
+            misses: lists.misses.clone(),
+            victims: lists.victims.clone(),
+            directory: self.area.directory.clone(),
+            index: index.clone(),
+            number: self.plans,
+            weights_only: !self.fetches_state,
+            is_forward_only: !may_train,
+            is_repeat,
+            report,
+        }
     }
 
     /// The kernel that unpins a batch's rows, and marks them dirty if it was `trained`.
-    pub fn release(&self, index: &Arc<BatchIndex>, trained: bool) -> Release {
-        Release { directory: self.directory.clone(), index: index.clone(), trained }
+    pub fn release(&mut self, index: &Arc<BatchIndex>, purpose: Purpose, trained: bool) -> Release {
+        self.demand.note_release(index.ids, self.may_train(purpose));
+        Release { directory: self.area.directory.clone(), index: index.clone(), trained }
     }
 
-    /// The kernel that lists the dirty rows among `slots` as victims.
-    pub fn collect_dirty(&mut self, slots: Range<u32>, report: Report) -> CollectDirty {
-        let (directory, buffers) = (self.directory.clone(), self.buffers());
-        (buffers.misses.capacity, buffers.victims.capacity) = (0, slots.len());
-        CollectDirty { directory, slots, victims: buffers.victims.clone(), report }
+    /// Covers the overflow area, and `with_ways` the whole cache, as far as it can have rows that their home lacks.
+    pub fn sweeps(&self, with_ways: bool) -> Vec<Sweep> {
+        let (sets, entries) = (if with_ways { self.shape().sets() } else { 0 }, self.area.directory.overflow_entries);
+        let slots = sets as usize * WAYS as usize + entries as usize;
+        let (most_rows, room) = (self.demand.touched_ids.min(self.shape().all.rows).min(slots), self.area.victim_room);
+        if most_rows <= room {
+            return Vec::from_iter((most_rows > 0).then_some(Sweep { sets: 0..sets, entries: 0..entries, most_rows }));
+        }
+        let ranges = |end: u32, each: usize| (0..end).step_by(each).map(move |first| first..first + (each as u32).min(end - first));
+        let of_sets = ranges(sets, room / WAYS as usize).map(|sets| Sweep { sets, entries: 0..0, most_rows: room });
+        of_sets.chain(ranges(entries, room).map(|entries| Sweep { sets: 0..0, entries, most_rows: room })).collect()
     }
 
-    /// All the slots, in ranges that [`Self::collect_dirty`] can take.
-    pub fn all_ranges(&self, slots: &Slots) -> impl Iterator<Item = Range<u32>> + use<> {
-        self.ranges(0..slots.count() as u32)
+    /// The kernel that lists as victims the rows of a sweep whose state has one of the `wanted` bits.
+    pub fn collect_dirty(&mut self, Sweep { sets, entries, most_rows }: Sweep, wanted: u32, report: Report) -> CollectDirty {
+        let has_staged = wanted & hotrow_backend::records::DIRTY != 0;
+        self.most_staged = (0, if has_staged { most_rows.min(self.shape().staged.rows) } else { 0 });
+        let (directory, lists) = (self.area.directory.clone(), self.lists());
+        (lists.misses.capacity, lists.victims.capacity) = (0, most_rows);
+        CollectDirty { directory, sets, entries, wanted, victims: lists.victims.clone(), report }
     }
 
-    /// The slots of the overflow area, in ranges that [`Self::collect_dirty`] can take.
-    pub fn overflow_ranges(&self, slots: &Slots) -> impl Iterator<Item = Range<u32>> + use<> {
-        self.ranges(self.shape.ways..slots.count() as u32)
+    fn list_of(&self, direction: Direction) -> &MoveList {
+        match direction {
+            Direction::In => &self.area.lists[0].misses,
+            Direction::Out => &self.area.lists[0].victims,
+        }
     }
 
-    fn ranges(&self, slots: Range<u32>) -> impl Iterator<Item = Range<u32>> + use<> {
-        let (end, each) = (slots.end, self.buffers[0].room.victims as u32);
-        slots.step_by(each as usize).map(move |first| first..first + each.min(end - first))
+    /// The kernel that moves the last lists' misses in or their victims out: for a `piece` of the staged groups through
+    /// its buffer, and with no piece for all other groups straight from or to their home.
+    pub fn move_rows(&self, direction: Direction, piece: Option<Packed>, is_in_background: bool) -> MoveRows {
+        MoveRows {
+            moves: self.list_of(direction).clone(),
+            routes: if piece.is_some() { &self.area.staged_routes } else { &self.area.direct_routes }.clone(),
+            packed: piece,
+            direction,
+            with_state: direction == Direction::Out || self.fetches_state,
+            is_in_background,
+        }
     }
 
-    /// Forgets every row, changed or not, on the compute stream. No row may be pinned, and all streams must be idle.
-    pub fn forget(&self, launcher: &Launcher) -> Result<()> {
-        directory::clear(launcher, &self.directory)
+    /// The positions of each piece in which workers move the last lists' misses in, or their victims out.
+    pub fn pieces(&self, direction: Direction) -> impl Iterator<Item = Range<u32>> + use<> {
+        match direction {
+            Direction::In => self.area.incoming.pieces(self.most_staged.0),
+            Direction::Out => self.area.outgoing.pieces(self.most_staged.1),
+        }
     }
 
-    /// Looks up the listed rows' slots, on the compute stream. The other streams must be idle.
-    pub fn find_rows(&self, launcher: &Launcher, moves: MoveList, with_state: bool) -> Result<()> {
-        launcher.run(Stream::Compute, FindRows { directory: self.directory.clone(), moves, with_state })
+    /// Takes the next staging buffer for the piece at `positions`. Returns the worker's job, the buffer, and the event
+    /// until which it is busy with an earlier piece.
+    pub fn stage(&mut self, launcher: &Launcher, direction: Direction, positions: Range<u32>) -> (WorkerJob, Packed, Option<hotrow_backend::Event>) {
+        let moves = self.list_of(direction).clone();
+        let staging = match direction {
+            Direction::In => self.area.incoming.take(positions, self.fetches_state),
+            Direction::Out => self.area.outgoing.take(positions, true),
+        };
+        let job = staging.job(launcher, &self.staged_homes, &moves, self.fixed.shape.staged_buckets, direction);
+        (job, staging.rows.clone(), staging.busy_until.take())
+    }
+
+    /// Forgets every row, changed or not, on the compute stream. No row may be pinned or displaced, and all streams must
+    /// be idle.
+    pub fn forget(&mut self, launcher: &Launcher) -> Result<()> {
+        self.demand.note_clean();
+        directory::clear(launcher, &self.area.directory)
+    }
+
+    /// Looks up the listed rows of a group, on the compute stream. The other streams must be idle.
+    pub fn find_rows(&self, launcher: &Launcher, group: usize, moves: &MoveList, sought: Sought) -> Result<()> {
+        launcher.run(Stream::Compute, FindRows { directory: self.area.directory.clone(), group, moves: moves.clone(), sought })
     }
 
     /// How many pins the directory holds.
     #[cfg(feature = "internals")]
-    pub fn pins(&self, device: &Device) -> Result<u64> {
-        directory::pins(device, &self.directory)
+    pub fn pins(&self, launcher: &Launcher) -> Result<u64> {
+        directory::pins(launcher, &self.area.directory)
+    }
+}
+
+impl Fixed {
+    /// An area with `room`. If the device has no memory for the near entries that the groups need, it has none.
+    fn area(&self, allocator: &Allocator<'_>, room: Room, needs: &Needs) -> Result<Area> {
+        let each = |entries| vec![entries; self.shape.groups.len()];
+        let near_entries = self.near_entries.map_or_else(|| needs.entries(&self.shape, room.held_ids), each);
+        match Area::new(&allocator.fresh(), self, room, near_entries) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                let area = Area::new(&allocator.fresh(), self, room, each(0))?;
+                tracing::warn!("the rows in flight that are not cached will stay in host memory, which is slower: {error}");
+                Ok(area)
+            }
+            allocated => allocated,
+        }
     }
 }

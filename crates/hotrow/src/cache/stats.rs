@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use hotrow_backend::{
     Download, Launcher,
-    records::{ADMITTED, COMPLETED, EVICTED, OVERFLOWED, REQUESTED, TableTally, Tally, WRITTEN_BACK},
+    records::{ADMITTED, COMPLETED, EVICTED, OVERFLOWED, REQUESTED, TableTally, WRITTEN_BACK},
 };
 
 use super::Cache;
-use crate::Result;
+use crate::{Result, tables::Catalog};
 
 /// What a cache has done. A row counts once for each batch that uses it, however many of its ids name it.
 /// The counts depend only on the order of calls, and are the same on every backend.
@@ -38,19 +38,16 @@ impl CacheStats {
         (requests > 0).then(|| self.hits as f64 / requests as f64)
     }
 
-    /// Waits, and sums the counts of a range of each cache's tables. The compute stream must be behind the plans.
-    pub(crate) fn read(launcher: &Launcher, chosen: &[(&Cache, Range<usize>)]) -> Result<Self> {
-        let mut tallies: Vec<_> = chosen.iter().map(|(_, tables)| vec![TableTally::default(); tables.len()]).collect();
-        let ranges = chosen.iter().zip(&mut tallies).map(|((cache, tables), tallies)| Download {
-            buffer: &cache.directory.tally,
-            offset: size_of::<Tally>() + tables.start * size_of::<TableTally>(),
-            into: bytemuck::cast_slice_mut(tallies),
-        });
-        launcher.download(&mut ranges.collect::<Vec<_>>())?;
+    /// Waits, and sums the counts of a range of the catalog's tables. The compute stream must be behind the plans.
+    pub(crate) fn read(launcher: &Launcher, cache: &Cache, catalog: &Catalog, tables: Range<usize>) -> Result<Self> {
+        let mut tallies = vec![TableTally::default(); tables.len()];
+        let (buffer, offset) = (&cache.fixed.lasting.table_tallies, tables.start * size_of::<TableTally>());
+        launcher.download(&mut [Download { buffer, offset, into: bytemuck::cast_slice_mut(&mut tallies) }])?;
         let mut stats = Self::default();
-        for (cache, tallies) in chosen.iter().map(|(cache, _)| cache).zip(tallies) {
-            let count = |which: u32| tallies.iter().map(|tally| tally.counts[which as usize]).sum::<u64>();
-            let (row_bytes, state_bytes) = (cache.shape.format.bytes() as u64, 4 * u64::from(cache.shape.format.state));
+        for (entry, tally) in catalog.entries[tables].iter().zip(tallies) {
+            let Some(format) = cache.shape().group(entry.group).map(|group| group.format) else { continue };
+            let count = |which: u32| tally.counts[which as usize];
+            let (row_bytes, state_bytes) = (format.bytes() as u64, 4 * u64::from(format.state));
             let (whole, weights_only) =
                 (count(ADMITTED) + count(OVERFLOWED), count(ADMITTED + 1) + count(OVERFLOWED + 1));
             stats.hits += count(REQUESTED) - whole - weights_only;

@@ -1,4 +1,4 @@
-//! A home that the host's threads read and write: host memory, or a store on disk.
+//! The home of a group on the staged path, which the host's threads read and write: host memory, or a store on disk.
 //!
 //! Host memory has no locks. The pipeline keeps its users apart, by the edges that `pipeline/step.rs` lists.
 
@@ -7,7 +7,9 @@
     reason = "only the order of the pipeline's streams keeps accesses to a row in host memory apart"
 )]
 
-use hotrow_backend::{Place, RowFormat, Slot, records::Move};
+use std::ops::Range;
+
+use hotrow_backend::{Place, RowFormat, Slot, init::Initializer, records::Move};
 use hotrow_store::{MemoryStore, disk::DiskRows};
 
 use crate::Result;
@@ -20,11 +22,25 @@ pub enum HostRows {
 }
 
 impl HostRows {
+    /// Allocates `count` rows in host memory, and writes the initial weights of the `tables` that lie there.
+    pub fn in_memory(count: u64, format: RowFormat, tables: impl Iterator<Item = (Range<Place>, Initializer)>) -> Result<Self> {
+        let rows = MemoryStore::new(count, format)?;
+        for (places, initializer) in tables {
+            // SAFETY: the memory has just been allocated, and no job has been given it yet.
+            unsafe { rows.initialize(places, initializer) }?;
+        }
+        Ok(Self::Memory(rows))
+    }
+
+    pub fn is_failing(&self) -> bool {
+        matches!(self, Self::Disk(rows) if rows.is_failing())
+    }
+
     /// Reads a plan's misses, on a worker. A disk row that cannot be read is marked as unfetched, and is no error here,
     /// because a worker's error would end the whole device.
     pub fn fetch(&self, moves: &[Move], packed: &mut [u32], format: RowFormat) -> Result<()> {
         match self {
-            // SAFETY: kernels never write this home. Write-backs do, which are jobs on this same stream, and so does
+            // SAFETY: no kernel reaches this home. Write-backs write it, which are jobs on this same stream, and so does
             // the caller's thread, but only while no job is queued.
             Self::Memory(rows) => unsafe { rows.gather(moves, packed, format) }?,
             Self::Disk(rows) => rows.fetch(moves, packed, format),
@@ -36,8 +52,7 @@ impl HostRows {
     pub fn write_back(&self, moves: &[Move], packed: &[u32], format: RowFormat) -> Result<()> {
         match self {
             // SAFETY: a row has one slot, so it is listed once. Jobs run one at a time, and the caller's thread touches
-            // the home only while none is queued. No kernel is reading a listed row: its last fetch ended before the
-            // update that made it dirty, and the next waits for this job (edge F).
+            // the home only while none is queued.
             Self::Memory(rows) => unsafe { rows.scatter(moves, packed, format) }?,
             Self::Disk(rows) => rows.write_back(moves, packed, format),
         }
@@ -45,7 +60,7 @@ impl HostRows {
     }
 
     /// Reads rows on the caller's thread. The pipeline must have settled.
-    pub(super) fn read(&self, moves: &[Move], packed: &mut [u32], format: RowFormat) -> Result<()> {
+    pub fn read(&self, moves: &[Move], packed: &mut [u32], format: RowFormat) -> Result<()> {
         match self {
             // SAFETY: only `io::Piece` reads this way, once the pipeline has settled, so no job is writing rows back.
             Self::Memory(rows) => unsafe { rows.gather(moves, packed, format) },
@@ -54,10 +69,10 @@ impl HostRows {
     }
 
     /// Writes distinct rows on the caller's thread. The pipeline must have settled.
-    pub(super) fn write(&self, moves: &[Move], packed: &[u32], format: RowFormat) -> Result<()> {
+    pub fn write(&self, moves: &[Move], packed: &[u32], format: RowFormat) -> Result<()> {
         match self {
             // SAFETY: only `io::Piece` writes this way, with distinct places and once the pipeline has settled, so no
-            // job or fetch is using the home.
+            // job is using the home.
             Self::Memory(rows) => unsafe { rows.scatter(moves, packed, format) },
             Self::Disk(rows) => rows.scatter(moves, packed, format),
         }
@@ -66,5 +81,5 @@ impl HostRows {
 
 /// Moves between `places` and a packed copy of their rows. Each move's slot is its position in that copy.
 pub fn moves_of(places: &[Place]) -> Vec<Move> {
-    (0..).zip(places).map(|(position, &place)| Move { place, slot: Slot(position), run: 0 }).collect()
+    (0..).zip(places).map(|(position, &place)| Move { place, slot: Slot(position), tag: 0 }).collect()
 }

@@ -14,7 +14,7 @@ use hotrow_store::{
 
 use super::marks::Marks;
 use crate::{
-    BackendKind, Device, Placement, Result,
+    BackendKind, Device, MemoryUse, Placement, Result,
     cache::{Claim, share_budget},
     ensure,
     tables::{Catalog, Entry, GroupShape},
@@ -74,11 +74,27 @@ impl StoreSettings {
             groups.push(DiskGroup { format: shape.format, tables, cached_rows, is_resident });
             marks.push(is_resident.then(|| Marks::new(device.launcher(), number, shape.rows.clone())).transpose()?);
         }
-        let (overwrite, tuning) = (self.overwrite, self.tuning.clone());
-        // hotrow promises at most 256 MiB of host memory beyond the budgets, and a GPU's driver takes half of that.
-        let tuning = if device.backend() == BackendKind::Cpu { tuning } else { tuning.with_small_buffers() };
+        let (overwrite, tuning) = (self.overwrite, self.tuning_on(device));
         let disk = DiskStore::open(folder, DiskSettings { contents, overwrite, groups, tuning })?;
         Ok(Some(Store { disk, device: device.clone(), marks, has_changes: false, is_replaced: false }))
+    }
+
+    fn tuning_on(&self, device: &Device) -> DiskTuning {
+        // hotrow promises at most 256 MiB of host memory beyond the budgets, and a GPU's driver takes half of that.
+        if device.backend() == BackendKind::Cpu { self.tuning.clone() } else { self.tuning.clone().with_small_buffers() }
+    }
+
+    /// The most memory that the store takes: its L2 cache, its write buffers, and the marks of changed rows.
+    pub fn memory(&self, device: &Device, catalog: &Catalog) -> MemoryUse {
+        if self.folder.is_none() {
+            return MemoryUse::default();
+        }
+        let (on_disk, resident): (Vec<_>, Vec<_>) = catalog.groups.iter().partition(|shape| shape.placement == Placement::Disk);
+        let cached = on_disk.iter().map(|shape| shape.row_count().saturating_mul((shape.format.bytes() + CACHE_BYTES_A_ROW) as u64));
+        let cached = cached.fold(0, u64::saturating_add).min(self.cache_bytes.unwrap_or(0)) as usize;
+        let marks = resident.iter().map(|shape| shape.row_count().div_ceil(8) as usize).sum();
+        let parts = [cached, self.tuning_on(device).working_bytes(), marks].map(MemoryUse::on_host);
+        parts.into_iter().sum::<MemoryUse>() + MemoryUse::on_device(marks)
     }
 }
 

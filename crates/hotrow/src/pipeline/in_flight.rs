@@ -1,6 +1,10 @@
 //! The batches that have been prefetched and not yet released, and how far each has come.
 
-use std::{collections::BTreeMap, fmt, sync::Arc};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    fmt,
+    sync::{Arc, Weak},
+};
 
 use hotrow_backend::{Event, kernel::BatchIndex};
 use parking_lot::Mutex;
@@ -15,14 +19,17 @@ pub enum Purpose {
     ForwardOnly,
 }
 
-/// How much of a batch's step has been queued. A batch only ever moves down this list, and may skip stages.
+/// How much of a batch's step has been queued. A batch moves down this list and may skip stages, unless it is parked.
 pub(super) enum Stage {
+    /// It has cached tables and no pins, and must be planned before its next pass. A batch starts here. It comes back
+    /// while the overflow area is replaced, or if too many later batches are in flight.
+    Parked,
     /// All its tables are on the device, and its sort ends at this event.
     Sorting(Event),
-    /// A worker is packing some of its misses, whose fetch is not queued yet. Only the newest batch can be here.
-    Packing,
-    /// Its rows will be in their slots after this event.
-    Fetching(Event),
+    /// A worker is packing some of its misses, whose fetch is not queued yet. Only the last batch planned can be here.
+    Packing { located: Event, packed: Event },
+    /// Its ids will have their slots, and its rows will be in them, after these events.
+    Fetching { located: Event, fetched: Event },
     /// Work that is queued on the compute stream from now on finds all that the batch needs.
     Ready,
     /// Its update is queued, so its release will mark its rows dirty.
@@ -53,6 +60,10 @@ impl Prefetched {
         &self.checked
     }
 
+    pub(super) fn number(&self) -> u64 {
+        self.number
+    }
+
     pub(super) fn purpose(&self) -> Purpose {
         self.purpose
     }
@@ -79,12 +90,15 @@ impl fmt::Debug for Prefetched {
 }
 
 /// What the pipeline keeps of a batch until it has released its rows, which is after the batch's handle is gone.
-pub(super) struct Pinned {
+pub(super) struct Record {
     pub index: Arc<BatchIndex>,
-    stage: Stage,
+    pub purpose: Purpose,
+    pub stage: Stage,
+    /// It is weak, because a batch's error goes to a later call once nobody is left to read its output.
+    pub outcome: Weak<Outcome>,
 }
 
-impl Pinned {
+impl Record {
     pub fn was_trained(&self) -> bool {
         matches!(self.stage, Stage::Trained)
     }
@@ -93,7 +107,9 @@ impl Pinned {
 #[derive(Default)]
 pub(super) struct InFlight {
     /// By their number.
-    batches: BTreeMap<u64, Pinned>,
+    batches: BTreeMap<u64, Record>,
+    /// The numbers of the batches that have pins in the cache, in the order of their plans.
+    pub pinned: VecDeque<u64>,
     next_number: u64,
     /// The numbers of batches whose handles have been dropped, on any thread, in that order.
     finished: Arc<Mutex<Vec<u64>>>,
@@ -103,7 +119,8 @@ impl InFlight {
     pub fn add(&mut self, checked: Checked, purpose: Purpose, stage: Stage) -> Prefetched {
         let number = self.next_number;
         self.next_number += 1;
-        self.batches.insert(number, Pinned { index: checked.index.clone(), stage });
+        let (index, outcome) = (checked.index.clone(), Arc::downgrade(&checked.outcome));
+        self.batches.insert(number, Record { index, purpose, stage, outcome });
         Prefetched { number, checked, purpose, finished: self.finished.clone() }
     }
 
@@ -112,25 +129,29 @@ impl InFlight {
         Ok(())
     }
 
-    /// `batch` must have passed [`Self::check_is_ours`].
-    pub fn stage(&self, batch: &Prefetched) -> &Stage {
-        &self.batches[&batch.number].stage
+    /// `number` must be that of a batch in flight.
+    pub fn get(&self, number: u64) -> &Record {
+        &self.batches[&number]
     }
 
-    /// `batch` must have passed [`Self::check_is_ours`].
-    pub fn set_stage(&mut self, batch: &Prefetched, stage: Stage) {
-        self.batches.entry(batch.number).and_modify(|pinned| pinned.stage = stage);
+    pub fn set_stage(&mut self, number: u64, stage: Stage) {
+        self.batches.entry(number).and_modify(|record| record.stage = stage);
     }
 
-    /// The stage of the batch that is at [`Stage::Packing`], if one is.
-    pub fn packing(&mut self) -> Option<&mut Stage> {
-        let newest = self.batches.values_mut().next_back();
-        newest.map(|pinned| &mut pinned.stage).filter(|stage| matches!(stage, Stage::Packing))
+    pub fn indices(&self) -> impl Iterator<Item = &BatchIndex> {
+        self.batches.values().map(|record| &*record.index)
+    }
+
+    /// The ids of the largest batch that has pins.
+    pub fn most_pinned_ids(&self) -> usize {
+        self.pinned.iter().map(|&number| self.get(number).index.ids).fold(0, usize::max)
     }
 
     /// Removes the batches whose handles have been dropped.
-    pub fn take_finished(&mut self) -> Vec<Pinned> {
-        self.finished.lock().drain(..).filter_map(|number| self.batches.remove(&number)).collect()
+    pub fn take_finished(&mut self) -> Vec<Record> {
+        let finished = Vec::from_iter(self.finished.lock().drain(..).filter_map(|number| self.batches.remove(&number)));
+        self.pinned.retain(|number| self.batches.contains_key(number));
+        finished
     }
 
     /// How many handles the caller still has.

@@ -6,6 +6,7 @@
 mod idle;
 mod in_flight;
 mod overruns;
+mod room;
 mod setup;
 mod shapes;
 mod step;
@@ -22,14 +23,15 @@ use hotrow_backend::{
 use in_flight::InFlight;
 pub use in_flight::{Prefetched, Purpose};
 use overruns::Overruns;
+pub use room::Room;
+use room::Sizer;
 pub use setup::{Setup, Tuning};
 use shapes::Shapes;
-use step::CachedGroup;
 use workspace::Workspaces;
 
 use crate::{
-    CacheStats, Device, Error, ErrorKind, Result,
-    cache::{Cache, Demand},
+    CacheStats, Device, Error, ErrorKind, MemoryUse, Result,
+    cache::Cache,
     error,
     fault::Source,
     home::Store,
@@ -50,15 +52,19 @@ pub struct Pipeline {
     device: Device,
     catalog: Arc<Catalog>,
     layout: Arc<Layout>,
-    /// The one record of each group's slots. Queued kernels share it, so a cache that grows replaces it with a copy.
+    /// Each group's slots. Queued kernels share it, so a new overflow area replaces it with a copy.
     groups: Arc<[Group]>,
-    /// The groups of host and disk tables, in order.
-    cached: Vec<CachedGroup>,
+    /// Nothing if all the tables are on the device.
+    cache: Option<Cache>,
     training: Option<Training>,
     shapes: Shapes,
     workspaces: Workspaces,
+    sizer: Sizer,
     in_flight: InFlight,
-    demand: Demand,
+    /// The most batches that have pins at once.
+    most_pinned: usize,
+    /// The memory that does not follow the batches.
+    lasting_memory: MemoryUse,
     faults: Source,
     overruns: Overruns,
     refusal: Refusal,
@@ -98,13 +104,20 @@ impl Pipeline {
         &self.groups[group].slots
     }
 
-    pub fn caches(&self) -> impl Iterator<Item = &Cache> {
-        self.cached.iter().map(|group| &group.cache)
+    pub fn cache(&self) -> Option<&Cache> {
+        self.cache.as_ref()
     }
 
-    /// Nothing for a group of device tables.
-    pub fn cache_of(&self, group: usize) -> Option<&Cache> {
-        self.caches().find(|cache| cache.group() == group)
+    /// Has the kernels that are queued from now on use the cache's present slots.
+    fn take_cache_slots(&mut self) {
+        for (number, slots) in self.cache.iter().flat_map(Cache::slots) {
+            Arc::make_mut(&mut self.groups)[number].slots = slots.clone();
+        }
+    }
+
+    pub fn memory_use(&self) -> MemoryUse {
+        let of_batches = self.workspaces.bytes(self.in_flight.indices()) + self.launcher().scratch_bytes();
+        self.lasting_memory + self.cache.iter().map(Cache::area_memory).sum() + MemoryUse::on_device(of_batches)
     }
 
     fn training(&self) -> Result<Training> {
@@ -205,30 +218,15 @@ impl Pipeline {
         self.launcher().upload(&self.layout.tables, 0, entries)
     }
 
-    /// Waits, and sums what the caches have done for one table of the catalog, or for all.
+    /// Waits, and sums what the cache has done for one table of the catalog, or for all.
     pub fn cache_stats(&self, table: Option<usize>) -> Result<CacheStats> {
         self.await_plans()?;
-        let chosen = |cache| {
-            let tables = &self.groups[Cache::group(cache)].tables;
-            let in_group = |table: usize| {
-                if tables.contains(&table) { table - tables.start..table - tables.start + 1 } else { 0..0 }
-            };
-            (cache, table.map_or(0..tables.len(), in_group))
+        let tables = table.map_or(0..self.catalog.entries.len(), |table| table..table + 1);
+        let stats = match &self.cache {
+            Some(cache) => CacheStats::read(self.launcher(), cache, &self.catalog, tables)?,
+            None => self.launcher().download(&mut []).map(|()| CacheStats::default())?,
         };
-        let stats = CacheStats::read(self.launcher(), &self.caches().map(chosen).collect::<Vec<_>>())?;
         self.faults.take().map(|()| stats)
-    }
-
-    /// Grows whatever the caches could overrun under `demand`. The first batch also sizes their overflow areas.
-    fn grow_caches(&mut self, demand: Demand) -> Result<()> {
-        let is_first_batch = self.demand.largest_ids == 0;
-        for CachedGroup { cache, .. } in &mut self.cached {
-            if is_first_batch {
-                cache.fit_to(&self.device, &mut self.groups, demand.ids)?;
-            }
-            cache.reserve(self.device.launcher(), &mut self.groups, demand, true)?;
-        }
-        Ok(())
     }
 }
 

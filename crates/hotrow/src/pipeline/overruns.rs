@@ -1,4 +1,4 @@
-//! What the tables do when a cache's kernel runs out of the room that the host gave it.
+//! What the tables do when the cache's kernel runs out of the room that the host gave it.
 //!
 //! That is a bug in hotrow, and a changed row may have been lost. So the tables take no more work and commit nothing.
 
@@ -6,20 +6,15 @@ use std::sync::{Arc, OnceLock};
 
 use hotrow_backend::records::{Fault, MISSES_FULL, OVERFLOW_AREA_FULL, VICTIMS_FULL};
 
-use crate::{Error, Result, error, tables::Catalog};
+use crate::{Error, Result, error};
 
-/// The first overrun of any cache of one set of tables. Clones share it.
-#[derive(Clone)]
+/// The first overrun of one set of tables' cache. Clones share it.
+#[derive(Clone, Default)]
 pub struct Overruns {
-    catalog: Arc<Catalog>,
     first: Arc<OnceLock<Error>>,
 }
 
 impl Overruns {
-    pub fn new(catalog: &Arc<Catalog>) -> Self {
-        Self { catalog: catalog.clone(), first: Arc::default() }
-    }
-
     /// Takes the fault of a plan or of a `collect_dirty`, and returns its error.
     pub fn note(&self, fault: &Fault) -> Error {
         let what = match fault.kind {
@@ -28,10 +23,9 @@ impl Overruns {
             OVERFLOW_AREA_FULL => "overflow area",
             _ => "room",
         };
-        let tables = self.catalog.describe_group(fault.value as usize);
         let error = error!(
             Device,
-            "the cache of {tables} overran its {what}, which is a bug in hotrow; rows may have been lost, so these \
+            "the cache overran its {what}, which is a bug in hotrow; rows may have been lost, so these \
              tables take no more work, and are never flushed or saved"
         );
         self.first.get_or_init(|| error.clone());

@@ -1,31 +1,42 @@
-//! Allocating a pipeline: each group's rows or its home and cache, and what kernels are told of the tables.
+//! Allocating a pipeline: the rows of device tables, the cache and its homes, and what kernels are told of the tables.
 
 use std::sync::Arc;
 
 use hotrow_backend::{
-    Launcher, Memory, RowOrder, Slots, Stream, host,
+    Launcher, Memory, RowOrder, Rows, Slots, Stream, host,
     kernel::{Group, InitRows, Layout},
     records::Progress,
 };
 
-use super::{CachedGroup, Overruns, Pipeline, Shapes, Training, Workspaces};
+use super::{Pipeline, Shapes, Sizer, Training, Workspaces, workspace};
 use crate::{
-    BadIds, CachePolicy, Device, Placement, Pooling, Result,
-    cache::{Area, Cache, CacheShape, Demand},
+    BadIds, CachePolicy, Device, MemoryUse, Placement, Pooling, Result,
+    cache::{Cache, CacheShape, Home},
     fault::Source,
-    home::{Home, Packing, Store, TableRows},
+    home::{HostRows, Path, Store},
+    memory::Allocator,
     tables::Catalog,
 };
+
+/// Buffers start with room for batches of this many ids, unless the rows are so wide that they would take more than
+/// [`LEAST_ROOM_BYTES`]. Small batches of any size thus never make them grow.
+const LEAST_ROOM_IDS: usize = 4096;
+const LEAST_ROOM_BYTES: usize = 1 << 20;
+/// Up to this many batches keep their rows pinned, or `batches_in_flight` if that is more. The oldest of any more are
+/// parked, so that outputs that are kept by mistake do not make every later plan slower.
+const MOST_PINNED_BATCHES: usize = 64;
+/// About the most scratch space of a sort and an update for each id, beside the partial sums of long runs.
+const SCRATCH_BYTES_AN_ID: usize = 40;
 
 /// Choices that only tests make.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tuning {
-    /// Whether workers move all of a host table's rows even where kernels could read them. By default the faster wins.
-    pub staged: Option<bool>,
-    /// Which misses workers pack for host tables that are not staged. By default that follows from the rows' size.
-    pub packing: Option<Packing>,
-    /// How many entries of each overflow area are in device memory.
+    /// The path of host tables, if the device has it. By default it is the fastest.
+    pub path: Option<Path>,
+    /// How many overflow entries of each group are in device memory.
     pub near_overflow_rows: Option<u64>,
+    /// Whether buffers start with no more room than `ids_per_batch` asks for, so that small batches make them grow.
+    pub starts_empty: bool,
     /// The number of the first row, so that small tables can have row numbers of any size.
     pub row_shift: u64,
 }
@@ -36,85 +47,106 @@ pub struct Setup {
     pub bad_ids: BadIds,
     pub allows_padding: bool,
     pub training: Option<Training>,
-    pub seed: u64,
     pub policy: CachePolicy,
-    /// How many rows each group of host or disk tables may cache.
-    pub ways: Vec<u32>,
+    pub cache_bytes: u64,
     /// The ids of a usual batch, or 0 if they are not known.
     pub ids_per_batch: usize,
     pub batches_in_flight: usize,
+    /// What the store takes.
+    pub store_memory: MemoryUse,
     pub tuning: Tuning,
 }
 
-impl Pipeline {
-    /// Allocates the rows, and gives the ones in memory their initial weights.
-    pub fn new(
-        device: &Device,
-        catalog: &Arc<Catalog>,
-        store: Option<Store>,
-        faults: Source,
-        setup: Setup,
-    ) -> Result<Self> {
-        let (launcher, ids) = (device.launcher(), setup.ids_per_batch);
-        device.0.buffers.empty();
-        let (mut groups, mut cached) = (Vec::new(), Vec::new());
-        let overruns = Overruns::new(catalog);
-        for (number, shape) in catalog.groups.iter().enumerate() {
-            let entries = &catalog.entries[shape.tables.clone()];
-            let tables: Vec<TableRows> =
-                entries.iter().map(|entry| (entry.places.clone(), entry.table.initializer(setup.seed))).collect();
-            let (name, rows, format) = (catalog.describe_group(number), shape.row_count(), shape.format);
-            let home = match (shape.placement, &store) {
-                (Placement::Device, _) => None,
-                (Placement::Disk, Some(store)) => Some(Home::on_disk(store.rows(number))),
-                (Placement::Host | Placement::Disk, _) => {
-                    let Tuning { staged, packing, .. } = setup.tuning;
-                    Some(Home::in_memory(launcher, &name, rows, format, &tables, staged, packing)?)
-                }
-            };
-            let slots = match home {
-                None => {
-                    let rows = launcher.allocate_rows(&name, rows, format, RowOrder::Planar, Memory::Device)?;
-                    for (table, initializer) in tables {
-                        launcher.run(Stream::Compute, InitRows { rows: rows.clone(), table, initializer })?;
-                    }
-                    Slots::from(rows)
-                }
-                Some(home) => {
-                    let (policy, first_row, ways) = (setup.policy, shape.rows.start, setup.ways[cached.len()]);
-                    let cache_shape = CacheShape { policy, group: number, first_row, rows, format, ways };
-                    let pins_an_id =
-                        (setup.batches_in_flight * shape.features.len()) as f64 / catalog.features.len() as f64;
-                    let area = Area { name, tables, pins_an_id, fixed_entries: setup.tuning.near_overflow_rows };
-                    let (cache, slots) = Cache::new(launcher, cache_shape, area, home, ids)?;
-                    cached.push(CachedGroup::new(cache, overruns.clone()));
-                    slots
-                }
-            };
-            let (tables, features, rows) = (shape.tables.clone(), shape.features.clone(), shape.rows.clone());
-            groups.push(Group { tables, features, rows, slots });
-        }
+/// The rows of a set of tables, before they are given their initial weights.
+struct Allocated {
+    groups: Vec<Group>,
+    cache: Option<Cache>,
+    sizer: Sizer,
+    /// All but the cache's area and the batches' workspaces.
+    lasting_memory: MemoryUse,
+}
 
-        let (mut groups, demand) = (groups.into(), Demand { largest_ids: ids, ..Demand::default() });
-        let expected = Demand { pinned_ids: ids * setup.batches_in_flight, ..demand };
-        cached.iter_mut().try_for_each(|group| group.cache.reserve(launcher, &mut groups, expected, false))?;
+impl Setup {
+    /// Allocates all the rows that kernels reach, and counts those of the host tables on the staged path.
+    fn allocate(&self, allocator: &Allocator<'_>, catalog: &Catalog) -> Result<Allocated> {
+        let Tuning { path, near_overflow_rows, starts_empty, .. } = self.tuning;
+        let widest = catalog.groups.iter().map(|group| group.format.bytes()).fold(1, usize::max);
+        let least_ids = if starts_empty { 0 } else { LEAST_ROOM_IDS.min(LEAST_ROOM_BYTES / widest) };
+        let sizer = Sizer::new(self.ids_per_batch.max(least_ids), self.batches_in_flight);
+        let mut groups = Vec::new();
+        for (number, shape) in catalog.groups.iter().enumerate() {
+            let count = if shape.placement == Placement::Device { shape.row_count() } else { 0 };
+            let main = allocator.rows(&catalog.describe_group(number), count, shape.format, RowOrder::Planar, Memory::Device)?;
+            let (tables, features, rows) = (shape.tables.clone(), shape.features.clone(), shape.rows.clone());
+            groups.push(Group { tables, features, rows, slots: Slots::from(main) });
+        }
+        let shape = CacheShape::new(allocator.info(), catalog, self.cache_bytes, self.training.is_some(), path)?;
+        for group in shape.groups.iter().filter(|group| group.path == Path::Staged && !catalog.is_on_disk(group.number)) {
+            allocator.note(MemoryUse::on_host((group.rows as usize).saturating_mul(4 * group.format.packed_pitch())));
+        }
+        let has_cache = !shape.groups.is_empty();
+        let cache = has_cache.then(|| Cache::new(allocator, catalog, shape, self.policy, sizer.room(), near_overflow_rows));
+        Ok(Allocated { groups, cache: cache.transpose()?, sizer, lasting_memory: allocator.used() + self.store_memory })
+    }
+
+    /// What the tables will take while the batches are as the settings say. It allocates nothing.
+    pub fn memory_needed(&self, launcher: &Launcher, catalog: &Catalog) -> Result<MemoryUse> {
+        let Allocated { cache, lasting_memory, .. } = self.allocate(&Allocator::dry(launcher), catalog)?;
+        let widest = catalog.groups.iter().map(|group| group.format.width as usize).fold(0, usize::max);
+        let bytes_an_id = workspace::BYTES_AN_ID * self.batches_in_flight + SCRATCH_BYTES_AN_ID + widest.div_ceil(12);
+        let of_batches = MemoryUse::on_device(self.ids_per_batch * bytes_an_id);
+        Ok(lasting_memory + cache.iter().map(Cache::area_memory).sum() + of_batches)
+    }
+}
+
+impl Pipeline {
+    /// Allocates the rows, and gives the ones in memory the initial weights of `seed`.
+    pub fn new(device: &Device, catalog: &Arc<Catalog>, store: Option<Store>, faults: Source, setup: Setup, seed: u64) -> Result<Self> {
+        let launcher = device.launcher();
+        device.0.buffers.empty();
+        let Allocated { groups, mut cache, sizer, lasting_memory } = setup.allocate(&Allocator::new(launcher), catalog)?;
+        let tables_of = |group: usize| {
+            let entries = catalog.entries[catalog.groups[group].tables.clone()].iter();
+            entries.map(|entry| (entry.places.clone(), entry.table.initializer(seed)))
+        };
+        cache.iter_mut().try_for_each(|cache| {
+            cache.house_staged_groups(|group| match store.as_ref().filter(|_| catalog.is_on_disk(group)) {
+                Some(store) => Ok(HostRows::Disk(store.rows(group))),
+                None => HostRows::in_memory(catalog.groups[group].row_count(), catalog.groups[group].format, tables_of(group))
+                    .map_err(|error| error.during(catalog.describe_group(group))),
+            })
+        })?;
         host::check_promised()?;
-        Ok(Self {
+        for (number, group) in groups.iter().enumerate() {
+            let rows: &Rows = match cache.as_ref().and_then(|cache| cache.home(number)) {
+                None => &group.slots.main,
+                Some(Home::Kernels(rows)) => rows,
+                Some(Home::Workers(_)) => continue,
+            };
+            for (table, initializer) in tables_of(number) {
+                launcher.run(Stream::Compute, InitRows { rows: rows.clone(), table, initializer })?;
+            }
+        }
+        let mut pipeline = Self {
             layout: Arc::new(upload_layout(launcher, catalog, &setup)?),
             store,
             device: device.clone(),
             catalog: catalog.clone(),
-            groups,
-            cached,
+            groups: groups.into(),
+            cache,
             training: setup.training,
             shapes: Shapes::new(catalog, setup.pooling),
-            workspaces: Workspaces::new(ids, catalog.groups.len()),
+            workspaces: Workspaces::new(setup.ids_per_batch, catalog.groups.len()),
+            sizer,
             in_flight: Default::default(),
-            demand,
+            most_pinned: setup.batches_in_flight.max(MOST_PINNED_BATCHES),
+            lasting_memory,
             faults,
-            overruns,
+            overruns: Default::default(),
             refusal: Default::default(),
-        })
+        };
+        pipeline.take_cache_slots();
+        Ok(pipeline)
     }
 }
 

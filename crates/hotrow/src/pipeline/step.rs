@@ -5,10 +5,9 @@
 //! |---|---|---|
 //! | `prefetch` | Plan | `release` unpins the rows of batches that have finished. |
 //! | | Compute | `check_ids` checks the batch, and copies it into a workspace. |
-//! | | Plan | `group_ids` sorts it by row. `plan_cache` pins each row in a slot, and lists the misses and the dirty rows that lose their slot (the victims). `locate` gives each id its row's slot. |
-//! | | Plan | `move_rows` copies the victims out of their slots, to a staging buffer or straight home. `publish_moves` copies a list to where a worker can read it. |
-//! | | Host | A worker thread packs the misses that no kernel reads from home, and writes staged victims home. It packs first if streams overlap, as on CUDA and HIP. |
-//! | | Fetch | `move_rows` copies the misses into their slots, from home or from the worker's staging buffer. |
+//! | | Plan | `group_ids` sorts it by row. `plan_cache` pins each row in a slot, and lists the misses and the rows that lose their slot and must go home (the victims). `locate` gives each id its row's slot. |
+//! | | Fetch | `move_rows` copies victims home, and then misses from home into their slots. Most victims leave in the second launch, by swapping with a miss. |
+//! | | Host | For the staged path, a worker thread packs the misses and writes the victims home, a piece at a time. `publish_moves` gives it each piece's moves, and `move_rows` is at the other end of its staging buffers. |
 //! | `forward` | Compute | `check_rows` looks for disk rows that could not be read. `pool` sums the bags. |
 //! | `backward` | Compute | `screen_gradient` checks and clips the gradient. `mark_rows` notes the rows for the next flush. `update` applies the optimizer to the rows in their slots. |
 //! | `weights_gradient` | Compute | `weight_gradient` finds the gradient of each id's weight. |
@@ -21,40 +20,41 @@
 //! |---|---|---|---|
 //! | A | `check_ids` | The `release` of the batch that last had its workspace | It would overwrite runs that are still being read. |
 //! | B | `group_ids` and the plan | All compute work so far | The ids might not be there yet, and a victim might leave before its update. |
-//! | C | The plan | The fetch and the write-back that last used its lists and staging buffers | It would overwrite moves that are still being made. |
-//! | D | A worker's job | The plan, and the staging of its victims | The worker would read an unfinished list. |
-//! | E | The fetch | The plan, and the copy of its victims | A miss would overwrite a victim that is still in its slot. |
-//! | F | The fetch from home | The write-backs of all earlier plans | **A row that has just left the cache would be fetched stale.** |
+//! | C | The plan | The moves that last read its lists | It would overwrite moves that are still being made. |
+//! | D | The plan's moves | The plan | They would read an unfinished list. |
+//! | E | A piece | The last piece in its staging buffer | It would overwrite rows that are still on their way. |
+//! | F | A worker's job | Its published moves, and the staging of its victims | The worker would read an unfinished piece. |
 //! | G | The fetch from a staging buffer | The worker that packs it | The rows might not be there yet. |
-//! | H | The batch's first pass | Its fetch, or with no cache its sort | It would read slots or runs that are not filled yet. |
+//! | H | The batch's first pass | Its fetch and `locate`, or with no cache its sort | It would read slots or runs that are not filled yet. |
 //! | I | `release` | The checks of the batch's gradient and rows | It could mark rows dirty for a batch that is then refused. |
 //! | J | Later compute work | An early write-back of overflow rows | An update could change a row while it is being copied out. |
 //! | K | A read of the cache's counts, and `close` | The plans so far | It would leave out their counts, or miss an overrun. |
 //!
 //! So a miss is never stale. A row's newest value is in its slot for as long as it has one, and every batch that uses
-//! the row shares that slot. Once the row has lost its slot, it is fetched only after its write-back: by edge F if a
-//! kernel fetches it, and by the order of the host stream if a worker packs it. Where kernels write the victims home
-//! too, they do so on the plan stream, which edge E covers. A plan's own victims are never among its misses, so its
-//! fetch need not wait for its own write-back.
+//! the row shares that slot. Once the row has lost its slot, it is fetched only after its write-back, because one stream
+//! makes both moves: the fetch stream if kernels reach the row's home, and otherwise the host stream. The fetch stream
+//! also copies each victim out before a miss takes its slot. A plan's own victims are never among its misses, so a worker
+//! may pack those first.
 
 use std::{ops::Range, sync::Arc};
 
 use hotrow_backend::{
-    Buffer, Event, Format, Launcher, Slots, Stream,
+    Buffer, Event, Format, Launcher, Stream,
     kernel::{
-        BatchIndex, CheckIds, CheckRows, GroupIds, Locate, Located, Part, Pool, ScreenGradient, Update, WeightGradient,
+        BatchIndex, CheckIds, CheckRows, Direction, GroupIds, Locate, Located, Pool, ScreenGradient, Update, WeightGradient,
     },
+    records::{DIRTY, DISPLACED},
 };
 
 use super::{
-    Overruns, Pipeline,
-    in_flight::{Checked, Prefetched, Purpose, Stage},
+    Overruns, Pipeline, Room,
+    in_flight::{Checked, Prefetched, Purpose, Record, Stage},
+    workspace::MOST_IDLE,
 };
 use crate::{
     Batch, ErrorKind, Float, Result, Tensor,
-    cache::{Cache, Demand, WorkerJob},
+    cache::{Area, Cache, Sweep, WorkerJob},
     ensure,
-    home::Writer,
     tables::Inputs,
 };
 
@@ -64,17 +64,20 @@ impl Pipeline {
         self.guarded(Self::catch_up)?;
         self.check_store()?;
         self.fetch_again()?;
-        let demand = self.demand.with_batch(batch.id_count(), purpose == Purpose::Train);
-        let needs_sort = purpose == Purpose::Train || !self.cached.is_empty();
-        let checked = self.check_ids(batch, needs_sort.then_some(demand))?;
+        let needs_sort = purpose == Purpose::Train || self.cache.is_some();
+        let checked = self.check_ids(batch, needs_sort)?;
+        let (launcher, index) = (self.launcher(), checked.index.clone());
         if needs_sort {
-            let launcher = self.launcher();
             launcher.follow(Stream::Plan, Stream::Compute)?; // Edge B
-            launcher.run(Stream::Plan, GroupIds { layout: self.layout.clone(), index: checked.index.clone() })?;
+            launcher.run(Stream::Plan, GroupIds { layout: self.layout.clone(), index: index.clone() })?;
         }
-        self.demand = demand;
-        let stage = if needs_sort { self.guarded(|this| this.plan_and_fetch(&checked))? } else { Stage::Ready };
+        let stage = match &self.cache {
+            Some(_) => Stage::Parked,
+            None if needs_sort => Stage::Sorting(launcher.record(Stream::Plan)?),
+            None => Stage::Ready,
+        };
         let prefetched = self.in_flight.add(checked, purpose, stage);
+        self.with_room_for(&index, |this| this.plan_and_fetch(prefetched.number(), false))?;
         self.launcher().end_call()?;
         Ok(prefetched)
     }
@@ -95,7 +98,7 @@ impl Pipeline {
         outcome.note_trained();
         // Marking comes first, because a row that is marked and then not updated is only flushed needlessly.
         self.store.iter_mut().try_for_each(|store| store.mark_trained(index))?;
-        self.in_flight.set_stage(&batch, Stage::Trained);
+        self.in_flight.set_stage(batch.number(), Stage::Trained);
         let update = Update { batch: self.located(index), gradient: gradient.buffer, rule: training.rule };
         match self.launcher().run(Stream::Compute, update) {
             // Only some tables may have been updated. Errors of other kinds come before any is.
@@ -108,11 +111,12 @@ impl Pipeline {
     /// A whole step that has no backward pass.
     pub fn lookup<T: Float>(&mut self, batch: &Batch, into: Option<&Tensor<T>>) -> Result<Tensor<T>> {
         self.poll_faults()?;
-        let pooled = if self.cached.is_empty() {
+        let pooled = if self.cache.is_none() {
             // Device tables need no sort and no pins, so the batch never leaves the compute stream.
             self.guarded(Self::catch_up)?;
-            let checked = self.check_ids(batch, None)?;
+            let checked = self.check_ids(batch, false)?;
             self.workspaces.give_back(&checked.index, None);
+            self.with_room_for(&checked.index, |_| Ok(()))?;
             self.pool(&checked, into)?
         } else {
             let prefetched = self.prefetch(batch, Purpose::ForwardOnly)?;
@@ -146,31 +150,33 @@ impl Pipeline {
         let (launcher, finished) = (self.device.launcher(), self.in_flight.take_finished());
         let checks_gradients = self.training.is_some_and(|training| training.checks_gradients);
         let may_be_refused = |trained: bool| trained && checks_gradients || self.catalog.has_disk_tables();
-        if !self.cached.is_empty() && finished.iter().any(|batch| may_be_refused(batch.was_trained())) {
+        if self.cache.is_some() && finished.iter().any(|batch| may_be_refused(batch.was_trained())) {
             launcher.follow(Stream::Plan, Stream::Compute)?; // Edge I
         }
+        if finished.len() > MOST_IDLE {
+            // Their outputs have probably been dropped with them.
+            self.device.0.buffers.empty();
+        }
         for batch in finished {
-            for group in &self.cached {
-                launcher.run(Stream::Plan, group.cache.release(&batch.index, batch.was_trained()))?;
+            if let Some(cache) = self.cache.as_mut().filter(|_| !matches!(batch.stage, Stage::Parked)) {
+                launcher.run(Stream::Plan, cache.release(&batch.index, batch.purpose, batch.was_trained()))?;
             }
-            self.demand.note_release(batch.index.ids);
             self.workspaces.give_back(&batch.index, Some(launcher.record(Stream::Plan)?));
         }
         Ok(())
     }
 
-    /// Makes room for a batch, and queues its check and copy. `demand` is given if the batch will be sorted.
-    fn check_ids(&mut self, batch: &Batch, demand: Option<Demand>) -> Result<Checked> {
-        let (launcher, with_rows) = (self.device.launcher(), demand.is_some() || self.layout.sequence);
+    /// Takes a workspace for a batch, and queues its check and copy.
+    fn check_ids(&mut self, batch: &Batch, will_be_sorted: bool) -> Result<Checked> {
+        let (launcher, with_rows) = (self.device.launcher(), will_be_sorted || self.layout.sequence);
         let Inputs { ids, offsets, weights } = batch.inputs(&self.device, &self.layout, self.catalog.features.len())?;
         let (count, most) = (batch.id_count(), launcher.info().limits.sorted_ids);
-        let fits = demand.is_none() || count <= most;
-        ensure!(fits, Limit, "the batch has {count} ids, and this device's limit is {most}");
+        ensure!(!will_be_sorted || count <= most, Limit, "the batch has {count} ids, and this device's limit is {most}");
+        self.cache.iter().try_for_each(|cache| cache.check_held(launcher, cache.demand.pinned_ids + count))?;
         let (output, needs) = self.shapes.lay_out(batch, with_rows)?;
         launcher.order_after(Stream::Compute, self.workspaces.next_is_free_after())?; // Edge A
         let index = Arc::new(self.workspaces.take(launcher, needs)?);
-        demand.map_or(Ok(()), |demand| self.grow_caches(demand))?;
-        let (layout, launcher, outcome) = (self.layout.clone(), self.launcher(), self.faults.next_batch());
+        let (layout, outcome) = (self.layout.clone(), self.faults.next_batch());
         self.faults.check(launcher, &outcome, |report| {
             let kernel = CheckIds { layout, ids, offsets, weights, index: index.clone(), with_rows, report };
             launcher.run(Stream::Compute, kernel)
@@ -178,48 +184,109 @@ impl Pipeline {
         Ok(Checked { index, output, outcome })
     }
 
-    /// Gives the rows of a sorted batch their slots, and starts to move the victims out and the misses in.
-    fn plan_and_fetch(&mut self, Checked { index, outcome, .. }: &Checked) -> Result<Stage> {
-        let launcher = self.device.launcher();
-        if self.cached.is_empty() {
-            return Ok(Stage::Sorting(launcher.record(Stream::Plan)?));
+    /// Resizes the buffers if a batch calls for that, and then runs `plan`. If there is a cache, the batch must be
+    /// sorted, with the plan stream behind all compute work so far. If memory is lacking, the cache stays as it was.
+    fn with_room_for(&mut self, index: &BatchIndex, plan: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let surplus = (self.in_flight.pinned.len() + 1).saturating_sub(self.most_pinned);
+        self.guarded(|this| this.park_oldest(surplus))?;
+        let pinned_ids = self.cache.as_ref().map_or(0, |cache| cache.demand.pinned_ids);
+        let need = Room { ids: index.ids.max(self.in_flight.most_pinned_ids()), held_ids: pinned_ids + index.ids };
+        let Some(room) = self.sizer.wanted(need) else { return self.guarded(plan) };
+        let is_smaller = self.sizer.room().holds(need);
+        let allocate = |cache: &Cache| self.await_plans().and_then(|()| cache.area_for(self.launcher(), room, index));
+        match self.cache.as_ref().map(allocate).transpose() {
+            Ok(area) => self.guarded(|this| area.map_or(Ok(()), |area| this.replace_area(area)))?,
+            Err(error) if error.kind() == ErrorKind::OutOfMemory && is_smaller => return self.guarded(plan),
+            Err(error) => {
+                self.free_spare_buffers();
+                return Err(error);
+            }
         }
-        if index.ids == 0 {
-            return Ok(Stage::Fetching(launcher.record(Stream::Plan)?));
+        self.sizer.set(room);
+        self.guarded(plan)?;
+        if is_smaller {
+            self.free_spare_buffers();
         }
-        let prepare =
-            |group: &mut CachedGroup| group.prepare(launcher, group.cache.slots_in(&self.groups), self.demand);
-        let demands = self.cached.iter_mut().map(prepare).collect::<Result<Vec<_>>>()?;
-        let overruns = self.overruns.clone();
-        launcher.checking_plans(self.faults.listener(outcome, move |fault| Some(overruns.note(fault))), |report| {
-            self.cached.iter_mut().zip(demands).try_for_each(|(CachedGroup { cache, .. }, demand)| {
-                launcher.run(Stream::Plan, cache.plan(cache.slots_in(&self.groups), index, demand, report.clone()))
-            })
-        })?;
-        self.demand.note_plan();
-        launcher.run(Stream::Plan, Locate { layout: self.layout.clone(), index: index.clone() })?;
-        for group in &mut self.cached {
-            group.move_rows(launcher, group.cache.slots_in(&self.groups), self.demand.training)?;
-        }
-        // Edge E, for the fetch that `fetch_packed` queues later. The batch's first pass waits only for an event of the
-        // fetch stream, so this edge also puts that pass after `locate`.
-        launcher.follow(Stream::Fetch, Stream::Plan)?;
-        let is_packing = self.cached.iter().any(|group| group.packing.is_some());
-        Ok(if is_packing { Stage::Packing } else { Stage::Fetching(launcher.record(Stream::Fetch)?) })
+        Ok(())
     }
 
-    /// Queues the copy of the misses that workers have packed into their slots. This is put off until the batch or the
-    /// staging buffers are needed, because on wgpu edge G blocks the caller until the worker is done.
-    pub(super) fn fetch_packed(&mut self) -> Result<()> {
-        let (launcher, Some(stage)) = (self.device.launcher(), self.in_flight.packing()) else { return Ok(()) };
-        for group in &mut self.cached {
-            let Some((part, packed)) = group.packing.take() else { continue };
-            launcher.order_after(Stream::Fetch, &packed)?; // Edge G
-            let (slots, buffers) = (group.cache.slots_in(&self.groups), group.cache.buffers());
-            launcher.run(Stream::Fetch, buffers.unpack_misses(slots, part)?)?;
-            buffers.readers.push(launcher.record(Stream::Fetch)?);
+    /// Frees the buffers that are kept to be used again, since they are sized for batches that are not coming.
+    fn free_spare_buffers(&mut self) {
+        self.workspaces.retire_all();
+        self.launcher().free_scratch();
+        self.device.0.buffers.empty();
+    }
+
+    /// Unpins the `count` batches that were planned first. The plan stream must be behind all compute work so far.
+    fn park_oldest(&mut self, count: usize) -> Result<()> {
+        let Some(cache) = &mut self.cache else { return Ok(()) };
+        for number in Vec::from_iter(self.in_flight.pinned.drain(..count)) {
+            let Record { index, purpose, .. } = self.in_flight.get(number);
+            self.device.launcher().run(Stream::Plan, cache.release(index, *purpose, false))?;
+            self.in_flight.set_stage(number, Stage::Parked);
         }
-        *stage = Stage::Fetching(launcher.record(Stream::Fetch)?);
+        Ok(())
+    }
+
+    /// Sends the rows of the overflow area home, takes `area` in its place, and fetches the pinned batches' rows again.
+    fn replace_area(&mut self, area: Area) -> Result<()> {
+        let pinned = self.in_flight.pinned.clone();
+        self.park_oldest(pinned.len())?;
+        if let Some(mut mover) = self.mover() {
+            mover.clean_overflow()?;
+            mover.launcher.wait_idle()?;
+            mover.cache.replace_area(mover.launcher, area)?;
+        }
+        self.take_cache_slots();
+        self.launcher().follow(Stream::Plan, Stream::Compute)?; // Edge B
+        pinned.into_iter().try_for_each(|number| self.plan_and_fetch(number, true))
+    }
+
+    /// Gives the rows of a parked batch their slots, and starts to move the victims out and the misses in.
+    fn plan_and_fetch(&mut self, number: u64, is_repeat: bool) -> Result<()> {
+        self.fetch_packed()?;
+        let Record { index, purpose, outcome, .. } = self.in_flight.get(number);
+        let (index, purpose, outcome) = (index.clone(), *purpose, outcome.upgrade().unwrap_or_default());
+        let (overruns, layout) = (self.overruns.clone(), self.layout.clone());
+        let listener = self.faults.listener(&outcome, move |fault| Some(overruns.note(fault)));
+        let is_in_background = !self.in_flight.pinned.is_empty();
+        let Some(mut mover) = self.mover() else { return Ok(()) };
+        let launcher = mover.launcher;
+        let mut packing = None;
+        if index.ids > 0 {
+            if !mover.cache.has_room_for(launcher, index.ids, purpose) {
+                // Several batches were released at once, or training has ended. Their dirty overflow rows go home first.
+                mover.clean_overflow()?;
+                if is_in_background {
+                    launcher.follow(Stream::Compute, Stream::Fetch)?; // Edge J
+                }
+            }
+            mover.take_next_lists()?;
+            launcher.checking_plans(listener, |report| launcher.run(Stream::Plan, mover.cache.plan(&index, purpose, is_repeat, report)))?;
+            packing = mover.move_rows(is_in_background)?;
+            // It is queued after the moves, so that they need not wait for it.
+            launcher.run(Stream::Plan, Locate { layout, index })?;
+        }
+        let located = launcher.record(Stream::Plan)?;
+        let stage = match packing {
+            Some(packed) => Stage::Packing { located, packed },
+            None => Stage::Fetching { located, fetched: mover.end_moves()? },
+        };
+        self.in_flight.set_stage(number, stage);
+        self.in_flight.pinned.push_back(number);
+        Ok(())
+    }
+
+    /// Queues the copy of the last misses that a worker has packed into their slots. This is put off until the batch or
+    /// the staging buffers are needed, because on wgpu edge G blocks the caller until the worker is done.
+    pub(super) fn fetch_packed(&mut self) -> Result<()> {
+        let Some(&number) = self.in_flight.pinned.back() else { return Ok(()) };
+        let Stage::Packing { located, packed } = &self.in_flight.get(number).stage else { return Ok(()) };
+        let (located, packed) = (located.clone(), packed.clone());
+        let Some(mut mover) = self.mover() else { return Ok(()) };
+        mover.unpack(&packed)?;
+        let fetched = mover.end_moves()?;
+        self.in_flight.set_stage(number, Stage::Fetching { located, fetched });
         Ok(())
     }
 
@@ -227,19 +294,29 @@ impl Pipeline {
     fn await_batch(&mut self, batch: &Prefetched, pass: Pass) -> Result<()> {
         self.in_flight.check_is_ours(batch)?;
         self.fetch_again()?;
+        let (number, index) = (batch.number(), &batch.checked().index);
+        if matches!(self.in_flight.get(number).stage, Stage::Parked) {
+            self.guarded(Self::catch_up)?;
+            self.cache.iter().try_for_each(|cache| cache.check_held(self.launcher(), cache.demand.pinned_ids + index.ids))?;
+            self.launcher().follow(Stream::Plan, Stream::Compute)?; // Edge B
+            self.with_room_for(index, |this| this.plan_and_fetch(number, true))?;
+        }
         self.guarded(|this| {
-            if matches!(this.in_flight.stage(batch), Stage::Packing) {
+            if matches!(this.in_flight.get(number).stage, Stage::Packing { .. }) {
                 this.fetch_packed()?;
             }
-            match this.in_flight.stage(batch) {
+            match &this.in_flight.get(number).stage {
                 // `pool` reads no runs, so device tables are pooled while the batch is still being sorted.
                 Stage::Sorting(_) if pass == Pass::Forward => return Ok(()),
-                // Edge H, on the batch's own event. The end of the fetch stream may be behind later batches' plans.
-                Stage::Sorting(done) | Stage::Fetching(done) => this.launcher().order_after(Stream::Compute, done)?,
-                Stage::Packing | Stage::Ready | Stage::Trained => return Ok(()),
+                // Edge H, on the batch's own events. The ends of those streams may be behind later batches' work.
+                Stage::Sorting(sorted) => this.launcher().order_after(Stream::Compute, sorted)?,
+                Stage::Fetching { located, fetched } => {
+                    [located, fetched].into_iter().try_for_each(|done| this.launcher().order_after(Stream::Compute, done))?
+                }
+                Stage::Parked | Stage::Packing { .. } | Stage::Ready | Stage::Trained => return Ok(()),
             }
             this.check_rows(batch)?;
-            this.in_flight.set_stage(batch, Stage::Ready);
+            this.in_flight.set_stage(number, Stage::Ready);
             Ok(())
         })
     }
@@ -294,6 +371,11 @@ impl Pipeline {
         self.launcher().follow(Stream::Compute, Stream::Plan) // Edge K
     }
 
+    /// Nothing if there is no cache.
+    pub(super) fn mover(&mut self) -> Option<Mover<'_>> {
+        Some(Mover { cache: self.cache.as_mut()?, launcher: self.device.launcher(), overruns: &self.overruns })
+    }
+
     fn located(&self, index: &Arc<BatchIndex>) -> Located {
         Located { layout: self.layout.clone(), groups: self.groups.clone(), index: index.clone() }
     }
@@ -312,102 +394,94 @@ struct Screened {
     _copy: Option<Tensor<f32>>,
 }
 
-/// The cache of one group of host or disk tables, and the events of the rows that are on their way in or out.
-pub(super) struct CachedGroup {
-    pub cache: Cache,
-    overruns: Overruns,
-    /// After this, all the victims that a worker has been given are home.
-    written_back: Option<Event>,
-    /// The part of the last plan's misses that a worker is packing, and the end of that job.
-    packing: Option<(Part, Event)>,
+/// Queues the moves of the cache's rows.
+pub(super) struct Mover<'a> {
+    pub cache: &'a mut Cache,
+    pub launcher: &'a Launcher,
+    overruns: &'a Overruns,
 }
 
-impl CachedGroup {
-    pub fn new(cache: Cache, overruns: Overruns) -> Self {
-        Self { cache, overruns, written_back: None, packing: None }
+impl Mover<'_> {
+    fn take_next_lists(&mut self) -> Result<()> {
+        self.launcher.order_after(Stream::Plan, &self.cache.next_lists().read_until.take()) // Edge C
     }
 
-    /// Readies the buffers of the next plan. Returns what is left of `demand` for that plan to meet.
-    fn prepare(&mut self, launcher: &Launcher, slots: &Slots, mut demand: Demand) -> Result<Demand> {
-        if !self.cache.has_room_for_victims(demand) {
-            // Several batches were released at once. Their dirty overflow rows go home first, as many at a time as fit.
-            self.cache.overflow_ranges(slots).try_for_each(|range| self.clean(launcher, slots, range))?;
-            launcher.follow(Stream::Compute, Stream::Plan)?; // Edge J
-            demand.released_ids = 0;
-        }
-        self.take_next_buffers(launcher)?;
-        Ok(demand)
-    }
-
-    /// Starts the moves that the last plan listed.
-    fn move_rows(&mut self, launcher: &Launcher, slots: &Slots, training: bool) -> Result<()> {
-        let earlier_write_backs = self.written_back.clone();
+    /// Starts the moves that the last plan listed. Returns the end of the job that packs the last piece of staged misses,
+    /// if there is one. That piece is left for [`Self::unpack`].
+    fn move_rows(&mut self, is_in_background: bool) -> Result<Option<Event>> {
+        self.launcher.follow(Stream::Fetch, Stream::Plan)?; // Edge D
+        let mut pieces = self.cache.pieces(Direction::In);
         // Where streams overlap, packing first gives the worker something to do while the victims are being staged.
-        if self.cache.overlaps_plans() {
-            self.pack_misses(launcher, training)?;
-            self.write_back(launcher, slots)?;
-        } else {
-            self.write_back(launcher, slots)?;
-            self.pack_misses(launcher, training)?;
+        let first = self.cache.area.incoming.overlap().then(|| pieces.next()).flatten();
+        let mut packing = first.map(|piece| self.pack(piece)).transpose()?;
+        self.write_back(is_in_background)?;
+        self.launcher.run(Stream::Fetch, self.cache.move_rows(Direction::In, None, is_in_background))?;
+        for piece in pieces {
+            packing.iter().try_for_each(|packed| self.unpack(packed))?;
+            packing = Some(self.pack(piece)?);
         }
-        let (home, buffers) = self.cache.home_and_buffers();
-        if let Some((rows, part)) = home.read_by_kernel(training) {
-            launcher.follow(Stream::Fetch, Stream::Plan)?; // Edge E
-            launcher.order_after(Stream::Fetch, &earlier_write_backs)?; // Edge F
-            launcher.run(Stream::Fetch, buffers.fetch_misses(slots, rows, part))?;
-            buffers.readers.push(launcher.record(Stream::Fetch)?);
-        }
+        Ok(packing)
+    }
+
+    /// Notes that all the moves of the last lists are queued, and returns their end.
+    fn end_moves(&mut self) -> Result<Event> {
+        Ok(self.cache.lists().read_until.insert(self.launcher.record(Stream::Fetch)?).clone())
+    }
+
+    /// Has a worker pack a piece of the misses. Returns the end of its job.
+    fn pack(&mut self, piece: Range<u32>) -> Result<Event> {
+        let (job, _, busy_until) = self.cache.stage(self.launcher, Direction::In, piece);
+        self.launcher.order_after(Stream::Plan, &busy_until)?; // Edge E
+        run_on_worker(self.launcher, Stream::Plan, job)
+    }
+
+    /// Copies the piece that was packed last into its slots.
+    fn unpack(&mut self, packed: &Event) -> Result<()> {
+        self.launcher.order_after(Stream::Fetch, packed)?; // Edge G
+        let piece = self.cache.area.incoming.last().rows.clone();
+        self.launcher.run(Stream::Fetch, self.cache.move_rows(Direction::In, Some(piece), true))?;
+        self.cache.area.incoming.last().busy_until = Some(self.launcher.record(Stream::Fetch)?);
         Ok(())
     }
 
-    fn pack_misses(&mut self, launcher: &Launcher, training: bool) -> Result<()> {
-        let (home, buffers) = self.cache.home_and_buffers();
-        if let Some((rows, part)) = home.packed_by_worker(training) {
-            self.packing = Some((part, run_on_worker(launcher, buffers.pack_misses(launcher, rows, part)?)?));
+    /// Sends the listed victims home. The fetch stream must be behind the list.
+    fn write_back(&mut self, is_in_background: bool) -> Result<()> {
+        for piece in self.cache.pieces(Direction::Out) {
+            let (job, piece, busy_until) = self.cache.stage(self.launcher, Direction::Out, piece);
+            self.launcher.order_after(Stream::Fetch, &busy_until)?; // Edge E
+            self.launcher.run(Stream::Fetch, self.cache.move_rows(Direction::Out, Some(piece), true))?;
+            self.cache.area.outgoing.last().busy_until = Some(run_on_worker(self.launcher, Stream::Fetch, job)?);
         }
-        Ok(())
+        self.launcher.run(Stream::Fetch, self.cache.move_rows(Direction::Out, None, is_in_background))
     }
 
-    /// Sends the listed victims home.
-    fn write_back(&mut self, launcher: &Launcher, slots: &Slots) -> Result<()> {
-        let (home, buffers) = self.cache.home_and_buffers();
-        if !buffers.may_have_victims() {
-            return Ok(());
-        }
-        match home.writer() {
-            Writer::Kernel(rows) => launcher.run(Stream::Plan, buffers.write_victims_home(slots, rows))?,
-            Writer::Worker(rows) => {
-                launcher.run(Stream::Plan, buffers.stage_victims(slots)?)?;
-                let written_back = run_on_worker(launcher, buffers.write_back_staged(launcher, rows)?)?;
-                buffers.readers.push(written_back.clone());
-                self.written_back = Some(written_back);
-            }
-        }
-        Ok(())
-    }
-
-    /// Sends home the dirty rows in a `range` of slots, which they keep. No update may overlap this.
-    pub fn clean(&mut self, launcher: &Launcher, slots: &Slots, range: Range<u32>) -> Result<()> {
-        self.take_next_buffers(launcher)?;
-        let overruns = self.overruns.clone();
-        let collect = |report| launcher.run(Stream::Plan, self.cache.collect_dirty(range, report));
+    /// Sends home the rows of a sweep whose state has one of the `wanted` bits. They keep their slots. No update may
+    /// overlap this.
+    pub fn clean(&mut self, sweep: Sweep, wanted: u32) -> Result<()> {
+        self.take_next_lists()?;
+        let (launcher, overruns) = (self.launcher, self.overruns.clone());
+        let collect = |report| launcher.run(Stream::Plan, self.cache.collect_dirty(sweep, wanted, report));
         launcher.checking_plans(move |fault| drop(overruns.note(&fault)), collect)?;
-        self.write_back(launcher, slots)
+        launcher.follow(Stream::Fetch, Stream::Plan)?; // Edge D
+        self.write_back(false)?;
+        self.end_moves().map(drop)
     }
 
-    fn take_next_buffers(&mut self, launcher: &Launcher) -> Result<()> {
-        let mut readers = self.cache.next_buffers().readers.drain(..);
-        readers.try_for_each(|reader| launcher.order_after(Stream::Plan, &reader)) // Edge C
+    /// Sends home the overflow rows that their home lacks.
+    fn clean_overflow(&mut self) -> Result<()> {
+        self.cache.sweeps(false).into_iter().try_for_each(|sweep| self.clean(sweep, DIRTY | DISPLACED))?;
+        self.cache.demand.note_overflow_clean();
+        Ok(())
     }
 }
 
-/// Gives a worker its list of moves, and queues its job. Returns the end of the job.
+/// Publishes a worker's moves on `stream`, and queues its job. Returns the end of the job.
 #[expect(unsafe_code, reason = "only the edges between streams keep kernels off a job's buffers")]
-fn run_on_worker(launcher: &Launcher, WorkerJob { publish, buffers, accesses, job }: WorkerJob) -> Result<Event> {
-    launcher.run(Stream::Plan, publish)?;
-    launcher.follow(Stream::Host, Stream::Plan)?; // Edge D
-    // SAFETY: the buffers are one plan's staging buffers. The kernels that fill them come before the job (edge D), and
-    // the fetch that reads them (edge G) and the next plan to take them (edge C) come after it.
+fn run_on_worker(launcher: &Launcher, stream: Stream, WorkerJob { publish, buffers, accesses, job }: WorkerJob) -> Result<Event> {
+    launcher.run(stream, publish)?;
+    launcher.follow(Stream::Host, stream)?; // Edge F
+    // SAFETY: the buffers are one staging buffer and its list. The kernels that fill them come before the job (edge F),
+    // and the fetch that reads them (edge G) and the next piece to take them (edge E) come after it.
     unsafe { launcher.run_on_host(buffers, &accesses, job) }?;
     launcher.record(Stream::Host)
 }

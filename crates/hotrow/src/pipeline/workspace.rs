@@ -10,6 +10,11 @@ use hotrow_backend::{
 
 use crate::Result;
 
+/// The most workspaces that are kept while no batch uses them.
+pub const MOST_IDLE: usize = 64;
+/// About the bytes of a workspace for each id, if the ids have weights and each is a bag.
+pub const BYTES_AN_ID: usize = 60;
+
 /// What a batch needs room for.
 pub struct Needs {
     pub shape: Arc<BatchShape>,
@@ -23,14 +28,18 @@ pub struct Needs {
 pub struct Workspaces {
     /// Each comes with the event after which only the compute stream uses it.
     idle: Vec<(BatchIndex, Option<Event>)>,
-    /// How many ids a new workspace has room to sort.
+    /// How many ids a new workspace has room to sort, at least.
     ids: usize,
     groups: usize,
+    /// The highest [`identity`] of a workspace so far.
+    newest: u64,
+    /// A workspace whose [`identity`] is below this is freed when its batch ends.
+    kept_from: u64,
 }
 
 impl Workspaces {
     pub fn new(usual_ids: usize, groups: usize) -> Self {
-        Self { idle: Vec::new(), ids: usual_ids, groups }
+        Self { idle: Vec::new(), ids: usual_ids, groups, newest: 0, kept_from: 0 }
     }
 
     /// The event that the compute stream must wait for before [`Self::take`], if there is one.
@@ -75,11 +84,30 @@ impl Workspaces {
             launcher.upload(&index.features, 0, &index.shape.features)?;
             launcher.upload(&index.grouped_features, 0, &index.shape.grouped)?;
         }
-        self.ids = self.ids.max(sorted.1);
+        self.newest = self.newest.max(identity(&index));
         Ok(index)
     }
 
     pub fn give_back(&mut self, index: &BatchIndex, free_after: Option<Event>) {
-        self.idle.push((index.clone(), free_after));
+        if self.idle.len() < MOST_IDLE && identity(index) >= self.kept_from {
+            self.idle.push((index.clone(), free_after));
+        }
     }
+
+    /// Frees the idle workspaces now, and the others when their batches end.
+    pub fn retire_all(&mut self) {
+        self.idle.clear();
+        self.kept_from = self.newest + 1;
+    }
+
+    /// The bytes of the idle workspaces and of those `in_use`.
+    pub fn bytes<'a>(&'a self, in_use: impl Iterator<Item = &'a BatchIndex>) -> usize {
+        let all = self.idle.iter().map(|(index, _)| index).chain(in_use);
+        all.flat_map(BatchIndex::buffers).map(Buffer::bytes).sum()
+    }
+}
+
+/// A number that rises from each workspace to the next, and stays as its buffers grow.
+fn identity(index: &BatchIndex) -> u64 {
+    index.verdict.id()
 }

@@ -6,12 +6,11 @@ use hotrow_backend::{Row, records::Rule};
 use hotrow_store::Contents;
 
 use super::{
-    BadIds, Catalog, Entry, GroupShape, Optimizer, Placement, Pooling, Precision, Rounding, Settings, Skipped, Table,
+    BadIds, Catalog, Entry, Optimizer, Placement, Pooling, Precision, Rounding, Settings, Skipped, Table,
     Tables, bad_input, optimizer::check_positive,
 };
 use crate::{
-    Device, Result,
-    cache::{self, CachePolicy, Claim},
+    CachePolicy, Device, MemoryUse, Result,
     ensure, error,
     home::StoreSettings,
     io::LongCalls,
@@ -151,8 +150,7 @@ impl TablesBuilder {
     }
 
     /// The most device memory for cached rows, their optimizer state included. Host and disk tables need it set;
-    /// 0 works. The cache's directory and its overflow area come on top. So do buffers with room for every id of a few
-    /// batches, which are in host memory, except on wgpu adapters whose kernels cannot read it.
+    /// 0 works. The cache's directory and the batches' buffers come on top: see [`Self::memory_needed`].
     pub fn cache_bytes(self, bytes: u64) -> Self {
         Self { cache_bytes: Some(bytes), ..self }
     }
@@ -185,8 +183,8 @@ impl TablesBuilder {
         Self { cache_policy: Some(cache_policy), ..self }
     }
 
-    /// The usual number of ids in a batch, so that buffers are sized once. They grow when a batch needs more. Without it,
-    /// the first batch decides how much of a cache's overflow area is on the device.
+    /// The usual number of ids in a batch, so that buffers are sized once. They grow when a batch needs more, and
+    /// shrink again, but not below this, once the batches have been much smaller for a while.
     pub fn ids_per_batch(self, ids: usize) -> Self {
         Self { ids_per_batch: ids, ..self }
     }
@@ -196,47 +194,43 @@ impl TablesBuilder {
         Self { batches_in_flight: batches, ..self }
     }
 
+    /// The memory that these tables will take on this device, with batches of up to [`Self::ids_per_batch`] and up to
+    /// [`Self::batches_in_flight`] of them. It allocates nothing and opens no store, so it also answers for tables that
+    /// would not fit.
+    ///
+    /// ```
+    /// use hotrow::{Device, Placement, Table, Tables};
+    ///
+    /// let item = Table::new("item", 1 << 32, 128).placement(Placement::Host);
+    /// let builder = Tables::builder(&Device::best()?).table(item).cache_bytes(1 << 30).ids_per_batch(100_000);
+    /// let needed = builder.memory_needed()?;
+    /// assert!(needed.host_bytes >= 1 << 41 && needed.device_bytes < 2 << 30);
+    /// # Ok::<(), hotrow::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If a setting is wrong or passes a limit.
+    pub fn memory_needed(&self) -> Result<MemoryUse> {
+        let (catalog, setup) = self.check()?;
+        setup.memory_needed(self.device.launcher(), &catalog)
+    }
+
     /// Allocates the tables and writes their initial weights, and opens their store.
     ///
     /// # Errors
     /// If a setting is wrong or passes a limit, or the tables do not fit. If the store is in use, damaged, from a newer
     /// release, or of other tables, another kind of optimizer or another seed. It is then left as it is.
     pub fn build(self) -> Result<Tables> {
-        let Self { ids_per_batch: ids, batches_in_flight: in_flight, .. } = self;
-        ensure!(ids <= MOST.ids_per_batch, Limit, "`ids_per_batch` is {ids}, and the limit is {}", MOST.ids_per_batch);
-        ensure!(in_flight > 0, InvalidInput, "`batches_in_flight` must be at least 1");
-        ensure!(
-            in_flight <= MOST_IN_FLIGHT,
-            Limit,
-            "`batches_in_flight` is {in_flight}, and the limit is {MOST_IN_FLIGHT}"
-        );
-        let (tables, features, first_row) = (self.tables.clone(), self.features.clone(), Row(self.tuning.row_shift));
-        let catalog = Arc::new(Catalog::new(tables, features, self.optimizer, first_row)?);
-        catalog.check_pooling(self.pooling)?;
-        let (ways, training) = (self.share_budget(&catalog)?, self.training(&catalog)?);
-
+        let (catalog, setup) = self.check()?;
         let mut settings = Settings::new(&catalog, self.optimizer, self.seed.or(self.default_seed).unwrap_or(0));
         let fresh = settings.contents(&catalog);
         let store = self.store.open(&self.device, &catalog, Contents { built_seed: self.seed, ..fresh.clone() })?;
         let contents = store.as_ref().map_or(fresh, |store| store.contents().clone());
 
-        let Self { pooling, bad_ids, allows_padding, ids_per_batch, batches_in_flight, tuning, .. } = self;
-        let (seed, policy, skipped) = (contents.seed, self.cache_policy.unwrap_or_default(), Skipped::default());
-        let setup = Setup {
-            pooling,
-            bad_ids,
-            allows_padding,
-            training,
-            seed,
-            policy,
-            ways,
-            ids_per_batch,
-            batches_in_flight,
-            tuning,
-        };
-        let faults =
-            self.device.0.faults.register(bad_input::describer(&catalog, store.as_ref(), allows_padding, &skipped));
-        let pipeline = Pipeline::new(&self.device, &catalog, store, faults, setup)?;
+        let skipped = Skipped::default();
+        let describer = bad_input::describer(&catalog, store.as_ref(), self.allows_padding, &skipped);
+        let faults = self.device.0.faults.register(describer);
+        let pipeline = Pipeline::new(&self.device, &catalog, store, faults, setup, contents.seed)?;
         settings.resume(&catalog, &pipeline, &contents)?;
 
         let mut tables = Tables { catalog, pipeline, settings, long_calls: LongCalls::default(), skipped };
@@ -246,6 +240,35 @@ impl TablesBuilder {
         }
         self.device.launcher().wait_idle()?;
         Ok(tables)
+    }
+
+    fn check(&self) -> Result<(Arc<Catalog>, Setup)> {
+        let Self { pooling, bad_ids, allows_padding, ids_per_batch: ids, batches_in_flight: in_flight, tuning, .. } = *self;
+        ensure!(ids <= MOST.ids_per_batch, Limit, "`ids_per_batch` is {ids}, and the limit is {}", MOST.ids_per_batch);
+        ensure!(in_flight > 0, InvalidInput, "`batches_in_flight` must be at least 1");
+        ensure!(
+            in_flight <= MOST_IN_FLIGHT,
+            Limit,
+            "`batches_in_flight` is {in_flight}, and the limit is {MOST_IN_FLIGHT}"
+        );
+        let (tables, features, first_row) = (self.tables.clone(), self.features.clone(), Row(tuning.row_shift));
+        let catalog = Arc::new(Catalog::new(tables, features, self.optimizer, first_row)?);
+        catalog.check_pooling(pooling)?;
+        let has_cache = catalog.groups.iter().any(|group| group.placement != Placement::Device);
+        ensure!(self.cache_bytes.is_some() || !has_cache, InvalidInput, "tables in host memory or on disk need `cache_bytes`");
+        let setup = Setup {
+            pooling,
+            bad_ids,
+            allows_padding,
+            training: self.training(&catalog)?,
+            policy: self.cache_policy.unwrap_or_default(),
+            cache_bytes: self.cache_bytes.unwrap_or(0),
+            ids_per_batch: ids,
+            batches_in_flight: in_flight,
+            store_memory: self.store.memory(&self.device, &catalog),
+            tuning,
+        };
+        Ok((catalog, setup))
     }
 
     fn training(&self, catalog: &Catalog) -> Result<Option<Training>> {
@@ -269,20 +292,5 @@ impl TablesBuilder {
             max_gradient,
             checks_gradients: check_gradients.unwrap_or(true),
         }))
-    }
-
-    /// How many rows each group of host or disk tables may cache.
-    fn share_budget(&self, catalog: &Catalog) -> Result<Vec<u32>> {
-        let claim = |group: &GroupShape| Claim {
-            rows: group.row_count(),
-            row_bytes: group.format.bytes() as u64,
-            is_on_disk: group.placement == Placement::Disk,
-        };
-        let claims: Vec<_> =
-            catalog.groups.iter().filter(|group| group.placement != Placement::Device).map(claim).collect();
-        let budget = self.cache_bytes.or(claims.is_empty().then_some(0));
-        let budget =
-            budget.ok_or_else(|| error!(InvalidInput, "tables in host memory or on disk need `cache_bytes`"))?;
-        Ok(cache::share_budget(budget, &claims))
     }
 }

@@ -24,7 +24,7 @@ pub use prefetcher::Prefetcher;
 pub use settings::Settings;
 
 use crate::{
-    CacheStats, Device, Float, Prefetched, Result, StoreStats, Tensor, ensure,
+    CacheStats, Device, Float, MemoryUse, Prefetched, Result, StoreStats, Tensor, ensure,
     home::Store,
     io::LongCalls,
     pipeline::{Pipeline, Purpose},
@@ -221,6 +221,12 @@ impl Tables {
     /// If there is no such table.
     pub fn bytes_per_row(&self, table: &str) -> Result<usize> {
         Ok(self.pipeline.format(self.catalog.entry(table)?.group).bytes())
+    }
+
+    /// The memory that the tables hold now. It does not wait. It includes scratch space that they share with the other
+    /// tables and operators of their device.
+    pub fn memory_use(&self) -> MemoryUse {
+        self.pipeline.memory_use()
     }
 
     /// Waits, and returns what the cache has done since the tables were built.

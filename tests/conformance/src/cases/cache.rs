@@ -18,6 +18,9 @@ cases! {
     forward_passes_after_training_write_nothing_back,
     a_cache_as_large_as_its_tables_misses_each_row_once,
     narrow_rows_do_not_pay_for_wide_ones,
+    a_victim_takes_the_place_of_a_miss if |traits| traits.swaps,
+    a_displaced_row_that_never_changed_is_not_lost,
+    a_flush_takes_launches_for_its_rows_and_not_for_the_cache if |traits| !traits.small_bindings,
 }
 
 pub const SLOTS: u64 = 64;
@@ -119,7 +122,7 @@ fn bytes_written_back_follow_the_dirty_victims(rig: &Rig) -> Outcome {
         assert_eq!(internals::read_home(&mut tables, "t0", 0..SLOTS)?, expected);
     }
     // A worker reads each victim's row, and its 16-byte entry in the list of moves.
-    let each = if rig.traits.worker { ROW_BYTES + 16 } else { 0 };
+    let each = if rig.traits.direct { 0 } else { ROW_BYTES + 16 };
     assert_eq!([downloaded[1] - downloaded[0], downloaded[2] - downloaded[0]], [each, SLOTS * each]);
     assert!(!rig.traits.direct || downloaded[0] < 100, "{downloaded:?}");
     Ok(())
@@ -210,6 +213,60 @@ fn narrow_rows_do_not_pay_for_wide_ones(rig: &Rig) -> Outcome {
     tables.lookup(&rig.batch(1, &ids, &[0, 640, 1280])?)?;
     let stats = tables.cache_stats()?;
     assert_eq!((stats.misses - stats.overflows, stats.bytes_fetched), (2 * SLOTS, 640 * 400));
+    Ok(())
+}
+
+fn a_victim_takes_the_place_of_a_miss(rig: &Rig) -> Outcome {
+    for slots in [0, 16] {
+        let builder = rig.builder().cache_bytes(slots * ROW_BYTES).cache_policy(CachePolicy::Lru);
+        let mut tables = patterned(builder, Host, &[(100, 4)])?;
+        train(rig, &mut tables, &rig.singles(0..16)?)?;
+        let _pinning = tables.prefetch(&rig.singles(50..66)?)?;
+        assert_eq!(internals::read_home(&mut tables, "t0", 0..16)?, pattern(0, 0..16, 4, -1.0));
+        // The misses have the victims' old places, to which nothing was written.
+        let mut left = internals::read_home(&mut tables, "t0", 50..66)?;
+        left.sort_by(f32::total_cmp);
+        assert_eq!(left, pattern(0, 0..16, 4, 0.0));
+        assert_eq!(tables.read_rows("t0", 50..66)?, pattern(0, 50..66, 4, 0.0));
+    }
+    Ok(())
+}
+
+/// A batch is fetched for training and then dropped. Its rows leave the cache in each way that they can.
+fn a_displaced_row_that_never_changed_is_not_lost(rig: &Rig) -> Outcome {
+    type Leave = fn(&Rig, &mut Tables) -> Outcome;
+    let leaves: [(Leave, f32); 5] = [
+        (|rig, tables| Ok(tables.lookup(&rig.singles(150..200)?).map(drop)?), -1.0),
+        (|rig, tables| Ok(tables.prefetch(&rig.singles(150..200)?).map(drop)?), -1.0),
+        (|rig, tables| Ok(tables.prefetch(&rig.singles([199])?).map(drop)?), -1.0),
+        (|_, tables| Ok(tables.empty_caches()?), -1.0),
+        (|_, tables| Ok(tables.revert()?), 0.0),
+    ];
+    for (leave, change) in leaves {
+        let builder = rig.builder().cache_bytes(16 * ROW_BYTES).cache_policy(CachePolicy::Lru).store(rig.folder()?);
+        let mut tables = patterned(builder, Host, &[(200, 4)])?;
+        tables.flush()?;
+        train(rig, &mut tables, &rig.singles(0..40)?)?;
+        drop(tables.prefetch(&rig.singles(100..140)?)?);
+        leave(rig, &mut tables)?;
+        assert_eq!(tables.read_rows("t0", 0..200)?, [pattern(0, 0..40, 4, change), pattern(0, 40..200, 4, 0.0)].concat());
+        assert_eq!(tables.cache_stats()?.write_backs, 40, "only changed rows count");
+    }
+    Ok(())
+}
+
+fn a_flush_takes_launches_for_its_rows_and_not_for_the_cache(rig: &Rig) -> Outcome {
+    let mut launches = Vec::new();
+    for slots in [64, 4096] {
+        let table = Table::new("t", 5000, 1024).placement(Host).initial_bound(0.0);
+        let mut tables = rig.builder().table(table).cache_bytes(slots * 4096).optimizer(Sgd::new(1.0)).build()?;
+        train(rig, &mut tables, &rig.singles([7])?)?;
+        let before = rig.device.counters().launches;
+        tables.flush()?;
+        launches.push(rig.device.counters().launches - before);
+        assert_eq!(internals::read_home(&mut tables, "t", [7])?, [-1.0; 1024]);
+    }
+    assert_eq!(launches[0], launches[1]);
     Ok(())
 }
 

@@ -111,8 +111,8 @@ pub fn of(traits: Traits) -> impl Iterator<Item = &'static Case> {
         .chain(options)
         .chain(stored)
         .chain(safe)
-        // The operators build no tables, and a `-staged` target differs only in how it builds tables.
-        .chain(operators.into_iter().filter(move |_| !traits.forced_staged))
+        // The operators build no tables, and a `-staged` or `-swapping` target differs only in how it builds tables.
+        .chain(operators.into_iter().filter(move |_| traits.as_shipped || traits.kind == hotrow::BackendKind::Wgpu))
         .chain([order, overruns::CASES, recorded::CASES, interop::CASES])
         .chain(is_required("large").then_some(LARGE))
         .flatten()

@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 
 use hotrow::{
     ErrorKind, Placement, Prefetched, Tables,
-    internals::{self, Packing, Tuning},
+    internals::{self, Tuning},
 };
 use hotrow_backend::{
     Download, JobAccesses, Memory,
     Stream::{self, Compute, Fetch, Host, Plan},
-    kernel::{Accesses, CopyBytes, Effect, Mode, Part, Reach, Region, Storage},
+    kernel::{Accesses, CopyBytes, Effect, Mode, Reach, Region, Storage},
 };
 
 use super::{ROW_BYTES, assert_error, cases, patterned};
@@ -269,11 +269,9 @@ fn replay<'a>(mut order: Order, calls: impl Iterator<Item = &'a Call>) -> hotrow
 /// Runs the steps once, and replays their calls to the checker with each edge left out in turn, so that no real race is
 /// run. Either the checker must refuse, or all the work must be ordered exactly as it was, by the other edges.
 fn the_checker_misses_no_dropped_edge(rig: &Rig) -> Outcome {
-    let split = Packing { training: Some(Part::head(0, 4)), forward_only: None };
-    let can_split = rig.traits.direct && rig.traits.overlaps;
-    let paths = [(Placement::Host, Packing::default()), (Placement::Disk, Packing::default())];
-    for (placement, packing) in paths.into_iter().chain(can_split.then_some((Placement::Host, split))) {
-        let builder = rig.tuned(Tuning { packing: Some(packing), ..Tuning::default() });
+    for placement in [Placement::Host, Placement::Disk] {
+        // With little room, a plan may have to write rows back early, and some rows take far entries.
+        let builder = rig.tuned(Tuning { starts_empty: true, near_overflow_rows: Some(IDS), ..Tuning::default() });
         let builder =
             if placement == Placement::Disk { builder.store(rig.folder()?).host_cache_bytes(0) } else { builder };
         let builder = builder.cache_bytes(16 * ROW_BYTES).check_gradients(true);
@@ -291,9 +289,6 @@ fn the_checker_misses_no_dropped_edge(rig: &Rig) -> Outcome {
         }
         let count = |text: &str| refusals.iter().filter(|refusal| refusal.contains(text)).count();
         assert!(count(UNORDERED) >= 40 && count(UNORDERED) == refusals.len(), "{placement:?}: {refusals:#?}");
-        // Only where a kernel fetches rows that a worker writes back does a home row need an edge of its own.
-        let has_stale_fetch_edge = placement == Placement::Host && rig.traits.direct && rig.traits.worker;
-        assert_eq!(count("Read of home rows by `move_rows` on Fetch") > 0, has_stale_fetch_edge, "{refusals:#?}");
     }
     Ok(())
 }

@@ -6,12 +6,12 @@ use hotrow::{
     ErrorKind::Device,
     Placement::{self, Disk, Host},
     Tables, TablesBuilder,
-    internals::{self, Tuning},
+    internals::{self, Path, Tuning},
 };
 use hotrow_backend::{
     Backend, Buffer, Download, Kernel, Stream,
     kernel::{CollectDirty, Directory, MoveList, PlanCache},
-    records::{Overflow, move_list_bytes},
+    records::{DIRTY, Overflow, move_list_bytes},
 };
 use parking_lot::Mutex;
 
@@ -45,13 +45,13 @@ enum Capacity {
 }
 
 impl Capacity {
-    fn says(self) -> [&'static str; 3] {
+    fn says(self) -> [&'static str; 2] {
         let name = match self {
             Self::Misses => "overran its list of misses",
             Self::Victims => "overran its list of victims",
             Self::OverflowArea => "overran its overflow area",
         };
-        [name, "\"t0\"", "a bug in hotrow"]
+        [name, "a bug in hotrow"]
     }
 }
 
@@ -81,6 +81,7 @@ fn shrink(backend: &dyn Backend, kernel: &mut Kernel, capacity: Capacity, room: 
         (Kernel::PlanCache(plan), Capacity::Misses) => shrink_list(&mut plan.misses),
         (Kernel::PlanCache(plan), Capacity::Victims) => shrink_list(&mut plan.victims),
         (Kernel::CollectDirty(collect), Capacity::Victims) => shrink_list(&mut collect.victims),
+        // The tests that do this have no near entries.
         (Kernel::PlanCache(plan), Capacity::OverflowArea) => {
             Arc::make_mut(&mut plan.directory).overflow_entries = room as u32;
             (plan.directory.overflow.clone(), room * size_of::<Overflow>(), None)
@@ -114,13 +115,14 @@ fn with_room(rig: &Rig, capacity: Capacity, room: usize, work: impl FnOnce() -> 
 struct Stored<'a> {
     rig: &'a Rig,
     placement: Placement,
+    capacity: Capacity,
     folder: PathBuf,
 }
 
 impl<'a> Stored<'a> {
     /// Its tables have since trained the rows below `dirty` for one step.
-    fn new(rig: &'a Rig, placement: Placement, dirty: u64) -> Outcome<(Self, Tables)> {
-        let stored = Self { rig, placement, folder: rig.folder()? };
+    fn new(rig: &'a Rig, placement: Placement, capacity: Capacity, dirty: u64) -> Outcome<(Self, Tables)> {
+        let stored = Self { rig, placement, capacity, folder: rig.folder()? };
         let mut tables = patterned(stored.builder(), placement, &[(ROWS, 4)])?;
         tables.flush()?;
         train(rig, &mut tables, &rig.singles(0..dirty)?)?.read()?;
@@ -128,8 +130,13 @@ impl<'a> Stored<'a> {
     }
 
     fn builder(&self) -> TablesBuilder {
-        // The overflow area stays small, so that a flush lists all its victims at once.
-        let builder = self.rig.tuned(Tuning { near_overflow_rows: Some(8), ..Tuning::default() });
+        // Every victim is to be listed, so none may swap, or be used at home.
+        let (path, near_overflow_rows) = match self.capacity {
+            Capacity::Misses => (None, ROWS),
+            Capacity::Victims => (Some(Path::Direct), ROWS),
+            Capacity::OverflowArea => (None, 0),
+        };
+        let builder = self.rig.tuned(Tuning { path, near_overflow_rows: Some(near_overflow_rows), ..Tuning::default() });
         let builder = builder.store(&self.folder).cache_bytes(WAYS * ROW_BYTES);
         if self.placement == Disk { builder.host_cache_bytes(0) } else { builder }
     }
@@ -139,8 +146,8 @@ impl<'a> Stored<'a> {
     }
 
     /// Checks that `tables` take no work, and that neither they nor their drop commits anything.
-    fn check_ended(&self, mut tables: Tables, capacity: Capacity) -> Outcome {
-        let (says, checkpoint) = (capacity.says(), self.rig.folder()?.join("never"));
+    fn check_ended(&self, mut tables: Tables) -> Outcome {
+        let (says, checkpoint) = (self.capacity.says(), self.rig.folder()?.join("never"));
         assert_error(tables.flush(), Device, &says);
         assert_error(tables.save(&checkpoint), Device, &says);
         assert_error(tables.read_rows("t0", [0]), Device, &says);
@@ -160,11 +167,11 @@ impl<'a> Stored<'a> {
 /// Trains on [`BATCH`] after the rows below `dirty`, with each of `rooms`, which are too few.
 fn check_overruns(rig: &Rig, capacity: Capacity, dirty: u64, rooms: [usize; 2]) -> Outcome {
     for (placement, room) in [Host, Disk].into_iter().zip(rooms) {
-        let (stored, mut tables) = Stored::new(rig, placement, dirty)?;
+        let (stored, mut tables) = Stored::new(rig, placement, capacity, dirty)?;
         with_room(rig, capacity, room, || {
             assert_error(train(rig, &mut tables, &rig.singles(BATCH)?)?.read(), Device, &capacity.says());
             assert_eq!(tables.steps()?, 1, "the batch was trained on");
-            stored.check_ended(tables, capacity)
+            stored.check_ended(tables)
         })?;
     }
     Ok(())
@@ -173,7 +180,7 @@ fn check_overruns(rig: &Rig, capacity: Capacity, dirty: u64, rooms: [usize; 2]) 
 /// Checks that [`BATCH`] overruns a capacity of 0 or of one less than `needed`, and fits exactly that.
 fn check_capacity(rig: &Rig, capacity: Capacity, dirty: u64, needed: usize) -> Outcome {
     check_overruns(rig, capacity, dirty, [needed - 1, 0])?;
-    let (stored, mut tables) = Stored::new(rig, Host, dirty)?;
+    let (stored, mut tables) = Stored::new(rig, Host, capacity, dirty)?;
     with_room(rig, capacity, needed, || {
         assert_eq!(train(rig, &mut tables, &rig.singles(BATCH)?)?.read()?, pattern(0, BATCH, 4, 0.0));
         Ok(())
@@ -204,8 +211,8 @@ fn an_overrun_by_rows_already_in_the_overflow_area_ends_the_tables(rig: &Rig) ->
 
 fn an_overrun_in_a_flush_commits_nothing(rig: &Rig) -> Outcome {
     for (placement, room) in [(Host, 39), (Disk, 0)] {
-        let (stored, tables) = Stored::new(rig, placement, 40)?;
-        with_room(rig, Capacity::Victims, room, || stored.check_ended(tables, Capacity::Victims))?;
+        let (stored, tables) = Stored::new(rig, placement, Capacity::Victims, 40)?;
+        with_room(rig, Capacity::Victims, room, || stored.check_ended(tables))?;
     }
     Ok(())
 }
@@ -222,7 +229,7 @@ fn an_overrun_by_an_unused_batch_stops_every_commit(rig: &Rig) -> Outcome {
     for (commit, placement) in
         [(Commit::Flush, Host), (Commit::Close, Disk), (Commit::Save, Host), (Commit::Drop, Disk)]
     {
-        let (stored, mut tables) = Stored::new(rig, placement, 40)?;
+        let (stored, mut tables) = Stored::new(rig, placement, Capacity::Victims, 40)?;
         with_room(rig, Capacity::Victims, 39, || {
             drop(tables.prefetch(&rig.singles(BATCH)?)?);
             match commit {
@@ -256,7 +263,7 @@ fn an_overrun_by_an_unused_batch_is_heard_with_nothing_to_commit(rig: &Rig) -> O
 /// The later batch has all the room that it needs, but could fetch a row whose write-back was lost.
 fn an_overrun_refuses_the_batches_queued_behind_it(rig: &Rig) -> Outcome {
     for capacity in [Capacity::Misses, Capacity::Victims, Capacity::OverflowArea] {
-        let (stored, mut tables) = Stored::new(rig, Host, 40)?;
+        let (stored, mut tables) = Stored::new(rig, Host, capacity, 40)?;
         let mut unused = None;
         with_room(rig, capacity, 1, || {
             unused = Some(tables.prefetch(&rig.singles(BATCH)?)?);
@@ -266,7 +273,7 @@ fn an_overrun_refuses_the_batches_queued_behind_it(rig: &Rig) -> Outcome {
         assert_error(rig.device.wait(), Device, &capacity.says());
         assert_eq!(tables.steps()?, 1, "the later batch was trained on");
         drop(unused);
-        stored.check_ended(tables, capacity)?;
+        stored.check_ended(tables)?;
     }
     Ok(())
 }
@@ -290,11 +297,11 @@ fn an_overrun_that_the_sizes_foretell_is_never_launched(rig: &Rig) -> Outcome {
         change(Arc::make_mut(&mut plan.directory));
         plan.into()
     };
-    refused(changed(|directory| directory.ways += 1), "too few for 17 ways");
-    refused(changed(|directory| directory.sets += 1), "hold 1 of its 2 sets");
-    refused(changed(|directory| directory.bucket_count = 0), "0 buckets");
-    refused(PlanCache { slots: plan.slots - 1, ..plan.clone() }.into(), "have memory");
-    let PlanCache { directory, slots, victims, report, .. } = plan;
-    refused(CollectDirty { directory, slots: 0..slots as u32 + 1, victims, report }.into(), "slots are asked for");
+    refused(changed(|directory| directory.lasting.pages[0].0.end += 1), "hold 2 of its 1 sets");
+    refused(changed(|directory| directory.near_entries += 1), "entries cannot be near");
+    refused(changed(|directory| directory.chain_count = 0), "0 chains");
+    let PlanCache { directory, victims, report, .. } = plan;
+    let collect = CollectDirty { directory, sets: 0..2, entries: 0..0, wanted: DIRTY, victims, report };
+    refused(collect.into(), "lacks some of the sets");
     Ok(())
 }

@@ -4,9 +4,9 @@ use std::time::Instant;
 
 use hotrow::{
     BackendKind, Batch, Placement, Tables, Tensor,
-    internals::{self, Packing, Tuning},
+    internals::{self, Path, Tuning},
 };
-use hotrow_backend::{Backend, Buffer, Memory, Stream, kernel::Part};
+use hotrow_backend::{Backend, Buffer, Memory, Stream};
 
 use super::{PLACEMENTS, ROW_BYTES, cases, pattern, patterned, train};
 use crate::{Outcome, gate::Gate, target::Rig, watch::Watched};
@@ -14,12 +14,11 @@ use crate::{Outcome, gate::Gate, target::Rig, watch::Watched};
 cases! {
     a_warm_step_neither_allocates_nor_waits,
     a_step_does_not_wait_for_later_prefetches if |traits| traits.overlaps,
-    a_flush_waits_for_a_held_write_back if |traits| traits.worker,
-    a_flush_waits_for_its_own_write_back if |traits| traits.worker,
+    a_flush_waits_for_a_held_write_back if |traits| !traits.direct,
+    a_flush_waits_for_its_own_write_back if |traits| !traits.direct,
     finishing_several_batches_at_once_needs_no_more_room if |traits| !traits.small_bindings,
-    a_row_on_its_way_out_is_not_fetched_stale if |traits| traits.overlaps,
-    a_worker_may_fetch_for_forward_only_batches_alone if |traits| traits.overlaps && traits.direct,
-    a_worker_and_a_kernel_share_a_fetch if |traits| traits.overlaps && traits.direct,
+    a_row_on_its_way_out_is_not_fetched_stale if |traits| traits.overlaps && !traits.direct,
+    a_refill_needs_no_host_thread if |traits| traits.direct,
     a_caller_far_ahead_of_the_device_is_held_back if |traits| traits.overlaps,
     uploads_behind_held_work_neither_wait_nor_overwrite_each_other if |traits| traits.overlaps,
     buffers_grow_for_a_larger_batch_and_that_is_counted,
@@ -100,9 +99,11 @@ fn timing_kernels_changes_no_row(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-/// Tables in which every kernel and buffer has been used, since a driver may wait for the device to load or allocate.
+/// Tables on the staged path, whose work the gate can hold. Every kernel and buffer has been used, since a driver may
+/// wait for the device to load or allocate.
 fn warm(rig: &Rig) -> Outcome<Tables> {
-    let mut tables = stocked(rig, Placement::Host, 2)?;
+    let builder = rig.tuned(Tuning { path: Some(Path::Staged), ..Tuning::default() }).cache_bytes(2 * ROW_BYTES);
+    let mut tables = patterned(builder, Placement::Host, &[(ROWS, 4)])?;
     for _ in 0..2 {
         train(rig, &mut tables, &rig.singles(ROWS - IDS..ROWS)?)?;
         tables.flush()?;
@@ -174,13 +175,7 @@ fn a_row_on_its_way_out_is_not_fetched_stale(rig: &Rig) -> Outcome {
         for step in 1..6 {
             let handle = tables.prefetch(&batches[step % 2])?;
             tables.backward(handle, &gradient)?;
-            // The first fetch is of other rows than its victims, and overlaps their write-back. The second wants them.
-            // On the staged path even the first is the held worker's.
-            let waits = step > 1 || !rig.traits.direct;
-            assert_eq!(
-                (gate.holds(Stream::Host), gate.holds(Stream::Fetch), gate.holds(Stream::Compute)),
-                (true, waits, waits)
-            );
+            assert!([Stream::Host, Stream::Fetch, Stream::Compute].into_iter().all(|stream| gate.holds(stream)));
         }
         Ok(())
     })?;
@@ -189,65 +184,17 @@ fn a_row_on_its_way_out_is_not_fetched_stale(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-fn packed(rig: &Rig, packing: Packing) -> Outcome<Tables> {
-    let builder = rig.tuned(Tuning { packing: Some(packing), ..Tuning::default() }).cache_bytes(2 * ROW_BYTES);
-    patterned(builder.ids_per_batch(IDS as usize).batches_in_flight(4), Placement::Host, &[(ROWS, 4)])
-}
-
-fn a_worker_may_fetch_for_forward_only_batches_alone(rig: &Rig) -> Outcome {
-    for stages in [false, true] {
-        let packing = Packing { training: None, forward_only: stages.then_some(Part::WHOLE) };
-        let (mut tables, gate) = (packed(rig, packing)?, &rig.watched.gate);
-        let (trained, served) = (rig.singles(0..IDS)?, rig.singles(IDS..2 * IDS)?);
-        let gradient = rig.ones(&[IDS as usize, 4])?;
-        // This sizes the buffers, which waits for every stream.
-        train(rig, &mut tables, &rig.singles(ROWS - IDS..ROWS)?)?;
-        tables.lookup(&rig.singles(ROWS - IDS..ROWS)?)?;
-        tables.flush()?;
-        let output = gate.shut_during(|| -> Outcome<_> {
-            let output = tables.lookup(&served)?;
-            assert_eq!((gate.holds(Stream::Fetch), gate.holds(Stream::Compute)), (stages, stages));
-            Ok(output)
-        })?;
-        assert_eq!(output.read()?, pattern(0, IDS..2 * IDS, 4, 0.0));
-        gate.shut_during(|| -> Outcome {
-            let handle = tables.prefetch(&trained)?;
-            tables.backward(handle, &gradient)?;
-            assert!(!gate.holds(Stream::Fetch));
-            Ok(())
-        })?;
-        // This sends the trained rows home, just ahead of their fetch.
-        train(rig, &mut tables, &served)?;
-        assert_eq!(tables.lookup(&trained)?.read()?, pattern(0, 0..IDS, 4, -1.0));
-        assert_eq!(tables.read_rows("t0", 0..2 * IDS)?, pattern(0, 0..2 * IDS, 4, -1.0));
-    }
-    Ok(())
-}
-
-fn a_worker_and_a_kernel_share_a_fetch(rig: &Rig) -> Outcome {
-    let [long, short] =
-        [IDS as u32 - 1, IDS as u32].map(|longest_short_list| Part { longest_short_list, ..Part::head(7, 0) });
-    for (head, packed_rows) in [(long, 0), (short, 7), (Part::head(7, 3), 37), (Part::head(500, 3), IDS)] {
-        let mut tables = packed(rig, Packing { training: Some(head), forward_only: Some(head) })?;
-        let batches = [rig.singles(0..IDS)?, rig.singles(IDS..2 * IDS)?];
-        let gradient = rig.ones(&[IDS as usize, 4])?;
-        // This sizes the buffers, which waits for every stream.
-        train(rig, &mut tables, &rig.singles(ROWS - IDS..ROWS)?)?;
-        tables.flush()?;
-        let before = rig.device.counters().bytes_uploaded;
-        drop(tables.prefetch(&batches[0])?);
-        tables.flush()?;
-        assert_eq!(rig.device.counters().bytes_uploaded - before, packed_rows * ROW_BYTES);
-        // Each step wants the rows that the last one sent home. All are queued before any can run.
-        rig.watched.gate.shut_during(|| {
-            batches.iter().cycle().take(6).try_for_each(|batch| {
-                let handle = tables.prefetch(batch)?;
-                tables.backward(handle, &gradient)
-            })
-        })?;
+fn a_refill_needs_no_host_thread(rig: &Rig) -> Outcome {
+    let (mut tables, gate) = (stocked(rig, Placement::Host, 2)?, &rig.watched.gate);
+    let batches = [rig.singles(0..IDS)?, rig.singles(IDS..2 * IDS)?];
+    gate.shut_during(|| -> Outcome {
+        // Each step wants the rows that the last one sent home.
+        batches.iter().cycle().take(6).try_for_each(|batch| train(rig, &mut tables, batch).map(drop))?;
+        assert!(!gate.holds(Stream::Host));
         assert_eq!(tables.lookup(&batches[0])?.read()?, pattern(0, 0..IDS, 4, -3.0));
-        assert_eq!(tables.read_rows("t0", 0..2 * IDS)?, pattern(0, 0..2 * IDS, 4, -3.0));
-    }
+        Ok(tables.flush()?)
+    })?;
+    assert_eq!(internals::read_home(&mut tables, "t0", 0..2 * IDS)?, pattern(0, 0..2 * IDS, 4, -3.0));
     Ok(())
 }
 

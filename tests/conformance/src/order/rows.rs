@@ -1,7 +1,8 @@
 //! Which accesses to one array of rows cannot meet. Only the device knows the rows of a batch or a list, so the order
 //! checker takes any two sets of rows to overlap, but for two things that a cache guarantees:
 //!
-//! - A plan's lists have none of the slots of the other batches that were pinned when it ran.
+//! - A plan's lists have none of the slots of the other batches that were pinned when it ran, and none of the places at
+//!   which those batches use rows at home.
 //! - A row that a plan misses stays clean until that plan's batch, or a later one, is trained on and released. Until
 //!   then no list of dirty rows has its place at home, and no later list of dirty rows has its slot.
 
@@ -16,7 +17,7 @@ type Plan = u64;
 #[derive(Clone)]
 pub enum RowSet {
     Any,
-    /// The slots of the batch that these plans, one for each cache, have pinned.
+    /// The slots of the batch that these plans have pinned.
     Pinned(Vec<Plan>),
     Slots(Moves),
     Places(Moves),
@@ -50,7 +51,7 @@ impl RowSet {
 
     fn avoids(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::Slots(ours), Self::Pinned(plans)) => plans.iter().any(|plan| ours.avoided_batches.contains(plan)),
+            (Self::Slots(ours) | Self::Places(ours), Self::Pinned(plans)) => plans.iter().any(|plan| ours.avoided_batches.contains(plan)),
             (Self::Slots(ours), Self::Slots(theirs)) | (Self::Places(ours), Self::Places(theirs)) => {
                 theirs.missed_by.is_some_and(|plan| ours.avoided_misses.contains(&plan))
             }
@@ -112,7 +113,9 @@ impl RowSets {
                 let missed = Moves { missed_by: Some(plan), avoided_misses: 0..0, avoided_batches };
                 // The plan's own misses are other rows than its victims, but take their slots.
                 let slots = Moves { avoided_batches: missed.avoided_batches.clone(), ..self.dirty(&cache, plan) };
-                self.fill(List { region: victims, slots, places: self.dirty(&cache, plan + 1) });
+                // A plan's own batch is pinned too, and uses no victim's place.
+                let avoided_batches = [&missed.avoided_batches[..], &[plan]].concat();
+                self.fill(List { region: victims, slots, places: Moves { avoided_batches, ..self.dirty(&cache, plan + 1) } });
                 self.fill(List { region: misses, slots: missed.clone(), places: missed });
                 self.pins.push(Pin { cache, batch, plan });
                 self.plans = plan;

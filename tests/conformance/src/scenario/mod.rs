@@ -8,9 +8,8 @@ pub use draw::skewed;
 use fastrand::Rng;
 use hotrow::{
     CachePolicy, Placement, Pooling, Precision,
-    internals::{Packing, Tuning},
+    internals::{Path, Tuning},
 };
-use hotrow_backend::kernel::Part;
 
 use crate::{
     Outcome,
@@ -104,8 +103,8 @@ impl Setup {
             near_overflow_rows: [None, Some(0), Some(rng.u64(1..40))][rng.usize(..3)],
             // The second shift makes row numbers straddle 2^32.
             row_shift: [0, (1 << 32) - 50, 1 << 57][rng.usize(..3)],
-            packing: Some(Packing { training: random_head(rng), forward_only: random_head(rng) }),
-            ..Tuning::default()
+            path: Some([Path::Swapping, Path::Swapping, Path::Direct, Path::Staged][rng.usize(..4)]),
+            starts_empty: rng.bool(),
         };
         let cache_bytes = [0, rng.u64(..2000), rng.u64(..20_000), rng.u64(..200_000), 1 << 30][rng.usize(..5)];
         let policy = if rng.bool() { CachePolicy::Frequency } else { CachePolicy::Lru };
@@ -214,9 +213,4 @@ impl Scenario {
 
 fn written(count: usize) -> Vec<f32> {
     (0..count).map(|index| (index % 17) as f32 / 64.0).collect()
-}
-
-fn random_head(rng: &mut Rng) -> Option<Part> {
-    let head = Part::head(rng.u32(..6), rng.u32(..8));
-    [None, Some(Part::WHOLE), Some(Part { longest_short_list: 3 * head.least, ..head })][rng.usize(..3)]
 }
