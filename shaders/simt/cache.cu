@@ -176,11 +176,12 @@ KERNEL(sweep, CacheParams) {
       Place own = held.row - group.first_row;
       bool must_go = held.state & (DIRTY | DISPLACED) && !stays_home(p, group, entry);
       waits = is_near && swaps(p, group, held.state);
-      if (held.state & DIRTY) note(p, group, own, WRITTEN_BACK);
       if (must_go && !waits) list_victim(p, number, own, slot_of_entry(p, group, entry, own));
       // An entry that is DISPLACED and not VALID holds a victim that is waiting for a miss to swap with.
       p.overflow[entry].state = waits ? DISPLACED : 0;
     }
+    bool counts = frees && held.state & DIRTY;
+    note_together(p, group.first_table, counts ? table_of(p, group, held.row) : 0, counts ? WRITTEN_BACK : NONE);
     GroupTally& tally = tally_of(p, number);
     u32 to_swap = take_ticket(&tally.free_to_swap, waits);
     u32 empty = take_ticket(is_near ? &tally.free_empty : &p.tally->free, frees && !waits);
@@ -203,15 +204,17 @@ KERNEL(place, CacheParams) {
   u32 runs = p.tally->runs;
   FOR_EACH_IN_STEP(run, runs) {
     Miss miss = run < runs ? p.misses[run] : Miss{0, NONE, NONE};
-    u32 number = group_of_row(p, p.runs[min(run, runs - 1)].row);
+    Row row = p.runs[min(run, runs - 1)].row;
+    u32 number = group_of_row(p, row);
+    const CacheGroup& group = p.groups[number];
     GroupTally& tally = tally_of(p, number);
     bool overflows = miss.tag != NONE && p.runs[run].slot == NONE;
     take_ticket(&tally.missed, miss.tag != NONE);
     u32 ticket = take_ticket(&tally.placed, overflows);
-    if (miss.tag == NONE) continue;
-    const CacheGroup& group = p.groups[number];
     u32 which = miss.tag % MOVE_KINDS == STATE_ONLY ? COMPLETED : (overflows ? OVERFLOWED : ADMITTED) + p.weights_only;
-    if (!p.is_repeat) note(p, group, miss.place, which);
+    u32 table = table_of(p, group, row);
+    note_together(p, table, table, miss.tag == NONE || p.is_repeat ? NONE : which);
+    if (miss.tag == NONE) continue;
     if (overflows) {
       u32 entry = take_entry(p, group, tally, ticket);
       if (entry >= p.overflow_entries) {
@@ -221,7 +224,7 @@ KERNEL(place, CacheParams) {
       }
       bool has_swapped = ticket < tally.free_to_swap;
       if (has_swapped) p.misses[run].partner = u32(p.overflow[entry].row - group.first_row);
-      p.overflow[entry] = {group.first_row + miss.place, new_state(p, has_swapped), 0};
+      p.overflow[entry] = {row, new_state(p, has_swapped), 0};
       p.runs[run].slot = slot_of_entry(p, group, entry, miss.place);
     }
     if (group.spills_home && p.runs[run].slot >= group.ways + group.near_entries) p.misses[run].tag = NONE;

@@ -21,10 +21,28 @@ DEVICE u32 group_of_near_entry(const CacheParams& p, u32 entry) {
   return partition_point(1, p.group_count, [&](u32 group) { return p.groups[group].first_entry <= entry; }) - 1;
 }
 
+DEVICE u32 table_of(const CacheParams& p, const CacheGroup& group, Row row) {
+  return partition_point(group.first_table + 1, group.end_table, [&](u32 table) { return p.tables[table].first_row <= row; }) - 1;
+}
+
 // Adds one to a count of the table that has the row at its own `place`.
 DEVICE void note(const CacheParams& p, const CacheGroup& group, Place place, u32 which) {
-  auto reached = [&](u32 table) { return p.tables[table].first_row <= group.first_row + place; };
-  atomicAdd(&p.tables[partition_point(group.first_table + 1, group.end_table, reached) - 1].counts[which], 1ull);
+  atomicAdd(&p.tables[table_of(p, group, group.first_row + place)].counts[which], 1ull);
+}
+
+// Adds one to a count of `table`, unless `which` is NONE. Every thread of the block must call it. Atomics on one address
+// take turns, so the block first sums the counts of the tables from its first thread's `first_table` on.
+DEVICE void note_together(const CacheParams& p, u32 first_table, u32 table, u32 which) {
+  __shared__ u32 sums[BLOCK], first;
+  sums[threadIdx.x] = 0;
+  if (threadIdx.x == 0) first = first_table;
+  __syncthreads();
+  first_table = first;
+  if (which != NONE && table - first_table < BLOCK / TABLE_COUNTS) atomicAdd(&sums[(table - first_table) * TABLE_COUNTS + which], 1u);
+  else if (which != NONE) atomicAdd(&p.tables[table].counts[which], 1ull);
+  __syncthreads();
+  u64 sum = sums[threadIdx.x];
+  if (sum > 0) atomicAdd(&p.tables[first_table + threadIdx.x / TABLE_COUNTS].counts[threadIdx.x % TABLE_COUNTS], sum);
 }
 
 DEVICE u32 hash_of(u64 number) { return mix(u32(number) ^ mix(u32(number >> 32))); }

@@ -2,10 +2,10 @@
 
 use anyhow::{Context, Result, bail};
 use hotrow_cuda::Nvrtc;
-use hotrow_simt::{BLOCK, Compiled};
+use hotrow_simt::Compiled;
 use object::{Object, ObjectSection};
 
-use crate::vendor::{Target, Vendor, figure, optional_figure};
+use crate::vendor::{Launch, Target, Vendor, figure, optional_figure};
 
 pub const NVIDIA: Vendor = Vendor {
     name: "NVIDIA",
@@ -19,7 +19,7 @@ pub const NVIDIA: Vendor = Vendor {
         ("spills", |log, _| Ok(figure(log, "# bytes spill stores")? + figure(log, "# bytes spill loads")?)),
         ("scratch", |log, _| figure(log, "# bytes stack frame")),
         ("shared", |log, _| shared(log)),
-        ("occupancy", |log, target| occupancy(target, registers(log)?, shared(log)?)),
+        ("occupancy", |log, launch| occupancy(launch, registers(log)?, shared(log)?)),
     ],
     instructions,
 };
@@ -39,7 +39,7 @@ fn shared(log: &str) -> Result<u32> {
 }
 
 /// NVRTC does not report occupancy, so this computes it from how a multiprocessor allots registers and shared memory.
-pub fn occupancy(target: &Target, registers: u32, shared: u32) -> Result<u32> {
+pub fn occupancy(&Launch { target, block_threads }: &Launch<'_>, registers: u32, shared: u32) -> Result<u32> {
     const MOST_WAVES: u32 = 64;
     const QUARTER_REGISTERS: u32 = 16 << 10;
     const RESERVED_BYTES_A_BLOCK: u32 = 1 << 10;
@@ -48,7 +48,7 @@ pub fn occupancy(target: &Target, registers: u32, shared: u32) -> Result<u32> {
         "sm_90" => 228 << 10,
         other => bail!("the shared memory of {other} is not known"),
     };
-    let block_waves = BLOCK as u32 / target.wave;
+    let block_waves = block_threads / target.wave;
     let by_registers = 4 * (QUARTER_REGISTERS / (registers.max(1).next_multiple_of(8) * target.wave));
     let by_shared = shared_bytes / (shared + RESERVED_BYTES_A_BLOCK).next_multiple_of(128);
     Ok((by_registers.min(MOST_WAVES) / block_waves).min(by_shared) * block_waves)

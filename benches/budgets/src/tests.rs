@@ -61,7 +61,8 @@ fn what_cannot_be_compared_is_refused() {
 
 #[test]
 fn nvidia_occupancy_is_held_down_by_registers_or_shared_memory() {
-    let on_sm_90 = |(registers, shared)| nvidia::occupancy(&NVIDIA.targets[1], registers, shared).unwrap();
+    let launch = crate::vendor::Launch { target: &NVIDIA.targets[1], block_threads: 256 };
+    let on_sm_90 = |(registers, shared)| nvidia::occupancy(&launch, registers, shared).unwrap();
     assert_eq!([(32, 0), (33, 0), (48, 0), (64, 0), (255, 0), (32, 48 << 10)].map(on_sm_90), [64, 48, 40, 32, 8, 32]);
 }
 

@@ -14,8 +14,14 @@ pub struct Target {
     pub wave: u32,
 }
 
+/// What a kernel was compiled for.
+pub struct Launch<'a> {
+    pub target: &'a Target,
+    pub block_threads: u32,
+}
+
 /// A column of the budget, and how to get it from one kernel's part of the log.
-pub type Column = (&'static str, fn(&str, &Target) -> Result<u32>);
+pub type Column = (&'static str, fn(&str, &Launch<'_>) -> Result<u32>);
 
 pub struct Vendor {
     /// Names the vendor in messages, and its budget's file.
@@ -50,10 +56,10 @@ impl Vendor {
     fn measure_module(&self, compiler: &dyn Compiler, target: &Target, source: Source) -> Result<Vec<(Key, Vec<u32>)>> {
         let module = source.label.clone();
         let compiled = compiler.compile(&source, self.options)?;
-        let log = &compiled.log;
+        let (log, launch) = (&compiled.log, Launch { target, block_threads: source.block as u32 });
         let row = |part: &str| {
             let kernel: String = part.chars().take_while(|&letter| letter.is_alphanumeric() || letter == '_').collect();
-            let figures = self.columns.iter().map(|(_, read)| read(part, target));
+            let figures = self.columns.iter().map(|(_, read)| read(part, &launch));
             let figures = figures.chain([(self.instructions)(&compiled, &kernel)]).collect::<Result<_>>()?;
             Ok((Key { module: module.clone(), kernel, target: target.name.into() }, figures))
         };

@@ -175,7 +175,8 @@ impl Slots {
 
     /// Every page, with its first slot.
     pub fn pages(&self) -> impl Iterator<Item = (u64, &Page)> {
-        let parts = [(0, &self.main), (self.main.count(), &self.near), (self.main.count() + self.near.count(), &self.far)];
+        let parts =
+            [(0, &self.main), (self.main.count(), &self.near), (self.main.count() + self.near.count(), &self.far)];
         parts.into_iter().flat_map(|(first, rows)| rows.pages.iter().map(move |page| (first + page.first, page)))
     }
 }

@@ -55,7 +55,11 @@ impl<'a> Evictor<'a> {
         let number = self.cache.group_of(row);
         let group = &self.cache.shape.groups[number];
         if !self.cache.stays_home(group, entry) {
-            self.list_victim(number, own_place(group, row), self.cache.slot_of_entry(group, entry, own_place(group, row)));
+            self.list_victim(
+                number,
+                own_place(group, row),
+                self.cache.slot_of_entry(group, entry, own_place(group, row)),
+            );
         }
     }
 
@@ -103,7 +107,8 @@ impl Execute for PlanCache {
         }
         let free = buffers.write::<u32>(&directory.free, 0..directory.overflow_entries as usize)?;
         let (near, far) = free.split_at_mut(directory.near_entries as usize);
-        let mut far = plan.sweep(directory.near_entries..plan.evictor.cache.used_entries(), None, far).1.iter().copied();
+        let mut far =
+            plan.sweep(directory.near_entries..plan.evictor.cache.used_entries(), None, far).1.iter().copied();
         for (number, group, runs) in groups {
             let entries = group.first_entry..group.first_entry + group.near_entries;
             let (to_swap, empty) = plan.sweep(entries, Some(group), &mut near[..group.near_entries as usize]);
@@ -151,7 +156,8 @@ impl Plan<'_> {
 
     /// Lists the fetch of a run that has its slot. If it swaps, `partner` is the victim's own place.
     fn fetch(&mut self, number: usize, run: usize, kind: u32, partner: Option<Place>) {
-        let (group, Run { row, slot, .. }, cache) = (&self.kernel.directory.groups[number], self.runs[run], &mut self.evictor.cache);
+        let (group, Run { row, slot, .. }, cache) =
+            (&self.kernel.directory.groups[number], self.runs[run], &mut self.evictor.cache);
         if group.spills_home != 0 && slot.0 >= group.ways + group.near_entries {
             return;
         }
@@ -179,7 +185,8 @@ impl Plan<'_> {
         }
         if probe.slot != Slot::NONE {
             let (state, swaps) = (probe.victim_state, directory::swaps(self.kernel, group, probe.victim_state));
-            for (_, which) in [(VALID, EVICTED), (DIRTY, WRITTEN_BACK)].into_iter().filter(|(bit, _)| state & bit != 0) {
+            for (_, which) in [(VALID, EVICTED), (DIRTY, WRITTEN_BACK)].into_iter().filter(|(bit, _)| state & bit != 0)
+            {
                 self.evictor.cache.note(group.first_row + probe.place.0, which);
             }
             if state & (DIRTY | DISPLACED) != 0 && !swaps {
@@ -193,7 +200,12 @@ impl Plan<'_> {
 
     /// Frees those of `entries` that the plan may take, and lists their victims, but for the ones that can swap with a
     /// miss of the group that they are `near` entries of. Returns the entries of those, and the other free entries.
-    fn sweep<'a>(&mut self, entries: Range<u32>, near: Option<&CacheGroup>, free: &'a mut [u32]) -> (&'a [u32], &'a [u32]) {
+    fn sweep<'a>(
+        &mut self,
+        entries: Range<u32>,
+        near: Option<&CacheGroup>,
+        free: &'a mut [u32],
+    ) -> (&'a [u32], &'a [u32]) {
         let (mut front, mut back) = (0, free.len());
         // The lowest entries come first among the empty ones, so that few of the slots' pages are ever touched.
         for entry in entries.rev() {
@@ -250,7 +262,8 @@ impl Execute for Release {
         let dirty = if *trained && buffers.verdict(index)? == SOUND { DIRTY } else { 0 };
         for (_, group, runs) in cached_runs(buffers, directory, index)? {
             for burst in buffers.read::<Run>(&index.runs, runs)?.chunks(BURST_ROWS) {
-                let (in_ways, overflowed) = (|run: &&Run| run.slot.0 < group.ways, |run: &&Run| run.slot.0 >= group.ways);
+                let (in_ways, overflowed) =
+                    (|run: &&Run| run.slot.0 < group.ways, |run: &&Run| run.slot.0 >= group.ways);
                 burst.iter().filter(overflowed).for_each(|run| cache.index().prefetch_chain(run.row));
                 for run in burst.iter().filter(in_ways) {
                     host::prefetch_line(std::ptr::from_mut(cache.way_state(group, run.slot)).cast());
@@ -290,7 +303,9 @@ impl Execute for CollectDirty {
                 }
                 for way in 0..sets[0].state.len() {
                     let held = &mut evictor.cache.sets[set as usize];
-                    let (Some(counts), own) = (take(&mut held.state[way]), directory::place_in(held, way)) else { continue };
+                    let (Some(counts), own) = (take(&mut held.state[way]), directory::place_in(held, way)) else {
+                        continue;
+                    };
                     counts.then(|| evictor.cache.note(group.first_row + own.0, WRITTEN_BACK));
                     evictor.list_victim(number, own, directory::slot_of(group, (set - group.first_set) as usize, way));
                 }
@@ -312,13 +327,17 @@ impl Execute for FindRows {
         let find = |own: Place| {
             let number = directory::set_of(group, own);
             let set = &cache.sets[group.first_set as usize + number];
-            let in_way = directory::way_of(set, own).map(|way| (directory::slot_of(group, number, way), set.state[way]));
+            let in_way =
+                directory::way_of(set, own).map(|way| (directory::slot_of(group, number, way), set.state[way]));
             in_way.or_else(|| {
-                let entry = cache.index().find(group.first_row + own.0).filter(|&entry| !cache.stays_home(group, entry))?;
+                let entry =
+                    cache.index().find(group.first_row + own.0).filter(|&entry| !cache.stays_home(group, entry))?;
                 Some((cache.slot_of_entry(group, entry, own), cache.overflow[entry as usize].state))
             })
         };
-        let slot_of = |own, lacking: u32| find(own).filter(|(_, state)| state & lacking == 0).map_or(Slot::NONE, |(slot, _)| slot);
+        let slot_of = |own, lacking: u32| {
+            find(own).filter(|(_, state)| state & lacking == 0).map_or(Slot::NONE, |(slot, _)| slot)
+        };
         for wanted in buffers.write::<Move>(&self.moves.buffer, buffers.listed(&self.moves)?)? {
             match self.sought {
                 Sought::Slots => wanted.slot = slot_of(wanted.place, 0),

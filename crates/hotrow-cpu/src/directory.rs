@@ -39,7 +39,8 @@ fn chain_of(chains: &[u32], Row(row): Row) -> usize {
 
 impl<'a> DirectoryView<'a> {
     pub fn of(buffers: &'a Buffers, shape: &'a Directory) -> Result<Self> {
-        let (lasting, tally_bytes) = (&shape.lasting, size_of::<Tally>() + shape.groups.len() * size_of::<GroupTally>());
+        let (lasting, tally_bytes) =
+            (&shape.lasting, size_of::<Tally>() + shape.groups.len() * size_of::<GroupTally>());
         let (tally, groups) = buffers.write::<u8>(&lasting.tally, 0..tally_bytes)?.split_at_mut(size_of::<Tally>());
         Ok(Self {
             shape,
@@ -101,7 +102,11 @@ impl<'a> DirectoryView<'a> {
 
     /// Where the row whose own place is `own` now lies at home.
     pub fn present_place(&self, group: &CacheGroup, Place(own): Place) -> Place {
-        Place(if group.map_start == NONE { own } else { own ^ u64::from(self.map[(group.map_start + own as u32) as usize]) })
+        Place(if group.map_start == NONE {
+            own
+        } else {
+            own ^ u64::from(self.map[(group.map_start + own as u32) as usize])
+        })
     }
 
     /// Has two rows, which are known by their own places, change places at home.

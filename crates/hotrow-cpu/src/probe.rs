@@ -61,7 +61,13 @@ pub fn pin(kernel: &PlanCache, state: &mut u32, uses: u16) -> bool {
 
 /// Pins one group's rows that are in ways, and serves the bids of those that missed. The last of `runs` only marks their end.
 /// Each other run's `slot` is left as the index of its probe.
-pub fn probe_all(kernel: &PlanCache, cache: &mut DirectoryView<'_>, group: usize, runs: &mut [Run], probes: &mut [Probe]) {
+pub fn probe_all(
+    kernel: &PlanCache,
+    cache: &mut DirectoryView<'_>,
+    group: usize,
+    runs: &mut [Run],
+    probes: &mut [Probe],
+) {
     let shape = &cache.shape.groups[group];
     let sets = &mut cache.sets[shape.first_set as usize..][..shape.sets as usize];
     let part_sets = (sets.len() * PART_ROWS / runs.len()).max(FEWEST_PART_SETS).next_power_of_two();
@@ -73,12 +79,19 @@ pub fn probe_all(kernel: &PlanCache, cache: &mut DirectoryView<'_>, group: usize
     let own = ends.into_iter().filter_map(|end| rest.split_off_mut(..end - std::mem::replace(&mut first, end)));
     let parts = sets.chunks_mut(part_sets).zip(own).zip((0..).step_by(part_sets));
     let part = |((sets, probes), first_set)| Part { kernel, shape, overflow, era, first_set, sets, probes, returns: 0 };
-    cache.group_tallies[group].returns += parts.map(part).collect::<Vec<_>>().into_par_iter().map(Part::serve).sum::<u32>();
+    cache.group_tallies[group].returns +=
+        parts.map(part).collect::<Vec<_>>().into_par_iter().map(Part::serve).sum::<u32>();
 }
 
 /// Makes a probe of each run, sorted by part. The sort is stable, because the order of the runs settles equal bids.
 /// Returns where each part's probes end.
-fn sort_into_parts(kernel: &PlanCache, shape: &CacheGroup, runs: &mut [Run], probes: &mut [Probe], part_sets: usize) -> Vec<usize> {
+fn sort_into_parts(
+    kernel: &PlanCache,
+    shape: &CacheGroup,
+    runs: &mut [Run],
+    probes: &mut [Probe],
+    part_sets: usize,
+) -> Vec<usize> {
     let (count, shift) = (probes.len(), part_sets.ilog2());
     let set_of = |run: &mut Run| run.slot.0 = directory::set_of(shape, directory::own_place(shape, run.row)) as u32;
     runs[..count].par_iter_mut().with_min_len(4 * PART_ROWS).for_each(set_of);
@@ -132,7 +145,9 @@ impl Part<'_> {
     fn probe_burst(&mut self, burst: std::ops::Range<usize>) {
         let (probes, lru) = (&mut self.probes[burst.clone()], self.kernel.directory.lasting.lru);
         let row_of = |probe: &Probe| self.shape.first_row + probe.place.0;
-        probes.iter().for_each(|probe| directory::prefetch_ways(&self.sets[probe.set_or_entry as usize - self.first_set]));
+        probes
+            .iter()
+            .for_each(|probe| directory::prefetch_ways(&self.sets[probe.set_or_entry as usize - self.first_set]));
         for probe in &mut *probes {
             let set = &mut self.sets[probe.set_or_entry as usize - self.first_set];
             let Some(way) = directory::way_of(set, probe.place) else {
@@ -205,6 +220,7 @@ impl Part<'_> {
         (probe.place, probe.victim_state) = (directory::place_in(set, way), set.state[way]);
         probe.slot = directory::slot_of(self.shape, set_number, way);
         (set.low[way], set.high[way]) = (place.0 as u32, (place.0 >> 32) as u32);
-        set.state[way] = directory::new_state(self.kernel, directory::swaps(self.kernel, self.shape, probe.victim_state)) | count;
+        set.state[way] =
+            directory::new_state(self.kernel, directory::swaps(self.kernel, self.shape, probe.victim_state)) | count;
     }
 }

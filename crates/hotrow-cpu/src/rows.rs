@@ -91,7 +91,8 @@ impl<'a> SlotsView<'a> {
     #[inline(never)]
     pub fn prefetch_weights(&self, slots: &[Slot], whole: bool) {
         let (bytes, mut first) = (if whole { 4 * self.main.weights.length() } else { 1 }, 0);
-        for rows in [self.main.weights, self.near.weights, self.far.weights].into_iter().filter(|rows| rows.rows() > 0) {
+        for rows in [self.main.weights, self.near.weights, self.far.weights].into_iter().filter(|rows| rows.rows() > 0)
+        {
             let indices = slots.iter().map(|slot| (slot.0 as usize).wrapping_sub(first));
             host::prefetch_each(indices.filter(|&index| index < rows.rows()).map(|index| rows.address(index)), bytes);
             first += rows.rows();

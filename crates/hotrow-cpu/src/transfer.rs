@@ -52,7 +52,8 @@ fn end_of(buffers: &Buffers, list: &MoveList, buckets: u32) -> Result<usize> {
 
 impl Execute for MoveRows {
     fn execute(&self, Context { buffers, .. }: Context<'_>) -> Result<()> {
-        let (listed, positions) = (buffers.read::<Move>(&self.moves.buffer, buffers.listed(&self.moves)?)?, self.positions());
+        let (listed, positions) =
+            (buffers.read::<Move>(&self.moves.buffer, buffers.listed(&self.moves)?)?, self.positions());
         for route in self.routes.iter() {
             let first = end_of(buffers, &self.moves, route.buckets.start)?.max(positions.start as usize);
             let end = end_of(buffers, &self.moves, route.buckets.end)?.min(positions.end as usize);

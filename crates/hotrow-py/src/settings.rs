@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use hotrow::{
     Adagrad, Adam, BadIds, CachePolicy, Device, Optimizer, Placement, Pooling, Precision, Rounding, RowwiseAdagrad,
-    Sgd, Table, Tables, WeightDecay,
+    Sgd, Table, Tables, TablesBuilder, WeightDecay,
 };
 use pyo3::prelude::*;
 
@@ -79,7 +79,7 @@ impl OptimizerSettings {
 }
 
 impl Settings {
-    pub fn build(&self, device: &Device) -> Result<Tables> {
+    pub fn builder(&self, device: &Device) -> Result<TablesBuilder> {
         let optimizer = self.optimizer.build()?;
         let precisions = [("fp32", Precision::F32), ("fp16", Precision::F16), ("bf16", Precision::Bf16)];
         let poolings = [("sum", Pooling::Sum), ("mean", Pooling::Mean), ("none", Pooling::None)];
@@ -121,6 +121,6 @@ impl Settings {
         if has_cache {
             builder = builder.cache_bytes(self.cache_bytes.unwrap_or(shared_bytes as u64));
         }
-        Ok(builder.allow_padding(self.allows_padding).build()?)
+        Ok(builder.allow_padding(self.allows_padding))
     }
 }

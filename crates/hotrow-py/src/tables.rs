@@ -143,9 +143,22 @@ impl Tables {
 impl Tables {
     #[new]
     fn new(py: Python<'_>, device: Py<Device>, settings: Settings) -> Result<Self> {
-        let mut tables = device.get().call(py, None, |call| settings.build(call.device()))?;
+        let mut tables = device.get().call(py, None, |call| Ok(settings.builder(call.device())?.build()?))?;
         tables.interrupt_when(signals::should_stop);
         Ok(Self { device, tables: Owned::new(Mutex::new(Open(Some(tables)))), in_flight: Mutex::default() })
+    }
+
+    /// The device bytes and the host bytes that such tables would take.
+    #[staticmethod]
+    fn memory_needed(py: Python<'_>, device: &Device, settings: Settings, ids_per_batch: usize) -> Result<(u64, u64)> {
+        let needed =
+            |call: &mut Call| Ok(settings.builder(call.device())?.ids_per_batch(ids_per_batch).memory_needed()?);
+        device.call(py, None, needed).map(|needed| (needed.device_bytes, needed.host_bytes))
+    }
+
+    /// Device bytes and host bytes.
+    fn memory_use(&self, py: Python<'_>) -> Result<(u64, u64)> {
+        self.with(py, |tables| Ok(tables.memory_use())).map(|used| (used.device_bytes, used.host_bytes))
     }
 
     fn prefetch(&self, py: Python<'_>, stream: Stream, batch: LentBatch, trainable: bool) -> Result<Prefetched> {
@@ -153,7 +166,12 @@ impl Tables {
             let batch = batch.batch(call)?;
             let prefetched = if trainable { tables.prefetch(&batch) } else { tables.prefetch_forward_only(&batch) }?;
             let (handle, mut in_flight) = (Arc::new(Mutex::new(Some(prefetched))), self.in_flight.lock());
-            in_flight.retain(|handle| handle.upgrade().is_some_and(|handle| handle.lock().is_some()));
+            // Pruning only a full list, and leaving it half empty, keeps a prefetch quick however many batches are alive.
+            if in_flight.len() == in_flight.capacity() {
+                in_flight.retain(|handle| handle.upgrade().is_some_and(|handle| handle.lock().is_some()));
+                let alive = in_flight.len();
+                in_flight.reserve_exact(alive + 1);
+            }
             in_flight.push(Arc::downgrade(&handle));
             Ok(Prefetched(Owned::new(handle)))
         })

@@ -91,7 +91,11 @@ impl<'a> Allocator<'a> {
 
     pub fn buffer(&self, what: &str, bytes: usize, memory: Memory) -> Result<Buffer> {
         self.count(bytes, memory);
-        if self.is_dry { Ok(Buffer::adopted(Arc::new(()), 0, bytes)) } else { self.launcher.allocate(what, bytes, memory) }
+        if self.is_dry {
+            Ok(Buffer::adopted(Arc::new(()), 0, bytes))
+        } else {
+            self.launcher.allocate(what, bytes, memory)
+        }
     }
 
     /// Device memory that holds `values`.

@@ -43,7 +43,8 @@ fn hip() -> Opened {
 }
 
 pub const CPU: Target = Target { name: "cpu", kind: BackendKind::Cpu, open: || cpu(Isa::best()), path: Path::Direct };
-pub const WGPU: Target = Target { name: "wgpu", kind: BackendKind::Wgpu, open: || wgpu(false, None), path: Path::Swapping };
+pub const WGPU: Target =
+    Target { name: "wgpu", kind: BackendKind::Wgpu, open: || wgpu(false, None), path: Path::Swapping };
 const CUDA: Target = Target { name: "cuda", kind: BackendKind::Cuda, open: cuda, path: Path::Swapping };
 const HIP: Target = Target { name: "hip", kind: BackendKind::Hip, open: hip, path: Path::Swapping };
 

@@ -133,8 +133,6 @@ pub struct MoveRows {
     pub direction: Direction,
     /// Whether optimizer state is copied too. A [`crate::records::STATE_ONLY`] move copies the state alone.
     pub with_state: bool,
-    /// Whether other work is expected to run beside it, for which it should leave as much of the device as it can.
-    pub is_in_background: bool,
 }
 
 impl MoveRows {

@@ -112,7 +112,11 @@ impl CacheParams {
         queue.threads("route_moves", threads, self)?;
         for list in lists {
             let (counts, totals) = (pointer(&list.ends)?, pointer(&list.buffer)?);
-            queue.blocks("scan_counts", 1, &GroupParams { counts, totals, tiles: list.buckets, ..Default::default() })?;
+            queue.blocks(
+                "scan_counts",
+                1,
+                &GroupParams { counts, totals, tiles: list.buckets, ..Default::default() },
+            )?;
         }
         queue.threads("sort_moves", threads, self)?;
         queue.threads("end_lists", self.table_count as usize, self)

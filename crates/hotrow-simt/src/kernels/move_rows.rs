@@ -18,11 +18,8 @@ use super::{
 };
 
 const BLOCK: usize = 1024;
-/// The scattered rows that are asked for at once, by a move that other work waits for. More only lengthen the queue for
-/// address translation.
-const ROWS_IN_FLIGHT: usize = 240;
-/// The scattered rows that are asked for at once, by a move that runs beside other work.
-const BACKGROUND_ROWS_IN_FLIGHT: usize = 140;
+/// The scattered rows that are asked for at once. More only lengthen the queue for address translation.
+const ROWS_IN_FLIGHT: usize = 160;
 /// Fewer blocks cannot keep even narrow rows in flight.
 const FEWEST_BLOCKS: usize = 4;
 /// Blocks that fill the link with consecutive bytes.
@@ -79,19 +76,18 @@ fn view_of(kernel: &MoveRows, route: &Route) -> Result<RouteView> {
     })
 }
 
-fn tune(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
-}
-
 fn blocks_for(kernel: &MoveRows, routes: &[RouteView], stream: Stream) -> usize {
-    let units = routes.iter().map(|route| (route.words + route.state).div_ceil(if route.words % 4 == 0 { 4 } else { 1 }));
-    let (sum, squares) = units.map(|units| units as usize).fold((0, 0), |(sum, squares), units| (sum + units, squares + units * units));
+    let units =
+        routes.iter().map(|route| (route.words + route.state).div_ceil(if route.words % 4 == 0 { 4 } else { 1 }));
+    let (sum, squares) =
+        units.map(|units| units as usize).fold((0, 0), |(sum, squares), units| (sum + units, squares + units * units));
     // Wide rows have most of the units, so they count for more.
     let usual_units = squares / sum;
-    let rows = if kernel.is_in_background { tune("BG", BACKGROUND_ROWS_IN_FLIGHT) } else { tune("FG", ROWS_IN_FLIGHT) };
     let wanted = match stream {
-        Stream::Fetch if kernel.packed.is_none() => (rows * usual_units).div_ceil(BLOCK).clamp(tune("FEW", FEWEST_BLOCKS), 4 * LINK_BLOCKS),
-        Stream::Fetch | Stream::Compute | Stream::Plan | Stream::Host => tune("LINK", LINK_BLOCKS),
+        Stream::Fetch if kernel.packed.is_none() => {
+            (ROWS_IN_FLIGHT * usual_units).div_ceil(BLOCK).clamp(FEWEST_BLOCKS, 4 * LINK_BLOCKS)
+        }
+        Stream::Fetch | Stream::Compute | Stream::Plan | Stream::Host => LINK_BLOCKS,
     };
     wanted.min((kernel.positions().len() * usual_units).div_ceil(BLOCK))
 }

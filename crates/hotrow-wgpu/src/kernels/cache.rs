@@ -75,7 +75,9 @@ impl<'a, 'b, 'c> Launches<'a, 'b, 'c> {
             ..CacheParams::default()
         };
         // With no batch, launches write none of its buffers. They read a word of `group_runs`, and ignore it.
-        let of_batch = |buffer: fn(&BatchIndex) -> &Buffer| index.map_or(part(&directory.free, 0..0), |index| whole(buffer(index)));
+        let of_batch = |buffer: fn(&BatchIndex) -> &Buffer| {
+            index.map_or(part(&directory.free, 0..0), |index| whole(buffer(index)))
+        };
         let bindings = vec![
             ("groups", whole(&directory.group_records)?),
             ("overflow", whole(&directory.overflow)?),
@@ -97,7 +99,13 @@ impl<'a, 'b, 'c> Launches<'a, 'b, 'c> {
         self.queue.threads((CACHE, entry), threads, &self.params, &self.bindings)
     }
 
-    fn on_page(&self, entry: &'static str, threads: usize, (sets, page): &(Range<u32>, Buffer), params: CacheParams) -> Result<()> {
+    fn on_page(
+        &self,
+        entry: &'static str,
+        threads: usize,
+        (sets, page): &(Range<u32>, Buffer),
+        params: CacheParams,
+    ) -> Result<()> {
         let params = CacheParams { first_set: sets.start, end_set: sets.end, ..params };
         self.queue.threads((CACHE, entry), threads, &params, &[&self.bindings[..], &[("sets", whole(page)?)]].concat())
     }
@@ -114,7 +122,8 @@ impl<'a, 'b, 'c> Launches<'a, 'b, 'c> {
         report: &'a Report,
         fill: impl Fn(&Self) -> Result<()>,
     ) -> Result<()> {
-        let of_misses = |buffer: fn(&MoveList) -> &Buffer| misses.map_or(part(&victims.ends, 0..0), |list| whole(buffer(list)));
+        let of_misses =
+            |buffer: fn(&MoveList) -> &Buffer| misses.map_or(part(&victims.ends, 0..0), |list| whole(buffer(list)));
         self.bindings.extend([
             ("fetches", of_misses(|list| &list.buffer)?),
             ("miss_ends", of_misses(|list| &list.ends)?),
@@ -132,7 +141,12 @@ impl<'a, 'b, 'c> Launches<'a, 'b, 'c> {
         let lists = [("sort_misses", misses), ("sort_victims", Some(victims).filter(|list| list.capacity > 0))];
         for (entry, list) in lists.into_iter().filter_map(|(entry, list)| Some((entry, list?))) {
             let scanned = [("counts", whole(&list.ends)?), ("totals", part(&list.buffer, 0..4)?)];
-            self.queue.blocks((GROUP, "scan_counts"), 1, &GroupParams { tiles: list.buckets, ..Default::default() }, &scanned)?;
+            self.queue.blocks(
+                (GROUP, "scan_counts"),
+                1,
+                &GroupParams { tiles: list.buckets, ..Default::default() },
+                &scanned,
+            )?;
             self.once(entry, threads)?;
         }
         self.once("end_lists", self.params.table_count as usize)
@@ -175,7 +189,8 @@ impl Enqueue for CollectDirty {
         let CollectDirty { directory, sets, wanted, victims, report, .. } = self;
         Launches::new(queue, directory, None)?.make_lists(None, victims, report, |launches| {
             directory.lasting.pages.iter().try_for_each(|page @ (held, _)| {
-                let [first_way, end_way] = [sets.start, sets.end].map(|set| (set.clamp(held.start, held.end) - held.start) * WAYS);
+                let [first_way, end_way] =
+                    [sets.start, sets.end].map(|set| (set.clamp(held.start, held.end) - held.start) * WAYS);
                 // The overflow area goes with the first page.
                 let entries = if held.start == 0 { self.entries.clone() } else { 0..0 };
                 let (first_entry, end_entry, wanted) = (entries.start, entries.end, *wanted);

@@ -135,11 +135,15 @@ fn move_route(queue: &Queue<'_, '_>, kernel: &MoveRows, route: &Route) -> Result
         (false, true) => SORTED_THREADS,
         (false, false) => LINK_THREADS,
     };
-    let (threads, pages) = (most_threads.min(positions.len() * params.lanes as usize), Vec::from_iter(route.slots.pages()));
+    let (threads, pages) =
+        (most_threads.min(positions.len() * params.lanes as usize), Vec::from_iter(route.slots.pages()));
     for (outside, mut params) in outsides {
         for pages in pages.chunks(SLOT_PAGES) {
-            let mut bindings =
-                vec![("list", whole(&kernel.moves.buffer)?), ("ends", whole(&kernel.moves.ends)?), ("outside", whole(outside)?)];
+            let mut bindings = vec![
+                ("list", whole(&kernel.moves.buffer)?),
+                ("ends", whole(&kernel.moves.ends)?),
+                ("outside", whole(outside)?),
+            ];
             for (number, name) in ["slots0", "slots1", "slots2"].into_iter().enumerate() {
                 let unused = PageView { first: NONE.into(), ..PageView::default() };
                 params.slots[number] = pages.get(number).map_or(unused, |(first, page)| view_of(*first, page));

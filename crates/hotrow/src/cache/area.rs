@@ -54,7 +54,12 @@ pub struct Area {
 
 impl Area {
     /// An empty area, with up to so many `near_entries` for each cached group.
-    pub(super) fn new(allocator: &Allocator<'_>, fixed: &Fixed, room: Room, mut near_entries: Vec<u64>) -> Result<Self> {
+    pub(super) fn new(
+        allocator: &Allocator<'_>,
+        fixed: &Fixed,
+        room: Room,
+        mut near_entries: Vec<u64>,
+    ) -> Result<Self> {
         let (shape, limits) = (&fixed.shape, allocator.info().limits);
         let far_entries = share_entries(shape, most_entries(limits), room.held_ids, &mut near_entries);
         let listable = limits.binding_room(size_of::<Move>());
@@ -74,9 +79,17 @@ impl Area {
         for ((group, GroupRows { ways, home }), entries) in shape.groups.iter().zip(&fixed.rows).zip(near_entries) {
             let what = format!("the rows in flight of {}", group.name);
             let near = allocator.rows(&what, entries, group.format, RowOrder::Planar, Memory::Device)?;
-            let in_arena = if uses_arena(group) { Rows { format: group.format, ..arena.clone() } } else { Rows::none(group.format) };
+            let in_arena = if uses_arena(group) {
+                Rows { format: group.format, ..arena.clone() }
+            } else {
+                Rows::none(group.format)
+            };
             let (record, movable) = (&shape.records[group.number], Slots { main: ways.clone(), near, far: in_arena });
-            slots.push(if group.spills_home { Slots { far: home.clone(), ..movable.clone() } } else { movable.clone() });
+            slots.push(if group.spills_home {
+                Slots { far: home.clone(), ..movable.clone() }
+            } else {
+                movable.clone()
+            });
             let route = Route {
                 buckets: record.first_bucket..record.first_bucket + group.rows.div_ceil(1 << record.bucket_bits) as u32,
                 bucket_bits: record.bucket_bits,
@@ -92,7 +105,8 @@ impl Area {
             let (buffer, ends) = (allocate(move_list_bytes(room.max(1)))?, allocate(4 * shape.buckets as usize)?);
             Ok(MoveList { buffer, capacity: 0, buckets: shape.buckets, ends })
         };
-        let lists = |_| Ok(Lists { misses: list(shape.all.most_misses(runs))?, victims: list(victim_room)?, read_until: None });
+        let lists =
+            |_| Ok(Lists { misses: list(shape.all.most_misses(runs))?, victims: list(victim_room)?, read_until: None });
         // With two sets, one plan is made while the rows of the last are on the move. That needs streams that overlap,
         // and a disk is too slow to gain by it.
         let sets = if allocator.info().host_access == HostAccess::Shared && !fixed.has_disk { 2 } else { 1 };
@@ -136,10 +150,15 @@ fn allocate_arena(allocator: &Allocator<'_>, shape: &CacheShape, far_entries: us
     let formats = Vec::from_iter(shape.groups.iter().filter(|group| uses_arena(group)).map(|group| group.format));
     // Rows whose words are a multiple of 2 or of 4 are loaded so many at a time, and must stay aligned for that.
     let pitch = |words: fn(RowFormat) -> u32| {
-        let alignment = formats.iter().map(|&format| 1 << words(format).max(1).trailing_zeros().min(2)).fold(1, u32::max);
+        let alignment =
+            formats.iter().map(|&format| 1 << words(format).max(1).trailing_zeros().min(2)).fold(1, u32::max);
         formats.iter().copied().map(words).fold(0, u32::max).next_multiple_of(alignment)
     };
-    let cell = RowFormat { encoding: Encoding::F32, width: pitch(RowFormat::words).max(1), state: pitch(|format| format.state) };
+    let cell = RowFormat {
+        encoding: Encoding::F32,
+        width: pitch(RowFormat::words).max(1),
+        state: pitch(|format| format.state),
+    };
     let count = if formats.is_empty() { 0 } else { far_entries as u64 };
     allocator.rows("the rows in flight", count, cell, RowOrder::Planar, Memory::HostVisible)
 }

@@ -15,7 +15,12 @@ const ENTRIES_A_CHAIN: usize = 4;
 const ZEROS_BYTES: usize = 4 << 20;
 
 /// The sets, the map and the counts of an empty cache.
-pub fn lasting(allocator: &Allocator<'_>, catalog: &Catalog, shape: &CacheShape, policy: CachePolicy) -> Result<Lasting> {
+pub fn lasting(
+    allocator: &Allocator<'_>,
+    catalog: &Catalog,
+    shape: &CacheShape,
+    policy: CachePolicy,
+) -> Result<Lasting> {
     let sets = shape.sets();
     let page_sets = (allocator.info().limits.binding_bytes / size_of::<Set>()).min(sets as usize);
     let page = |first: u32| {
@@ -32,7 +37,8 @@ pub fn lasting(allocator: &Allocator<'_>, catalog: &Catalog, shape: &CacheShape,
         map: allocator.buffer("the map of the host tables' rows", map_bytes, Memory::Device)?,
         tally: allocator.buffer("the cache's counters", tally_bytes, Memory::Device)?,
         tables: catalog.entries.len() as u32,
-        table_tallies: allocator.holding("the cache's counters", &Vec::from_iter(catalog.entries.iter().map(tally_of)))?,
+        table_tallies: allocator
+            .holding("the cache's counters", &Vec::from_iter(catalog.entries.iter().map(tally_of)))?,
     })
 }
 
@@ -94,7 +100,11 @@ pub fn clear(launcher: &Launcher, directory: &Directory) -> Result<()> {
 pub fn pins(launcher: &Launcher, directory: &Directory) -> Result<u64> {
     fn read<T: bytemuck::Pod>(launcher: &Launcher, buffer: &hotrow_backend::Buffer, count: usize) -> Result<Vec<T>> {
         let mut values = crate::heap::zeroed(count)?;
-        launcher.download(&mut [hotrow_backend::Download { buffer, offset: 0, into: bytemuck::cast_slice_mut(&mut values) }])?;
+        launcher.download(&mut [hotrow_backend::Download {
+            buffer,
+            offset: 0,
+            into: bytemuck::cast_slice_mut(&mut values),
+        }])?;
         Ok(values)
     }
     let entries = read::<Overflow>(launcher, &directory.overflow, directory.overflow_entries as usize)?;

@@ -23,7 +23,10 @@ pub use budget::{Claim, share_budget};
 use demand::Demand;
 use hotrow_backend::{
     Launcher, Memory, RowOrder, Rows, Slots, Stream,
-    kernel::{BatchIndex, CollectDirty, Direction, FindRows, Lasting, MoveList, MoveRows, Packed, PlanCache, Region, Release, Report, Sought},
+    kernel::{
+        BatchIndex, CollectDirty, Direction, FindRows, Lasting, MoveList, MoveRows, Packed, PlanCache, Region, Release,
+        Report, Sought,
+    },
     records::{Tally, WAYS},
 };
 use near::Needs;
@@ -107,7 +110,8 @@ impl Cache {
     ) -> Result<Self> {
         let mut rows = Vec::new();
         for group in &shape.groups {
-            let (what, at_home) = (format!("the cache of {}", group.name), if group.path == Path::Staged { 0 } else { group.rows });
+            let (what, at_home) =
+                (format!("the cache of {}", group.name), if group.path == Path::Staged { 0 } else { group.rows });
             let home = allocator.rows(&group.name, at_home, group.format, RowOrder::Packed, Memory::HostVisible)?;
             let ways = allocator.rows(&what, group.ways.into(), group.format, RowOrder::Planar, Memory::Device)?;
             rows.push(GroupRows { ways, home });
@@ -253,13 +257,20 @@ impl Cache {
         if most_rows <= room {
             return Vec::from_iter((most_rows > 0).then_some(Sweep { sets: 0..sets, entries: 0..entries, most_rows }));
         }
-        let ranges = |end: u32, each: usize| (0..end).step_by(each).map(move |first| first..first + (each as u32).min(end - first));
+        let ranges = |end: u32, each: usize| {
+            (0..end).step_by(each).map(move |first| first..first + (each as u32).min(end - first))
+        };
         let of_sets = ranges(sets, room / WAYS as usize).map(|sets| Sweep { sets, entries: 0..0, most_rows: room });
         of_sets.chain(ranges(entries, room).map(|entries| Sweep { sets: 0..0, entries, most_rows: room })).collect()
     }
 
     /// The kernel that lists as victims the rows of a sweep whose state has one of the `wanted` bits.
-    pub fn collect_dirty(&mut self, Sweep { sets, entries, most_rows }: Sweep, wanted: u32, report: Report) -> CollectDirty {
+    pub fn collect_dirty(
+        &mut self,
+        Sweep { sets, entries, most_rows }: Sweep,
+        wanted: u32,
+        report: Report,
+    ) -> CollectDirty {
         let has_staged = wanted & hotrow_backend::records::DIRTY != 0;
         self.most_staged = (0, if has_staged { most_rows.min(self.shape().staged.rows) } else { 0 });
         let (directory, lists) = (self.area.directory.clone(), self.lists());
@@ -276,14 +287,13 @@ impl Cache {
 
     /// The kernel that moves the last lists' misses in or their victims out: for a `piece` of the staged groups through
     /// its buffer, and with no piece for all other groups straight from or to their home.
-    pub fn move_rows(&self, direction: Direction, piece: Option<Packed>, is_in_background: bool) -> MoveRows {
+    pub fn move_rows(&self, direction: Direction, piece: Option<Packed>) -> MoveRows {
         MoveRows {
             moves: self.list_of(direction).clone(),
             routes: if piece.is_some() { &self.area.staged_routes } else { &self.area.direct_routes }.clone(),
             packed: piece,
             direction,
             with_state: direction == Direction::Out || self.fetches_state,
-            is_in_background,
         }
     }
 
@@ -297,7 +307,12 @@ impl Cache {
 
     /// Takes the next staging buffer for the piece at `positions`. Returns the worker's job, the buffer, and the event
     /// until which it is busy with an earlier piece.
-    pub fn stage(&mut self, launcher: &Launcher, direction: Direction, positions: Range<u32>) -> (WorkerJob, Packed, Option<hotrow_backend::Event>) {
+    pub fn stage(
+        &mut self,
+        launcher: &Launcher,
+        direction: Direction,
+        positions: Range<u32>,
+    ) -> (WorkerJob, Packed, Option<hotrow_backend::Event>) {
         let moves = self.list_of(direction).clone();
         let staging = match direction {
             Direction::In => self.area.incoming.take(positions, self.fetches_state),
@@ -316,7 +331,10 @@ impl Cache {
 
     /// Looks up the listed rows of a group, on the compute stream. The other streams must be idle.
     pub fn find_rows(&self, launcher: &Launcher, group: usize, moves: &MoveList, sought: Sought) -> Result<()> {
-        launcher.run(Stream::Compute, FindRows { directory: self.area.directory.clone(), group, moves: moves.clone(), sought })
+        launcher.run(
+            Stream::Compute,
+            FindRows { directory: self.area.directory.clone(), group, moves: moves.clone(), sought },
+        )
     }
 
     /// How many pins the directory holds.
@@ -334,7 +352,9 @@ impl Fixed {
         match Area::new(&allocator.fresh(), self, room, near_entries) {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => {
                 let area = Area::new(&allocator.fresh(), self, room, each(0))?;
-                tracing::warn!("the rows in flight that are not cached will stay in host memory, which is slower: {error}");
+                tracing::warn!(
+                    "the rows in flight that are not cached will stay in host memory, which is slower: {error}"
+                );
                 Ok(area)
             }
             allocated => allocated,

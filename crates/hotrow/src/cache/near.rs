@@ -20,8 +20,11 @@ pub struct Needs(Vec<f64>);
 impl Needs {
     /// What is usual, if the features have equally many ids.
     pub fn guessed(shape: &CacheShape) -> Self {
-        // State for each column makes a row two or three times as large, and the area could outgrow the cache.
-        let need = |group: &GroupShape| group.feature_share / if group.format.state > 1 { 8.0 } else { 4.0 };
+        // As many bytes as the weights of a quarter of the ids. With state for each column a row is two or three times
+        // as large, and a quarter of the ids could outgrow the cache.
+        let need = |GroupShape { feature_share, format, .. }: &GroupShape| {
+            feature_share * format.without_state().bytes() as f64 / format.bytes() as f64 / 4.0
+        };
         Self(shape.groups.iter().map(need).collect())
     }
 

@@ -107,7 +107,8 @@ pub struct CacheShape {
 impl CacheShape {
     /// Shares `budget` among the host and disk tables, and chooses their paths. Only tests have a `wanted` path.
     pub fn new(info: &Info, catalog: &Catalog, budget: u64, trains: bool, wanted: Option<Path>) -> Result<Self> {
-        let cached = Vec::from_iter(catalog.groups.iter().enumerate().filter(|(_, group)| group.placement != Placement::Device));
+        let cached =
+            Vec::from_iter(catalog.groups.iter().enumerate().filter(|(_, group)| group.placement != Placement::Device));
         let claims = Vec::from_iter(cached.iter().map(|&(number, group)| Claim {
             rows: group.row_count(),
             row_bytes: group.format.bytes() as u64,
@@ -117,7 +118,8 @@ impl CacheShape {
         let groups = cached.into_iter().zip(share_budget(budget, &claims)).map(|((number, group), ways)| {
             let (rows, format) = (group.row_count(), group.format);
             let has_victims = trains && !is_whole(rows, ways);
-            let path = if catalog.is_on_disk(number) { Path::Staged } else { chooser.choose(rows, ways, format, has_victims) };
+            let path =
+                if catalog.is_on_disk(number) { Path::Staged } else { chooser.choose(rows, ways, format, has_victims) };
             // A launch of wgpu could not bind a whole home beside the cache.
             let is_in_reach = path != Path::Staged && info.host_access == HostAccess::Shared;
             GroupShape {
@@ -127,13 +129,18 @@ impl CacheShape {
                 format,
                 ways,
                 path,
-                spills_home: is_in_reach && rows <= MOST_ROWS_USED_AT_HOME && is_usable_packed(format) && !is_whole(rows, ways),
+                spills_home: is_in_reach
+                    && rows <= MOST_ROWS_USED_AT_HOME
+                    && is_usable_packed(format)
+                    && !is_whole(rows, ways),
                 feature_share: group.features.len() as f64 / catalog.features.len() as f64,
             }
         });
         let groups = Vec::from_iter(groups);
-        let (all, staged) = (Bounds::of(groups.iter()), Bounds::of(groups.iter().filter(|group| group.path == Path::Staged)));
-        let mut shape = Self { groups, records: Vec::new(), buckets: 0, staged_buckets: 0, mapped_rows: 0, trains, all, staged };
+        let (all, staged) =
+            (Bounds::of(groups.iter()), Bounds::of(groups.iter().filter(|group| group.path == Path::Staged)));
+        let mut shape =
+            Self { groups, records: Vec::new(), buckets: 0, staged_buckets: 0, mapped_rows: 0, trains, all, staged };
         shape.lay_out_directory(catalog);
         shape.lay_out_buckets(catalog);
         Ok(shape)
@@ -151,7 +158,8 @@ impl CacheShape {
         for (number, group) in catalog.groups.iter().enumerate() {
             let (first_table, end_table) = (group.tables.start as u32, group.tables.end as u32);
             let (first_row, first_set) = (group.rows.start, self.sets());
-            let mut record = CacheGroup { first_row, first_set, first_table, end_table, map_start: NONE, ..Default::default() };
+            let mut record =
+                CacheGroup { first_row, first_set, first_table, end_table, map_start: NONE, ..Default::default() };
             if let Some(&GroupShape { rows, ways, path, spills_home, .. }) = self.group(number) {
                 (record.ways, record.sets, record.spills_home) = (ways, ways.div_ceil(WAYS).max(1), spills_home.into());
                 if path == Path::Swapping {
@@ -169,7 +177,8 @@ impl CacheShape {
         let bucket_bytes = (in_memory.map(bytes).fold(0, u64::saturating_add) / BUCKETS).max(LEAST_BUCKET_BYTES);
         let (staged, others): (Vec<_>, Vec<_>) = self.groups.iter().partition(|group| group.path == Path::Staged);
         for group in staged.into_iter().chain(others) {
-            let bucket_rows = if catalog.is_on_disk(group.number) { group.rows } else { bucket_bytes / group.format.bytes() as u64 };
+            let bucket_rows =
+                if catalog.is_on_disk(group.number) { group.rows } else { bucket_bytes / group.format.bytes() as u64 };
             let record = &mut self.records[group.number];
             (record.first_bucket, record.bucket_bits) = (self.buckets, bucket_rows.next_power_of_two().ilog2());
             self.buckets += group.rows.div_ceil(1 << record.bucket_bits) as u32;

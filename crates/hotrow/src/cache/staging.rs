@@ -2,7 +2,12 @@
 //! moves go through them a bounded piece at a time. This file describes the workers' jobs; `pipeline/step.rs` queues
 //! and orders them.
 
-use std::{borrow::Cow, collections::{BTreeMap, VecDeque}, ops::Range, sync::Arc};
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, VecDeque},
+    ops::Range,
+    sync::Arc,
+};
 
 use hotrow_backend::{
     Buffer, Event, HostAccess, HostJob, HostView, Launcher, Memory, RowFormat,
@@ -98,7 +103,14 @@ impl StagingBuffers {
 
 impl Staging {
     /// The job that copies its piece of the first `buckets` of `moves` in from their homes, or out to them.
-    pub fn job(&self, launcher: &Launcher, homes: &StagedHomes, moves: &MoveList, buckets: u32, direction: Direction) -> WorkerJob {
+    pub fn job(
+        &self,
+        launcher: &Launcher,
+        homes: &StagedHomes,
+        moves: &MoveList,
+        buckets: u32,
+        direction: Direction,
+    ) -> WorkerJob {
         let (groups, counters) = (homes.groups.clone(), launcher.counters().clone());
         let (cell_words, has_state) = (self.rows.cell_words as usize, self.rows.has_state);
         let job = move |view: &dyn HostView| {
@@ -134,7 +146,12 @@ impl Staging {
             let staged = Accesses::default().reads([&list]).touches(staging_mode, Reach::All, [&rows]);
             staged.touches(home_mode, Reach::PlacesOfList((&list).into()), [home.clone()])
         };
-        let publish = PublishMoves { moves: moves.clone(), buckets, positions: self.rows.positions.clone(), to: self.list.clone() };
+        let publish = PublishMoves {
+            moves: moves.clone(),
+            buckets,
+            positions: self.rows.positions.clone(),
+            to: self.list.clone(),
+        };
         WorkerJob { publish, buffers, accesses: Box::new(accesses), job: Box::new(job) }
     }
 }

@@ -23,7 +23,11 @@ pub enum HostRows {
 
 impl HostRows {
     /// Allocates `count` rows in host memory, and writes the initial weights of the `tables` that lie there.
-    pub fn in_memory(count: u64, format: RowFormat, tables: impl Iterator<Item = (Range<Place>, Initializer)>) -> Result<Self> {
+    pub fn in_memory(
+        count: u64,
+        format: RowFormat,
+        tables: impl Iterator<Item = (Range<Place>, Initializer)>,
+    ) -> Result<Self> {
         let rows = MemoryStore::new(count, format)?;
         for (places, initializer) in tables {
             // SAFETY: the memory has just been allocated, and no job has been given it yet.

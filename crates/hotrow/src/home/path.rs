@@ -87,7 +87,8 @@ fn a_group_swaps_unless_its_map_would_be_too_large() {
         let format = |width| RowFormat { encoding: hotrow_backend::Encoding::F32, width, state: 1 };
         Vec::from_iter(groups.iter().map(|&(rows, ways, width)| chooser.choose(rows, ways, format(width), true)))
     };
-    let (small, wide, narrow, well_cached) = ((1 << 24, 0, 4), (1 << 26, 0, 64), (1 << 26, 1 << 20, 32), (1 << 26, 1 << 22, 32));
+    let (small, wide, narrow, well_cached) =
+        ((1 << 24, 0, 4), (1 << 26, 0, 64), (1 << 26, 1 << 20, 32), (1 << 26, 1 << 22, 32));
     assert_eq!(paths(&gpu, 16, &[small, wide, narrow, well_cached]), [Swapping, Swapping, Staged, Swapping]);
     assert_eq!(paths(&gpu, 2, &[narrow; 5]), [Swapping, Swapping, Swapping, Swapping, Staged]);
     let wgpu = Info { host_access: HostAccess::Kernels, ..gpu.clone() };

@@ -81,7 +81,11 @@ impl StoreSettings {
 
     fn tuning_on(&self, device: &Device) -> DiskTuning {
         // hotrow promises at most 256 MiB of host memory beyond the budgets, and a GPU's driver takes half of that.
-        if device.backend() == BackendKind::Cpu { self.tuning.clone() } else { self.tuning.clone().with_small_buffers() }
+        if device.backend() == BackendKind::Cpu {
+            self.tuning.clone()
+        } else {
+            self.tuning.clone().with_small_buffers()
+        }
     }
 
     /// The most memory that the store takes: its L2 cache, its write buffers, and the marks of changed rows.
@@ -89,8 +93,11 @@ impl StoreSettings {
         if self.folder.is_none() {
             return MemoryUse::default();
         }
-        let (on_disk, resident): (Vec<_>, Vec<_>) = catalog.groups.iter().partition(|shape| shape.placement == Placement::Disk);
-        let cached = on_disk.iter().map(|shape| shape.row_count().saturating_mul((shape.format.bytes() + CACHE_BYTES_A_ROW) as u64));
+        let (on_disk, resident): (Vec<_>, Vec<_>) =
+            catalog.groups.iter().partition(|shape| shape.placement == Placement::Disk);
+        let cached = on_disk
+            .iter()
+            .map(|shape| shape.row_count().saturating_mul((shape.format.bytes() + CACHE_BYTES_A_ROW) as u64));
         let cached = cached.fold(0, u64::saturating_add).min(self.cache_bytes.unwrap_or(0)) as usize;
         let marks = resident.iter().map(|shape| shape.row_count().div_ceil(8) as usize).sum();
         let parts = [cached, self.tuning_on(device).working_bytes(), marks].map(MemoryUse::on_host);

@@ -45,7 +45,13 @@ impl Piece {
         Ok(Self {
             group,
             list: launcher.allocate("a list of rows", move_list_bytes(rows), Memory::Device)?,
-            rows: Allocator::new(launcher).rows("a copy of rows", rows as u64, format, RowOrder::Packed, Memory::Device)?,
+            rows: Allocator::new(launcher).rows(
+                "a copy of rows",
+                rows as u64,
+                format,
+                RowOrder::Packed,
+                Memory::Device,
+            )?,
         })
     }
 
@@ -147,8 +153,14 @@ impl Piece {
     fn move_home(&self, pipeline: &Pipeline, home: &Rows, places: &[Place], direction: Direction) -> Result<()> {
         let (launcher, moves) = (pipeline.launcher(), self.upload_list(pipeline, places)?);
         let swaps = |cache: &&Cache| cache.shape().group(self.group).is_some_and(|group| group.path == Path::Swapping);
-        pipeline.cache().filter(swaps).map_or(Ok(()), |cache| cache.find_rows(launcher, self.group, &moves, Sought::Places))?;
-        launcher.run(Stream::Compute, move_rows(moves, self.rows.clone().into(), home.clone(), direction, self.format().state > 0))
+        pipeline
+            .cache()
+            .filter(swaps)
+            .map_or(Ok(()), |cache| cache.find_rows(launcher, self.group, &moves, Sought::Places))?;
+        launcher.run(
+            Stream::Compute,
+            move_rows(moves, self.rows.clone().into(), home.clone(), direction, self.format().state > 0),
+        )
     }
 
     /// Copies between the piece and the listed rows' slots. Of a weights-only row it copies the weights.
@@ -164,11 +176,17 @@ impl Piece {
     fn move_slots(&self, pipeline: &Pipeline, moves: &MoveList, direction: Direction, with_state: bool) -> Result<()> {
         let (launcher, format) = (pipeline.launcher(), self.format());
         if let Some(cache) = self.cache(pipeline) {
-            cache.find_rows(launcher, self.group, moves, if with_state { Sought::SlotsWithState } else { Sought::Slots })?;
+            cache.find_rows(
+                launcher,
+                self.group,
+                moves,
+                if with_state { Sought::SlotsWithState } else { Sought::Slots },
+            )?;
         }
         let (positions, cell_words) = (0..moves.capacity as u32, format.packed_pitch() as u32);
         let packed = Some(Packed { buffer: self.buffer().clone(), positions, cell_words, has_state: format.state > 0 });
-        let kernel = move_rows(moves.clone(), pipeline.slots(self.group).clone(), Rows::none(format), direction, with_state);
+        let kernel =
+            move_rows(moves.clone(), pipeline.slots(self.group).clone(), Rows::none(format), direction, with_state);
         launcher.run(Stream::Compute, MoveRows { packed, ..kernel })
     }
 }
@@ -176,5 +194,5 @@ impl Piece {
 /// The kernel for an unsorted list of one group's moves.
 fn move_rows(moves: MoveList, slots: Slots, home: Rows, direction: Direction, with_state: bool) -> MoveRows {
     let routes = [Route { buckets: 0..1, bucket_bits: 63, slots, home, swaps: false }].into();
-    MoveRows { moves, routes, packed: None, direction, with_state, is_in_background: false }
+    MoveRows { moves, routes, packed: None, direction, with_state }
 }

@@ -30,11 +30,7 @@ use shapes::Shapes;
 use workspace::Workspaces;
 
 use crate::{
-    CacheStats, Device, Error, ErrorKind, MemoryUse, Result,
-    cache::Cache,
-    error,
-    fault::Source,
-    home::Store,
+    CacheStats, Device, Error, ErrorKind, MemoryUse, Result, cache::Cache, error, fault::Source, home::Store,
     tables::Catalog,
 };
 

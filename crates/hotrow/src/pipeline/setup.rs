@@ -76,16 +76,24 @@ impl Setup {
         let mut groups = Vec::new();
         for (number, shape) in catalog.groups.iter().enumerate() {
             let count = if shape.placement == Placement::Device { shape.row_count() } else { 0 };
-            let main = allocator.rows(&catalog.describe_group(number), count, shape.format, RowOrder::Planar, Memory::Device)?;
+            let main = allocator.rows(
+                &catalog.describe_group(number),
+                count,
+                shape.format,
+                RowOrder::Planar,
+                Memory::Device,
+            )?;
             let (tables, features, rows) = (shape.tables.clone(), shape.features.clone(), shape.rows.clone());
             groups.push(Group { tables, features, rows, slots: Slots::from(main) });
         }
         let shape = CacheShape::new(allocator.info(), catalog, self.cache_bytes, self.training.is_some(), path)?;
-        for group in shape.groups.iter().filter(|group| group.path == Path::Staged && !catalog.is_on_disk(group.number)) {
+        for group in shape.groups.iter().filter(|group| group.path == Path::Staged && !catalog.is_on_disk(group.number))
+        {
             allocator.note(MemoryUse::on_host((group.rows as usize).saturating_mul(4 * group.format.packed_pitch())));
         }
         let has_cache = !shape.groups.is_empty();
-        let cache = has_cache.then(|| Cache::new(allocator, catalog, shape, self.policy, sizer.room(), near_overflow_rows));
+        let cache =
+            has_cache.then(|| Cache::new(allocator, catalog, shape, self.policy, sizer.room(), near_overflow_rows));
         Ok(Allocated { groups, cache: cache.transpose()?, sizer, lasting_memory: allocator.used() + self.store_memory })
     }
 
@@ -101,10 +109,18 @@ impl Setup {
 
 impl Pipeline {
     /// Allocates the rows, and gives the ones in memory the initial weights of `seed`.
-    pub fn new(device: &Device, catalog: &Arc<Catalog>, store: Option<Store>, faults: Source, setup: Setup, seed: u64) -> Result<Self> {
+    pub fn new(
+        device: &Device,
+        catalog: &Arc<Catalog>,
+        store: Option<Store>,
+        faults: Source,
+        setup: Setup,
+        seed: u64,
+    ) -> Result<Self> {
         let launcher = device.launcher();
         device.0.buffers.empty();
-        let Allocated { groups, mut cache, sizer, lasting_memory } = setup.allocate(&Allocator::new(launcher), catalog)?;
+        let Allocated { groups, mut cache, sizer, lasting_memory } =
+            setup.allocate(&Allocator::new(launcher), catalog)?;
         let tables_of = |group: usize| {
             let entries = catalog.entries[catalog.groups[group].tables.clone()].iter();
             entries.map(|entry| (entry.places.clone(), entry.table.initializer(seed)))
@@ -112,8 +128,12 @@ impl Pipeline {
         cache.iter_mut().try_for_each(|cache| {
             cache.house_staged_groups(|group| match store.as_ref().filter(|_| catalog.is_on_disk(group)) {
                 Some(store) => Ok(HostRows::Disk(store.rows(group))),
-                None => HostRows::in_memory(catalog.groups[group].row_count(), catalog.groups[group].format, tables_of(group))
-                    .map_err(|error| error.during(catalog.describe_group(group))),
+                None => HostRows::in_memory(
+                    catalog.groups[group].row_count(),
+                    catalog.groups[group].format,
+                    tables_of(group),
+                )
+                .map_err(|error| error.during(catalog.describe_group(group))),
             })
         })?;
         host::check_promised()?;

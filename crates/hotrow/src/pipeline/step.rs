@@ -41,7 +41,8 @@ use std::{ops::Range, sync::Arc};
 use hotrow_backend::{
     Buffer, Event, Format, Launcher, Stream,
     kernel::{
-        BatchIndex, CheckIds, CheckRows, Direction, GroupIds, Locate, Located, Pool, ScreenGradient, Update, WeightGradient,
+        BatchIndex, CheckIds, CheckRows, Direction, GroupIds, Locate, Located, Pool, ScreenGradient, Update,
+        WeightGradient,
     },
     records::{DIRTY, DISPLACED},
 };
@@ -171,7 +172,11 @@ impl Pipeline {
         let (launcher, with_rows) = (self.device.launcher(), will_be_sorted || self.layout.sequence);
         let Inputs { ids, offsets, weights } = batch.inputs(&self.device, &self.layout, self.catalog.features.len())?;
         let (count, most) = (batch.id_count(), launcher.info().limits.sorted_ids);
-        ensure!(!will_be_sorted || count <= most, Limit, "the batch has {count} ids, and this device's limit is {most}");
+        ensure!(
+            !will_be_sorted || count <= most,
+            Limit,
+            "the batch has {count} ids, and this device's limit is {most}"
+        );
         self.cache.iter().try_for_each(|cache| cache.check_held(launcher, cache.demand.pinned_ids + count))?;
         let (output, needs) = self.shapes.lay_out(batch, with_rows)?;
         launcher.order_after(Stream::Compute, self.workspaces.next_is_free_after())?; // Edge A
@@ -249,7 +254,7 @@ impl Pipeline {
         let (index, purpose, outcome) = (index.clone(), *purpose, outcome.upgrade().unwrap_or_default());
         let (overruns, layout) = (self.overruns.clone(), self.layout.clone());
         let listener = self.faults.listener(&outcome, move |fault| Some(overruns.note(fault)));
-        let is_in_background = !self.in_flight.pinned.is_empty();
+        let has_others_pinned = !self.in_flight.pinned.is_empty();
         let Some(mut mover) = self.mover() else { return Ok(()) };
         let launcher = mover.launcher;
         let mut packing = None;
@@ -257,13 +262,15 @@ impl Pipeline {
             if !mover.cache.has_room_for(launcher, index.ids, purpose) {
                 // Several batches were released at once, or training has ended. Their dirty overflow rows go home first.
                 mover.clean_overflow()?;
-                if is_in_background {
+                if has_others_pinned {
                     launcher.follow(Stream::Compute, Stream::Fetch)?; // Edge J
                 }
             }
             mover.take_next_lists()?;
-            launcher.checking_plans(listener, |report| launcher.run(Stream::Plan, mover.cache.plan(&index, purpose, is_repeat, report)))?;
-            packing = mover.move_rows(is_in_background)?;
+            launcher.checking_plans(listener, |report| {
+                launcher.run(Stream::Plan, mover.cache.plan(&index, purpose, is_repeat, report))
+            })?;
+            packing = mover.move_rows()?;
             // It is queued after the moves, so that they need not wait for it.
             launcher.run(Stream::Plan, Locate { layout, index })?;
         }
@@ -297,7 +304,9 @@ impl Pipeline {
         let (number, index) = (batch.number(), &batch.checked().index);
         if matches!(self.in_flight.get(number).stage, Stage::Parked) {
             self.guarded(Self::catch_up)?;
-            self.cache.iter().try_for_each(|cache| cache.check_held(self.launcher(), cache.demand.pinned_ids + index.ids))?;
+            self.cache
+                .iter()
+                .try_for_each(|cache| cache.check_held(self.launcher(), cache.demand.pinned_ids + index.ids))?;
             self.launcher().follow(Stream::Plan, Stream::Compute)?; // Edge B
             self.with_room_for(index, |this| this.plan_and_fetch(number, true))?;
         }
@@ -310,9 +319,9 @@ impl Pipeline {
                 Stage::Sorting(_) if pass == Pass::Forward => return Ok(()),
                 // Edge H, on the batch's own events. The ends of those streams may be behind later batches' work.
                 Stage::Sorting(sorted) => this.launcher().order_after(Stream::Compute, sorted)?,
-                Stage::Fetching { located, fetched } => {
-                    [located, fetched].into_iter().try_for_each(|done| this.launcher().order_after(Stream::Compute, done))?
-                }
+                Stage::Fetching { located, fetched } => [located, fetched]
+                    .into_iter()
+                    .try_for_each(|done| this.launcher().order_after(Stream::Compute, done))?,
                 Stage::Parked | Stage::Packing { .. } | Stage::Ready | Stage::Trained => return Ok(()),
             }
             this.check_rows(batch)?;
@@ -408,14 +417,14 @@ impl Mover<'_> {
 
     /// Starts the moves that the last plan listed. Returns the end of the job that packs the last piece of staged misses,
     /// if there is one. That piece is left for [`Self::unpack`].
-    fn move_rows(&mut self, is_in_background: bool) -> Result<Option<Event>> {
+    fn move_rows(&mut self) -> Result<Option<Event>> {
         self.launcher.follow(Stream::Fetch, Stream::Plan)?; // Edge D
         let mut pieces = self.cache.pieces(Direction::In);
         // Where streams overlap, packing first gives the worker something to do while the victims are being staged.
         let first = self.cache.area.incoming.overlap().then(|| pieces.next()).flatten();
         let mut packing = first.map(|piece| self.pack(piece)).transpose()?;
-        self.write_back(is_in_background)?;
-        self.launcher.run(Stream::Fetch, self.cache.move_rows(Direction::In, None, is_in_background))?;
+        self.write_back()?;
+        self.launcher.run(Stream::Fetch, self.cache.move_rows(Direction::In, None))?;
         for piece in pieces {
             packing.iter().try_for_each(|packed| self.unpack(packed))?;
             packing = Some(self.pack(piece)?);
@@ -439,20 +448,20 @@ impl Mover<'_> {
     fn unpack(&mut self, packed: &Event) -> Result<()> {
         self.launcher.order_after(Stream::Fetch, packed)?; // Edge G
         let piece = self.cache.area.incoming.last().rows.clone();
-        self.launcher.run(Stream::Fetch, self.cache.move_rows(Direction::In, Some(piece), true))?;
+        self.launcher.run(Stream::Fetch, self.cache.move_rows(Direction::In, Some(piece)))?;
         self.cache.area.incoming.last().busy_until = Some(self.launcher.record(Stream::Fetch)?);
         Ok(())
     }
 
     /// Sends the listed victims home. The fetch stream must be behind the list.
-    fn write_back(&mut self, is_in_background: bool) -> Result<()> {
+    fn write_back(&mut self) -> Result<()> {
         for piece in self.cache.pieces(Direction::Out) {
             let (job, piece, busy_until) = self.cache.stage(self.launcher, Direction::Out, piece);
             self.launcher.order_after(Stream::Fetch, &busy_until)?; // Edge E
-            self.launcher.run(Stream::Fetch, self.cache.move_rows(Direction::Out, Some(piece), true))?;
+            self.launcher.run(Stream::Fetch, self.cache.move_rows(Direction::Out, Some(piece)))?;
             self.cache.area.outgoing.last().busy_until = Some(run_on_worker(self.launcher, Stream::Fetch, job)?);
         }
-        self.launcher.run(Stream::Fetch, self.cache.move_rows(Direction::Out, None, is_in_background))
+        self.launcher.run(Stream::Fetch, self.cache.move_rows(Direction::Out, None))
     }
 
     /// Sends home the rows of a sweep whose state has one of the `wanted` bits. They keep their slots. No update may
@@ -463,7 +472,7 @@ impl Mover<'_> {
         let collect = |report| launcher.run(Stream::Plan, self.cache.collect_dirty(sweep, wanted, report));
         launcher.checking_plans(move |fault| drop(overruns.note(&fault)), collect)?;
         launcher.follow(Stream::Fetch, Stream::Plan)?; // Edge D
-        self.write_back(false)?;
+        self.write_back()?;
         self.end_moves().map(drop)
     }
 
@@ -477,7 +486,11 @@ impl Mover<'_> {
 
 /// Publishes a worker's moves on `stream`, and queues its job. Returns the end of the job.
 #[expect(unsafe_code, reason = "only the edges between streams keep kernels off a job's buffers")]
-fn run_on_worker(launcher: &Launcher, stream: Stream, WorkerJob { publish, buffers, accesses, job }: WorkerJob) -> Result<Event> {
+fn run_on_worker(
+    launcher: &Launcher,
+    stream: Stream,
+    WorkerJob { publish, buffers, accesses, job }: WorkerJob,
+) -> Result<Event> {
     launcher.run(stream, publish)?;
     launcher.follow(Stream::Host, stream)?; // Edge F
     // SAFETY: the buffers are one staging buffer and its list. The kernels that fill them come before the job (edge F),

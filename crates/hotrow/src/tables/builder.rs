@@ -6,12 +6,11 @@ use hotrow_backend::{Row, records::Rule};
 use hotrow_store::Contents;
 
 use super::{
-    BadIds, Catalog, Entry, Optimizer, Placement, Pooling, Precision, Rounding, Settings, Skipped, Table,
-    Tables, bad_input, optimizer::check_positive,
+    BadIds, Catalog, Entry, Optimizer, Placement, Pooling, Precision, Rounding, Settings, Skipped, Table, Tables,
+    bad_input, optimizer::check_positive,
 };
 use crate::{
-    CachePolicy, Device, MemoryUse, Result,
-    ensure, error,
+    CachePolicy, Device, MemoryUse, Result, ensure, error,
     home::StoreSettings,
     io::LongCalls,
     limits::MOST,
@@ -243,7 +242,8 @@ impl TablesBuilder {
     }
 
     fn check(&self) -> Result<(Arc<Catalog>, Setup)> {
-        let Self { pooling, bad_ids, allows_padding, ids_per_batch: ids, batches_in_flight: in_flight, tuning, .. } = *self;
+        let Self { pooling, bad_ids, allows_padding, ids_per_batch: ids, batches_in_flight: in_flight, tuning, .. } =
+            *self;
         ensure!(ids <= MOST.ids_per_batch, Limit, "`ids_per_batch` is {ids}, and the limit is {}", MOST.ids_per_batch);
         ensure!(in_flight > 0, InvalidInput, "`batches_in_flight` must be at least 1");
         ensure!(
@@ -255,7 +255,11 @@ impl TablesBuilder {
         let catalog = Arc::new(Catalog::new(tables, features, self.optimizer, first_row)?);
         catalog.check_pooling(pooling)?;
         let has_cache = catalog.groups.iter().any(|group| group.placement != Placement::Device);
-        ensure!(self.cache_bytes.is_some() || !has_cache, InvalidInput, "tables in host memory or on disk need `cache_bytes`");
+        ensure!(
+            self.cache_bytes.is_some() || !has_cache,
+            InvalidInput,
+            "tables in host memory or on disk need `cache_bytes`"
+        );
         let setup = Setup {
             pooling,
             bad_ids,

@@ -226,15 +226,19 @@ fn large_batches_do_not_spoil_later_ones(rig: &Rig) -> Outcome {
 fn running_out_of_memory_at_any_point_loses_nothing(rig: &Rig) -> Outcome {
     let mut failures = 0;
     for allowed in 0.. {
-        let builder = rig.tuned(Tuning { near_overflow_rows: Some(2), starts_empty: true, ..Tuning::default() }).cache_bytes(4 * ROW_BYTES);
+        let builder = rig
+            .tuned(Tuning { near_overflow_rows: Some(2), starts_empty: true, ..Tuning::default() })
+            .cache_bytes(4 * ROW_BYTES);
         let mut tables = patterned(builder, Placement::Host, &[(400, 4)])?;
         let held = tables.prefetch(&rig.singles(0..10)?)?;
         train(rig, &mut tables, &rig.singles(0..10)?)?;
         let (larger, gradient) = (rig.singles(5..305)?, rig.ones(&[300, 4])?);
 
-        *rig.watched.allocations_left.lock() = Some(allowed);
+        // After one failure the cache would try again, with less.
+        (*rig.watched.allocations_left.lock(), *rig.watched.further_failures.lock()) = (Some(allowed), 1);
         let outcome = tables.prefetch(&larger).and_then(|handle| tables.backward(handle, &gradient));
-        if rig.watched.allocations_left.lock().take().is_some() {
+        *rig.watched.allocations_left.lock() = None;
+        if *rig.watched.further_failures.lock() == 1 {
             outcome?;
             break;
         }

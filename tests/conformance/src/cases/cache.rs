@@ -249,7 +249,10 @@ fn a_displaced_row_that_never_changed_is_not_lost(rig: &Rig) -> Outcome {
         train(rig, &mut tables, &rig.singles(0..40)?)?;
         drop(tables.prefetch(&rig.singles(100..140)?)?);
         leave(rig, &mut tables)?;
-        assert_eq!(tables.read_rows("t0", 0..200)?, [pattern(0, 0..40, 4, change), pattern(0, 40..200, 4, 0.0)].concat());
+        assert_eq!(
+            tables.read_rows("t0", 0..200)?,
+            [pattern(0, 0..40, 4, change), pattern(0, 40..200, 4, 0.0)].concat()
+        );
         assert_eq!(tables.cache_stats()?.write_backs, 40, "only changed rows count");
     }
     Ok(())

@@ -136,7 +136,8 @@ impl<'a> Stored<'a> {
             Capacity::Victims => (Some(Path::Direct), ROWS),
             Capacity::OverflowArea => (None, 0),
         };
-        let builder = self.rig.tuned(Tuning { path, near_overflow_rows: Some(near_overflow_rows), ..Tuning::default() });
+        let builder =
+            self.rig.tuned(Tuning { path, near_overflow_rows: Some(near_overflow_rows), ..Tuning::default() });
         let builder = builder.store(&self.folder).cache_bytes(WAYS * ROW_BYTES);
         if self.placement == Disk { builder.host_cache_bytes(0) } else { builder }
     }

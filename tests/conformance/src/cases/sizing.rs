@@ -50,7 +50,10 @@ fn growing_with_batches_in_flight_changes_no_row_and_no_count(rig: &Rig) -> Outc
             let output = tables.forward(&current)?;
             tables.backward(std::mem::replace(&mut current, next), &rig.ones(output.shape())?)?;
             let shared = if rows.start == 0 { 0..0 } else { rows.start..rows.start + 5 };
-            assert_eq!(output.read()?, [pattern(0, shared.clone(), 4, -1.0), pattern(0, shared.end..rows.end, 4, 0.0)].concat());
+            assert_eq!(
+                output.read()?,
+                [pattern(0, shared.clone(), 4, -1.0), pattern(0, shared.end..rows.end, 4, 0.0)].concat()
+            );
             rows = rows.end - 5..end;
         }
         let stats = tables.cache_stats()?;
@@ -135,7 +138,8 @@ fn a_large_batch_s_memory_is_given_back(rig: &Rig) -> Outcome {
         let mut fresh = patterned(rig.builder().cache_bytes(64 * ROW_BYTES), placement, &[(MANY_IDS, 4)])?;
         train(rig, &mut fresh, &one)?;
         assert!(after < total(fresh.memory_use()) + MANY_IDS && after + 50 * MANY_IDS < before, "{before} and {after}");
-        let expected = [pattern(0, 0..7, 4, -1.0), pattern(0, [7], 4, -70.0), pattern(0, 8..MANY_IDS, 4, -1.0)].concat();
+        let expected =
+            [pattern(0, 0..7, 4, -1.0), pattern(0, [7], 4, -70.0), pattern(0, 8..MANY_IDS, 4, -1.0)].concat();
         assert!(tables.read_rows("t0", 0..MANY_IDS)? == expected);
     }
     Ok(())
@@ -168,7 +172,8 @@ fn many_widths_take_the_launches_and_buffers_of_one(rig: &Rig) -> Outcome {
         for widths in [[TABLES; TABLES], std::array::from_fn(|table| table + 1)] {
             let builder = rig.builder().cache_bytes(1 << 14).optimizer(Sgd::new(1.0)).ids_per_batch(1000 * TABLES);
             let builder = if placement == Disk { builder.store(rig.folder()?).host_cache_bytes(0) } else { builder };
-            let table = |(number, width): (usize, usize)| Table::new(number.to_string(), 4000, width).placement(placement);
+            let table =
+                |(number, width): (usize, usize)| Table::new(number.to_string(), 4000, width).placement(placement);
             let mut tables = widths.into_iter().enumerate().map(table).fold(builder, TablesBuilder::table).build()?;
             let ids = Vec::from_iter((0..1000 * TABLES as i64).map(|position| position % 50));
             let batch = Batch::one_hot(1000, &rig.vector(&ids)?);
@@ -194,7 +199,8 @@ fn the_builder_foretells_the_memory(rig: &Rig) -> Outcome {
     let builder = rig.builder().table(table("a", 2000, 8, Placement::Device)).table(table("b", 20_000, 16, Host));
     let builder = builder.table(table("c", 1 << 40, 4, Disk)).store(rig.folder()?).host_cache_bytes(1 << 20);
     let builder = builder.optimizer(Adam::new(0.1)).cache_bytes(1 << 19).ids_per_batch(3 * SAMPLES);
-    let batch = Batch::one_hot(SAMPLES, &rig.vector(&Vec::from_iter((0..3 * SAMPLES as i64).map(|position| position % 2000)))?);
+    let batch =
+        Batch::one_hot(SAMPLES, &rig.vector(&Vec::from_iter((0..3 * SAMPLES as i64).map(|position| position % 2000)))?);
     let before = rig.device.counters();
     let needed = builder.memory_needed()?;
     assert_eq!(rig.device.counters(), before);

@@ -51,7 +51,9 @@ impl RowSet {
 
     fn avoids(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::Slots(ours) | Self::Places(ours), Self::Pinned(plans)) => plans.iter().any(|plan| ours.avoided_batches.contains(plan)),
+            (Self::Slots(ours) | Self::Places(ours), Self::Pinned(plans)) => {
+                plans.iter().any(|plan| ours.avoided_batches.contains(plan))
+            }
             (Self::Slots(ours), Self::Slots(theirs)) | (Self::Places(ours), Self::Places(theirs)) => {
                 theirs.missed_by.is_some_and(|plan| ours.avoided_misses.contains(&plan))
             }
@@ -115,7 +117,11 @@ impl RowSets {
                 let slots = Moves { avoided_batches: missed.avoided_batches.clone(), ..self.dirty(&cache, plan) };
                 // A plan's own batch is pinned too, and uses no victim's place.
                 let avoided_batches = [&missed.avoided_batches[..], &[plan]].concat();
-                self.fill(List { region: victims, slots, places: Moves { avoided_batches, ..self.dirty(&cache, plan + 1) } });
+                self.fill(List {
+                    region: victims,
+                    slots,
+                    places: Moves { avoided_batches, ..self.dirty(&cache, plan + 1) },
+                });
                 self.fill(List { region: misses, slots: missed.clone(), places: missed });
                 self.pins.push(Pin { cache, batch, plan });
                 self.plans = plan;

@@ -3,7 +3,7 @@
 from hotrow.torch import _release as _release  # isort: skip
 from hotrow.torch import _binning as _binning
 from hotrow.torch import _select as _select
-from hotrow.torch._bags import EmbeddingBags
+from hotrow.torch._bags import EmbeddingBags, MemoryUse
 from hotrow.torch._calibrator import CalibrationReport, Calibrator, ReliabilityRow, Scores
 from hotrow.torch._devices import synchronize
 from hotrow.torch._enums import (
@@ -29,6 +29,7 @@ __all__ = [
     "EmbOptimType",
     "EmbeddingBags",
     "EmbeddingLocation",
+    "MemoryUse",
     "OptimType",
     "PoolingMode",
     "ReliabilityRow",

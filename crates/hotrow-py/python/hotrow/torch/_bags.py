@@ -3,11 +3,13 @@
 import operator
 import os
 from collections.abc import Mapping, Sequence
-from typing import SupportsIndex
+from dataclasses import dataclass
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
 
+from hotrow import _native
 from hotrow.torch import _settings
 from hotrow.torch._batch import Batch, rank_by_rank, samples_of
 from hotrow.torch._core import Core
@@ -31,6 +33,14 @@ from hotrow.torch._step import Step, Stepper
 
 # `init_embedding_weights_uniform` draws about this many weights at a time, to bound its memory.
 _DRAWN_WEIGHTS = 1 << 26
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    """The memory of a module's rows, cache and batch buffers. It leaves out tensors, and what the driver takes for itself."""
+
+    device_bytes: int
+    host_bytes: int
 
 
 class EmbeddingBags(PersistentModule):
@@ -313,6 +323,21 @@ class EmbeddingBags(PersistentModule):
         """Waits, and restarts the counts of `get_uvm_cache_stats` from zero."""
         self._stats_when_reset = self._stats()
 
+    def memory_use(self) -> MemoryUse:
+        """Returns the memory that the tables hold now. PyTorch's own counts do not include it."""
+        return MemoryUse(*self._tables.memory_use())
+
+    @staticmethod
+    def memory_needed(*arguments: Any, ids_per_batch: int, **options: Any) -> MemoryUse:
+        """Returns the memory that a module with these arguments would take, with batches of `ids_per_batch` ids.
+
+        It allocates no table and opens no store, so it also answers for tables that would not fit.
+        """
+        with torch.random.fork_rng(devices=[]):
+            module = _Unopened(*arguments, **options)
+        device = open_device(module.current_device, module.backend, must_work=True)
+        return MemoryUse(*_native.Tables.memory_needed(device, module._settings, not_negative("ids_per_batch", ids_per_batch)))
+
     def extra_repr(self) -> str:
         return f"{len(self.embedding_specs)} tables, {self.optimizer.name}, backend={self.backend!r}"
 
@@ -331,6 +356,16 @@ class EmbeddingBags(PersistentModule):
     def _live(self, part: Part) -> LiveRows:
         is_on_device = self._core.by_name[part.table].placement == "device"
         return LiveRows.of(part, self.current_device if is_on_device else torch.device("cpu"))
+
+
+class _Unopened(EmbeddingBags):
+    """A module's checked settings, with no tables behind them."""
+
+    def _open(self) -> None:
+        pass
+
+    def set_loss_scale(self, scale: LossScale) -> None:
+        pass
 
 
 def _device_and_backend(
