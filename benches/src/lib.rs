@@ -5,6 +5,7 @@
 pub mod cases;
 mod ceilings;
 pub mod contribute;
+mod cores;
 pub mod counts;
 pub mod devices;
 pub mod matrix;

@@ -34,7 +34,10 @@ pub fn run(archive: &Path) -> Result<()> {
     succeed(
         Command::new("cp")
             .arg("-R")
-            .args(["benches/counts", "benches/bench_fbgemm.py", "benches/workloads.json"].map(|path| root().join(path)))
+            .args(
+                ["benches/counts", "benches/bench_fbgemm.py", "benches/bench_jobs.py", "benches/workloads.json"]
+                    .map(|path| root().join(path)),
+            )
             .arg(&folder),
     )?;
 

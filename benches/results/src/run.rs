@@ -203,6 +203,12 @@ impl Run {
         check_commit(&self.commit)
     }
 
+    /// The names of its results, and of those of the peers that are hotrow, which may have variants of their own.
+    pub(crate) fn names(&self) -> impl Iterator<Item = &String> {
+        let own_peers = self.peers.iter().filter(|peer| peer.backend.is_some());
+        self.results.keys().chain(own_peers.flat_map(|peer| peer.results.keys()))
+    }
+
     /// The figures of `peer` for the result `name`, at the peer's fastest setting.
     pub fn of_peer(&self, peer: &str, name: &str) -> Option<&Map<String, Value>> {
         let results = || self.peers.iter().filter(|found| found.is_called(peer)).flat_map(|found| &found.results);

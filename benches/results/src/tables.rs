@@ -65,7 +65,7 @@ struct Column<'a> {
     figure: &'a str,
     /// The peer whose figure to show, instead of hotrow's.
     of: Option<&'a str>,
-    /// The peer to show hotrow's speed-up over.
+    /// The peer to show the speed-up over.
     versus: Option<&'a str>,
 }
 
@@ -75,17 +75,22 @@ impl<'a> Column<'a> {
             [backend, figure] => Self { backend, figure, of: None, versus: None },
             [backend, figure, "of", peer] => Self { backend, figure, of: Some(peer), versus: None },
             [backend, figure, "vs", peer] => Self { backend, figure, of: None, versus: Some(peer) },
-            _ => bail!("{text:?} is not `BACKEND FIGURE`, with `of PEER` or `vs PEER` or nothing after it"),
+            [backend, figure, "of", peer, "vs", other] => Self { backend, figure, of: Some(peer), versus: Some(other) },
+            _ => bail!("{text:?} is not `BACKEND FIGURE`, then perhaps `of PEER`, then perhaps `vs PEER`"),
         })
     }
 
     fn cell(&self, run: &Run, name: &str) -> Option<String> {
         let value = match self.of {
             Some(peer) => run.of_peer(peer, name)?.get(self.figure)?.as_f64()?,
-            None => serde_json::to_value(&run.results[name]).ok()?[self.figure].as_f64()?,
+            None => serde_json::to_value(run.results.get(name)?).ok()?[self.figure].as_f64()?,
         };
         let shown = if self.figure == "ceiling_share" { percent(value) } else { figure(value) };
-        let speed_up = self.versus.and_then(|peer| run.speed_up(peer, name));
+        let time_of = |peer| run.of_peer(peer, name)?["wall_us"].as_f64();
+        let speed_up = self.versus.and_then(|rival| match self.of {
+            Some(peer) => Some(time_of(rival)? / time_of(peer)?),
+            None => run.speed_up(rival, name),
+        });
         Some(speed_up.map_or(shown.clone(), |speed_up| format!("{shown} ({speed_up:.2}x)")))
     }
 }
@@ -98,7 +103,7 @@ impl Request {
             columns
                 .iter()
                 .filter(move |column| column.backend == backend)
-                .filter_map(|column| column.of.or(column.versus))
+                .flat_map(|column| column.of.into_iter().chain(column.versus))
         };
         // A backend's cells in a row all come from one run, which has every peer that they name.
         let serves = |run: &&Run| {
@@ -111,12 +116,12 @@ impl Request {
         let is_one_each = devices.iter().zip(devices.iter().skip(1)).all(|(one, next)| one.0 != next.0);
         ensure!(is_one_each, "{:?} is in the name of several devices: {devices:?}", self.device);
 
-        let names: IndexSet<_> =
-            runs.iter().flat_map(|run| run.results.keys()).filter(|name| wanted.is_match(name)).collect();
+        let names: IndexSet<_> = runs.iter().flat_map(|run| run.names()).filter(|name| wanted.is_match(name)).collect();
         let (mut rows, mut commits) = (Vec::new(), BTreeSet::new());
         for name in names {
             let mut cell = |column: &Column| {
-                let own = runs.iter().filter(|run| run.key.backend == column.backend && run.results.contains_key(name));
+                let own =
+                    runs.iter().filter(|run| run.key.backend == column.backend && run.names().any(|own| own == name));
                 // Prefer a run with the peers' figures. Among equals `max_by_key` takes the last, which is the newest.
                 let run = own.max_by_key(|run| peers_for(run).all(|peer| run.of_peer(peer, name).is_some()))?;
                 commits.insert(in_markdown(&run.commit));
@@ -162,6 +167,20 @@ mod tests {
         );
         assert_eq!(fill_tables(&page("stale\n", ""), &history()).unwrap(), expected);
         assert_eq!(fill_tables(&expected, &history()).unwrap(), expected);
+    }
+
+    #[test]
+    fn a_variant_that_only_python_can_run_has_a_row() {
+        let mut raced = run("AMD", "b", &[("x/plain", 1.0)]);
+        let python = crate::Peer {
+            peer: "python".into(),
+            backend: Some("wgpu".into()),
+            ..peer(&raced, &[("x/plain+tower", 4.0)])
+        };
+        raced.peers = vec![peer(&raced, &[("x/plain+tower-lfu", 10.0)]), python];
+        let page = marker("AMD", r#""Python": "wgpu wall_us of python vs fbgemm""#) + END;
+        let filled = fill_tables(&page, &History::new(vec![raced], Vec::new())).unwrap();
+        assert!(filled.contains("| x/plain |  |\n| x/plain+tower | 4.00 (2.50x) |\n\n"), "{filled}");
     }
 
     #[test]

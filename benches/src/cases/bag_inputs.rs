@@ -1,4 +1,4 @@
-//! The inputs of the `bag`, `growth` and `options` cases, and what their results must be.
+//! The inputs of the `bag`, `growth`, `job` and `options` cases, and what their results must be.
 
 use anyhow::{Result, ensure};
 use fastrand::Rng;
@@ -71,6 +71,8 @@ pub struct Inputs<'a> {
     pub gradient: Tensor<f32>,
     gradient_values: Vec<f32>,
     first_ids: Vec<i64>,
+    /// See [`Shape::offsets`].
+    offsets: Vec<usize>,
     /// How many distinct rows of each table the first batch has.
     distinct_rows: Vec<usize>,
     /// The per-sample weights, if it has any.
@@ -79,16 +81,20 @@ pub struct Inputs<'a> {
 
 impl<'a> Inputs<'a> {
     pub fn new(device: &Device, shape: &'a Shape, batches: usize) -> Result<Self> {
-        let (first_ids, columns) = (shape.draw_ids(0, 0), shape.columns(shape.tables));
+        let (first_ids, columns, offsets) = (shape.draw_ids(0, 0), shape.columns(shape.tables), shape.offsets());
         let gradient_values = normal(&mut Rng::with_seed(1), shape.batch * columns);
-        let distinct = |ids: &[i64]| ids.iter().collect::<std::collections::HashSet<_>>().len();
+        let distinct = |table: usize| {
+            let ids = &first_ids[offsets[table * shape.batch]..offsets[(table + 1) * shape.batch]];
+            ids.iter().collect::<std::collections::HashSet<_>>().len()
+        };
         Ok(Self {
             shape,
             batches: shape.batches(device, batches, 0)?,
-            gradient: Tensor::upload(device, &gradient_values, &[shape.batch, columns])?,
+            gradient: Tensor::upload(device, &gradient_values, &shape.output())?,
             gradient_values,
-            distinct_rows: first_ids.par_chunks(shape.ids_a_table()).map(distinct).collect(),
+            distinct_rows: (0..shape.tables).into_par_iter().map(distinct).collect(),
             first_ids,
+            offsets,
             weights: None,
         })
     }
@@ -122,18 +128,18 @@ impl<'a> Inputs<'a> {
     /// The sample whose bag is checked: the last one that has ids. Odd tables skip the very last sample, so that a
     /// ragged batch has both a longest bag and a usual one checked.
     fn checked_sample(&self, table: usize) -> usize {
-        (0..self.shape.batch - table % 2).rfind(|&sample| self.shape.length(sample) > 0).unwrap_or(0)
+        (0..self.shape.batch - table % 2).rfind(|&sample| self.shape.length(table, sample) > 0).unwrap_or(0)
     }
 
     fn checked_bag(&self, table: usize) -> std::ops::Range<usize> {
-        let (shape, sample) = (self.shape, self.checked_sample(table));
-        let first = table * shape.ids_a_table() + (0..sample).map(|earlier| shape.length(earlier)).sum::<usize>();
-        first..first + shape.length(sample)
+        let bag = table * self.shape.batch + self.checked_sample(table);
+        self.offsets[bag]..self.offsets[bag + 1]
     }
 
     /// A bag's elements in the output, and in the gradient.
     fn elements(&self, table: usize, sample: usize) -> std::ops::Range<usize> {
-        let start = sample * self.shape.columns(self.shape.tables) + self.shape.columns(table);
+        let (shape, [_, columns]) = (self.shape, self.shape.output());
+        let start = sample * columns + shape.columns(table) * if shape.unpooled { shape.batch } else { 1 };
         start..start + self.shape.width(table)
     }
 
@@ -193,8 +199,8 @@ impl<'a> Inputs<'a> {
         for (table, (before, after)) in before.iter().zip(after).enumerate() {
             let (bag, mut total) = (self.checked_bag(table), vec![0.0; self.shape.width(table)]);
             let samples =
-                (0..self.shape.batch).flat_map(|sample| std::iter::repeat_n(sample, self.shape.length(sample)));
-            let positions = (table * self.shape.ids_a_table()..).zip(samples);
+                (0..self.shape.batch).flat_map(|sample| std::iter::repeat_n(sample, self.shape.length(table, sample)));
+            let positions = (self.offsets[table * self.shape.batch]..).zip(samples);
             for (position, sample) in
                 positions.filter(|&(position, _)| self.first_ids[position] == self.first_ids[bag.start])
             {

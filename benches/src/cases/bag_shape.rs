@@ -1,8 +1,8 @@
-//! The tables and batches of the `bag`, `growth` and `options` cases.
+//! The tables and batches of the `bag`, `growth`, `job` and `options` cases.
 
 use anyhow::Result;
 use fastrand::Rng;
-use hotrow::{Batch, Device, Placement, Precision, Table, Tables, TablesBuilder, Tensor};
+use hotrow::{Batch, Device, Placement, Pooling, Precision, Table, Tables, TablesBuilder, Tensor};
 use rayon::prelude::*;
 
 use super::bag_inputs::Rule;
@@ -12,19 +12,28 @@ const LONG_EVERY: usize = 1024;
 
 #[derive(serde::Deserialize)]
 #[serde(untagged)]
-enum Widths {
-    Same(usize),
+enum ByTable<T> {
+    Same(T),
     /// The tables take these in turn.
-    Mixed(Vec<usize>),
+    Mixed(Vec<T>),
+}
+
+impl<T: Copy> ByTable<T> {
+    fn of(&self, table: usize) -> T {
+        match self {
+            Self::Same(value) => *value,
+            Self::Mixed(values) => values[table % values.len()],
+        }
+    }
 }
 
 #[derive(serde::Deserialize)]
 pub struct Shape {
     pub tables: usize,
-    pub rows: u64,
-    dim: Widths,
+    rows: ByTable<u64>,
+    dim: ByTable<usize>,
     pub batch: usize,
-    bag: usize,
+    bag: ByTable<usize>,
     /// Makes the bags ragged: a few are this long, and the others have from none to twice `bag` ids.
     longest: Option<usize>,
     alpha: f64,
@@ -32,6 +41,14 @@ pub struct Shape {
     pub optimizer: Rule,
     /// The cache's share of the bytes of the weights, for tables in host memory.
     pub cache: Option<f64>,
+    /// With a `cache`, tables of up to this many rows stay on the device.
+    #[serde(default)]
+    cached_above: u64,
+    /// Whether the output has a row for each id. Each bag must then have one id.
+    #[serde(default)]
+    pub unpooled: bool,
+    /// How many of the host's cores a job may use, if not all.
+    pub cores: Option<usize>,
     /// How many training steps warm a cache before it is measured.
     #[serde(default = "usual_warm_steps")]
     pub warm_steps: usize,
@@ -43,10 +60,15 @@ fn usual_warm_steps() -> usize {
 
 impl Shape {
     pub fn width(&self, table: usize) -> usize {
-        match &self.dim {
-            Widths::Same(width) => *width,
-            Widths::Mixed(widths) => widths[table % widths.len()],
-        }
+        self.dim.of(table)
+    }
+
+    pub fn rows(&self, table: usize) -> u64 {
+        self.rows.of(table)
+    }
+
+    pub fn is_cached(&self, table: usize) -> bool {
+        self.cache.is_some() && self.rows(table) > self.cached_above
     }
 
     /// How many columns of the output the first `tables` tables fill.
@@ -54,54 +76,83 @@ impl Shape {
         (0..tables).map(|table| self.width(table)).sum()
     }
 
-    /// How many ids a sample's bag has. That is the same for every table and batch.
-    pub fn length(&self, sample: usize) -> usize {
+    pub fn output(&self) -> [usize; 2] {
+        if self.unpooled { [self.tables * self.batch, self.width(0)] } else { [self.batch, self.columns(self.tables)] }
+    }
+
+    /// How many ids a sample's bag of a table has. That is the same for every batch.
+    pub fn length(&self, table: usize, sample: usize) -> usize {
         match self.longest {
-            None => self.bag,
+            None => self.bag.of(table),
             Some(longest) if (sample + 1).is_multiple_of(LONG_EVERY) => longest,
-            Some(_) => (sample * sample * sample + sample) % 1009 % (2 * self.bag + 1),
+            Some(_) => (sample * sample * sample + sample) % 1009 % (2 * self.bag.of(table) + 1),
         }
     }
 
-    pub fn ids_a_table(&self) -> usize {
-        (0..self.batch).map(|sample| self.length(sample)).sum()
+    /// Where each bag starts among a batch's ids, and then their end.
+    pub fn offsets(&self) -> Vec<usize> {
+        let mut offsets = vec![0];
+        (0..self.tables * self.batch)
+            .for_each(|bag| offsets.push(offsets[bag] + self.length(bag / self.batch, bag % self.batch)));
+        offsets
+    }
+
+    fn ids_of(&self, table: usize) -> usize {
+        (0..self.batch).map(|sample| self.length(table, sample)).sum()
     }
 
     /// The ids of batch `number`, table after table: a power law over scattered rows, plus `shift`.
     pub fn draw_ids(&self, number: usize, shift: i64) -> Vec<i64> {
-        let (exponent, mut ids) = (1.0 - self.alpha, vec![0; self.tables * self.ids_a_table()]);
-        let span = ((self.rows + 1) as f64).powf(exponent) - 1.0;
-        ids.par_chunks_mut(self.ids_a_table()).enumerate().for_each(|(table, ids)| {
+        let draw = |table: usize| {
+            let (rows, exponent) = (self.rows(table), 1.0 - self.alpha);
+            let span = ((rows + 1) as f64).powf(exponent) - 1.0;
             let mut rng = Rng::with_seed(Rng::with_seed((number * self.tables + table) as u64).u64(..));
-            ids.fill_with(|| {
-                let rank = (((span * rng.f64() + 1.0).powf(1.0 / exponent) - 1.0) as u64).min(self.rows - 1);
-                ((rank * 2_654_435_761 + table as u64 * 40_503) % self.rows) as i64 + shift
-            });
-        });
-        ids
+            (0..self.ids_of(table)).map(move |_| {
+                let rank = (((span * rng.f64() + 1.0).powf(1.0 / exponent) - 1.0) as u64).min(rows - 1);
+                ((rank * 2_654_435_761 + table as u64 * 40_503) % rows) as i64 + shift
+            })
+        };
+        (0..self.tables).flat_map(draw).collect()
     }
 
     /// Uploads `count` batches, with `shift` added to every id.
     pub fn batches(&self, device: &Device, count: usize, shift: i64) -> Result<Vec<Batch>> {
-        let upload = |values: Vec<i64>| Tensor::upload(device, &values, &[values.len()]);
-        let mut offsets = vec![0];
-        (0..self.tables * self.batch).for_each(|bag| offsets.push(offsets[bag] + self.length(bag % self.batch) as i64));
-        let offsets = upload(offsets)?;
-        let batch = |number| Ok(Batch::new(self.batch, &upload(self.draw_ids(number, shift))?, &offsets));
-        (0..count).map(batch).collect()
+        let offsets = Tensor::vector(device, &Vec::from_iter(self.offsets().into_iter().map(|offset| offset as i64)))?;
+        let (each, mut batches) = (rayon::current_num_threads(), Vec::new());
+        for first in (0..count).step_by(each) {
+            let drawn: Vec<_> =
+                (first..count.min(first + each)).into_par_iter().map(|number| self.draw_ids(number, shift)).collect();
+            for ids in drawn {
+                batches.push(Batch::new(self.batch, &Tensor::vector(device, &ids)?, &offsets));
+            }
+        }
+        Ok(batches)
     }
 
-    /// A builder for the case's tables, with no optimizer.
+    /// A builder for the case's tables, with no optimizer and no `cache_bytes`, that is told nothing of their batches.
+    pub fn tables_builder(&self, device: &Device, precision: Precision) -> TablesBuilder {
+        let table = |number: usize| {
+            let placement = if self.is_cached(number) { Placement::Host } else { Placement::Device };
+            Table::new(number.to_string(), self.rows(number), self.width(number))
+                .placement(placement)
+                .precision(precision)
+        };
+        let builder = Tables::builder(device).pooling(if self.unpooled { Pooling::None } else { Pooling::Sum });
+        (0..self.tables).map(table).fold(builder, TablesBuilder::table)
+    }
+
+    /// The cache's share of the cached tables, whose rows take `row_bytes` for a width.
+    pub fn cache_bytes(&self, row_bytes: impl Fn(usize) -> usize) -> u64 {
+        let cached = (0..self.tables).filter(|&table| self.is_cached(table));
+        let bytes: u64 = cached.map(|table| self.rows(table) * row_bytes(self.width(table)) as u64).sum();
+        (self.cache.unwrap_or(0.0) * bytes as f64) as u64
+    }
+
+    /// A builder for the case's tables, with no optimizer, that knows the size of their batches.
     pub fn builder(&self, device: &Device, precision: Precision) -> TablesBuilder {
         let element_bytes = if precision == Precision::F32 { 4 } else { 2 };
-        let weight_bytes = (self.columns(self.tables) * element_bytes) as f64 * self.rows as f64;
-        let placement = if self.cache.is_some() { Placement::Host } else { Placement::Device };
-        let table = |number: usize| {
-            Table::new(number.to_string(), self.rows, self.width(number)).placement(placement).precision(precision)
-        };
-        let builder = Tables::builder(device)
-            .cache_bytes((self.cache.unwrap_or(0.0) * weight_bytes) as u64)
-            .ids_per_batch(self.tables * self.ids_a_table());
-        (0..self.tables).map(table).fold(builder, TablesBuilder::table)
+        let builder =
+            self.tables_builder(device, precision).cache_bytes(self.cache_bytes(|width| width * element_bytes));
+        builder.ids_per_batch((0..self.tables).map(|table| self.ids_of(table)).sum())
     }
 }

@@ -57,13 +57,13 @@ pub fn run(bench: &mut Bench, shape: &Shape, precision: Precision) -> Result<()>
 }
 
 /// Steps that prefetch one batch ahead.
-struct Pipelined<'a> {
-    tables: &'a mut Tables,
-    batches: &'a [Batch],
-    current: Prefetched,
-    next: usize,
+pub struct Pipelined<'a> {
+    pub tables: &'a mut Tables,
+    pub batches: &'a [Batch],
+    pub current: Prefetched,
+    pub next: usize,
     /// With no gradient, the steps are forward passes alone.
-    gradient: Option<&'a Tensor<f32>>,
+    pub gradient: Option<&'a Tensor<f32>>,
 }
 
 impl Work for Pipelined<'_> {

@@ -6,6 +6,7 @@ mod bags;
 mod calibration;
 mod disk;
 mod floats;
+mod jobs;
 mod launch;
 mod options;
 mod select;
@@ -38,6 +39,7 @@ enum Family {
     Calibration(calibration::Shape),
     Bags(bag_shape::Shape),
     Disk(disk::Shape),
+    Job(bag_shape::Shape),
     Launch,
     Options(bag_shape::Shape),
     Select(select::Shape),
@@ -77,6 +79,7 @@ pub(crate) fn parse(text: &str, is_scaled_down: bool) -> Result<Vec<Case>> {
                 "hbc" => Family::Calibration(Deserialize::deserialize(&fields)?),
                 "bag" | "growth" => Family::Bags(Deserialize::deserialize(&fields)?),
                 "disk" => Family::Disk(Deserialize::deserialize(&fields)?),
+                "job" => Family::Job(Deserialize::deserialize(&fields)?),
                 "launch" => Family::Launch,
                 "options" => Family::Options(Deserialize::deserialize(&fields)?),
                 "select" => Family::Select(Deserialize::deserialize(&fields)?),
@@ -97,6 +100,7 @@ impl Case {
             Family::Calibration(_) => calibration::VARIANTS.into(),
             Family::Bags(_) => bags::VARIANTS.into(),
             Family::Disk(_) => disk::VARIANTS.into(),
+            Family::Job(_) => jobs::VARIANTS.into(),
             Family::Launch => launch::VARIANTS.into(),
             Family::Options(_) => Vec::from(options::VARIANTS.map(|(name, _)| name)),
             Family::Select(_) => select::VARIANTS.into(),
@@ -117,7 +121,9 @@ impl Case {
     pub fn skip_reason(&self, device: &Found, setting: &Setting) -> Option<&'static str> {
         let (is_disk, emulated) = (self.is_on_disk(), device.key.emulated);
         let is_for_gpus = !self.is_for_cpu && !self.is_scaled_down;
+        let has_few_cores = matches!(&self.family, Family::Job(shape) if shape.cores.is_some());
         let reasons = [
+            (has_few_cores && !cfg!(target_os = "linux"), "it needs Linux, to keep to a few cores"),
             (is_disk && setting.disk.is_none(), "it needs --disk"),
             (!is_disk && setting.engine.is_some(), "--engine is for the disk cases"),
             (!setting.all && self.is_long, "it is long; --all runs it"),
@@ -138,6 +144,7 @@ impl Case {
             (Family::Select(shape), "f16") => select::run::<f16>(bench, shape),
             (Family::Bags(shape), "f32") => bags::run(bench, shape, Precision::F32),
             (Family::Bags(shape), "f16") => bags::run(bench, shape, Precision::F16),
+            (Family::Job(shape), "f32") => jobs::run(bench, shape),
             (Family::Options(shape), "f32") => options::run(bench, shape),
             (Family::Disk(shape), "f32") => disk::run(bench, shape, setting),
             (Family::Launch, "f32") => launch::run(bench),

@@ -97,7 +97,7 @@ impl Trial<'_, '_> {
     /// Measures batches in which every id is outside its table.
     fn bad_ids(&mut self, policy: BadIds, training: bool) -> Result<()> {
         let (inputs, device) = (self.plain, self.bench.device);
-        let bad = inputs.shape.batches(device, ROTATING_BATCHES, inputs.shape.rows as i64)?;
+        let bad = inputs.shape.batches(device, ROTATING_BATCHES, inputs.shape.rows(0) as i64)?;
         let tables = &mut self.builder().bad_ids(policy).build()?;
         let call = |tables: &mut Tables, batch: &_| {
             if training { inputs.train(tables, batch) } else { Ok(tables.lookup(batch)?) }
