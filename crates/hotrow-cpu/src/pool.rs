@@ -103,7 +103,8 @@ impl Execute for Pool {
             groups: groups.iter().map(|group| SlotsView::of(buffers, &group.slots)).collect::<Result<_>>()?,
             output: Shared::from(output),
         };
-        index.shape.grouped.par_iter().for_each(|feature| {
+        let features = index.shape.grouped.par_iter().filter(|feature| self.share.has(&groups[feature.group as usize]));
+        features.for_each(|feature| {
             let offsets = &offsets[feature.first_bag as usize..][..=feature.samples as usize];
             let ids = (offsets[feature.samples as usize] - offsets[0]) as usize;
             let count = if layout.sequence { ids } else { feature.samples as usize };

@@ -6,7 +6,7 @@ use std::{ops::Range, sync::Arc};
 use hotrow_backend::{
     Allocation, Backend, Buffer, Counters, Download, Event, HostAccess, HostJob, Info, JobAccesses, Kernel, Landing,
     Launch, Memory, Result, Stopwatch, Stream, error,
-    kernel::{Accesses, CollectDirty, Op, PlanCache, Region},
+    kernel::{Accesses, CollectDirty, Op, PlanCache, Region, Share},
 };
 use parking_lot::Mutex;
 
@@ -109,7 +109,7 @@ impl Watched {
         }
         self.check_order(launch.stream(), kernel.name(), accesses)?;
         match kernel {
-            Kernel::Pool(step) => self.poison(&step.output)?,
+            Kernel::Pool(step) if step.share != Share::Rest => self.poison(&step.output)?,
             Kernel::WeightGradient(step) => self.poison(&step.results)?,
             Kernel::ScreenGradient(step) => step.screened.iter().try_for_each(|screened| self.poison(screened))?,
             Kernel::Op(Op::Calibrate(step)) => {

@@ -55,13 +55,39 @@ impl Located {
 
     /// What every pass over the batch touches: its verdict, and its rows in their slots.
     fn accesses(&self, mode: Mode) -> Accesses {
+        self.accesses_of(mode, Share::All)
+    }
+
+    fn accesses_of(&self, mode: Mode, share: Share) -> Accesses {
         // A batch with no ids is never planned, so it has no rows.
-        let slots = self.groups.iter().filter(|_| self.index.ids > 0).flat_map(|group| group.slots.regions());
+        let slots = self
+            .groups
+            .iter()
+            .filter(|group| self.index.ids > 0 && share.has(group))
+            .flat_map(|group| group.slots.regions());
         Accesses::default().reads([&self.index.verdict]).touches(mode, self.index.live_rows(), slots)
     }
 }
 
-/// Sums each bag's rows, times their weights, in position order, and writes every element of the output.
+/// The tables that one [`Pool`] serves. Device tables can be pooled while the cache's misses are on their way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Share {
+    /// Every table.
+    All,
+    /// The device tables. A backend whose streams do not overlap may leave them for [`Self::Rest`].
+    DeviceTables,
+    /// What [`Self::DeviceTables`] has left.
+    Rest,
+}
+
+impl Share {
+    /// Whether it has a group, on a backend that pools the device tables first.
+    pub fn has(self, group: &Group) -> bool {
+        self == Self::All || group.is_cached == (self == Self::Rest)
+    }
+}
+
+/// Sums each bag's rows, times their weights, in position order, and writes every element of its share of the output.
 /// For a sequence it copies each position's row instead, and needs [`BatchIndex::rows`].
 #[derive(Clone)]
 pub struct Pool {
@@ -71,6 +97,8 @@ pub struct Pool {
     pub output: Buffer,
     /// The output's format.
     pub format: Format,
+    /// The tables to pool.
+    pub share: Share,
 }
 
 impl Description for Pool {
@@ -88,7 +116,7 @@ impl Description for Pool {
     fn accesses(&self) -> Accesses {
         let Located { layout, index, .. } = &self.batch;
         self.batch
-            .accesses(Mode::Read)
+            .accesses_of(Mode::Read, if self.share == Share::DeviceTables { self.share } else { Share::All })
             .reads([&layout.group_rows, &index.grouped_features, &index.offsets, &index.slots, &index.rows])
             .writes([&self.output])
     }

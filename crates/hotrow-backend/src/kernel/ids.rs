@@ -39,6 +39,8 @@ pub struct Group {
     pub features: Range<usize>,
     /// Its rows.
     pub rows: Range<Row>,
+    /// Whether its tables are in host memory or on disk.
+    pub is_cached: bool,
     /// Its live rows, in planar order.
     pub slots: Slots,
 }

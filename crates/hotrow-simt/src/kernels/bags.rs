@@ -2,7 +2,7 @@
 
 use hotrow_backend::{
     Result, Row, Slot,
-    kernel::{BatchIndex, Located, Pool, WeightGradient},
+    kernel::{BatchIndex, Located, Pool, Share, WeightGradient},
     records,
     records::{FORMAT_F16, FORMAT_F32, FORMAT_INT4, FORMAT_INT8, Feature, Term, Verdict},
     teams,
@@ -65,15 +65,15 @@ pub(super) fn weights_of(index: &BatchIndex) -> Result<ConstPtr<f32>> {
 
 impl Enqueue for Pool {
     fn enqueue(&self, queue: &mut Queue<'_, '_>) -> Result<()> {
-        let Pool { batch, output, format } = self;
+        let Pool { batch, output, format, share } = self;
         let Located { layout, groups, index } = batch;
         let (output, format) = (pointer(output)?, *format as u32);
         if layout.sequence {
             let params = PositionParams { output, format, ..PositionParams::default() };
-            return by_position(queue, "sequence", batch, batch.widest().div_ceil(4), params);
+            return by_position(queue, "sequence", batch, *share, batch.widest().div_ceil(4), params);
         }
         let long = batch.long_bags(batch.widest());
-        for part in parts(groups) {
+        for part in parts(groups, *share) {
             let features = part.groups[0].features.start..part.groups[part.groups.len() - 1].features.end;
             let tiles = index.shape.tiles(features.clone());
             let params = PoolParams {
@@ -109,7 +109,7 @@ impl Enqueue for WeightGradient {
         let params =
             PositionParams { gradient: pointer(gradient)?, output: pointer(results)?, ..PositionParams::default() };
         let lanes = teams::lanes(batch.widest() as u32, 1).min(queue.backend.context.driver.properties().wave);
-        by_position(queue, "weight_gradient", batch, lanes as usize, params)
+        by_position(queue, "weight_gradient", batch, Share::All, lanes as usize, params)
     }
 }
 
@@ -117,11 +117,12 @@ fn by_position(
     queue: &Queue<'_, '_>,
     name: &'static str,
     batch: &Located,
+    share: Share,
     lanes: usize,
     params: PositionParams,
 ) -> Result<()> {
     let index = &batch.index;
-    for part in parts(&batch.groups) {
+    for part in parts(&batch.groups, share) {
         let params = PositionParams {
             groups: part.views()?,
             group_rows: pointer(&batch.layout.group_rows)?.offset(part.first as usize),

@@ -1,6 +1,10 @@
 //! How groups of tables are handed to kernels.
 
-use hotrow_backend::{Page, Result, Rows, Slots, kernel::Group, records};
+use hotrow_backend::{
+    Page, Result, Rows, Slots,
+    kernel::{Group, Share},
+    records,
+};
 
 use super::{MutPtr, pointer};
 
@@ -71,12 +75,14 @@ pub struct Part<'a> {
     pub encoding: u32,
 }
 
-pub fn parts(groups: &[Group]) -> impl Iterator<Item = Part<'_>> {
-    let alike = groups.chunk_by(|one, next| one.format().encoding == next.format().encoding);
-    alike.flat_map(|groups| groups.chunks(GROUPS_A_LAUNCH)).scan(0, |next, groups| {
+pub fn parts(groups: &[Group], share: Share) -> impl Iterator<Item = Part<'_>> {
+    let kind = move |group: &Group| (group.format().encoding, share.has(group));
+    let alike = groups.chunk_by(move |one, next| kind(one) == kind(next));
+    let parts = alike.flat_map(|groups| groups.chunks(GROUPS_A_LAUNCH)).scan(0, |next, groups| {
         let first = std::mem::replace(next, *next + groups.len() as u32);
         Some(Part { first, groups, encoding: groups[0].format().encoding as u32 })
-    })
+    });
+    parts.filter(move |part| share.has(&part.groups[0]))
 }
 
 impl Part<'_> {

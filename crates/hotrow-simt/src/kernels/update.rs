@@ -2,7 +2,7 @@
 
 use hotrow_backend::{
     Result,
-    kernel::{Located, Update},
+    kernel::{Located, Share, Update},
     records,
     records::{FORMAT_BF16, FORMAT_F16, FORMAT_F32, Progress, Rule, Run, SEGMENT, TableEntry, Term, Verdict},
     teams::{self, LINE_LANES},
@@ -59,10 +59,10 @@ impl Enqueue for Update {
         let held = if batch.is_aligned() && teams::lanes(widest, held) <= wave { held } else { 0 };
         // Allocation and compilation come before the first launch, so that a failure of either changes no row.
         let partials = queue.scratch(0, partial_count * partial_pitch)?;
-        for part in parts(groups).skip(1) {
+        for part in parts(groups, Share::All).skip(1) {
             queue.backend.function(&UpdateParams::MODULE, [part.encoding, rule.kind, held], "update")?;
         }
-        for part in parts(groups) {
+        for part in parts(groups, Share::All) {
             let mut params = UpdateParams {
                 groups: part.views()?,
                 tables: pointer(&layout.tables)?,

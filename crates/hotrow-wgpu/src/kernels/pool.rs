@@ -2,7 +2,7 @@
 
 use hotrow_backend::{
     Buffer, Encoding, Format, Result,
-    kernel::{Located, Pool},
+    kernel::{Located, Pool, Share},
     records,
     records::{NONE, POOL_TILE},
 };
@@ -55,7 +55,11 @@ records! {
 
 impl Enqueue for Pool {
     fn enqueue(&self, queue: &mut Queue<'_, '_>) -> Result<()> {
-        let Pool { batch, output, format } = self;
+        let Pool { batch, output, format, share } = self;
+        // There is one queue, so nothing is gained by pooling some tables early.
+        if *share == Share::DeviceTables {
+            return Ok(());
+        }
         let fill = if batch.layout.sequence { positions::sequence } else { pool_groups };
         if *format == Format::F32 {
             return fill(queue, batch, output);

@@ -84,7 +84,8 @@ impl Setup {
                 Memory::Device,
             )?;
             let (tables, features, rows) = (shape.tables.clone(), shape.features.clone(), shape.rows.clone());
-            groups.push(Group { tables, features, rows, slots: Slots::from(main) });
+            let is_cached = shape.placement != Placement::Device;
+            groups.push(Group { tables, features, rows, is_cached, slots: Slots::from(main) });
         }
         let shape = CacheShape::new(allocator.info(), catalog, self.cache_bytes, self.training.is_some(), path)?;
         for group in shape.groups.iter().filter(|group| group.path == Path::Staged && !catalog.is_on_disk(group.number))

@@ -8,7 +8,7 @@
 //! | | Plan | `group_ids` sorts it by row. `plan_cache` pins each row in a slot, and lists the misses and the rows that lose their slot and must go home (the victims). `locate` gives each id its row's slot. |
 //! | | Fetch | `move_rows` copies victims home, and then misses from home into their slots. Most victims leave in the second launch, by swapping with a miss. |
 //! | | Host | For the staged path, a worker thread packs the misses and writes the victims home, a piece at a time. `publish_moves` gives it each piece's moves, and `move_rows` is at the other end of its staging buffers. |
-//! | `forward` | Compute | `check_rows` looks for disk rows that could not be read. `pool` sums the bags. |
+//! | `forward` | Compute | `check_rows` looks for disk rows that could not be read. `pool` sums the bags: those of device tables first, if the misses may still be on their way. |
 //! | `backward` | Compute | `screen_gradient` checks and clips the gradient. `mark_rows` notes the rows for the next flush. `update` applies the optimizer to the rows in their slots. |
 //! | `weights_gradient` | Compute | `weight_gradient` finds the gradient of each id's weight. |
 //! | A flush, or an early write-back | Plan | `collect_dirty` lists dirty rows that keep their slot. They then go home as victims do. |
@@ -25,7 +25,7 @@
 //! | E | A piece | The last piece in its staging buffer | It would overwrite rows that are still on their way. |
 //! | F | A worker's job | Its published moves, and the staging of its victims | The worker would read an unfinished piece. |
 //! | G | The fetch from a staging buffer | The worker that packs it | The rows might not be there yet. |
-//! | H | The batch's first pass | Its fetch and `locate`, or with no cache its sort | It would read slots or runs that are not filled yet. |
+//! | H | The batch's first pass | Its `locate`, and for cached tables its fetch. With no cache, its sort. | It would read slots or runs that are not filled yet. |
 //! | I | `release` | The checks of the batch's gradient and rows | It could mark rows dirty for a batch that is then refused. |
 //! | J | Later compute work | An early write-back of overflow rows | An update could change a row while it is being copied out. |
 //! | K | A read of the cache's counts, and `close` | The plans so far | It would leave out their counts, or miss an overrun. |
@@ -41,7 +41,7 @@ use std::{ops::Range, sync::Arc};
 use hotrow_backend::{
     Buffer, Event, Format, Launcher, Stream,
     kernel::{
-        BatchIndex, CheckIds, CheckRows, Direction, GroupIds, Locate, Located, Pool, ScreenGradient, Update,
+        BatchIndex, CheckIds, CheckRows, Direction, GroupIds, Locate, Located, Pool, ScreenGradient, Share, Update,
         WeightGradient,
     },
     records::{DIRTY, DISPLACED},
@@ -85,8 +85,17 @@ impl Pipeline {
 
     /// Pools a prefetched batch, into `into` if that is given.
     pub fn forward<T: Float>(&mut self, batch: &Prefetched, into: Option<&Tensor<T>>) -> Result<Tensor<T>> {
-        self.await_batch(batch, Pass::Forward)?;
-        let pooled = self.pool(batch.checked(), into)?;
+        self.await_slots(batch)?;
+        let pooled = self.output_of(batch.checked(), into)?;
+        // Once a later batch has been prefetched, this one's rows have probably arrived.
+        let is_newest = self.in_flight.pinned.back() == Some(&batch.number());
+        let is_fetching = is_newest && matches!(self.in_flight.get(batch.number()).stage, Stage::Fetching { .. });
+        let pools_early = is_fetching && self.groups.iter().any(|group| !group.is_cached);
+        if pools_early {
+            self.pool(batch.checked(), &pooled, Share::DeviceTables)?;
+        }
+        self.await_rows(batch, Pass::Forward)?;
+        self.pool(batch.checked(), &pooled, if pools_early { Share::Rest } else { Share::All })?;
         self.launcher().end_call()?;
         Ok(pooled)
     }
@@ -118,7 +127,9 @@ impl Pipeline {
             let checked = self.check_ids(batch, false)?;
             self.workspaces.give_back(&checked.index, None);
             self.with_room_for(&checked.index, |_| Ok(()))?;
-            self.pool(&checked, into)?
+            let pooled = self.output_of(&checked, into)?;
+            self.pool(&checked, &pooled, Share::All)?;
+            pooled
         } else {
             let prefetched = self.prefetch(batch, Purpose::ForwardOnly)?;
             self.forward(&prefetched, into)?
@@ -297,8 +308,8 @@ impl Pipeline {
         Ok(())
     }
 
-    /// Puts the compute stream behind as much of a batch's prefetch as `pass` needs.
-    fn await_batch(&mut self, batch: &Prefetched, pass: Pass) -> Result<()> {
+    /// Puts the compute stream behind the plan that gives a batch's ids their slots.
+    fn await_slots(&mut self, batch: &Prefetched) -> Result<()> {
         self.in_flight.check_is_ours(batch)?;
         self.fetch_again()?;
         let (number, index) = (batch.number(), &batch.checked().index);
@@ -314,14 +325,23 @@ impl Pipeline {
             if matches!(this.in_flight.get(number).stage, Stage::Packing { .. }) {
                 this.fetch_packed()?;
             }
+            let Stage::Fetching { located, .. } = &this.in_flight.get(number).stage else { return Ok(()) };
+            // Edge H, on the batch's own event. The end of that stream may be behind later batches' work.
+            this.launcher().order_after(Stream::Compute, located)
+        })
+    }
+
+    /// After [`Self::await_slots`], puts the compute stream behind as much more of the prefetch as `pass` needs.
+    fn await_rows(&mut self, batch: &Prefetched, pass: Pass) -> Result<()> {
+        let number = batch.number();
+        self.guarded(|this| {
             match &this.in_flight.get(number).stage {
                 // `pool` reads no runs, so device tables are pooled while the batch is still being sorted.
                 Stage::Sorting(_) if pass == Pass::Forward => return Ok(()),
-                // Edge H, on the batch's own events. The ends of those streams may be behind later batches' work.
-                Stage::Sorting(sorted) => this.launcher().order_after(Stream::Compute, sorted)?,
-                Stage::Fetching { located, fetched } => [located, fetched]
-                    .into_iter()
-                    .try_for_each(|done| this.launcher().order_after(Stream::Compute, done))?,
+                // Edge H
+                Stage::Sorting(done) | Stage::Fetching { fetched: done, .. } => {
+                    this.launcher().order_after(Stream::Compute, done)?
+                }
                 Stage::Parked | Stage::Packing { .. } | Stage::Ready | Stage::Trained => return Ok(()),
             }
             this.check_rows(batch)?;
@@ -344,12 +364,13 @@ impl Pipeline {
         })
     }
 
-    fn pool<T: Float>(&self, batch: &Checked, into: Option<&Tensor<T>>) -> Result<Tensor<T>> {
-        let pooled = Tensor::result(&self.device, &batch.output, into)?;
-        pooled.storage.result_of(&batch.outcome);
+    fn output_of<T: Float>(&self, batch: &Checked, into: Option<&Tensor<T>>) -> Result<Tensor<T>> {
+        Tensor::result(&self.device, &batch.output, into).inspect(|pooled| pooled.storage.result_of(&batch.outcome))
+    }
+
+    fn pool<T: Float>(&self, batch: &Checked, pooled: &Tensor<T>, share: Share) -> Result<()> {
         let (batch, output) = (self.located(&batch.index), pooled.storage.buffer.clone());
-        self.launcher().run(Stream::Compute, Pool { batch, output, format: T::FORMAT })?;
-        Ok(pooled)
+        self.launcher().run(Stream::Compute, Pool { batch, output, format: T::FORMAT, share })
     }
 
     /// Readies a gradient for the backward kernels, which take `f32`: widens and clips it if it needs that, and
@@ -360,7 +381,8 @@ impl Pipeline {
         let given = gradient.shape();
         ensure!(given == needed, InvalidInput, "`gradient` has shape {given:?}, and the batch needs {needed:?}");
         let gradient = gradient.storage.buffer_on(&self.device, "gradient")?;
-        self.await_batch(batch, Pass::Backward)?;
+        self.await_slots(batch)?;
+        self.await_rows(batch, Pass::Backward)?;
         let limit = self.training.and_then(|training| training.max_gradient);
         let needs_copy = T::FORMAT != Format::F32 || limit.is_some();
         let copy = needs_copy.then(|| Tensor::unwritten(&self.device, needed)).transpose()?;
