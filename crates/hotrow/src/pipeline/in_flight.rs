@@ -45,7 +45,8 @@ pub(super) struct Checked {
 }
 
 /// A batch whose rows are on the device, or on their way. It keeps its own copy of the ids, and pins its rows until it
-/// is dropped or passed to [`crate::Tables::backward`]. Handles may finish in any order.
+/// is dropped or passed to [`crate::Tables::backward`]. Handles may finish in any order. If very many are alive, the
+/// oldest give up their pins, and fetch their rows again when they are used.
 #[must_use = "dropping it unpins its rows"]
 pub struct Prefetched {
     number: u64,
