@@ -152,6 +152,7 @@ fn cases_are_sized_to_the_device_and_the_host() {
     let integrated = unsafe { internals::launcher(&cpu) }.info().clone();
     let card = |gib: Option<u64>| Info {
         uses_host_memory: false,
+        probe_bytes: 0,
         memory_bytes: gib.map(|gib| gib << 30),
         ..integrated.clone()
     };

@@ -122,8 +122,10 @@ impl Request {
             let mut cell = |column: &Column| {
                 let own =
                     runs.iter().filter(|run| run.key.backend == column.backend && run.names().any(|own| own == name));
-                // Prefer a run with the peers' figures. Among equals `max_by_key` takes the last, which is the newest.
-                let run = own.max_by_key(|run| peers_for(run).all(|peer| run.of_peer(peer, name).is_some()))?;
+                // Prefer a run with its own figures, and then with the peers'. Among equals `max_by_key` takes
+                // the last, which is the newest.
+                let has_peers = |run: &Run| peers_for(run).all(|peer| run.of_peer(peer, name).is_some());
+                let run = own.max_by_key(|run| (run.results.contains_key(name), has_peers(run)))?;
                 commits.insert(in_markdown(&run.commit));
                 column.cell(run, name)
             };

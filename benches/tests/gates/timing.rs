@@ -100,8 +100,8 @@ fn every_variant_of_a_family_gives_a_whole_result() {
     // 5,000 logits and predictions of 4 bytes, and bin ids of 8.
     assert_eq!(run.results["tiny-hbc-f32/plain"].memory_bytes, 80_000.0);
     let cached = &run.results["tiny-cached/train"];
-    // A row and its state are 516 bytes. A victim is padded to 528, and listed in 16 more.
-    assert!((516.0..=544.0).contains(&(cached.link_bytes / cached.notes["missed_rows"])), "{cached:?}");
+    // A row and its state are 516 bytes, and the mean of the missed rows is rounded.
+    assert_eq!((cached.link_bytes / 516.0).round(), cached.notes["missed_rows"], "{cached:?}");
     assert!(cached.samples_us.len() == 5 && cached.kernels_us.contains_key("plan_cache"));
 }
 

@@ -39,7 +39,7 @@ impl Event {
 pub enum HostAccess {
     /// Kernels and the host.
     Shared,
-    /// Kernels alone, so they also write victims back.
+    /// Kernels alone. The host reaches it through copies.
     Kernels,
     /// Nobody: the device has no host-visible memory, so all host rows go through staging buffers.
     None,
@@ -99,6 +99,8 @@ pub struct Info {
     pub emulated: bool,
     /// Whether its "device memory" is the host's, which an allocation must then fit.
     pub uses_host_memory: bool,
+    /// The bytes of [`crate::kernel::Directory::probes`] that a plan needs for each run.
+    pub probe_bytes: usize,
     /// The size of its memory, if its driver says.
     pub memory_bytes: Option<u64>,
     /// Whether the caller also queues work on it, so that hotrow's work must be submitted before a call returns.

@@ -87,12 +87,7 @@ struct Plan<'a> {
 }
 
 impl Execute for PlanCache {
-    /// A plan's scratch space. The batch's sort has just taken at least as much, so a plan allocates nothing.
-    fn scratch_bytes(&self) -> Option<usize> {
-        Some(self.index.ids * size_of::<Probe>())
-    }
-
-    fn execute(&self, context @ Context { buffers, .. }: Context<'_>) -> Result<()> {
+    fn execute(&self, Context { buffers, .. }: Context<'_>) -> Result<()> {
         let (directory, groups) = (&*self.directory, cached_runs(buffers, &self.directory, &self.index)?);
         let end_run = groups.clone().last().map_or(0, |(_, _, runs)| runs.end);
         let mut plan = Plan {
@@ -101,7 +96,7 @@ impl Execute for PlanCache {
             runs: buffers.write(&self.index.runs, 0..end_run + 1)?,
             misses: Loose::new(buffers, &directory.misses, &self.misses)?,
         };
-        let probes = buffers.write::<Probe>(context.scratch()?, 0..end_run)?;
+        let probes = buffers.write::<Probe>(&directory.probes, 0..end_run)?;
         for (number, _, runs) in groups.clone() {
             plan.probe(number, runs.clone(), &mut probes[runs]);
         }

@@ -74,6 +74,7 @@ impl CpuBackend {
             wave: None,
             emulated: false,
             uses_host_memory: true,
+            probe_bytes: size_of::<probe::Probe>(),
             memory_bytes: None,
             shared_queue: false,
             host_access: HostAccess::Shared,

@@ -66,6 +66,7 @@ impl SimtBackend {
             wave: Some(device.wave),
             emulated: device.emulated,
             uses_host_memory: device.integrated,
+            probe_bytes: 0,
             memory_bytes: Some(device.memory_bytes),
             shared_queue: compute.is_some(),
             host_access: HostAccess::Shared,

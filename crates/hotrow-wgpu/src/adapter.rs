@@ -140,6 +140,7 @@ pub fn describe(device: &wgpu::Device, binding_bytes: Option<usize>) -> Info {
         wave: None,
         emulated: about.device_type == DeviceType::Cpu,
         uses_host_memory: about.device_type != DeviceType::DiscreteGpu,
+        probe_bytes: 0,
         memory_bytes: memory_bytes(device),
         shared_queue: false,
         host_access: if mappable(&about, device.features()).is_empty() {

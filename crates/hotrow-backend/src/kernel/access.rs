@@ -123,12 +123,12 @@ pub struct Access {
 #[derive(Clone, Debug)]
 #[expect(missing_docs, reason = "each variant describes its fields")]
 pub enum Effect {
-    /// Pins the rows of `batch`, and lists the `misses` among them and the dirty `victims` that make room. Neither list
+    /// Pins the rows of `batch`, and lists the `misses` among them and the `victims` that make room. Neither list
     /// has a slot or a place of another batch that is pinned, and no row is in both.
     Plan { cache: Region, batch: Region, misses: Region, victims: Region },
     /// Unpins the rows of `batch`, which become dirty if it was `trained` on. A row becomes dirty in no other way.
     Release { cache: Region, batch: Region, trained: bool },
-    /// Fills `list` with dirty rows, which may be pinned.
+    /// Fills `list` with dirty or displaced rows, which may be pinned.
     ListDirty { cache: Region, list: Region },
     /// Fills the list `to` with some or all of the moves of `from`.
     CopyList { from: Region, to: Region },

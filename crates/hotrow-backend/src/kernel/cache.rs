@@ -99,6 +99,9 @@ pub struct Directory {
     pub free: Buffer,
     /// Scratch for a plan: a [`Miss`] for each run.
     pub misses: Buffer,
+    /// Scratch for a plan: [`crate::Info::probe_bytes`] for each run. A plan must not allocate, since its failure ends the
+    /// tables.
+    pub probes: Buffer,
     /// Scratch: a list of the victims as they are found, before they are sorted.
     pub loose_victims: Buffer,
 }
@@ -111,7 +114,7 @@ impl Directory {
             .reads([&self.group_records])
             .writes(pages.iter().map(|(_, page)| page))
             .writes([map, tally, table_tallies])
-            .writes([&self.overflow, &self.chains, &self.free, &self.misses, &self.loose_victims])
+            .writes([&self.overflow, &self.chains, &self.free, &self.misses, &self.probes, &self.loose_victims])
     }
 
     fn check(&self) -> Result<()> {

@@ -41,7 +41,7 @@ pub struct Group {
     pub rows: Range<Row>,
     /// Whether its tables are in host memory or on disk.
     pub is_cached: bool,
-    /// Its live rows, in planar order.
+    /// Its live rows, in planar order but for far ones that lie at home.
     pub slots: Slots,
 }
 

@@ -76,6 +76,7 @@ pub fn around(allocator: &Allocator<'_>, lasting: &Lasting, shape: &CacheShape, 
         chains: allocate(4 * chains)?,
         free: allocate(4 * entries)?,
         misses: allocate(sizes.runs * size_of::<Miss>())?,
+        probes: allocate(sizes.runs * allocator.info().probe_bytes)?,
         // A binding must hold at least one move.
         loose_victims: allocate(move_list_bytes(sizes.victims.max(1)))?,
     })

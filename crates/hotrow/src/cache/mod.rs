@@ -36,7 +36,7 @@ pub use staging::WorkerJob;
 pub use stats::CacheStats;
 
 use crate::{
-    ErrorKind, MemoryUse, Result, ensure,
+    Error, ErrorKind, MemoryUse, Result, ensure,
     home::{HostRows, Path},
     memory::Allocator,
     pipeline::{Purpose, Room},
@@ -118,8 +118,14 @@ impl Cache {
         }
         let lasting = directory::lasting(allocator, catalog, &shape, policy)?;
         let fixed = Fixed { shape, lasting, rows, has_disk: catalog.has_disk_tables(), near_entries };
+        let area = match fixed.area(allocator, room, &Needs::guessed(&fixed.shape)) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                fixed.area_without_near(allocator, room).inspect(|_| warn_of_no_near_entries(&error))?
+            }
+            allocated => allocated?,
+        };
         Ok(Self {
-            area: fixed.area(allocator, room, &Needs::guessed(&fixed.shape))?,
+            area,
             fixed,
             staged_homes: StagedHomes { groups: Arc::default(), region: Region::host_only() },
             demand: Demand::default(),
@@ -173,6 +179,11 @@ impl Cache {
     /// Waits, and allocates an area with `room` for batches like a sorted one, which the compute stream must be behind.
     pub fn area_for(&self, launcher: &Launcher, room: Room, index: &BatchIndex) -> Result<Area> {
         self.fixed.area(&Allocator::new(launcher), room, &Needs::measured(launcher, self.shape(), index)?)
+    }
+
+    /// Allocates an area with `room` that takes the least device memory.
+    pub fn area_without_near(&self, launcher: &Launcher, room: Room) -> Result<Area> {
+        self.fixed.area_without_near(&Allocator::new(launcher), room)
     }
 
     /// Forgets the rows in the overflow area, and takes another. No row may be pinned or dirty there, and all streams
@@ -345,19 +356,18 @@ impl Cache {
 }
 
 impl Fixed {
-    /// An area with `room`. If the device has no memory for the near entries that the groups need, it has none.
     fn area(&self, allocator: &Allocator<'_>, room: Room, needs: &Needs) -> Result<Area> {
         let each = |entries| vec![entries; self.shape.groups.len()];
         let near_entries = self.near_entries.map_or_else(|| needs.entries(&self.shape, room.held_ids), each);
-        match Area::new(&allocator.fresh(), self, room, near_entries) {
-            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
-                let area = Area::new(&allocator.fresh(), self, room, each(0))?;
-                tracing::warn!(
-                    "the rows in flight that are not cached will stay in host memory, which is slower: {error}"
-                );
-                Ok(area)
-            }
-            allocated => allocated,
-        }
+        Area::new(&allocator.fresh(), self, room, near_entries)
     }
+
+    fn area_without_near(&self, allocator: &Allocator<'_>, room: Room) -> Result<Area> {
+        Area::new(&allocator.fresh(), self, room, vec![0; self.shape.groups.len()])
+    }
+}
+
+/// Tells the user that the cache must do without near entries, for which `error` says that there is no memory.
+pub fn warn_of_no_near_entries(error: &Error) {
+    tracing::warn!("the rows in flight that are not cached will stay in host memory, which is slower: {error}");
 }

@@ -11,7 +11,8 @@ use super::Cache;
 use crate::{Result, tables::Catalog};
 
 /// What a cache has done. A row counts once for each batch that uses it, however many of its ids name it.
-/// The counts depend only on the order of calls, and are the same on every backend.
+/// The counts depend only on the order of calls, and are the same on every backend. So they leave out what
+/// only one path moves, such as an unchanged row that is written to a new place, and rows fetched again after a resize.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CacheStats {

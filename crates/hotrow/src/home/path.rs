@@ -77,6 +77,7 @@ fn a_group_swaps_unless_its_map_would_be_too_large() {
         wave: None,
         emulated: false,
         uses_host_memory: false,
+        probe_bytes: 0,
         memory_bytes: Some(8 << 30),
         shared_queue: false,
         host_access: HostAccess::Shared,

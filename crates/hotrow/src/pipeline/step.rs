@@ -54,7 +54,7 @@ use super::{
 };
 use crate::{
     Batch, ErrorKind, Float, Result, Tensor,
-    cache::{Area, Cache, Sweep, WorkerJob},
+    cache::{Area, Cache, Sweep, WorkerJob, warn_of_no_near_entries},
     ensure,
     tables::Inputs,
 };
@@ -209,14 +209,8 @@ impl Pipeline {
         let need = Room { ids: index.ids.max(self.in_flight.most_pinned_ids()), held_ids: pinned_ids + index.ids };
         let Some(room) = self.sizer.wanted(need) else { return self.guarded(plan) };
         let is_smaller = self.sizer.room().holds(need);
-        let allocate = |cache: &Cache| self.await_plans().and_then(|()| cache.area_for(self.launcher(), room, index));
-        match self.cache.as_ref().map(allocate).transpose() {
-            Ok(area) => self.guarded(|this| area.map_or(Ok(()), |area| this.replace_area(area)))?,
-            Err(error) if error.kind() == ErrorKind::OutOfMemory && is_smaller => return self.guarded(plan),
-            Err(error) => {
-                self.free_spare_buffers();
-                return Err(error);
-            }
+        if !self.resize_area(room, index, is_smaller)? {
+            return self.guarded(plan);
         }
         self.sizer.set(room);
         self.guarded(plan)?;
@@ -226,7 +220,33 @@ impl Pipeline {
         Ok(())
     }
 
-    /// Frees the buffers that are kept to be used again, since they are sized for batches that are not coming.
+    /// Gives the cache an area with `room` for batches like `index`. Returns false if there is no memory for a smaller
+    /// one beside the present one, which then stays.
+    fn resize_area(&mut self, room: Room, index: &BatchIndex, is_smaller: bool) -> Result<bool> {
+        let whole = |this: &Self| {
+            let allocate =
+                |cache: &Cache| this.await_plans().and_then(|()| cache.area_for(this.launcher(), room, index));
+            this.cache.as_ref().map(allocate).transpose()
+        };
+        let take = |this: &mut Self, area: Option<Area>| {
+            this.guarded(|this| area.map_or(Ok(()), |area| this.replace_area(area)))
+        };
+        match whole(self) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory && is_smaller => return Ok(false),
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => {}
+            area => return take(self, area?).map(|()| true),
+        }
+        // The whole area may fit once the old one is gone, so a lean one takes its place meanwhile.
+        self.free_spare_buffers();
+        take(self, self.cache.as_ref().map(|cache| cache.area_without_near(self.launcher(), room)).transpose()?)?;
+        match whole(self) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => warn_of_no_near_entries(&error),
+            area => take(self, area?)?,
+        }
+        Ok(true)
+    }
+
+    /// Frees the buffers that are kept only to be used again.
     fn free_spare_buffers(&mut self) {
         self.workspaces.retire_all();
         self.launcher().free_scratch();

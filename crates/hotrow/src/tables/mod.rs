@@ -91,7 +91,8 @@ impl Tables {
     /// [`Pooling::None`] give the result's shape. If the batch is [bad](crate#bad-input), reading the result fails.
     ///
     /// # Errors
-    /// If the batch was prefetched by other tables, or there is no room for the result.
+    /// If the batch was prefetched by other tables, or there is no room for the result. A handle that has given up its
+    /// pins (see [`Prefetched`]) can also fail as [`Self::prefetch`] does, for lack of room.
     pub fn forward(&mut self, batch: &Prefetched) -> Result<Tensor<f32>> {
         self.forward_as(batch)
     }

@@ -182,7 +182,7 @@ impl Tables {
         self.pipeline.store().is_some_and(|store| store.has_changes)
     }
 
-    /// Waits, sends the changed rows home, and leaves the device's caches empty. This changes speed and nothing else.
+    /// Waits, sends the changed rows home, and leaves the device's cache empty. This changes speed and nothing else.
     ///
     /// # Errors
     /// If a [`crate::Prefetched`] is alive, or the store cannot be written.

@@ -1,6 +1,11 @@
 //! A failure of the runtime comes back as an error, with no panic, no wrong row and nothing left behind.
 
-use hotrow::{BackendKind, Batch, Device, ErrorKind, Placement, Result, Sgd, Table, Tables, Tensor};
+use std::cell::Cell;
+
+use hotrow::{
+    BackendKind, Batch, Device, ErrorKind, Placement, Result, Sgd, Table, Tables, Tensor,
+    internals::{Path, Tuning, tuned},
+};
 use hotrow_hip::HipDriver;
 use hotrow_simt::{Driver, Source};
 
@@ -21,10 +26,16 @@ fn open() -> Result<Device> {
     Device::open(BackendKind::Hip)
 }
 
+thread_local! {
+    /// The path that `build` gives its host table.
+    static PATH: Cell<Option<Path>> = const { Cell::new(None) };
+}
+
 /// A table of zeros on the device, and one behind a cache of two rows.
 pub fn build(device: &Device) -> Result<Tables> {
     let table = |name, placement| Table::new(name, ROWS, WIDTH).initial_bound(0.0).placement(placement);
     let builder = Tables::builder(device).table(table("near", Placement::Device)).table(table("far", Placement::Host));
+    let builder = tuned(builder, Tuning { path: PATH.get(), ..Tuning::default() });
     builder.cache_bytes(8 * WIDTH as u64).optimizer(Sgd::new(1.0)).build()
 }
 
@@ -52,8 +63,18 @@ pub fn whole_run() -> Result<Tables> {
     Ok(tables)
 }
 
-/// Calls `attempt` with 0, 1 and so on until it returns false, and returns that number. No attempt may leak.
+/// Calls `attempt` with 0, 1 and so on until it returns false, once for each path of a host table, since they call the
+/// driver differently. Returns how often it returned true. No attempt may leak.
 pub fn sweep(mut attempt: impl FnMut(u32) -> bool) -> u32 {
+    let on_path = |path| {
+        PATH.set(path);
+        controls::reset();
+        sweep_one_path(&mut attempt)
+    };
+    [Some(Path::Staged), None].map(on_path).iter().sum()
+}
+
+fn sweep_one_path(mut attempt: impl FnMut(u32) -> bool) -> u32 {
     // This compiles the kernels, and starts what lasts for the whole process.
     whole_run().unwrap();
     let goes_on = |&skip: &u32| {
