@@ -257,23 +257,16 @@ impl Execute for Release {
         let dirty = if *trained && buffers.verdict(index)? == SOUND { DIRTY } else { 0 };
         for (_, group, runs) in cached_runs(buffers, directory, index)? {
             for burst in buffers.read::<Run>(&index.runs, runs)?.chunks(BURST_ROWS) {
-                let (in_ways, overflowed) =
-                    (|run: &&Run| run.slot.0 < group.ways, |run: &&Run| run.slot.0 >= group.ways);
-                burst.iter().filter(overflowed).for_each(|run| cache.index().prefetch_chain(run.row));
-                for run in burst.iter().filter(in_ways) {
-                    host::prefetch_line(std::ptr::from_mut(cache.way_state(group, run.slot)).cast());
-                }
-                burst.iter().filter(overflowed).for_each(|run| cache.index().prefetch_entry(run.row));
                 for run in burst {
-                    let state = if in_ways(&run) {
-                        cache.way_state(group, run.slot)
-                    } else if let Some(entry) = cache.index().find(run.row) {
-                        &mut cache.overflow[entry as usize].state
-                    } else {
-                        cache.note_overrun_if(true, OVERFLOW_AREA_FULL);
-                        continue;
-                    };
-                    *state = (*state - PIN) | dirty;
+                    cache
+                        .state_of(group, run)
+                        .inspect(|state| host::prefetch_line(std::ptr::from_ref::<u32>(state).cast()));
+                }
+                for run in burst {
+                    match cache.state_of(group, run) {
+                        Some(state) => *state = (*state - PIN) | dirty,
+                        None => cache.note_overrun_if(true, OVERFLOW_AREA_FULL),
+                    }
                 }
             }
         }

@@ -9,7 +9,7 @@ use hotrow_backend::{
     kernel::{Directory, PlanCache},
     records::{
         AGE_AFTER, ALL_HIT, CAME_BACK, COUNT_MASK, CacheGroup, DIRTY, DISPLACED, ERA, ERA_STEP, GroupTally, HOT_COUNT,
-        HOT_TAG, LEAST_EVIDENCE, MISSES_A_RETURN, NONE, Overflow, PIN, SKETCH_HASHES, SKETCH_WORDS, SOUND, Set,
+        HOT_TAG, LEAST_EVIDENCE, MISSES_A_RETURN, NONE, Overflow, PIN, Run, SKETCH_HASHES, SKETCH_WORDS, SOUND, Set,
         TableTally, Tally, VALID, WATCH_FOR, WAYS, WEIGHTS_ONLY,
     },
 };
@@ -76,9 +76,19 @@ impl<'a> DirectoryView<'a> {
         self.shape.groups.partition_point(|group| group.first_row <= row) - 1
     }
 
-    /// The state word of the way that is a group's `slot`.
-    pub fn way_state(&mut self, group: &CacheGroup, Slot(slot): Slot) -> &mut u32 {
-        &mut self.sets[(group.first_set + slot % group.sets) as usize].state[(slot / group.sets) as usize]
+    /// The state word of a planned run's row. Only an overrun leaves a run without one.
+    #[inline(always)]
+    pub fn state_of(&mut self, group: &CacheGroup, &Run { row, slot: Slot(slot), .. }: &Run) -> Option<&mut u32> {
+        let entry = match slot.checked_sub(group.ways) {
+            None => {
+                let set = &mut self.sets[(group.first_set + slot % group.sets) as usize];
+                return Some(&mut set.state[(slot / group.sets) as usize]);
+            }
+            Some(near) if near < group.near_entries => group.first_entry + near,
+            // The slot of a far row that is used at home does not name its entry.
+            Some(_) => self.index().find(row)?,
+        };
+        Some(&mut self.overflow[entry as usize].state)
     }
 
     pub fn index(&self) -> OverflowIndex<'_> {

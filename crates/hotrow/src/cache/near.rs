@@ -61,7 +61,8 @@ impl Needs {
         let wanted = shape.groups.iter().zip(&self.0).map(|(group, need)| {
             // The batch that was measured may be far from the usual.
             let least = (LEAST_BYTES / shape.groups.len() as f64 / row_bytes(group)).max(f64::from(group.ways) / 8.0);
-            (need * held).max(least).min(held).min(group.displaceable_rows() as f64)
+            let most = if group.gains_by_near { held.min(group.displaceable_rows() as f64) } else { 0.0 };
+            (need * held).max(least).min(most)
         });
         let wanted = Vec::from_iter(wanted);
         let bytes: f64 = shape.groups.iter().zip(&wanted).map(|(group, entries)| entries * row_bytes(group)).sum();

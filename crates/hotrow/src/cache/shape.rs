@@ -33,6 +33,8 @@ pub struct GroupShape {
     pub path: Path,
     /// See [`CacheGroup::spills_home`].
     pub spills_home: bool,
+    /// Whether a row is any quicker to reach in a near entry than in a far one.
+    pub gains_by_near: bool,
     /// The fraction of the features that read it.
     pub feature_share: f64,
 }
@@ -122,6 +124,8 @@ impl CacheShape {
                 if catalog.is_on_disk(number) { Path::Staged } else { chooser.choose(rows, ways, format, has_victims) };
             // A launch of wgpu could not bind a whole home beside the cache.
             let is_in_reach = path != Path::Staged && info.host_access == HostAccess::Shared;
+            let spills_home =
+                is_in_reach && rows <= MOST_ROWS_USED_AT_HOME && is_usable_packed(format) && !is_whole(rows, ways);
             GroupShape {
                 number,
                 name: catalog.describe_group(number),
@@ -129,10 +133,8 @@ impl CacheShape {
                 format,
                 ways,
                 path,
-                spills_home: is_in_reach
-                    && rows <= MOST_ROWS_USED_AT_HOME
-                    && is_usable_packed(format)
-                    && !is_whole(rows, ways),
+                spills_home,
+                gains_by_near: !(spills_home && path == Path::Direct && info.uses_host_memory),
                 feature_share: group.features.len() as f64 / catalog.features.len() as f64,
             }
         });

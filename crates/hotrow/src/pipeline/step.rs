@@ -301,9 +301,11 @@ impl Pipeline {
             launcher.checking_plans(listener, |report| {
                 launcher.run(Stream::Plan, mover.cache.plan(&index, purpose, is_repeat, report))
             })?;
+            // `locate` runs beside the moves, unless it would only compete with them for the host's memory and cores.
+            let (locate, is_first) = (Locate { layout, index }, launcher.info().uses_host_memory);
+            is_first.then(|| launcher.run(Stream::Plan, locate.clone())).transpose()?;
             packing = mover.move_rows()?;
-            // It is queued after the moves, so that they need not wait for it.
-            launcher.run(Stream::Plan, Locate { layout, index })?;
+            (!is_first).then(|| launcher.run(Stream::Plan, locate)).transpose()?;
         }
         let located = launcher.record(Stream::Plan)?;
         let stage = match packing {

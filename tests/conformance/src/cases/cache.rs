@@ -1,7 +1,11 @@
 //! What the cache keeps, moves and counts.
 
 use hotrow::{
-    CachePolicy, CacheStats, ErrorKind::InvalidInput, Placement::Host, RowwiseAdagrad, Sgd, Table, Tables, internals,
+    CachePolicy, CacheStats,
+    ErrorKind::InvalidInput,
+    Placement::Host,
+    RowwiseAdagrad, Sgd, Table, Tables,
+    internals::{self, Tuning},
 };
 
 use super::{ROW_BYTES, assert_error, cases, pattern, patterned, small, train};
@@ -89,7 +93,9 @@ fn an_empty_fetch_and_an_empty_flush(rig: &Rig) -> Outcome {
 }
 
 fn a_flush_includes_pinned_and_overflow_rows(rig: &Rig) -> Outcome {
-    let (mut tables, batch) = (small(rig, Host, &[(8, 4)])?, rig.singles(0..8)?);
+    // With near entries no row is trained where it lies at home.
+    let builder = rig.tuned(Tuning { near_overflow_rows: Some(8), ..Tuning::default() }).cache_bytes(2 * ROW_BYTES);
+    let (mut tables, batch) = (patterned(builder, Host, &[(8, 4)])?, rig.singles(0..8)?);
     let pinning = tables.prefetch(&batch)?;
     for steps in 1..3 {
         train(rig, &mut tables, &batch)?;

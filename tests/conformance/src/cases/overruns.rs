@@ -251,7 +251,9 @@ fn an_overrun_by_an_unused_batch_stops_every_commit(rig: &Rig) -> Outcome {
 
 fn an_overrun_by_an_unused_batch_is_heard_with_nothing_to_commit(rig: &Rig) -> Outcome {
     for closes in [false, true] {
-        let mut tables = patterned(rig.builder().cache_bytes(WAYS * ROW_BYTES), Host, &[(ROWS, 4)])?;
+        // A row that is used at home is not listed as a miss.
+        let builder = rig.tuned(Tuning { near_overflow_rows: Some(ROWS), ..Tuning::default() });
+        let mut tables = patterned(builder.cache_bytes(WAYS * ROW_BYTES), Host, &[(ROWS, 4)])?;
         with_room(rig, Capacity::Misses, MISSES - 1, || {
             drop(tables.prefetch_forward_only(&rig.singles(BATCH)?)?);
             assert_error(if closes { tables.close() } else { rig.device.wait() }, Device, &Capacity::Misses.says());

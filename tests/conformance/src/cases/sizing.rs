@@ -4,14 +4,14 @@ use hotrow::{
     Adam, Batch, ErrorKind, MemoryUse,
     Placement::{self, Disk, Host},
     Sgd, Table, TablesBuilder,
-    internals::{self, Tuning, near_slots},
+    internals::{self, Path, Tuning, near_slots},
 };
 
 use super::{PLACEMENTS, ROW_BYTES, assert_error, cases, pattern, patterned, train};
 use crate::{Outcome, target::Rig};
 
 cases! {
-    each_group_gets_near_entries_for_its_own_ids if |traits| !traits.small_bindings,
+    each_group_gets_near_entries_for_its_own_ids if |traits| !traits.small_bindings && traits.path != Path::Direct,
     growing_with_batches_in_flight_changes_no_row_and_no_count,
     running_out_of_memory_while_growing_loses_nothing as Long,
     small_batches_work_after_one_is_refused_for_memory if |traits| !traits.small_bindings,
