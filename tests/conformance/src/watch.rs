@@ -33,6 +33,8 @@ pub struct Watched {
     pub allocations_left: Mutex<Option<usize>>,
     /// How many more allocations fail straight after the one that `allocations_left` fails.
     pub further_failures: Mutex<usize>,
+    /// A larger allocation of device memory fails.
+    pub most_device_bytes: Mutex<Option<usize>>,
     /// The name of a kernel that fails once.
     pub failing_kernel: Mutex<Option<&'static str>>,
     /// Blocks and threads that the next kernel asks the launcher for, and does not use.
@@ -51,6 +53,7 @@ impl Watched {
             guarded: Mutex::default(),
             allocations_left: Mutex::default(),
             further_failures: Mutex::default(),
+            most_device_bytes: Mutex::default(),
             failing_kernel: Mutex::default(),
             extra_launch: Mutex::default(),
             change_kernel: Mutex::default(),
@@ -145,6 +148,9 @@ impl Backend for Watched {
     }
 
     fn allocate(&self, bytes: usize, memory: Memory) -> Result<Allocation> {
+        if memory == Memory::Device && self.most_device_bytes.lock().is_some_and(|most| bytes > most) {
+            return Err(error!(OutOfMemory, "injected"));
+        }
         let mut left = self.allocations_left.lock();
         if left.take_if(|left| *left == 0).is_some() {
             let mut further = self.further_failures.lock();

@@ -255,6 +255,8 @@ impl Pipeline {
 
     /// Unpins the `count` batches that were planned first. The plan stream must be behind all compute work so far.
     fn park_oldest(&mut self, count: usize) -> Result<()> {
+        // A parked batch's rows keep their ways, which must not be left unfilled.
+        self.fetch_packed()?;
         let Some(cache) = &mut self.cache else { return Ok(()) };
         for number in Vec::from_iter(self.in_flight.pinned.drain(..count)) {
             let Record { index, purpose, .. } = self.in_flight.get(number);

@@ -22,7 +22,6 @@ cases! {
     a_batch_past_the_binding_limit if |traits| traits.small_bindings,
     a_launch_past_the_vendors_limits if |traits| traits.kind != BackendKind::Cpu,
     large_batches_do_not_spoil_later_ones if |traits| traits.small_bindings,
-    a_passing_lack_of_memory_leaves_the_cache_its_near_entries,
     running_out_of_memory_at_any_point_loses_nothing,
     a_failed_plan_makes_the_tables_refuse_work,
 }
@@ -252,25 +251,6 @@ fn running_out_of_memory_at_any_point_loses_nothing(rig: &Rig) -> Outcome {
         assert_eq!(tables.read_rows("t0", 0..305)?, expected, "after {allowed} allocations");
     }
     assert!(failures >= 10, "only {failures} allocations could fail");
-    Ok(())
-}
-
-fn a_passing_lack_of_memory_leaves_the_cache_its_near_entries(rig: &Rig) -> Outcome {
-    // What the tables grow by for a first batch, if they get over the failure of the allocation after so many `allowed`.
-    let bytes_after = |allowed: usize| -> Outcome<Option<u64>> {
-        let builder = rig.tuned(Tuning { near_overflow_rows: Some(300), starts_empty: true, ..Tuning::default() });
-        let mut tables = patterned(builder.cache_bytes(0), Placement::Host, &[(400, 256)])?;
-        let (before, batch) = (tables.memory_use().device_bytes, rig.singles(0..300)?);
-        (*rig.watched.allocations_left.lock(), *rig.watched.further_failures.lock()) = (Some(allowed), 0);
-        let prefetched = tables.prefetch(&batch);
-        let has_failed = rig.watched.allocations_left.lock().take().is_none();
-        let Some(handle) = prefetched.ok().filter(|_| has_failed) else { return Ok(None) };
-        assert_eq!(tables.forward(&handle)?.read()?, pattern(0, 0..300, 256, 0.0));
-        Ok(Some(tables.memory_use().device_bytes - before))
-    };
-    let grown = (0..24).map(bytes_after).collect::<Outcome<Vec<_>>>()?;
-    let grown = Vec::from_iter(grown.into_iter().flatten());
-    assert!(grown.len() >= 5 && grown.iter().all(|&bytes| bytes >= 300 * 256 * 4), "{grown:?}");
     Ok(())
 }
 

@@ -14,6 +14,7 @@ cases! {
     each_group_gets_near_entries_for_its_own_ids if |traits| !traits.small_bindings && traits.path != Path::Direct,
     growing_with_batches_in_flight_changes_no_row_and_no_count,
     running_out_of_memory_while_growing_loses_nothing as Long,
+    with_no_memory_for_near_entries_the_cache_does_without if |traits| traits.swaps && !traits.small_bindings,
     small_batches_work_after_one_is_refused_for_memory if |traits| !traits.small_bindings,
     a_large_batch_s_memory_is_given_back if |traits| !traits.small_bindings,
     batches_that_are_kept_cost_no_more_than_their_ids as Long,
@@ -65,9 +66,9 @@ fn growing_with_batches_in_flight_changes_no_row_and_no_count(rig: &Rig) -> Outc
 
 fn running_out_of_memory_while_growing_loses_nothing(rig: &Rig) -> Outcome {
     let (small, large) = (rig.singles(0..40)?, rig.singles(0..200)?);
-    let (mut refused, mut left_without_near) = (0, 0);
+    let (mut refused, mut recovered) = (0, 0);
     'sweep: for allowed in 0.. {
-        // After one failed allocation the cache does without near entries. After two, the call fails.
+        // After one failed allocation the cache frees what it can, and tries again. After two, the call fails.
         for failures in [1, 2] {
             let builder = starting_empty(rig).cache_bytes(16 * ROW_BYTES);
             let mut tables = rig.watched.without_guards(|| patterned(builder, Host, &[(200, 4)]))?;
@@ -80,7 +81,8 @@ fn running_out_of_memory_while_growing_loses_nothing(rig: &Rig) -> Outcome {
                 break 'sweep;
             }
             let handle = if outcome.is_ok() {
-                left_without_near += usize::from(near_slots(&tables) == 0);
+                recovered += 1;
+                assert!(near_slots(&tables) > 100 || rig.traits.path == Path::Direct, "after {allowed} allocations");
                 outcome?
             } else {
                 assert_error(outcome, ErrorKind::OutOfMemory, &["injected"]);
@@ -94,7 +96,19 @@ fn running_out_of_memory_while_growing_loses_nothing(rig: &Rig) -> Outcome {
             assert!(tables.read_rows("t0", 0..200)? == expected, "after {allowed} allocations");
         }
     }
-    assert!(refused > 0 && left_without_near > 0, "{refused} and {left_without_near}");
+    assert!(refused > 0 && recovered > 0, "{refused} and {recovered}");
+    Ok(())
+}
+
+fn with_no_memory_for_near_entries_the_cache_does_without(rig: &Rig) -> Outcome {
+    let mut tables = patterned(starting_empty(rig).cache_bytes(0), Host, &[(200, 1024)])?;
+    let batch = rig.singles(0..200)?;
+    *rig.watched.most_device_bytes.lock() = Some(100 * 4 * 1024);
+    let handle = tables.prefetch(&batch);
+    *rig.watched.most_device_bytes.lock() = None;
+    assert_eq!(near_slots(&tables), 0);
+    tables.backward(handle?, &rig.ones(&[200, 1024])?)?;
+    assert!(tables.read_rows("t0", 0..200)? == pattern(0, 0..200, 1024, -1.0));
     Ok(())
 }
 
