@@ -133,6 +133,8 @@ pub struct MoveRows {
     pub direction: Direction,
     /// Whether optimizer state is copied too. A [`crate::records::STATE_ONLY`] move copies the state alone.
     pub with_state: bool,
+    /// Whether no move writes outside the slots. This bears only on speed.
+    pub only_reads: bool,
 }
 
 impl MoveRows {

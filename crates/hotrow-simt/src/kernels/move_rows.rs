@@ -20,6 +20,8 @@ use super::{
 const BLOCK: usize = 1024;
 /// The scattered rows that are asked for at once. More only lengthen the queue for address translation.
 const ROWS_IN_FLIGHT: usize = 160;
+/// The same for rows that are only read, which take less time each.
+const READ_ROWS_IN_FLIGHT: usize = 128;
 /// Fewer blocks cannot keep even narrow rows in flight.
 const FEWEST_BLOCKS: usize = 4;
 /// Blocks that fill the link with consecutive bytes.
@@ -83,9 +85,10 @@ fn blocks_for(kernel: &MoveRows, routes: &[RouteView], stream: Stream) -> usize 
         units.map(|units| units as usize).fold((0, 0), |(sum, squares), units| (sum + units, squares + units * units));
     // Wide rows have most of the units, so they count for more.
     let usual_units = squares / sum;
+    let rows = if kernel.only_reads { READ_ROWS_IN_FLIGHT } else { ROWS_IN_FLIGHT };
     let wanted = match stream {
         Stream::Fetch if kernel.packed.is_none() => {
-            (ROWS_IN_FLIGHT * usual_units).div_ceil(BLOCK).clamp(FEWEST_BLOCKS, 4 * LINK_BLOCKS)
+            (rows * usual_units).div_ceil(BLOCK).clamp(FEWEST_BLOCKS, 4 * LINK_BLOCKS)
         }
         Stream::Fetch | Stream::Compute | Stream::Plan | Stream::Host => LINK_BLOCKS,
     };

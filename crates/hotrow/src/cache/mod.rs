@@ -93,6 +93,8 @@ pub struct Cache {
     plans: u32,
     /// Whether the last plan's misses come with their optimizer state.
     fetches_state: bool,
+    /// Whether the last plan was for training, and so may have listed swaps.
+    may_swap: bool,
     /// The most moves of the staged groups that each of the last lists can have: the misses, and the victims.
     most_staged: (usize, usize),
 }
@@ -131,6 +133,7 @@ impl Cache {
             demand: Demand::default(),
             plans: 0,
             fetches_state: true,
+            may_swap: false,
             most_staged: (0, 0),
         })
     }
@@ -237,6 +240,7 @@ impl Cache {
         let staged_victims = if may_train { shape.staged.most_victims(ids, self.demand.released_ids) } else { 0 };
         self.most_staged = (shape.staged.most_misses(ids), staged_victims);
         self.fetches_state = may_train || shape.groups[0].format.state == 0;
+        self.may_swap = may_train;
         self.plans = self.plans.wrapping_add(u32::from(!is_repeat));
         self.demand.note_plan(ids, may_train);
         let lists = self.lists();
@@ -305,6 +309,7 @@ impl Cache {
             packed: piece,
             direction,
             with_state: direction == Direction::Out || self.fetches_state,
+            only_reads: direction == Direction::In && !self.may_swap,
         }
     }
 
