@@ -6,6 +6,7 @@
 mod idle;
 mod in_flight;
 mod overruns;
+mod resize;
 mod room;
 mod setup;
 mod shapes;
