@@ -91,10 +91,8 @@ pub struct Cache {
     pub area: Area,
     pub demand: Demand,
     plans: u32,
-    /// Whether the last plan's misses come with their optimizer state.
-    fetches_state: bool,
-    /// Whether the last plan was for training, and so may have listed swaps.
-    may_swap: bool,
+    /// Whether the last plan was for training. Only such a plan lists swaps.
+    last_plan_trains: bool,
     /// The most moves of the staged groups that each of the last lists can have: the misses, and the victims.
     most_staged: (usize, usize),
 }
@@ -132,8 +130,7 @@ impl Cache {
             staged_homes: StagedHomes { groups: Arc::default(), region: Region::host_only() },
             demand: Demand::default(),
             plans: 0,
-            fetches_state: true,
-            may_swap: false,
+            last_plan_trains: false,
             most_staged: (0, 0),
         })
     }
@@ -152,7 +149,7 @@ impl Cache {
 
     /// Nothing for a group of device tables.
     pub fn home(&self, group: usize) -> Option<Home<'_>> {
-        let index = self.shape().groups.binary_search_by_key(&group, |shape| shape.number).ok()?;
+        let index = self.shape().index_of(group)?;
         let by_workers = self.staged_homes.groups.get(&group).map(|(rows, _)| Home::Workers(rows));
         Some(by_workers.unwrap_or(Home::Kernels(&self.fixed.rows[index].home)))
     }
@@ -215,6 +212,11 @@ impl Cache {
         purpose == Purpose::Train && self.shape().trains
     }
 
+    /// Whether the last plan's misses come with their optimizer state, if they have any.
+    fn fetches_state(&self) -> bool {
+        self.last_plan_trains || self.shape().groups[0].format.state == 0
+    }
+
     /// A forward-only plan leaves dirty rows in their slots, so its only victims are displaced rows that never changed.
     fn most_victims(&self, ids: usize, purpose: Purpose) -> usize {
         let may_be_displaced = self.shape().mapped_rows > 0 && self.demand.touched_ids > 0;
@@ -239,11 +241,10 @@ impl Cache {
         let capacities = (shape.all.most_misses(ids), self.most_victims(ids, purpose));
         let staged_victims = if may_train { shape.staged.most_victims(ids, self.demand.released_ids) } else { 0 };
         self.most_staged = (shape.staged.most_misses(ids), staged_victims);
-        self.fetches_state = may_train || shape.groups[0].format.state == 0;
-        self.may_swap = may_train;
+        self.last_plan_trains = may_train;
         self.plans = self.plans.wrapping_add(u32::from(!is_repeat));
         self.demand.note_plan(ids, may_train);
-        let lists = self.lists();
+        let (weights_only, lists) = (!self.fetches_state(), self.lists());
         (lists.misses.capacity, lists.victims.capacity) = capacities;
         PlanCache {
             misses: lists.misses.clone(),
@@ -251,7 +252,7 @@ impl Cache {
             directory: self.area.directory.clone(),
             index: index.clone(),
             number: self.plans,
-            weights_only: !self.fetches_state,
+            weights_only,
             is_forward_only: !may_train,
             is_repeat,
             report,
@@ -308,8 +309,8 @@ impl Cache {
             routes: if piece.is_some() { &self.area.staged_routes } else { &self.area.direct_routes }.clone(),
             packed: piece,
             direction,
-            with_state: direction == Direction::Out || self.fetches_state,
-            only_reads: direction == Direction::In && !self.may_swap,
+            with_state: direction == Direction::Out || self.fetches_state(),
+            only_reads: direction == Direction::In && !self.last_plan_trains,
         }
     }
 
@@ -329,9 +330,9 @@ impl Cache {
         direction: Direction,
         positions: Range<u32>,
     ) -> (WorkerJob, Packed, Option<hotrow_backend::Event>) {
-        let moves = self.list_of(direction).clone();
+        let (moves, fetches_state) = (self.list_of(direction).clone(), self.fetches_state());
         let staging = match direction {
-            Direction::In => self.area.incoming.take(positions, self.fetches_state),
+            Direction::In => self.area.incoming.take(positions, fetches_state),
             Direction::Out => self.area.outgoing.take(positions, true),
         };
         let job = staging.job(launcher, &self.staged_homes, &moves, self.fixed.shape.staged_buckets, direction);

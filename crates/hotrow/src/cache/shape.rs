@@ -148,8 +148,13 @@ impl CacheShape {
         Ok(shape)
     }
 
+    /// Where a group of the catalog is among the cached ones.
+    pub fn index_of(&self, number: usize) -> Option<usize> {
+        self.groups.binary_search_by_key(&number, |group| group.number).ok()
+    }
+
     pub fn group(&self, number: usize) -> Option<&GroupShape> {
-        self.groups.binary_search_by_key(&number, |group| group.number).ok().map(|index| &self.groups[index])
+        self.index_of(number).map(|index| &self.groups[index])
     }
 
     pub fn sets(&self) -> u32 {
