@@ -1,6 +1,6 @@
 // Checks a batch and copies it into the library's own buffers, so that no later kernel reads the caller's ids.
 //
-// check_ids: one thread per offset, then one thread per id. Reads the caller's ids and offsets. Writes the batch's own
+// check_ids: threads loop over the offsets, and then over the ids. Reads the caller's ids and offsets. Writes the batch's own
 //   offsets, slots, rows and terms. Notes the first bad value in the verdict, and counts the ids that it skips.
 // copy_weights: one thread per id. check_ids leaves 1 where the weight of a good id goes, and 0 for any other. This
 //   multiplies that by the bits of the caller's weight.
@@ -78,20 +78,31 @@ fn check_ids(thread: Thread) {
         own_offsets[index] = value;
     }
     var skipped = 0u;
-    for (var position = thread.number.x; position < p.id_count; position += thread_count(thread.blocks)) {
-        let bag = bag_of(position);
+    // A block takes consecutive ids, so a thread seldom has to look for another feature.
+    let rounds = (p.id_count + thread_count(thread.blocks) - 1u) / thread_count(thread.blocks);
+    let first = thread.number.x / BLOCK * rounds * BLOCK + thread.number.x % BLOCK;
+    var feature = Feature();
+    var feature_end = 0u;
+    for (var position = first; position < min(first + rounds * BLOCK, p.id_count); position += BLOCK) {
+        // The id comes from the furthest, so it is asked for first.
+        let id = id_at(position);
+        // Only a term needs the very bag.
+        var bag = feature.first_bag;
+        if p.with_rows != 0u || position >= feature_end { bag = bag_of(position); }
         var slot = NONE;
         var row = p.end_row;
         var term = Term(0u, 0.0);
         if bag < p.bags {
-            let feature = features[feature_of(bag)];
-            let id = id_at(position);
+            if bag - feature.first_bag >= feature.samples {
+                feature = features[feature_of(bag)];
+                feature_end = offset(feature.first_bag + feature.samples);
+            }
             if wide_below(id, feature.rows) {
                 row = wide_add(feature.first_row, id);
                 if feature.first_slot != NONE { slot = feature.first_slot + id.x; }
                 term = Term(feature.first_element + (bag - feature.first_bag) * feature.pitch, 1.0);
                 if p.sequence != 0u { term.element = position * feature.width; }
-                if p.mean != 0u { term.scale = 1.0 / f32(offset(bag + 1u) - offset(bag)); }
+                if p.mean != 0u && p.with_rows != 0u { term.scale = 1.0 / f32(offset(bag + 1u) - offset(bag)); }
             } else {
                 skipped++;
                 if atomicLoad(&verdict.first_bad_item) < ~position { atomicMax(&verdict.first_bad_item, ~position); }

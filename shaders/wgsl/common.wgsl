@@ -13,6 +13,8 @@ struct Thread {
 
 fn thread_count(blocks: vec3<u32>) -> u32 { return blocks.x * BLOCK; }
 
+fn of_group(words: GroupWords, group: u32) -> u32 { return select(words.low, words.high, group >= 4u)[group % 4u]; }
+
 fn wide(value: u32) -> Wide { return Wide(value, 0u); }
 fn sign_extended(word: u32) -> Wide { return Wide(word, u32(bitcast<i32>(word) >> 31u)); }
 fn wide_below(a: Wide, b: Wide) -> bool { return a.y < b.y || (a.y == b.y && a.x < b.x); }

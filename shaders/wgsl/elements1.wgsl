@@ -1,24 +1,22 @@
 // Reaches an output and its gradient one element at a time, which suits any width. `element` is where `chunk` of a bag
-// starts in the window that is bound.
+// starts, which must be in one of the launch's windows.
 
-@group(0) @binding(30) var<storage> gradient: array<f32>;
-@group(0) @binding(31) var<storage, read_write> output: array<f32>;
+#each window: @group(0) @binding(400 + $) var<storage> gradient$: array<f32>;
+#each window: @group(0) @binding(500 + $) var<storage, read_write> output$: array<f32>;
+
+#each window: fn load_gradient_from$(at: vec4<u32>) -> Chunk { return Chunk(gradient$[at.x], gradient$[at.y], gradient$[at.z], gradient$[at.w]); }
+#each window: fn load_output_from$(at: vec4<u32>) -> Chunk { return Chunk(output$[at.x], output$[at.y], output$[at.z], output$[at.w]); }
+// Indices past the row's end repeat its last column, so the true last column must be written last.
+#each window: fn store_output_to$(at: vec4<u32>, values: Chunk) { output$[at.w] = values.w; output$[at.z] = values.z; output$[at.y] = values.y; output$[at.x] = values.x; }
 
 fn load_gradient(element: u32, chunk: u32) -> Chunk {
-    let at = chunk_indices(element, chunk);
-    return within_row(Chunk(gradient[at.x], gradient[at.y], gradient[at.z], gradient[at.w]), chunk);
+    #find window(element): return within_row(load_gradient_from$(chunk_indices(element - p.window$.start, chunk)), chunk);
 }
 
 fn load_output(element: u32, chunk: u32) -> Chunk {
-    let at = chunk_indices(element, chunk);
-    return Chunk(output[at.x], output[at.y], output[at.z], output[at.w]);
+    #find window(element): return load_output_from$(chunk_indices(element - p.window$.start, chunk));
 }
 
 fn store_output(element: u32, chunk: u32, values: Chunk) {
-    let at = chunk_indices(element, chunk);
-    // Indices past the row's end repeat its last column, so the true last column must be written last.
-    output[at.w] = values.w;
-    output[at.z] = values.z;
-    output[at.y] = values.y;
-    output[at.x] = values.x;
+    #find window(element): store_output_to$(chunk_indices(element - p.window$.start, chunk), values);
 }

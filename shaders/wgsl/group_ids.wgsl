@@ -1,5 +1,5 @@
 // A stable radix sort of a batch's positions by row, which then finds the runs of equal rows. A block takes a tile of
-// TILE items, and no block waits for another.
+// TILE items, and no block waits for another. The module also has one of ranks_block and ranks_wave.wgsl.
 //
 // count_digits: reads words; writes how often each digit is in each tile, digit after digit.
 // scan_counts: one block per digit. Turns the digit's counts into offsets, and writes their total.
@@ -13,7 +13,6 @@
 // Each thread of a block looks after one digit.
 const_assert BLOCK == (1u << DIGIT_BITS);
 const ITEMS = TILE / BLOCK;
-const MASK_WORDS = BLOCK / 32u;
 
 @group(0) @binding(0) var<uniform> p: GroupParams;
 @group(0) @binding(1) var<storage> rows: array<Row>;
@@ -32,84 +31,96 @@ const MASK_WORDS = BLOCK / 32u;
 @group(0) @binding(14) var<storage, read_write> group_runs: array<u32>;
 @group(0) @binding(15) var<uniform> verdict_kind: u32;
 
-var<workgroup> scanned: array<u32, BLOCK>;
+// A word that each thread leaves for the others.
+var<workgroup> by_thread: array<u32, BLOCK>;
 var<workgroup> tile_counts: array<atomic<u32>, BLOCK>;
-// For each digit, one bit for each thread that holds it.
-var<workgroup> holders: array<array<atomic<u32>, BLOCK>, MASK_WORDS>;
 // A tile's words and positions in digit order, which makes its writes consecutive.
 var<workgroup> ordered: array<vec2<u32>, TILE>;
-
-// The sum of `value` over the earlier threads of the block. Every thread must call it.
-fn block_scan(thread: u32, value: u32) -> u32 {
-    var sum = value;
-    for (var distance = 1u; distance < BLOCK; distance *= 2u) {
-        scanned[thread] = sum;
-        workgroupBarrier();
-        if thread >= distance { sum += scanned[thread - distance]; }
-        workgroupBarrier();
-    }
-    return sum - value;
-}
+// For each ITEMS items of a tile, how many runs start before them, and a bit for each that starts one.
+var<workgroup> marked: array<vec2<u32>, BLOCK>;
+// The words and positions of a thread's items.
+var<private> own: array<vec2<u32>, ITEMS>;
 
 fn tile_end(tile: u32) -> u32 { return min((tile + 1u) * TILE, p.id_count); }
 
-fn word_at(item: u32) -> u32 {
-    if p.source == FROM_LAST_PASS { return words[item]; }
-    if p.source == FROM_LOW_WORDS { return rows[item].x; }
-    return rows[positions[item]].y;
+// Loads the words of a thread's items, and their positions if wanted. The source is tested once, so that the loads are in
+// flight together.
+fn load_own(invocation: Invocation, tile: u32, with_positions: bool) {
+    for (var k = 0u; k < ITEMS; k++) { own[k].y = min(tile * TILE + own_index(invocation, k), p.id_count - 1u); }
+    if p.source == FROM_LOW_WORDS {
+        for (var k = 0u; k < ITEMS; k++) { own[k].x = rows[own[k].y].x; }
+    } else if p.source == FROM_LAST_PASS {
+        for (var k = 0u; k < ITEMS; k++) {
+            own[k].x = words[own[k].y];
+            if with_positions { own[k].y = positions[own[k].y]; }
+        }
+    } else {
+        for (var k = 0u; k < ITEMS; k++) { own[k].y = positions[own[k].y]; }
+        for (var k = 0u; k < ITEMS; k++) { own[k].x = rows[own[k].y].y; }
+    }
 }
+
+fn is_item(invocation: Invocation, tile: u32, k: u32) -> bool { return tile * TILE + own_index(invocation, k) < p.id_count; }
 
 fn digit_of(word: u32) -> u32 { return (word >> p.shift) & ((1u << p.bits) - 1u); }
 
 @compute @workgroup_size(BLOCK)
-fn count_digits(@builtin(workgroup_id) tile: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+fn count_digits(@builtin(workgroup_id) tile: vec3<u32>, invocation: Invocation) {
+    let thread = index_in_block(invocation);
+    load_own(invocation, tile.x, false);
     atomicStore(&tile_counts[thread], 0u);
     workgroupBarrier();
-    var own: array<u32, ITEMS>;
-    let first = tile.x * TILE + thread;
-    for (var k = 0u; k < ITEMS; k++) { own[k] = word_at(min(first + k * BLOCK, p.id_count - 1u)); }
+    // A tile's high digits are mostly equal, and atomics on one word take turns, so a thread adds up its repeats first.
+    var repeats = 0u;
     for (var k = 0u; k < ITEMS; k++) {
-        if first + k * BLOCK < p.id_count { atomicAdd(&tile_counts[digit_of(own[k])], 1u); }
+        repeats += u32(is_item(invocation, tile.x, k));
+        if k + 1u == ITEMS || digit_of(own[k].x) != digit_of(own[min(k + 1u, ITEMS - 1u)].x) {
+            atomicAdd(&tile_counts[digit_of(own[k].x)], repeats);
+            repeats = 0u;
+        }
     }
     workgroupBarrier();
     if (thread >> p.bits) == 0u { counts[thread * p.tiles + tile.x] = atomicLoad(&tile_counts[thread]); }
 }
 
+// Four counts, whose loads are in flight together. Those from `end` on are 0.
+fn four_counts(first: u32, end: u32) -> vec4<u32> {
+    let wanted = first + vec4(0u, 1u, 2u, 3u);
+    let at = min(wanted, vec4(end - 1u));
+    return select(vec4(0u), vec4(counts[at.x], counts[at.y], counts[at.z], counts[at.w]), wanted < vec4(end));
+}
+
+// Writes the offsets of four counts, and returns the next offset.
+fn write_offsets(first: u32, end: u32, first_offset: u32, four: vec4<u32>) -> u32 {
+    var offset = first_offset;
+    for (var k = 0u; k < 4u; k++) {
+        if first + k < end { counts[first + k] = offset; }
+        offset += four[k];
+    }
+    return offset;
+}
+
 @compute @workgroup_size(BLOCK)
-fn scan_counts(@builtin(workgroup_id) digit: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+fn scan_counts(@builtin(workgroup_id) digit: vec3<u32>, invocation: Invocation) {
+    let thread = index_in_block(invocation);
     let share = (p.tiles + BLOCK - 1u) / BLOCK;
     let first = digit.x * p.tiles + thread * share;
     let end = min(first + share, (digit.x + 1u) * p.tiles);
-    var sum = 0u;
-    for (var at = first; at < end; at++) { sum += counts[at]; }
-    var offset = block_scan(thread, sum);
-    for (var at = first; at < end; at++) {
-        let count = counts[at];
-        counts[at] = offset;
-        offset += count;
+    var sums = vec4(0u);
+    for (var at = first; at < end; at += 8u) { sums += four_counts(at, end) + four_counts(at + 4u, end); }
+    var offset = block_scan(invocation, vec2(sums.x + sums.y + sums.z + sums.w)).x;
+    for (var at = first; at < end; at += 8u) {
+        let early = four_counts(at, end);
+        let late = four_counts(at + 4u, end);
+        offset = write_offsets(at + 4u, end, write_offsets(at, end, offset, early), late);
     }
     if thread == BLOCK - 1u { totals[digit.x] = offset; }
 }
 
-// How many of the threads below `end` hold `digit`.
-fn holders_below(digit: u32, end: u32) -> u32 {
-    var count = 0u;
-    for (var word = 0u; word < MASK_WORDS; word++) {
-        let below = select(select(0u, (1u << (end % 32u)) - 1u, word == end / 32u), NONE, word < end / 32u);
-        count += countOneBits(atomicLoad(&holders[word][digit]) & below);
-    }
-    return count;
-}
-
 @compute @workgroup_size(BLOCK)
-fn scatter_digits(@builtin(workgroup_id) tile: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    var own: array<vec2<u32>, ITEMS>;
-    let first = tile.x * TILE + thread;
-    for (var k = 0u; k < ITEMS; k++) {
-        let item = min(first + k * BLOCK, p.id_count - 1u);
-        own[k] = vec2(word_at(item), item);
-        if p.source != FROM_LOW_WORDS { own[k].y = positions[item]; }
-    }
+fn scatter_digits(@builtin(workgroup_id) tile: vec3<u32>, invocation: Invocation) {
+    let thread = index_in_block(invocation);
+    load_own(invocation, tile.x, true);
     // How often this thread's digit is in all tiles, in the tiles before this one, and in those with this one.
     var total = 0u;
     var before = 0u;
@@ -119,25 +130,15 @@ fn scatter_digits(@builtin(workgroup_id) tile: vec3<u32>, @builtin(local_invocat
         before = counts[thread * p.tiles + tile.x];
         up_to = select(total, counts[thread * p.tiles + min(tile.x + 1u, p.tiles - 1u)], tile.x + 1u < p.tiles);
     }
-    var next_index = block_scan(thread, up_to - before);
-    let moved_by = block_scan(thread, total) + before - next_index;
-
-    for (var k = 0u; k < ITEMS; k++) {
-        scanned[thread] = next_index;
-        for (var word = 0u; word < MASK_WORDS; word++) { atomicStore(&holders[word][thread], 0u); }
-        workgroupBarrier();
-        let live = first + k * BLOCK < p.id_count;
-        let digit = digit_of(own[k].x);
-        if live { atomicOr(&holders[thread / 32u][digit], 1u << (thread % 32u)); }
-        workgroupBarrier();
-        if live { ordered[scanned[digit] + holders_below(digit, thread)] = own[k]; }
-        next_index += holders_below(thread, BLOCK);
-        workgroupBarrier();
-    }
-    scanned[thread] = moved_by;
+    // Where the digit starts in this tile, and in all.
+    let starts = block_scan(invocation, vec2(up_to - before, total));
+    // Items past the end get the last digit, and so stay past the end.
+    for (var k = 0u; k < ITEMS; k++) { own[k].x = select(NONE, own[k].x, is_item(invocation, tile.x, k)); }
+    order_tile(invocation, starts.x);
+    by_thread[thread] = starts.y + before - starts.x;
     workgroupBarrier();
     for (var index = thread; index < tile_end(tile.x) - tile.x * TILE; index += BLOCK) {
-        let item = scanned[digit_of(ordered[index].x)] + index;
+        let item = by_thread[digit_of(ordered[index].x)] + index;
         next_words[item] = ordered[index].x;
         next_positions[item] = ordered[index].y;
     }
@@ -148,40 +149,48 @@ fn sorted_row(item: u32) -> Row {
     return wide(words[item]);
 }
 
-fn starts_run(item: u32) -> bool { return item == 0u || any(sorted_row(item) != sorted_row(max(item, 1u) - 1u)); }
-
-// Sets a bit of `tile_counts` for each item of the tile that starts a run. Every thread must call it.
-fn mark_runs(tile: u32, thread: u32) {
-    atomicStore(&tile_counts[thread], 0u);
-    workgroupBarrier();
-    for (var k = 0u; k < ITEMS; k++) {
-        let index = k * BLOCK + thread;
-        let starts = starts_run(min(tile * TILE + index, p.id_count - 1u)) && tile * TILE + index < p.id_count;
-        if starts { atomicOr(&tile_counts[index / ITEMS], 1u << (index % ITEMS)); }
+// A bit for each of the ITEMS items from `first` on that starts a run.
+fn run_starts(first: u32) -> u32 {
+    var loaded: array<Row, ITEMS + 1u>;
+    if p.wide_rows != 0u {
+        for (var k = 0u; k <= ITEMS; k++) { loaded[k] = rows[positions[min(max(first + k, 1u), p.id_count) - 1u]]; }
+    } else {
+        for (var k = 0u; k <= ITEMS; k++) { loaded[k] = wide(words[min(max(first + k, 1u), p.id_count) - 1u]); }
     }
-    workgroupBarrier();
+    var starts = u32(first == 0u);
+    for (var k = 0u; k < ITEMS; k++) { starts |= u32(any(loaded[k] != loaded[k + 1u])) << k; }
+    return starts;
 }
 
 @compute @workgroup_size(BLOCK)
-fn count_runs(@builtin(workgroup_id) tile: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    mark_runs(tile.x, thread);
-    let starts = countOneBits(atomicLoad(&tile_counts[thread]));
-    let earlier = block_scan(thread, starts);
+fn count_runs(@builtin(workgroup_id) tile: vec3<u32>, invocation: Invocation) {
+    let thread = index_in_block(invocation);
+    let starts = countOneBits(run_starts(tile.x * TILE + thread * ITEMS));
+    let earlier = block_scan(invocation, vec2(starts)).x;
     if thread == BLOCK - 1u { counts[tile.x] = earlier + starts; }
 }
 
 @compute @workgroup_size(BLOCK)
-fn write_runs(@builtin(workgroup_id) tile: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    mark_runs(tile.x, thread);
-    let earlier = counts[tile.x] + block_scan(thread, countOneBits(atomicLoad(&tile_counts[thread])));
-    scanned[thread] = earlier;
+fn write_runs(@builtin(workgroup_id) tile: vec3<u32>, invocation: Invocation) {
+    let thread = index_in_block(invocation);
+    // Neighbours take neighbouring items, so that their writes are consecutive. All of a thread's gathers are in flight
+    // before its first store.
+    var own_slots: array<Slot, ITEMS>;
+    for (var k = 0u; k < ITEMS; k++) { own_slots[k] = positions[min(tile.x * TILE + k * BLOCK + thread, p.id_count - 1u)]; }
+    let starts = run_starts(tile.x * TILE + thread * ITEMS);
+    marked[thread] = vec2(counts[tile.x] + block_scan(invocation, vec2(countOneBits(starts))).x, starts);
     workgroupBarrier();
-    // Neighbours take neighbouring items, so that their writes are consecutive.
-    for (var index = thread; index < tile_end(tile.x) - tile.x * TILE; index += BLOCK) {
+    for (var k = 0u; k < ITEMS; k++) {
+        let index = k * BLOCK + thread;
+        if ((marked[index / ITEMS].y >> (index % ITEMS)) & 1u) != 0u { own_slots[k] = slots[own_slots[k]]; }
+    }
+    for (var k = 0u; k < ITEMS; k++) {
+        let index = k * BLOCK + thread;
         let item = tile.x * TILE + index;
-        let marks = atomicLoad(&tile_counts[index / ITEMS]) << (31u - index % ITEMS);
-        let run = scanned[index / ITEMS] + countOneBits(marks) - 1u;
-        if (marks >> 31u) != 0u { runs[run] = Run(sorted_row(item), item, slots[positions[item]]); }
+        if item >= p.id_count { continue; }
+        let marks = marked[index / ITEMS].y << (31u - index % ITEMS);
+        let run = marked[index / ITEMS].x + countOneBits(marks) - 1u;
+        if (marks >> 31u) != 0u { runs[run] = Run(sorted_row(item), item, own_slots[k]); }
         run_of[item] = run;
         if item == p.id_count - 1u { runs[run + 1u] = Run(Wide(NONE), p.id_count, NONE); }
     }

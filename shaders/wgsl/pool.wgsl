@@ -1,45 +1,68 @@
 // The forward pass for pooled bags. A bag is summed in position order, so its bits do not depend on where its rows are.
 //
-// pool: one thread per chunk of a bag's sum, for some features of up to four groups and one window of the output. Reads
-//   offsets, slots, weights and up to four pages of rows; writes the output.
+// pool: a thread takes HELD chunks of a bag's sum, half a row apart, for some features and windows of the output. Reads
+//   offsets, slots, weights and the pages of rows that those features reach; writes the output.
 // pool_long: takes the bags of at least `long_bag` ids, which `pool` leaves out because one would outlast all the rest.
 //   A block takes some columns of one bag. All its threads load rows, and a few add them up in position order.
-// gather_rows: for rows on more pages than a launch can bind, which are copied together first, a window of positions at
-//   a time. A thread takes a chunk of a position's row, and decodes it into `gathered` if it is in `page0`. `pool` then
-//   reads the copy as `page0`, and goes on from the sums so far, which keeps their order.
 
 @group(0) @binding(0) var<uniform> p: PoolParams;
 @group(0) @binding(1) var<uniform> verdict_kind: u32;
 @group(0) @binding(2) var<storage> features: array<Feature>;
 @group(0) @binding(3) var<storage> offsets: array<u32>;
 @group(0) @binding(4) var<storage> slots: array<Slot>;
-@group(0) @binding(5) var<storage, read_write> gathered: array<Chunk>;
 
+// What to add to a slot of the feature in hand to get its row's number among the pages.
 var<private> slot_shift: u32;
 
 fn turn_to(feature: Feature) {
     row_width = feature.width;
-    slot_shift = p.slot_shifts[feature.group - p.first_group];
+    slot_shift = of_group(p.slot_shifts, feature.group - p.first_group);
 }
 
-fn row_at(position: u32, end: u32, chunk: u32) -> Stored {
-    if position >= end { return Stored(); }
-    let slot = slots[position];
-    if slot == NONE { return Stored(); }
-    if p.gathered != 0u { return load_stored(0u, (position - p.first_position) * 4u * chunk_count(), chunk); }
-    let index = slot + slot_shift;
-    if index < p.page_starts.y { return load_stored(0u, index * p.pitches.x, chunk); }
-    if index < p.page_starts.z { return load_stored(1u, (index - p.page_starts.y) * p.pitches.y, chunk); }
-    if index < p.page_starts.w { return load_stored(2u, (index - p.page_starts.z) * p.pitches.z, chunk); }
-    return load_stored(3u, (index - p.page_starts.w) * p.pitches.w, chunk);
+fn slot_at(position: u32, end: u32) -> Slot { return select(NONE, slots[position], position < end); }
+
+fn row_in(slot: Slot, chunk: u32) -> StoredTwo {
+    if slot == NONE { return StoredTwo(); }
+    return load_two(slot + slot_shift, chunk, chunk_count() / 2u * (HELD - 1u));
 }
 
-// The weights of four positions.
-fn weights_at(position: u32, end: u32) -> vec4<f32> {
-    if p.weights_start == 0u { return vec4(1.0); }
-    let positions = position + vec4(0u, 1u, 2u, 3u);
-    let at = p.weights_start + min(positions, vec4(end - 1u));
-    return bitcast<vec4<f32>>(select(vec4(0u), vec4(slots[at.x], slots[at.y], slots[at.z], slots[at.w]), positions < vec4(end)));
+fn weight_at(position: u32, end: u32) -> f32 {
+    if !WEIGHTED { return 1.0; }
+    return bitcast<f32>(select(0u, slots[p.weights_start + min(position, end - 1u)], position < end));
+}
+
+// Adds the rows of two positions, from `position` on, to a thread's sums.
+fn add_two_rows(sums: Held, early: StoredTwo, late: StoredTwo, position: u32, end: u32, chunk: u32) -> Held {
+    let other = chunk + chunk_count() / 2u;
+    let first = Held(decode(early.one, chunk), decode(early.other, other));
+    let second = Held(decode(late.one, chunk), decode(late.other, other));
+    if !WEIGHTED {
+        return Held(rounded4(rounded4(sums.one + first.one) + second.one), rounded4(rounded4(sums.other + first.other) + second.other));
+    }
+    let factors = vec2(weight_at(position, end), weight_at(position + 1u, end));
+    return Held(
+        add_product(add_product(sums.one, first.one, factors.x), second.one, factors.y),
+        add_product(add_product(sums.other, first.other, factors.x), second.other, factors.y),
+    );
+}
+
+fn sum_bag(start: u32, end: u32, chunk: u32) -> Held {
+    var sums = Held(hidden_zeros(), hidden_zeros());
+    var position = start;
+    // A thread keeps four loads in flight.
+    for (; HELD == 1u && position + 3u < end; position += 4u) {
+        let found = vec4(slots[position], slots[position + 1u], slots[position + 2u], slots[position + 3u]);
+        let a = row_in(found.x, chunk);
+        let b = row_in(found.y, chunk);
+        let c = row_in(found.z, chunk);
+        let d = row_in(found.w, chunk);
+        sums = add_two_rows(add_two_rows(sums, a, b, position, end, chunk), c, d, position + 2u, end, chunk);
+    }
+    for (; position < end; position += 2u) {
+        let found = vec2(slots[position], slot_at(position + 1u, end));
+        sums = add_two_rows(sums, row_in(found.x, chunk), row_in(found.y, chunk), position, end, chunk);
+    }
+    return sums;
 }
 
 // A bag's output. Adding zero turns -0 into 0, which the zeros that pad a window of positions may or may not have done.
@@ -64,42 +87,25 @@ fn feature_of(tile: u32) -> u32 {
 }
 
 @compute @workgroup_size(BLOCK)
-fn pool(thread: Thread) {
-    for (var number = p.first_tile * POOL_TILE + thread.number.x; number < p.end_tile * POOL_TILE; number += thread_count(thread.blocks)) {
-        let feature = features[feature_of(number / POOL_TILE)];
+fn pool(@builtin(workgroup_id) block: vec3<u32>, @builtin(num_workgroups) blocks: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    // A block takes a part of one tile, so its threads share a feature, which a GPU then holds once for a whole wave.
+    let parts_a_tile = POOL_TILE / HELD / BLOCK;
+    for (var part = p.first_tile * parts_a_tile + block.x; part < p.end_tile * parts_a_tile; part += blocks.x) {
+        let feature = features[feature_of(part / parts_a_tile)];
         turn_to(feature);
-        let in_feature = number - feature.first_tile * POOL_TILE;
-        let chunk = in_feature % chunk_count();
-        let sample = in_feature / chunk_count();
+        let in_feature = (part - feature.first_tile * parts_a_tile) * BLOCK + thread;
+        let lanes = chunk_count() / HELD;
+        let chunk = in_feature % lanes;
+        let sample = in_feature / lanes;
         let element = feature.first_element + sample * feature.pitch + 4u * chunk;
         if sample >= feature.samples || element < p.first_element || element >= p.end_element { continue; }
         var bounds = vec2(offsets[feature.first_bag + sample], offsets[feature.first_bag + sample + 1u]);
-        if verdict_kind == BAD_OFFSET { bounds = vec2(0u); }
+        if verdict_kind == BAD_OFFSET || p.only_zeroes != 0u { bounds = vec2(0u); }
         if bounds.y - bounds.x >= p.long_bag { continue; }
-        let first = max(bounds.x, p.first_position);
-        let end = min(bounds.y, p.end_position);
-
-        var sum = hidden_zeros();
-        if p.first_position > 0u {
-            if first >= end { continue; }
-            sum = load_output(element - p.first_element, chunk);
-        }
-        for (var position = first; position < end; position += 4u) {
-            let a = row_at(position, end, chunk);
-            let b = row_at(position + 1u, end, chunk);
-            let c = row_at(position + 2u, end, chunk);
-            let d = row_at(position + 3u, end, chunk);
-            if p.weights_start == 0u {
-                sum = rounded4(rounded4(sum + decode(a, chunk)) + decode(b, chunk));
-                sum = rounded4(rounded4(sum + decode(c, chunk)) + decode(d, chunk));
-            } else {
-                let factors = weights_at(position, end);
-                sum = add_product(add_product(sum, decode(a, chunk), factors.x), decode(b, chunk), factors.y);
-                sum = add_product(add_product(sum, decode(c, chunk), factors.z), decode(d, chunk), factors.w);
-            }
-        }
-        if first < end && end == bounds.y { sum = finished(sum, bounds.y - bounds.x); }
-        store_output(element - p.first_element, chunk, sum);
+        let sums = sum_bag(bounds.x, bounds.y, chunk);
+        let length = max(bounds.y - bounds.x, 1u);
+        store_output(element, chunk, finished(sums.one, length));
+        if HELD > 1u { store_output(element + 4u * lanes, chunk + lanes, finished(sums.other, length)); }
     }
 }
 
@@ -110,7 +116,7 @@ const LONG_ROWS = LONG_TEAMS * LONG_LOADS;
 var<workgroup> long_rows: array<array<Chunk, LONG_BAG_CHUNKS>, LONG_ROWS>;
 var<workgroup> long_weights: array<f32, LONG_ROWS>;
 
-// The bag that holds a position, or `bags` for padding. There is at least one bag, or `pool_long` is not launched.
+// The bag that holds a position, or `bags` for padding. There must be at least one bag.
 fn bag_of(position: u32) -> u32 {
     let guess = min(u32((f32(position) + 0.5) * p.bags_per_id), p.bags - 1u);
     // FXC takes the result of a function with an early return to differ between threads, and then refuses the barriers.
@@ -150,8 +156,8 @@ fn pool_long(@builtin(workgroup_id) block: vec3<u32>, @builtin(local_invocation_
     var sum = hidden_zeros();
     for (var first = start; first < end; first += LONG_ROWS) {
         var stored: array<Stored, LONG_LOADS>;
-        for (var k = 0u; k < LONG_LOADS; k++) { stored[k] = row_at(first + k * LONG_TEAMS + team, select(0u, end, live), chunk); }
-        if thread < LONG_ROWS { long_weights[thread] = weights_at(first + thread, end).x; }
+        for (var k = 0u; k < LONG_LOADS; k++) { stored[k] = row_in(slot_at(first + k * LONG_TEAMS + team, select(0u, end, live)), chunk).one; }
+        if thread < LONG_ROWS { long_weights[thread] = weight_at(first + thread, end); }
         for (var k = 0u; k < LONG_LOADS; k++) { long_rows[k * LONG_TEAMS + team][lane] = decode(stored[k], chunk); }
         workgroupBarrier();
         for (var four = 0u; team == 0u && four < min(LONG_ROWS, end - first); four += 4u) {
@@ -159,17 +165,5 @@ fn pool_long(@builtin(workgroup_id) block: vec3<u32>, @builtin(local_invocation_
         }
         workgroupBarrier();
     }
-    if live && team == 0u { store_output(element - p.first_element, chunk, finished(sum, end - start)); }
-}
-
-@compute @workgroup_size(BLOCK)
-fn gather_rows(thread: Thread) {
-    row_width = p.width;
-    for (var number = thread.number.x; number < (p.end_position - p.first_position) * chunk_count(); number += thread_count(thread.blocks)) {
-        let slot = slots[p.first_position + number / chunk_count()];
-        let chunk = number % chunk_count();
-        if slot >= p.first_slot && slot < p.end_slot {
-            gathered[number] = decode(load_stored(0u, (slot - p.first_slot) * p.pitches.x, chunk), chunk);
-        }
-    }
+    if live && team == 0u { store_output(element, chunk, finished(sum, end - start)); }
 }

@@ -1,5 +1,5 @@
-// Kernels that take each position's row by itself, with no pooling. A launch serves one page of rows and one window of
-// the output or its gradient. Every launch writes zeros for the positions that have no row.
+// Kernels that take each position's row by itself, with no pooling. A launch serves some pages of one group, numbered by
+// slot, and some windows of the output or its gradient. Every launch writes zeros for the positions that have no row.
 //
 // sequence: one thread per chunk of a position. Reads the position's row number, slot and weights; writes the output.
 // weight_gradient: a team of `lanes` threads per position. Reads the position's row number, slot, weights and term,
@@ -14,13 +14,13 @@
 
 fn slot_at(position: u32) -> Slot { return select(slots[position], NONE, verdict_kind == BAD_OFFSET); }
 
-fn in_page(position: u32, slot: Slot) -> bool {
+fn is_bound(position: u32, slot: Slot) -> bool {
     let row = rows[position];
     return slot >= p.first_slot && slot < p.end_slot && !wide_below(row, p.first_row) && wide_below(row, p.end_row);
 }
 
 fn row_chunk(slot: Slot, chunk: u32) -> Chunk {
-    return within_row(decode(load_own((slot - p.first_slot) * p.pitch, chunk), chunk), chunk);
+    return within_row(decode(load_stored(slot, chunk), chunk), chunk);
 }
 
 @compute @workgroup_size(BLOCK)
@@ -33,9 +33,9 @@ fn sequence(thread: Thread) {
         let slot = slot_at(position);
         if element < p.first_element || element >= p.end_element { continue; }
         if slot == NONE {
-            store_output(element - p.first_element, chunk, Chunk());
-        } else if in_page(position, slot) {
-            store_output(element - p.first_element, chunk, row_chunk(slot, chunk));
+            store_output(element, chunk, Chunk());
+        } else if is_bound(position, slot) {
+            store_output(element, chunk, row_chunk(slot, chunk));
         }
     }
 }
@@ -55,10 +55,10 @@ fn weight_gradient(
         let position = min(first + thread / p.lanes, p.id_count - 1u);
         let slot = slot_at(position);
         let term = terms[position];
-        let live = in_page(position, slot) && term.element >= p.first_element && term.element < p.end_element;
+        let live = is_bound(position, slot) && term.element >= p.first_element && term.element < p.end_element;
         var sum = 0.0;
         for (var chunk = lane; live && chunk < chunk_count(); chunk += p.lanes) {
-            let gradient = load_gradient(term.element - p.first_element + 4u * chunk, chunk);
+            let gradient = load_gradient(term.element + 4u * chunk, chunk);
             sum = rounded(sum + dot_product(row_chunk(slot, chunk), gradient));
         }
         sum = team_sum(thread, p.lanes, live, vec2(sum)).x;

@@ -1,13 +1,15 @@
 // Decodes a group's rows, which are `row_width` wide. A thread works on a chunk of a row: four columns, or what is left
 // at the row's end. The module also has one of words1, words2 and words4.wgsl, which loads and stores a chunk, and one
-// of teams_block and teams_wave.wgsl, which adds up a team's lanes. A `start` argument is the word of a page at which a
-// row starts.
+// of teams_block and teams_wave.wgsl, which adds up a team's lanes. A `row` argument is a row's number among those of
+// the launch's pages: hotrow-wgpu's pages.rs explains that, and the lines that start with `#`.
 
 override ENCODING = FORMAT_F32;
 override RULE = SGD;
-// The chunks that a lane holds in an update, and whether a row has more than its team holds.
+// The chunks of a row that a thread holds, and for an update whether a row has more than its team holds.
 override HELD = 1u;
 override WIDE = false;
+// Whether a forward pass has per-sample weights.
+override WEIGHTED = false;
 
 // The width of the rows in hand. Each entry point sets it, since one launch may serve several groups.
 var<private> row_width: u32;
@@ -16,20 +18,17 @@ alias Chunk = vec4<f32>;
 // A chunk as it is in memory, so that several loads can be in flight before any is decoded: four f32, two pairs of
 // 16-bit weights, or a header and a word of codes. All zeros decodes as zeros.
 alias Stored = vec4<u32>;
+// Two chunks of one row, for which `load_two` finds the page only once.
+struct StoredTwo { one: Stored, other: Stored }
+// A thread's chunks of a row. It has HELD of them, one or two. They are named, and not in an array, because FXC takes many
+// seconds over loops that index arrays.
+struct Held { one: Chunk, other: Chunk }
 
-@group(0) @binding(20) var<storage> page0: array<Unit>;
-@group(0) @binding(21) var<storage> page1: array<Unit>;
-@group(0) @binding(22) var<storage> page2: array<Unit>;
-@group(0) @binding(23) var<storage> page3: array<Unit>;
-// The page of a kernel that takes one at a time.
-@group(0) @binding(24) var<storage, read_write> weights: array<Unit>;
+// A kernel that only reads rows binds `page`, and one that changes them `weights`.
+#each page: @group(0) @binding(100 + $) var<storage> page$: array<Unit>;
+#each page: @group(0) @binding(200 + $) var<storage, read_write> weights$: array<Unit>;
 
-fn unit_at(page: u32, index: u32) -> Unit {
-    if page == 0u { return page0[index]; }
-    if page == 1u { return page1[index]; }
-    if page == 2u { return page2[index]; }
-    return page3[index];
-}
+fn load_stored(row: u32, chunk: u32) -> Stored { return load_two(row, chunk, 0u).one; }
 
 fn chunk_count() -> u32 { return (row_width + 3u) / 4u; }
 
@@ -43,7 +42,13 @@ fn within_row(values: Chunk, chunk: u32) -> Chunk {
     return select(Chunk(), values, 4u * chunk + vec4(0u, 1u, 2u, 3u) < vec4(row_width));
 }
 
+// The device's own conversion from f16 is several times as fast as `widen`, but may flush subnormals or lose infinity.
+fn converts_exactly() -> bool {
+    return all(bitcast<vec2<u32>>(unpack2x16float(0x7c000001u | p.zero)) == vec2(bitcast<u32>(SMALLEST_F16), INFINITY_BITS));
+}
+
 fn widen_pair(format: u32, word: u32) -> vec2<f32> {
+    if format == FORMAT_F16 && converts_exactly() { return unpack2x16float(word); }
     return bitcast<vec2<f32>>(vec2(widen(format, word & 0xffffu), widen(format, word >> 16u)));
 }
 

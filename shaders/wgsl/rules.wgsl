@@ -1,6 +1,6 @@
 // What each optimizer does to one chunk of a row, for the RULE that the pipeline is made for.
 
-@group(0) @binding(40) var<storage, read_write> state: array<f32>;
+#each page: @group(0) @binding(300 + $) var<storage, read_write> state$: array<f32>;
 
 // A chunk's weights, gradient, and first and second moments, as far as the rule has them.
 struct ChunkData { weights: Chunk, gradient: Chunk, first: Chunk, second: Chunk }
@@ -45,21 +45,30 @@ fn bias_after(beta: f32, steps: Wide) -> f32 {
 // 1 - beta^(m + n), from 1 - beta^m and 1 - beta^n.
 fn joined_bias(one: f32, other: f32) -> f32 { return rounded(one + rounded(other * rounded(1.0 - one))); }
 
-fn first_start(row: u32) -> u32 { return row * p.state_pitch; }
-fn second_start(row: u32) -> u32 { return row * p.state_pitch + select(0u, p.width, is_adam()); }
+// Where a row's second moments start within its state. Its first moments start at 0.
+fn second_start() -> u32 { return select(0u, p.width, is_adam()); }
+fn state_of(row: u32, page: PageEntry) -> u32 { return (row - page.start) * page.state_pitch; }
 
-fn load_moment(start: u32, chunk: u32) -> Chunk {
-    let at = chunk_indices(start + 4u * chunk, chunk);
-    return Chunk(state[at.x], state[at.y], state[at.z], state[at.w]);
+fn load_row_moment(row: u32) -> f32 {
+    #find page(row): return state$[state_of(row, p.page$) + second_start()];
 }
 
-fn store_moment(start: u32, chunk: u32, values: Chunk) {
-    let at = chunk_indices(start + 4u * chunk, chunk);
-    // Indices past the row's end repeat its last column, so the true last column must be written last.
-    state[at.w] = values.w;
-    state[at.z] = values.z;
-    state[at.y] = values.y;
-    state[at.x] = values.x;
+fn store_row_moment(row: u32, value: f32) {
+    #find page(row): state$[state_of(row, p.page$) + second_start()] = value;
+}
+
+#each page: fn load_moments_from$(at: vec4<u32>) -> Chunk { return Chunk(state$[at.x], state$[at.y], state$[at.z], state$[at.w]); }
+// Indices past the row's end repeat its last column, so the true last column must be written last.
+#each page: fn store_moments_to$(at: vec4<u32>, values: Chunk) { state$[at.w] = values.w; state$[at.z] = values.z; state$[at.y] = values.y; state$[at.x] = values.x; }
+
+fn load_moments(row: u32, start: u32, chunk: u32) -> Chunk {
+    let columns = chunk_indices(start + 4u * chunk, chunk);
+    #find page(row): return load_moments_from$(state_of(row, p.page$) + columns);
+}
+
+fn store_moments(row: u32, start: u32, chunk: u32, values: Chunk) {
+    let columns = chunk_indices(start + 4u * chunk, chunk);
+    #find page(row): store_moments_to$(state_of(row, p.page$) + columns, values);
 }
 
 fn moving_average(average: Chunk, newest: Chunk, beta: f32) -> Chunk {

@@ -4,7 +4,7 @@
 // sum_segments: one team per segment, with one chunk per lane and `blocks_a_group` blocks for each group. Reads terms
 //   and the gradient; writes a partial sum for each segment of each run longer than SEGMENT.
 //
-// A gradient larger than a binding is gathered first, a window of sorted items at a time, and summed in the same order.
+// A gradient of more windows than a launch binds is gathered first, a window of sorted items at a time, and summed in the same order.
 // `update` then reads each finished run's sum as `partials`.
 //
 // gather_terms: one thread per chunk of an item. Copies the item's gradient to `sums`, if it is in the bound part of
@@ -23,7 +23,7 @@ fn sum_segments(@builtin(workgroup_id) block: vec3<u32>, @builtin(local_invocati
     if verdict_kind != SOUND { return; }
     let in_launch = block.x / p.blocks_a_group;
     let thread = block.x % p.blocks_a_group * BLOCK + in_block;
-    row_width = p.widths[in_launch / 4u][in_launch % 4u];
+    row_width = of_group(p.widths, in_launch);
     let lanes = min(1u << firstLeadingBit(2u * chunk_count() - 1u), BLOCK);
     let first_item = runs[group_runs[p.group + in_launch]].start;
     let end_item = runs[group_runs[p.group + in_launch + 1u]].start;
@@ -45,10 +45,7 @@ fn sum_segments(@builtin(workgroup_id) block: vec3<u32>, @builtin(local_invocati
     }
 }
 
-// A lane's chunks of a row. It has HELD of them, one or two, `p.lanes` apart. They are named, and not in an array, because
-// FXC takes many seconds over loops that index arrays.
-struct Held { one: Chunk, other: Chunk }
-
+// In an update, a lane's two chunks are `p.lanes` apart.
 fn holds_other(chunk: u32) -> bool { return HELD > 1u && chunk + p.lanes < chunk_count(); }
 
 fn held_gradient(element: u32, chunk: u32) -> Held {
@@ -108,7 +105,7 @@ fn gather_terms(thread: Thread) {
         let chunk = number % chunk_count();
         let element = terms[item].element + 4u * chunk;
         if in_group(item) && element >= p.first_element && element < p.end_element {
-            sums[number] = load_gradient(element - p.first_element, chunk);
+            sums[number] = load_gradient(element, chunk);
         }
     }
 }

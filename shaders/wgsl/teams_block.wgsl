@@ -1,11 +1,7 @@
 // Teams that add up through the block's memory, which works for any size on any device.
 
-struct Invocation { @builtin(local_invocation_index) index: u32 }
-
 var<workgroup> lane_values: array<vec2<f32>, BLOCK>;
 var<workgroup> team_sums: array<vec2<f32>, BLOCK>;
-
-fn index_in_block(invocation: Invocation) -> u32 { return invocation.index; }
 
 // Sums `values` over a team of `lanes` neighbours. Every thread of the block must call it. A team whose first lane
 // is not `live` does no work, and its sum is undefined.

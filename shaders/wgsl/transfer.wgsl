@@ -1,10 +1,9 @@
-// Copies rows between their slots and `outside`, which is their home or a buffer of packed rows, and writes initial
-// values.
+// Copies rows between their slots and `outside`, which is their home or a buffer of packed rows. The module also has one
+// of moves1 and moves4.wgsl, which says what a unit is. hotrow-wgpu's pages.rs explains the lines that start with `#`.
 //
-// move_rows: a team of `lanes` threads per move of one group. Copies the row one way, or for a swap both ways, if its
-//   slot is in one of three bound pages and its other end is in the bound page of `outside`.
+// move_rows: one thread per unit of a move of one group, so that neighbours ask the link for consecutive bytes. Copies
+//   the unit one way, or for a swap both ways, if the launch has the pages of both its ends.
 // publish_moves: one thread per move. Copies some of a list's moves, and their count, to where workers can read them.
-// init_rows: one thread per word. Writes the initial values of the part of a table that is in one page.
 
 struct MoveList { count: u32, @align(16) moves: array<Move> }
 
@@ -12,29 +11,37 @@ struct MoveList { count: u32, @align(16) moves: array<Move> }
 @group(0) @binding(1) var<storage> list: MoveList;
 @group(0) @binding(2) var<storage> ends: array<u32>;
 @group(0) @binding(3) var<storage, read_write> published: MoveList;
-@group(0) @binding(4) var<storage, read_write> outside: array<u32>;
-@group(0) @binding(5) var<storage, read_write> slots0: array<u32>;
-@group(0) @binding(6) var<storage, read_write> slots1: array<u32>;
-@group(0) @binding(7) var<storage, read_write> slots2: array<u32>;
+#each slot_page: @group(0) @binding(100 + $) var<storage, read_write> slots$: array<u32>;
+#each outside_page: @group(0) @binding(200 + $) var<storage, read_write> outside$: array<Unit>;
 
-// The index within a page of the array's row `index`, or NONE if the page does not hold it.
-fn index_in(page: PageView, index: Wide) -> u32 {
-    let position = wide_sub(index, page.first);
-    return select(NONE, position.x, wide_below(position, wide(page.rows)));
+// The indices in a slot's page of the unit that starts at `word` of its packed row. Those past the end of the unit or
+// the row repeat the last.
+fn slot_words(slot: Slot, word: u32, page: PageEntry) -> vec4<u32> {
+    let row = slot - page.start;
+    let first = select(page.state_start + row * page.state_pitch + word - p.words, row * page.pitch + word, word < p.words);
+    return first + min(vec4(0u, 1u, 2u, 3u), vec4(min(UNIT_WORDS, p.words + p.state - word) - 1u));
 }
 
-fn word_of(page: PageView, row: u32, word: u32) -> u32 {
-    return select(page.state_start + row * page.state_pitch + word - p.words, row * page.pitch + word, word < p.words);
+#each slot_page: fn load_from$(at: vec4<u32>) -> vec4<u32> { return vec4(slots$[at.x], slots$[at.y], slots$[at.z], slots$[at.w]); }
+// An index may repeat, so the true last word must be written last.
+#each slot_page: fn store_to$(at: vec4<u32>, words: vec4<u32>) { slots$[at.w] = words.w; slots$[at.z] = words.z; slots$[at.y] = words.y; slots$[at.x] = words.x; }
+
+fn load_slot(slot: Slot, word: u32) -> Unit {
+    #find slot_page(slot): return to_unit(load_from$(slot_words(slot, word, p.slot_page$)));
 }
 
-fn load_slot(page: u32, word: u32) -> u32 {
-    if page == 0u { return slots0[word]; }
-    if page == 1u { return slots1[word]; }
-    return slots2[word];
+fn store_slot(slot: Slot, word: u32, unit: Unit) {
+    #find slot_page(slot): store_to$(slot_words(slot, word, p.slot_page$), vec4(unit));
 }
 
-fn store_slot(page: u32, word: u32, bits: u32) {
-    if page == 0u { slots0[word] = bits; } else if page == 1u { slots1[word] = bits; } else { slots2[word] = bits; }
+fn outside_unit(row: u32, word: u32, page: PageEntry) -> u32 { return ((row - page.start) * page.pitch + word) / UNIT_WORDS; }
+
+fn load_outside(row: u32, word: u32) -> Unit {
+    #find outside_page(row): return outside$[outside_unit(row, word, p.outside_page$)];
+}
+
+fn store_outside(row: u32, word: u32, unit: Unit) {
+    #find outside_page(row): outside$[outside_unit(row, word, p.outside_page$)] = unit;
 }
 
 // The first and end positions of the moves that this launch is for.
@@ -43,24 +50,39 @@ fn own_positions() -> vec2<u32> {
     return clamp(min(vec2(first, ends[p.end_bucket - 1u]), vec2(list.count)), vec2(p.first_position), vec2(p.end_position));
 }
 
+// `number` is the move's among those of the launch, and `skipped` the words of `outside` before the first one's row.
+fn move_unit(listed: Move, word: u32, number: u32, skipped: u32) {
+    let kind = listed.tag % MOVE_KINDS;
+    let row = select(wide_sub(listed.place, p.first_place), wide(number), p.cell_words > 0u);
+    let is_bound = listed.slot >= p.slot_page0.start && listed.slot < p.end_slot && wide_below(row, wide(p.outside_rows));
+    if !is_bound || (kind == STATE_ONLY && word < p.words) { return; }
+    let leaves = p.inward == 0u || kind == SWAP;
+    var arriving = Unit();
+    var leaving = Unit();
+    if p.inward != 0u { arriving = load_outside(row.x, skipped + word); }
+    if leaves { leaving = load_slot(listed.slot, word); }
+    if p.inward != 0u { store_slot(listed.slot, word, arriving); }
+    if leaves { store_outside(row.x, skipped + word, leaving); }
+}
+
 @compute @workgroup_size(BLOCK)
 fn move_rows(thread: Thread) {
     let own = own_positions();
-    for (var position = own.x + thread.number.x / p.lanes; position < own.y; position += thread_count(thread.blocks) / p.lanes) {
-        let listed = list.moves[position];
-        let page = u32(listed.slot >= p.slots[1].first.x) + u32(listed.slot >= p.slots[2].first.x);
-        let slot_row = index_in(p.slots[page], wide(listed.slot));
-        let row = select(index_in(p.outside, listed.place), position - own.x, p.cell_words > 0u);
-        if slot_row == NONE || row == NONE { continue; }
-        let start = (own.x - p.first_position) * p.cell_words + row * p.outside.pitch;
-        let kind = listed.tag % MOVE_KINDS;
-        for (var word = select(0u, p.words, kind == STATE_ONLY) + thread.number.x % p.lanes; word < p.words + p.state; word += p.lanes) {
-            let slot_word = word_of(p.slots[page], slot_row, word);
-            var leaving = 0u;
-            if p.inward == 0u || kind == SWAP { leaving = load_slot(page, slot_word); }
-            if p.inward != 0u { store_slot(page, slot_word, outside[start + word]); }
-            if p.inward == 0u || kind == SWAP { outside[start + word] = leaving; }
-        }
+    let units = (p.words + p.state + UNIT_WORDS - 1u) / UNIT_WORDS;
+    let step = vec2(thread_count(thread.blocks) / units, thread_count(thread.blocks) % units);
+    var position = own.x + thread.number.x / units;
+    var unit = thread.number.x % units;
+    // The next move is loaded while this one's row is crossing the link.
+    var next = list.moves[position];
+    while position < own.y {
+        let listed = next;
+        let number = position - own.x;
+        let word = unit * UNIT_WORDS;
+        let wraps = unit + step.y >= units;
+        position += step.x + u32(wraps);
+        unit += step.y - select(0u, units, wraps);
+        next = list.moves[min(position, own.y - 1u)];
+        move_unit(listed, word, number, (own.x - p.first_position) * p.cell_words);
     }
 }
 
@@ -70,26 +92,5 @@ fn publish_moves(thread: Thread) {
     if thread.number.x == 0u { published.count = own.y - own.x; }
     for (var number = thread.number.x; number < own.y - own.x; number += thread_count(thread.blocks)) {
         published.moves[number] = list.moves[own.x + number];
-    }
-}
-
-fn initial_bits(row_hash: u32, column: u32) -> u32 {
-    let steps = bitcast<i32>(mix_bits(row_hash ^ mix_bits(column + p.column_salt))) >> 8u;
-    return select(bitcast<u32>(f32(steps) * p.step), 0u, p.step == 0.0 || column >= p.width);
-}
-
-@compute @workgroup_size(BLOCK)
-fn init_rows(thread: Thread) {
-    for (var number = thread.number.x; number < p.rows * p.words; number += thread_count(thread.blocks)) {
-        let key = wide_add(p.first_key, wide(number / p.words));
-        let word = number % p.words;
-        let row_hash = mix_bits(mix_bits(key.x ^ p.row_salt) + key.y);
-        var bits = 0u;
-        if p.encoding == FORMAT_F32 { bits = initial_bits(row_hash, word); }
-        if p.encoding == FORMAT_F16 || p.encoding == FORMAT_BF16 {
-            let odd = narrow(p.encoding, initial_bits(row_hash, 2u * word + 1u));
-            bits = narrow(p.encoding, initial_bits(row_hash, 2u * word)) | (odd << 16u);
-        }
-        outside[word_of(p.outside, p.first_in_page + number / p.words, word)] = bits;
     }
 }

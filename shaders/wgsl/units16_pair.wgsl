@@ -5,7 +5,7 @@
 
 alias StoredSums = Sums;
 
-@group(0) @binding(0) var<uniform> members: array<SelectParams, 2>;
+@group(0) @binding(0) var<uniform> members: PairSumParams;
 @group(0) @binding(20) var<storage> input: array<vec4<u32>>;
 @group(0) @binding(21) var<storage, read_write> output: array<vec4<u32>>;
 @group(0) @binding(22) var<storage> other_input: array<vec4<u32>>;
@@ -30,7 +30,8 @@ fn from_stored(sums: StoredSums) -> Sums { return sums; }
 fn take_member(thread: u32, threads: u32) -> Walk {
     let block = thread / BLOCK;
     is_other = block % 2u == 1u;
-    p = members[block % 2u];
+    p = members.one;
+    if block % 2u == 1u { p = members.other; }
     return Walk(block / 2u * BLOCK + thread % BLOCK, threads / 2u);
 }
 

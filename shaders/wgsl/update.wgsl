@@ -3,7 +3,7 @@
 //
 // count_step: one thread. Raises the step count if the batch updates anything, and writes Adam's bias corrections.
 // update: one team per run. Sums the run's gradient with run_sums.wgsl; reads and writes the rows and optimizer state
-//   that are in one page.
+//   that are in the launch's pages, which are numbered by slot.
 
 @group(0) @binding(0) var<uniform> p: UpdateParams;
 @group(0) @binding(1) var<uniform> verdict_kind: u32;
@@ -65,9 +65,9 @@ struct HeldData { one: ChunkData, other: ChunkData }
 struct StoredData { weights: Stored, first: Chunk, second: Chunk }
 
 fn load_chunk(row: u32, chunk: u32) -> StoredData {
-    var stored = StoredData(load_own(row * p.pitch, chunk), Chunk(), Chunk());
-    if is_adam() { stored.first = load_moment(first_start(row), chunk); }
-    if is_columnwise() { stored.second = load_moment(second_start(row), chunk); }
+    var stored = StoredData(load_own(row, chunk), Chunk(), Chunk());
+    if is_adam() { stored.first = load_moments(row, 0u, chunk); }
+    if is_columnwise() { stored.second = load_moments(row, second_start(), chunk); }
     return stored;
 }
 
@@ -91,9 +91,9 @@ fn load_chunks(items: vec2<u32>, row: u32, chunk: u32) -> HeldData {
 }
 
 fn store_chunk(data: ChunkData, row: u32, chunk: u32, hash: u32) {
-    store_own(row * p.pitch, chunk, encode(saturate_to(data.weights, largest_weight_bits()), chunk, hash));
-    if is_adam() { store_moment(first_start(row), chunk, data.first); }
-    if is_columnwise() { store_moment(second_start(row), chunk, data.second); }
+    store_own(row, chunk, encode(saturate_to(data.weights, largest_weight_bits()), chunk, hash));
+    if is_adam() { store_moments(row, 0u, chunk, data.first); }
+    if is_columnwise() { store_moments(row, second_start(), chunk, data.second); }
 }
 
 fn store_chunks(factors: Factors, chunks: HeldData, row: u32, chunk: u32, hash: u32) {
@@ -138,7 +138,6 @@ fn update(
         let run = runs[number];
         let items = vec2(run.start, runs[number + 1u].start);
         let live = first + team < end && lane < chunk_count() && run.slot >= p.first_slot && run.slot < p.end_slot;
-        let in_page = run.slot - p.first_slot;
         // If a row is wider than its team holds, the gradient of the other chunks is summed again in each pass over the
         // row.
         let stride = HELD * p.lanes;
@@ -147,8 +146,8 @@ fn update(
         var table = TableEntry();
         var moment = 0.0;
         if live {
-            if is_rowwise() && lane == 0u { moment = state[second_start(in_page)]; }
-            held = load_chunks(items, in_page, lane);
+            if is_rowwise() && lane == 0u { moment = load_row_moment(run.slot); }
+            held = load_chunks(items, run.slot, lane);
             table = table_of(run.row);
         }
 
@@ -161,19 +160,19 @@ fn update(
             var squares = gradient_squares(held);
             if WIDE {
                 for (var chunk = later; chunk < chunk_count(); chunk += stride) {
-                    squares = rounded(squares + gradient_squares(load_chunks(items, in_page, chunk)));
+                    squares = rounded(squares + gradient_squares(load_chunks(items, run.slot, chunk)));
                 }
             }
             let totals = team_sum(thread, p.lanes, live, vec2(moment, squares));
             let second = add_square(Chunk(totals.x), Chunk(rounded(totals.y / f32(p.width))));
             factors.gain = rounded(factors.gain / divisor(second, factors).x);
-            if live && lane == 0u { state[second_start(in_page)] = second.x; }
+            if live && lane == 0u { store_row_moment(run.slot, second.x); }
         }
         if RULE == REGULARIZED_ADAGRAD && p.rule.max_norm > 0.0 {
             var squares = updated_squares(factors, held);
             if WIDE {
                 for (var chunk = later; chunk < chunk_count(); chunk += stride) {
-                    squares = rounded(squares + updated_squares(factors, load_chunks(items, in_page, chunk)));
+                    squares = rounded(squares + updated_squares(factors, load_chunks(items, run.slot, chunk)));
                 }
             }
             let norm = rounded(sqrt(team_sum(thread, p.lanes, live, vec2(squares)).x));
@@ -181,10 +180,10 @@ fn update(
             factors = Factors(rounded(factors.keep * shrink), rounded(factors.gain * shrink), 1.0);
         }
         let hash = hash_in(hash_in(table.noise_salt, progress.steps), wide_sub(run.row, table.first_row));
-        if live { store_chunks(factors, held, in_page, lane, hash); }
+        if live { store_chunks(factors, held, run.slot, lane, hash); }
         if WIDE {
             for (var chunk = later; chunk < chunk_count(); chunk += stride) {
-                store_chunks(factors, load_chunks(items, in_page, chunk), in_page, chunk, hash);
+                store_chunks(factors, load_chunks(items, run.slot, chunk), run.slot, chunk, hash);
             }
         }
     }

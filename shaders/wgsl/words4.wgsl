@@ -2,6 +2,16 @@
 
 alias Unit = vec4<u32>;
 
-fn load_stored(page: u32, start: u32, chunk: u32) -> Stored { return unit_at(page, start / 4u + chunk); }
-fn load_own(start: u32, chunk: u32) -> Stored { return weights[start / 4u + chunk]; }
-fn store_own(start: u32, chunk: u32, stored: Stored) { weights[start / 4u + chunk] = stored; }
+fn unit_of(row: u32, chunk: u32, page: PageEntry) -> u32 { return (row - page.start) * (page.pitch / 4u) + chunk; }
+
+fn load_two(row: u32, chunk: u32, apart: u32) -> StoredTwo {
+    #find page(row): let at = unit_of(row, chunk, p.page$); return StoredTwo(page$[at], page$[at + apart]);
+}
+
+fn load_own(row: u32, chunk: u32) -> Stored {
+    #find page(row): return weights$[unit_of(row, chunk, p.page$)];
+}
+
+fn store_own(row: u32, chunk: u32, stored: Stored) {
+    #find page(row): weights$[unit_of(row, chunk, p.page$)] = stored;
+}

@@ -14,6 +14,9 @@ use naga::{
 };
 use serde_json::{Map, Value, json};
 
+/// The most that wgpu puts in a launch's own command, which both of Mesa's drivers allow.
+const IMMEDIATE_BYTES: u32 = 256;
+
 /// Prints a line of JSON with the driver's release, and then one for each shader. It destroys nothing, since the
 /// process is about to end.
 pub fn print_statistics(shaders: &[Shader]) -> Result<()> {
@@ -46,7 +49,7 @@ pub fn print_statistics(shaders: &[Shader]) -> Result<()> {
 }
 
 fn compile(device: &ash::Device, shader: &Shader) -> Result<vk::Pipeline> {
-    let (module, info) = shader.specialized()?;
+    let (module, info) = shader.clone().with_immediates(IMMEDIATE_BYTES).specialized()?;
     let options = spv::Options {
         lang_version: (1, 6),
         flags: spv::WriterFlags::empty(),
@@ -69,8 +72,10 @@ fn compile(device: &ash::Device, shader: &Shader) -> Result<vk::Pipeline> {
     unsafe {
         let set = device
             .create_descriptor_set_layout(&vk::DescriptorSetLayoutCreateInfo::default().bindings(&bindings), None)?;
-        let layout =
-            device.create_pipeline_layout(&vk::PipelineLayoutCreateInfo::default().set_layouts(&[set]), None)?;
+        let (sets, immediates) = ([set], vk::PushConstantRange::default().size(IMMEDIATE_BYTES));
+        let immediates = [immediates.stage_flags(vk::ShaderStageFlags::COMPUTE)];
+        let layout = vk::PipelineLayoutCreateInfo::default().set_layouts(&sets).push_constant_ranges(&immediates);
+        let layout = device.create_pipeline_layout(&layout, None)?;
         let module = device.create_shader_module(&vk::ShaderModuleCreateInfo::default().code(&code), None)?;
         let stage = vk::PipelineShaderStageCreateInfo::default().stage(vk::ShaderStageFlags::COMPUTE);
         let wanted = vk::ComputePipelineCreateInfo::default().stage(stage.module(module).name(&entry)).layout(layout);

@@ -33,8 +33,8 @@ impl Event {
     }
 }
 
-/// Who can touch [`Memory::HostVisible`] in place. Unless this is [`Self::Shared`], the backend must have one queue
-/// for all kernels and copies, because the launcher then reads back the faults of every stream together.
+/// Who can touch [`Memory::HostVisible`] in place. Unless this is [`Self::Shared`], [`Stream::Compute`] and
+/// [`Stream::Plan`] must share one queue, because the launcher then reads back their faults together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum HostAccess {
     /// Kernels and the host.

@@ -23,6 +23,8 @@ impl Counter {
 pub struct Counters {
     /// Kernel launches, copies and clears.
     pub launches: Counter,
+    /// The threads of those launches.
+    pub threads: Counter,
     /// Command buffers handed to a queue, on a backend that collects its commands before it submits them.
     pub submits: Counter,
     /// Times the calling thread waited for a result.

@@ -44,6 +44,7 @@ impl Launch<'_> {
             _ = writeln!(std::io::stderr(), "hotrow: launching `{name}`, {blocks} x {block_threads} threads");
         }
         self.launcher.counters().launches.add(1);
+        self.launcher.counters().threads.add(blocks * block_threads);
         Ok(true)
     }
 

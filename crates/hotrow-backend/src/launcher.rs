@@ -39,7 +39,7 @@ pub struct Launcher {
     /// The ring of fault records. It stays locked while a call that has taken a record queues its kernels.
     reports: Mutex<Reports>,
     /// A second ring for [`Stream::Plan`], where streams overlap: a download must not wait for the plans of later
-    /// batches, so their records arrive apart from the others. wgpu has one queue, and so one ring.
+    /// batches, so their records arrive apart from the others. On wgpu the two streams share a queue, and so a ring.
     plan_reports: Option<Mutex<Reports>>,
     /// While kernels are being timed, the name and stopwatch of each one queued so far.
     stopwatches: Mutex<Option<Vec<(&'static str, Stopwatch)>>>,

@@ -1,11 +1,11 @@
 //! Choosing an adapter and opening it.
 
-use std::sync::LazyLock;
+use std::{ops::RangeInclusive, sync::LazyLock};
 
 use hotrow_backend::{HostAccess, Info, Limits, Result, error, records::Run};
 use wgpu::{DeviceType, Features};
 
-use crate::{kernels::SORT_TILE, stopwatch::CLOCK};
+use crate::{kernels::SORT_TILE, queue::Opened, stopwatch::CLOCK, vulkan};
 
 /// Shaders index words with 32 bits, and some drivers mishandle a binding of exactly 2 GiB.
 const LARGEST_BINDING: usize = (2 << 30) - 256;
@@ -19,6 +19,10 @@ pub struct Options {
     pub baseline: bool,
     /// Keep bindings to this many bytes, so that small tables span several.
     pub binding_bytes: Option<usize>,
+    /// Let a launch bind at most this many storage buffers, so that small tables take several launches.
+    pub storage_bindings: Option<u32>,
+    /// Use one queue, as under every API but Vulkan.
+    pub one_queue: bool,
     /// Which adapter to open, counting from the most capable.
     pub ordinal: usize,
 }
@@ -49,7 +53,8 @@ pub fn count_adapters() -> Result<usize> {
     Ok(adapters()?.len())
 }
 
-pub fn open(options: Options) -> Result<(wgpu::Device, wgpu::Queue)> {
+/// Returns the first queue, and a second if rows can move on one.
+pub fn open(options: Options) -> Result<(Opened, Option<Opened>)> {
     let (adapters, ordinal) = (adapters()?, options.ordinal);
     let missing = || error!(Unavailable, "wgpu offers no adapter {ordinal}: it finds {}", adapters.len());
     let adapter = adapters.get(ordinal).ok_or_else(missing)?;
@@ -60,7 +65,11 @@ pub fn open(options: Options) -> Result<(wgpu::Device, wgpu::Queue)> {
     let (required_features, required_limits) = if options.baseline {
         (Features::empty(), wgpu::Limits::default())
     } else {
-        (mappable(&about, adapter.features()) | adapter.features() & (CLOCK | Features::SUBGROUP), adapter.limits())
+        let wanted = CLOCK | Features::SUBGROUP | Features::IMMEDIATES;
+        let mut limits = adapter.limits();
+        let most = &mut limits.max_storage_buffers_per_shader_stage;
+        *most = options.storage_bindings.map_or(*most, |wanted| wanted.min(*most));
+        (mappable(&about, adapter.features()) | adapter.features() & wanted, limits)
     };
     // By default, uploads and downloads would each start with 64 MiB of the host's memory.
     let memory_hints = wgpu::MemoryHints::MemoryUsage;
@@ -71,8 +80,17 @@ pub fn open(options: Options) -> Result<(wgpu::Device, wgpu::Queue)> {
         memory_hints,
         ..Default::default()
     };
-    let opened = pollster::block_on(adapter.request_device(&descriptor));
-    opened.map_err(|error| error!(Unavailable, "{} cannot be opened: {error}", about.name))
+    let failed = |error: &dyn std::fmt::Display| error!(Unavailable, "{} cannot be opened: {error}", about.name);
+    // An integrated GPU has no link to the host, and so no slow moves to hide.
+    let is_of_use = about.device_type != DeviceType::IntegratedGpu && !mappable(&about, required_features).is_empty();
+    if is_of_use
+        && !options.one_queue
+        && let Some(both) = vulkan::open_two_queues(adapter, &descriptor)
+    {
+        return both.map(|[first, second]| (first, Some(second))).map_err(|error| failed(&error));
+    }
+    let (device, queue) = pollster::block_on(adapter.request_device(&descriptor)).map_err(|error| failed(&error))?;
+    Ok((Opened { device, queue, link: None }, None))
 }
 
 /// The feature that lets kernels reach host memory, if it is among `features` and works on this adapter.
@@ -81,14 +99,34 @@ fn mappable(about: &wgpu::AdapterInfo, features: Features) -> Features {
     if about.backend == wgpu::Backend::Dx12 { Features::empty() } else { features & Features::MAPPABLE_PRIMARY_BUFFERS }
 }
 
-/// The lanes that every wave has, or 0 if kernels may not rely on waves.
-pub fn wave_lanes(device: &wgpu::Device) -> u32 {
+/// The lanes that a wave may have, or only 0 if kernels may not rely on waves.
+pub fn wave_lanes(device: &wgpu::Device) -> RangeInclusive<u32> {
     let about = device.adapter_info();
     // A driver that picks a narrow size for each kernel need not fill its waves.
     let is_full = about.subgroup_min_size == about.subgroup_max_size || about.subgroup_min_size >= 32;
     // For DirectX 12, naga cannot translate waves' built-in values inside a struct, which is where the shaders have them.
     let is_usable = is_full && about.backend != wgpu::Backend::Dx12;
-    if is_usable && device.features().contains(Features::SUBGROUP) { about.subgroup_min_size } else { 0 }
+    if is_usable && device.features().contains(Features::SUBGROUP) {
+        about.subgroup_min_size..=about.subgroup_max_size
+    } else {
+        0..=0
+    }
+}
+
+/// The storage buffers that one launch may bind.
+pub fn storage_bindings(device: &wgpu::Device) -> usize {
+    // Metal has one limit for storage and uniform buffers together, and an entry point has up to three uniform ones.
+    let (limits, least) = (device.limits(), wgpu::Limits::default().max_storage_buffers_per_shader_stage);
+    let beside_uniforms = limits.max_buffers_and_acceleration_structures_per_shader_stage.saturating_sub(3);
+    limits.max_storage_buffers_per_shader_stage.min(beside_uniforms).max(least) as usize
+}
+
+/// The most bytes of parameters that can go in a launch's own command, which saves a copy in each submit.
+pub fn immediate_bytes(device: &wgpu::Device) -> u32 {
+    // DirectX 12 has room for few, and wgpu needs some of it for itself.
+    let is_usable =
+        device.features().contains(Features::IMMEDIATES) && device.adapter_info().backend != wgpu::Backend::Dx12;
+    if is_usable { device.limits().max_immediate_size } else { 0 }
 }
 
 fn vendor_of(about: &wgpu::AdapterInfo) -> String {
@@ -108,24 +146,6 @@ fn vendor_of(about: &wgpu::AdapterInfo) -> String {
     found.map_or_else(|| format!("Vendor {:#06x}", about.vendor), |(_, name)| name.into())
 }
 
-/// The size of the device's largest heap of its own. wgpu does not tell, so this asks Vulkan, and no other API.
-#[cfg(not(target_vendor = "apple"))]
-fn memory_bytes(device: &wgpu::Device) -> Option<u64> {
-    const DEVICE_LOCAL: u32 = 1;
-    // SAFETY: this only reads a property of the device, which outlives the call.
-    let memory = unsafe {
-        let vulkan = device.as_hal::<wgpu::hal::api::Vulkan>()?;
-        vulkan.shared_instance().raw_instance().get_physical_device_memory_properties(vulkan.raw_physical_device())
-    };
-    let heaps = memory.memory_heaps_as_slice().iter();
-    heaps.filter(|heap| heap.flags.as_raw() & DEVICE_LOCAL != 0).map(|heap| heap.size).max()
-}
-
-#[cfg(target_vendor = "apple")]
-fn memory_bytes(_: &wgpu::Device) -> Option<u64> {
-    None
-}
-
 /// What a device is, with bindings of at most `binding_bytes` if that is given.
 pub fn describe(device: &wgpu::Device, binding_bytes: Option<usize>) -> Info {
     let (about, limits) = (device.adapter_info(), device.limits());
@@ -141,7 +161,7 @@ pub fn describe(device: &wgpu::Device, binding_bytes: Option<usize>) -> Info {
         emulated: about.device_type == DeviceType::Cpu,
         uses_host_memory: about.device_type != DeviceType::DiscreteGpu,
         probe_bytes: 0,
-        memory_bytes: memory_bytes(device),
+        memory_bytes: vulkan::memory_bytes(device),
         shared_queue: false,
         host_access: if mappable(&about, device.features()).is_empty() {
             HostAccess::None
@@ -153,7 +173,8 @@ pub fn describe(device: &wgpu::Device, binding_bytes: Option<usize>) -> Info {
             binding_bytes,
             blocks,
             sorted_ids: (binding_bytes / size_of::<Run>() - 1).min(blocks * SORT_TILE),
-            block_threads: limits.max_compute_invocations_per_workgroup as usize,
+            block_threads: limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x)
+                as usize,
             ..Limits::NONE
         },
     }

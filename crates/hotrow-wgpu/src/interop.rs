@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc};
 use hotrow_backend::{Buffer, Result, WeakBuffer, error};
 use parking_lot::Mutex;
 
-use crate::queue::scoped;
+use crate::{bind_groups::Handle, queue::scoped};
 
 /// Refuses a device whose limits are lower than the kernels need. WebGPU's default limits are enough.
 pub(crate) fn check_device(device: &wgpu::Device, queue: &wgpu::Queue) -> Result<()> {
@@ -23,7 +23,8 @@ pub(crate) fn check_device(device: &wgpu::Device, queue: &wgpu::Queue) -> Result
     }
     check! {
         max_storage_buffers_per_shader_stage max_compute_invocations_per_workgroup max_compute_workgroup_size_x
-        max_compute_workgroup_storage_size max_compute_workgroups_per_dimension
+        max_compute_workgroup_storage_size max_compute_workgroups_per_dimension max_bindings_per_bind_group
+        max_dynamic_uniform_buffers_per_pipeline_layout max_dynamic_storage_buffers_per_pipeline_layout
     }
     let (binding, alignment) = (limits.max_storage_buffer_binding_size, limits.min_storage_buffer_offset_alignment);
     if binding.min(limits.max_buffer_size) < 64 << 10 || alignment.max(limits.min_uniform_buffer_offset_alignment) > 256
@@ -49,7 +50,7 @@ impl Exchange {
     /// Wraps the first `bytes` of a caller's slice as a buffer. `bytes` must not be 0.
     pub fn adopt(&self, slice: wgpu::BufferSlice<'_>, bytes: usize) -> Result<Buffer> {
         let (buffer, offset, words) = (slice.buffer(), slice.offset(), bytes.next_multiple_of(4) as u64);
-        let is_ours = |lent: Buffer| lent.handle::<wgpu::Buffer>().is_ok_and(|lent| lent == buffer);
+        let is_ours = |lent: Buffer| Handle::of(&lent).is_ok_and(|lent| **lent == *buffer);
         if self.lent.lock().values().filter_map(WeakBuffer::upgrade).any(is_ours) {
             return Err(error!(
                 InvalidInput,
@@ -73,7 +74,7 @@ impl Exchange {
             device.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout, entries })
         };
         scoped(device, trial).map_err(|error| error!(InvalidInput, "the slice cannot be bound as storage: {error}"))?;
-        Ok(Buffer::adopted(Arc::new(buffer.clone()), offset as usize, words as usize))
+        Ok(Buffer::adopted(Arc::new(Handle::untracked(buffer.clone())), offset as usize, words as usize))
     }
 
     /// Notes that the caller is given a slice of one of the backend's own buffers.
@@ -88,5 +89,5 @@ impl Exchange {
 /// The first `bytes` of a buffer, as whole words and at least one.
 pub fn slice_of(buffer: &Buffer, bytes: usize) -> Result<wgpu::BufferSlice<'_>> {
     let start = buffer.start() as u64;
-    Ok(buffer.handle::<wgpu::Buffer>()?.slice(start..start + bytes.max(1).next_multiple_of(4) as u64))
+    Ok(Handle::of(buffer)?.slice(start..start + bytes.max(1).next_multiple_of(4) as u64))
 }

@@ -1,12 +1,18 @@
 //! Internal to `hotrow`, and free to change: the backend for Vulkan, Metal and DirectX 12, through wgpu.
 //!
-//! wgpu has one queue, so streams promise order and not overlap, and a step's work is collected into one submit.
-//! The queue cannot wait for the host: ordering a stream after a host job blocks the caller, and is counted.
+//! All streams share one queue, and a step's work is collected into one submit. The exception is [`Stream::Fetch`], which
+//! has a second queue where Vulkan offers one. No queue can wait for the host: ordering a stream after a host job blocks
+//! the caller, and is counted.
 
 mod adapter;
+mod bind_groups;
 pub mod interop;
 mod kernels;
+mod memory;
 mod module;
+mod pages;
+mod params;
+mod pipeline;
 mod queue;
 mod readback;
 mod sample;
@@ -14,24 +20,26 @@ mod shader;
 mod stopwatch;
 #[cfg(test)]
 mod tests;
+#[cfg_attr(target_vendor = "apple", path = "vulkan/absent.rs")]
+mod vulkan;
 
 use std::{
-    ops::Range,
+    ops::{Range, RangeInclusive},
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicU64, Ordering::Relaxed},
     },
 };
 
 pub use adapter::{Options, count_adapters};
+use bind_groups::Handle;
 use hotrow_backend::{
-    Allocation, Backend, Buffer, Counters, Download, Event, HostAccess, HostJob, Info, JobAccesses, Kernel, Landing,
-    Launch, Memory, Result, Stopwatch, Stream, Ticket, Worker, calls,
+    Allocation, Backend, Buffer, Counters, Download, Event, HostJob, Info, JobAccesses, Kernel, Landing, Launch,
+    Memory, Result, Stopwatch, Stream, Ticket, Worker, calls,
 };
-use queue::{Gpu, Submission};
+use queue::{Gpu, Opened, Submission};
 use readback::CopyingView;
 pub use sample::sample;
-use shader::Pipelines;
 pub use shader::Shader;
 pub use wgpu;
 use wgpu::BufferUsages;
@@ -40,15 +48,14 @@ use wgpu::BufferUsages;
 pub struct WgpuBackend {
     info: Info,
     gpu: Arc<Gpu>,
-    pipelines: Pipelines,
+    /// The queue of [`Stream::Fetch`], if it has its own.
+    fetcher: Option<Arc<Gpu>>,
     /// See [`adapter::wave_lanes`].
-    wave_lanes: u32,
-    /// Whether the next kernel over several pages starts with the last page. Kernels alternate, because under Vulkan an
-    /// H100 caches the address translations of only about 8 GB of its own memory. Larger allocations do not help, and
-    /// nor does touching the pages first.
-    goes_backwards: AtomicBool,
+    wave_lanes: RangeInclusive<u32>,
+    /// The storage buffers that one launch may bind.
+    most_bindings: usize,
     /// Stands in for a binding that a launch does not touch.
-    placeholder: wgpu::Buffer,
+    placeholder: Handle,
     host_jobs: Worker,
     /// How many host jobs a caller has waited for.
     awaited_jobs: AtomicU64,
@@ -56,21 +63,22 @@ pub struct WgpuBackend {
 
 /// What an [`Event`] stands for here.
 enum Point {
-    Queue(Arc<Submission>),
+    Queue(Stream, Arc<Submission>),
     HostJobs(Ticket),
 }
 
 impl WgpuBackend {
     /// Opens the most capable adapter.
     pub fn open(options: Options) -> Result<Self> {
-        let (device, queue) = adapter::open(options)?;
-        Self::over(adapter::describe(&device, options.binding_bytes), device, queue)
+        let (first, second) = adapter::open(options)?;
+        Self::over(adapter::describe(&first.device, options.binding_bytes), first, second)
     }
 
     /// Works on a caller's device and its queue.
     pub fn adopt(device: &wgpu::Device, queue: &wgpu::Queue) -> Result<Self> {
         interop::check_device(device, queue)?;
-        Self::over(Info { shared_queue: true, ..adapter::describe(device, None) }, device.clone(), queue.clone())
+        let opened = Opened { device: device.clone(), queue: queue.clone(), link: None };
+        Self::over(Info { shared_queue: true, ..adapter::describe(device, None) }, opened, None)
     }
 
     /// The device that it works on.
@@ -78,37 +86,26 @@ impl WgpuBackend {
         &self.gpu.device
     }
 
-    /// The most bytes that one submit zeroes or initializes. AMD's and Windows' watchdogs reset a device whose submit
-    /// takes about two seconds, and a slow link moves this much in a tenth of one.
-    fn bulk_bytes(&self) -> usize {
-        self.info.limits.binding_bytes.min(256 << 20)
+    fn gpu_of(&self, stream: Stream) -> &Arc<Gpu> {
+        self.fetcher.as_ref().filter(|_| stream == Stream::Fetch).unwrap_or(&self.gpu)
     }
 
-    /// Zeroes a large new buffer in pieces. wgpu would do it at the buffer's first use, in one submit with all the
-    /// other buffers of that step.
-    fn zero_in_pieces(&self, buffer: &wgpu::Buffer) -> Result<()> {
-        let (bytes, piece) = (buffer.size(), self.bulk_bytes() as u64);
-        // A small buffer is not worth a submit.
-        if bytes < piece.min(32 << 20) / 2 {
-            return Ok(());
-        }
-        (0..bytes).step_by(piece as usize).try_for_each(|start| {
-            let length = Some(piece.min(bytes - start));
-            self.gpu.watching(|| self.gpu.encode(|encoder| encoder.clear_buffer(buffer, start, length)));
-            self.gpu.submit().map(drop)
-        })
+    /// Lets go of the buffers that only finished fetches still hold.
+    fn release_fetched(&self) -> Result<()> {
+        self.fetcher.iter().try_for_each(|fetcher| fetcher.poll(wgpu::PollType::Poll))
     }
 
-    fn over(info: Info, device: wgpu::Device, queue: wgpu::Queue) -> Result<Self> {
-        let gpu = Arc::new(Gpu::new(device, queue, info.shared_queue));
+    fn over(info: Info, first: Opened, second: Option<Opened>) -> Result<Self> {
+        let gpu = Arc::new(Gpu::new(first, info.shared_queue, Default::default(), Default::default()));
+        let beside = |second| Arc::new(Gpu::new(second, false, gpu.counters.clone(), gpu.failure.clone()));
         Ok(Self {
             info,
-            pipelines: Pipelines::default(),
+            fetcher: second.map(beside),
+            most_bindings: adapter::storage_bindings(&gpu.device),
             wave_lanes: adapter::wave_lanes(&gpu.device),
-            placeholder: gpu.create_buffer(256, BufferUsages::STORAGE)?,
+            placeholder: gpu.bind_groups.track(gpu.create_buffer(256, BufferUsages::STORAGE)?),
             host_jobs: Worker::start("hotrow-Host", gpu.failure.clone())?,
             awaited_jobs: 0.into(),
-            goes_backwards: false.into(),
             gpu,
         })
     }
@@ -124,20 +121,12 @@ impl Backend for WgpuBackend {
     }
 
     fn allocate(&self, bytes: usize, memory: Memory) -> Result<Allocation> {
-        // The usage `MAP_READ` is what puts a buffer in host memory. It is never mapped.
-        let on_host = memory == Memory::HostVisible && self.info.host_access == HostAccess::Kernels;
-        let placement = if on_host { BufferUsages::MAP_READ } else { BufferUsages::UNIFORM };
-        if on_host || self.info.uses_host_memory {
-            hotrow_backend::host::check_fits(bytes)?;
-        }
-        let usage = placement | BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
-        let buffer = self.gpu.create_buffer(bytes, usage)?;
-        self.zero_in_pieces(&buffer)?;
-        Ok(Allocation { handle: Arc::new(buffer), host: None })
+        self.release_fetched()?;
+        self.allocate_zeroed(bytes, memory)
     }
 
     fn upload(&self, buffer: &Buffer, offset: usize, data: &[u8]) -> Result<()> {
-        self.gpu.upload(buffer.handle()?, offset, data)
+        self.gpu.upload(Handle::of(buffer)?, offset, data)
     }
 
     fn download(&self, ranges: &mut [Download<'_>]) -> Result<()> {
@@ -145,17 +134,18 @@ impl Backend for WgpuBackend {
     }
 
     unsafe fn download_later(&self, _: Stream, buffer: &Buffer, bytes: Range<usize>) -> Result<Landing> {
-        self.gpu.download_later(buffer.handle()?, bytes)
+        self.gpu.download_later(Handle::of(buffer)?, bytes)
     }
 
     fn run(&self, launch: &mut Launch<'_>, kernel: Kernel) -> Result<()> {
-        self.gpu.add_kernel(|| kernels::run(self, launch, &kernel))
+        self.gpu_of(launch.stream()).add_kernel(|| kernels::run(self, launch, &kernel))
     }
 
     fn run_timed(&self, launch: &mut Launch<'_>, kernel: Kernel) -> Result<Stopwatch> {
         // Without this submit, a full block of parameters could start one between the two readings of the clock.
-        self.gpu.submit()?;
-        stopwatch::around(&self.gpu, || self.run(launch, kernel))
+        let gpu = self.gpu_of(launch.stream());
+        gpu.submit()?;
+        stopwatch::around(gpu, || self.run(launch, kernel))
     }
 
     unsafe fn run_on_host(&self, buffers: Vec<Buffer>, _: JobAccesses<'_>, job: HostJob) -> Result<()> {
@@ -171,40 +161,43 @@ impl Backend for WgpuBackend {
     }
 
     fn submit(&self) -> Result<()> {
-        self.gpu.submit().map(drop)
+        self.fetcher.iter().chain([&self.gpu]).try_for_each(|gpu| gpu.submit().map(drop))
     }
 
     fn record(&self, stream: Stream) -> Result<Event> {
         Ok(Event(Arc::new(match stream {
             Stream::Host => Point::HostJobs(self.host_jobs.ticket()),
-            _ => Point::Queue(self.gpu.latest()),
+            // The moves start at once, while the caller queues what is to run beside them.
+            Stream::Fetch if self.fetcher.is_some() => Point::Queue(stream, self.gpu_of(stream).submit()?),
+            Stream::Compute | Stream::Plan | Stream::Fetch => Point::Queue(stream, self.gpu.latest()),
         })))
     }
 
     fn order_after(&self, stream: Stream, event: &Event) -> Result<()> {
-        if let Point::HostJobs(ticket) = event.handle()?
-            && stream != Stream::Host
-        {
-            // The wait is counted even if the job is done, so that the count depends only on the order of calls.
-            self.gpu
-                .counters
-                .waits
-                .add((self.awaited_jobs.fetch_max(ticket.number(), Relaxed) < ticket.number()).into());
-            ticket.wait();
+        match event.handle()? {
+            // A host job's copies are on the first queue, so it too is ordered there.
+            Point::Queue(other, submission) => self.gpu_of(stream).follow(self.gpu_of(*other), submission),
+            Point::HostJobs(_) if stream == Stream::Host => self.gpu.failure.check(),
+            Point::HostJobs(ticket) => {
+                // The wait is counted even if the job is done, so that the count depends only on the order of calls.
+                let is_new = self.awaited_jobs.fetch_max(ticket.number(), Relaxed) < ticket.number();
+                self.gpu.counters.waits.add(is_new.into());
+                ticket.wait();
+                self.gpu_of(stream).follow(&self.gpu, &self.gpu.latest())
+            }
         }
-        self.gpu.failure.check()
     }
 
     fn is_done(&self, event: &Event) -> Result<bool> {
         match event.handle()? {
-            Point::Queue(submission) => self.gpu.is_done(submission),
+            Point::Queue(stream, submission) => self.gpu_of(*stream).is_done(submission),
             Point::HostJobs(ticket) => Ok(ticket.is_done()),
         }
     }
 
     fn wait(&self, event: &Event) -> Result<()> {
         match event.handle()? {
-            Point::Queue(submission) => self.gpu.wait(submission),
+            Point::Queue(stream, submission) => self.gpu_of(*stream).wait(submission),
             Point::HostJobs(ticket) => {
                 ticket.wait();
                 self.awaited_jobs.fetch_max(ticket.number(), Relaxed);

@@ -1,21 +1,30 @@
-//! The device's one queue, and the commands being collected for it.
+//! One of the device's queues, and the commands being collected for it.
 
-use std::sync::{
-    Arc, OnceLock,
-    atomic::{AtomicBool, AtomicU64, Ordering},
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, AtomicU64, Ordering},
+    },
+    time::{Duration, Instant},
 };
 
-use hotrow_backend::{Counters, Error, Failure, Result, calls, error};
+use hotrow_backend::{Counters, Error, Failure, Result, calls, ensure, error};
 use parking_lot::Mutex;
 use wgpu::{BufferSize, BufferUsages, util::StagingBelt};
 
-use crate::{kernels::BLOCK, shader::Pipeline};
+use crate::{
+    bind_groups::{BindGroups, Binding},
+    params::{BLOCK_BYTES, ParamsBlocks},
+    pipeline::{Pipeline, Pipelines},
+    shader::Source,
+    vulkan::Link,
+};
 
-/// Room for one launch's parameters: the largest alignment that a uniform binding can demand.
-const PARAMS_BYTES: usize = 256;
-/// Launches that one buffer holds the parameters of. Past this many, the next kernel starts a new submit.
-const LAUNCHES_A_BLOCK: usize = 256;
-const BLOCK_BYTES: usize = LAUNCHES_A_BLOCK * PARAMS_BYTES;
+/// Past this many launches, the next kernel starts a new submit.
+const LAUNCHES_A_SUBMIT: usize = 256;
+/// How long a wait keeps asking before it sleeps. A driver takes about 100 us to wake a thread.
+const SPIN: Duration = Duration::from_millis(1);
 /// An upload is staged in pieces of this size. It is just under wgpu's 4 MiB blocks of memory: a piece that filled one
 /// exactly would make wgpu allocate and free another block for each submit's parameters.
 const UPLOAD_PIECE_BYTES: usize = (4 << 20) - 4 * BLOCK_BYTES;
@@ -25,14 +34,26 @@ const UPLOAD_ROUND_BYTES: usize = 64 << 20;
 /// The commands of one submit, which may not have happened yet.
 #[derive(Default)]
 pub struct Submission {
+    /// Counts the queue's submits from 1.
+    number: u64,
     index: OnceLock<Option<wgpu::SubmissionIndex>>,
     done: AtomicBool,
+}
+
+/// A wgpu device with its queue.
+pub struct Opened {
+    pub device: wgpu::Device,
+    pub queue: wgpu::Queue,
+    /// Nothing unless it is one of two.
+    pub link: Option<Link>,
 }
 
 pub struct Gpu {
     pub device: wgpu::Device,
     pub counters: Arc<Counters>,
     pub failure: Failure,
+    pub pipelines: Pipelines,
+    pub bind_groups: BindGroups,
     /// The mappable buffer that downloads are copied to. It grows with them.
     pub readback: Mutex<Option<wgpu::Buffer>>,
     /// Idle mappable buffers for [`Self::download_later`].
@@ -40,8 +61,11 @@ pub struct Gpu {
     /// How many times `readback` has been filled and mapped, each of which is a *round*.
     pub rounds: AtomicU64,
     queue: wgpu::Queue,
+    link: Option<Link>,
     /// Whether the device is a caller's, whose handlers of errors are not ours to replace.
     adopted: bool,
+    /// Whether a wait may keep a core busy. Software Vulkan needs them all.
+    spins: bool,
     recording: Mutex<Recording>,
 }
 
@@ -49,12 +73,12 @@ struct Recording {
     /// Declared before the encoder that it locks, so that it is dropped first.
     pass: Option<wgpu::ComputePass<'static>>,
     encoder: Option<wgpu::CommandEncoder>,
-    params: Vec<u8>,
-    /// The uniform buffers that `params` are written to at a submit. More are added as needed, so that no kernel is
-    /// split between submits.
-    params_blocks: Vec<wgpu::Buffer>,
+    launches: usize,
+    params: ParamsBlocks,
     /// The submission that `encoder` will become, or the last one if there is no encoder.
     latest: Arc<Submission>,
+    /// The other queue's latest submit that these commands must follow, or 0.
+    after: u64,
     belt: StagingBelt,
     /// The bytes of tables that the commands so far initialize.
     bulk_bytes: usize,
@@ -69,7 +93,7 @@ impl Recording {
     fn encoder(&mut self, device: &wgpu::Device) -> (&mut wgpu::CommandEncoder, &mut StagingBelt) {
         self.pass = None;
         let start = || {
-            self.latest = Arc::default();
+            self.latest = Arc::new(Submission { number: self.latest.number + 1, ..Submission::default() });
             device.create_command_encoder(&Default::default())
         };
         (self.encoder.get_or_insert_with(start), &mut self.belt)
@@ -98,8 +122,12 @@ fn create_buffer(device: &wgpu::Device, bytes: usize, usage: BufferUsages) -> Re
 }
 
 impl Gpu {
-    pub fn new(device: wgpu::Device, queue: wgpu::Queue, adopted: bool) -> Self {
-        let failure = Failure::default();
+    pub fn new(
+        Opened { device, queue, link }: Opened,
+        adopted: bool,
+        counters: Arc<Counters>,
+        failure: Failure,
+    ) -> Self {
         if !adopted {
             let (on_error, on_loss) = (failure.clone(), failure.clone());
             device.on_uncaptured_error(Arc::new(move |error| on_error.set(convert(&error))));
@@ -108,16 +136,33 @@ impl Gpu {
         let recording = Recording {
             pass: None,
             encoder: None,
-            params: Vec::new(),
-            params_blocks: Vec::new(),
-            latest: Arc::new(Submission { index: None.into(), done: true.into() }),
+            launches: 0,
+            params: ParamsBlocks::default(),
+            latest: Arc::new(Submission { number: 0, index: None.into(), done: true.into() }),
+            after: 0,
             belt: StagingBelt::new(device.clone(), UPLOAD_PIECE_BYTES as u64),
             bulk_bytes: 0,
             round_bytes: 0,
             last_round: None,
         };
-        let (counters, readback, landings, rounds) = Default::default();
-        Self { queue, device, counters, failure, readback, landings, rounds, adopted, recording: Mutex::new(recording) }
+        let pipelines = Pipelines::new(crate::adapter::immediate_bytes(&device));
+        let (bind_groups, readback, landings, rounds) = Default::default();
+        let (recording, spins) = (Mutex::new(recording), device.adapter_info().device_type != wgpu::DeviceType::Cpu);
+        Self {
+            queue,
+            link,
+            device,
+            counters,
+            failure,
+            pipelines,
+            bind_groups,
+            readback,
+            landings,
+            rounds,
+            adopted,
+            spins,
+            recording,
+        }
     }
 
     /// Runs `calls` so that any error from wgpu becomes this device's failure, and never reaches a caller's handler.
@@ -142,7 +187,7 @@ impl Gpu {
     /// Runs `kernel`, which adds the commands of one kernel. They all go in one submit, unless it calls
     /// [`Self::make_room_for`].
     pub fn add_kernel(&self, kernel: impl FnOnce() -> Result<()>) -> Result<()> {
-        if self.recording.lock().params.len() >= BLOCK_BYTES {
+        if self.recording.lock().launches >= LAUNCHES_A_SUBMIT {
             self.submit()?;
         }
         let mut outcome = Ok(());
@@ -165,35 +210,35 @@ impl Gpu {
         command(self.recording.lock().encoder(&self.device).0);
     }
 
-    /// Adds a launch. `bind` is given the binding that will hold `params`.
-    pub fn dispatch(
-        &self,
-        pipeline: &Pipeline,
-        blocks: u32,
-        params: &[u8],
-        bind: impl FnOnce(wgpu::BufferBinding<'_>) -> Result<wgpu::BindGroup>,
-    ) -> Result<()> {
+    /// Adds a launch. `bindings` has one for each of the pipeline's resources, of which the parameters' is ignored.
+    pub fn dispatch(&self, pipeline: &Pipeline, blocks: u32, params: &[u8], bindings: Vec<Binding<'_>>) -> Result<()> {
         let recording = &mut *self.recording.lock();
-        let offset = recording.params.len();
-        if recording.params_blocks.len() == offset / BLOCK_BYTES {
-            recording
-                .params_blocks
-                .push(self.create_buffer(BLOCK_BYTES, BufferUsages::UNIFORM | BufferUsages::COPY_DST)?);
+        let staged = (!pipeline.has_immediates).then(|| recording.params.stage(self, params)).transpose()?;
+        let (mut bindings, mut offsets) = (bindings, Vec::new());
+        for (resource, binding) in pipeline.resources.iter().zip(&mut bindings) {
+            if let Some(staged) = staged.as_ref().filter(|_| resource.source == Source::Params) {
+                *binding = staged.clone();
+            }
+            if resource.source.is_movable() {
+                offsets.push(binding.1.start as u32);
+                binding.1 = 0..binding.1.len();
+            }
         }
-        let (buffer, size) = (&recording.params_blocks[offset / BLOCK_BYTES], BufferSize::new(PARAMS_BYTES as u64));
-        let group = bind(wgpu::BufferBinding { buffer, offset: (offset % BLOCK_BYTES) as u64, size })?;
-        recording.params.extend_from_slice(params);
-        recording.params.resize(offset + PARAMS_BYTES, 0);
+        let group = self.bind_groups.get(&self.device, pipeline, &bindings);
         let begin = |encoder: &mut wgpu::CommandEncoder| {
             calls::note("pass");
             encoder.begin_compute_pass(&Default::default()).forget_lifetime()
         };
         let mut pass = recording.pass.take().unwrap_or_else(|| begin(recording.encoder(&self.device).0));
         pass.set_pipeline(&pipeline.pipeline);
-        pass.set_bind_group(0, &group, &[]);
-        calls::note_grid(pipeline.entry, blocks, BLOCK as u32);
+        pass.set_bind_group(0, &group, &offsets);
+        if pipeline.has_immediates {
+            pass.set_immediates(0, params);
+        }
+        calls::note_grid(pipeline.entry, blocks, pipeline.block);
         pass.dispatch_workgroups(blocks, 1, 1);
         recording.pass = Some(pass);
+        recording.launches += 1;
         self.failure.check()
     }
 
@@ -237,6 +282,22 @@ impl Gpu {
         self.recording.lock().latest.clone()
     }
 
+    /// Makes later commands run after a submission of `other`, which may be this queue.
+    pub fn follow(&self, other: &Self, submission: &Submission) -> Result<()> {
+        if !std::ptr::eq(self, other) && submission.number > self.recording.lock().after {
+            if submission.index.get().is_none() {
+                other.submit()?;
+            }
+            // A wait for a submit that failed would never end.
+            ensure!(matches!(submission.index.get(), Some(Some(_))), Device, "the device was lost");
+            let recording = &mut *self.recording.lock();
+            recording.after = recording.after.max(submission.number);
+            // Even with no later command, the end of this queue is now behind the other's submission.
+            recording.encoder(&self.device);
+        }
+        self.failure.check()
+    }
+
     pub fn submit(&self) -> Result<Arc<Submission>> {
         let submission = self.submit_locked(&mut self.recording.lock());
         self.failure.check().map(|()| submission)
@@ -246,17 +307,16 @@ impl Gpu {
         let Some(encoder) = recording.encoder.take() else { return recording.latest.clone() };
         self.counters.submits.add(1);
         calls::note("submit");
-        recording.bulk_bytes = 0;
+        (recording.launches, recording.bulk_bytes) = (0, 0);
         self.watching(|| {
             recording.pass = None;
-            // These writes land after earlier submits and before this one.
-            for (block, params) in recording.params_blocks.iter().zip(recording.params.chunks(BLOCK_BYTES)) {
-                self.queue.write_buffer(block, 0, params);
-            }
-            recording.params.clear();
+            recording.params.write(&self.queue);
             recording.belt.finish_and_recall_on_submit(&encoder);
             let submission = recording.latest.clone();
-            let index = self.queue.submit([encoder.finish()]);
+            let index = match &self.link {
+                Some(link) => link.submit(&self.queue, encoder.finish(), submission.number, recording.after),
+                None => self.queue.submit([encoder.finish()]),
+            };
             submission.index.get_or_init(|| index);
             self.queue.on_submitted_work_done(move || submission.done.store(true, Ordering::Release));
         });
@@ -278,6 +338,9 @@ impl Gpu {
         if submission.index.get().is_none() {
             self.submit()?;
         }
+        let start = Instant::now();
+        while self.spins && start.elapsed() < SPIN && !self.is_done(submission)? {}
+        // Even if it is done, this poll runs the callbacks of mappings that were asked for since.
         self.poll(wgpu::PollType::Wait { submission_index: submission.index.get().cloned().flatten(), timeout: None })
     }
 
@@ -285,5 +348,14 @@ impl Gpu {
         // wgpu panics when it polls a device that is lost.
         self.failure.attempt(|| self.device.poll(how).map(drop).map_err(|error| error!(Device, "wgpu: {error}")));
         self.failure.check()
+    }
+}
+
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        if self.link.is_some() {
+            // Its work uses the link's semaphores. wgpu panics when it polls a device that is lost, which runs nothing.
+            _ = catch_unwind(AssertUnwindSafe(|| self.device.poll(wgpu::PollType::wait_indefinitely())));
+        }
     }
 }

@@ -9,7 +9,7 @@ use std::{
 use hotrow_backend::{Buffer, Download, Error, HostView, Landing, Result, error};
 use wgpu::BufferUsages;
 
-use crate::queue::Gpu;
+use crate::{bind_groups::Handle, queue::Gpu};
 
 const LEAST_READBACK_BYTES: usize = 1 << 20;
 const MOST_READBACK_BYTES: usize = 16 << 20;
@@ -26,7 +26,7 @@ impl Gpu {
     /// Waits for the queue and reads the ranges, in as few rounds through one lasting buffer as they fit.
     pub fn download(&self, ranges: &mut [Download<'_>]) -> Result<()> {
         for range in ranges.iter().filter(|range| !range.into.is_empty()) {
-            if !range.buffer.handle::<wgpu::Buffer>()?.usage().contains(BufferUsages::COPY_SRC) {
+            if !Handle::of(range.buffer)?.usage().contains(BufferUsages::COPY_SRC) {
                 return Err(error!(InvalidInput, "a buffer cannot be read back without the usage COPY_SRC"));
             }
         }
@@ -44,7 +44,7 @@ impl Gpu {
                 if used + bytes > ROUND_BYTES {
                     self.collect(readback, std::mem::take(&mut used), std::mem::take(&mut round))?;
                 }
-                let (source, to) = (buffer.handle()?, used as u64);
+                let (source, to) = (Handle::of(buffer)?, used as u64);
                 self.encode(|encoder| encoder.copy_buffer_to_buffer(source, offset, readback, to, bytes as u64));
                 used += bytes;
                 round.push(piece);
@@ -133,20 +133,20 @@ impl HostView for CopyingView {
     fn write(&self, buffer: usize, words: Range<usize>, fill: &mut dyn FnMut(&mut [u32]) -> Result<()>) -> Result<()> {
         let mut copy = vec![0; words.len()];
         fill(&mut copy)?;
-        self.gpu.upload(self.buffers[buffer].handle()?, 4 * words.start, bytemuck::cast_slice(&copy))
+        self.gpu.upload(Handle::of(&self.buffers[buffer])?, 4 * words.start, bytemuck::cast_slice(&copy))
     }
 }
 
 #[test]
 fn a_round_that_did_not_run_fails_the_device() {
-    let (device, queue) = match crate::adapter::open(crate::Options::default()) {
+    let (opened, _) = match crate::adapter::open(crate::Options::default()) {
         Err(why) if !std::env::var("HOTROW_REQUIRE").is_ok_and(|list| list.contains("wgpu")) => {
             use std::io::Write;
             return writeln!(std::io::stderr(), "SKIPPED a failed download on wgpu: {why}").unwrap();
         }
         opened => opened.unwrap(),
     };
-    let gpu = Gpu::new(device, queue, false);
+    let gpu = Gpu::new(opened, false, Default::default(), Default::default());
     gpu.download(&mut []).unwrap();
     let readback = gpu.readback.lock().clone().unwrap();
     let error = gpu.collect_stamped(&readback, 0, 2u64.to_le_bytes(), Vec::new()).unwrap_err();

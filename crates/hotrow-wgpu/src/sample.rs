@@ -6,7 +6,7 @@ use hotrow_backend::{
 };
 
 use crate::{
-    kernels::{ALL_MODULES, UPDATE},
+    kernels::{ALL_MODULES, LARGEST_BLOCK, UPDATE},
     module::{Module, Variant},
     shader::Shader,
 };
@@ -16,9 +16,9 @@ fn variants(has_waves: bool) -> [Variant; 8] {
     let usual = Variant { whole_chunks: true, aligned_elements: true, held: 2, ..Variant::PLAIN };
     [
         Variant { rule: ROWWISE_ADAGRAD, in_waves: has_waves, ..usual },
-        Variant { rule: ADAM, held: 2, wide: true, ..Variant::PLAIN },
+        Variant { rule: ADAM, held: 2, wide: true, weighted: true, ..Variant::PLAIN },
         Variant { rule: SGD, encoding: Encoding::F16, held: 1, ..usual },
-        Variant { rule: ADAGRAD, encoding: Encoding::Bf16, ..Variant::PLAIN },
+        Variant { rule: ADAGRAD, encoding: Encoding::Bf16, weighted: true, ..Variant::PLAIN },
         Variant { rule: REGULARIZED_ADAGRAD, encoding: Encoding::Bf16, wide: true, ..usual },
         Variant { rule: PARTIAL_ROWWISE_ADAM, encoding: Encoding::F16, in_waves: has_waves, ..Variant::PLAIN },
         Variant { encoding: Encoding::Int8, ..usual },
@@ -26,27 +26,38 @@ fn variants(has_waves: bool) -> [Variant; 8] {
     ]
 }
 
-/// The first variants differ in all that an entry point can depend on if it binds no page of rows.
-const VARIANTS_WITHOUT_ROWS: usize = 2;
+/// The first variants differ in all that an entry point can depend on if it binds no page of rows. They are also made for
+/// these numbers of pages.
+const PAGES_OF_FIRST_VARIANTS: [[usize; 2]; 2] = [[16, 1], [4, 4]];
 
 /// Every entry point of every module, in a few variants. Some use waves if `has_waves`.
 pub fn sample(has_waves: bool) -> Result<Vec<Shader>> {
     let mut shaders = Vec::new();
-    for &module in ALL_MODULES.iter().copied().flatten() {
-        if module.variant.is_none() {
-            shaders.extend(entry_points(module)?);
-            continue;
-        }
-        for (number, variant) in variants(has_waves).into_iter().enumerate() {
-            let binds_rows =
-                |shader: &Shader| shader.bindings.iter().any(|(name, _)| name == "page0" || name == "weights");
-            if module.name != UPDATE.name || !matches!(variant.encoding, Encoding::Int8 | Encoding::Int4) {
-                let all = entry_points(module.with(variant))?.into_iter();
-                shaders.extend(all.filter(|shader| number < VARIANTS_WITHOUT_ROWS || binds_rows(shader)));
+    for &module in ALL_MODULES.iter().copied().flatten().filter(|module| has_waves || !module.in_waves()) {
+        let is_trainable = |variant: &Variant| !matches!(variant.encoding, Encoding::Int8 | Encoding::Int4);
+        let variants =
+            variants(has_waves).into_iter().filter(|variant| module.name != UPDATE.name || is_trainable(variant));
+        let modules = if module.variant.is_some() {
+            variants.map(|variant| module.with(variant)).collect()
+        } else {
+            vec![module]
+        };
+        for (number, module) in modules.into_iter().enumerate() {
+            let pages = PAGES_OF_FIRST_VARIANTS.get(number);
+            shaders.extend(entry_points(module)?.into_iter().filter(|shader| pages.is_some() || binds_pages(shader)));
+            if let Some(&pages) = pages.filter(|_| !module.page_lists.is_empty()) {
+                // Moves also have larger blocks on a queue of their own.
+                let block = if module.variant.is_none() { LARGEST_BLOCK } else { module.block };
+                shaders
+                    .extend(entry_points(Module { block, ..module.on_pages(pages) })?.into_iter().filter(binds_pages));
             }
         }
     }
     Ok(shaders)
+}
+
+fn binds_pages(shader: &Shader) -> bool {
+    shader.resources.iter().any(|resource| matches!(&*resource.name, "page" | "weights" | "outside"))
 }
 
 fn entry_points(module: Module) -> Result<Vec<Shader>> {

@@ -5,7 +5,10 @@ use std::{sync::Arc, time::Duration};
 use hotrow_backend::{Buffer, Download, Result, Stopwatch, error};
 use wgpu::{BufferUsages, Features};
 
-use crate::queue::{Gpu, scoped};
+use crate::{
+    bind_groups::Handle,
+    queue::{Gpu, scoped},
+};
 
 pub const CLOCK: Features = Features::TIMESTAMP_QUERY.union(Features::TIMESTAMP_QUERY_INSIDE_ENCODERS);
 
@@ -25,7 +28,7 @@ pub fn around(gpu: &Arc<Gpu>, add: impl FnOnce() -> Result<()>) -> Result<Stopwa
     let gpu = gpu.clone();
     Ok(Box::new(move || {
         gpu.encode(|encoder| encoder.resolve_query_set(&readings, 0..2, &resolved, 0));
-        let buffer = &Buffer::adopted(Arc::new(resolved), 0, size_of_val(&ticks));
+        let buffer = &Buffer::adopted(Arc::new(Handle::untracked(resolved)), 0, size_of_val(&ticks));
         gpu.download(&mut [Download { buffer, offset: 0, into: bytemuck::cast_slice_mut(&mut ticks) }])?;
         Ok(Duration::from_secs_f64(ticks[1].saturating_sub(ticks[0]) as f64 * gpu.nanos_a_tick() / 1e9))
     }))

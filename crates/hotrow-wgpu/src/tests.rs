@@ -8,7 +8,7 @@ use naga::{
     proc::{BoundsCheckPolicies, BoundsCheckPolicy},
 };
 
-use crate::{Shader, kernels::UPDATE, module::Module, sample};
+use crate::{Shader, kernels::UPDATE, module::Module, pages, sample};
 
 fn shaders() -> Vec<Shader> {
     sample(true).unwrap_or_else(|error| panic!("{error}"))
@@ -18,16 +18,29 @@ fn shaders() -> Vec<Shader> {
 fn every_file_is_valid_within_webgpu_defaults() {
     let (shaders, limits) = (shaders(), wgpu::Limits::default());
     for file in wgsl::ALL {
-        assert!(shaders.iter().any(|shader| shader.text.contains(file.text)), "{} is in no module", file.name);
+        let text = pages::expand(file.text, |_| 1);
+        assert!(shaders.iter().any(|shader| shader.text.contains(&text)), "{} is in no module", file.name);
     }
-    for shader in shaders {
+    // A launch takes more pages only as far as its device allows.
+    for shader in shaders.into_iter().filter(|shader| !shader.module.contains("PAGES")) {
         let (module, info) = shader.specialized().unwrap();
         let used = || module.global_variables.iter().filter(|(handle, _)| !info.get_entry_point(0)[*handle].is_empty());
         let buffers = used().filter(|(_, global)| matches!(global.space, AddressSpace::Storage { .. })).count();
         assert!(buffers as u32 <= limits.max_storage_buffers_per_shader_stage, "{shader} binds too many buffers");
+        let uniforms = used().filter(|(_, global)| global.space == AddressSpace::Uniform).count();
+        assert!(uniforms <= 3, "{shader} has more uniforms than `storage_bindings` leaves room for");
         let shared = used().filter(|(_, global)| global.space == AddressSpace::WorkGroup);
         let bytes = shared.map(|(_, global)| module.types[global.ty].inner.size(module.to_ctx()).next_multiple_of(16));
         assert!(bytes.sum::<u32>() <= limits.max_compute_workgroup_storage_size, "{shader} shares too much memory");
+    }
+}
+
+#[test]
+fn all_parameters_can_be_immediate() {
+    for shader in shaders() {
+        let (module, _) = shader.clone().with_immediates(u32::MAX).specialized().unwrap();
+        let is_immediate = module.global_variables.iter().any(|(_, global)| global.space == AddressSpace::Immediate);
+        assert_eq!(is_immediate, shader.params_bytes > 0, "{shader}");
     }
 }
 
@@ -75,7 +88,7 @@ fn only_entry_points_are_given_the_number_of_blocks() {
 }
 
 /// Functions whose float arithmetic needs no `rounded`, because it is exact or only makes a guess.
-const EXEMPT: [&str; 3] = ["widen", "round_randomly", "bag_of"];
+const EXEMPT: [&str; 5] = ["widen", "widen_pair", "converts_exactly", "round_randomly", "bag_of"];
 
 fn rounded_arguments(module: &naga::Module, block: &naga::Block) -> Vec<naga::Handle<Expression>> {
     let within = |blocks: &[&naga::Block]| blocks.iter().flat_map(|block| rounded_arguments(module, block)).collect();

@@ -31,7 +31,15 @@ pub fn cpu(isa: Isa) -> Opened {
 }
 
 fn wgpu(baseline: bool, binding_bytes: Option<usize>) -> Opened {
-    Ok(Arc::new(WgpuBackend::open(Options { baseline, binding_bytes, ..Options::default() })?))
+    // Small bindings come with few of them and one queue, as on Metal. Pipelines for many pages are slow to compile.
+    let (storage_bindings, one_queue) = (binding_bytes.and(Some(12)), binding_bytes.is_some());
+    let options = Options { baseline, binding_bytes, storage_bindings, one_queue, ..Options::default() };
+    Ok(Arc::new(WgpuBackend::open(options)?))
+}
+
+/// Small bindings, of which a launch takes as many as the adapter allows.
+pub fn wgpu_with_many_pages() -> Opened {
+    Ok(Arc::new(WgpuBackend::open(Options { binding_bytes: Some(SMALL_BINDING), ..Options::default() })?))
 }
 
 fn cuda() -> Opened {

@@ -12,7 +12,7 @@ use hotrow_backend::{
 
 use super::{
     Binding, Enqueue, Queue, fault_of,
-    ids::{GROUP, GroupParams},
+    ids::{GroupParams, sorting},
     modules, part, whole,
 };
 
@@ -142,7 +142,7 @@ impl<'a, 'b, 'c> Launches<'a, 'b, 'c> {
         for (entry, list) in lists.into_iter().filter_map(|(entry, list)| Some((entry, list?))) {
             let scanned = [("counts", whole(&list.ends)?), ("totals", part(&list.buffer, 0..4)?)];
             self.queue.blocks(
-                (GROUP, "scan_counts"),
+                sorting(self.queue, "scan_counts"),
                 1,
                 &GroupParams { tiles: list.buckets, ..Default::default() },
                 &scanned,

@@ -58,7 +58,7 @@ impl Enqueue for ScreenGradient {
                 ),
                 ("verdict", whole(&index.verdict)?),
             ];
-            queue.threads((GRADIENT, "screen_gradient"), window.elements.len(), &params, &bindings)?;
+            queue.threads((GRADIENT, "screen_gradient"), window.elements.len().div_ceil(4), &params, &bindings)?;
         }
         let Some(report) = &self.report else { return Ok(()) };
         let bindings =

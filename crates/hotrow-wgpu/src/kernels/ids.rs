@@ -2,21 +2,29 @@
 
 use hotrow_backend::{
     Buffer, Result, Row,
-    kernel::{CheckIds, GroupIds, Integers, Locate},
+    kernel::{CheckIds, GroupIds, Locate},
     records, sort,
 };
 
-use super::{Binding, Enqueue, Queue, fault_of, modules, part, whole};
+use super::{Binding, Enqueue, Queue, fault_of, modules, whole};
+use crate::module::Module;
 
 modules! {
     CHECK(CheckParams) = [CHECK_IDS],
-    GROUP(GroupParams; TILE, DIGIT_BITS) = [GROUP_IDS],
+    GROUP(GroupParams; TILE, DIGIT_BITS) = [THREADS_BLOCK, GROUP_IDS, RANKS_BLOCK],
+    GROUP_IN_WAVES(GroupParams; TILE, DIGIT_BITS, FEWEST_LANES) = [THREADS_WAVE, GROUP_IDS, RANKS_WAVE],
 }
+
+/// Threads that fill a large GPU. With more ids than this, each checks several.
+const CHECK_THREADS: usize = 1 << 18;
+const MOST_CHECKS_A_THREAD: usize = 16;
 
 /// Items that one block sorts.
 pub const TILE: usize = 1024;
 /// The most bits that one pass sorts by. Each thread of a block looks after one digit.
 pub const DIGIT_BITS: u32 = 7;
+/// The fewest lanes of a wave for which `ranks_wave.wgsl` has room.
+const FEWEST_LANES: u32 = 8;
 
 records! {
     pub struct CheckParams {
@@ -49,8 +57,10 @@ records! {
     }
 }
 
-fn integers(integers: &Integers, count: usize) -> Result<Binding<'_>> {
-    part(&integers.buffer, 0..count.max(1) * integers.bytes())
+/// An entry point of `group_ids.wgsl`, in the module that suits the device.
+pub(super) fn sorting(queue: &Queue<'_, '_>, entry: &'static str) -> (Module, &'static str) {
+    let lanes = &queue.backend.wave_lanes;
+    (if *lanes.start() >= FEWEST_LANES && *lanes.end() <= 64 { GROUP_IN_WAVES } else { GROUP }, entry)
 }
 
 impl Enqueue for CheckIds {
@@ -74,12 +84,11 @@ impl Enqueue for CheckIds {
             allows_padding: layout.allows_padding.into(),
             bags_per_id: index.bags_per_id(),
         };
+        let (offsets, offset_count) =
+            self.offsets.as_ref().map_or((&self.ids, index.ids), |offsets| (offsets, bags + 1));
         let bindings = [
-            ("ids", integers(&self.ids, index.ids)?),
-            (
-                "offsets",
-                self.offsets.as_ref().map_or(integers(&self.ids, index.ids), |offsets| integers(offsets, bags + 1))?,
-            ),
+            ("ids", queue.at_least(&self.ids.buffer, index.ids * self.ids.bytes())?),
+            ("offsets", queue.at_least(&offsets.buffer, offset_count * offsets.bytes())?),
             ("features", whole(&index.features)?),
             ("progress", whole(&layout.progress)?),
             ("verdict", whole(&index.verdict)?),
@@ -89,9 +98,15 @@ impl Enqueue for CheckIds {
             ("rows", whole(&index.rows)?),
             ("terms", whole(&index.terms)?),
         ];
-        queue.threads((CHECK, "check_ids"), index.ids.max(bags + 1), &params, &bindings)?;
+        let items = index.ids.max(bags + 1);
+        queue.threads(
+            (CHECK, "check_ids"),
+            items.min(CHECK_THREADS).max(items / MOST_CHECKS_A_THREAD),
+            &params,
+            &bindings,
+        )?;
         if let Some(weights) = &self.weights {
-            let bindings = [("weights", part(weights, 0..4 * index.ids)?), ("slots", whole(&index.slots)?)];
+            let bindings = [("weights", queue.at_least(weights, 4 * index.ids)?), ("slots", whole(&index.slots)?)];
             queue.threads((CHECK, "copy_weights"), index.ids, &params, &bindings)?;
         }
         queue.threads((CHECK, "report_ids"), 1, &params, &bindings)
@@ -145,9 +160,9 @@ impl Sorter {
         for (done, &sort::Pass { source, shift, bits }) in passes.iter().enumerate() {
             let params = GroupParams { source, shift, bits, ..self.params };
             let bindings = self.bindings(passes.len() - done, rows)?;
-            queue.blocks((GROUP, "count_digits"), tiles, &params, &bindings)?;
-            queue.blocks((GROUP, "scan_counts"), 1 << bits, &params, &bindings)?;
-            queue.blocks((GROUP, "scatter_digits"), tiles, &params, &bindings)?;
+            queue.blocks(sorting(queue, "count_digits"), tiles, &params, &bindings)?;
+            queue.blocks(sorting(queue, "scan_counts"), 1 << bits, &params, &bindings)?;
+            queue.blocks(sorting(queue, "scatter_digits"), tiles, &params, &bindings)?;
         }
         Ok(())
     }
@@ -177,10 +192,10 @@ impl Enqueue for GroupIds {
             ..sorter.params
         };
         let tiles = params.tiles as usize;
-        queue.blocks((GROUP, "count_runs"), tiles, &params, &bindings)?;
-        queue.blocks((GROUP, "scan_counts"), 1, &params, &bindings)?;
-        queue.blocks((GROUP, "write_runs"), tiles, &params, &bindings)?;
-        queue.threads((GROUP, "find_groups"), index.ids, &params, &bindings)
+        queue.blocks(sorting(queue, "count_runs"), tiles, &params, &bindings)?;
+        queue.blocks(sorting(queue, "scan_counts"), 1, &params, &bindings)?;
+        queue.blocks(sorting(queue, "write_runs"), tiles, &params, &bindings)?;
+        queue.threads(sorting(queue, "find_groups"), index.ids, &params, &bindings)
     }
 }
 
@@ -194,6 +209,6 @@ impl Enqueue for Locate {
             ("runs", whole(&index.runs)?),
         ];
         let params = GroupParams { id_count: index.ids as u32, ..GroupParams::default() };
-        queue.threads((GROUP, "locate"), index.ids, &params, &bindings)
+        queue.threads(sorting(queue, "locate"), index.ids, &params, &bindings)
     }
 }

@@ -1,12 +1,14 @@
 //! Runs each kernel as launches of `shaders/wgsl`. Each file here declares its shaders' parameters and constants.
 //!
-//! What does not fit one binding takes a launch for each page or window. wgpu binds few buffers a launch, and puts a
-//! barrier between launches that write the same one, so a launch takes as many pages or groups as it can.
+//! What does not fit one binding is split into pages or windows. wgpu puts a barrier between launches that write the
+//! same buffer, so a launch takes as many pages, windows and groups as it can: see [`crate::pages`].
 
+mod binding;
 mod cache;
 mod calibration;
 mod gradient;
 mod ids;
+mod init_rows;
 mod pool;
 mod positions;
 mod runs;
@@ -15,27 +17,33 @@ mod spans;
 mod transfer;
 mod update;
 
-use std::{ops::Range, sync::atomic::Ordering::Relaxed};
+use std::ops::Range;
 
 use hotrow_backend::{
-    Buffer, Kernel, Launch, Result, calls, error,
-    kernel::{Group, Located, Report},
-    match_kernel,
-    records::Fault,
-    teams,
+    Buffer, Kernel, Launch, Result, error,
+    kernel::{Group, Located},
+    match_kernel, teams,
 };
 
-pub use self::{ids::TILE as SORT_TILE, update::UPDATE};
+use self::binding::{
+    ElementWindow, Paged, Params, SlotPages, WindowSet, Windows, bind_each, entries_of, fault_of, part, slots_of,
+    weights_of, whole,
+};
+pub use self::{ids::TILE as SORT_TILE, transfer::LARGEST_BLOCK, update::UPDATE};
 use crate::{
     WgpuBackend,
+    bind_groups::{Binding, Handle},
     module::{Module, Variant},
+    pages::{PageEntry, PageLimit},
+    pipeline::Pipeline,
+    queue::Gpu,
+    shader::Source,
 };
 
-/// Threads in every block, which WGSL calls a workgroup.
-pub const BLOCK: usize = 128;
+/// Threads in a block, unless its module says otherwise.
+const BLOCK: usize = 128;
 /// The most blocks in a launch whose threads loop over the items.
 const MOST_BLOCKS: usize = 16384;
-const PARAMS_BINDING: u32 = 0;
 /// The largest alignment that a storage binding can demand.
 const BINDING_ALIGNMENT: usize = 256;
 /// Mesa's software Vulkan ends a thread's loops, silently, after 65,535 rounds in all. There, a batch with more ids
@@ -52,43 +60,32 @@ pub const ALL_MODULES: &[&[Module]] = &[
     runs::MODULES,
     cache::MODULES,
     transfer::MODULES,
+    init_rows::MODULES,
     calibration::MODULES,
     select::MODULES,
     select::pair::MODULES,
 ];
 
 /// Declares a constant for each [`Module`] that a file launches, as `NAME(Records; CONSTANTS) = [FILES]`. One that
-/// reads a group's rows ends with `on rows`, and is launched [`Module::with`] a variant.
+/// reads a group's rows ends with `on rows`, and is launched [`Module::with`] a variant. One that takes many
+/// pages ends with `by` and its [`Module::page_lists`].
 macro_rules! modules {
     (@variant) => { None };
     (@variant rows) => { Some($crate::module::Variant::PLAIN) };
-    ($($name:ident($($declarations:tt)*) = [$($file:ident),*] $(on $rows:ident)?,)*) => {
+    ($($name:ident($($declarations:tt)*) = [$($file:ident),*] $(on $rows:ident)? $(by [$($list:ident),*])?,)*) => {
         $(pub const $name: $crate::module::Module = $crate::module::Module {
             name: concat!(module_path!(), "::", stringify!($name)),
             files: &[$(hotrow_shaders::wgsl::$file),*],
             declarations: hotrow_backend::declarations!($($declarations)*),
             variant: modules!(@variant $($rows)?),
+            page_lists: &[$($(stringify!($list)),*)?],
+            pages: [1; 2],
+            block: $crate::kernels::BLOCK,
         };)*
         pub const MODULES: &[$crate::module::Module] = &[$($name),*];
     };
 }
 use modules;
-
-/// The bytes of a buffer that a launch sees.
-type Binding<'a> = (&'a wgpu::Buffer, Range<usize>);
-
-/// Binds some bytes of a buffer. A binding is whole words, so a range of 16-bit values may reach a little further.
-fn part(buffer: &Buffer, bytes: Range<usize>) -> Result<Binding<'_>> {
-    Ok((buffer.handle()?, buffer.start() + bytes.start..buffer.start() + bytes.end.next_multiple_of(4)))
-}
-
-fn whole(buffer: &Buffer) -> Result<Binding<'_>> {
-    part(buffer, 0..buffer.bytes())
-}
-
-fn fault_of(report: &Report) -> Result<Binding<'_>> {
-    part(&report.faults, report.offset..report.offset + size_of::<Fault>())
-}
 
 /// Whole rows of a tensor that one binding can hold.
 struct Window {
@@ -100,19 +97,6 @@ struct Window {
 impl Window {
     fn of(rows: Range<usize>, row_bytes: usize) -> Self {
         Self { bytes: rows.start * row_bytes / BINDING_ALIGNMENT * BINDING_ALIGNMENT..rows.end * row_bytes, rows }
-    }
-}
-
-/// A window of an output or a gradient. Work that starts in `elements` ends within `reach`, which fits one binding as
-/// `f32`.
-struct ElementWindow {
-    elements: Range<u32>,
-    reach: Range<usize>,
-}
-
-impl ElementWindow {
-    fn of<'a>(&self, tensor: &'a Buffer, element_bytes: usize) -> Result<Binding<'a>> {
-        part(tensor, self.reach.start * element_bytes..self.reach.end * element_bytes)
     }
 }
 
@@ -128,13 +112,32 @@ struct Queue<'a, 'b> {
 }
 
 impl Queue<'_, '_> {
+    fn gpu(&self) -> &Gpu {
+        self.backend.gpu_of(self.launch.stream())
+    }
+
+    /// The buffer for a copy or a clear.
+    fn handle_of<'c>(&self, buffer: &'c Buffer) -> Result<&'c Handle> {
+        self.backend.seen_by(self.launch.stream(), Handle::of(buffer)?)
+    }
+
     fn binding_bytes(&self) -> usize {
         self.backend.info.limits.binding_bytes
     }
 
+    /// Binds the first `bytes` of a buffer, and as many more as fit, so that batches of all sizes share a bind group.
+    fn at_least<'c>(&self, buffer: &'c Buffer, bytes: usize) -> Result<Binding<'c>> {
+        part(buffer, 0..buffer.bytes().min(self.binding_bytes()).max(bytes))
+    }
+
+    /// The pages for a kernel that has `others` storage bindings, and `each` more for every page.
+    fn page_limit(&self, others: usize, each: usize) -> PageLimit {
+        PageLimit::new(self.backend.most_bindings, others, each)
+    }
+
     fn variant_of(&self, batch: &Located, group: &Group, held: u32) -> Variant {
         let lanes = lanes_for(group, held);
-        let (wide, in_waves) = (group.format().width > 4 * held * lanes, lanes <= self.backend.wave_lanes);
+        let (wide, in_waves) = (group.format().width > 4 * held * lanes, lanes <= *self.backend.wave_lanes.start());
         Variant { held, wide, in_waves, ..Variant::of(batch, std::slice::from_ref(group)) }
     }
 
@@ -142,17 +145,7 @@ impl Queue<'_, '_> {
     /// the barrier for a buffer's first use in a pass before the pass, and any other barrier before the launch, where
     /// it holds up everything.
     fn start_pass(&self) {
-        self.backend.gpu.encode(|_| ());
-    }
-
-    /// Reverses the order of pages on every other call, so that launches start where the last ones stopped. Under
-    /// Vulkan an H100 remembers the addresses of only about 8 GB of its own memory, and would have forgotten each page
-    /// by the time it came round again. Larger allocations and touching the pages first did not help.
-    fn in_turn<T>(&self, mut parts: Vec<T>) -> Vec<T> {
-        if parts.len() > 1 && self.backend.goes_backwards.fetch_not(Relaxed) {
-            parts.reverse();
-        }
-        parts
+        self.gpu().encode(|_| ());
     }
 
     /// Covers a tensor of `rows` with windows.
@@ -175,6 +168,13 @@ impl Queue<'_, '_> {
         (0..elements).step_by(each).map(window).collect()
     }
 
+    /// [`Self::element_windows`], for kernels that bind several at once. The first counts among a kernel's own bindings,
+    /// and the others take up to half of those that the device has beyond WebGPU's default.
+    fn paged_windows(&self, elements: usize, together: usize) -> Windows {
+        let spare = self.backend.most_bindings - wgpu::Limits::default().max_storage_buffers_per_shader_stage as usize;
+        Windows { all: self.element_windows(elements, together), limit: PageLimit::new(1 + spare / 2, 0, 1) }
+    }
+
     /// Whether a batch must be gathered because its loops could pass software Vulkan's limit: see [`SOFTWARE_WINDOW`].
     fn is_too_long(&self, ids: usize) -> bool {
         self.backend.info.emulated && ids > SOFTWARE_WINDOW
@@ -187,45 +187,59 @@ impl Queue<'_, '_> {
         (0..ids.max(1)).step_by(each).map(|first| first..ids.min(first + each)).collect()
     }
 
-    /// Launches `entry` with those of `bindings` that it uses. If two have the same name, the first is bound.
+    /// Launches `entry` with those of `bindings` that it uses. The first with a name is bound, but for pages, which are
+    /// a run of bindings with one name.
     fn blocks(
         &self,
         (module, entry): (Module, &'static str),
         blocks: usize,
-        params: &impl bytemuck::Pod,
+        params: &impl Params,
         bindings: &[(&str, Binding<'_>)],
     ) -> Result<()> {
-        if !self.launch.admit(entry, blocks, BLOCK)? {
+        if !self.launch.admit(entry, blocks, module.block)? {
             return Ok(());
         }
-        let gpu = &self.backend.gpu;
-        let pipeline = self.backend.pipelines.get(&gpu.device, module, entry)?;
-        gpu.dispatch(&pipeline, blocks as u32, bytemuck::bytes_of(params), |params| {
-            let entries = pipeline.bindings.iter().map(|(name, binding)| {
-                let bound = if *binding == PARAMS_BINDING { params.clone() } else { self.bind(name, bindings)? };
-                Ok(wgpu::BindGroupEntry { binding: *binding, resource: wgpu::BindingResource::Buffer(bound) })
-            });
-            let entries = &entries.collect::<Result<Vec<_>>>()?;
-            calls::note("bind_group");
-            Ok(gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
-                label: Some(entry),
-                layout: &pipeline.layout,
-                entries,
-            }))
-        })
+        let gpu = self.gpu();
+        let pipeline = gpu.pipelines.get(&gpu.device, module, entry)?;
+        let mut bytes = params.fields().to_vec();
+        for (number, (_, length)) in module.lists().enumerate() {
+            let padded = params.page_list(number).iter().chain(std::iter::repeat(&PageEntry::UNUSED));
+            padded.take(length).for_each(|entry| bytes.extend_from_slice(bytemuck::bytes_of(entry)));
+        }
+        gpu.dispatch(&pipeline, blocks as u32, &bytes, self.bind(&pipeline, bindings)?)
     }
 
-    fn bind<'c>(&'c self, name: &str, bindings: &[(&str, Binding<'c>)]) -> Result<wgpu::BufferBinding<'c>> {
-        let found = bindings.iter().find(|(given, _)| *given == name);
-        let (_, (buffer, bytes)) = found.ok_or_else(|| error!(Device, "nothing is bound to `{name}`"))?;
-        if bytes.len() > self.binding_bytes() {
-            let (needed, limit) = (bytes.len(), self.binding_bytes());
-            return Err(error!(Limit, "`{name}` needs {needed} bytes, and this device allows {limit} a binding"));
+    /// Finds the binding for each of a pipeline's resources. The last page stands in for those that are not in use.
+    fn bind<'c>(&'c self, pipeline: &Pipeline, bindings: &[(&str, Binding<'c>)]) -> Result<Vec<Binding<'c>>> {
+        let placeholder = (&self.backend.placeholder, 0..self.backend.placeholder.size() as usize);
+        let (mut bound, mut last) = (Vec::with_capacity(pipeline.resources.len()), None);
+        for resource in &pipeline.resources {
+            if resource.source == Source::Params {
+                bound.push(placeholder.clone());
+                continue;
+            }
+            let (name, limit) = (&resource.name, self.binding_bytes());
+            let is_named = |&at: &usize| bindings.get(at).is_some_and(|(given, _)| given == name);
+            last = match last.filter(is_named) {
+                Some(page) => Some(page + 1).filter(is_named).or(last),
+                None => (0..bindings.len()).find(is_named),
+            };
+            let (_, binding) = &bindings[last.ok_or_else(|| error!(Device, "nothing is bound to `{name}`"))?];
+            match binding.1.len() {
+                0 => bound.push(placeholder.clone()),
+                needed if needed <= limit => bound.push(binding.clone()),
+                needed => {
+                    return Err(error!(
+                        Limit,
+                        "`{name}` needs {needed} bytes, and this device allows {limit} a binding"
+                    ));
+                }
+            }
         }
-        Ok(match wgpu::BufferSize::new(bytes.len() as u64) {
-            None => self.backend.placeholder.as_entire_buffer_binding(),
-            size => wgpu::BufferBinding { buffer, offset: bytes.start as u64, size },
-        })
+        bound
+            .into_iter()
+            .map(|(handle, bytes)| Ok((self.backend.seen_by(self.launch.stream(), handle)?, bytes)))
+            .collect()
     }
 
     /// Launches a kernel whose threads loop over at most `threads` items.
@@ -233,17 +247,17 @@ impl Queue<'_, '_> {
         &self,
         entry: (Module, &'static str),
         threads: usize,
-        params: &impl bytemuck::Pod,
+        params: &impl Params,
         bindings: &[(&str, Binding<'_>)],
     ) -> Result<()> {
-        self.blocks(entry, threads.div_ceil(BLOCK).min(MOST_BLOCKS), params, bindings)
+        self.blocks(entry, threads.div_ceil(entry.0.block).min(MOST_BLOCKS), params, bindings)
     }
 
     /// Zeroes the first `bytes` of a buffer.
     fn clear(&self, buffer: &Buffer, bytes: usize) -> Result<()> {
         self.launch.admit("clear", 1, 1)?;
-        let buffer = buffer.handle()?;
-        self.backend.gpu.encode(|encoder| encoder.clear_buffer(buffer, 0, Some(bytes as u64)));
+        let buffer = self.handle_of(buffer)?;
+        self.gpu().encode(|encoder| encoder.clear_buffer(buffer, 0, Some(bytes as u64)));
         Ok(())
     }
 }

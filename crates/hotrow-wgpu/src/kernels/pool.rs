@@ -1,32 +1,40 @@
 //! Launches `pool.wgsl`, the forward pass for pooled bags.
 
 use hotrow_backend::{
-    Buffer, Encoding, Format, Result,
+    Buffer, Format, Result,
     kernel::{Located, Pool, Share},
     records,
     records::{NONE, POOL_TILE},
 };
 
 use super::{
-    Binding, Enqueue, Queue, gradient, modules, positions,
-    spans::{GroupPage, PAGES, spans},
-    whole,
+    BLOCK, Binding, Enqueue, Paged, Queue, SlotPages, WindowSet, bind_each, entries_of, gradient, modules, positions,
+    slots_of,
+    spans::{Span, spans},
+    weights_of, whole,
 };
-use crate::module::Variant;
+use crate::{
+    module::{GroupWords, Module, Variant},
+    pages::PageEntry,
+};
 
 modules! {
-    POOL(PoolParams) = [POOL] on rows,
+    POOL(PoolParams; GATHER_LANES) = [POOL, POOL_GATHERED] on rows by [page, window],
 }
+
+/// The most blocks that every device allows a launch.
+const MOST_POOL_BLOCKS: usize = 65_535;
+/// The storage bindings of `pool`, but for its pages and windows.
+const POOL_BINDINGS: usize = 3;
+/// The storage bindings of `gather_rows`, but for its pages.
+const GATHER_BINDINGS: usize = 2;
+/// The threads that gather one row. They are few, because most find that it is in the pages of another launch.
+const GATHER_LANES: usize = 8;
 
 records! {
     pub struct PoolParams {
-        /// Where each bound page starts when their rows are numbered one after another; `NONE` for a page that is not
-        /// in use.
-        page_starts: [u32; PAGES],
         /// What to add to a slot to get its number among the bound pages' rows, for each group from `first_group` on.
-        slot_shifts: [u32; PAGES],
-        /// The words from one row's weights to the next, in each bound page.
-        pitches: [u32; PAGES],
+        slot_shifts: GroupWords,
         first_group: u32,
         /// The width of the widest group.
         width: u32,
@@ -39,24 +47,25 @@ records! {
         end_element: u32,
         weights_start: u32,
         mean: u32,
-        gathered: u32,
+        /// Whether `pool` takes every bag to be empty.
+        only_zeroes: u32,
         first_position: u32,
         end_position: u32,
         bags: u32,
         long_bag: u32,
         bags_per_id: f32,
-        /// With `end_slot`, the slots of the page that `gather_rows` reads.
-        first_slot: u32,
+        /// The end of the slots that `gather_rows` reads.
         end_slot: u32,
         /// Always 0, which a shader compiler cannot know: see arithmetic.wgsl.
         zero: u32,
+        padding: u32,
     }
 }
 
 impl Enqueue for Pool {
     fn enqueue(&self, queue: &mut Queue<'_, '_>) -> Result<()> {
         let Pool { batch, output, format, share } = self;
-        // There is one queue, so nothing is gained by pooling some tables early.
+        // A wait for the fetch holds up a whole submit, so nothing is gained by pooling some tables early.
         if *share == Share::DeviceTables {
             return Ok(());
         }
@@ -73,16 +82,42 @@ impl Enqueue for Pool {
 }
 
 fn pool_groups(queue: &mut Queue<'_, '_>, batch: &Located, output: &Buffer) -> Result<()> {
-    let (index, is_too_long) = (&batch.index, queue.is_too_long(batch.index.ids));
-    for span in queue.in_turn(spans(batch, !is_too_long)) {
+    let (index, windows) = (&batch.index, queue.paged_windows(batch.index.elements, 4));
+    let limit = queue.page_limit(POOL_BINDINGS + windows.size(), 1);
+    let most_pages = if queue.is_too_long(index.ids) { 0 } else { limit.pages() };
+    let pooling = Pooling { batch, outputs: windows.sets("output", output)? };
+    for span in spans(batch, most_pages) {
         let groups = &batch.groups[span.groups.clone()];
-        let (variant, tiles) = (Variant::of(batch, groups), index.shape.tiles(span.features.clone()));
-        let width = groups.iter().map(|group| group.format().width).fold(0, u32::max);
-        let (page_starts, slot_shifts) = span.numbering();
-        let mut params = PoolParams {
-            page_starts,
-            slot_shifts,
-            pitches: std::array::from_fn(|number| span.pages.get(number).map_or(0, |at| at.page.pitch as u32)),
+        // Two chunks a thread halve the work of finding rows. Both must be in the launch's windows.
+        let is_even = windows.fit_one_launch() && groups.iter().all(|group| group.format().width.is_multiple_of(8));
+        let module = POOL
+            .with(Variant { held: if is_even { 2 } else { 1 }, weighted: index.weighted, ..Variant::of(batch, groups) })
+            .on_pages([1, windows.size()]);
+        let params = pooling.params(&span);
+        if span.pages.len() > most_pages {
+            pooling.sum_bags(queue, module, PoolParams { only_zeroes: 1, long_bag: NONE, ..params }, &[])?;
+            pooling.sum_gathered(queue, module, params)?;
+        } else {
+            let (pages, slot_shifts) = span.numbering();
+            let params = PoolParams { slot_shifts, ..params };
+            pooling.sum_bags(queue, module.on_pages([limit.size_for(pages.len()), windows.size()]), params, &pages)?;
+        }
+    }
+    Ok(())
+}
+
+/// What the launches of one forward pass share.
+struct Pooling<'a> {
+    batch: &'a Located,
+    outputs: Vec<WindowSet<'a>>,
+}
+
+impl Pooling<'_> {
+    fn params(&self, span: &Span<'_>) -> PoolParams {
+        let (batch, index) = (self.batch, &self.batch.index);
+        let tiles = index.shape.tiles(span.features.clone());
+        let width = batch.groups[span.groups.clone()].iter().map(|group| group.format().width).fold(0, u32::max);
+        PoolParams {
             first_group: span.groups.start as u32,
             width,
             first_feature: span.features.start as u32,
@@ -92,65 +127,76 @@ fn pool_groups(queue: &mut Queue<'_, '_>, batch: &Located, output: &Buffer) -> R
             usual_tiles: (tiles.len() / span.features.len()).max(1) as u32,
             weights_start: index.weights_start(),
             mean: batch.layout.mean.into(),
-            end_position: index.ids as u32,
             bags: index.shape.bags as u32,
             long_bag: batch.long_bags(width as usize).length,
             bags_per_id: index.bags_per_id(),
             ..PoolParams::default()
-        };
-        if span.pages.len() <= PAGES && !is_too_long {
-            // A cache with no slots has seen no ids, so any buffer will do for its pages.
-            let bound = |number: usize| span.pages.get(number).map_or(&index.grouped_features, |at| &at.page.buffer);
-            sum_bags(queue, batch, output, variant, params, std::array::from_fn(bound))?;
-            continue;
         }
-        let chunks = width.div_ceil(4) as usize;
-        (params.gathered, params.long_bag) = (1, NONE);
-        for window in queue.id_windows(index.ids, 16 * chunks) {
-            let gathered = queue.launch.scratch(0, 16 * chunks * window.len())?;
-            (params.first_position, params.end_position) = (window.start as u32, window.end as u32);
-            for &GroupPage { first_slot, page, .. } in &span.pages {
-                (params.first_slot, params.end_slot) = (first_slot, first_slot + page.rows as u32);
-                params.pitches[0] = page.pitch as u32;
-                let own = [("slots", whole(&index.slots)?), ("gathered", whole(&gathered)?)];
-                let bindings = [&own[..], &page_bindings([&page.buffer; PAGES])?].concat();
-                queue.threads((POOL.with(variant), "gather_rows"), window.len() * chunks, &params, &bindings)?;
+    }
+
+    /// Calls `launch` for each set of windows of the output, with the bindings that all launches share after its `own`.
+    fn each_window(
+        &self,
+        params: PoolParams,
+        pages: &[PageEntry],
+        own: &[(&str, Binding<'_>)],
+        launch: impl Fn(&Paged<'_, PoolParams>, &[(&str, Binding<'_>)]) -> Result<()>,
+    ) -> Result<()> {
+        let index = &self.batch.index;
+        for windows in &self.outputs {
+            let shared = [
+                ("verdict_kind", whole(&index.verdict)?),
+                ("offsets", whole(&index.offsets)?),
+                ("slots", whole(&index.slots)?),
+                // A launch that has no pages reads no row, so any buffer will do.
+                ("page", whole(&index.grouped_features)?),
+            ];
+            let params =
+                PoolParams { first_element: windows.elements.start, end_element: windows.elements.end, ..params };
+            launch(&Paged(params, &[pages, &windows.entries]), &[own, &shared, &windows.bindings].concat())?;
+        }
+        Ok(())
+    }
+
+    fn sum_bags(&self, queue: &Queue<'_, '_>, module: Module, params: PoolParams, pages: &SlotPages<'_>) -> Result<()> {
+        let (entries, mut own) = (entries_of(pages), bind_each("page", pages, weights_of)?);
+        own.push(("features", whole(&self.batch.index.grouped_features)?));
+        // Blocks that loop would spread over several tables, whose hot rows would crowd each other out of the GPU's cache.
+        let tile_threads = POOL_TILE / module.variant.map_or(1, |variant| variant.held);
+        let blocks = (params.end_tile - params.first_tile) as usize * tile_threads as usize / BLOCK;
+        let blocks = blocks.min(queue.backend.info.limits.blocks).min(MOST_POOL_BLOCKS);
+        let long_blocks = if params.long_bag == NONE { 0 } else { self.batch.long_bags(params.width as usize).blocks };
+        self.each_window(params, &entries, &own, |params, bindings| {
+            queue.blocks((module, "pool"), blocks, params, bindings)?;
+            queue.blocks((module, "pool_long"), long_blocks, params, bindings)
+        })
+    }
+
+    /// Adds the rows of one group to its bags, which are zero, a window of positions at a time.
+    fn sum_gathered(&self, queue: &mut Queue<'_, '_>, module: Module, params: PoolParams) -> Result<()> {
+        let (index, limit) = (&self.batch.index, queue.page_limit(GATHER_BINDINGS, 1));
+        let all_pages = Vec::from_iter(self.batch.groups[params.first_group as usize].slots.pages());
+        let (gatherer, chunks) =
+            (module.on_pages([limit.size_for(all_pages.len()), 1]), params.width.div_ceil(4) as usize);
+        for positions in queue.id_windows(index.ids, 16 * chunks) {
+            let gathered = queue.launch.scratch(0, 16 * chunks * positions.len())?;
+            let (first_position, end_position) = (positions.start as u32, positions.end as u32);
+            let params =
+                PoolParams { first_position, end_position, end_feature: index.shape.features.len() as u32, ..params };
+            let own = [
+                ("gathered", whole(&gathered)?),
+                ("features", whole(&index.features)?),
+                ("slots", whole(&index.slots)?),
+            ];
+            for pages in all_pages.chunks(limit.pages()) {
+                let params = Paged(PoolParams { end_slot: slots_of(pages).end, ..params }, &[&entries_of(pages), &[]]);
+                let bindings = [&own[..], &bind_each("page", pages, weights_of)?].concat();
+                queue.threads((gatherer, "gather_rows"), positions.len() * GATHER_LANES, &params, &bindings)?;
             }
-            let decoded = Variant { encoding: Encoding::F32, whole_chunks: true, ..variant };
-            sum_bags(queue, batch, output, decoded, params, [&gathered; PAGES])?;
+            self.each_window(params, &[], &own, |params, bindings| {
+                queue.threads((module, "pool_gathered"), positions.len() * chunks, params, bindings)
+            })?;
         }
+        Ok(())
     }
-    Ok(())
-}
-
-fn page_bindings(pages: [&Buffer; PAGES]) -> Result<Vec<(&'static str, Binding<'_>)>> {
-    ["page0", "page1", "page2", "page3"].into_iter().zip(pages).map(|(name, page)| Ok((name, whole(page)?))).collect()
-}
-
-fn sum_bags(
-    queue: &Queue<'_, '_>,
-    batch @ Located { index, .. }: &Located,
-    output: &Buffer,
-    variant: Variant,
-    params: PoolParams,
-    pages: [&Buffer; PAGES],
-) -> Result<()> {
-    for window in queue.element_windows(index.elements, 4) {
-        let params = PoolParams { first_element: window.elements.start, end_element: window.elements.end, ..params };
-        let own = [
-            ("verdict_kind", whole(&index.verdict)?),
-            ("features", whole(&index.grouped_features)?),
-            ("offsets", whole(&index.offsets)?),
-            ("slots", whole(&index.slots)?),
-            ("output", window.of(output, 4)?),
-        ];
-        let threads = (params.end_tile - params.first_tile) as usize * POOL_TILE as usize;
-        let bindings = [&own[..], &page_bindings(pages)?].concat();
-        queue.threads((POOL.with(variant), "pool"), threads, &params, &bindings)?;
-        if params.long_bag != NONE {
-            let blocks = batch.long_bags(params.width as usize).blocks;
-            queue.blocks((POOL.with(variant), "pool_long"), blocks, &params, &bindings)?;
-        }
-    }
-    Ok(())
 }

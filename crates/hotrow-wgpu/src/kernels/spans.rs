@@ -8,9 +8,7 @@ use hotrow_backend::{
     records::{Feature, NONE},
 };
 
-/// The pages that one launch of `pool` binds: as many as fit beside its other bindings, within WebGPU's default of
-/// eight.
-pub const PAGES: usize = 4;
+use crate::module::{GROUPS_A_LAUNCH, GroupWords};
 
 /// A page, with its group's number and its first slot there.
 #[derive(Clone, Copy)]
@@ -20,22 +18,22 @@ pub struct GroupPage<'a> {
     pub page: &'a Page,
 }
 
-/// Consecutive features, and the pages that they can reach. A span with more than [`PAGES`] has one group.
+/// Consecutive features, and the pages that they can reach. A span with more pages than a launch takes is a whole group.
 pub struct Span<'a> {
     pub groups: Range<usize>,
     pub features: Range<usize>,
     pub pages: Vec<GroupPage<'a>>,
 }
 
-/// Splits a batch's features into spans of at most [`PAGES`] pages, unless one feature reaches more. Launches that
-/// write one output cannot overlap, so neighbouring groups of one encoding share a span if they `may_share`.
-pub fn spans(batch: &Located, may_share: bool) -> Vec<Span<'_>> {
+/// Splits a batch's features into spans of at most `most_pages`, but for a group in which one feature reaches more.
+/// Launches that write one output cannot overlap, so neighbouring groups of one encoding share a span.
+pub fn spans(batch: &Located, most_pages: usize) -> Vec<Span<'_>> {
     let encoding_of = |span: &Span<'_>| batch.groups[span.groups.start].format().encoding;
     let mut spans = Vec::<Span<'_>>::new();
     for (number, group) in batch.groups.iter().enumerate() {
-        for span in within_group(&batch.index.shape.grouped, number, group) {
+        for span in within_group(&batch.index.shape.grouped, number, group, most_pages) {
             match spans.last_mut() {
-                Some(last) if may_share && encoding_of(last) == encoding_of(&span) && last.has_room_for(&span) => {
+                Some(last) if encoding_of(last) == encoding_of(&span) && last.has_room_for(&span, most_pages) => {
                     (last.groups.end, last.features.end) = (span.groups.end, span.features.end);
                     last.pages.extend(span.pages);
                 }
@@ -46,10 +44,15 @@ pub fn spans(batch: &Located, may_share: bool) -> Vec<Span<'_>> {
     spans
 }
 
-fn within_group<'a>(features: &[Feature], number: usize, group: &'a Group) -> Vec<Span<'a>> {
+fn within_group<'a>(features: &[Feature], number: usize, group: &'a Group, most_pages: usize) -> Vec<Span<'a>> {
     let pages: Vec<_> =
         group.slots.pages().map(|(first, page)| GroupPage { group: number, first_slot: first as u32, page }).collect();
     let page_of = |slot: u64| pages.partition_point(|page| u64::from(page.first_slot) <= slot) - 1;
+    let span = |(features, reached): (_, Range<usize>)| Span {
+        groups: number..number + 1,
+        features,
+        pages: pages[reached].to_vec(),
+    };
     let mut parts = Vec::<(Range<usize>, Range<usize>)>::new();
     for feature in group.features.clone() {
         let Feature { first_slot, rows, .. } = features[feature];
@@ -58,36 +61,34 @@ fn within_group<'a>(features: &[Feature], number: usize, group: &'a Group) -> Ve
             first => page_of(first)..page_of(first + rows - 1) + 1,
         };
         match parts.last_mut() {
-            Some((features, reached)) if reach.end - reached.start <= PAGES || reach == *reached => {
+            _ if reach.len() > most_pages => return vec![span((group.features.clone(), 0..pages.len()))],
+            Some((features, reached)) if reach.end - reached.start <= most_pages => {
                 (features.end, reached.end) = (feature + 1, reach.end);
             }
             _ => parts.push((feature..feature + 1, reach)),
         }
     }
-    let span = |(features, reached): (_, Range<usize>)| Span {
-        groups: number..number + 1,
-        features,
-        pages: pages[reached].to_vec(),
-    };
     parts.into_iter().map(span).collect()
 }
 
-impl Span<'_> {
-    fn has_room_for(&self, next: &Self) -> bool {
+impl<'a> Span<'a> {
+    fn has_room_for(&self, next: &Self, most_pages: usize) -> bool {
+        let rows: u64 = self.pages.iter().chain(&next.pages).map(|bound| bound.page.rows).sum();
         self.groups.end <= next.groups.start
-            && next.groups.end - self.groups.start <= PAGES
-            && self.pages.len() + next.pages.len() <= PAGES
+            && next.groups.end - self.groups.start <= GROUPS_A_LAUNCH
+            && self.pages.len() + next.pages.len() <= most_pages
+            && rows < u64::from(NONE)
     }
 
-    /// Numbers the rows of the span's pages one after another. Returns the number at which each page starts, and for
-    /// each group what to add to a slot to get its number.
-    pub fn numbering(&self) -> ([u32; PAGES], [u32; PAGES]) {
-        let (mut page_starts, mut slot_shifts, mut rows) = ([NONE; PAGES], [0; PAGES], 0u32);
-        for (start, bound) in page_starts.iter_mut().zip(&self.pages) {
-            *start = rows;
-            slot_shifts[bound.group - self.groups.start] = rows.wrapping_sub(bound.first_slot);
-            rows += bound.page.rows as u32;
+    /// Numbers the rows of the span's pages one after another. Returns each page with the number at which it starts, and
+    /// for each group what to add to a slot to get its number.
+    pub fn numbering(&self) -> (Vec<(u64, &'a Page)>, GroupWords) {
+        let (mut numbered, mut slot_shifts, mut rows) = (Vec::new(), [0; GROUPS_A_LAUNCH], 0);
+        for bound in &self.pages {
+            numbered.push((rows, bound.page));
+            slot_shifts[bound.group - self.groups.start] = (rows as u32).wrapping_sub(bound.first_slot);
+            rows += bound.page.rows;
         }
-        (page_starts, slot_shifts)
+        (numbered, slot_shifts.into())
     }
 }

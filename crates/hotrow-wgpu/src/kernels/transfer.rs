@@ -1,100 +1,59 @@
 //! Launches `transfer.wgsl`, which moves rows over the link between the host and the device.
 
 use hotrow_backend::{
-    Key, Page, Result,
-    kernel::{CopyBytes, Direction, InitRows, MoveRows, PublishMoves, Route},
+    Page, Place, Result, Stream,
+    kernel::{CopyBytes, Direction, MoveRows, PublishMoves, Route},
     records,
     records::NONE,
 };
 
-use super::{BLOCK, Enqueue, Queue, modules, part, whole};
+use super::{BLOCK, Binding, Enqueue, Paged, Queue, bind_each, entries_of, modules, slots_of, whole};
+use crate::{module::Module, pages::PageEntry};
 
 modules! {
-    TRANSFER(TransferParams) = [FLOATS, TRANSFER],
+    BY_WORDS(TransferParams) = [MOVES1, TRANSFER] by [slot_page, outside_page],
+    BY_FOURS(TransferParams) = [MOVES4, TRANSFER] by [slot_page, outside_page],
 }
 
-/// The pages of slots that one launch binds: a group's ways, its near entries and the far ones.
-const SLOT_PAGES: usize = 3;
+/// The storage bindings of `move_rows`, but for its pages.
+const OTHER_BINDINGS: usize = 2;
 /// Enough threads to keep the link to the host busy.
 const LINK_THREADS: usize = 1024 * BLOCK;
-/// The threads for moves that are sorted by place. They are fewer, so that the rows in flight lie close together.
-const SORTED_THREADS: usize = 128 * BLOCK;
+/// The rows of a sorted list that are asked for at once. More only lengthen the queue for address translation.
+const ROWS_IN_FLIGHT: usize = 160;
+/// Fewer threads cannot keep even narrow rows in flight.
+const FEWEST_THREADS: usize = 4096;
+/// The most units that one thread moves: see [`super::SOFTWARE_WINDOW`].
+const MOST_ROUNDS: usize = 1 << 15;
+/// The threads in a block that moves beside other kernels. A multiprocessor that waits for the link slows all its blocks,
+/// so the moves are packed onto as few as can be.
+pub const LARGEST_BLOCK: usize = 1024;
 
 records! {
-    /// One page of rows, whose state may be apart from their weights or beside them. Offsets and pitches count words.
-    pub struct PageView {
-        first: u64,
-        rows: u32,
-        pitch: u32,
-        state_start: u32,
-        state_pitch: u32,
-        padding: u64,
-    }
-
     pub struct TransferParams {
-        /// In the order of their slots. One that is not in use starts at `NONE`.
-        slots: [PageView; SLOT_PAGES],
-        outside: PageView,
+        /// The place of the first row of `outside`, if that is a home.
+        first_place: Place,
+        outside_rows: u32,
+        /// The end of the bound pages' slots.
+        end_slot: u32,
         words: u32,
         state: u32,
-        lanes: u32,
         /// 0 if `outside` is a home.
         cell_words: u32,
         inward: u32,
-        row_salt: u32,
-        column_salt: u32,
-        step: f32,
-        /// The key of the first row that `init_rows` writes.
-        first_key: Key,
-        /// The index in the page of the first row that `init_rows` writes.
-        first_in_page: u32,
-        /// How many rows `init_rows` writes.
-        rows: u32,
-        width: u32,
-        encoding: u32,
         /// A launch takes the moves that are both in these buckets and at these positions.
         first_bucket: u32,
         end_bucket: u32,
         first_position: u32,
         end_position: u32,
-        padding: [u32; 2],
     }
 }
 
-fn view_of(first: u64, page: &Page) -> PageView {
-    let (state_start, state_pitch) = (page.state_start as u32, page.state_pitch as u32);
-    PageView { first, rows: page.rows as u32, pitch: page.pitch as u32, state_start, state_pitch, padding: 0 }
-}
-
-impl Enqueue for InitRows {
-    fn enqueue(&self, queue: &mut Queue<'_, '_>) -> Result<()> {
-        let InitRows { rows, table, initializer } = self;
-        let (row_bytes, most_bytes) = (4 * rows.format.words() as usize, queue.backend.bulk_bytes());
-        let piece_rows = (most_bytes / row_bytes).max(1);
-        let pieces = rows.pages.iter().flat_map(|page| {
-            let (first, end) = (table.start.0.max(page.first), table.end.0.min(page.first + page.rows));
-            (first..end).step_by(piece_rows).map(move |first| (page, first, (end - first).min(piece_rows as u64)))
-        });
-        for (page, first, count) in pieces {
-            queue.backend.gpu.make_room_for(count as usize * row_bytes, most_bytes)?;
-            let params = TransferParams {
-                outside: view_of(page.first, page),
-                words: rows.format.words(),
-                width: rows.format.width,
-                encoding: rows.format.encoding as u32,
-                row_salt: initializer.salts[0],
-                column_salt: initializer.salts[1],
-                step: initializer.step,
-                first_key: Key(first - table.start.0),
-                first_in_page: (first - page.first) as u32,
-                rows: count as u32,
-                ..TransferParams::default()
-            };
-            let threads = (params.rows * params.words) as usize;
-            queue.threads((TRANSFER, "init_rows"), threads, &params, &[("outside", whole(&page.buffer)?)])?;
-        }
-        Ok(())
-    }
+/// The pages that one launch has at the far end of its moves.
+struct Outside<'a> {
+    params: TransferParams,
+    entries: Vec<PageEntry>,
+    bindings: Vec<(&'static str, Binding<'a>)>,
 }
 
 impl Enqueue for MoveRows {
@@ -105,11 +64,9 @@ impl Enqueue for MoveRows {
 
 fn move_route(queue: &Queue<'_, '_>, kernel: &MoveRows, route: &Route) -> Result<()> {
     let (format, positions) = (route.slots.main.format, kernel.positions());
-    let (words, state) = (format.words(), if kernel.with_state { format.state } else { 0 });
     let params = TransferParams {
-        words,
-        state,
-        lanes: (words + state).next_power_of_two().min(32),
+        words: format.words(),
+        state: if kernel.with_state { format.state } else { 0 },
         inward: (kernel.direction == Direction::In).into(),
         first_bucket: route.buckets.start,
         end_bucket: route.buckets.end,
@@ -117,42 +74,61 @@ fn move_route(queue: &Queue<'_, '_>, kernel: &MoveRows, route: &Route) -> Result
         end_position: positions.end,
         ..TransferParams::default()
     };
-    let bucket_of = |place: u64| route.buckets.start + (place >> route.bucket_bits) as u32;
-    let at_home = |page: &Page, params: TransferParams| {
-        let (first_bucket, end_bucket) = (bucket_of(page.first), bucket_of(page.first + page.rows - 1) + 1);
-        TransferParams { outside: view_of(page.first, page), first_bucket, end_bucket, ..params }
-    };
-    let outsides: Vec<_> = match &kernel.packed {
-        None => route.home.pages.iter().map(|page| (&page.buffer, at_home(page, params))).collect(),
-        Some(packed) => {
-            let outside = PageView { pitch: packed.format(format).packed_pitch() as u32, ..PageView::default() };
-            vec![(&packed.buffer, TransferParams { outside, cell_words: packed.cell_words, ..params })]
+    let (limit, slot_pages) = (queue.page_limit(OTHER_BINDINGS, 2), Vec::from_iter(route.slots.pages()));
+    let outsides = match &kernel.packed {
+        None => {
+            // A launch numbers its rows with 32 bits.
+            let numberable = route.home.pages.first().map_or(1, |page| u64::from(NONE) / page.rows) as usize;
+            route.home.pages.chunks(limit.pages().min(numberable)).map(|pages| at_home(route, pages, params)).collect()
         }
-    };
-    // Software Vulkan has no link to spare, and limits a thread's loops.
-    let most_threads = match (queue.backend.info.emulated, kernel.packed.is_none() && route.buckets.len() > 1) {
-        (true, _) => usize::MAX,
-        (false, true) => SORTED_THREADS,
+        Some(packed) => Ok(vec![Outside {
+            params: TransferParams { outside_rows: NONE, cell_words: packed.cell_words, ..params },
+            entries: vec![PageEntry { pitch: packed.format(format).packed_pitch() as u32, ..PageEntry::default() }],
+            bindings: vec![("outside", whole(&packed.buffer)?)],
+        }]),
+    }?;
+    let (module, unit_words) = if params.words.is_multiple_of(4) { (BY_FOURS, 4) } else { (BY_WORDS, 1) };
+    let module = module.on_pages(
+        [slot_pages.len(), outsides.first().map_or(0, |first| first.entries.len())].map(|pages| limit.size_for(pages)),
+    );
+    let units = (params.words + params.state).div_ceil(unit_words) as usize;
+    let (info, all_units) = (&queue.backend.info, positions.len() * units);
+    let is_refill = kernel.packed.is_none() && queue.launch.stream() == Stream::Fetch;
+    let wanted = match (info.uses_host_memory && !info.emulated, is_refill) {
+        (false, true) => (ROWS_IN_FLIGHT * units).max(FEWEST_THREADS),
         (false, false) => LINK_THREADS,
+        // An integrated GPU has no link to spare.
+        (true, _) => all_units,
     };
-    let (threads, pages) =
-        (most_threads.min(positions.len() * params.lanes as usize), Vec::from_iter(route.slots.pages()));
-    for (outside, mut params) in outsides {
-        for pages in pages.chunks(SLOT_PAGES) {
-            let mut bindings = vec![
-                ("list", whole(&kernel.moves.buffer)?),
-                ("ends", whole(&kernel.moves.ends)?),
-                ("outside", whole(outside)?),
-            ];
-            for (number, name) in ["slots0", "slots1", "slots2"].into_iter().enumerate() {
-                let unused = PageView { first: NONE.into(), ..PageView::default() };
-                params.slots[number] = pages.get(number).map_or(unused, |(first, page)| view_of(*first, page));
-                bindings.push((name, pages.get(number).map_or(part(outside, 0..0), |(_, page)| whole(&page.buffer))?));
-            }
-            queue.threads((TRANSFER, "move_rows"), threads, &params, &bindings)?;
+    let threads = wanted.max(all_units / MOST_ROUNDS).min(all_units);
+    let block =
+        if is_refill && queue.backend.fetcher.is_some() { LARGEST_BLOCK.min(info.limits.block_threads) } else { BLOCK };
+    let module = Module { block, ..module };
+    let lists = [("list", whole(&kernel.moves.buffer)?), ("ends", whole(&kernel.moves.ends)?)];
+    for outside in outsides {
+        for pages in slot_pages.chunks(limit.pages()) {
+            let params = TransferParams { end_slot: slots_of(pages).end, ..outside.params };
+            let bindings =
+                [&lists[..], &outside.bindings, &bind_each("slots", pages, |page| whole(&page.buffer))?].concat();
+            let params = Paged(params, &[&entries_of(pages), &outside.entries]);
+            queue.threads((module, "move_rows"), threads, &params, &bindings)?;
         }
     }
     Ok(())
+}
+
+/// Some pages of a route's home, with the buckets that have their moves.
+fn at_home<'a>(route: &Route, pages: &'a [Page], params: TransferParams) -> Result<Outside<'a>> {
+    let first = pages[0].first;
+    let numbered = Vec::from_iter(pages.iter().map(|page| (page.first - first, page)));
+    let outside_rows = slots_of(&numbered).end;
+    let bucket_of = |place: u64| route.buckets.start + (place >> route.bucket_bits) as u32;
+    let (first_bucket, end_bucket) = (bucket_of(first), bucket_of(first + u64::from(outside_rows) - 1) + 1);
+    Ok(Outside {
+        params: TransferParams { first_place: Place(first), outside_rows, first_bucket, end_bucket, ..params },
+        entries: entries_of(&numbered),
+        bindings: bind_each("outside", &numbered, |page| whole(&page.buffer))?,
+    })
 }
 
 impl Enqueue for PublishMoves {
@@ -161,15 +137,15 @@ impl Enqueue for PublishMoves {
         let (first_position, end_position) = (positions.start, positions.end);
         let params = TransferParams { end_bucket: *buckets, first_position, end_position, ..TransferParams::default() };
         let bindings = [("list", whole(&moves.buffer)?), ("ends", whole(&moves.ends)?), ("published", whole(to)?)];
-        queue.threads((TRANSFER, "publish_moves"), positions.len() + 1, &params, &bindings)
+        queue.threads((BY_WORDS, "publish_moves"), positions.len() + 1, &params, &bindings)
     }
 }
 
 impl Enqueue for CopyBytes {
     fn enqueue(&self, queue: &mut Queue<'_, '_>) -> Result<()> {
         queue.launch.admit("copy_bytes", 1, 1)?;
-        let (from, to) = (self.from.handle()?, self.to.handle()?);
-        queue.backend.gpu.encode(|encoder| {
+        let (from, to) = (queue.handle_of(&self.from)?, queue.handle_of(&self.to)?);
+        queue.gpu().encode(|encoder| {
             encoder.copy_buffer_to_buffer(from, self.from_offset as u64, to, self.to_offset as u64, self.bytes as u64);
         });
         Ok(())

@@ -3,45 +3,45 @@
 use std::ops::Range;
 
 use hotrow_backend::{
-    Buffer, Result, Slot,
+    Buffer, Page, Result, Slot,
     kernel::Update,
     records,
     records::{PARTIAL_ROWWISE_ADAM, REGULARIZED_ADAGRAD, ROWWISE_ADAGRAD, Rule, SEGMENT},
     teams,
 };
 
-use super::{BLOCK, Binding, ElementWindow, Enqueue, MOST_BLOCKS, Queue, lanes_for, modules, part, whole};
-use crate::module::{Module, Variant};
+use super::{
+    BLOCK, Binding, Enqueue, MOST_BLOCKS, Paged, Queue, WindowSet, bind_each, entries_of, lanes_for, modules, part,
+    slots_of, weights_of, whole,
+};
+use crate::module::{GROUPS_A_LAUNCH, GroupWords, Module, Variant};
 
 modules! {
-    UPDATE(UpdateParams) = [ROUNDING, RULES, RUN_SUMS, UPDATE] on rows,
+    UPDATE(UpdateParams) = [ROUNDING, RULES, RUN_SUMS, UPDATE] on rows by [page, window],
 }
 
-/// The most threads for one of several pages. A page may have few of the runs, so more threads than fill a GPU would
+/// The storage bindings of `update`, but for its windows and its pages' weights and state.
+const OTHER_BINDINGS: usize = 5;
+/// The most threads for one of several launches. It may have few of the runs, so more threads than fill a GPU would
 /// mostly find none.
-const MOST_THREADS_A_PAGE: usize = 1 << 18;
+const MOST_THREADS_A_PART: usize = 1 << 18;
 /// The most chunks that a lane holds, which is all that the shader has room for. Four were slower on large tables.
 const MOST_HELD: u32 = 2;
 
-/// The groups whose segments one launch sums. The launches all write one buffer, and so cannot overlap.
-const GROUPS_A_LAUNCH: usize = 16;
-
 records! {
     pub struct UpdateParams {
-        /// For `sum_segments`, the widths of the groups from `group` on. They are in fours because the elements of a
-        /// uniform's array are 16 bytes apart.
-        widths: [[u32; 4]; GROUPS_A_LAUNCH / 4],
+        /// For `sum_segments`, the widths of the groups from `group` on.
+        widths: GroupWords,
         rule: Rule,
         group: u32,
         group_count: u32,
         width: u32,
-        state_pitch: u32,
         lanes: u32,
         first_table: u32,
         end_table: u32,
         first_slot: u32,
         end_slot: u32,
-        /// Whether slots rise with rows, as those of device tables do. A page's runs are then consecutive.
+        /// Whether slots rise with rows, as those of device tables do. The runs of some pages are then consecutive.
         slots_rise: u32,
         gathered: u32,
         first_item: u32,
@@ -55,8 +55,7 @@ records! {
         partial_pitch: u32,
         /// Always 0, which a shader compiler cannot know: see arithmetic.wgsl.
         zero: u32,
-        /// The words from one row's weights to the next.
-        pitch: u32,
+        padding: [u32; 2],
     }
 }
 
@@ -65,7 +64,7 @@ struct Backward<'a> {
     kernel: &'a Update,
     /// The module for the launches that touch no row.
     rowless: Module,
-    windows: Vec<ElementWindow>,
+    gradients: Vec<WindowSet<'a>>,
     sums: Buffer,
     carry: Buffer,
 }
@@ -75,16 +74,19 @@ impl Enqueue for Update {
         let (batch, index) = (&self.batch, &self.batch.index);
         let widest_bytes = 4 * batch.widest().next_multiple_of(4);
         let partial_count = 2 * index.ids.div_ceil(SEGMENT as usize);
-        let windows = queue.element_windows(index.elements, 4);
-        let gathered =
-            windows.len() > 1 || partial_count * widest_bytes > queue.binding_bytes() || queue.is_too_long(index.ids);
+        let windows = queue.paged_windows(index.elements, 4);
+        let gathered = !windows.fit_one_launch()
+            || partial_count * widest_bytes > queue.binding_bytes()
+            || queue.is_too_long(index.ids);
         let item_windows = queue.id_windows(index.ids, widest_bytes);
         // Scratch comes first, so that running out of memory changes no row.
         let sums =
             queue.launch.scratch(0, widest_bytes * if gathered { item_windows[0].len() } else { partial_count })?;
         let carry = queue.launch.scratch(1, if gathered { 4 * widest_bytes } else { 0 })?;
         let variant = Variant { rule: self.rule.kind, ..Variant::of(batch, &batch.groups[..1]) };
-        let backward = Backward { kernel: self, rowless: UPDATE.with(variant), windows, sums, carry };
+        let (rowless, gradients) =
+            (UPDATE.with(variant).on_pages([1, windows.size()]), windows.sets("gradient", &self.gradient)?);
+        let backward = Backward { kernel: self, rowless, gradients, sums, carry };
         let params = UpdateParams {
             rule: self.rule,
             group_count: batch.groups.len() as u32,
@@ -115,6 +117,10 @@ impl Enqueue for Update {
     }
 }
 
+fn state_of(page: &Page) -> Result<Binding<'_>> {
+    part(&page.buffer, 4 * page.state_start..4 * (page.state_start + page.rows as usize * page.state_pitch))
+}
+
 impl Backward<'_> {
     fn launch(
         &self,
@@ -124,6 +130,17 @@ impl Backward<'_> {
         params: &UpdateParams,
         own: &[(&str, Binding<'_>)],
     ) -> Result<()> {
+        self.launch_on(queue, entry, threads, Paged(*params, &[&[], &self.gradients[0].entries]), own)
+    }
+
+    fn launch_on(
+        &self,
+        queue: &Queue<'_, '_>,
+        entry: (Module, &'static str),
+        threads: usize,
+        params: Paged<'_, UpdateParams>,
+        own: &[(&str, Binding<'_>)],
+    ) -> Result<()> {
         let (layout, index) = (&self.kernel.batch.layout, &self.kernel.batch.index);
         let shared = [
             ("verdict_kind", whole(&index.verdict)?),
@@ -131,7 +148,6 @@ impl Backward<'_> {
             ("runs", whole(&index.runs)?),
             ("run_of", whole(&index.run_of)?),
             ("terms", whole(&index.sorted_terms)?),
-            ("gradient", self.windows[0].of(&self.kernel.gradient, 4)?),
             ("tables", whole(&layout.tables)?),
             ("partials", whole(&self.sums)?),
             ("sums", whole(&self.sums)?),
@@ -139,7 +155,7 @@ impl Backward<'_> {
             ("progress", whole(&layout.progress)?),
             ("counted", whole(&layout.progress)?),
         ];
-        queue.threads(entry, threads, params, &[own, &shared].concat())
+        queue.threads(entry, threads, &params, &[own, &shared, &self.gradients[0].bindings].concat())
     }
 
     fn sum_segments(&self, queue: &Queue<'_, '_>, partial_count: usize, mut params: UpdateParams) -> Result<()> {
@@ -147,8 +163,8 @@ impl Backward<'_> {
         // sum, so another buffer stands in.
         let unread = [("partials", whole(&self.carry)?)];
         for (groups, first) in self.kernel.batch.groups.chunks(GROUPS_A_LAUNCH).zip((0..).step_by(GROUPS_A_LAUNCH)) {
-            let widths = params.widths.as_flattened_mut();
-            widths.iter_mut().zip(groups).for_each(|(width, group)| *width = group.format().width);
+            params.widths =
+                std::array::from_fn(|number| groups.get(number).map_or(0, |group| group.format().width)).into();
             let lanes = groups.iter().map(|group| lanes_for(group, 1)).fold(0, u32::max) as usize;
             let blocks = (partial_count * lanes).div_ceil(BLOCK).min(MOST_BLOCKS / groups.len());
             (params.group, params.blocks_a_group) = (first, blocks as u32);
@@ -159,17 +175,21 @@ impl Backward<'_> {
 
     fn sum_gathered(&self, queue: &Queue<'_, '_>, items: usize, params: UpdateParams) -> Result<()> {
         let threads = items * params.width.div_ceil(4) as usize;
-        for window in &self.windows {
-            let params =
-                UpdateParams { first_element: window.elements.start, end_element: window.elements.end, ..params };
-            let gradient = window.of(&self.kernel.gradient, 4)?;
-            self.launch(queue, (self.rowless, "gather_terms"), threads, &params, &[("gradient", gradient)])?;
+        for set in &self.gradients {
+            let params = UpdateParams { first_element: set.elements.start, end_element: set.elements.end, ..params };
+            self.launch_on(
+                queue,
+                (self.rowless, "gather_terms"),
+                threads,
+                Paged(params, &[&[], &set.entries]),
+                &set.bindings,
+            )?;
         }
         self.launch(queue, (self.rowless, "sum_gathered"), threads, &params, &[])
     }
 
-    /// Launches `update` for each page. A launch lasts as long as its longest run, however few runs it has, so the
-    /// launches get a new compute pass, in which they overlap.
+    /// Launches `update` for each group, or for each set of its pages. A launch lasts as long as its longest run, however
+    /// few runs it has, so several get a new compute pass, in which they overlap.
     fn update_pages(
         &self,
         queue: &Queue<'_, '_>,
@@ -177,28 +197,32 @@ impl Backward<'_> {
         most_runs: usize,
         params: UpdateParams,
     ) -> Result<()> {
-        let pages_of = |number: usize| self.kernel.batch.groups[number].slots.pages().map(move |page| (number, page));
-        let pages = queue.in_turn(groups.flat_map(pages_of).collect());
-        let most_threads = if pages.len() > 1 { MOST_THREADS_A_PAGE } else { usize::MAX };
-        if pages.len() > 1 {
+        let [_, windows] = self.rowless.pages;
+        let (batch, limit) = (&self.kernel.batch, queue.page_limit(OTHER_BINDINGS + windows, 2));
+        let groups = Vec::from_iter(groups.map(|number| (number, Vec::from_iter(batch.groups[number].slots.pages()))));
+        let launches: usize = groups.iter().map(|(_, pages)| pages.len().div_ceil(limit.pages())).sum();
+        let most_threads = if launches > 1 { MOST_THREADS_A_PART } else { usize::MAX };
+        if launches > 1 {
             queue.start_pass();
         }
-        for (number, (first_slot, page)) in pages {
+        for (number, all_pages) in groups {
             let (module, params) = self.for_group(queue, number, params);
-            let params = UpdateParams {
-                first_slot: first_slot as u32,
-                end_slot: (first_slot + page.rows) as u32,
-                pitch: page.pitch as u32,
-                state_pitch: page.state_pitch as u32,
-                ..params
-            };
-            let threads = most_threads.min(most_runs * params.lanes as usize);
-            let state_end = page.state_start + page.rows as usize * page.state_pitch;
-            let rows = [
-                ("weights", part(&page.buffer, 0..4 * page.state_start)?),
-                ("state", part(&page.buffer, 4 * page.state_start..4 * state_end)?),
-            ];
-            self.launch(queue, (module, "update"), threads, &params, &rows)?;
+            let module = module.on_pages([limit.size_for(all_pages.len()), windows]);
+            let is_resident = batch.index.shape.grouped[batch.groups[number].features.start].first_slot != Slot::NONE;
+            let slots_rise = (is_resident && all_pages.len() > limit.pages()).into();
+            for pages in all_pages.chunks(limit.pages()) {
+                let Range { start: first_slot, end: end_slot } = slots_of(pages);
+                let params = UpdateParams { first_slot, end_slot, slots_rise, ..params };
+                let threads = most_threads.min(most_runs * params.lanes as usize);
+                let rows = [bind_each("weights", pages, weights_of)?, bind_each("state", pages, state_of)?].concat();
+                self.launch_on(
+                    queue,
+                    (module, "update"),
+                    threads,
+                    Paged(params, &[&entries_of(pages), &self.gradients[0].entries]),
+                    &rows,
+                )?;
+            }
         }
         Ok(())
     }
@@ -210,14 +234,12 @@ impl Backward<'_> {
         // Only row-wise optimizers add up a team's lanes, so only they gain from subgroups.
         let is_rowwise = matches!(rule.kind, ROWWISE_ADAGRAD | REGULARIZED_ADAGRAD | PARTIAL_ROWWISE_ADAM);
         let variant = queue.variant_of(batch, group, held);
-        let is_resident = batch.index.shape.grouped[group.features.start].first_slot != Slot::NONE;
         let params = UpdateParams {
             group: number as u32,
             width: group.format().width,
             lanes: lanes_for(group, held),
             first_table: group.tables.start as u32,
             end_table: group.tables.end as u32,
-            slots_rise: (is_resident && group.slots.pages().count() > 1).into(),
             ..params
         };
         (UPDATE.with(Variant { rule: rule.kind, in_waves: variant.in_waves && is_rowwise, ..variant }), params)

@@ -107,9 +107,9 @@ impl Area {
         };
         let lists =
             |_| Ok(Lists { misses: list(shape.all.most_misses(runs))?, victims: list(victim_room)?, read_until: None });
-        // With two sets, one plan is made while the rows of the last are on the move. That needs streams that overlap,
-        // and a disk is too slow to gain by it.
-        let sets = if allocator.info().host_access == HostAccess::Shared && !fixed.has_disk { 2 } else { 1 };
+        // With two sets, one plan is made while the rows of the last are on the move. That needs streams that may
+        // overlap, and a disk is too slow to gain by it.
+        let sets = if allocator.info().host_access != HostAccess::None && !fixed.has_disk { 2 } else { 1 };
         Ok(Self {
             lists: (0..sets).map(lists).collect::<Result<_>>()?,
             incoming: StagingBuffers::new(allocator, &staged_routes, shape.staged.most_misses(runs), sets)?,

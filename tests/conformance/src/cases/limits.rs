@@ -1,7 +1,7 @@
 //! The limits that a device states: each can be reached, and one more is refused by name.
 
 use hotrow::{
-    Batch, Calibrator,
+    BackendKind, Batch, Calibrator,
     ErrorKind::{Limit, OutOfMemory},
     Placement, Sgd, Table, TablesBuilder,
 };
@@ -20,6 +20,7 @@ cases! {
     the_most_ids_train_and_one_more_is_refused if |traits| traits.small_bindings,
     the_most_bins_calibrate if |traits| traits.small_bindings,
     no_submit_grows_with_the_tables if |traits| traits.small_bindings,
+    a_forward_pass_grows_with_its_bags_alone if |traits| traits.kind == BackendKind::Wgpu && traits.direct,
     vast_settings_do_not_overflow if Traits::is_the_cpu,
 }
 
@@ -133,5 +134,24 @@ fn no_submit_grows_with_the_tables(rig: &Rig) -> Outcome {
             assert!(submits >= 2 * BINDINGS, "{count} tables took {submits} submits to be zeroed and initialized");
         }
     }
+    Ok(())
+}
+
+/// With small bindings the table has more pages than any launch binds. Software Vulkan gathers any batch this large.
+fn a_forward_pass_grows_with_its_bags_alone(rig: &Rig) -> Outcome {
+    const ROWS: u64 = 80_000;
+    let mut tables = rig.builder().table(Table::new("a", ROWS, 16).initial_bound(1.0)).build()?;
+    let most_bags = if rig.traits.small_bindings { 4_000 } else { 200_000 };
+    let [few, many] = [most_bags / 10, most_bags].map(|bags| -> Outcome<u64> {
+        let ids = (0..bags).map(|bag| bag * 7919 % ROWS);
+        let (batch, threads) = (rig.singles(ids.clone())?, &rig.watched.counters().threads);
+        let before = threads.get();
+        let pooled = tables.lookup(&batch)?.read()?;
+        let launched = threads.get() - before;
+        assert!(pooled == tables.read_rows("a", ids)?);
+        Ok(launched)
+    });
+    let (few, many) = (few?, many?);
+    assert!(many <= 11 * few, "a tenth of the bags took {few} threads, and all took {many}");
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod bags;
+mod buffers;
 mod cache;
 mod calibration;
 mod calibrator_files;
@@ -103,7 +104,16 @@ pub fn of(traits: Traits) -> impl Iterator<Item = &'static Case> {
     let [pipeline, disk_pipeline, order] = if hotrow_backend::is_debugging() { [&[][..]; 3] } else { overlapping };
     let stored = [disk::CASES, disk_pipeline, checkpoints::CASES, stored_files::CASES, store_folders::CASES];
     let safe = [faults::CASES, finite::CASES, keeping::CASES, resuming::CASES, unfetched::CASES, lost_rows::CASES];
-    let tables = [bags::CASES, bad_input::CASES, cache::CASES, policies::CASES, sizing::CASES, pipeline, random::CASES];
+    let tables = [
+        bags::CASES,
+        bad_input::CASES,
+        buffers::CASES,
+        cache::CASES,
+        policies::CASES,
+        sizing::CASES,
+        pipeline,
+        random::CASES,
+    ];
     let options = [limits::CASES, options::CASES, training::CASES, precision::CASES, serving::CASES];
     let operators = [calibration::CASES, fitting::CASES, calibrator_files::CASES, select::CASES];
     tables

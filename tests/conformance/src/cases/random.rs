@@ -19,6 +19,7 @@ cases! {
     a_large_cache_has_the_cpus_counts if |traits| traits.kind != BackendKind::Cpu && traits.as_shipped,
     every_instruction_set_gives_the_same_bits if |traits| traits.kind == BackendKind::Cpu,
     small_bindings_give_the_same_bits as Long if |traits| traits.small_bindings,
+    launches_of_many_pages_give_the_same_bits if |traits| traits.kind == BackendKind::Wgpu && traits.as_shipped,
     runs_of_every_length_around_a_segment,
     batches_of_every_size_around_a_tile if |traits| !traits.small_bindings,
     many_different_widths,
@@ -137,6 +138,19 @@ fn small_bindings_give_the_same_bits(rig: &Rig) -> Outcome {
         }
     }
     Ok(())
+}
+
+/// The table has 73 pages, which is more than any launch takes, and the output three windows.
+fn launches_of_many_pages_give_the_same_bits(rig: &Rig) -> Outcome {
+    let (paged, rng) = (Rig::new(target::WGPU, target::wgpu_with_many_pages()?)?, &mut Rng::with_seed(8));
+    let bag = &mut |_, _| (0..rng.usize(..4)).map(|_| rng.u64(..18_000)).collect();
+    let scenario =
+        Scenario::training(vec![(18_000, 64)], vec![0], (0..3).map(|_| bags_of(1, 600, &mut *bag)).collect());
+    let expected = scenario.run_checked(rig)?;
+    for setup in [Setup::resident(), Setup::cached(1_000_000, 2)] {
+        scenario.run(&paged, setup)?.0.assert_same_bits(&expected, &format!("{setup:?}"));
+    }
+    paged.finish()
 }
 
 fn runs_of_every_length_around_a_segment(rig: &Rig) -> Outcome {

@@ -11,7 +11,7 @@ use crate::kernels::{BLOCK, Binding, MOST_BLOCKS, Queue, modules, part, whole};
 
 modules! {
     PAIR(PairParams; PAIR_TILE, RECIPROCAL_BITS) = [PICKS, SELECT_PAIR],
-    SUMS(SelectParams) = [FLOATS, ARITHMETIC, UNITS16_PAIR, PICKS, SELECT],
+    SUMS(PairSumParams) = [FLOATS, ARITHMETIC, UNITS16_PAIR, PICKS, SELECT],
 }
 
 /// The most units that one block takes.
@@ -37,6 +37,11 @@ records! {
     pub struct PairParams {
         one: PairedMember,
         other: PairedMember,
+    }
+
+    pub struct PairSumParams {
+        one: SelectParams,
+        other: SelectParams,
     }
 }
 
@@ -122,7 +127,7 @@ pub(super) fn sum(
     sorted: &[(&str, Binding<'_>)],
 ) -> Result<()> {
     let all = |end| RowWindow { end, ..RowWindow::default() };
-    let params = views.map(|&MemberView { params, .. }| SelectParams {
+    let [one, other] = views.map(|&MemberView { params, .. }| SelectParams {
         reads: all(params.picks),
         writes: all(params.rows),
         ..params
@@ -134,5 +139,5 @@ pub(super) fn sum(
         ("other_output", by_row(views[1])?),
     ];
     let blocks = threads(views[0]).max(threads(views[1])).div_ceil(BLOCK).min(MOST_BLOCKS);
-    queue.blocks((SUMS, entry), 2 * blocks, &params, &[sorted, &own].concat())
+    queue.blocks((SUMS, entry), 2 * blocks, &PairSumParams { one, other }, &[sorted, &own].concat())
 }
