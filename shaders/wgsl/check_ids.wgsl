@@ -84,9 +84,9 @@ fn check_ids(thread: Thread) {
     var feature = Feature();
     var feature_end = 0u;
     for (var position = first; position < min(first + rounds * BLOCK, p.id_count); position += BLOCK) {
-        // The id comes from the furthest, so it is asked for first.
+        // The id's load is the slowest, so it starts first.
         let id = id_at(position);
-        // Only a term needs the very bag.
+        // Without terms, any bag of the right feature will do.
         var bag = feature.first_bag;
         if p.with_rows != 0u || position >= feature_end { bag = bag_of(position); }
         var slot = NONE;

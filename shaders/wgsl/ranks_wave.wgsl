@@ -29,6 +29,8 @@ fn lanes_with(digit: u32) -> vec2<u32> {
 
 fn count_lanes(lanes: vec2<u32>) -> u32 { return countOneBits(lanes.x) + countOneBits(lanes.y); }
 
+// Each wave ranks its own items among those with the same digit. Then each thread finds where every wave's items with
+// its digit start, and last the items are written there.
 fn order_tile(invocation: Invocation, digit_start: u32) {
     let thread = index_in_block(invocation);
     let pairs = BLOCK / invocation.lanes / 2u;
@@ -45,6 +47,7 @@ fn order_tile(invocation: Invocation, digit_start: u32) {
         let earlier = count_lanes(peers & earlier_lanes);
         var counted = 0u;
         if earlier == 0u { counted = atomicAdd(&wave_counts[invocation.wave / 2u][digit], count_lanes(peers) << shift); }
+        // The shuffle waits for this round's atomic, which so comes before the next round's.
         let leader = select(32u + firstTrailingBit(peers.y), firstTrailingBit(peers.x), peers.x != 0u);
         ranks[k] = ((subgroupShuffle(counted, leader) >> shift) & 0xffffu) + earlier;
     }

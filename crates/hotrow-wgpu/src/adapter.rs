@@ -90,7 +90,7 @@ pub fn open(options: Options) -> Result<(Opened, Option<Opened>)> {
         return both.map(|[first, second]| (first, Some(second))).map_err(|error| failed(&error));
     }
     let (device, queue) = pollster::block_on(adapter.request_device(&descriptor)).map_err(|error| failed(&error))?;
-    Ok((Opened { device, queue, link: None }, None))
+    Ok((Opened { device, queue, pairing: None }, None))
 }
 
 /// The feature that lets kernels reach host memory, if it is among `features` and works on this adapter.

@@ -42,14 +42,14 @@ use readback::CopyingView;
 pub use sample::sample;
 pub use shader::Shader;
 pub use wgpu;
-use wgpu::BufferUsages;
 
 /// A GPU behind wgpu.
 pub struct WgpuBackend {
     info: Info,
-    gpu: Arc<Gpu>,
-    /// The queue of [`Stream::Fetch`], if it has its own.
+    /// The queue of [`Stream::Fetch`], if it has its own. It is dropped first, which waits for its work, because wgpu
+    /// frees all of `gpu`'s buffers when that is dropped after a failure, even those that a mirror holds.
     fetcher: Option<Arc<Gpu>>,
+    gpu: Arc<Gpu>,
     /// See [`adapter::wave_lanes`].
     wave_lanes: RangeInclusive<u32>,
     /// The storage buffers that one launch may bind.
@@ -77,7 +77,7 @@ impl WgpuBackend {
     /// Works on a caller's device and its queue.
     pub fn adopt(device: &wgpu::Device, queue: &wgpu::Queue) -> Result<Self> {
         interop::check_device(device, queue)?;
-        let opened = Opened { device: device.clone(), queue: queue.clone(), link: None };
+        let opened = Opened { device: device.clone(), queue: queue.clone(), pairing: None };
         Self::over(Info { shared_queue: true, ..adapter::describe(device, None) }, opened, None)
     }
 
@@ -92,7 +92,7 @@ impl WgpuBackend {
 
     /// Lets go of the buffers that only finished fetches still hold.
     fn release_fetched(&self) -> Result<()> {
-        self.fetcher.iter().try_for_each(|fetcher| fetcher.poll(wgpu::PollType::Poll))
+        self.fetcher.iter().try_for_each(|fetcher| fetcher.is_done(&fetcher.latest()).map(drop))
     }
 
     fn over(info: Info, first: Opened, second: Option<Opened>) -> Result<Self> {
@@ -103,7 +103,7 @@ impl WgpuBackend {
             fetcher: second.map(beside),
             most_bindings: adapter::storage_bindings(&gpu.device),
             wave_lanes: adapter::wave_lanes(&gpu.device),
-            placeholder: gpu.bind_groups.track(gpu.create_buffer(256, BufferUsages::STORAGE)?),
+            placeholder: gpu.bind_groups.track(gpu.create_buffer(256, memory::USAGE)?),
             host_jobs: Worker::start("hotrow-Host", gpu.failure.clone())?,
             awaited_jobs: 0.into(),
             gpu,
@@ -161,7 +161,8 @@ impl Backend for WgpuBackend {
     }
 
     fn submit(&self) -> Result<()> {
-        self.fetcher.iter().chain([&self.gpu]).try_for_each(|gpu| gpu.submit().map(drop))
+        self.fetcher.iter().chain([&self.gpu]).try_for_each(|gpu| gpu.submit().map(drop))?;
+        self.release_fetched()
     }
 
     fn record(&self, stream: Stream) -> Result<Event> {

@@ -35,7 +35,7 @@ impl WgpuBackend {
         if bytes >= LARGE_BYTES.min(self.bulk_bytes() / 2) {
             self.zero_in_pieces(&buffer)?;
         } else if self.fetcher.is_some() {
-            // wgpu would wait for the first queue to use it, and so could erase what the second had written.
+            // wgpu zeroes a buffer at its first use on the first queue, which could erase what the second had written.
             self.gpu.encode(|encoder| encoder.clear_buffer(&buffer, 0, None));
         }
         Ok(Allocation { handle: Arc::new(self.gpu.bind_groups.track(buffer)), host: None })
@@ -47,7 +47,7 @@ impl WgpuBackend {
         if let Some(mirror) = handle.mirror.get() {
             return Ok(mirror);
         }
-        // The first queue zeroes it.
+        // The first queue may not have zeroed the buffer yet.
         fetcher.follow(&self.gpu, &self.gpu.latest())?;
         let mirror =
             vulkan::mirror(handle, &fetcher.device).ok_or_else(|| error!(Device, "a buffer is not Vulkan's"))??;

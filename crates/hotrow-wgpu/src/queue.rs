@@ -18,7 +18,7 @@ use crate::{
     params::{BLOCK_BYTES, ParamsBlocks},
     pipeline::{Pipeline, Pipelines},
     shader::Source,
-    vulkan::Link,
+    vulkan::Pairing,
 };
 
 /// Past this many launches, the next kernel starts a new submit.
@@ -45,7 +45,7 @@ pub struct Opened {
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
     /// Nothing unless it is one of two.
-    pub link: Option<Link>,
+    pub pairing: Option<Pairing>,
 }
 
 pub struct Gpu {
@@ -61,7 +61,7 @@ pub struct Gpu {
     /// How many times `readback` has been filled and mapped, each of which is a *round*.
     pub rounds: AtomicU64,
     queue: wgpu::Queue,
-    link: Option<Link>,
+    pairing: Option<Pairing>,
     /// Whether the device is a caller's, whose handlers of errors are not ours to replace.
     adopted: bool,
     /// Whether a wait may keep a core busy. Software Vulkan needs them all.
@@ -123,7 +123,7 @@ fn create_buffer(device: &wgpu::Device, bytes: usize, usage: BufferUsages) -> Re
 
 impl Gpu {
     pub fn new(
-        Opened { device, queue, link }: Opened,
+        Opened { device, queue, pairing }: Opened,
         adopted: bool,
         counters: Arc<Counters>,
         failure: Failure,
@@ -150,7 +150,7 @@ impl Gpu {
         let (recording, spins) = (Mutex::new(recording), device.adapter_info().device_type != wgpu::DeviceType::Cpu);
         Self {
             queue,
-            link,
+            pairing,
             device,
             counters,
             failure,
@@ -313,8 +313,10 @@ impl Gpu {
             recording.params.write(&self.queue);
             recording.belt.finish_and_recall_on_submit(&encoder);
             let submission = recording.latest.clone();
-            let index = match &self.link {
-                Some(link) => link.submit(&self.queue, encoder.finish(), submission.number, recording.after),
+            let index = match &self.pairing {
+                // A submit may make a lost device free its buffers, which the other queue could still be using.
+                Some(_) if self.failure.check().is_err() => None,
+                Some(pairing) => pairing.submit(&self.queue, encoder.finish(), submission.number, recording.after),
                 None => self.queue.submit([encoder.finish()]),
             };
             submission.index.get_or_init(|| index);
@@ -353,8 +355,8 @@ impl Gpu {
 
 impl Drop for Gpu {
     fn drop(&mut self) {
-        if self.link.is_some() {
-            // Its work uses the link's semaphores. wgpu panics when it polls a device that is lost, which runs nothing.
+        if self.pairing.is_some() {
+            // Its work uses the pairing's semaphores. wgpu panics when it polls a device that is lost, which runs nothing.
             _ = catch_unwind(AssertUnwindSafe(|| self.device.poll(wgpu::PollType::wait_indefinitely())));
         }
     }

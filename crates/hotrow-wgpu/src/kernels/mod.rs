@@ -187,7 +187,7 @@ impl Queue<'_, '_> {
         (0..ids.max(1)).step_by(each).map(|first| first..ids.min(first + each)).collect()
     }
 
-    /// Launches `entry` with those of `bindings` that it uses. The first with a name is bound, but for pages, which are
+    /// Launches `entry` with those of `bindings` that it uses. The first with a name is bound, except for pages, which are
     /// a run of bindings with one name.
     fn blocks(
         &self,

@@ -24,9 +24,9 @@ modules! {
 
 /// The most blocks that every device allows a launch.
 const MOST_POOL_BLOCKS: usize = 65_535;
-/// The storage bindings of `pool`, but for its pages and windows.
+/// The storage bindings of `pool`, except for its pages and windows.
 const POOL_BINDINGS: usize = 3;
-/// The storage bindings of `gather_rows`, but for its pages.
+/// The storage bindings of `gather_rows`, except for its pages.
 const GATHER_BINDINGS: usize = 2;
 /// The threads that gather one row. They are few, because most find that it is in the pages of another launch.
 const GATHER_LANES: usize = 8;

@@ -15,7 +15,7 @@ modules! {
     POSITIONS(PositionParams) = [POSITIONS] on rows by [page, window],
 }
 
-/// The most storage bindings of an entry point, but for its pages and windows.
+/// The most storage bindings of an entry point, except for its pages and windows.
 const OTHER_BINDINGS: usize = 4;
 
 records! {

@@ -25,7 +25,7 @@ pub struct Span<'a> {
     pub pages: Vec<GroupPage<'a>>,
 }
 
-/// Splits a batch's features into spans of at most `most_pages`, but for a group in which one feature reaches more.
+/// Splits a batch's features into spans of at most `most_pages`, except for a group in which one feature reaches more.
 /// Launches that write one output cannot overlap, so neighbouring groups of one encoding share a span.
 pub fn spans(batch: &Located, most_pages: usize) -> Vec<Span<'_>> {
     let encoding_of = |span: &Span<'_>| batch.groups[span.groups.start].format().encoding;

@@ -15,7 +15,7 @@ modules! {
     BY_FOURS(TransferParams) = [MOVES4, TRANSFER] by [slot_page, outside_page],
 }
 
-/// The storage bindings of `move_rows`, but for its pages.
+/// The storage bindings of `move_rows`, except for its pages.
 const OTHER_BINDINGS: usize = 2;
 /// Enough threads to keep the link to the host busy.
 const LINK_THREADS: usize = 1024 * BLOCK;

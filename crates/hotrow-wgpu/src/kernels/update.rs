@@ -20,7 +20,7 @@ modules! {
     UPDATE(UpdateParams) = [ROUNDING, RULES, RUN_SUMS, UPDATE] on rows by [page, window],
 }
 
-/// The storage bindings of `update`, but for its windows and its pages' weights and state.
+/// The storage bindings of `update`, except for its windows and its pages' weights and state.
 const OTHER_BINDINGS: usize = 5;
 /// The most threads for one of several launches. It may have few of the runs, so more threads than fill a GPU would
 /// mostly find none.

@@ -4,9 +4,9 @@ use hotrow_backend::Result;
 
 use crate::queue::Opened;
 
-pub enum Link {}
+pub enum Pairing {}
 
-impl Link {
+impl Pairing {
     pub fn submit(&self, _: &wgpu::Queue, _: wgpu::CommandBuffer, _: u64, _: u64) -> Option<wgpu::SubmissionIndex> {
         match *self {}
     }

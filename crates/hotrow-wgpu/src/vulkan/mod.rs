@@ -7,7 +7,7 @@ mod two_queues;
 use ash::vk;
 use hotrow_backend::{Error, error};
 pub use memory::{dedicated_buffer, memory_bytes};
-pub use two_queues::{Link, mirror, open_two_queues};
+pub use two_queues::{Pairing, mirror, open_two_queues};
 use wgpu::hal::vulkan::InstanceShared;
 
 /// The version of Vulkan that may be used with a card.

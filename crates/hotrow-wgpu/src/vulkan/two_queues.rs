@@ -26,18 +26,18 @@ struct Timelines {
 
 impl Drop for Timelines {
     fn drop(&mut self) {
-        // SAFETY: each `Link` is dropped only once its queue is idle, and `_owner` keeps the device alive.
+        // SAFETY: each `Pairing` is dropped only once its queue is idle, and `_owner` keeps the device alive.
         self.semaphores.iter().for_each(|&semaphore| unsafe { self.device.destroy_semaphore(semaphore, None) });
     }
 }
 
 /// What ties one of the two queues to the other. Its queue must be idle when it is dropped.
-pub struct Link {
+pub struct Pairing {
     timelines: Arc<Timelines>,
     side: usize,
 }
 
-impl Link {
+impl Pairing {
     /// Makes the queue's submit `number`, to run after the other queue's submit `after`, which must have been made.
     /// Submits count from 1.
     pub fn submit(
@@ -72,7 +72,7 @@ fn choose_queues(vulkan: &hal::Adapter, is_software: bool) -> Option<(u32, u32)>
             && family.queue_count > second
             && family.timestamp_valid_bits > 0
     });
-    // Queues that can also draw tend to take turns.
+    // On an H100, queues that can also draw take turns, and do not overlap.
     let (family, _) = usable.min_by_key(|(_, family)| family.queue_flags.contains(vk::QueueFlags::GRAPHICS))?;
     Some((family, second))
 }
@@ -125,14 +125,14 @@ fn open(
             *semaphore = timelines.device.create_semaphore(&wanted, None).map_err(convert)?;
         }
         let timelines = Arc::new(timelines);
-        let link = |side| Some(Link { timelines: timelines.clone(), side });
-        Ok([(first, 0), (other, 1)].map(|((device, queue), side)| Opened { device, queue, link: link(side) }))
+        let pairing = |side| Some(Pairing { timelines: timelines.clone(), side });
+        Ok([(first, 0), (other, 1)].map(|((device, queue), side)| Opened { device, queue, pairing: pairing(side) }))
     }
 }
 
 /// A buffer of the first device as the second `device` sees it. It keeps the buffer alive.
 ///
-/// The buffer must have been zeroed already. Otherwise wgpu would zero it when the first device first uses it.
+/// wgpu zeroes a buffer when the first device first uses it. If its contents matter, that must have happened already.
 pub fn mirror(buffer: &wgpu::Buffer, device: &wgpu::Device) -> Option<Result<wgpu::Buffer>> {
     let (size, usage, original) = (buffer.size(), crate::memory::USAGE, buffer.clone());
     let descriptor = wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false };
