@@ -111,6 +111,13 @@ pub struct Info {
     pub limits: Limits,
 }
 
+impl Info {
+    /// Whether host rows reach it over a link. An emulated GPU is taken to have one, so that it runs what a card would.
+    pub fn has_link(&self) -> bool {
+        !self.uses_host_memory || self.emulated
+    }
+}
+
 /// One range to read back.
 pub struct Download<'a> {
     /// The source.

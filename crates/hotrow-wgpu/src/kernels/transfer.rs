@@ -94,11 +94,11 @@ fn move_route(queue: &Queue<'_, '_>, kernel: &MoveRows, route: &Route) -> Result
     let units = (params.words + params.state).div_ceil(unit_words) as usize;
     let (info, all_units) = (&queue.backend.info, positions.len() * units);
     let is_refill = kernel.packed.is_none() && queue.launch.stream() == Stream::Fetch;
-    let wanted = match (info.uses_host_memory && !info.emulated, is_refill) {
-        (false, true) => (ROWS_IN_FLIGHT * units).max(FEWEST_THREADS),
-        (false, false) => LINK_THREADS,
+    let wanted = match (info.has_link(), is_refill) {
+        (true, true) => (ROWS_IN_FLIGHT * units).max(FEWEST_THREADS),
+        (true, false) => LINK_THREADS,
         // An integrated GPU has no link to spare.
-        (true, _) => all_units,
+        (false, _) => all_units,
     };
     let threads = wanted.max(all_units / MOST_ROUNDS).min(all_units);
     let block =

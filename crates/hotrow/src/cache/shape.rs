@@ -134,7 +134,7 @@ impl CacheShape {
                 ways,
                 path,
                 spills_home,
-                gains_by_near: !(spills_home && path == Path::Direct && info.uses_host_memory),
+                gains_by_near: !(spills_home && path == Path::Direct && !info.has_link()),
                 feature_share: group.features.len() as f64 / catalog.features.len() as f64,
             }
         });

@@ -51,7 +51,7 @@ impl<'a> Chooser<'a> {
         let workers_win = map_bytes > worth && self.threads >= LEAST_STAGING_THREADS || has_victims && !fits;
         let fastest = match self.info.host_access {
             // Such a device has no link to spare, and the map would only add a scattered access.
-            _ if self.info.uses_host_memory => Path::Direct,
+            _ if !self.info.has_link() => Path::Direct,
             HostAccess::Shared if workers_win => Path::Staged,
             HostAccess::Shared | HostAccess::Kernels | HostAccess::None => Path::Swapping,
         };

@@ -251,7 +251,7 @@ impl Pipeline {
                 launcher.run(Stream::Plan, mover.cache.plan(&index, purpose, is_repeat, report))
             })?;
             // `locate` runs beside the moves, unless it would only compete with them for the host's memory and cores.
-            let (locate, is_first) = (Locate { layout, index }, launcher.info().uses_host_memory);
+            let (locate, is_first) = (Locate { layout, index }, !launcher.info().has_link());
             is_first.then(|| launcher.run(Stream::Plan, locate.clone())).transpose()?;
             packing = mover.move_rows()?;
             (!is_first).then(|| launcher.run(Stream::Plan, locate)).transpose()?;
