@@ -68,7 +68,7 @@ fn sum_bag(start: u32, end: u32, chunk: u32) -> Held {
 // A bag's output. Adding zero turns -0 into 0, which the zeros that pad a window of positions may or may not have done.
 fn finished(sum: Chunk, length: u32) -> Chunk {
     let total = rounded4(sum + hidden_zeros());
-    if p.mean == 0u { return total; }
+    if !MEAN { return total; }
     return rounded4(total * rounded(1.0 / f32(length)));
 }
 

@@ -8,8 +8,11 @@ override RULE = SGD;
 // The chunks of a row that a thread holds, and for an update whether a row has more than its team holds.
 override HELD = 1u;
 override WIDE = false;
-// Whether a forward pass has per-sample weights.
+// Whether a forward pass has per-sample weights, and whether it takes the mean.
 override WEIGHTED = false;
+override MEAN = false;
+// Whether the device is emulated. Mesa 22 would compile a shader that asks `converts_exactly` anew for each launch, and leak.
+override SOFTWARE = false;
 
 // The width of the rows in hand. Each entry point sets it, since one launch may serve several groups.
 var<private> row_width: u32;
@@ -48,7 +51,7 @@ fn converts_exactly() -> bool {
 }
 
 fn widen_pair(format: u32, word: u32) -> vec2<f32> {
-    if format == FORMAT_F16 && converts_exactly() { return unpack2x16float(word); }
+    if format == FORMAT_F16 && !SOFTWARE && converts_exactly() { return unpack2x16float(word); }
     return bitcast<vec2<f32>>(vec2(widen(format, word & 0xffffu), widen(format, word >> 16u)));
 }
 

@@ -16,9 +16,10 @@ fn rows_that_spill_on_intel_alone_are_named() {
         complaint(&[&["mesa", folder.path().to_str().unwrap(), "--only", "`pool` .*F32.*aligned"], more].concat())
     };
     assert_eq!((check(&["--bless"]), check(&[])), (None, None));
-    let loads: String = (0..36).map(|row| format!("let row{row} = row_at(first + {row}u, end, chunk);")).collect();
-    let uses: String = (0..36).map(|row| format!("sum = rounded4(sum + decode(row{row}, chunk));")).collect();
-    let start = "for (var position = first; position < end; position += 4u) {";
+    let loads: String =
+        (0..36).map(|row| format!("let row{row} = row_in(slot_at(start + {row}u, end), chunk).one;")).collect();
+    let uses: String = (0..36).map(|row| format!("sums.one = rounded4(sums.one + decode(row{row}, chunk));")).collect();
+    let start = "for (; position < end; position += 2u) {";
     let said = check(&["--replace", start, &format!("{loads}{start}{uses}")]).unwrap();
     let spills_on =
         |vendor: &str| said.lines().any(|line| line.contains(vendor) && line.contains(": spills went from 0"));

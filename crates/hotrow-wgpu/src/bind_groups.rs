@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use crate::pipeline::Pipeline;
 
 /// Past this many, all are dropped. A step uses a few dozen for each batch in flight.
-const MOST_KEPT: usize = 4096;
+const MOST_KEPT: usize = 1024;
 
 /// A pipeline's number, and each binding's buffer and bytes.
 type Key = (usize, Vec<(u64, Range<usize>)>);

@@ -70,6 +70,8 @@ pub struct Variant {
     pub in_waves: bool,
     /// Whether a forward pass has per-sample weights.
     pub weighted: bool,
+    /// Whether a forward pass takes the mean.
+    pub mean: bool,
     /// The kind of optimizer.
     pub rule: u32,
 }
@@ -84,6 +86,7 @@ impl Variant {
         wide: false,
         in_waves: false,
         weighted: false,
+        mean: false,
         rule: SGD,
     };
 
@@ -112,13 +115,14 @@ impl Variant {
         [wgsl::FLOATS, wgsl::ARITHMETIC, wgsl::ROWS, words, elements, threads, teams]
     }
 
-    fn overrides(self) -> [(&'static str, f64); 5] {
+    fn overrides(self) -> [(&'static str, f64); 6] {
         [
             ("ENCODING", f64::from(self.encoding as u32)),
             ("RULE", f64::from(self.rule)),
             ("HELD", f64::from(self.held)),
             ("WIDE", f64::from(self.wide)),
             ("WEIGHTED", f64::from(self.weighted)),
+            ("MEAN", f64::from(self.mean)),
         ]
     }
 }
@@ -132,6 +136,7 @@ impl fmt::Display for Variant {
             (self.wide, "wide"),
             (self.in_waves, "waves"),
             (self.weighted, "weighted"),
+            (self.mean, "mean"),
         ];
         choices.into_iter().filter(|(is_on, _)| *is_on).try_for_each(|(_, name)| write!(formatter, " {name}"))
     }

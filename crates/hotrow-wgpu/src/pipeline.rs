@@ -41,7 +41,9 @@ impl Pipelines {
         if let Some(pipeline) = made.get(&key) {
             return Ok(pipeline.clone());
         }
-        let shader = module.shader(&module.analyze()?, entry)?.with_immediates(self.immediate_bytes);
+        let mut shader = module.shader(&module.analyze()?, entry)?.with_immediates(self.immediate_bytes);
+        let is_software = device.adapter_info().device_type == wgpu::DeviceType::Cpu;
+        shader.overrides.extend(module.variant.map(|_| ("SOFTWARE", f64::from(is_software))));
         let (pipeline, layout) = shader.compile(device)?;
         let (number, resources, has_immediates) = (made.len(), shader.resources, shader.immediate_bytes > 0);
         let pipeline = Arc::new(Pipeline {

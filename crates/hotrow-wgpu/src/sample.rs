@@ -18,7 +18,7 @@ fn variants(has_waves: bool) -> [Variant; 8] {
         Variant { rule: ROWWISE_ADAGRAD, in_waves: has_waves, ..usual },
         Variant { rule: ADAM, held: 2, wide: true, weighted: true, ..Variant::PLAIN },
         Variant { rule: SGD, encoding: Encoding::F16, held: 1, ..usual },
-        Variant { rule: ADAGRAD, encoding: Encoding::Bf16, weighted: true, ..Variant::PLAIN },
+        Variant { rule: ADAGRAD, encoding: Encoding::Bf16, weighted: true, mean: true, ..Variant::PLAIN },
         Variant { rule: REGULARIZED_ADAGRAD, encoding: Encoding::Bf16, wide: true, ..usual },
         Variant { rule: PARTIAL_ROWWISE_ADAM, encoding: Encoding::F16, in_waves: has_waves, ..Variant::PLAIN },
         Variant { encoding: Encoding::Int8, ..usual },

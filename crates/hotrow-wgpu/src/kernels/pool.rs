@@ -46,7 +46,6 @@ records! {
         first_element: u32,
         end_element: u32,
         weights_start: u32,
-        mean: u32,
         /// Whether `pool` takes every bag to be empty.
         only_zeroes: u32,
         first_position: u32,
@@ -58,7 +57,7 @@ records! {
         end_slot: u32,
         /// Always 0, which a shader compiler cannot know: see arithmetic.wgsl.
         zero: u32,
-        padding: u32,
+        padding: [u32; 2],
     }
 }
 
@@ -91,7 +90,12 @@ fn pool_groups(queue: &mut Queue<'_, '_>, batch: &Located, output: &Buffer) -> R
         // Two chunks a thread halve the work of finding rows. Both must be in the launch's windows.
         let is_even = windows.fit_one_launch() && groups.iter().all(|group| group.format().width.is_multiple_of(8));
         let module = POOL
-            .with(Variant { held: if is_even { 2 } else { 1 }, weighted: index.weighted, ..Variant::of(batch, groups) })
+            .with(Variant {
+                held: if is_even { 2 } else { 1 },
+                weighted: index.weighted,
+                mean: batch.layout.mean,
+                ..Variant::of(batch, groups)
+            })
             .on_pages([1, windows.size()]);
         let params = pooling.params(&span);
         if span.pages.len() > most_pages {
@@ -126,7 +130,6 @@ impl Pooling<'_> {
             end_tile: tiles.end,
             usual_tiles: (tiles.len() / span.features.len()).max(1) as u32,
             weights_start: index.weights_start(),
-            mean: batch.layout.mean.into(),
             bags: index.shape.bags as u32,
             long_bag: batch.long_bags(width as usize).length,
             bags_per_id: index.bags_per_id(),
