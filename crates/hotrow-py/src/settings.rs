@@ -89,7 +89,9 @@ impl Settings {
         for TableSettings { name, rows, width, placement, cached_share } in &self.tables {
             let (placement, precision) = (choose(placement, placements)?, choose(&self.precision, precisions)?);
             let table = Table::new(name, *rows, *width).placement(placement).precision(precision);
-            shared_bytes += (cached_share * *rows as f64).ceil() * table.bytes_per_row(optimizer)? as f64;
+            // FBGEMM caches no optimizer state. Counting at most a word of it keeps the cache about as large as FBGEMM's.
+            let row_bytes = table.bytes_per_row(optimizer)?.min(table.bytes_per_row(RowwiseAdagrad::new(0.0))?);
+            shared_bytes += (cached_share * *rows as f64).ceil() * row_bytes as f64;
             has_cache |= placement != Placement::Device;
             builder = builder.table(table.initial_bound(self.initial_bound));
         }

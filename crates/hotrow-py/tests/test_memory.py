@@ -31,6 +31,14 @@ def test_a_module_takes_about_what_it_said(device):
     assert total(used) == pytest.approx(total(needed), rel=0.15)
 
 
+@pytest.mark.parametrize("size", [{"cache_load_factor": 0.25}, {"cache_sets": 1 << 13}])
+@pytest.mark.parametrize("optimizer", [ht.OptimType.EXACT_ADAGRAD, ht.OptimType.ADAM])
+def test_optimizer_state_does_not_enlarge_the_cache(optimizer, size):
+    specs = [(1 << 20, 128, CACHED, ht.ComputeDevice.CPU)]
+    needed = ht.EmbeddingBags.memory_needed(specs, ids_per_batch=100, optimizer=optimizer, backend="cpu", **size)
+    assert 128 * MIB < needed.device_bytes < 140 * MIB
+
+
 def test_tables_that_would_not_fit_have_an_answer_and_no_store_is_made(tmp_path):
     specs = [(1 << 34, 128, CACHED, ht.ComputeDevice.CPU)]
     in_memory = ht.EmbeddingBags.memory_needed(specs, ids_per_batch=1000, cache_bytes=MIB, backend="cpu")

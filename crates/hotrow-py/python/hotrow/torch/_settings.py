@@ -187,7 +187,8 @@ def cache_bytes_of(
     if not not_negative("cache_sets", sets):
         return None if cache_bytes is None else not_negative("cache_bytes", cache_bytes)
     width = max((table.width for table in tables if table.placement != "device"), default=0)
-    state = sum(1 if is_rowwise else width for _, _, is_rowwise in MOMENTS[optimizer.name])
+    # As for `cache_load_factor`, at most one float of a row's state counts.
+    state = min(len(MOMENTS[optimizer.name]), 1)
     # A set of FBGEMM's has a way for each lane of a wave, which it takes to be 64 on any ROCm build.
     ways = 32 if torch.version.hip is None else 64
     return sets * ways * (width * DTYPES[precision].itemsize + state * torch.float32.itemsize)
