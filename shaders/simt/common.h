@@ -14,6 +14,8 @@ DEVICE u64 thread_count() { return u64(gridDim.x) * BLOCK; }
 // The moves that follow a list's header.
 DEVICE Move* moves_in(ListHeader* list) { return reinterpret_cast<Move*>(list + 1); }
 
+DEVICE bool is_finite(float value) { return (__float_as_uint(value) & 0x7f800000u) != 0x7f800000u; }
+
 DEVICE u32 mix(u32 bits) {
   bits = (bits ^ (bits >> 16)) * 0x85ebca6bu;
   bits = (bits ^ (bits >> 13)) * 0xc2b2ae35u;

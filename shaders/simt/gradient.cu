@@ -6,8 +6,6 @@
 // report_gradient: one thread. Turns the note into the batch's verdict and fault, unless the batch had already failed.
 #include "chunk.h"
 
-DEVICE bool is_finite(float value) { return (__float_as_uint(value) & 0x7f800000u) != 0x7f800000u; }
-
 KERNEL(screen_gradient, ScreenParams) {
   with_format(p.format, [&](auto kind) {
     FOR_EACH(number, 0, (p.elements + 3) / 4) {
@@ -33,7 +31,8 @@ KERNEL(report_gradient, ScreenParams) {
   if (thread_number() != 0) return;
   Verdict found = *p.verdict;
   u32 kind = found.first_bad_offset != 0 ? BAD_WEIGHT : found.first_bad_item != 0 ? BAD_GRADIENT : SOUND;
+  if (kind == BAD_GRADIENT && p.may_overflow) kind = SKIPPED;
   *p.verdict = {found.kind == SOUND ? kind : found.kind, 0, 0, 0};
-  if (found.kind != SOUND || kind == SOUND) return;
+  if (found.kind != SOUND || kind == SOUND || kind == SKIPPED) return;
   *p.fault = {0, kind, ~(kind == BAD_WEIGHT ? found.first_bad_offset : found.first_bad_item)};
 }

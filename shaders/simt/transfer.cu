@@ -10,12 +10,19 @@ KERNEL(publish_moves, TransferParams) {
   FOR_EACH(number, 0, count) moves_in(p.published)[number] = moves_in(p.list)[p.first_position + number];
 }
 
+// hotrow-backend's `Distribution` has the rule.
+DEVICE int normal_steps(u32 bits) {
+  u32 more = mix(bits + 0x9e3779b9u), fractions = mix(more + 0x9e3779b9u);
+  return int(((wave_count(bits) + wave_count(more)) << 16) + (fractions >> 16) + (fractions & 0xffff)) - 0x20ffff;
+}
+
 KERNEL(init_rows, TransferParams) {
   FOR_EACH(number, 0, p.rows * p.words) {
     Key key = number / p.words;
     u32 word = number % p.words, row_hash = mix(mix(u32(key) ^ p.row_salt) + u32(key >> 32)), bits = 0;
     auto weight = [&](u32 column) {
-      return column < p.width ? (int(mix(row_hash ^ mix(column + p.column_salt))) >> 8) * p.step : 0.0f;
+      u32 random = mix(row_hash ^ mix(column + p.column_salt));
+      return column < p.width ? (p.is_normal ? normal_steps(random) : int(random) >> 8) * p.step : 0.0f;
     };
     auto pair = [&](auto kind) { return kind.narrow(weight(2 * word)) | u32(kind.narrow(weight(2 * word + 1))) << 16; };
     if (p.step != 0 && p.encoding == FORMAT_F32) bits = __float_as_uint(weight(word));

@@ -1,102 +1,31 @@
-// The backward pass: sums each run's gradient, and applies the optimizer to its row. A run is summed in segments of
-// SEGMENT terms from its own start, and then the segments in order, so its bits do not depend on where its row is.
+// The backward pass: sums each run's gradient with run_sums.h, and applies the optimizer to its row.
 //
-// A team of lanes, at most a wave, takes a run or a segment. The kernel is bound by latency before bandwidth, so a row
-// gets few lanes that hold several chunks each, and a wave has several rows in flight. HELD_CHUNKS is the chunks that a
-// lane holds, or 0 for one at a time if any row is too wide or not aligned. Each group has `blocks_a_group` blocks.
+// The kernel is bound by latency before bandwidth, so a row gets few lanes that hold several chunks each, and a wave has
+// several rows in flight. HELD_CHUNKS is the chunks that a lane holds, or 0 for one at a time if any row is too wide or
+// not aligned.
 //
 // sum_segments: reads terms and the gradient; writes a partial sum for each segment of each run longer than SEGMENT.
 //   Raises the step count.
 // update: reads terms and the gradient, or the partial sums; reads and writes each run's row and optimizer state.
+constexpr bool WHOLE = HELD_CHUNKS > 0;
 #include "rounding.h"
 #include "rules.h"
+#include "run_sums.h"
 
-constexpr bool WHOLE = HELD_CHUNKS > 0;
 constexpr u32 HELD = WHOLE ? HELD_CHUNKS : 1;
 constexpr u32 RUN_ROWS_IN_FLIGHT = WHOLE ? 8 / HELD : 4;
-constexpr u32 SEGMENT_ROWS_IN_FLIGHT = 6;
-
-// A lane's chunks start at `column`, and are `stride` columns apart.
-struct Team {
-  u32 lanes, column, stride, width, first_run, end_run;
-};
-
-// The calling thread's team. It must get as many lanes as the host's `teams::lanes` gives.
-DEVICE Team join_team(const UpdateParams& p, u32 held) {
-  u32 lanes = 1, group = blockIdx.x / p.blocks_a_group, width = p.groups[group].width;
-  while (lanes < WAVE && 4 * lanes * (lanes < LINE_LANES ? 1 : held) < width) lanes *= 2;
-  const u32* runs = p.group_runs + p.first_group + group;
-  // The mask tells the compiler that every chunk is whole.
-  return {lanes, threadIdx.x % lanes * 4, lanes * 4, WHOLE ? width & ~3u : width, runs[0], runs[1]};
-}
-
-// Where a segment's sum is kept. Every SEGMENT items have room for two, because among them at most one long run begins
-// and at most one other long run begins a later segment.
-DEVICE float* partial_of(const UpdateParams& p, u32 segment_start, bool first_of_run) {
-  return p.partials + u64(segment_start / SEGMENT * 2 + first_of_run) * p.partial_pitch;
-}
-
-// A row of the gradient or of the partial sums, and its factor.
-struct Addend {
-  const float* row;
-  float scale;
-};
-
-// Adds N chunks of each of the next ROWS addends, from `item` up to `end`, with all their loads in flight together. The
-// addends are terms or, with `segments`, the partial sums of the run that begins at `start`.
-template <u32 ROWS, u32 N>
-DEVICE void add_rows(const UpdateParams& p, const Team& team, u32 start, u32 item, u32 end, bool segments, u32 column, float4 (&sums)[N]) {
-  Addend addends[ROWS];
-  float4 chunks[ROWS][N];
-  u32 step = segments ? SEGMENT : 1;
-#pragma unroll
-  for (u32 row = 0; row < ROWS; row++) {
-    u32 at = item + row * step;
-    Term term = at < end && !segments ? p.terms[at] : Term{0, 1};
-    addends[row] = {segments ? partial_of(p, at, at == start) : p.gradient + term.element, term.scale};
-  }
-#pragma unroll
-  for (u32 row = 0; row < ROWS; row++) {
-#pragma unroll
-    for (u32 k = 0; k < N; k++) {
-      u32 at = column + k * team.stride;
-      bool live = item + row * step < end && at < team.width;
-      chunks[row][k] = live ? load_chunk(addends[row].row + at, team.width - at, WHOLE || p.aligned_gradient) : zero_chunk();
-    }
-  }
-#pragma unroll
-  for (u32 row = 0; row < ROWS; row++) {
-#pragma unroll
-    for (u32 k = 0; k < N; k++) sums[k] = add_scaled(sums[k], addends[row].scale, chunks[row][k]);
-  }
-}
 
 KERNEL_FITTING(4, sum_segments, UpdateParams) {
   if (p.verdict->kind != SOUND) return;
   if (thread_number() == 0 && p.first_group == 0 && p.group_runs[p.group_count] > 0) {
     u64 steps = ++p.progress->steps;
-    if (IS_ADAM) p.progress->first_bias = bias_after(p.rule.beta1, steps);
-    if (IS_ADAM) p.progress->second_bias = bias_after(p.rule.beta2, steps);
-  }
-  Team team = join_team(p, 1);
-  u32 first_item = p.runs[team.first_run].start, end_item = p.runs[team.end_run].start;
-  u32 number = (blockIdx.x % p.blocks_a_group * BLOCK + threadIdx.x) / team.lanes, teams = p.blocks_a_group * BLOCK / team.lanes;
-  for (u32 partial = first_item / SEGMENT * 2 + number; partial / 2 * SEGMENT < end_item; partial += teams) {
-    // A long run that begins in the SEGMENT items from `base` covers the last of them. An earlier one covers the first.
-    bool first_of_run = partial % 2;
-    u32 base = partial / 2 * SEGMENT, anchor = first_of_run ? base + SEGMENT - 1 : base;
-    if (anchor < first_item || anchor >= end_item) continue;
-    u32 run = p.run_of[anchor], run_start = p.runs[run].start, run_end = p.runs[run + 1].start;
-    u32 start = base + run_start % SEGMENT;
-    if (run_end - run_start <= SEGMENT || (run_start >= base) != first_of_run || start >= run_end) continue;
-    u32 end = min(start + SEGMENT, run_end);
-    for (u32 column = team.column; column < team.width; column += team.stride) {
-      float4 sum[1] = {};
-      for (u32 item = start; item < end; item += SEGMENT_ROWS_IN_FLIGHT)
-        add_rows<SEGMENT_ROWS_IN_FLIGHT>(p, team, start, item, end, false, column, sum);
-      store_chunk(partial_of(p, start, first_of_run) + column, sum[0], 4, true);
+    if (IS_ADAM) {
+      float first = bias_after(p.rule.beta1, steps), second = bias_after(p.rule.beta2, steps);
+      p.progress->first_bias = p.adds_epsilon_first ? first / sqrtf(second) : first;
+      p.progress->second_bias = p.adds_epsilon_first ? 1 : second;
     }
   }
+  sum_each_segment(p);
 }
 
 // A run's items, and its row.
@@ -116,12 +45,7 @@ DEVICE void load_chunks(const UpdateParams& p, const Team& team, const Target& t
     stored[k] = load_stored(target.weights, at, team.width - at, team.width % 4 == 0);
     load_moments(held[k], target.state, at, team.width);
   }
-  // Most runs have one item, so the first is loaded by itself.
-  bool segments = target.end - target.start > SEGMENT;
-  u32 step = segments ? SEGMENT : 1;
-  add_rows<1>(p, team, target.start, target.start, target.end, segments, column, sums);
-  for (u32 item = target.start + step; item < target.end; item += RUN_ROWS_IN_FLIGHT * step)
-    add_rows<RUN_ROWS_IN_FLIGHT>(p, team, target.start, item, target.end, segments, column, sums);
+  sum_run<RUN_ROWS_IN_FLIGHT>(p, team, target.start, target.end, column, sums);
 #pragma unroll
   for (u32 k = 0; k < HELD; k++) {
     held[k].weights = decode(stored[k], column + k * team.stride);

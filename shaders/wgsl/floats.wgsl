@@ -7,6 +7,7 @@ const INFINITY_BITS = 0x7f800000u;
 const REBIAS_BITS = 112u << 23u;
 const SMALLEST_F16 = 0x1p-24f;
 
+fn is_finite(bits: u32) -> bool { return (bits & MAGNITUDE_BITS) < INFINITY_BITS; }
 fn is_nan(bits: u32) -> bool { return (bits & MAGNITUDE_BITS) > INFINITY_BITS; }
 
 // The f32 bits of the low half of `short`, which is in a 16-bit format.

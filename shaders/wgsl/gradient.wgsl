@@ -13,8 +13,6 @@
 @group(0) @binding(4) var<storage, read_write> verdict: Verdict;
 @group(0) @binding(5) var<storage, read_write> fault: Fault;
 
-fn is_finite(bits: u32) -> bool { return (bits & MAGNITUDE_BITS) < INFINITY_BITS; }
-
 @compute @workgroup_size(BLOCK)
 fn narrow_output(thread: Thread) {
     for (var pair = thread.number.x; 2u * pair < p.elements; pair += thread_count(thread.blocks)) {
@@ -69,7 +67,8 @@ fn report_gradient() {
     let bad_weight = atomicExchange(&verdict.first_bad_offset, 0u);
     let bad_element = atomicExchange(&verdict.first_bad_item, 0u);
     if verdict.kind != SOUND || (bad_weight | bad_element) == 0u { return; }
-    verdict.kind = select(BAD_GRADIENT, BAD_WEIGHT, bad_weight != 0u);
+    verdict.kind = select(select(BAD_GRADIENT, SKIPPED, p.may_overflow != 0u), BAD_WEIGHT, bad_weight != 0u);
+    if verdict.kind == SKIPPED { return; }
     let position = ~select(bad_element, bad_weight, bad_weight != 0u);
     fault = Fault(Wide(), verdict.kind, position, 0u, 0u, 0u, 0u, 0u, 0u);
 }

@@ -3,8 +3,17 @@
 @group(0) @binding(0) var<uniform> p: InitParams;
 @group(0) @binding(1) var<storage, read_write> page: array<u32>;
 
+// hotrow-backend's `Distribution` has the rule.
+fn normal_steps(bits: u32) -> i32 {
+    let more = mix_bits(bits + 0x9e3779b9u);
+    let fractions = mix_bits(more + 0x9e3779b9u);
+    return i32(((countOneBits(bits) + countOneBits(more)) << 16u) + (fractions >> 16u) + (fractions & 0xffffu)) - 0x20ffff;
+}
+
 fn initial_bits(row_hash: u32, column: u32) -> u32 {
-    let steps = bitcast<i32>(mix_bits(row_hash ^ mix_bits(column + p.column_salt))) >> 8u;
+    let bits = mix_bits(row_hash ^ mix_bits(column + p.column_salt));
+    var steps = bitcast<i32>(bits) >> 8u;
+    if p.is_normal != 0u { steps = normal_steps(bits); }
     return select(bitcast<u32>(f32(steps) * p.step), 0u, p.step == 0.0 || column >= p.width);
 }
 

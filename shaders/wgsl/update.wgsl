@@ -25,6 +25,9 @@ fn count_step() {
     if !is_adam() { return; }
     counted.first_bias = bias_after(p.rule.beta1, counted.steps);
     counted.second_bias = bias_after(p.rule.beta2, counted.steps);
+    if p.adds_epsilon_first == 0u { return; }
+    counted.first_bias = rounded(counted.first_bias / rounded(sqrt(counted.second_bias)));
+    counted.second_bias = 1.0;
 }
 
 fn table_of(row: Row) -> TableEntry {
@@ -46,6 +49,12 @@ fn first_run_past(item: u32) -> u32 {
         if runs[middle + 1u].start <= item { first = middle + 1u; } else { end = middle; }
     }
     return first;
+}
+
+// The first and the end of the group's runs whose sums are ready.
+fn finished_runs() -> vec2<u32> {
+    if p.gathered != 0u { return vec2(first_run_past(p.first_item), first_run_past(p.end_item)); }
+    return vec2(group_runs[p.group], group_runs[p.group + 1u]);
 }
 
 // The first run within `bounds` whose slot is at least `slot`.
@@ -121,8 +130,7 @@ fn update(
     row_width = p.width;
     let thread = index_in_block(invocation);
     if verdict_kind != SOUND { return; }
-    var bounds = vec2(group_runs[p.group], group_runs[p.group + 1u]);
-    if p.gathered != 0u { bounds = vec2(first_run_past(p.first_item), first_run_past(p.end_item)); }
+    var bounds = finished_runs();
     if p.slots_rise != 0u { bounds = vec2(first_run_from(p.first_slot, bounds), first_run_from(p.end_slot, bounds)); }
     let teams = BLOCK / p.lanes;
     let team = thread / p.lanes;

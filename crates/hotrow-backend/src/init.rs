@@ -5,13 +5,53 @@ use half::{bf16, f16};
 
 use crate::{Encoding, Key, RowFormat};
 
-/// The initial values of one table: uniform in `[-bound, bound)`, and then rounded to the nearest in its encoding.
+/// How initial values are spread, given a *spread*. Each is a whole number times one step, so it has the same bits on
+/// every backend.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Distribution {
+    /// Uniform in `[-spread, spread)`.
+    #[default]
+    Uniform,
+    /// Close to normal, with the spread as its standard deviation. It counts the ones among 64 random bits, and adds two
+    /// uniform fractions to fill the gaps. The share of values below any point is within 0.001 of the normal one.
+    Normal,
+}
+
+impl Distribution {
+    /// The most that a value can be, in spreads.
+    pub fn reach(self) -> f32 {
+        match self {
+            Self::Uniform => 1.0,
+            Self::Normal => 8.25,
+        }
+    }
+
+    fn steps_in_spread(self) -> f32 {
+        match self {
+            Self::Uniform => 8_388_608.0,
+            // 2^16 times the root of the variance, which is 16 for the count and 1/6 for the fractions.
+            Self::Normal => 263_505.78,
+        }
+    }
+}
+
+/// The steps of a [`Distribution::Normal`] value.
+#[inline(always)]
+fn normal_steps(bits: u32) -> i32 {
+    let more = mix(bits.wrapping_add(0x9e37_79b9));
+    let fractions = mix(more.wrapping_add(0x9e37_79b9));
+    (((bits.count_ones() + more.count_ones()) << 16) + (fractions >> 16) + (fractions & 0xffff)) as i32 - 0x20_ffff
+}
+
+/// The initial values of one table, which are rounded to the nearest in its encoding.
 #[derive(Clone, Copy, Debug)]
 pub struct Initializer {
     /// A hash of the seed and the table's name.
     pub salts: [u32; 2],
-    /// The bound divided by 2^23, which is the distance between two possible values.
+    /// The distance between two possible values.
     pub step: f32,
+    /// How many steps the values have.
+    pub distribution: Distribution,
 }
 
 /// A bijection on 32 bits in which every input bit affects every output bit.
@@ -24,12 +64,16 @@ pub fn mix(mut bits: u32) -> u32 {
 
 impl Initializer {
     /// The values of the table called `name`.
-    pub fn new(seed: u64, name: &str, bound: f32) -> Self {
+    pub fn new(seed: u64, name: &str, distribution: Distribution, spread: f32) -> Self {
         let hash = |salt: u32| {
             let seeded = mix(mix(salt ^ seed as u32).wrapping_add((seed >> 32) as u32));
             name.bytes().fold(seeded, |hash, byte| mix(hash.wrapping_add(u32::from(byte) + 1)))
         };
-        Self { salts: [hash(0x9e37_79b9), hash(0x7f4a_7c15)], step: bound / 8_388_608.0 }
+        Self {
+            salts: [hash(0x9e37_79b9), hash(0x7f4a_7c15)],
+            step: spread / distribution.steps_in_spread(),
+            distribution,
+        }
     }
 
     /// The table's [`crate::records::TableEntry::noise_salt`].
@@ -54,9 +98,11 @@ impl Initializer {
     #[inline(always)]
     fn fill_with<T: bytemuck::Pod>(&self, key: Key, width: u32, words: &mut [u32], narrow: impl Fn(f32) -> T) {
         let row_hash = mix(mix(key.0 as u32 ^ self.salts[0]).wrapping_add((key.0 >> 32) as u32));
-        for (weight, column) in bytemuck::cast_slice_mut(words).iter_mut().zip(0..width) {
-            let bits = mix(row_hash ^ mix(column.wrapping_add(self.salts[1])));
-            *weight = narrow((bits as i32 >> 8) as f32 * self.step);
+        let bits = (0..width).map(|column| mix(row_hash ^ mix(column.wrapping_add(self.salts[1]))));
+        let (weights, value) = (bytemuck::cast_slice_mut(words).iter_mut().zip(bits), |steps| steps as f32 * self.step);
+        match self.distribution {
+            Distribution::Uniform => weights.for_each(|(weight, bits)| *weight = narrow(value(bits as i32 >> 8))),
+            Distribution::Normal => weights.for_each(|(weight, bits)| *weight = narrow(value(normal_steps(bits)))),
         }
     }
 }

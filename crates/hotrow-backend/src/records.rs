@@ -63,6 +63,9 @@ constants! {
     VICTIMS_FULL = 12;
     /// A plan had more rows to fetch than its list of misses takes.
     MISSES_FULL = 13;
+    /// The batch updates nothing and counts no step, and that is no error: its gradient has overflowed under a loss scale,
+    /// or was scaled by a factor that is not finite. This is a verdict's kind, and never a fault's.
+    SKIPPED = 14;
     /// Fills a row that could not be fetched. It is NaN in every encoding, so no stored row starts with it.
     UNFETCHED = u32::MAX;
     /// The bits of the `f32` 2^56. An optimizer that squares gradients clamps them to it, so that a row's squares have
@@ -92,6 +95,13 @@ constants! {
     ADAM = 4;
     /// The state is a first moment for each column, then one second moment.
     PARTIAL_ROWWISE_ADAM = 5;
+
+    /// [`crate::kernel::Factor::Number`].
+    FACTOR_NUMBER = 0;
+    /// [`crate::kernel::Factor::InBuffer`].
+    FACTOR_IN_BUFFER = 1;
+    /// [`crate::kernel::Factor::Clipping`].
+    FACTOR_CLIPPING = 2;
 
     /// Shifted logits are clamped to plus or minus this, past which their probability is exactly 0 or 1.
     LOGIT_LIMIT = 128;
@@ -228,7 +238,7 @@ shared_records! {
 
     /// The counts that a set of tables keeps on the device as it trains.
     pub struct Progress {
-        /// Updates that changed a row.
+        /// The steps that have been counted.
         steps: u64,
         /// Bad ids that were skipped.
         skipped_ids: u64,

@@ -8,7 +8,7 @@
 use hotrow_backend::{
     Result, Row, RowFormat, Slot, host,
     kernel::{Located, ScreenGradient, WeightGradient},
-    records::{BAD_GRADIENT, BAD_OFFSET, BAD_WEIGHT, Fault, SOUND, Term, Verdict},
+    records::{BAD_GRADIENT, BAD_OFFSET, BAD_WEIGHT, Fault, SKIPPED, SOUND, Term, Verdict},
 };
 use rayon::prelude::*;
 
@@ -58,6 +58,10 @@ impl Execute for ScreenGradient {
             bad_weight.map(|position| (BAD_WEIGHT, position)).or(bad_element.map(|element| (BAD_GRADIENT, element)));
         let verdict = buffers.only::<Verdict>(&index.verdict)?;
         let Some((kind, position)) = found.filter(|_| verdict.kind == SOUND) else { return Ok(()) };
+        if kind == BAD_GRADIENT && self.may_overflow {
+            verdict.kind = SKIPPED;
+            return Ok(());
+        }
         verdict.kind = kind;
         buffers.report(report, Fault { kind, position: position as u32, ..Fault::default() })
     }

@@ -145,7 +145,7 @@ impl<'a> Sorter<'a> {
         let is_on_device = index.shape.features.iter().all(|feature| feature.first_slot != Slot::NONE);
         Ok(Self {
             isa,
-            holds_elements: is_on_device && !layout.mean && !index.weighted,
+            holds_elements: is_on_device && !layout.mean && !index.weighted && !index.shape.is_merged,
             rows: buffers.read(&index.rows, 0..index.ids)?,
             terms: buffers.read(&index.terms, 0..index.ids)?,
             weights: buffers.weights(index)?,

@@ -1,15 +1,12 @@
 //! `update` reads a batch's runs, its sorted terms and the gradient. It sums each run's gradient, writes the run's row
 //! and optimizer state, and counts the step. A task takes consecutive runs of one group.
-//!
-//! A run is summed in segments from its own start, and then the segments in order, so the bits do not depend on how the
-//! runs are shared out.
 
 use std::ops::Range;
 
 use hotrow_backend::{
     Encoding, Key, Result, RowFormat, host,
     kernel::{Located, Update},
-    records::{Progress, Rule, Run, SEGMENT, SOUND, TableEntry, Term},
+    records::{Progress, Rule, Run, SOUND, TableEntry},
 };
 use rayon::prelude::*;
 
@@ -20,67 +17,13 @@ use crate::{
     rounding,
     rows::SlotsView,
     rules::{self, ROWS_AT_ONCE, RowUpdate},
-    sum::{Addends, sum_into},
-    vector::{self, AlignedRows, LANES, Vector},
+    run_sums::Terms,
+    vector::{AlignedRows, LANES, Vector},
 };
 
 /// About how many bytes of rows one task updates.
 const TASK_BYTES: usize = 512 << 10;
 const MOST_TASK_RUNS: usize = 1024;
-
-/// A batch's sorted terms, as scaled rows of the gradient.
-#[derive(Clone, Copy)]
-struct Terms<'a> {
-    terms: &'a [Term],
-    gradient: &'a [f32],
-    width: usize,
-}
-
-impl<'a> Addends for Terms<'a> {
-    type Row = &'a [f32];
-
-    #[inline(always)]
-    fn row(self, item: usize) -> Option<(Self::Row, f32)> {
-        let Term { element, scale } = self.terms[item];
-        Some((&self.gradient[element as usize..][..self.width], scale))
-    }
-
-    #[inline(always)]
-    fn columns_of<const N: usize>(row: Self::Row, first: usize) -> [f32; N] {
-        *row[first..].first_chunk().expect("within the row")
-    }
-}
-
-impl Terms<'_> {
-    #[inline(never)]
-    fn prefetch(&self, items: Range<usize>) {
-        let rows =
-            self.terms[items].iter().map(|term| self.gradient.as_ptr().wrapping_add(term.element as usize).cast());
-        host::prefetch_each(rows, 4 * self.width);
-    }
-
-    #[inline(always)]
-    fn sum_run<V: Vector<LANES>>(
-        self,
-        items: Range<usize>,
-        lookahead: &mut Lookahead,
-        sum: &mut [f32],
-        partial: &mut [f32],
-    ) {
-        let mut start = items.start;
-        while start < items.end {
-            let (is_first, segment) = (start == items.start, start..items.end.min(start + SEGMENT as usize));
-            if let Some(due) = lookahead.due_before(segment.end) {
-                self.prefetch(due);
-            }
-            start = segment.end;
-            sum_into::<V>(if is_first { &mut *sum } else { &mut *partial }, false, self, segment);
-            if !is_first {
-                vector::add_scaled_row::<V>(sum, 1.0, partial);
-            }
-        }
-    }
-}
 
 impl Execute for Update {
     fn execute(&self, Context { buffers, isa, .. }: Context<'_>) -> Result<()> {
@@ -93,6 +36,9 @@ impl Execute for Update {
         progress.steps += 1;
         [progress.first_bias, progress.second_bias] =
             [self.rule.beta1, self.rule.beta2].map(|beta| rules::bias_after(beta, progress.steps));
+        if self.adds_epsilon_first {
+            (progress.first_bias, progress.second_bias) = (progress.first_bias / progress.second_bias.sqrt(), 1.0);
+        }
         let (terms, gradient) =
             (buffers.read(&index.sorted_terms, 0..index.ids)?, buffers.read(&self.gradient, 0..index.elements)?);
         let updaters = groups.iter().zip(group_runs.windows(2)).map(|(group, bounds)| {

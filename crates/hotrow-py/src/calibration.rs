@@ -12,16 +12,28 @@ use pyo3::prelude::*;
 
 use crate::{
     device::{Call, Device, Owned, Stream},
-    error::Result,
+    error::{Result, invalid},
+    lender::{Dtype, Lender},
     lent::{Lent, with_float, with_integer},
     state::export,
 };
 
 /// Logits, with any segment values and their lengths.
-#[derive(FromPyObject)]
-pub struct LentLogits(Lent, Option<Lent>, Option<Lent>);
+type GivenLogits<'py> = (Bound<'py, PyAny>, Option<Bound<'py, PyAny>>, Option<Bound<'py, PyAny>>);
+
+/// [`GivenLogits`], once they are lent.
+struct LentLogits(Lent, Option<Lent>, Option<Lent>);
 
 impl LentLogits {
+    fn start<'py>((logits, values, lengths): &GivenLogits<'py>) -> Result<(Lender<'py>, Self)> {
+        if values.is_none() && lengths.is_some() {
+            return Err(invalid("`segment_lengths` needs `segment_value`".into()));
+        }
+        let (lender, logits) = Lender::start(logits)?;
+        let lent = Self(logits, lender.lend_any(values.as_ref())?, lender.lend_any(lengths.as_ref())?);
+        Ok((lender, lent))
+    }
+
     fn visit<'a, T: Float + DlpackElement, R>(
         &'a self,
         call: &mut Call<'_, 'a>,
@@ -40,50 +52,52 @@ impl LentLogits {
     }
 }
 
-#[derive(FromPyObject)]
-enum LentBins {
-    Even(usize, f64, f64),
-    Between(Lent),
+fn not_negative<T: TryFrom<i64>>(name: &str, value: i64) -> Result<T> {
+    T::try_from(value).map_err(|_| invalid(format!("`{name}` is {value}, and must be at least 0")))
 }
 
-/// [`Arrays`], as the Python tuple `_Arrays`.
-#[derive(FromPyObject)]
-pub struct LentArrays {
-    bins: LentBins,
-    segments: usize,
-    positive_weight: f64,
-    in_use_above: u64,
-    bin_weight: f64,
-    examples: Lent,
-    positives: Lent,
-}
-
+/// FBGEMM's operators. The bins lie between `boundaries`, or else evenly in a `range`. Without a count of `bins`, there is
+/// one for each of `examples`.
 #[pyfunction]
-pub fn calibrate_with_arrays(
-    py: Python<'_>,
-    device: &Device,
-    stream: Stream,
-    logits: LentLogits,
-    arrays: LentArrays,
-    mut predictions: Lent,
-    mut bin_ids: Lent,
-) -> Result<()> {
-    let LentArrays { ref bins, segments, positive_weight, in_use_above, bin_weight, ref examples, ref positives } =
-        arrays;
-    device.call(py, stream, |call| {
-        let bins = match *bins {
-            LentBins::Even(bins, lower, upper) => Bins::Even(bins, [lower, upper]),
-            LentBins::Between(ref boundaries) => Bins::Between(call.boundaries(boundaries, "bin_boundaries")?),
+#[expect(clippy::too_many_arguments, reason = "they are those of FBGEMM's operators")]
+pub fn calibrate_with_arrays<'py>(
+    mut logits: GivenLogits<'py>,
+    segments: i64,
+    examples: Bound<'py, PyAny>,
+    positives: Bound<'py, PyAny>,
+    boundaries: Option<Bound<'py, PyAny>>,
+    bins: Option<i64>,
+    range: (f64, f64),
+    positive_weight: f64,
+    in_use_above: i64,
+    bin_weight: f64,
+) -> Result<(Bound<'py, PyAny>, Bound<'py, PyAny>)> {
+    let (segments, in_use_above) =
+        (not_negative("num_segments", segments)?, not_negative("bin_ctr_in_use_after", in_use_above)?);
+    if segments == 0 {
+        (logits.1, logits.2) = (None, None);
+    }
+    let (lender, logits) = LentLogits::start(&logits)?;
+    let (examples, positives) = (lender.lend(&examples)?, lender.lend(&positives)?);
+    let boundaries = lender.lend_any(boundaries.as_ref())?;
+    let bins = bins.map_or(Ok(examples.shape.iter().product()), |bins| not_negative("num_bins", bins))?;
+    let (predictions, mut lent_predictions) = lender.result(&logits.0.shape, Dtype::OfFirst)?;
+    let (bin_ids, mut lent_bin_ids) = lender.result(&[logits.0.shape.iter().product()], Dtype::Int64)?;
+    lender.operator_device()?.get().call(lender.py(), lender.stream, |call| {
+        let bins = match &boundaries {
+            None => Bins::Even(bins, range.into()),
+            Some(boundaries) => Bins::Between(call.boundaries(boundaries, "bin_boundaries")?),
         };
-        let examples = call.doubles(examples, "bin_num_examples")?;
-        let positives = call.doubles(positives, "bin_num_positives")?;
+        let examples = call.doubles(&examples, "bin_num_examples")?;
+        let positives = call.doubles(&positives, "bin_num_positives")?;
         let arrays = Arrays { bins, segments, positive_weight, in_use_above, bin_weight, examples, positives };
-        let (predictions, bin_ids) = (&mut predictions, call.result(&mut bin_ids)?);
+        let (predictions, bin_ids) = (&mut lent_predictions, call.result(&mut lent_bin_ids)?);
         with_float!(logits.0, "logit", T => logits.visit::<T, _>(call, |call, logits| {
             let predictions = call.result(predictions)?;
             Ok(call.arrays().calibrate(logits, &arrays, &predictions, &bin_ids)?)
         }))
-    })
+    })?;
+    Ok((predictions, bin_ids))
 }
 
 /// The arguments of the Python class, by name.
@@ -173,8 +187,10 @@ impl Calibrator {
         self.call(py, None, |_, ours| Ok((ours.bins(), ours.segments(), ours.boundaries().map(Vec::from))))
     }
 
-    fn accumulate(&self, py: Python<'_>, stream: Stream, logits: LentLogits, labels: Lent) -> Result<()> {
-        self.call(py, stream, |call, calibrator| {
+    fn accumulate<'py>(&self, logits: GivenLogits<'py>, labels: Bound<'py, PyAny>) -> Result<()> {
+        let (lender, logits) = LentLogits::start(&logits)?;
+        let labels = lender.lend_floats(&labels)?;
+        self.call(lender.py(), lender.stream, |call, calibrator| {
             let labels = call.input(&labels, "labels")?;
             with_float!(logits.0, "logit", T => {
                 logits.visit::<T, _>(call, |_, logits| Ok(calibrator.accumulate(logits, &labels)?))
@@ -182,25 +198,26 @@ impl Calibrator {
         })
     }
 
-    fn apply(
-        &self,
-        py: Python<'_>,
-        stream: Stream,
-        logits: LentLogits,
-        mut predictions: Lent,
-        mut bin_ids: Option<Lent>,
-    ) -> Result<()> {
-        self.call(py, stream, |call, calibrator| {
+    /// The predictions, and then `with_bins` the bin ids.
+    fn apply<'py>(&self, logits: GivenLogits<'py>, with_bins: bool) -> Result<Vec<Bound<'py, PyAny>>> {
+        let (lender, logits) = LentLogits::start(&logits)?;
+        let (predictions, mut lent_predictions) = lender.result(&logits.0.shape, Dtype::OfFirst)?;
+        let (bin_ids, mut lent_bin_ids) =
+            with_bins.then(|| lender.result(&logits.0.shape, Dtype::Int64)).transpose()?.unzip();
+        self.call(lender.py(), lender.stream, |call, calibrator| {
             let (predictions, bin_ids) =
-                (&mut predictions, bin_ids.as_mut().map(|lent| call.result(lent)).transpose()?);
+                (&mut lent_predictions, lent_bin_ids.as_mut().map(|lent| call.result(lent)).transpose()?);
             with_float!(logits.0, "logit", T => logits.visit::<T, _>(call, |call, logits| {
                 Ok(calibrator.calibrate(logits, Some(&call.result(predictions)?), bin_ids.as_ref()).map(drop)?)
             }))
-        })
+        })?;
+        Ok([predictions].into_iter().chain(bin_ids).collect())
     }
 
-    fn report(&self, py: Python<'_>, stream: Stream, logits: LentLogits, labels: Lent) -> Result<Report> {
-        let report = self.call(py, stream, |call, calibrator| {
+    fn report<'py>(&self, logits: GivenLogits<'py>, labels: Bound<'py, PyAny>) -> Result<Report> {
+        let (lender, logits) = LentLogits::start(&logits)?;
+        let labels = lender.lend_floats(&labels)?;
+        let report = self.call(lender.py(), lender.stream, |call, calibrator| {
             let labels = call.input(&labels, "labels")?;
             with_float!(logits.0, "logit", T => {
                 logits.visit::<T, _>(call, |_, logits| Ok(calibrator.report(logits, &labels)?))

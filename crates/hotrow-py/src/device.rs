@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// For a call whose tensors are on a GPU: the backend that owns them, the GPU's number, and the stream.
-pub type Stream = Option<(String, u16, usize)>;
+pub type Stream = Option<(BackendKind, u16, usize)>;
 
 /// Whether this is a fork of the process that first asked. The library's threads are then gone.
 pub fn is_forked() -> bool {
@@ -79,10 +79,10 @@ struct Opened {
 
 impl Opened {
     /// Moves to the caller's stream. It refuses another GPU's, which would fail the device for good.
-    fn move_to(&mut self, backend: &str, ordinal: u16, stream: usize) -> Result<()> {
+    fn move_to(&mut self, backend: BackendKind, ordinal: u16, stream: usize) -> Result<()> {
         let (ours, our_ordinal) = (self.device.backend(), self.ordinal);
         match &mut self.stream {
-            Some(own) if (backend.parse::<BackendKind>()?, ordinal) == (ours, our_ordinal) => {
+            Some(own) if (backend, ordinal) == (ours, our_ordinal) => {
                 // SAFETY: the caller vouches for its stream, and the borrow keeps other calls out.
                 Ok(unsafe { own.move_to(stream as *mut c_void) }?)
             }
@@ -156,7 +156,7 @@ impl Device {
         check_process()?;
         let run = || {
             let opened = &mut *self.opened.lock();
-            stream.iter().try_for_each(|(backend, ordinal, stream)| opened.move_to(backend, *ordinal, *stream))?;
+            stream.into_iter().try_for_each(|(backend, ordinal, stream)| opened.move_to(backend, ordinal, stream))?;
             let start = binding::call_start(&opened.device);
             let mut call =
                 Call { opened, start, is_on_gpu: stream.is_some(), borrows_host: false, deliveries: Vec::new() };

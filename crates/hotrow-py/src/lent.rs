@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use dlpark::{
     DlpackElement,
-    ffi::{DLDataType, DLDataTypeCode, DLDevice, DLDeviceType},
+    ffi::{DLDataType, DLDataTypeCode, DLDevice, DLDeviceType, DLTensor},
     python::{ImportedDlpack, from_dlpack},
 };
 use pyo3::{
@@ -14,12 +14,22 @@ use pyo3::{
 
 use crate::error::{Error, Result, invalid};
 
-/// A tensor that is lent for one call, from a DLPack capsule.
+/// Kernels load and store this many bytes at once.
+pub const ALIGNMENT: usize = 16;
+
+/// What keeps a lent tensor's memory.
+#[expect(dead_code, reason = "it is only kept")]
+enum Owner {
+    Capsule(ImportedDlpack),
+    Tensor(Py<PyAny>),
+}
+
+/// A tensor that is lent for one call. As an argument, it is a DLPack capsule.
 ///
 /// The caller vouches that a result overlaps no other tensor, and has room up to a multiple of 16 bytes. A GPU's memory
 /// must not be reused until the work that the call queues has run.
 pub struct Lent {
-    _owner: ImportedDlpack,
+    _owner: Owner,
     address: usize,
     bytes: usize,
     pub shape: Vec<usize>,
@@ -38,11 +48,47 @@ impl<'py> FromPyObject<'_, 'py> for Lent {
             return Err(PyBufferError::new_err("a tensor has no memory of its own, or is not in row-major order"));
         }
         let shape = tensor.shape().iter().map(|&length| length as usize).collect();
-        Ok(Self { address, bytes, shape, dtype: tensor.dtype(), device: tensor.device(), _owner: owner })
+        Ok(Self {
+            address,
+            bytes,
+            shape,
+            dtype: tensor.dtype(),
+            device: tensor.device(),
+            _owner: Owner::Capsule(owner),
+        })
     }
 }
 
 impl Lent {
+    /// The `tensor` that `view` describes, if it is aligned and in row-major order, on the host or a GPU.
+    pub fn in_place(tensor: &Bound<'_, PyAny>, view: &DLTensor) -> Option<Self> {
+        // SAFETY: PyTorch has just filled the view, so its shape and strides are live arrays of its rank.
+        let (lengths, strides) = unsafe { (view.shape().ok()?, view.strides().ok()?) };
+        let shape = Vec::from_iter(lengths.iter().map(|&length| length as usize));
+        let (address, dtype, device) = (view.data as usize + view.byte_offset as usize, view.dtype, view.device);
+        let is_known = matches!(device.device_type, DLDeviceType::CPU | DLDeviceType::CUDA | DLDeviceType::ROCM);
+        let bytes = shape.iter().product::<usize>() * usize::from(dtype.bits.div_ceil(8));
+        let is_dense = bytes == 0 || address != 0 && address % ALIGNMENT == 0 && is_row_major(lengths, strides);
+        (is_known && is_dense).then(|| Self {
+            bytes,
+            _owner: Owner::Tensor(tensor.clone().unbind()),
+            address,
+            shape,
+            dtype,
+            device,
+        })
+    }
+
+    /// Takes a tensor of more than two dimensions as a matrix of its rows.
+    pub fn into_rows(mut self) -> Self {
+        if let [ref leading @ .., width] = self.shape[..]
+            && leading.len() > 1
+        {
+            self.shape = vec![leading.iter().product(), width];
+        }
+        self
+    }
+
     pub fn is<T: DlpackElement>(&self) -> bool {
         self.dtype.is::<T>()
     }

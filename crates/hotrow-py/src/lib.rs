@@ -1,11 +1,11 @@
 //! Internal to the Python package `hotrow`, and free to change: its native module.
 //!
-//! It knows no framework. Tensors, results included, are the caller's own, and come as DLPack capsules. Its Python
-//! caller vouches for what a capsule cannot say: see [`lent::Lent`].
+//! Tensors, results included, are PyTorch's own, and come through DLPack: see [`lender`] and [`lent::Lent`].
 
 mod calibration;
 mod device;
 mod error;
+mod lender;
 mod lent;
 mod log;
 mod rows;
@@ -13,6 +13,7 @@ mod select;
 mod settings;
 mod signals;
 mod state;
+mod steps;
 mod tables;
 
 #[pyo3::pymodule]
@@ -22,10 +23,13 @@ mod _native {
         calibration::{Calibrator, calibrate_with_arrays},
         device::Device,
         error::exit_with_failure,
+        lender::{is_eager, set_hooks},
         rows::{read_rows, reset_rows, write_rows},
-        select::{select, select_backward, select_shapes},
-        state::{load_state, scalars, state},
-        tables::{Prefetched, Tables},
+        select::{select, select_shapes},
+        settings::check_optimizer,
+        state::{load_state, save_weights, scalars, state, stored_optimizer},
+        steps::{Prefetched, Steps},
+        tables::Tables,
     };
 
     #[pymodule_export]

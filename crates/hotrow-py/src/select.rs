@@ -5,10 +5,13 @@ use hotrow::{Element, Tensor, binding};
 use pyo3::prelude::*;
 
 use crate::{
-    device::{Call, Device, Stream},
+    device::Call,
     error::{Result, invalid},
+    lender::{Dtype, Lender},
     lent::{Lent, with_float, with_integer},
 };
+
+type Tensors<'py> = Vec<Bound<'py, PyAny>>;
 
 #[pyfunction]
 pub fn select_shapes(input_shapes: Vec<Vec<usize>>, id_shapes: Vec<Vec<usize>>) -> Result<Vec<Vec<usize>>> {
@@ -22,39 +25,43 @@ where
     group.iter().enumerate().map(|(member, lent)| call.input(lent, format_args!("{name}[{member}]"))).collect()
 }
 
-/// Defines a function that passes its three groups to `$operator`.
-macro_rules! over_groups {
-    ($function:ident, $operator:path, $name:literal) => {
-        #[pyfunction]
-        pub fn $function(
-            py: Python<'_>,
-            device: &Device,
-            stream: Stream,
-            values: Vec<Lent>,
-            ids: Vec<Lent>,
-            mut results: Vec<Lent>,
-        ) -> Result<()> {
-            if values.is_empty() || ids.is_empty() {
-                return Err(invalid("the group is empty".into()));
-            }
-            device.call(py, stream, |call| {
-                with_float!(values[0], concat!($name, "[0]"), T => with_integer!(ids[0], "indices_group[0]", I => {
-                    let (values, ids) = (inputs_of::<T>(call, &values, $name)?, inputs_of::<I>(call, &ids, "indices_group")?);
-                    let results = results.iter_mut().map(|lent| call.result(lent)).collect::<Result<Vec<_>>>()?;
-                    Ok($operator(&values, &ids, &results).map(drop)?)
-                }))
-            })
-        }
+fn shapes_of(group: &[Lent]) -> Vec<&[usize]> {
+    group.iter().map(|lent| &lent.shape[..]).collect()
+}
+
+/// Picks rows of `values`. Given each input's `rows`, it instead takes `values` as the gradients of the picks, and sums
+/// them by row.
+#[pyfunction]
+pub fn select<'py>(values: Tensors<'py>, ids: Tensors<'py>, rows: Option<Vec<usize>>) -> Result<Tensors<'py>> {
+    let name = if rows.is_some() { "grad_group" } else { "input_group" };
+    let [first, others @ ..] = &values[..] else {
+        hotrow::group_index_select_shapes(&[[0]; 0], &vec![[0]; ids.len()])?;
+        return Err(invalid(format!("`{name}` is empty")));
     };
+    let (lender, first) = Lender::start(first)?;
+    let values =
+        [Ok(first)].into_iter().chain(others.iter().map(|each| lender.lend(each))).collect::<Result<Vec<_>>>()?;
+    let ids = ids.iter().map(|each| lender.lend(each)).collect::<Result<Vec<_>>>()?;
+    let shapes = match &rows {
+        None => hotrow::group_index_select_shapes(&shapes_of(&values), &shapes_of(&ids))?,
+        Some(rows) if rows.len() == values.len() && ids.len() == values.len() => {
+            let shape =
+                |(&rows, lent): (&usize, &Lent)| [rows].into_iter().chain(lent.shape.iter().skip(1).copied()).collect();
+            rows.iter().zip(&values).map(shape).collect()
+        }
+        Some(_) => return Err(invalid("the groups differ in length".into())),
+    };
+    let results = shapes.iter().map(|shape| lender.result(shape, Dtype::OfFirst));
+    let (tensors, mut results): (Vec<_>, Vec<_>) = results.collect::<Result<_>>()?;
+    lender.operator_device()?.get().call(lender.py(), lender.stream, |call| {
+        with_float!(values[0], format_args!("{name}[0]"), T => with_integer!(ids[0], "indices_group[0]", I => {
+            let (values, ids) = (inputs_of::<T>(call, &values, name)?, inputs_of::<I>(call, &ids, "indices_group")?);
+            let results = results.iter_mut().map(|lent| call.result(lent)).collect::<Result<Vec<_>>>()?;
+            Ok(match rows {
+                None => binding::select_into(&values, &ids, &results),
+                Some(_) => binding::select_backward_into(&values, &ids, &shapes, &results),
+            }.map(drop)?)
+        }))
+    })?;
+    Ok(tensors)
 }
-
-fn backward_into<T: hotrow::Float>(
-    gradients: &[hotrow::Tensor<T>],
-    ids: &[hotrow::Tensor<impl hotrow::Integer>],
-    into: &[hotrow::Tensor<T>],
-) -> hotrow::Result<Vec<hotrow::Tensor<T>>> {
-    binding::select_backward_into(gradients, ids, &into.iter().map(hotrow::Tensor::shape).collect::<Vec<_>>(), into)
-}
-
-over_groups!(select, binding::select_into, "input_group");
-over_groups!(select_backward, backward_into, "grad_group");

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use hotrow::{
     Adagrad, Adam, BadIds, CachePolicy, Device, Optimizer, Placement, Pooling, Precision, Rounding, RowwiseAdagrad,
-    Sgd, Table, Tables, TablesBuilder, WeightDecay,
+    Sgd, Table, Tables, TablesBuilder, WeightDecay, binding,
 };
 use pyo3::prelude::*;
 
@@ -21,7 +21,7 @@ struct TableSettings {
 }
 
 #[derive(FromPyObject)]
-struct OptimizerSettings {
+pub struct OptimizerSettings {
     name: String,
     learning_rate: f32,
     epsilon: f32,
@@ -49,6 +49,8 @@ pub struct Settings {
     seed: Option<u64>,
     drawn_seed: Option<u64>,
     allows_padding: bool,
+    is_nn: bool,
+    overwrites_store: bool,
 }
 
 fn choose<T, const N: usize>(name: &str, choices: [(&str, T); N]) -> Result<T> {
@@ -57,7 +59,7 @@ fn choose<T, const N: usize>(name: &str, choices: [(&str, T); N]) -> Result<T> {
 }
 
 impl OptimizerSettings {
-    fn build(&self) -> Result<Optimizer> {
+    pub fn build(&self) -> Result<Optimizer> {
         let Self { learning_rate: rate, epsilon, betas: (beta1, beta2), l2, decay, max_norm, .. } = *self;
         let adam = |adam: Adam| adam.epsilon(epsilon).betas(beta1, beta2).weight_decay(decay).into();
         let mut rowwise = RowwiseAdagrad::new(rate).epsilon(epsilon);
@@ -72,13 +74,26 @@ impl OptimizerSettings {
             ("exact_adagrad", Adagrad::new(rate).epsilon(epsilon).into()),
             ("exact_rowwise_adagrad", rowwise.into()),
             ("adam", adam(Adam::new(rate))),
+            ("sparse_adam", adam(Adam::sparse(rate))),
             ("partial_rowwise_adam", adam(Adam::partial_rowwise(rate))),
         ];
         choose(&self.name, choices)
     }
 }
 
+#[pyfunction]
+pub fn check_optimizer(optimizer: OptimizerSettings) -> Result<()> {
+    Ok(binding::check_optimizer(optimizer.build()?)?)
+}
+
 impl Settings {
+    /// Checks each table's shape, with no device.
+    pub fn check_shapes(&self) -> Result<()> {
+        let check =
+            |TableSettings { name, rows, width, .. }: &_| Table::new(name, *rows, *width).bytes_per_row(Sgd::new(0.0));
+        Ok(self.tables.iter().try_for_each(|table| check(table).map(drop))?)
+    }
+
     pub fn builder(&self, device: &Device) -> Result<TablesBuilder> {
         let optimizer = self.optimizer.build()?;
         let precisions = [("fp32", Precision::F32), ("fp16", Precision::F16), ("bf16", Precision::Bf16)];
@@ -93,7 +108,8 @@ impl Settings {
             let row_bytes = table.bytes_per_row(optimizer)?.min(table.bytes_per_row(RowwiseAdagrad::new(0.0))?);
             shared_bytes += (cached_share * *rows as f64).ceil() * row_bytes as f64;
             has_cache |= placement != Placement::Device;
-            builder = builder.table(table.initial_bound(self.initial_bound));
+            let spread = if self.is_nn { Table::initial_deviation } else { Table::initial_bound };
+            builder = builder.table(spread(table, self.initial_bound));
         }
         for &table in &self.features {
             let missing = || invalid(format!("`feature_table_map` has {table}, and there is no such table"));
@@ -112,7 +128,8 @@ impl Settings {
             builder = builder.cache_policy(CachePolicy::Lru);
         }
         if let Some(folder) = &self.store {
-            builder = builder.store(folder).host_cache_bytes(self.host_cache_bytes);
+            builder =
+                builder.store(folder).overwrite_store(self.overwrites_store).host_cache_bytes(self.host_cache_bytes);
         }
         if let Some(seed) = self.drawn_seed {
             builder = builder.default_seed(seed);

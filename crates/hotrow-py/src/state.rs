@@ -1,13 +1,13 @@
 //! All that tables hold, as a checkpoint's tensors.
 
-use std::{collections::BTreeMap, ffi::c_void};
+use std::{collections::BTreeMap, ffi::c_void, path::PathBuf};
 
 use dlpark::{
     ffi::{DLDataType, DLDevice},
     legacy,
     metadata::Dynamic,
 };
-use hotrow::binding::{self, Dtype, HostMemory, Named, Scalars};
+use hotrow::binding::{self, Dtype, HostMemory, Named, OptimizerKind, Scalars};
 use pyo3::prelude::*;
 
 use crate::{
@@ -65,6 +65,23 @@ pub fn scalars(py: Python<'_>, tables: &Tables) -> Result<Numbers> {
 pub fn state(py: Python<'_>, tables: &Tables) -> Result<(Numbers, BTreeMap<String, legacy::Dlpack>)> {
     let (scalars, tensors) = tables.with_length(py, Length::Long, |tables| Ok(binding::state(tables)?))?;
     Ok((numbers_of(scalars), tensors.into_iter().map(export_named).collect::<Result<_>>()?))
+}
+
+#[pyfunction]
+pub fn save_weights(py: Python<'_>, tables: &Tables, path: PathBuf) -> Result<()> {
+    tables.with_length(py, Length::Long, |tables| Ok(binding::save_weights(tables, &path)?))
+}
+
+/// The name of the optimizer whose state a store holds, if it has a flush and an optimizer.
+#[pyfunction]
+pub fn stored_optimizer(py: Python<'_>, store: PathBuf) -> Result<Option<&'static str>> {
+    Ok(py.detach(|| binding::stored_optimizer(&store))?.map(|kind| match kind {
+        OptimizerKind::Sgd => "exact_sgd",
+        OptimizerKind::Adagrad => "exact_adagrad",
+        OptimizerKind::RowwiseAdagrad => "exact_rowwise_adagrad",
+        OptimizerKind::Adam => "adam",
+        OptimizerKind::PartialRowwiseAdam => "partial_rowwise_adam",
+    }))
 }
 
 #[pyfunction]

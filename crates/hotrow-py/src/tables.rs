@@ -1,70 +1,18 @@
-//! Embedding tables, and their batches in flight.
+//! Embedding tables: opening, saving and closing them. Their steps are in `steps.rs`.
 
-use std::{
-    path::PathBuf,
-    sync::{Arc, Weak},
-};
+use std::path::PathBuf;
 
-use hotrow::{Batch, Samples};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use crate::{
-    device::{Call, Device, Length, Owned, Stream},
+    device::{Call, Device, Length, Owned},
     error::{Result, invalid},
-    lent::{Lent, with_float, with_integer},
+    lender::Lender,
     settings::Settings,
     signals,
+    steps::InFlight,
 };
-
-#[derive(FromPyObject)]
-enum Counts {
-    Shared(usize),
-    Each(Vec<usize>),
-}
-
-/// Samples, ids, offsets and any weights.
-#[derive(FromPyObject)]
-struct LentBatch(Counts, Lent, Lent, Option<Lent>);
-
-impl LentBatch {
-    fn batch<'a>(&'a self, call: &mut Call<'_, 'a>) -> Result<Batch> {
-        let Self(counts, ids, offsets, weights) = self;
-        let samples = match counts {
-            Counts::Shared(samples) => Samples::from(*samples),
-            Counts::Each(samples) => samples.into(),
-        };
-        let batch = with_integer!(ids, "indices", I => with_integer!(offsets, "offsets", O => {
-            Ok(Batch::new(samples, &call.input::<I>(ids, "indices")?, &call.input::<O>(offsets, "offsets")?))
-        }))?;
-        let Some(weights) = weights else { return Ok(batch) };
-        Ok(batch.weights(&call.input(weights, "per_sample_weights")?))
-    }
-}
-
-/// A prefetched batch, until it is spent.
-type Spendable = Mutex<Option<hotrow::Prefetched>>;
-
-/// Python's handle to a prefetched batch. A backward pass spends it, and so does any call that replaces all the rows.
-#[pyclass(frozen, module = "hotrow._native")]
-pub struct Prefetched(Owned<Arc<Spendable>>);
-
-#[pymethods]
-impl Prefetched {
-    #[getter]
-    fn is_spent(&self) -> bool {
-        self.0.lock().is_none()
-    }
-
-    /// Releases its rows, with no update.
-    fn spend(&self) {
-        *self.0.lock() = None;
-    }
-}
-
-fn spent() -> crate::error::Error {
-    invalid("another thread has just spent this batch".into())
-}
 
 /// The tables, until they are closed. A drop does not flush them, because only Python knows whether the program failed.
 struct Open(Option<hotrow::Tables>);
@@ -85,17 +33,16 @@ impl Drop for Open {
 pub struct Tables {
     device: Py<Device>,
     tables: Owned<Mutex<Open>>,
-    in_flight: Mutex<Vec<Weak<Spendable>>>,
+    pub in_flight: InFlight,
 }
 
 impl Tables {
-    fn call<'a, T: Send>(
+    pub fn call<'a, T: Send>(
         &self,
-        py: Python<'_>,
-        stream: Stream,
+        lender: &Lender<'_>,
         work: impl FnOnce(&mut Call<'_, 'a>, &mut hotrow::Tables) -> Result<T> + Send,
     ) -> Result<T> {
-        self.device.get().call(py, stream, |call| work(call, self.tables.lock().get()?))
+        self.device.get().call(lender.py(), lender.stream, |call| work(call, self.tables.lock().get()?))
     }
 
     /// Runs short `work` that takes no tensor to the device.
@@ -117,10 +64,6 @@ impl Tables {
         self.device.get().call_of_length(py, None, length, |_| work(self.tables.lock().get()?))
     }
 
-    fn spend_batches(&self) {
-        self.in_flight.lock().drain(..).filter_map(|handle| handle.upgrade()).for_each(|handle| *handle.lock() = None);
-    }
-
     /// Runs `work` even if the tables are closed.
     fn with_any<T: Send>(&self, py: Python<'_>, work: impl FnOnce(&mut Open) -> Result<T> + Send) -> Result<T> {
         self.device.get().call(py, None, |_| work(&mut self.tables.lock()))
@@ -133,7 +76,7 @@ impl Tables {
         work: impl FnOnce(&mut hotrow::Tables) -> hotrow::Result<()> + Send,
     ) -> Result<()> {
         self.with_length(py, Length::Long, |tables| {
-            self.spend_batches();
+            self.in_flight.spend_all();
             Ok(work(tables)?)
         })
     }
@@ -145,7 +88,12 @@ impl Tables {
     fn new(py: Python<'_>, device: Py<Device>, settings: Settings) -> Result<Self> {
         let mut tables = device.get().call(py, None, |call| Ok(settings.builder(call.device())?.build()?))?;
         tables.interrupt_when(signals::should_stop);
-        Ok(Self { device, tables: Owned::new(Mutex::new(Open(Some(tables)))), in_flight: Mutex::default() })
+        Ok(Self { device, tables: Owned::new(Mutex::new(Open(Some(tables)))), in_flight: InFlight::default() })
+    }
+
+    #[staticmethod]
+    fn check(settings: Settings) -> Result<()> {
+        settings.check_shapes()
     }
 
     /// The device bytes and the host bytes that such tables would take.
@@ -159,73 +107,6 @@ impl Tables {
     /// Device bytes and host bytes.
     fn memory_use(&self, py: Python<'_>) -> Result<(u64, u64)> {
         self.with(py, |tables| Ok(tables.memory_use())).map(|used| (used.device_bytes, used.host_bytes))
-    }
-
-    fn prefetch(&self, py: Python<'_>, stream: Stream, batch: LentBatch, trainable: bool) -> Result<Prefetched> {
-        self.call(py, stream, |call, tables| {
-            let batch = batch.batch(call)?;
-            let prefetched = if trainable { tables.prefetch(&batch) } else { tables.prefetch_forward_only(&batch) }?;
-            let (handle, mut in_flight) = (Arc::new(Mutex::new(Some(prefetched))), self.in_flight.lock());
-            // Pruning only a full list, and leaving it half empty, keeps a prefetch quick however many batches are alive.
-            if in_flight.len() == in_flight.capacity() {
-                in_flight.retain(|handle| handle.upgrade().is_some_and(|handle| handle.lock().is_some()));
-                let alive = in_flight.len();
-                in_flight.reserve_exact(alive + 1);
-            }
-            in_flight.push(Arc::downgrade(&handle));
-            Ok(Prefetched(Owned::new(handle)))
-        })
-    }
-
-    fn forward(&self, py: Python<'_>, stream: Stream, batch: &Prefetched, mut output: Lent) -> Result<()> {
-        self.call(py, stream, |call, tables| {
-            let batch = batch.0.lock();
-            let batch = batch.as_ref().ok_or_else(spent)?;
-            with_float!(output, "output", T => Ok(tables.forward_into::<T>(batch, &call.result(&mut output)?)?))
-        })
-    }
-
-    fn lookup(&self, py: Python<'_>, stream: Stream, batch: LentBatch, mut output: Lent) -> Result<()> {
-        self.call(py, stream, |call, tables| {
-            let batch = batch.batch(call)?;
-            with_float!(output, "output", T => Ok(tables.lookup_into::<T>(&batch, &call.result(&mut output)?)?))
-        })
-    }
-
-    fn weights_gradient(
-        &self,
-        py: Python<'_>,
-        stream: Stream,
-        batch: &Prefetched,
-        gradient: Lent,
-        mut result: Lent,
-    ) -> Result<()> {
-        self.call(py, stream, |call, tables| {
-            let batch = batch.0.lock();
-            let batch = batch.as_ref().ok_or_else(spent)?;
-            with_float!(gradient, "gradient", T => {
-                let gradient = call.input::<T>(&gradient, "gradient")?;
-                Ok(tables.weights_gradient_into(batch, &gradient, &call.result(&mut result)?)?)
-            })
-        })
-    }
-
-    /// A gradient that is not finite changes no row. With `may_overflow`, as under a loss scale, it is no error.
-    fn backward(
-        &self,
-        py: Python<'_>,
-        stream: Stream,
-        batch: &Prefetched,
-        gradient: Lent,
-        may_overflow: bool,
-    ) -> Result<()> {
-        self.call(py, stream, |call, tables| {
-            let batch = batch.0.lock().take().ok_or_else(spent)?;
-            if may_overflow {
-                batch.allow_overflow();
-            }
-            with_float!(gradient, "gradient", T => Ok(tables.backward(batch, &call.input::<T>(&gradient, "gradient")?)?))
-        })
     }
 
     fn wait(&self, py: Python<'_>) -> Result<()> {
@@ -255,7 +136,7 @@ impl Tables {
 
     fn close(&self, py: Python<'_>) -> Result<()> {
         self.with_any(py, |open| {
-            self.spend_batches();
+            self.in_flight.spend_all();
             let closed = open.0.as_mut().map_or(Ok(()), hotrow::Tables::close);
             // They still have their store only if the flush failed.
             open.0.take_if(|tables| !tables.has_store());
@@ -265,7 +146,7 @@ impl Tables {
 
     fn discard(&self, py: Python<'_>) -> Result<()> {
         self.with_any(py, |open| {
-            self.spend_batches();
+            self.in_flight.spend_all();
             *open = Open(None);
             Ok(())
         })

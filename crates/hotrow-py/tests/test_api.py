@@ -22,7 +22,9 @@ def signature(function):
 
 
 def members(name, value):
-    if not inspect.isclass(value):
+    if inspect.ismodule(value):
+        yield from (line for own in value.__all__ for line in members(f"{name}.{own}", getattr(value, own)))
+    elif not inspect.isclass(value):
         yield f"{name}{signature(value)}" if callable(value) else name
     elif name.rpartition(".")[2] != value.__name__:
         yield f"{name} = {value.__name__}"

@@ -1,8 +1,13 @@
 """The operators and modules under `torch.compile` and tracing."""
 
+import copy
+import itertools
+
+import hotrow.torch as ht
+import loops
 import pytest
 import torch
-from hotrow.torch import Calibrator
+from hotrow.torch import Calibrator, _compiled
 from support import batch_of, close, moved, pattern, patterned, same
 from test_binning import NAMES, arguments
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -41,12 +46,43 @@ def test_select_compiles_whole_and_once_for_any_size(device):
         close(torch.autograd.grad(found, inputs, gradients), torch.autograd.grad(expected, inputs, gradients))
 
 
-def test_the_module_trains_between_compiled_graphs(device):
+def test_embedding_bags_compile_whole_and_update_in_the_backward_pass(device):
     module = patterned(device)
-    compiled = torch.compile(lambda *batch: (module(*batch) * 2).sum(), backend="aot_eager")
+    compiled = torch.compile(lambda *batch: (module(*batch) * 2).sum(), fullgraph=True)
     for _ in range(3):
-        compiled(*batch_of(device, [0, 1, 2, 3], [4, 5, 6, 7])).backward()
+        module.prefetch(*(batch := batch_of(device, [0, 1, 2, 3], [4, 5, 6, 7])))
+        compiled(*batch).backward()
+    torch.autograd.grad(compiled(*batch), list(module.parameters()))
     same(module.get_weights(0), pattern(0, 8) - 6)
+    assert module.get_uvm_cache_stats()[0] == 4
+    with torch.autocast(device.type, torch.float16), pytest.raises(RuntimeError, match="set_loss_scale"):
+        compiled(*batch).backward()
+
+
+@pytest.mark.parametrize(("mode", "backend"), [("sum", "inductor"), ("mean", "aot_eager"), ("max", "aot_eager")])
+def test_a_model_with_tables_compiles_whole_and_once_for_any_size(device, mode, backend):
+    eager = ht.convert(loops.Model(mode, 0), 0, placement="host").to(device)
+    model, generator = copy.deepcopy(eager), torch.Generator().manual_seed(1)
+    compiled, optimizer = (
+        torch.compile(model, fullgraph=True, dynamic=True, backend=backend),
+        ht.optim.SGD([eager, model], 1),
+    )
+    batches = (loops.draw_batch(generator, device) for _ in itertools.count())
+    # PyTorch compiles again for a length of 1, for lengths that were equal and no longer are, and for its own maximum.
+    for number, batch in zip(range(4), (each for each in batches if len({1, 3, len(each[1]), len(each[2])}) == 4)):
+        weights = [batch.pop().requires_grad_()]
+        weights.append(weights[0].detach().requires_grad_())
+        with torch.compiler.set_stance("fail_on_recompile" if number and mode != "max" else "default"):
+            losses = [each(*batch, weight) for each, weight in zip((compiled, eager), weights)]
+        sum(losses).backward()
+        optimizer.step()
+        close([losses[0], weights[0].grad], [losses[1], weights[1].grad])
+    close(model.state_dict(), eager.state_dict())
+    with torch.no_grad():
+        close(compiled(*batch, weights[0]), eager(*batch, weights[0]))
+    # A forward pass that gets no backward pass frees its batch with its graph.
+    compiled(*batch, weights[0])
+    assert not _compiled._tickets
 
 
 def test_a_calibrator_runs_between_compiled_graphs(device):
@@ -63,3 +99,20 @@ def test_a_trace_has_the_operators_and_refuses_the_rest(trace):
     for function in lambda ids: calibrator.apply(ids.float()), lambda ids: module(ids, ids):
         with pytest.raises(NotImplementedError, match="can be traced"):
             trace(function, ids)
+
+
+def test_an_export_refuses_a_table():
+    with pytest.raises(NotImplementedError, match="can be exported"):
+        torch.export.export(ht.nn.Embedding(8, 4), (torch.tensor([1]),))
+
+
+def test_an_operator_that_something_observes_goes_through_the_dispatcher():
+    name = "histogram_binning_calibration"
+    operator, given = getattr(torch.ops.hotrow, name), [*arguments(name).values()]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        expected = operator(*given)
+    assert f"hotrow::{name}" in [each.name for each in profile.events()]
+    same(operator(*given), expected)
+    assert operator(*moved("meta", *given))[0].is_meta
+    logits = torch.stack([given[0]] * 2)
+    same(torch.vmap(lambda logit: operator(logit, *given[1:])[0])(logits), torch.stack([expected[0]] * 2))

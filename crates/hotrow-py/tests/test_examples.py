@@ -31,6 +31,20 @@ def test_the_dlrm_has_fbgemms_losses_with_only_the_import_changed(tmp_path):
     assert found[-10:].mean() < found[:10].mean() - 0.05
 
 
+def test_the_sequence_recommender_has_pytorchs_losses_with_two_lines_changed(tmp_path):
+    ours, theirs, ratings = EXAMPLES / "next_item.py", tmp_path / "next_item.py", tmp_path / "ratings.csv"
+    changed, count = re.subn(r"(?m)^from hotrow\.torch", "from torch", ours.read_text())
+    theirs.write_text(changed)
+    # Each user watches a run of consecutive films. The file is as a spreadsheet saves it.
+    lines = [f"{user},{(37 * user + time) % 200},4.0,{time}" for user in range(100) for time in range(user % 70 + 1)]
+    ratings.write_text("\r\n".join(["userId,movieId,rating,timestamp", *lines, ",,,", ""]), "utf-8-sig")
+    found, expected = (
+        [line.split() for line in run(script, ratings, "--epochs=5").splitlines()] for script in (ours, theirs)
+    )
+    close(*([float(words[3]) for words in each] for each in (found, expected)), atol=1e-3, rtol=0)
+    assert count == 2 and float(found[-1][-1]) > 0.8
+
+
 def test_two_ranks_give_the_result_of_one(tmp_path):
     for ranks in 1, 2:
         launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"

@@ -53,7 +53,6 @@ def test_the_stubs_are_those_of_the_native_module(tmp_path):
 def test_other_threads_run_during_work():
     module, ticks, done = bags(CPU, [(1000, 512)], Location.DEVICE), [0], threading.Event()
     batch = torch.randint(0, 1000, (1 << 18,)), torch.arange(0, (1 << 18) + 1, 64)
-    lent = [torch.utils.dlpack.to_dlpack(tensor) for tensor in (*batch, torch.empty(4096, 512))]
 
     def tick():
         while not done.wait(0.0001):
@@ -65,7 +64,7 @@ def test_other_threads_run_during_work():
     try:
         thread.start()
         before = ticks[0]
-        module._tables.lookup(None, (4096, lent[0], lent[1], None), lent[2])
+        module._core.steps.lookup((4096, *batch, None), False, (4096, 512), torch.float32)
         after = ticks[0]
     finally:
         sys.setswitchinterval(interval)

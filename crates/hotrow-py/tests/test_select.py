@@ -53,7 +53,7 @@ def test_unused_outputs_frozen_inputs_and_second_derivatives(device):
     close(derivatives(select), derivatives(lambda inputs, indices: [each[picks] for each, picks in zip(inputs, indices)]))
 
 
-def test_gradients_that_share_storage_are_apart(device):
+def test_each_gradient_has_storage_of_its_own(device):
     shapes = [(3, 4), (5, 8), (0, 4), (2, 4), (8,), (7, 2, 4), (1, 8), (4,)]
     inputs = leaves(device, map(torch.zeros, shapes))
     indices = [torch.randint(0, max(rows, 1), (6 if rows else 0,)) for rows, *_ in shapes]
@@ -62,12 +62,8 @@ def test_gradients_that_share_storage_are_apart(device):
     for passes in 1, 2:
         torch.autograd.backward(select(inputs, moved(device, *indices)), moved(device, *gradients))
         same([each.grad for each in inputs], [passes * each for each in expected])
-    first, alike = inputs[0].grad, inputs[3].grad
-    assert first.untyped_storage() is alike.untyped_storage()
-    version = alike._version
-    first.fill_(99)
-    same(alike, 2 * expected[3])
-    assert alike._version == version
+    # `torch.save` writes a tensor's whole storage.
+    assert [each.grad.untyped_storage().nbytes() for each in inputs] == [each.nbytes for each in expected]
 
 
 @pytest.mark.parametrize("id", [-1, 40])

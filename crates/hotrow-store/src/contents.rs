@@ -3,7 +3,10 @@
 
 use std::{fmt::Debug, ops::Range};
 
-use hotrow_backend::{Encoding, Error, Result, RowFormat, error, init::Initializer};
+use hotrow_backend::{
+    Encoding, Error, Result, RowFormat, error,
+    init::{Distribution, Initializer},
+};
 use serde::{Deserialize, Serialize};
 
 use crate::files::damaged;
@@ -51,6 +54,17 @@ enum Precision {
     Int4,
 }
 
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Distribution", rename_all = "snake_case")]
+enum StoredDistribution {
+    Uniform,
+    Normal,
+}
+
+fn is_uniform(distribution: &Distribution) -> bool {
+    *distribution == Distribution::Uniform
+}
+
 /// One table's name, shape and initial values.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TableLayout {
@@ -63,8 +77,12 @@ pub struct TableLayout {
     /// How the weights are stored.
     #[serde(with = "Precision")]
     pub precision: Encoding,
-    /// The bound of its initial weights: an `f32`, widened so that its decimal digits read back as the same `f32`.
+    /// The bound of its initial weights, or their standard deviation if they are normal. It is an `f32`, widened so that
+    /// its decimal digits read back as the same `f32`.
     pub initial_bound: f64,
+    /// How its initial weights are spread.
+    #[serde(default, with = "StoredDistribution", skip_serializing_if = "is_uniform")]
+    pub initial_distribution: Distribution,
     /// In a store, the table's number in its engine keys. If `None`, that is its position in [`Contents::tables`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub number: Option<u16>,
@@ -107,6 +125,7 @@ impl TableLayout {
 
     /// Checks that the rows that were not stored would read the same in `ours`.
     pub(crate) fn check_initial_bound(&self, ours: &Self) -> Result<()> {
+        self.agree("initial distribution", self.initial_distribution, ours.initial_distribution)?;
         self.agree("initial bound", self.initial_bound as f32, ours.initial_bound as f32)
     }
 
@@ -163,7 +182,8 @@ impl Contents {
 
     /// The initial weights of a table.
     pub fn initializer(&self, table: usize) -> Initializer {
-        Initializer::new(self.seed, &self.tables[table].name, self.tables[table].initial_bound as f32)
+        let TableLayout { name, initial_distribution, initial_bound, .. } = &self.tables[table];
+        Initializer::new(self.seed, name, *initial_distribution, *initial_bound as f32)
     }
 
     /// A table's number in a store's engine keys. It stays the same when the store gains other tables.

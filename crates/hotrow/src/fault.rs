@@ -11,11 +11,7 @@ use std::{
     },
 };
 
-use hotrow_backend::{
-    Download, Launcher,
-    kernel::Report,
-    records::{BAD_GRADIENT, Fault},
-};
+use hotrow_backend::{Download, Launcher, kernel::Report, records::Fault};
 use parking_lot::Mutex;
 
 use crate::{Error, Result};
@@ -26,16 +22,9 @@ pub struct Outcome {
     batch: u64,
     error: OnceLock<Error>,
     is_trained: AtomicBool,
-    /// Whether a gradient that is not finite only skips its step, as under a loss scale.
-    may_overflow: AtomicBool,
 }
 
 impl Outcome {
-    #[cfg(feature = "binding")]
-    pub fn allow_overflow(&self) {
-        self.may_overflow.store(true, Relaxed);
-    }
-
     /// Lets the tables' next batch bring this one's error, because a training loop may keep its outputs and read none.
     pub fn note_trained(&self) {
         self.is_trained.store(true, Relaxed);
@@ -131,12 +120,8 @@ impl Source {
         describe: D,
     ) -> impl FnOnce(Fault) + Send + use<D> {
         let (faults, source) = (self.faults.clone(), self.number);
-        let may_overflow = outcome.may_overflow.load(Relaxed);
         let (batch, outcome, check) = (outcome.batch, Arc::downgrade(outcome), faults.checks.fetch_add(1, Relaxed));
         move |fault: Fault| {
-            if may_overflow && fault.kind == BAD_GRADIENT {
-                return;
-            }
             let Some(error) = describe(&fault).map(|error| error.during(format_args!("batch {batch}"))) else { return };
             outcome.upgrade().inspect(|outcome| _ = outcome.error.set(error.clone()));
             faults.unreported.lock().push(Unreported { source, check, outcome, error });

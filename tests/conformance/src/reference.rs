@@ -24,6 +24,8 @@ pub struct Model {
     pub rule: Rule,
     pub max_gradient: f64,
     pub steps: i32,
+    /// The gradient of each table and row.
+    pub pending: BTreeMap<(usize, usize), Vec<f64>>,
 }
 
 /// The ids of each feature's bags.
@@ -100,13 +102,34 @@ impl Model {
     }
 
     pub fn backward(&mut self, input: &Input, gradient: &[f32]) {
-        let (gradient, mut totals) = (self.clipped(gradient), BTreeMap::new());
+        self.accumulate(input, gradient);
+        if !self.pending.is_empty() {
+            self.update();
+        }
+    }
+
+    pub fn accumulate(&mut self, input: &Input, gradient: &[f32]) {
+        let gradient = self.clipped(gradient);
         for Use { table, row, element, factor, weight, .. } in self.uses(input).0 {
-            let total = totals.entry((table, row)).or_insert_with(|| vec![0.0; self.tables[table].width()]);
+            let total = self.pending.entry((table, row)).or_insert_with(|| vec![0.0; self.tables[table].width()]);
             total.iter_mut().zip(&gradient[element..]).for_each(|(total, given)| *total += factor * weight * given);
         }
-        self.steps += i32::from(!totals.is_empty());
-        for ((table, row), total) in totals {
+    }
+
+    pub fn scale(&mut self, factor: f64) {
+        self.pending.values_mut().flatten().for_each(|value| *value *= factor);
+    }
+
+    /// Returns the norm before the clipping.
+    pub fn clip(&mut self, max_norm: f64) -> f64 {
+        let norm = self.pending.values().flatten().map(|value| value * value).sum::<f64>().sqrt();
+        self.scale((max_norm / (norm + 1e-6)).min(1.0));
+        norm
+    }
+
+    pub fn update(&mut self) {
+        self.steps += 1;
+        for ((table, row), total) in std::mem::take(&mut self.pending) {
             let Table { learning_rate, rows } = &mut self.tables[table];
             self.rule.apply(&mut rows[row], &total, *learning_rate, self.steps);
         }

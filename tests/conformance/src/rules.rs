@@ -16,6 +16,7 @@ pub enum Rule {
     RowwiseL2,
     RowwiseDecoupledWithMaxNorm,
     Adam,
+    SparseAdam,
     PartialRowwiseAdam,
 }
 
@@ -33,7 +34,7 @@ impl Row {
 }
 
 impl Rule {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Rowwise,
         Self::Adam,
         Self::Sgd,
@@ -41,6 +42,7 @@ impl Rule {
         Self::Adagrad,
         Self::PartialRowwiseAdam,
         Self::RowwiseDecoupledWithMaxNorm,
+        Self::SparseAdam,
     ];
 
     pub fn optimizer(self, rate: f32) -> Optimizer {
@@ -55,6 +57,7 @@ impl Rule {
                 rowwise.weight_decay(WeightDecay::Decoupled(DECAY)).max_norm(MAX_NORM).into()
             }
             Self::Adam => adam(Adam::new(rate)),
+            Self::SparseAdam => adam(Adam::sparse(rate)),
             Self::PartialRowwiseAdam => adam(Adam::partial_rowwise(rate)),
         }
     }
@@ -64,7 +67,7 @@ impl Rule {
         match self {
             Self::Sgd => vec![],
             Self::Adagrad => vec![(Moment::Second, width)],
-            Self::Adam => vec![(Moment::First, width), (Moment::Second, width)],
+            Self::Adam | Self::SparseAdam => vec![(Moment::First, width), (Moment::Second, width)],
             Self::PartialRowwiseAdam => vec![(Moment::First, width), (Moment::Second, 1)],
             _ => vec![(Moment::Second, 1)],
         }
@@ -93,9 +96,11 @@ impl Rule {
                 Self::Sgd => value,
                 Self::Adagrad | Self::Rowwise | Self::RowwiseL2 => value / (second.sqrt() + epsilon),
                 Self::RowwiseDecoupledWithMaxNorm => value / (second.sqrt() + epsilon) + decay * *weight,
-                Self::Adam | Self::PartialRowwiseAdam => {
+                Self::Adam | Self::SparseAdam | Self::PartialRowwiseAdam => {
                     first[column] = beta1 * first[column] + (1.0 - beta1) * value;
                     let (first, second) = (first[column] / (1.0 - beta1.powi(step)), second / (1.0 - beta2.powi(step)));
+                    let epsilon =
+                        if self == Self::SparseAdam { epsilon / (1.0 - beta2.powi(step)).sqrt() } else { epsilon };
                     first / (second.sqrt() + epsilon) + decay * *weight
                 }
             };

@@ -137,6 +137,8 @@ pub struct ScreenGradient {
     pub limit: f32,
     /// If given, a value or per-sample weight that is not finite fails a sound batch, and is reported here.
     pub report: Option<Report>,
+    /// Whether a value that is not finite makes the batch [`crate::records::SKIPPED`] instead, as a loss scale needs.
+    pub may_overflow: bool,
 }
 
 impl Description for ScreenGradient {
@@ -209,6 +211,8 @@ pub struct Update {
     pub gradient: Buffer,
     /// The optimizer.
     pub rule: Rule,
+    /// Whether Adam adds epsilon to the root of its second moment before that is corrected for bias, and not after.
+    pub adds_epsilon_first: bool,
 }
 
 impl Rule {
@@ -220,7 +224,7 @@ impl Rule {
 
 impl Description for Update {
     fn is_empty(&self) -> bool {
-        self.batch.index.ids == 0 || self.batch.index.shape.bags == 0
+        !self.batch.index.may_have_rows()
     }
 
     fn check(&self) -> Result<()> {

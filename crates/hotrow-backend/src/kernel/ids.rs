@@ -60,6 +60,9 @@ pub struct BatchShape {
     pub grouped: Vec<Feature>,
     /// The bags of all features.
     pub bags: usize,
+    /// Whether it is several batches end to end, which are only sorted and updated. Their terms have any scale, and their
+    /// features are not on the device.
+    pub is_merged: bool,
 }
 
 impl Feature {
@@ -139,6 +142,11 @@ impl BatchIndex {
         checked.into_iter().chain(sorted)
     }
 
+    /// Whether it has ids, bags and an output. If not, it updates no row.
+    pub fn may_have_rows(&self) -> bool {
+        self.ids > 0 && self.shape.bags > 0 && self.elements > 0
+    }
+
     /// Where the weights start in `slots`, or 0 if there are none.
     pub fn weights_start(&self) -> u32 {
         if self.weighted { self.ids as u32 } else { 0 }
@@ -150,8 +158,9 @@ impl BatchIndex {
     }
 
     pub(super) fn check_slots(&self) -> Result<()> {
-        holds::<Feature>("features", &self.features, self.shape.features.len())?;
-        holds::<Feature>("grouped_features", &self.grouped_features, self.shape.features.len())?;
+        let features = if self.shape.is_merged { 0 } else { self.shape.features.len() };
+        holds::<Feature>("features", &self.features, features)?;
+        holds::<Feature>("grouped_features", &self.grouped_features, features)?;
         holds::<u32>("offsets", &self.offsets, self.shape.bags + 1)?;
         holds::<u32>("slots", &self.slots, self.weights_start() as usize + self.ids)
     }

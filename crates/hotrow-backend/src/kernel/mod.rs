@@ -10,6 +10,7 @@ mod bags;
 mod cache;
 mod calibration;
 mod ids;
+mod pending;
 mod runs;
 mod select;
 mod transfer;
@@ -19,6 +20,7 @@ pub use bags::*;
 pub use cache::*;
 pub use calibration::*;
 pub use ids::*;
+pub use pending::*;
 pub use runs::*;
 pub use select::*;
 pub use transfer::*;
@@ -113,6 +115,10 @@ kernels! {
         ScreenGradient = "screen_gradient",
         WeightGradient = "weight_gradient",
         Update = "update",
+        AppendBatch = "append_batch",
+        ScaleTerms = "scale_terms",
+        GradientNorm = "gradient_norm",
+        CountIdleStep = "count_idle_step",
         CheckRows = "check_rows",
         MarkRows = "mark_rows",
         PlanCache = "plan_cache",

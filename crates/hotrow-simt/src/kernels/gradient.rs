@@ -20,6 +20,8 @@ records! {
         weight_count: u32,
         format: u32,
         limit: f32,
+        may_overflow: u32,
+        padding: u32,
     }
 }
 
@@ -38,6 +40,7 @@ impl Enqueue for ScreenGradient {
             elements: index.elements as u32,
             format: self.format as u32,
             limit: self.limit,
+            may_overflow: self.may_overflow.into(),
             ..ScreenParams::default()
         };
         if let Some(report) = &self.report {

@@ -10,6 +10,7 @@ mod gradient;
 mod groups;
 mod ids;
 mod move_rows;
+mod pending;
 mod pointer;
 mod runs;
 mod select;
@@ -40,6 +41,7 @@ pub const ALL_MODULES: &[&[Module]] = &[
     bags::MODULES,
     gradient::MODULES,
     update::MODULES,
+    pending::MODULES,
     runs::MODULES,
     cache::MODULES,
     move_rows::MODULES,
@@ -148,6 +150,14 @@ impl Queue<'_, '_> {
 
     fn threads<P: Params>(&self, name: &'static str, threads: usize, params: &P) -> Result<()> {
         self.blocks(name, self.blocks_for(threads), params)
+    }
+
+    /// Zeroes the first `bytes` of a buffer.
+    fn clear(&self, buffer: &Buffer, bytes: usize) -> Result<()> {
+        self.launch.admit("clear", 1, 1)?;
+        let address = hotrow_backend::check_range("clear", buffer, 0, bytes).and_then(|()| address_of(buffer))?;
+        // SAFETY: the range is inside the buffer.
+        self.send("clear", |driver, stream| unsafe { driver.zero(stream, address, bytes) })
     }
 
     /// Points to scratch buffer `number`, with room for `count` values.

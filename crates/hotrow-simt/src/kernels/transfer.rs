@@ -2,6 +2,7 @@
 
 use hotrow_backend::{
     Result,
+    init::Distribution,
     kernel::{CopyBytes, InitRows, PublishMoves},
     records,
 };
@@ -30,6 +31,8 @@ records! {
         row_salt: u32,
         column_salt: u32,
         step: f32,
+        is_normal: u32,
+        padding: u32,
     }
 }
 
@@ -51,6 +54,7 @@ impl Enqueue for InitRows {
             row_salt: initializer.salts[0],
             column_salt: initializer.salts[1],
             step: initializer.step,
+            is_normal: (initializer.distribution == Distribution::Normal).into(),
             ..TransferParams::default()
         };
         queue.threads("init_rows", params.rows as usize * params.words as usize, &params)

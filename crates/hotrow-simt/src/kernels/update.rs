@@ -1,7 +1,7 @@
 //! Launches `update.cu`, the backward pass.
 
 use hotrow_backend::{
-    Result,
+    Buffer, Result,
     kernel::{Located, Share, Update},
     records,
     records::{FORMAT_BF16, FORMAT_F16, FORMAT_F32, Progress, Rule, Run, SEGMENT, TableEntry, Term, Verdict},
@@ -10,7 +10,7 @@ use hotrow_backend::{
 
 use super::{
     ConstPtr, Enqueue, MutPtr, Params, Queue,
-    groups::{GROUPS_A_LAUNCH, GroupView, parts},
+    groups::{GROUPS_A_LAUNCH, GroupView, Part, parts},
     modules, pointer,
 };
 
@@ -32,7 +32,7 @@ records! {
         blocks_a_group: u32,
         partial_pitch: u32,
         aligned_gradient: u32,
-        padding: u32,
+        adds_epsilon_first: u32,
     }
 }
 
@@ -48,40 +48,60 @@ modules! {
     ],
 }
 
-impl Enqueue for Update {
-    fn enqueue(&self, queue: &mut Queue<'_, '_>) -> Result<()> {
-        let Update { batch, gradient, rule } = self;
-        let Located { layout, groups, index } = batch;
+/// What the launches that sum a batch's runs share. It uses scratch buffer 0.
+pub struct RunSums {
+    /// How many partial sums there is room for.
+    pub partial_count: usize,
+    shared: UpdateParams,
+}
+
+impl RunSums {
+    pub(super) fn new(queue: &mut Queue<'_, '_>, batch: &Located, gradient: &Buffer) -> Result<Self> {
+        let Located { groups, index, .. } = batch;
         let (partial_count, partial_pitch) =
             (2 * index.ids.div_ceil(SEGMENT as usize), batch.widest().next_multiple_of(4));
+        let shared = UpdateParams {
+            verdict: pointer(&index.verdict)?,
+            group_runs: pointer(&index.group_runs)?,
+            run_of: pointer(&index.run_of)?,
+            runs: pointer(&index.runs)?,
+            terms: pointer(&index.sorted_terms)?,
+            gradient: pointer(gradient)?,
+            partials: queue.scratch(0, partial_count * partial_pitch)?,
+            group_count: groups.len() as u32,
+            partial_pitch: partial_pitch as u32,
+            aligned_gradient: batch.is_aligned().into(),
+            ..UpdateParams::default()
+        };
+        Ok(Self { partial_count, shared })
+    }
+
+    pub fn params(&self, part: &Part<'_>) -> Result<UpdateParams> {
+        Ok(UpdateParams { groups: part.views()?, first_group: part.first, ..self.shared })
+    }
+}
+
+impl Enqueue for Update {
+    fn enqueue(&self, queue: &mut Queue<'_, '_>) -> Result<()> {
+        let Update { batch, gradient, rule, adds_epsilon_first } = self;
+        let Located { layout, groups, index } = batch;
         let (widest, wave) = (batch.widest() as u32, queue.backend.context.driver.properties().wave);
         let held = teams::held_chunks(widest, rule.kind);
         let held = if batch.is_aligned() && teams::lanes(widest, held) <= wave { held } else { 0 };
         // Allocation and compilation come before the first launch, so that a failure of either changes no row.
-        let partials = queue.scratch(0, partial_count * partial_pitch)?;
+        let sums = RunSums::new(queue, batch, gradient)?;
         for part in parts(groups, Share::All).skip(1) {
             queue.backend.function(&UpdateParams::MODULE, [part.encoding, rule.kind, held], "update")?;
         }
         for part in parts(groups, Share::All) {
             let mut params = UpdateParams {
-                groups: part.views()?,
                 tables: pointer(&layout.tables)?,
-                verdict: pointer(&index.verdict)?,
-                group_runs: pointer(&index.group_runs)?,
-                run_of: pointer(&index.run_of)?,
-                runs: pointer(&index.runs)?,
-                terms: pointer(&index.sorted_terms)?,
-                gradient: pointer(gradient)?,
-                partials,
                 progress: pointer(&layout.progress)?,
                 rule: *rule,
-                first_group: part.first,
-                group_count: groups.len() as u32,
-                partial_pitch: partial_pitch as u32,
-                aligned_gradient: batch.is_aligned().into(),
-                ..UpdateParams::default()
+                adds_epsilon_first: (*adds_epsilon_first).into(),
+                ..sums.params(&part)?
             };
-            for (name, rows, each) in [("sum_segments", partial_count, 1), ("update", index.ids, held.max(1))] {
+            for (name, rows, each) in [("sum_segments", sums.partial_count, 1), ("update", index.ids, held.max(1))] {
                 let blocks_a_group = queue.blocks_for(rows * teams::lanes(widest, each).min(wave) as usize);
                 params.blocks_a_group = blocks_a_group as u32;
                 queue.variant_blocks(

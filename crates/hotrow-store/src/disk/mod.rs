@@ -240,6 +240,13 @@ impl DiskStore {
         opened.map_err(|error| error.during(format_args!("cannot open the store at {}", path.display())))
     }
 
+    /// What the last flush of the store at `path` holds, if it has one. It locks the store meanwhile.
+    pub fn flushed_contents(path: &Path) -> Result<Option<Contents>> {
+        let found = Folder::lock(path).and_then(|folder| folder.manifest());
+        let found = found.map_err(|error| error.during(format_args!("cannot open the store at {}", path.display())))?;
+        Ok(found.map(|manifest| manifest.contents))
+    }
+
     fn open_unnamed(path: &Path, settings: DiskSettings) -> Result<Self> {
         let DiskSettings { mut contents, overwrite, groups, tuning } = settings;
         let cache_bytes = |group: &DiskGroup| group.cached_rows * (group.format.bytes() + CACHE_BYTES_A_ROW);

@@ -17,6 +17,7 @@ records! {
         writes: u32,
         checks: u32,
         weight_count: u32,
+        may_overflow: u32,
     }
 }
 
@@ -44,6 +45,7 @@ impl Enqueue for ScreenGradient {
             limit_bits: self.limit.to_bits(),
             writes: self.screened.is_some().into(),
             checks: self.report.is_some().into(),
+            may_overflow: self.may_overflow.into(),
             weight_count: index.weights_start(),
             ..ScreenParams::default()
         };

@@ -1,6 +1,6 @@
 //! Launches `init_rows.wgsl`, which writes a table's initial values.
 
-use hotrow_backend::{Key, Result, kernel::InitRows, records};
+use hotrow_backend::{Key, Result, init::Distribution, kernel::InitRows, records};
 
 use super::{Enqueue, Queue, modules, whole};
 
@@ -23,7 +23,7 @@ records! {
         row_salt: u32,
         column_salt: u32,
         step: f32,
-        padding: u32,
+        is_normal: u32,
     }
 }
 
@@ -46,6 +46,7 @@ impl Enqueue for InitRows {
                 row_salt: initializer.salts[0],
                 column_salt: initializer.salts[1],
                 step: initializer.step,
+                is_normal: (initializer.distribution == Distribution::Normal).into(),
                 first_key: Key(first - table.start.0),
                 first_in_page: (first - page.first) as u32,
                 rows: count as u32,

@@ -9,6 +9,7 @@ mod calibration;
 mod gradient;
 mod ids;
 mod init_rows;
+mod pending;
 mod pool;
 mod positions;
 mod runs;
@@ -57,6 +58,7 @@ pub const ALL_MODULES: &[&[Module]] = &[
     positions::MODULES,
     gradient::MODULES,
     update::MODULES,
+    pending::MODULES,
     runs::MODULES,
     cache::MODULES,
     transfer::MODULES,

@@ -1,10 +1,10 @@
-//! Launches the backward pass: `run_sums.wgsl` and `update.wgsl`.
+//! Sums each run's gradient with `run_sums.wgsl`, and launches what takes the sums: `update.wgsl` or `norm.wgsl`.
 
 use std::ops::Range;
 
 use hotrow_backend::{
-    Buffer, Page, Result, Slot,
-    kernel::Update,
+    Buffer, Page, Result,
+    kernel::{Located, Update},
     records,
     records::{PARTIAL_ROWWISE_ADAM, REGULARIZED_ADAGRAD, ROWWISE_ADAGRAD, Rule, SEGMENT},
     teams,
@@ -17,7 +17,7 @@ use super::{
 use crate::module::{GROUPS_A_LAUNCH, GroupWords, Module, Variant};
 
 modules! {
-    UPDATE(UpdateParams) = [ROUNDING, RULES, RUN_SUMS, UPDATE] on rows by [page, window],
+    UPDATE(UpdateParams) = [ROUNDING, RULES, RUN_SUMS, UPDATE, NORM] on rows by [page, window],
 }
 
 /// The storage bindings of `update`, except for its windows and its pages' weights and state.
@@ -55,73 +55,120 @@ records! {
         partial_pitch: u32,
         /// Always 0, which a shader compiler cannot know: see arithmetic.wgsl.
         zero: u32,
-        padding: [u32; 2],
+        adds_epsilon_first: u32,
+        padding: u32,
     }
 }
 
-/// What the launches of one update share.
+/// What the launches that sum one batch's runs share. It uses scratch buffers 0 and 1.
 struct Backward<'a> {
-    kernel: &'a Update,
+    batch: &'a Located,
     /// The module for the launches that touch no row.
     rowless: Module,
     gradients: Vec<WindowSet<'a>>,
+    item_windows: Vec<Range<usize>>,
     sums: Buffer,
     carry: Buffer,
+    params: UpdateParams,
 }
 
 impl Enqueue for Update {
     fn enqueue(&self, queue: &mut Queue<'_, '_>) -> Result<()> {
-        let (batch, index) = (&self.batch, &self.batch.index);
-        let widest_bytes = 4 * batch.widest().next_multiple_of(4);
-        let partial_count = 2 * index.ids.div_ceil(SEGMENT as usize);
-        let windows = queue.paged_windows(index.elements, 4);
-        let gathered = !windows.fit_one_launch()
-            || partial_count * widest_bytes > queue.binding_bytes()
-            || queue.is_too_long(index.ids);
-        let item_windows = queue.id_windows(index.ids, widest_bytes);
         // Scratch comes first, so that running out of memory changes no row.
-        let sums =
-            queue.launch.scratch(0, widest_bytes * if gathered { item_windows[0].len() } else { partial_count })?;
-        let carry = queue.launch.scratch(1, if gathered { 4 * widest_bytes } else { 0 })?;
-        let variant = Variant { rule: self.rule.kind, ..Variant::of(batch, &batch.groups[..1]) };
-        let (rowless, gradients) =
-            (UPDATE.with(variant).on_pages([1, windows.size()]), windows.sets("gradient", &self.gradient)?);
-        let backward = Backward { kernel: self, rowless, gradients, sums, carry };
-        let params = UpdateParams {
-            rule: self.rule,
-            group_count: batch.groups.len() as u32,
-            gathered: gathered.into(),
-            partial_pitch: (widest_bytes / 16) as u32,
-            ..Default::default()
-        };
+        let backward = Backward::new(queue, &self.batch, &self.gradient, self.rule)?;
+        let params = UpdateParams { adds_epsilon_first: self.adds_epsilon_first.into(), ..backward.params };
         backward.launch(queue, (backward.rowless, "count_step"), 1, &params, &[])?;
-        if !gathered {
-            backward.sum_segments(queue, partial_count, params)?;
-            return backward.update_pages(queue, 0..batch.groups.len(), index.ids, params);
-        }
-        for (number, group) in batch.groups.iter().enumerate() {
-            for (count, items) in item_windows.iter().enumerate() {
-                let params = UpdateParams {
-                    group: number as u32,
-                    width: group.format().width,
-                    first_item: items.start as u32,
-                    end_item: items.end as u32,
-                    parity: count as u32 % 2,
-                    ..params
-                };
-                backward.sum_gathered(queue, items.len(), params)?;
-                backward.update_pages(queue, number..number + 1, items.len(), params)?;
-            }
-        }
-        Ok(())
+        backward.sum_runs(queue, |groups, most_runs, params| backward.update_pages(queue, groups, most_runs, params))
     }
+}
+
+/// Writes the square of each run's summed gradient into `squares`, at the position of the run's first id.
+pub(super) fn square_runs(
+    queue: &mut Queue<'_, '_>,
+    batch: &Located,
+    gradient: &Buffer,
+    squares: &Buffer,
+) -> Result<()> {
+    let backward = Backward::new(queue, batch, gradient, Rule::default())?;
+    let own = [("positions", whole(&batch.index.positions)?), ("squares", whole(squares)?)];
+    backward.sum_runs(queue, |mut groups, most_runs, params| {
+        groups.try_for_each(|number| {
+            let group = &batch.groups[number];
+            let module = UPDATE.with(queue.variant_of(batch, group, 1)).on_pages(backward.rowless.pages);
+            let params = UpdateParams {
+                group: number as u32,
+                width: group.format().width,
+                lanes: lanes_for(group, 1),
+                ..params
+            };
+            backward.launch(queue, (module, "square_runs"), most_runs * params.lanes as usize, &params, &own)
+        })
+    })
+}
+
+fn partial_count(batch: &Located) -> usize {
+    2 * batch.index.ids.div_ceil(SEGMENT as usize)
 }
 
 fn state_of(page: &Page) -> Result<Binding<'_>> {
     part(&page.buffer, 4 * page.state_start..4 * (page.state_start + page.rows as usize * page.state_pitch))
 }
 
-impl Backward<'_> {
+impl<'a> Backward<'a> {
+    fn new(queue: &mut Queue<'_, '_>, batch: &'a Located, gradient: &'a Buffer, rule: Rule) -> Result<Self> {
+        let (index, widest_bytes) = (&batch.index, 4 * batch.widest().next_multiple_of(4));
+        let windows = queue.paged_windows(index.elements, 4);
+        let gathered = !windows.fit_one_launch()
+            || partial_count(batch) * widest_bytes > queue.binding_bytes()
+            || queue.is_too_long(index.ids);
+        let item_windows = queue.id_windows(index.ids, widest_bytes);
+        let sum_count = if gathered { item_windows[0].len() } else { partial_count(batch) };
+        let variant = Variant { rule: rule.kind, ..Variant::of(batch, &batch.groups[..1]) };
+        Ok(Self {
+            batch,
+            rowless: UPDATE.with(variant).on_pages([1, windows.size()]),
+            gradients: windows.sets("gradient", gradient)?,
+            item_windows,
+            sums: queue.launch.scratch(0, widest_bytes * sum_count)?,
+            carry: queue.launch.scratch(1, if gathered { 4 * widest_bytes } else { 0 })?,
+            params: UpdateParams {
+                rule,
+                group_count: batch.groups.len() as u32,
+                gathered: gathered.into(),
+                partial_pitch: (widest_bytes / 16) as u32,
+                ..Default::default()
+            },
+        })
+    }
+
+    /// Launches the sums. Whenever the runs of some groups are ready, it calls `take` with those groups, the most runs
+    /// that there can be, and the parameters that say which they are.
+    fn sum_runs(
+        &self,
+        queue: &Queue<'_, '_>,
+        take: impl Fn(Range<usize>, usize, UpdateParams) -> Result<()>,
+    ) -> Result<()> {
+        if self.params.gathered == 0 {
+            self.sum_segments(queue)?;
+            return take(0..self.batch.groups.len(), self.batch.index.ids, self.params);
+        }
+        for (number, group) in self.batch.groups.iter().enumerate() {
+            for (count, items) in self.item_windows.iter().enumerate() {
+                let params = UpdateParams {
+                    group: number as u32,
+                    width: group.format().width,
+                    first_item: items.start as u32,
+                    end_item: items.end as u32,
+                    parity: count as u32 % 2,
+                    ..self.params
+                };
+                self.sum_gathered(queue, items.len(), params)?;
+                take(number..number + 1, items.len(), params)?;
+            }
+        }
+        Ok(())
+    }
+
     fn launch(
         &self,
         queue: &Queue<'_, '_>,
@@ -141,7 +188,7 @@ impl Backward<'_> {
         params: Paged<'_, UpdateParams>,
         own: &[(&str, Binding<'_>)],
     ) -> Result<()> {
-        let (layout, index) = (&self.kernel.batch.layout, &self.kernel.batch.index);
+        let (layout, index) = (&self.batch.layout, &self.batch.index);
         let shared = [
             ("verdict_kind", whole(&index.verdict)?),
             ("group_runs", whole(&index.group_runs)?),
@@ -158,11 +205,12 @@ impl Backward<'_> {
         queue.threads(entry, threads, &params, &[own, &shared, &self.gradients[0].bindings].concat())
     }
 
-    fn sum_segments(&self, queue: &Queue<'_, '_>, partial_count: usize, mut params: UpdateParams) -> Result<()> {
+    fn sum_segments(&self, queue: &Queue<'_, '_>) -> Result<()> {
+        let (partial_count, mut params) = (partial_count(self.batch), self.params);
         // `sum_segments` writes `sums`, and a launch may not bind that buffer again as `partials`. It reads no partial
         // sum, so another buffer stands in.
         let unread = [("partials", whole(&self.carry)?)];
-        for (groups, first) in self.kernel.batch.groups.chunks(GROUPS_A_LAUNCH).zip((0..).step_by(GROUPS_A_LAUNCH)) {
+        for (groups, first) in self.batch.groups.chunks(GROUPS_A_LAUNCH).zip((0..).step_by(GROUPS_A_LAUNCH)) {
             params.widths =
                 std::array::from_fn(|number| groups.get(number).map_or(0, |group| group.format().width)).into();
             let lanes = groups.iter().map(|group| lanes_for(group, 1)).fold(0, u32::max) as usize;
@@ -198,7 +246,7 @@ impl Backward<'_> {
         params: UpdateParams,
     ) -> Result<()> {
         let [_, windows] = self.rowless.pages;
-        let (batch, limit) = (&self.kernel.batch, queue.page_limit(OTHER_BINDINGS + windows, 2));
+        let (batch, limit) = (self.batch, queue.page_limit(OTHER_BINDINGS + windows, 2));
         let groups = Vec::from_iter(groups.map(|number| (number, Vec::from_iter(batch.groups[number].slots.pages()))));
         let launches: usize = groups.iter().map(|(_, pages)| pages.len().div_ceil(limit.pages())).sum();
         let most_threads = if launches > 1 { MOST_THREADS_A_PART } else { usize::MAX };
@@ -208,8 +256,7 @@ impl Backward<'_> {
         for (number, all_pages) in groups {
             let (module, params) = self.for_group(queue, number, params);
             let module = module.on_pages([limit.size_for(all_pages.len()), windows]);
-            let is_resident = batch.index.shape.grouped[batch.groups[number].features.start].first_slot != Slot::NONE;
-            let slots_rise = (is_resident && all_pages.len() > limit.pages()).into();
+            let slots_rise = (!batch.groups[number].is_cached && all_pages.len() > limit.pages()).into();
             for pages in all_pages.chunks(limit.pages()) {
                 let Range { start: first_slot, end: end_slot } = slots_of(pages);
                 let params = UpdateParams { first_slot, end_slot, slots_rise, ..params };
@@ -228,7 +275,7 @@ impl Backward<'_> {
     }
 
     fn for_group(&self, queue: &Queue<'_, '_>, number: usize, params: UpdateParams) -> (Module, UpdateParams) {
-        let Update { batch, rule, .. } = self.kernel;
+        let (batch, rule) = (self.batch, params.rule);
         let group = &batch.groups[number];
         let held = teams::held_chunks(group.format().width, rule.kind).min(MOST_HELD);
         // Only row-wise optimizers add up a team's lanes, so only they gain from subgroups.

@@ -5,7 +5,10 @@ mod state;
 mod tables;
 
 pub use memory::{CallStart, Delivery, MovableStream, adopt, call_start, download, unwritten};
-pub use state::{Dtype, HostMemory, Named, Scalars, load_state, scalars, state};
+pub use state::{
+    Dtype, HostMemory, Named, OptimizerKind, Scalars, load_state, save_weights, scalars, state, stored_optimizer,
+};
+pub use tables::check_optimizer;
 
 pub use crate::ops::{
     calibration::arrays::{ArrayCalibrator, Arrays, Bins, Doubles},

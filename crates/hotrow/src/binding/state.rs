@@ -1,18 +1,39 @@
 //! A checkpoint as tensors in memory, for tables that share one learning rate and one initial bound.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, path::Path};
 
 pub use hotrow_backend::host::HostMemory;
-use hotrow_store::checkpoint::{Collector, Reader};
-pub use hotrow_store::checkpoint::{Named, Scalars};
+use hotrow_store::{
+    Contents,
+    checkpoint::{Collector, Reader, Writer},
+    disk::DiskStore,
+};
+pub use hotrow_store::{
+    OptimizerKind,
+    checkpoint::{Named, Scalars},
+};
 pub use safetensors::Dtype;
 
-use crate::{Result, Tables, io::current_contents};
+use crate::{Result, Tables, ensure, io::current_contents};
 
 /// [`Tables::save`], into memory.
 pub fn state(tables: &mut Tables) -> Result<(Scalars, Vec<Named<HostMemory>>)> {
     let (contents, collector) = tables.io().write_into(Collector::new)?;
     Ok((Scalars::of(&contents)?, collector.finish()?))
+}
+
+/// Saves tables whose optimizer has no state as if they had no optimizer, so that tables with any can load the file.
+pub fn save_weights(tables: &mut Tables, path: &Path) -> Result<()> {
+    ensure!(tables.settings.contents(&tables.catalog).format(0).state == 0, InvalidInput, "the rows have state");
+    let (_, writer) = tables.io().write_into(|contents, listed| {
+        Writer::create(path, &Contents { optimizer: None, learning_rates: Vec::new(), ..contents.clone() }, listed)
+    })?;
+    writer.finish()
+}
+
+/// The optimizer that a store was last flushed with, if it has a flush and an optimizer.
+pub fn stored_optimizer(store: &Path) -> Result<Option<OptimizerKind>> {
+    Ok(DiskStore::flushed_contents(store)?.and_then(|contents| contents.optimizer))
 }
 
 /// Waits, and returns the seed, the step count and the learning rate that [`state`] would give.

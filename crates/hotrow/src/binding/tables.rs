@@ -1,7 +1,12 @@
 //! What the Python package needs of [`Tables`] beyond the public API. It gives its own tensors for results, so that
 //! PyTorch's allocator owns them.
 
-use crate::{Batch, Float, Prefetched, Result, Tables, Tensor, tables::check_rate};
+use crate::{Batch, Float, Optimizer, Prefetched, Result, Tables, Tensor, tables::check_rate};
+
+/// Checks an optimizer's settings, as building tables with it would.
+pub fn check_optimizer(optimizer: Optimizer) -> Result<()> {
+    optimizer.check()
+}
 
 #[doc(hidden)]
 impl Tables {
@@ -23,6 +28,46 @@ impl Tables {
         into: &Tensor<f32>,
     ) -> Result<()> {
         self.pipeline.weights_gradient(batch, gradient, Some(into)).map(drop)
+    }
+
+    /// [`Self::backward`]. With `may_overflow`, a gradient that is not finite skips the step with no error.
+    pub fn backward_scaled<T: Float>(
+        &mut self,
+        batch: Prefetched,
+        gradient: &Tensor<T>,
+        may_overflow: bool,
+    ) -> Result<()> {
+        self.pipeline.backward(batch, gradient, may_overflow)
+    }
+
+    /// [`Self::accumulate`]. With `may_overflow`, a gradient that is not finite skips the update with no error.
+    pub fn accumulate_scaled<T: Float>(
+        &mut self,
+        batch: Prefetched,
+        gradient: &Tensor<T>,
+        may_overflow: bool,
+    ) -> Result<()> {
+        self.pipeline.accumulate(batch, gradient, may_overflow)
+    }
+
+    /// [`Self::accumulate_batch`], with `may_overflow` as for [`Self::accumulate_scaled`].
+    pub fn accumulate_batch_scaled<T: Float>(
+        &mut self,
+        batch: &Batch,
+        gradient: &Tensor<T>,
+        may_overflow: bool,
+    ) -> Result<()> {
+        self.pipeline.accumulate_batch(batch, gradient, may_overflow)
+    }
+
+    /// [`Self::gradient_norm`], into the caller's own tensor. Unless it `measures`, the result is only 0 or infinity.
+    pub fn gradient_norm_into(&mut self, measures: bool, into: &Tensor<f32>) -> Result<()> {
+        self.pipeline.gradient_norm(measures, Some(into)).map(drop)
+    }
+
+    /// Takes the settings of another optimizer of the same kind, and its learning rate for every table.
+    pub fn replace_optimizer(&mut self, optimizer: Optimizer) -> Result<()> {
+        self.settings.replace_optimizer(&mut self.pipeline, optimizer)
     }
 
     /// Sets the learning rate of every table, even one to which a checkpoint has given its own.

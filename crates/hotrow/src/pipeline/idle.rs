@@ -60,6 +60,11 @@ impl Pipeline {
     /// Empties the cache, and loses any change to a row in it. The pipeline must have settled, with no batch alive.
     pub fn forget_cached_rows(&mut self) -> Result<()> {
         self.guarded(|this| {
+            // The pending gradient outlives the rows, and fetches them again for its update.
+            if !this.in_flight.pinned.is_empty() {
+                this.park_oldest(this.in_flight.pinned.len())?;
+                this.wait_and_check_cache()?;
+            }
             // A displaced row has no copy at home at all.
             if this.cache().is_some_and(|cache| cache.shape().mapped_rows > 0) {
                 this.clean_cache(DISPLACED, false)?;
@@ -71,7 +76,7 @@ impl Pipeline {
     }
 
     pub fn check_none_alive(&self) -> Result<()> {
-        let alive = self.in_flight.alive();
+        let alive = self.in_flight.alive() - self.pending.len();
         ensure!(alive == 0, InvalidInput, "{alive} prefetched batches are alive; finish or drop them first");
         Ok(())
     }

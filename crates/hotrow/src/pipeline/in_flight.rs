@@ -21,6 +21,8 @@ pub enum Purpose {
 
 /// How much of a batch's step has been queued. A batch moves down this list and may skip stages, unless it is parked.
 pub(super) enum Stage {
+    /// It came with its gradient, and will only be merged into another batch. It never leaves this stage.
+    Unsorted,
     /// It has cached tables and no pins, and must be planned before its next pass. A batch starts here. It comes back
     /// while the overflow area is replaced, or if too many later batches are in flight.
     Parked,
@@ -45,7 +47,7 @@ pub(super) struct Checked {
 }
 
 /// A batch whose rows are on the device, or on their way. It keeps its own copy of the ids, and pins its rows until it
-/// is dropped or passed to [`crate::Tables::backward`]. Handles may finish in any order. If very many are alive, the
+/// is dropped or its gradient is applied. Handles may finish in any order. If very many are alive, the
 /// oldest give up their pins, and fetch their rows again when they are used.
 #[must_use = "dropping it unpins its rows"]
 pub struct Prefetched {
@@ -68,13 +70,6 @@ impl Prefetched {
     pub(super) fn purpose(&self) -> Purpose {
         self.purpose
     }
-
-    /// Has a gradient that is not finite skip this batch's step with no error, as a loss scale needs.
-    #[cfg(feature = "binding")]
-    #[doc(hidden)]
-    pub fn allow_overflow(&self) {
-        self.checked.outcome.allow_overflow();
-    }
 }
 
 impl Drop for Prefetched {
@@ -95,6 +90,8 @@ pub(super) struct Record {
     pub index: Arc<BatchIndex>,
     pub purpose: Purpose,
     pub stage: Stage,
+    /// Whether it is or was a part of the pending gradient.
+    pub is_pending: bool,
     /// It is weak, because a batch's error goes to a later call once nobody is left to read its output.
     pub outcome: Weak<Outcome>,
 }
@@ -121,7 +118,7 @@ impl InFlight {
         let number = self.next_number;
         self.next_number += 1;
         let (index, outcome) = (checked.index.clone(), Arc::downgrade(&checked.outcome));
-        self.batches.insert(number, Record { index, purpose, stage, outcome });
+        self.batches.insert(number, Record { index, purpose, stage, is_pending: false, outcome });
         Prefetched { number, checked, purpose, finished: self.finished.clone() }
     }
 
@@ -137,6 +134,10 @@ impl InFlight {
 
     pub fn set_stage(&mut self, number: u64, stage: Stage) {
         self.batches.entry(number).and_modify(|record| record.stage = stage);
+    }
+
+    pub fn note_pending(&mut self, number: u64) {
+        self.batches.entry(number).and_modify(|record| record.is_pending = true);
     }
 
     pub fn indices(&self) -> impl Iterator<Item = &BatchIndex> {
@@ -155,7 +156,7 @@ impl InFlight {
         finished
     }
 
-    /// How many handles the caller still has.
+    /// How many handles there are, the pending gradient's included.
     pub fn alive(&self) -> usize {
         self.batches.len() - self.finished.lock().len()
     }

@@ -6,6 +6,7 @@
 mod idle;
 mod in_flight;
 mod overruns;
+mod pending;
 mod resize;
 mod room;
 mod setup;
@@ -39,6 +40,7 @@ use crate::{
 #[derive(Clone, Copy)]
 pub struct Training {
     pub rule: Rule,
+    pub adds_epsilon_first: bool,
     pub max_gradient: Option<f32>,
     pub checks_gradients: bool,
 }
@@ -58,6 +60,8 @@ pub struct Pipeline {
     workspaces: Workspaces,
     sizer: Sizer,
     in_flight: InFlight,
+    /// The parts of the pending gradient, oldest first.
+    pending: Vec<Arc<pending::Part>>,
     /// The most batches that have pins at once.
     most_pinned: usize,
     /// The memory that does not follow the batches.
@@ -113,12 +117,23 @@ impl Pipeline {
     }
 
     pub fn memory_use(&self) -> MemoryUse {
-        let of_batches = self.workspaces.bytes(self.in_flight.indices()) + self.launcher().scratch_bytes();
+        let of_batches =
+            self.workspaces.bytes(self.in_flight.indices()) + self.launcher().scratch_bytes() + self.pending_bytes();
         self.lasting_memory + self.cache.iter().map(Cache::area_memory).sum() + MemoryUse::on_device(of_batches)
     }
 
     fn training(&self) -> Result<Training> {
         self.training.ok_or_else(no_optimizer)
+    }
+
+    /// Changes the optimizer's settings, but not the rounding.
+    #[cfg(feature = "binding")]
+    pub fn set_rule(&mut self, rule: Rule, adds_epsilon_first: bool) {
+        self.training = self.training.map(|old| Training {
+            rule: Rule { stochastic: old.rule.stochastic, ..rule },
+            adds_epsilon_first,
+            ..old
+        });
     }
 
     pub fn check_usable(&self) -> Result<()> {

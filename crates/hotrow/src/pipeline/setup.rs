@@ -160,6 +160,7 @@ impl Pipeline {
             workspaces: Workspaces::new(setup.ids_per_batch, catalog.groups.len()),
             sizer,
             in_flight: Default::default(),
+            pending: Vec::new(),
             most_pinned: setup.batches_in_flight.max(MOST_PINNED_BATCHES),
             lasting_memory,
             faults,

@@ -80,7 +80,7 @@ impl Shapes {
                 tiles + feature.tiles()
             });
         }
-        let shape = Arc::new(BatchShape { features, grouped, bags: bags as usize });
+        let shape = Arc::new(BatchShape { features, grouped, bags: bags as usize, is_merged: false });
         self.last = Some((samples.clone(), shape.clone()));
         Ok(shape)
     }

@@ -10,6 +10,8 @@
 //! | | Host | For the staged path, a worker thread packs the misses and writes the victims home, a piece at a time. `publish_moves` gives it each piece's moves, and `move_rows` is at the other end of its staging buffers. |
 //! | `forward` | Compute | `check_rows` looks for disk rows that could not be read. `pool` sums the bags: those of device tables first, if the misses may still be on their way. |
 //! | `backward` | Compute | `screen_gradient` checks and clips the gradient. `mark_rows` notes the rows for the next flush. `update` applies the optimizer to the rows in their slots. |
+//! | `accumulate` | Compute | `screen_gradient` checks and clips the gradient, which then waits in `pending.rs`. |
+//! | `update` | Compute | If several batches are pending, `append_batch` and `group_ids` merge them into one, which is then planned and fetched as above. `mark_rows` and `update` follow as for `backward`, and then `count_idle_step`. Before them, `gradient_norm` and `scale_terms` may measure and scale the gradient. |
 //! | `weights_gradient` | Compute | `weight_gradient` finds the gradient of each id's weight. |
 //! | A flush, or an early write-back | Plan | `collect_dirty` lists dirty rows that keep their slot. They then go home as victims do. |
 //!
@@ -28,7 +30,7 @@
 //! | H | The batch's first pass | Its `locate`, and for cached tables its fetch. With no cache, its sort. | It would read slots or runs that are not filled yet. |
 //! | I | `release` | The checks of the batch's gradient and rows | It could mark rows dirty for a batch that is then refused. |
 //! | J | Later compute work | An early write-back of overflow rows | An update could change a row while it is being copied out. |
-//! | K | A read of the cache's counts, and `close` | The plans so far | It would leave out their counts, or miss an overrun. |
+//! | K | A read of the cache's counts, `close`, and work on a pending batch that has been parked | The plans so far | It would leave out their counts, miss an overrun, or race with the batch's release or its new plan. |
 //!
 //! So a miss is never stale. A row's newest value is in its slot for as long as it has one, and every batch that uses
 //! the row shares that slot. Once the row has lost its slot, it is fetched only after its write-back, because one stream
@@ -48,15 +50,16 @@ use hotrow_backend::{
 };
 
 use super::{
-    Overruns, Pipeline,
+    Overruns, Pipeline, Training,
     in_flight::{Checked, Prefetched, Purpose, Record, Stage},
-    workspace::MOST_IDLE,
+    workspace::{MOST_IDLE, Needs},
 };
 use crate::{
     Batch, ErrorKind, Float, Result, Tensor,
     cache::{Area, Cache, Sweep, WorkerJob},
     ensure,
     tables::Inputs,
+    tensor::Storage,
 };
 
 impl Pipeline {
@@ -100,22 +103,33 @@ impl Pipeline {
         Ok(pooled)
     }
 
-    /// Updates a batch's rows, and ends its step. The rows stay pinned until the next call releases them.
-    pub fn backward<T: Float>(&mut self, batch: Prefetched, gradient: &Tensor<T>) -> Result<()> {
-        let training = self.training()?;
-        let gradient = self.screen(&batch, gradient, training.checks_gradients)?;
+    /// Updates a batch's rows, and ends its step. With `may_overflow`, a gradient that is not finite only skips the step.
+    pub fn backward<T: Float>(&mut self, batch: Prefetched, gradient: &Tensor<T>, may_overflow: bool) -> Result<()> {
+        let screening = Screening { checks: self.training()?.checks_gradients, may_overflow, is_kept: false };
+        let gradient = self.screen(&batch, gradient, screening)?;
+        self.train(&batch, &gradient.buffer)?;
+        self.launcher().end_step()
+    }
+
+    /// Applies a screened gradient to a batch's rows. They stay pinned until the next call releases them.
+    pub(super) fn train(&mut self, batch: &Prefetched, gradient: &Buffer) -> Result<()> {
+        let Training { rule, adds_epsilon_first, .. } = self.training()?;
         let Checked { index, outcome, .. } = batch.checked();
+        if !matches!(self.in_flight.get(batch.number()).stage, Stage::Ready) {
+            self.await_slots(batch)?;
+            self.await_rows(batch, Pass::Backward)?;
+        }
         outcome.note_trained();
         // Marking comes first, because a row that is marked and then not updated is only flushed needlessly.
         self.store.iter_mut().try_for_each(|store| store.mark_trained(index))?;
-        self.in_flight.set_stage(batch.number(), Stage::Trained);
-        let update = Update { batch: self.located(index), gradient: gradient.buffer, rule: training.rule };
+        let update = Update { batch: self.located(index), gradient: gradient.clone(), rule, adds_epsilon_first };
         match self.launcher().run(Stream::Compute, update) {
             // Only some tables may have been updated. Errors of other kinds come before any is.
             Err(cause) if cause.kind() == ErrorKind::Device => self.guarded(|_| Err(cause))?,
             queued => queued?,
         }
-        self.launcher().end_step()
+        self.in_flight.set_stage(batch.number(), Stage::Trained);
+        Ok(())
     }
 
     /// A whole step that has no backward pass.
@@ -147,11 +161,12 @@ impl Pipeline {
     ) -> Result<Tensor<f32>> {
         let Checked { index, outcome, .. } = batch.checked();
         ensure!(index.weighted, InvalidInput, "the batch has no weights");
-        let gradient = self.screen(batch, gradient, false)?;
+        let gradient = self.screen(batch, gradient, Screening::default())?;
         let results = Tensor::result(&self.device, &[index.ids], into)?;
         results.storage.result_of(outcome);
         let (batch, buffer) = (self.located(index), results.storage.buffer.clone());
-        self.launcher().run(Stream::Compute, WeightGradient { batch, gradient: gradient.buffer, results: buffer })?;
+        self.launcher()
+            .run(Stream::Compute, WeightGradient { batch, gradient: gradient.buffer.clone(), results: buffer })?;
         self.launcher().end_call()?;
         Ok(results)
     }
@@ -161,8 +176,10 @@ impl Pipeline {
         self.fetch_packed()?;
         let (launcher, finished) = (self.device.launcher(), self.in_flight.take_finished());
         let checks_gradients = self.training.is_some_and(|training| training.checks_gradients);
-        let may_be_refused = |trained: bool| trained && checks_gradients || self.catalog.has_disk_tables();
-        if self.cache.is_some() && finished.iter().any(|batch| may_be_refused(batch.was_trained())) {
+        let may_be_refused = |batch: &Record| {
+            batch.was_trained() && checks_gradients || batch.is_pending || self.catalog.has_disk_tables()
+        };
+        if self.cache.is_some() && finished.iter().any(may_be_refused) {
             launcher.follow(Stream::Plan, Stream::Compute)?; // Edge I
         }
         if finished.len() > MOST_IDLE {
@@ -170,7 +187,8 @@ impl Pipeline {
             self.device.0.buffers.empty();
         }
         for batch in finished {
-            if let Some(cache) = self.cache.as_mut().filter(|_| !matches!(batch.stage, Stage::Parked)) {
+            if let Some(cache) = self.cache.as_mut().filter(|_| !matches!(batch.stage, Stage::Unsorted | Stage::Parked))
+            {
                 launcher.run(Stream::Plan, cache.release(&batch.index, batch.purpose, batch.was_trained()))?;
             }
             self.workspaces.give_back(&batch.index, Some(launcher.record(Stream::Plan)?));
@@ -179,7 +197,7 @@ impl Pipeline {
     }
 
     /// Takes a workspace for a batch, and queues its check and copy.
-    fn check_ids(&mut self, batch: &Batch, will_be_sorted: bool) -> Result<Checked> {
+    pub(super) fn check_ids(&mut self, batch: &Batch, will_be_sorted: bool) -> Result<Checked> {
         let (launcher, with_rows) = (self.device.launcher(), will_be_sorted || self.layout.sequence);
         let Inputs { ids, offsets, weights } = batch.inputs(&self.device, &self.layout, self.catalog.features.len())?;
         let (count, most) = (batch.id_count(), launcher.info().limits.sorted_ids);
@@ -190,14 +208,26 @@ impl Pipeline {
         );
         self.cache.iter().try_for_each(|cache| cache.check_held(launcher, cache.demand.pinned_ids + count))?;
         let (output, needs) = self.shapes.lay_out(batch, with_rows)?;
-        launcher.order_after(Stream::Compute, self.workspaces.next_is_free_after())?; // Edge A
-        let index = Arc::new(self.workspaces.take(launcher, needs)?);
-        let (layout, outcome) = (self.layout.clone(), self.faults.next_batch());
+        let index = self.take_workspace(needs)?;
+        let (launcher, layout, outcome) = (self.launcher(), self.layout.clone(), self.faults.next_batch());
         self.faults.check(launcher, &outcome, |report| {
             let kernel = CheckIds { layout, ids, offsets, weights, index: index.clone(), with_rows, report };
             launcher.run(Stream::Compute, kernel)
         })?;
         Ok(Checked { index, output, outcome })
+    }
+
+    pub(super) fn take_workspace(&mut self, needs: Needs) -> Result<Arc<BatchIndex>> {
+        let launcher = self.device.launcher();
+        launcher.order_after(Stream::Compute, self.workspaces.next_is_free_after(&needs))?; // Edge A
+        self.workspaces.take(launcher, needs).map(Arc::new)
+    }
+
+    /// Puts the compute stream behind any release or new plan of batches that it has already screened a gradient for.
+    pub(super) fn await_indices<'a>(&self, mut batches: impl Iterator<Item = &'a Prefetched>) -> Result<()> {
+        let is_ours =
+            |batch: &Prefetched| matches!(self.in_flight.get(batch.number()).stage, Stage::Unsorted | Stage::Ready);
+        if batches.all(is_ours) { Ok(()) } else { self.await_plans() }
     }
 
     /// Unpins the `count` batches that were planned first. The plan stream must be behind all compute work so far.
@@ -313,7 +343,9 @@ impl Pipeline {
                 Stage::Sorting(done) | Stage::Fetching { fetched: done, .. } => {
                     this.launcher().order_after(Stream::Compute, done)?
                 }
-                Stage::Parked | Stage::Packing { .. } | Stage::Ready | Stage::Trained => return Ok(()),
+                Stage::Unsorted | Stage::Parked | Stage::Packing { .. } | Stage::Ready | Stage::Trained => {
+                    return Ok(());
+                }
             }
             this.check_rows(batch)?;
             this.in_flight.set_stage(number, Stage::Ready);
@@ -344,28 +376,31 @@ impl Pipeline {
         self.launcher().run(Stream::Compute, Pool { batch, output, format: T::FORMAT, share })
     }
 
-    /// Readies a gradient for the backward kernels, which take `f32`: widens and clips it if it needs that, and
-    /// with `checks` has the device refuse the batch if it is not finite.
-    fn screen<T: Float>(&mut self, batch: &Prefetched, gradient: &Tensor<T>, checks: bool) -> Result<Screened> {
+    /// Returns a gradient as the backward kernels take it, in `f32`: widened and clipped if it needs that.
+    pub(super) fn screen<T: Float>(
+        &mut self,
+        batch: &Prefetched,
+        tensor: &Tensor<T>,
+        Screening { checks, may_overflow, is_kept }: Screening,
+    ) -> Result<Arc<Storage>> {
         let Checked { index, output: needed, outcome } = batch.checked();
         ensure!(batch.purpose() == Purpose::Train, InvalidInput, "the batch came from `prefetch_forward_only`");
-        let given = gradient.shape();
+        let given = tensor.shape();
         ensure!(given == needed, InvalidInput, "`gradient` has shape {given:?}, and the batch needs {needed:?}");
-        let gradient = gradient.storage.buffer_on(&self.device, "gradient")?;
+        let gradient = tensor.storage.buffer_on(&self.device, "gradient")?;
         self.await_slots(batch)?;
         self.await_rows(batch, Pass::Backward)?;
         let limit = self.training.and_then(|training| training.max_gradient);
-        let needs_copy = T::FORMAT != Format::F32 || limit.is_some();
-        let copy = needs_copy.then(|| Tensor::unwritten(&self.device, needed)).transpose()?;
+        let needs_copy = T::FORMAT != Format::F32 || limit.is_some() || is_kept && !tensor.storage.pooled;
+        let copy = needs_copy.then(|| Tensor::<f32>::unwritten(&self.device, needed)).transpose()?;
         let screened = copy.as_ref().map(|copy| copy.storage.buffer.clone());
-        let buffer = screened.as_ref().unwrap_or(&gradient).clone();
         let (launcher, index, limit) = (self.launcher(), index.clone(), limit.unwrap_or(f32::INFINITY));
         let screen = |report| {
-            let kernel = ScreenGradient { index, gradient, format: T::FORMAT, screened, limit, report };
+            let kernel = ScreenGradient { index, gradient, format: T::FORMAT, screened, limit, report, may_overflow };
             launcher.run(Stream::Compute, kernel)
         };
         if checks { self.faults.check(launcher, outcome, |report| screen(Some(report))) } else { screen(None) }?;
-        Ok(Screened { buffer, _copy: copy })
+        Ok(copy.map_or_else(|| tensor.storage.clone(), |copy| copy.storage))
     }
 
     /// Puts the compute stream behind the plans so far, so that a download sees their counts and their faults.
@@ -378,7 +413,7 @@ impl Pipeline {
         Some(Mover { cache: self.cache.as_mut()?, launcher: self.device.launcher(), overruns: &self.overruns })
     }
 
-    fn located(&self, index: &Arc<BatchIndex>) -> Located {
+    pub(super) fn located(&self, index: &Arc<BatchIndex>) -> Located {
         Located { layout: self.layout.clone(), groups: self.groups.clone(), index: index.clone() }
     }
 }
@@ -389,11 +424,15 @@ enum Pass {
     Backward,
 }
 
-/// A gradient as the backward kernels read it.
-struct Screened {
-    buffer: Buffer,
-    /// Keeps a converted copy's memory from being reused.
-    _copy: Option<Tensor<f32>>,
+/// What is done with a caller's gradient.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Screening {
+    /// Whether the device refuses the batch if the gradient is not finite.
+    pub checks: bool,
+    /// Whether such a batch is skipped instead, with no error.
+    pub may_overflow: bool,
+    /// Whether it is used after the call, by when the caller may have changed its own memory.
+    pub is_kept: bool,
 }
 
 /// Queues the moves of the cache's rows.

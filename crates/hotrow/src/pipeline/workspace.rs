@@ -26,8 +26,9 @@ pub struct Needs {
 }
 
 pub struct Workspaces {
-    /// Each comes with the event after which only the compute stream uses it.
-    idle: Vec<(BatchIndex, Option<Event>)>,
+    /// Each comes with the event after which only the compute stream uses it. The second list is for merged batches. If
+    /// they took any workspace, all would grow to their size.
+    idle: [Vec<(BatchIndex, Option<Event>)>; 2],
     /// How many ids a new workspace has room to sort, at least.
     ids: usize,
     groups: usize,
@@ -39,21 +40,22 @@ pub struct Workspaces {
 
 impl Workspaces {
     pub fn new(usual_ids: usize, groups: usize) -> Self {
-        Self { idle: Vec::new(), ids: usual_ids, groups, newest: 0, kept_from: 0 }
+        Self { idle: Default::default(), ids: usual_ids, groups, newest: 0, kept_from: 0 }
     }
 
     /// The event that the compute stream must wait for before [`Self::take`], if there is one.
-    pub fn next_is_free_after(&self) -> Option<&Event> {
-        self.idle.last()?.1.as_ref()
+    pub fn next_is_free_after(&self, needs: &Needs) -> Option<&Event> {
+        self.idle[usize::from(needs.shape.is_merged)].last()?.1.as_ref()
     }
 
     /// A workspace for a batch, with the batch's features uploaded.
     pub fn take(&mut self, launcher: &Launcher, needs: Needs) -> Result<BatchIndex> {
         let Needs { shape, ids, elements, weighted, with_rows } = needs;
-        let (bags, features, words) = (shape.bags, shape.features.len(), 1 + usize::from(weighted));
+        let (bags, words, is_merged) = (shape.bags, 1 + usize::from(weighted), shape.is_merged);
+        let features = if is_merged { 1 } else { shape.features.len() };
         let limits = launcher.info().limits;
         let room = if ids > self.ids { limits.with_headroom(ids, size_of::<Run>()) } else { self.ids };
-        let old = self.idle.pop().map(|(old, _)| old);
+        let old = self.idle[usize::from(is_merged)].pop().map(|(old, _)| old);
         // Reuses the old buffer if it is large enough. Each has one spare element, in which a list keeps its end.
         let fit = |field: fn(&BatchIndex) -> &Buffer, element_bytes: usize, (needed, room): (usize, usize)| {
             let kept = old.as_ref().map(field).filter(|buffer| buffer.bytes() >= (needed + 1) * element_bytes);
@@ -80,7 +82,7 @@ impl Workspaces {
             runs: fit(|old| &old.runs, size_of::<Run>(), sorted)?,
             group_runs: fit(|old| &old.group_runs, size_of::<u32>(), (self.groups, self.groups))?,
         };
-        if !old.is_some_and(|old| Arc::ptr_eq(&old.shape, &index.shape)) {
+        if !is_merged && !old.is_some_and(|old| Arc::ptr_eq(&old.shape, &index.shape)) {
             launcher.upload(&index.features, 0, &index.shape.features)?;
             launcher.upload(&index.grouped_features, 0, &index.shape.grouped)?;
         }
@@ -89,20 +91,21 @@ impl Workspaces {
     }
 
     pub fn give_back(&mut self, index: &BatchIndex, free_after: Option<Event>) {
-        if self.idle.len() < MOST_IDLE && identity(index) >= self.kept_from {
-            self.idle.push((index.clone(), free_after));
+        let idle = &mut self.idle[usize::from(index.shape.is_merged)];
+        if idle.len() < MOST_IDLE && identity(index) >= self.kept_from {
+            idle.push((index.clone(), free_after));
         }
     }
 
     /// Frees the idle workspaces now, and the others when their batches end.
     pub fn retire_all(&mut self) {
-        self.idle.clear();
+        self.idle = Default::default();
         self.kept_from = self.newest + 1;
     }
 
     /// The bytes of the idle workspaces and of those `in_use`.
     pub fn bytes<'a>(&'a self, in_use: impl Iterator<Item = &'a BatchIndex>) -> usize {
-        let all = self.idle.iter().map(|(index, _)| index).chain(in_use);
+        let all = self.idle.iter().flatten().map(|(index, _)| index).chain(in_use);
         all.flat_map(BatchIndex::buffers).map(Buffer::bytes).sum()
     }
 }

@@ -293,6 +293,7 @@ impl TablesBuilder {
         ensure!(!is_idle, InvalidInput, "`rounding` is stochastic, but no table has 16-bit weights");
         Ok(Some(Training {
             rule: Rule { stochastic: (rounding.unwrap_or_default() == Rounding::Stochastic).into(), ..optimizer.rule },
+            adds_epsilon_first: optimizer.adds_epsilon_first,
             max_gradient,
             checks_gradients: check_gradients.unwrap_or(true),
         }))

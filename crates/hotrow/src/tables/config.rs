@@ -1,6 +1,9 @@
 //! What a user says about tables before they exist.
 
-use hotrow_backend::{Encoding, RowFormat, init::Initializer};
+use hotrow_backend::{
+    Encoding, RowFormat,
+    init::{Distribution, Initializer},
+};
 use hotrow_store::TableLayout;
 
 use super::optimizer::{Optimizer, SMALLEST_SETTING, check_rate};
@@ -104,14 +107,16 @@ pub struct Table {
     pub(crate) placement: Placement,
     pub(crate) precision: Precision,
     pub(crate) learning_rate: Option<f32>,
-    pub(crate) initial_bound: Option<f32>,
+    /// The bound of its initial weights, or their standard deviation.
+    spread: Option<f32>,
+    distribution: Distribution,
 }
 
 impl Table {
     /// A table of `rows` rows, each of `width` floats, in device memory.
     pub fn new(name: impl Into<String>, rows: u64, width: usize) -> Self {
-        let (placement, precision) = (Placement::Device, Precision::F32);
-        Self { name: name.into(), rows, width, placement, precision, learning_rate: None, initial_bound: None }
+        let (placement, precision, distribution) = (Placement::Device, Precision::F32, Distribution::Uniform);
+        Self { name: name.into(), rows, width, placement, precision, learning_rate: None, spread: None, distribution }
     }
 
     /// How its weights are stored. An 8-bit or 4-bit table starts as zeros, and cannot be trained.
@@ -132,7 +137,14 @@ impl Table {
     /// Its weights start uniform between `-bound` and `bound`. The default is 0.01. They depend only on the seed, the
     /// table's name, the row and the column, and have the same bits on every backend.
     pub fn initial_bound(self, bound: f32) -> Self {
-        Self { initial_bound: Some(bound), ..self }
+        Self { spread: Some(bound), distribution: Distribution::Uniform, ..self }
+    }
+
+    /// Its weights start normal, with a mean of 0 and this standard deviation, in place of [`Self::initial_bound`]. They
+    /// depend on the same things. To give them the same bits on every backend, hotrow approximates: the share of weights
+    /// below any value is within 0.001 of the normal one.
+    pub fn initial_deviation(self, deviation: f32) -> Self {
+        Self { spread: Some(deviation), distribution: Distribution::Normal, ..self }
     }
 
     /// The bytes that one of its rows will take on the device or of `cache_bytes`, with the state of `optimizer`.
@@ -143,12 +155,12 @@ impl Table {
         self.check().map(|()| self.format(Some(optimizer.into())).bytes())
     }
 
-    fn bound(&self) -> f32 {
-        self.initial_bound.unwrap_or(if self.precision.encoding().is_quantized() { 0.0 } else { 0.01 })
+    fn spread(&self) -> f32 {
+        self.spread.unwrap_or(if self.precision.encoding().is_quantized() { 0.0 } else { 0.01 })
     }
 
     pub(crate) fn initializer(&self, seed: u64) -> Initializer {
-        Initializer::new(seed, &self.name, self.bound())
+        Initializer::new(seed, &self.name, self.distribution, self.spread())
     }
 
     /// The table must have passed [`Self::check`].
@@ -164,7 +176,8 @@ impl Table {
             rows,
             width,
             precision: self.precision.encoding(),
-            initial_bound: self.bound().into(),
+            initial_bound: self.spread().into(),
+            initial_distribution: self.distribution,
             number: None,
         }
     }
@@ -178,13 +191,18 @@ impl Table {
         );
         ensure!(*rows <= MOST.rows, Limit, "table {name:?} has {rows} rows, and the limit is {}", MOST.rows);
         ensure!(*width <= MOST.width, Limit, "table {name:?} has width {width}, and the limit is {}", MOST.width);
-        if let Some(bound) = self.initial_bound.filter(|&bound| bound != 0.0) {
-            let (is_quantized, largest) = (precision.encoding().is_quantized(), precision.encoding().largest());
-            ensure!(!is_quantized, InvalidInput, "table {name:?} is {precision:?}, so it takes no initial bound");
+        if let Some(spread) = self.spread.filter(|&spread| spread != 0.0) {
+            let what = match self.distribution {
+                Distribution::Uniform => "initial bound",
+                Distribution::Normal => "initial deviation",
+            };
+            let (encoding, reach) = (precision.encoding(), self.distribution.reach());
+            let largest = encoding.largest() / reach;
+            ensure!(!encoding.is_quantized(), InvalidInput, "table {name:?} is {precision:?}, so it takes no {what}");
             ensure!(
-                (SMALLEST_SETTING..=largest).contains(&bound),
+                (SMALLEST_SETTING..=largest).contains(&spread),
                 InvalidInput,
-                "the initial bound of table {name:?} is {bound}, and must be 0, or from 1e-30 to {largest:e}"
+                "the {what} of table {name:?} is {spread}, and must be 0, or from 1e-30 to {largest:e}"
             );
         }
         self.learning_rate.map_or(Ok(()), |rate| check_rate(rate, format_args!("table {name:?}")))

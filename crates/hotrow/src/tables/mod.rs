@@ -7,6 +7,7 @@ mod builder;
 mod catalog;
 mod config;
 mod optimizer;
+mod pending;
 mod prefetcher;
 mod rows_and_files;
 mod settings;
@@ -128,7 +129,7 @@ impl Tables {
     /// # Errors
     /// If there is no optimizer, the batch is forward-only or from other tables, or `gradient` has the wrong shape.
     pub fn backward<T: Float>(&mut self, batch: Prefetched, gradient: &Tensor<T>) -> Result<()> {
-        self.pipeline.backward(batch, gradient)
+        self.pipeline.backward(batch, gradient, false)
     }
 
     /// The gradient of each of the batch's [`crate::Batch::weights`], from the rows as they are now. So call it before
@@ -174,7 +175,8 @@ impl Tables {
         Ok(self.settings.rates()?[self.catalog.number_of(table)?].value as f32)
     }
 
-    /// Waits, and returns how many backward passes have changed a row.
+    /// Waits, and returns the count of steps: calls of [`Self::backward`] that changed a row, and calls of [`Self::update`]
+    /// that were not skipped.
     ///
     /// # Errors
     /// If there has been a [bad batch](crate#bad-input), or the device has failed.

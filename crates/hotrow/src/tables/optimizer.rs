@@ -28,6 +28,7 @@ pub struct Optimizer {
     pub(super) rule: Rule,
     /// Also kept here, because 0 in the rule means no limit, while a caller's 0 must be refused.
     max_norm: Option<f32>,
+    pub(super) adds_epsilon_first: bool,
 }
 
 /// One part of a row's optimizer state. All state starts as zeros.
@@ -44,7 +45,7 @@ pub fn check_rate(rate: f32, whose: impl fmt::Display) -> Result<()> {
     check_not_negative(rate, format_args!("the learning rate of {whose}"))
 }
 
-fn check_not_negative(value: f32, name: impl fmt::Display) -> Result<()> {
+pub fn check_not_negative(value: f32, name: impl fmt::Display) -> Result<()> {
     ensure!(value >= 0.0 && value.is_finite(), InvalidInput, "{name} is {value}, and must be finite and not negative");
     Ok(())
 }
@@ -57,10 +58,11 @@ pub fn check_positive(value: f32, name: &str) -> Result<()> {
 
 impl Optimizer {
     fn new(learning_rate: f32, kind: u32) -> Self {
-        Self { learning_rate, rule: Rule { kind, epsilon: 1e-8, ..Rule::default() }, max_norm: None }
+        let rule = Rule { kind, epsilon: 1e-8, ..Rule::default() };
+        Self { learning_rate, rule, max_norm: None, adds_epsilon_first: false }
     }
 
-    pub(super) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         let Rule { epsilon, beta1, beta2, l2, decay, .. } = self.rule;
         check_rate(self.learning_rate, "the optimizer")?;
         check_positive(epsilon, "epsilon")?;
@@ -184,6 +186,12 @@ impl Adam {
     /// `learning_rate` is for the tables that have none of their own.
     pub fn new(learning_rate: f32) -> Self {
         Self(Optimizer::new(learning_rate, ADAM)).betas(0.9, 0.999)
+    }
+
+    /// Adam as PyTorch's `SparseAdam` has it, which adds epsilon before it corrects `v`:
+    /// `w -= learning_rate * (m' * sqrt(1 - beta2^t) / (sqrt(v) + epsilon) + weight_decay * w)`.
+    pub fn sparse(learning_rate: f32) -> Self {
+        Self(Optimizer { adds_epsilon_first: true, ..Self::new(learning_rate).0 })
     }
 
     /// Partial row-wise Adam, which keeps one `v` a row, of `mean(g * g)`, and so half the state.

@@ -32,6 +32,20 @@ impl Settings {
         self.optimizer.ok_or_else(no_optimizer)
     }
 
+    /// Takes another optimizer of the same kind, whose rate every table then follows.
+    #[cfg(feature = "binding")]
+    pub fn replace_optimizer(&mut self, pipeline: &mut Pipeline, optimizer: Optimizer) -> Result<()> {
+        optimizer.check()?;
+        crate::ensure!(optimizer.kind() == self.optimizer()?.kind(), InvalidInput, "the optimizer is of another kind");
+        let shared = (optimizer.learning_rate.into(), false);
+        if self.rates.iter().any(|rate| (rate.value, rate.is_own) != shared) {
+            self.change_rates(pipeline, |rates| rates.iter_mut().for_each(|rate| (rate.value, rate.is_own) = shared))?;
+        }
+        self.optimizer = Some(optimizer);
+        pipeline.set_rule(optimizer.rule, optimizer.adds_epsilon_first);
+        Ok(())
+    }
+
     /// Each table's learning rate, in the catalog's order.
     pub fn rates(&self) -> Result<&[LearningRate]> {
         self.optimizer().map(|_| &self.rates[..])

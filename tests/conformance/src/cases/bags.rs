@@ -22,6 +22,7 @@ cases! {
     empty_batches_and_bags,
     initial_values_are_fixed,
     initial_values_are_uniform_and_differ_by_seed_and_name,
+    normal_initial_values_are_the_same_in_any_placement_and_part_of_a_store,
     writing_rows_keeps_their_optimizer_state,
     a_lookup_of_device_tables_is_cheaper_than_a_prefetch,
     launches_do_not_grow_with_the_tables,
@@ -130,6 +131,7 @@ fn initial_values_are_fixed(rig: &Rig) -> Outcome {
             .builder()
             .table(Table::new("first", 5, 3).placement(placement).initial_bound(0.0))
             .table(Table::new("item", 70_000, 3).placement(placement).initial_bound(0.05))
+            .table(Table::new("normal", 5, 3).placement(placement).initial_deviation(0.5))
             .seed(0x1_0000_0007)
             .cache_bytes(100)
             .build()?;
@@ -138,6 +140,7 @@ fn initial_values_are_fixed(rig: &Rig) -> Outcome {
             bits(tables.read_rows("item", [0, 69_999])?),
             [0xbd22_8e48, 0x3d16_59a8, 0xbd48_7ed2, 0xbb1d_5c80, 0x3c28_b700, 0xbd11_ae9b]
         );
+        assert_eq!(bits(tables.read_rows("normal", [4])?), [0x3f00_2e49, 0xbd2c_0141, 0x3e17_5cb5]);
         assert_eq!(bits(tables.read_rows("first", 0..5)?), [0; 15]);
     }
     Ok(())
@@ -155,6 +158,24 @@ fn initial_values_are_uniform_and_differ_by_seed_and_name(rig: &Rig) -> Outcome 
         let covariance = base.iter().zip(&other).map(|(ours, theirs)| ours * theirs).sum::<f32>() / other.len() as f32;
         assert!(covariance.abs() < 0.03, "{covariance}");
     }
+    Ok(())
+}
+
+fn normal_initial_values_are_the_same_in_any_placement_and_part_of_a_store(rig: &Rig) -> Outcome {
+    let (table, folder) = (Table::new("a", 10_000, 20).initial_deviation(2.0), rig.folder()?);
+    let weights = rig.builder().table(table.clone()).build()?.read_rows("a", 0..10_000)?;
+    for (deviations, normal_share) in [(-3.0, 0.00135), (-1.0, 0.1587), (0.0, 0.5), (0.5, 0.6915), (2.0, 0.97725)] {
+        let share = weights.iter().filter(|&&weight| weight < 2.0 * deviations).count() as f64 / weights.len() as f64;
+        assert!(
+            (share - normal_share).abs() < 0.01 * f64::sqrt(normal_share * (1.0 - normal_share)),
+            "{deviations}: {share}"
+        );
+    }
+    let on_disk = |table: Table| super::over_store(rig, &folder, 8).table(table.placement(Placement::Disk)).build();
+    on_disk(table.clone())?.write_rows("a", [0], &weights[..20])?;
+    assert_eq!(on_disk(table.clone())?.read_rows("a", 0..10_000)?, weights);
+    let refusal = ["initial distribution of table \"a\" is Normal there, and Uniform here"];
+    super::assert_error(on_disk(table.initial_bound(2.0)), hotrow::ErrorKind::InvalidInput, &refusal);
     Ok(())
 }
 

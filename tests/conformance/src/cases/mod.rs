@@ -19,6 +19,7 @@ mod lost_rows;
 mod options;
 mod order;
 mod overruns;
+mod pending;
 mod pipeline;
 mod policies;
 mod precision;
@@ -114,7 +115,7 @@ pub fn of(traits: Traits) -> impl Iterator<Item = &'static Case> {
         pipeline,
         random::CASES,
     ];
-    let options = [limits::CASES, options::CASES, training::CASES, precision::CASES, serving::CASES];
+    let options = [limits::CASES, options::CASES, training::CASES, pending::CASES, precision::CASES, serving::CASES];
     let operators = [calibration::CASES, fitting::CASES, calibrator_files::CASES, select::CASES];
     tables
         .into_iter()

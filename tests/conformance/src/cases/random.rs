@@ -81,7 +81,7 @@ fn every_instruction_set_gives_the_same_bits(rig: &Rig) -> Outcome {
     let (tables, features) = (widths.map(|width| (50, width)).into(), (0..widths.len()).collect());
     let scenario = Scenario { pooling: Pooling::Mean, ..Scenario::training(tables, features, batches) };
     let precisions = vec![Precision::F16, Precision::Bf16];
-    let narrow = Scenario { rule: Rule::Adam, weighted: true, precisions, ..scenario.clone() };
+    let narrow = Scenario { rule: Rule::Adam, weighted: true, precisions, ..scenario.clone() }.accumulating(2);
     let best = (scenario.run_checked(rig)?, narrow.run(rig, Setup::resident())?.0);
     for isa in Isa::ALL {
         match target::cpu(isa) {
@@ -105,13 +105,15 @@ fn small_bindings_give_the_same_bits(rig: &Rig) -> Outcome {
         ([67, 3], Pooling::Sum, Rule::Rowwise, Precision::F32),
         ([68, 4], Pooling::Mean, Rule::Adam, Precision::F16),
         ([67, 3], Pooling::Sum, Rule::RowwiseDecoupledWithMaxNorm, Precision::Bf16),
+        ([67, 3], Pooling::Sum, Rule::Sgd, Precision::F32),
         ([20, 20], Pooling::None, Rule::PartialRowwiseAdam, Precision::F32),
         // These widths give teams that fit the narrowest wave. A baseline device has no wave operations to use on them.
         ([60, 16], Pooling::Sum, Rule::Rowwise, Precision::F32),
     ] {
         let bag =
             &mut |feature: usize, _| (0..rng.usize(..4)).map(|_| skewed(rng, [3, 20_000, 1500][feature])).collect();
-        let mut batches: Vec<_> = (0..4).map(|_| bags_of(3, 300, &mut *bag)).collect();
+        let accumulates = rule == Rule::Sgd;
+        let mut batches: Vec<_> = (0..4).map(|_| bags_of(3, if accumulates { 200 } else { 300 }, &mut *bag)).collect();
         batches[1][1].truncate(100);
         let scenario = Scenario {
             pooling,
@@ -122,6 +124,7 @@ fn small_bindings_give_the_same_bits(rig: &Rig) -> Outcome {
             check_gradients: rule != Rule::Rowwise,
             ..Scenario::training(vec![(1500, wide), (20_000, narrow)], vec![0, 1, 0], batches)
         };
+        let scenario = if accumulates { scenario.accumulating(2) } else { scenario };
         let expected = match precision {
             Precision::F32 => scenario.run_checked(&roomy)?,
             _ => scenario.run(&roomy, Setup::resident())?.0,
@@ -164,8 +167,11 @@ fn runs_of_every_length_around_a_segment(rig: &Rig) -> Outcome {
         vec![first.take(ids.len().div_ceil(3)).collect(), ids.chunks(3).map(<[u64]>::to_vec).collect()]
     });
     for width in [1, 260] {
-        Scenario::training(vec![(1, width), (12, width)], vec![0, 1], batches.to_vec())
-            .check(rig, &[Setup::cached(0, 2)])?;
+        let scenario = Scenario::training(vec![(1, width), (12, width)], vec![0, 1], batches.to_vec());
+        scenario.check(rig, &[Setup::cached(0, 2)])?;
+        // Small bindings have room for the ids of only one of these batches.
+        let together = if rig.traits.small_bindings { 1 } else { 3 };
+        scenario.accumulating(together).check(rig, &[Setup { hosted: 1, ..Setup::cached(0, 1) }])?;
     }
     Ok(())
 }
@@ -185,7 +191,9 @@ fn many_different_widths(rig: &Rig) -> Outcome {
     let rng = &mut Rng::with_seed(8);
     let batches = (0..2).map(|_| bags_of(40, 9, |_, _| vec![rng.u64(..20), rng.u64(..20)])).collect();
     let scenario = Scenario::training((1..=40).map(|width| (20, width)).collect(), (0..40).rev().collect(), batches);
-    scenario.check(rig, &[Setup { hosted: 0x55_5555_5555, ..Setup::cached(8000, 2) }])
+    let setups = [Setup { hosted: 0x55_5555_5555, ..Setup::cached(8000, 2) }];
+    scenario.check(rig, &setups)?;
+    scenario.accumulating(2).check(rig, &setups)
 }
 
 /// Kernels keep narrow rows in registers, and take wide ones in several rounds.
@@ -211,7 +219,8 @@ fn a_large_skewed_batch(rig: &Rig) -> Outcome {
         (0..3).map(|batch| bags_of(2, 30_000, |_, _| (0..rng.usize(..20)).map(|_| id(rng, batch)).collect())).collect();
     let scenario =
         Scenario { skips_bad_ids: true, ..Scenario::training(vec![(300_000, 8), (300_000, 8)], vec![0, 1], batches) };
-    scenario.check(rig, &[Setup::cached(1 << 20, 2)])
+    scenario.check(rig, &[Setup::cached(1 << 20, 2)])?;
+    scenario.accumulating(3).check(rig, &[Setup { hosted: 1, ..Setup::cached(1 << 20, 2) }])
 }
 
 /// The bag and the run are longer than any loop that software Vulkan will finish.

@@ -34,7 +34,7 @@ impl Scenario {
             seed,
             precisions,
             pooling,
-            rule: Rule::ALL[seed as usize % Rule::ALL.len()],
+            rule: Rule::ALL[(seed + seed / 8) as usize % Rule::ALL.len()],
             max_gradient: (rng.usize(..4) == 0).then_some(0.3),
             check_gradients: rng.usize(..4) == 0,
             skips_bad_ids: rng.usize(..3) == 0,
@@ -42,7 +42,7 @@ impl Scenario {
             ..Self::training(tables, features, vec![])
         };
         for _ in 0..16 {
-            let step = match rng.usize(..15) {
+            let step = match rng.usize(..18) {
                 0 => Step::TrainCrossed(scenario.add_batch(rng), scenario.add_batch(rng)),
                 1 => Step::Evaluate(scenario.add_batch(rng)),
                 2 => Step::Abandon(scenario.add_batch(rng)),
@@ -53,6 +53,13 @@ impl Scenario {
                     let (edit, table) =
                         ([Edit::Weights, Edit::State, Edit::ResetState][kind - 6], rng.usize(..scenario.tables.len()));
                     Step::Edit { edit, table, ids: (0..9).map(|_| skewed(rng, scenario.tables[table].0)).collect() }
+                }
+                9..12 => {
+                    let first = scenario.batches.len();
+                    (0..rng.usize(..5)).for_each(|_| _ = scenario.add_batch(rng));
+                    let (factor, max_norm) =
+                        (rng.bool().then(|| rng.f32() - 0.25), rng.bool().then(|| 8.0 * rng.f32()));
+                    Step::Accumulate { batches: first..scenario.batches.len(), factor, max_norm }
                 }
                 _ => Step::Train(scenario.add_batch(rng)),
             };

@@ -19,12 +19,26 @@ impl Scenario {
             rule: self.rule,
             max_gradient: self.max_gradient.map_or(f64::INFINITY, f64::from),
             steps: 0,
+            pending: Default::default(),
         };
         let mut results = Vec::new();
         for step in &self.steps {
             match *step {
                 Step::Train(batch) => self.train(&mut model, &[batch], &mut results),
                 Step::TrainCrossed(first, second) => self.train(&mut model, &[first, second], &mut results),
+                Step::Accumulate { ref batches, factor, max_norm } => {
+                    for batch in batches.clone() {
+                        factor
+                            .filter(|_| batch + 1 == batches.end)
+                            .into_iter()
+                            .for_each(|factor| model.scale(factor.into()));
+                        let output = model.forward(&self.input(batch));
+                        model.accumulate(&self.input(batch), &self.gradient(batch, output.len()));
+                        results.push(output);
+                    }
+                    results.extend(max_norm.map(|max_norm| vec![model.clip(max_norm.into())]));
+                    model.update();
+                }
                 Step::Evaluate(batch) | Step::Lookup(batch) => results.push(model.forward(&self.input(batch))),
                 Step::Abandon(_) | Step::Flush => {}
                 Step::SetRate(rate) => model.tables[0].learning_rate = rate.into(),

@@ -4,6 +4,8 @@ mod draw;
 mod expected;
 mod run;
 
+use std::ops::Range;
+
 pub use draw::skewed;
 use fastrand::Rng;
 use hotrow::{
@@ -24,6 +26,12 @@ pub enum Step {
     Train(usize),
     /// Forward passes on both, then backward passes in the other order.
     TrainCrossed(usize, usize),
+    /// One update for all the batches. The gradient is scaled by `factor` before the last is added, and clipped after.
+    Accumulate {
+        batches: Range<usize>,
+        factor: Option<f32>,
+        max_norm: Option<f32>,
+    },
     Evaluate(usize),
     /// Prefetched and dropped.
     Abandon(usize),
@@ -169,6 +177,14 @@ impl Scenario {
             steps: (0..batches.len()).map(Step::Train).collect(),
             batches,
         }
+    }
+
+    /// Trains on the same batches, with one clipped update for each `count` of them.
+    pub fn accumulating(self, count: usize) -> Self {
+        let all = self.batches.len();
+        let step =
+            |first| Step::Accumulate { batches: first..all.min(first + count), factor: None, max_norm: Some(8.0) };
+        Self { steps: (0..all).step_by(count).map(step).collect(), ..self }
     }
 
     /// Runs the scenario on device tables, and compares the results with the reference.

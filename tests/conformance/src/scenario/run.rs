@@ -110,6 +110,17 @@ impl Scenario {
             match *step {
                 Step::Train(batch) => outputs.extend(ahead.train(&mut tables, &[batch])?),
                 Step::TrainCrossed(first, second) => outputs.extend(ahead.train(&mut tables, &[first, second])?),
+                Step::Accumulate { ref batches, factor, max_norm } => {
+                    for batch in batches.clone() {
+                        factor
+                            .filter(|_| batch + 1 == batches.end)
+                            .map(|factor| tables.scale_gradient(factor))
+                            .transpose()?;
+                        outputs.push(ahead.accumulate(&mut tables, batch)?);
+                    }
+                    outputs.extend(max_norm.map(|max_norm| tables.clip_gradient(max_norm)).transpose()?);
+                    tables.update()?;
+                }
                 Step::Evaluate(batch) => {
                     let handle = ahead.take(&mut tables, batch)?;
                     outputs.push(tables.forward(&handle)?);
@@ -168,6 +179,20 @@ impl Ahead<'_> {
             tables.backward(handle, &gradient)?;
         }
         Ok(results)
+    }
+
+    /// Returns the batch's output. Every third batch is given again with its gradient, as another replica's would be.
+    fn accumulate(&mut self, tables: &mut Tables, batch: usize) -> Outcome<Tensor<f32>> {
+        let handle = self.take(tables, batch)?;
+        let output = tables.forward(&handle)?;
+        let gradient = self.scenario.gradient(batch, output.shape().iter().product());
+        let gradient = Tensor::upload(&self.rig.device, &gradient, output.shape())?;
+        if batch % 3 == 1 {
+            tables.accumulate_batch(&self.scenario.upload(self.rig, batch)?, &gradient)?;
+        } else {
+            tables.accumulate(handle, &gradient)?;
+        }
+        Ok(output)
     }
 
     fn take(&mut self, tables: &mut Tables, batch: usize) -> Outcome<Prefetched> {

@@ -1,10 +1,15 @@
-"""hotrow for PyTorch, under FBGEMM's names. Importing it registers the operators in `torch.ops.hotrow`."""
+"""hotrow for PyTorch, under PyTorch's names in `nn` and `optim`, and under FBGEMM's here.
+
+Importing it registers the operators in `torch.ops.hotrow`.
+"""
 
 from hotrow.torch import _release as _release  # isort: skip
 from hotrow.torch import _binning as _binning
 from hotrow.torch import _select as _select
-from hotrow.torch._bags import EmbeddingBags, MemoryUse
+from hotrow.torch import nn, optim
+from hotrow.torch._bags import EmbeddingBags
 from hotrow.torch._calibrator import CalibrationReport, Calibrator, ReliabilityRow, Scores
+from hotrow.torch._convert import convert
 from hotrow.torch._devices import synchronize
 from hotrow.torch._enums import (
     BoundsCheckMode,
@@ -16,6 +21,7 @@ from hotrow.torch._enums import (
     SparseType,
     WeightDecayMode,
 )
+from hotrow.torch._module import MemoryUse
 
 SplitTableBatchedEmbeddingBagsCodegen = EmbeddingBags
 OptimType = EmbOptimType
@@ -37,5 +43,8 @@ __all__ = [
     "SparseType",
     "SplitTableBatchedEmbeddingBagsCodegen",
     "WeightDecayMode",
+    "convert",
+    "nn",
+    "optim",
     "synchronize",
 ]

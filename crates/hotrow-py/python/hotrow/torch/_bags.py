@@ -3,7 +3,6 @@
 import operator
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, SupportsIndex
 
 import torch
@@ -13,38 +12,38 @@ from hotrow import _native
 from hotrow.torch import _settings
 from hotrow.torch._batch import Batch, rank_by_rank, samples_of
 from hotrow.torch._core import Core
-from hotrow.torch._devices import backend_for, open_device
+from hotrow.torch._devices import device_and_backend, open_device
 from hotrow.torch._enums import (
     BoundsCheckMode,
     CacheAlgorithm,
-    ComputeDevice,
     EmbOptimType,
     PoolingMode,
     SparseType,
     WeightDecayMode,
 )
-from hotrow.torch._gradients import ForwardContext, LossScale, checked_scale, is_in_backward_pass
+from hotrow.torch._gradients import LossScale, checked_scale
 from hotrow.torch._lending import uncompiled
 from hotrow.torch._live import LiveRows
+from hotrow.torch._module import MemoryUse
 from hotrow.torch._persistence import PersistentModule
-from hotrow.torch._rows import Ids, Part, as_rows, parts_of
-from hotrow.torch._settings import DTYPES, MOMENTS, Spec, choice, float_type, not_negative, refuse_unsupported
-from hotrow.torch._step import Step, Stepper
-
-# `init_embedding_weights_uniform` draws about this many weights at a time, to bound its memory.
-_DRAWN_WEIGHTS = 1 << 26
-
-
-@dataclass(frozen=True)
-class MemoryUse:
-    """The memory of a module's rows, cache and batch buffers. It leaves out tensors, and what the driver takes for itself."""
-
-    device_bytes: int
-    host_bytes: int
+from hotrow.torch._rows import Ids, Part, as_rows, parts_of, pieces_of
+from hotrow.torch._settings import (
+    DTYPES,
+    MOMENTS,
+    OptimizerSettings,
+    Settings,
+    Spec,
+    choice,
+    float_type,
+    not_negative,
+    refuse_unsupported,
+)
 
 
 class EmbeddingBags(PersistentModule):
     """Embedding tables that are looked up together, with the optimizer fused into the backward pass.
+
+    An optimizer from `hotrow.torch.optim` can take the fused one's place.
 
     It takes the arguments of FBGEMM's `SplitTableBatchedEmbeddingBagsCodegen`. One that hotrow does not support raises
     `NotImplementedError`, and docs/fbgemm.md lists the differences. `embedding_specs` has a tuple (rows, width,
@@ -112,7 +111,9 @@ class EmbeddingBags(PersistentModule):
         self.pooling_mode = choice("pooling_mode", pooling_mode, PoolingMode)
         self.bounds_check_mode = choice("bounds_check_mode", bounds_check_mode, BoundsCheckMode)
         self.optimizer = choice("optimizer", optimizer, EmbOptimType)
-        self.current_device, self.backend = _device_and_backend(device, specs[0][3], backend)
+        self.current_device, self.backend = device_and_backend(
+            specs[0][3].name.lower() if device is None else device, backend
+        )
 
         precision = float_type("weights_precision", weights_precision)
         tables = _settings.tables_of(specs, table_names, self.backend, cache_load_factor, storage_dir is not None)
@@ -123,7 +124,7 @@ class EmbeddingBags(PersistentModule):
             optimizer, learning_rate, eps, (beta1, beta2), weight_decay, weight_decay_mode, max_norm
         )
         self._output_dtype = DTYPES[float_type("output_dtype", output_dtype)]
-        self._settings = _settings.Settings(
+        settings = Settings(
             tables=tables,
             features=self.feature_table_map,
             precision=precision,
@@ -138,20 +139,23 @@ class EmbeddingBags(PersistentModule):
             host_cache_bytes=not_negative("host_cache_bytes", host_cache_bytes),
             store=None if storage_dir is None else os.fspath(storage_dir),
             seed=None if seed is None else not_negative("seed", seed),
-            drawn_seed=int(torch.randint(2**63 - 1, (), device="cpu")) if seed is None and initial_bound else None,
+            drawn_seed=_settings.draw_seed() if seed is None and initial_bound else None,
             allows_padding=bool(allow_padding),
         )
         self.placeholder_autograd_tensor = nn.Parameter(torch.empty(0, device=self.current_device))
-        self._open()
+        self._open(settings)
         self.set_loss_scale(loss_scale)
 
-    def _open(self) -> None:
-        self._core = Core(open_device(self.current_device, self.backend, must_work=True), self._settings)
-        self._tables = self._core.tables
-        self._stepper = Stepper(self._core, self._output_dtype, self.bounds_check_mode.name.endswith("WARNING"))
+    def _open(self, settings: Settings) -> None:
+        self._start(Core(self.current_device, self.backend, settings), self.bounds_check_mode.name.endswith("WARNING"))
+        self._tables.wait()
+        self._widths = [settings.tables[table].width for table in settings.features]
         self._stats_when_reset = [0] * 5
 
-    @uncompiled
+    def _give_to(self, optimizer: torch.optim.Optimizer, settings: OptimizerSettings) -> None:
+        super()._give_to(optimizer, settings)
+        self.optimizer = EmbOptimType[settings.name.removeprefix("sparse_").upper()]
+
     def forward(
         self,
         indices: Tensor,
@@ -176,21 +180,17 @@ class EmbeddingBags(PersistentModule):
         """
         refuse_unsupported(others)
         weights, wanted, per_rank = per_sample_weights, feature_requires_grad, batch_size_per_feature_per_rank
-        features, anchor = len(self.feature_table_map), self.placeholder_autograd_tensor
+        features, widths = len(self.feature_table_map), self._widths
         if wanted is not None and wanted.shape != (features,):
             raise ValueError(f"`feature_requires_grad` has shape {list(wanted.shape)}, and there are {features} features")
         batch = Batch(samples_of(offsets, features, per_rank), indices, offsets, weights)
-        # Activation checkpointing repeats the forward pass during the backward pass, outside autocast's or DDP's original
-        # context. So the first pass's context is kept.
-        if not is_in_backward_pass():
-            self._stepper.forward_context = ForwardContext.of(self, anchor)
-        if torch.is_grad_enabled() and (anchor.requires_grad or (weights is not None and weights.requires_grad)):
-            output: Tensor = Step.apply(anchor, weights, self._stepper, batch, wanted)
-        else:
-            output, _, _ = self._stepper.forward(batch, False)
-        if per_rank is None or self.pooling_mode == PoolingMode.NONE:
-            return output
-        return rank_by_rank(output, self._stepper.widths, per_rank)
+        if wanted is not None and weights is not None and weights.requires_grad:
+            is_wanted = wanted.to(weights.device)[batch.feature_of_each_id(offsets, features)].view(weights.shape) != 0
+            batch = batch._replace(weights=torch.where(is_wanted, weights, weights.detach()))
+        if self.pooling_mode == PoolingMode.NONE:
+            return self._look_up(batch, (indices.numel(), widths[0]), self._output_dtype)
+        output = self._look_up(batch, batch.pooled_shape(widths), self._output_dtype)
+        return output if per_rank is None else rank_by_rank(output, widths, per_rank)
 
     @uncompiled
     def prefetch(
@@ -251,10 +251,8 @@ class EmbeddingBags(PersistentModule):
         torch.empty(0, dtype=DTYPES[self._settings.precision], device="cpu").uniform_(min_val, max_val)
         with self._core.writing("init_embedding_weights_uniform"):
             for weights in map(self._weights, self._core.by_name):
-                count, width = weights.shape
-                for first in range(0, count, _DRAWN_WEIGHTS // width):
-                    rows = range(first, min(count, first + _DRAWN_WEIGHTS // width))
-                    drawn = torch.empty(len(rows), width, dtype=weights.dtype, device=self.current_device)
+                for rows in pieces_of(weights):
+                    drawn = torch.empty(len(rows), weights.shape[1], dtype=weights.dtype, device=self.current_device)
                     weights.write(rows, drawn.uniform_(min_val, max_val))
 
     def reset_embedding_weight_momentum(
@@ -323,10 +321,6 @@ class EmbeddingBags(PersistentModule):
         """Waits, and restarts the counts of `get_uvm_cache_stats` from zero."""
         self._stats_when_reset = self._stats()
 
-    def memory_use(self) -> MemoryUse:
-        """Returns the memory that the tables hold now. PyTorch's own counts do not include it."""
-        return MemoryUse(*self._tables.memory_use())
-
     @staticmethod
     def memory_needed(*arguments: Any, ids_per_batch: int, **options: Any) -> MemoryUse:
         """Returns the memory that a module with these arguments would take, with batches of `ids_per_batch` ids.
@@ -336,7 +330,9 @@ class EmbeddingBags(PersistentModule):
         with torch.random.fork_rng(devices=[]):
             module = _Unopened(*arguments, **options)
         device = open_device(module.current_device, module.backend, must_work=True)
-        return MemoryUse(*_native.Tables.memory_needed(device, module._settings, not_negative("ids_per_batch", ids_per_batch)))
+        return MemoryUse(
+            *_native.Tables.memory_needed(device, module._settings, not_negative("ids_per_batch", ids_per_batch))
+        )
 
     def extra_repr(self) -> str:
         return f"{len(self.embedding_specs)} tables, {self.optimizer.name}, backend={self.backend!r}"
@@ -361,23 +357,8 @@ class EmbeddingBags(PersistentModule):
 class _Unopened(EmbeddingBags):
     """A module's checked settings, with no tables behind them."""
 
-    def _open(self) -> None:
-        pass
+    def _open(self, settings: Settings) -> None:
+        self._core = Core(self.current_device, self.backend, settings)
 
     def set_loss_scale(self, scale: LossScale) -> None:
         pass
-
-
-def _device_and_backend(
-    device: torch.device | str | int | None, compute: ComputeDevice, backend: str | None
-) -> tuple[torch.device, str]:
-    """Chooses the device of the module's tensors, and the backend that runs its tables."""
-    if isinstance(device, int):
-        device = f"cuda:{device}"
-    device = torch.device(compute.name.lower() if device is None else device)
-    backend = backend_for(device, backend)
-    if device.type == "cpu" or backend not in ("cuda", "hip"):
-        return torch.device("cpu"), backend
-    if not torch.cuda.is_available():
-        raise RuntimeError('PyTorch finds no CUDA device; use ComputeDevice.CPU, with backend="wgpu" for any other GPU')
-    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index), backend

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from hotrow import _native
-from hotrow.torch._lending import Call, Capsule
 from hotrow.torch._settings import not_negative
 
 MOST_PREFETCHED = 100
@@ -18,21 +17,22 @@ USUAL_PREFETCHED = 2
 class Batch(NamedTuple):
     samples: int | list[int]
     indices: Tensor
-    offsets: Tensor
+    # Without them, each id is a bag.
+    offsets: Tensor | None
     weights: Tensor | None
 
-    def lend(self, call: Call) -> tuple[int | list[int], Capsule, Capsule, Capsule | None]:
-        return self.samples, call.lend(self.indices), call.lend(self.offsets), call.lend_any(self.weights, torch.float32)
+    def id_tensors(self) -> tuple[Tensor, ...]:
+        return (self.indices,) if self.offsets is None else (self.indices, self.offsets)
 
     def pooled_shape(self, widths: list[int]) -> tuple[int, ...]:
-        if isinstance(self.samples, int):
+        if not isinstance(self.samples, list):
             return self.samples, sum(widths)
         return (sum(samples * width for samples, width in zip(self.samples, widths)),)
 
-    def feature_of_each_id(self, features: int) -> Tensor:
+    def feature_of_each_id(self, offsets: Tensor, features: int) -> Tensor:
         """The feature that each id belongs to. It waits for a GPU only if the features have different batch sizes."""
-        offsets = self.offsets.flatten()
-        if isinstance(self.samples, int):
+        offsets = offsets.flatten()
+        if not isinstance(self.samples, list):
             first_bags = torch.arange(1, features, device=offsets.device) * self.samples
         else:
             first_bags = torch.tensor(self.samples[:-1], dtype=torch.int64, device=offsets.device).cumsum(0)
@@ -76,7 +76,7 @@ class Waiting(NamedTuple):
 
         Inference tensors never qualify: they have no version counter, so a change would not show in their identity.
         """
-        is_same = batch.weights is None and not (batch.indices.is_inference() or batch.offsets.is_inference())
+        is_same = batch.weights is None and not any(map(Tensor.is_inference, batch.id_tensors()))
         return is_same and self.is_trainable >= is_trainable and not self.prefetched.is_spent
 
 
@@ -88,7 +88,7 @@ def _identity(batch: Batch) -> object:
         version = None if tensor.is_inference() else tensor._version
         return address, version, tensor.device, tensor.dtype, tensor.shape, tensor.stride()
 
-    return batch.samples, of(batch.indices), of(batch.offsets)
+    return batch.samples, *map(of, batch.id_tensors())
 
 
 class Queue:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hotrow import _native
 from hotrow.torch._devices import backend_for, open_device
-from hotrow.torch._lending import Call, Capsule, lend_from_host, uncompiled
+from hotrow.torch._lending import lend_from_host, uncompiled
 from hotrow.torch._settings import not_negative
 
 
@@ -60,15 +60,6 @@ class CalibrationReport:
 
     def __str__(self) -> str:
         return self._text
-
-
-def _lend(
-    logit: Tensor, values: Tensor | None, lengths: Tensor | None
-) -> tuple[Call, tuple[Capsule, Capsule | None, Capsule | None]]:
-    if values is None and lengths is not None:
-        raise ValueError("`segment_lengths` needs `segment_value`")
-    call = Call(logit.device)
-    return call, (call.lend(logit), call.lend_any(values), call.lend_any(lengths))
 
 
 def _device_and_backend(device: torch.device | str, backend: str | None) -> tuple[torch.device, str]:
@@ -157,26 +148,19 @@ class Calibrator:
         self, logit: Tensor, labels: Tensor, segment_value: Tensor | None = None, segment_lengths: Tensor | None = None
     ) -> None:
         """Counts a batch of examples into the bins. Each label is 0 or 1, of any dtype."""
-        call, logits = _lend(logit, segment_value, segment_lengths)
-        self._native.accumulate(call.stream, logits, call.lend(labels, torch.float32))
+        self._native.accumulate((logit, segment_value, segment_lengths), labels)
 
     @uncompiled
     def apply(self, logit: Tensor, segment_value: Tensor | None = None, segment_lengths: Tensor | None = None) -> Tensor:
         """Returns the calibrated probability of each logit, with the shape and dtype of `logit`. It has no gradient."""
-        call, logits = _lend(logit, segment_value, segment_lengths)
-        predictions, lent = call.result(logit.shape, logit.dtype)
-        self._native.apply(call.stream, logits, lent, None)
-        return predictions
+        return self._native.apply((logit, segment_value, segment_lengths), False)[0]
 
     @uncompiled
     def apply_with_bins(
         self, logit: Tensor, segment_value: Tensor | None = None, segment_lengths: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """Returns the calibrated probability of each logit, and its bin id, which is `segment * bins + bin`."""
-        call, logits = _lend(logit, segment_value, segment_lengths)
-        predictions, lent = call.result(logit.shape, logit.dtype)
-        bin_ids, lent_bin_ids = call.result(logit.shape, torch.int64)
-        self._native.apply(call.stream, logits, lent, lent_bin_ids)
+        predictions, bin_ids = self._native.apply((logit, segment_value, segment_lengths), True)
         return predictions, bin_ids
 
     @uncompiled
@@ -184,8 +168,7 @@ class Calibrator:
         self, logit: Tensor, labels: Tensor, segment_value: Tensor | None = None, segment_lengths: Tensor | None = None
     ) -> CalibrationReport:
         """Waits, and scores the calibration on held-out examples, which should not be ones given to `accumulate`."""
-        call, logits = _lend(logit, segment_value, segment_lengths)
-        scores, standard_error, text = self._native.report(call.stream, logits, call.lend(labels, torch.float32))
+        scores, standard_error, text = self._native.report((logit, segment_value, segment_lengths), labels)
         raw, shifted, binned = (Scores(loss, error, [ReliabilityRow(*row) for row in rows]) for loss, error, rows in scores)
         return CalibrationReport(raw, shifted, binned, standard_error, text)
 

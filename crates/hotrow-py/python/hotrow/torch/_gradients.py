@@ -1,32 +1,25 @@
-"""Guards against training on a gradient that is still scaled, or that has not been averaged over ranks.
+"""Guards against training on a gradient that is still scaled, or that FSDP has not averaged over ranks.
 
-The update is fused into the backward pass, so it runs before a `GradScaler` or `DistributedDataParallel` could do either.
+An update that is fused into the backward pass runs before a `GradScaler` could divide its scale out.
 """
 
 import functools
 import math
 import numbers
-import weakref
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
-from torch.nn.parallel import DistributedDataParallel
 
 from hotrow.torch._lending import uncompiled
-from hotrow.torch._state import count_ranks
 
 LossScale: TypeAlias = GradScaler | float | None
 
 _UNKNOWN_SCALE = (
     "the tables are training under float16 autocast or a GradScaler, and would apply the gradients with any loss scale "
-    "still in them; call `set_loss_scale` with the GradScaler, or with the scale, which is 1 if there is none"
-)
-_REPLICAS = (
-    "DistributedDataParallel does not average the gradients of hotrow's tables, so each rank's copy would drift apart; "
-    "freeze them with `requires_grad_(False)`, or shard them. If each rank already has its own, keep them outside the "
-    "wrapped model, or add {name!r} to its `_ddp_params_and_buffers_to_ignore` before wrapping it"
+    "still in them; give them an optimizer from `hotrow.torch.optim`, or call `set_loss_scale` with the GradScaler, or with "
+    "the scale, which is 1 if there is none"
 )
 _FULLY_SHARDED = (
     "FSDP neither shards hotrow's tables nor averages their gradients, so each rank's copy would drift apart; freeze "
@@ -34,8 +27,6 @@ _FULLY_SHARDED = (
 )
 _scaled_losses = 0
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
-# For each `DistributedDataParallel`, the parameters that it replicates over several ranks: their names, by `id()`.
-_replicated: weakref.WeakKeyDictionary[DistributedDataParallel, dict[int, str]] = weakref.WeakKeyDictionary()
 
 
 def checked_scale(scale: LossScale) -> LossScale:
@@ -51,38 +42,29 @@ def checked_scale(scale: LossScale) -> LossScale:
 class ForwardContext(NamedTuple):
     """What a forward pass ran under (replication, float16 autocast, loss scalers), for its backward pass to check."""
 
-    why_replicated: str | None = None
+    is_replicated: bool = False
+    is_fully_sharded: bool = False
     casts_to_float16: bool = False
     scaled_losses: int = 0
 
-    @classmethod
-    def of(cls, module: nn.Module, anchor: Tensor) -> "ForwardContext":
-        casts = _is_any_autocast_enabled() and any(map(_casts_to_float16, ("cpu", "cuda")))
-        return cls(_why_replicated(module, anchor), casts, _scaled_losses)
+    def check_sharding(self) -> None:
+        if self.is_fully_sharded:
+            raise RuntimeError(_FULLY_SHARDED)
 
-    def check(self, scale: LossScale) -> None:
-        if self.why_replicated:
-            raise RuntimeError(self.why_replicated)
+    def check_scale(self, scale: LossScale) -> None:
         if scale is None and (self.casts_to_float16 or self.scaled_losses != _scaled_losses):
             raise RuntimeError(_UNKNOWN_SCALE)
 
 
-def is_in_backward_pass() -> bool:
-    return torch._C._current_graph_task_id() != -1
+def scaled_losses() -> int:
+    """How many losses any `GradScaler` has scaled."""
+    return _scaled_losses
 
 
-def _why_replicated(module: nn.Module, anchor: Tensor) -> str | None:
-    if (wrapper := DistributedDataParallel._active_ddp_module) is not None:
-        if wrapper not in _replicated:
-            named = wrapper.module.named_parameters() if wrapper.process_group.size() > 1 else ()
-            _replicated[wrapper] = {id(each): name for name, each in named if name not in wrapper.parameters_to_ignore}
-        if name := _replicated[wrapper].get(id(anchor)):
-            return _REPLICAS.format(name=name)
-    return _FULLY_SHARDED if "_is_fsdp_managed_module" in vars(module) and count_ranks() > 1 else None
-
-
-def _casts_to_float16(device_type: str) -> bool:
-    return torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type) == torch.float16
+def casts_to_float16() -> bool:
+    return _is_any_autocast_enabled() and any(
+        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16 for kind in ("cpu", "cuda")
+    )
 
 
 def unscaled(gradient: Tensor, scale: GradScaler | float, owner: object) -> Tensor | None:

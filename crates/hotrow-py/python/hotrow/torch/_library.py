@@ -1,9 +1,12 @@
 """The namespace `torch.ops.hotrow`."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch._ops import OpOverloadPacket
 
+from hotrow._native import is_eager
 from hotrow.torch._lending import uncompiled
 
 LIBRARY = torch.library.Library("hotrow", "DEF")
@@ -16,3 +19,16 @@ def define(name: str, schema: str, kernel: Callable[..., object], fake: Callable
     LIBRARY.define(name + schema, tags=_TAGS)
     LIBRARY.impl(name, uncompiled(kernel), "CompositeExplicitAutograd")
     torch.library.register_fake(f"hotrow::{name}", fake, lib=LIBRARY)
+
+
+def bypass_dispatcher(name: str, kernel: Callable[..., object]) -> None:
+    """Has `torch.ops.hotrow.NAME` call `kernel` directly, whenever nothing of PyTorch's would observe the call.
+
+    The way through the dispatcher and back into Python takes as long as all the rest of a small call.
+    """
+
+    class Bypassing(OpOverloadPacket):
+        def __call__(self, /, *arguments: Any, **named: Any) -> Any:
+            return kernel(*arguments) if not named and is_eager(arguments) else self._op(*arguments, **named)
+
+    getattr(torch.ops.hotrow, name).__class__ = Bypassing

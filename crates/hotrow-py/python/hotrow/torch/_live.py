@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
-from hotrow.torch._rows import Part
+from hotrow.torch._rows import PIECE_WEIGHTS, Part
 
 # Operators whose result does not depend on the old values, so that repeating an interrupted one is safe.
-_OVERWRITES = frozenset({"copy_", "fill_", "zero_", "uniform_", "normal_"})
+_FILLS = frozenset({"fill_", "zero_", "uniform_", "normal_"})
+_OVERWRITES = _FILLS | {"copy_"}
 
 
 def _nested(value: Any, change: Callable[["LiveRows"], Any]) -> Any:
@@ -79,13 +81,13 @@ class LiveRows(Tensor):
     part: Part
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    @staticmethod
-    def of(part: Part, device: torch.device, layout: Tensor | None = None) -> "LiveRows":
+    @classmethod
+    def of(cls, part: Part, device: torch.device, layout: Tensor | None = None) -> Self:
         """Returns a view of all of `part`, or of the elements that the meta tensor `layout` describes."""
         if layout is None:
             layout = torch.empty(part.shape, device="meta")
         live = Tensor._make_wrapper_subclass(
-            LiveRows, layout.shape, layout.stride(), layout.storage_offset(), dtype=part.dtype, device=device
+            cls, layout.shape, layout.stride(), layout.storage_offset(), dtype=part.dtype, device=device
         )
         live.part = part
         # It has no memory, so code that used its data pointer would crash. Make that raise instead.
@@ -110,6 +112,8 @@ class LiveRows(Tensor):
         # In inference mode, operators such as `to` and `reshape` arrive undecomposed, and only sometimes give a view.
         if (outcome := func.decompose(*args, **kwargs)) is not NotImplemented:
             return outcome
+        if func.overloadpacket.__name__ in _FILLS and args[0].numel() > PIECE_WEIGHTS and len(args[0]) > 1:
+            return _fill_in_pieces(func, args, kwargs)
         return _view(func, args, kwargs) if func.is_view else _compute(func, args, kwargs)
 
     def _snapshot(self) -> Tensor:
@@ -161,6 +165,16 @@ def _view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     views = func(layout, *args[1:], **kwargs)
     return wrap(views) if isinstance(views, Tensor) else [wrap(view) for view in views]
+
+
+def _fill_in_pieces(func: Any, args: Any, kwargs: dict[str, Any]) -> LiveRows:
+    """Runs an operator such as `normal_` in bounded memory, as `torch.nn.init` needs for a table larger than the device."""
+    live: LiveRows = args[0]
+    each = max(PIECE_WEIGHTS * len(live) // live.numel(), 1)
+    with live.part.core.writing(f"{func.overloadpacket.__name__} of {live.part.key}"):
+        for layout in live._layout().split(each):
+            _compute(func, (LiveRows.of(live.part, live.device, layout), *args[1:]), kwargs)
+    return live
 
 
 def _compute(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -1,7 +1,8 @@
 """Reading and writing one `Part` of a table's rows: their weights, or one of the optimizer's moments."""
 
+import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import SupportsIndex, TypeAlias
 
@@ -13,6 +14,9 @@ from hotrow import _native
 from hotrow.torch._core import Core
 from hotrow.torch._lending import Capsule, lend_from_host
 from hotrow.torch._settings import DTYPES, MOMENTS
+
+# Work on a whole table takes about this many weights at a time, to bound its memory.
+PIECE_WEIGHTS = 1 << 26
 
 Ids: TypeAlias = Tensor | Iterable[SupportsIndex]
 
@@ -58,11 +62,13 @@ class Part:
 
     def read(self, rows: range | Tensor) -> Tensor:
         """Returns the newest values of `rows`, on the CPU."""
+        self._check_is_current()
         lent, values = _lend_rows(rows), torch.empty(len(rows), *self.shape[1:], dtype=self.dtype, device="cpu")
         _native.read_rows(self.core.tables, self.table, self.name, lent, to_dlpack(values))
         return values
 
     def write(self, rows: range | Tensor, values: Tensor) -> None:
+        self._check_is_current()
         lent, given, needed = _lend_rows(rows), list(values.shape), [len(rows), *self.shape[1:]]
         if given != needed:
             raise ValueError(f"the tensor has shape {given}, and those rows of table {self.table!r} have {needed}")
@@ -73,11 +79,21 @@ class Part:
         _native.write_rows(self.core.tables, self.table, self.name, lent, lent_values)
         self.core.writes[self.key] += 1
 
+    def _check_is_current(self) -> None:
+        if self not in parts_of(self.core, self.table):
+            raise ValueError("the table has changed its dtype or its optimizer since this view of it was taken")
+
     def reset(self, ids: Tensor) -> None:
         """Zeroes this part, and all the optimizer state, in the rows of `ids`."""
         self.write(ids, torch.zeros(len(ids), *self.shape[1:], device="cpu"))
         _native.reset_rows(self.core.tables, self.table, _lend_rows(ids))
         self.core.changes += 1
+
+
+def pieces_of(part: Part) -> Iterator[range]:
+    """All the rows of `part`, a bounded number at a time."""
+    rows, each = part.shape[0], PIECE_WEIGHTS // math.prod(part.shape[1:])
+    return (range(first, min(rows, first + each)) for first in range(0, rows, each))
 
 
 def parts_of(core: Core, name: str) -> list[Part]:

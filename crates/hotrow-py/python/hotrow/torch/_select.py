@@ -1,39 +1,14 @@
 """Grouped index select, and its gradient."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
 from hotrow import _native
-from hotrow.torch._devices import open_device
-from hotrow.torch._lending import Call, is_eager, uncompiled
-from hotrow.torch._library import LIBRARY, define
-
-
-def _run(
-    native: Callable[..., None],
-    values: Sequence[Tensor],
-    indices: Sequence[Tensor],
-    shapes: Sequence[Sequence[int]],
-    may_share: bool = False,
-) -> list[Tensor]:
-    device = values[0].device
-    call = Call(device)
-    results = call.results(shapes, values[0].dtype, may_share)
-    native(open_device(device), call.stream, call.lend_all(values), call.lend_all(indices), [*map(to_dlpack, results)])
-    return results
-
-
-@uncompiled
-def _sum_picks_eagerly(
-    gradients: Sequence[Tensor], indices: Sequence[Tensor], shapes: list[tuple[int, ...]]
-) -> list[Tensor]:
-    """Bypasses the `_sum_picks` operator. Its results may not share storage, and allocating each would idle the GPU."""
-    return _run(_native.select_backward, gradients, indices, shapes, may_share=True)
+from hotrow.torch._library import LIBRARY, bypass_dispatcher, define
 
 
 def _shapes(inputs: Sequence[tuple[int, ...]], indices: Sequence[tuple[int, ...]]) -> list[list[int]]:
@@ -43,7 +18,7 @@ def _shapes(inputs: Sequence[tuple[int, ...]], indices: Sequence[tuple[int, ...]
 
 
 def _select(inputs: list[Tensor], indices: list[Tensor]) -> list[Tensor]:
-    return _run(_native.select, inputs, indices, _shapes([each.shape for each in inputs], [each.shape for each in indices]))
+    return _native.select(inputs, indices, None)
 
 
 def _fake_select(inputs: list[Tensor], indices: list[Tensor]) -> list[Tensor]:
@@ -69,21 +44,14 @@ def _fake_select(inputs: list[Tensor], indices: list[Tensor]) -> list[Tensor]:
     return [tensor.new_empty([meaning[length] for length in shape]) for tensor, meaning, shape in members]
 
 
-def _summed_shapes(gradients: list[Tensor], rows: list[int]) -> list[tuple[int, ...]]:
-    # Slicing a `torch.Size` is slower than slicing a tuple.
-    return [(count, *tuple(gradient.shape)[1:]) for count, gradient in zip(rows, gradients, strict=True)]
-
-
-def _sum_picks(gradients: list[Tensor], indices: list[Tensor], rows: list[int]) -> list[Tensor]:
-    return _run(_native.select_backward, gradients, indices, _summed_shapes(gradients, rows))
-
-
 def _fake_sum_picks(gradients: list[Tensor], indices: list[Tensor], rows: list[int]) -> list[Tensor]:
-    return [gradient.new_empty(shape) for gradient, shape in zip(gradients, _summed_shapes(gradients, rows))]
+    return [gradient.new_empty(count, *gradient.shape[1:]) for count, gradient in zip(rows, gradients, strict=True)]
 
 
 define("group_index_select_dim0", "(Tensor[] input_group, Tensor[] indices_group) -> Tensor[]", _select, _fake_select)
-define("_sum_picks", "(Tensor[] grad_group, Tensor[] indices_group, SymInt[] rows) -> Tensor[]", _sum_picks, _fake_sum_picks)
+define(
+    "_sum_picks", "(Tensor[] grad_group, Tensor[] indices_group, SymInt[] rows) -> Tensor[]", _native.select, _fake_sum_picks
+)
 _SELECT, _SUM_PICKS = torch.ops.hotrow.group_index_select_dim0.default, torch.ops.hotrow._sum_picks.default
 
 
@@ -93,19 +61,17 @@ class _Select(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, indices: list[Tensor], rows: list[int] | None, *values: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(*indices)
-        ctx.shapes = [tuple(tensor.shape) for tensor in values] if rows is None else None
+        ctx.rows = [tensor.size(0) for tensor in values if tensor.dim()] if rows is None else None
         return tuple(_below_autograd(values, indices, rows))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.shapes is None:
-            return None, None, *_with_autograd(gradients, ctx.saved_tensors)
-        if not torch.is_grad_enabled() and is_eager(gradients):
-            return None, None, *_sum_picks_eagerly(gradients, ctx.saved_tensors, ctx.shapes)
-        return None, None, *_with_autograd(gradients, ctx.saved_tensors, [shape[0] for shape in ctx.shapes])
+        return None, None, *_with_autograd(gradients, ctx.saved_tensors, ctx.rows)
 
 
 def _below_autograd(values: Sequence[Tensor], indices: list[Tensor], rows: list[int] | None) -> list[Tensor]:
+    if not torch.compiler.is_compiling() and _native.is_eager((values, indices)):
+        return _native.select(values, indices, rows)
     with torch._C._AutoDispatchBelowAutograd():
         results: list[Tensor] = _SELECT(values, indices) if rows is None else _SUM_PICKS(values, indices, rows)
     return results
@@ -120,3 +86,4 @@ def _with_autograd(values: Sequence[Tensor], indices: list[Tensor], rows: list[i
 # `torch.library.register_autograd` would take as long to flatten the lists as a GPU does to select from them.
 LIBRARY.impl(_SELECT, _with_autograd, "Autograd")
 LIBRARY.impl(_SUM_PICKS, _with_autograd, "Autograd")
+bypass_dispatcher("group_index_select_dim0", _with_autograd)

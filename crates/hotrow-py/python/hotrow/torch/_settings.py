@@ -21,6 +21,7 @@ MOMENTS: dict[str, list[tuple[str, str, bool]]] = {
     "exact_adagrad": [("second_moment", "sum", False)],
     "exact_rowwise_adagrad": [("second_moment", "sum", True)],
     "adam": [("first_moment", "exp_avg", False), ("second_moment", "exp_avg_sq", False)],
+    "sparse_adam": [("first_moment", "exp_avg", False), ("second_moment", "exp_avg_sq", False)],
     "partial_rowwise_adam": [("first_moment", "exp_avg", False), ("second_moment", "exp_avg_sq", True)],
 }
 
@@ -107,6 +108,29 @@ class Settings:
     # The seed for new tables when `seed` is `None`. A store that is reopened keeps its own.
     drawn_seed: int | None = None
     allows_padding: bool = False
+    overwrites_store: bool = False
+    # Whether it is the one table of a module of `hotrow.torch.nn`. Its weights then start normal, with `initial_bound` as
+    # their standard deviation. The fields below are for such a table.
+    is_nn: bool = False
+    # Whether the table's placement is chosen afresh whenever it is built.
+    chooses_placement: bool = False
+    # Whether the table has no optimizer yet, and so takes whichever state its store has.
+    takes_stored_optimizer: bool = False
+    padding_id: int | None = None
+
+
+def stored_bytes(settings: Settings) -> int:
+    """The bytes of all the weights and moments."""
+
+    def of_row(width: int) -> int:
+        state = sum(1 if is_rowwise else width for _, _, is_rowwise in MOMENTS[settings.optimizer.name])
+        return width * DTYPES[settings.precision].itemsize + state * torch.float32.itemsize
+
+    return sum(table.rows * of_row(table.width) for table in settings.tables)
+
+
+def draw_seed() -> int:
+    return int(torch.randint(2**63 - 1, (), device="cpu"))
 
 
 def not_negative(name: str, value: int) -> int:
@@ -203,7 +227,7 @@ def optimizer_of(
     mode: WeightDecayMode,
     max_norm: float,
 ) -> OptimizerSettings:
-    name = choice("optimizer", kind, EmbOptimType, list(MOMENTS)).name.lower()
+    name = choice("optimizer", kind, EmbOptimType, [name for name in MOMENTS if name != "sparse_adam"]).name.lower()
     mode = choice("weight_decay_mode", mode, WeightDecayMode, ["none", "l2", "decouple"])
     is_rowwise_adagrad = name == "exact_rowwise_adagrad"
     l2 = weight_decay if is_rowwise_adagrad and mode == WeightDecayMode.L2 else 0.0

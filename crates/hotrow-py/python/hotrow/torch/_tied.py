@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from hotrow.torch import _distributed, _state
 from hotrow.torch._core import Core
-from hotrow.torch._rows import parts_of
+from hotrow.torch._rows import Part, parts_of
 
 _as_plain = torch._C.DisableTorchFunctionSubclass
 
@@ -185,6 +185,13 @@ def _tied_if_view(value: Any, sources: list[StateTensor]) -> Any:
                     source.tie.untie()
                 return StateTensor.of(value, source.tie, source.is_being_loaded)
     return value
+
+
+def read_part(part: Part) -> Tensor:
+    """A copy of all of one part, tied as the tensors of `read` are."""
+    with torch.inference_mode(False):
+        tie = Tie(part.core, part.key, part.read(range(part.shape[0])), _distributed.Load(part.core))
+        return StateTensor.of(tie.values, tie)
 
 
 def read(core: Core) -> dict[str, Tensor]:

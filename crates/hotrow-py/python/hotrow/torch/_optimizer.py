@@ -1,0 +1,248 @@
+"""`TableOptimizer`: the base of the optimizers of `hotrow.torch.optim`."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from hotrow import _native
+from hotrow.torch import _registry
+from hotrow.torch._lending import uncompiled
+from hotrow.torch._module import TableModule
+from hotrow.torch._pending import Pending
+from hotrow.torch._rows import Part, parts_of, pieces_of
+from hotrow.torch._settings import MOMENTS, OptimizerSettings
+from hotrow.torch._single_table import Weight
+
+Tables: TypeAlias = nn.Module | Tensor | Iterable[nn.Module | Tensor]
+Group: TypeAlias = dict[str, Any]
+
+_STOCK_CLIPPING = (
+    "`torch.nn.utils.clip_grad_norm_` would leave out the gradient of hotrow's tables; use "
+    "`hotrow.torch.optim.clip_grad_norm_`, or pass only the dense parameters"
+)
+
+
+class StandIn(Tensor):
+    """A module's entry in a parameter group. Its `grad` is a factor on the module's pending gradient.
+
+    That is how a `GradScaler` finds an overflow and divides out its scale, with no wait.
+    """
+
+    module: TableModule
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def of(module: TableModule) -> "StandIn":
+        stand_in: StandIn = Tensor._make_subclass(StandIn, torch.zeros(1, dtype=torch.float32, device="cpu"), True)
+        stand_in.module = module
+        return stand_in
+
+    @property
+    def grad(self) -> Tensor | None:
+        return self.module._stepper.pending.factor(self.module.placeholder_autograd_tensor)
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if value is None:
+            self.module._stepper.pending.discard()
+        elif value is not self.grad:
+            raise NotImplementedError("hotrow does not support replacing a table's gradient; scale it in place")
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
+        return f"StandIn({self.module})"
+
+
+def split(given: Tables) -> tuple[list[TableModule], list[Tensor]]:
+    """The modules with tables among modules and parameters, and the other parameters. Each appears once."""
+    by_anchor = _registry.by_anchor()
+    modules: dict[TableModule, None] = {}
+    dense: dict[int, Tensor] = {}
+    for each in [given] if isinstance(given, nn.Module | Tensor) else given:
+        if not isinstance(each, nn.Module | Tensor):
+            raise TypeError(f"hotrow was given {type(each).__name__} where it needs a module or a parameter")
+        for parameter in each.parameters() if isinstance(each, nn.Module) else [each]:
+            module = parameter.module if isinstance(parameter, StandIn | Weight) else by_anchor.get(id(parameter))
+            if module is None:
+                dense[id(parameter)] = parameter
+            else:
+                modules[module] = None
+    return list(modules), list(dense.values())
+
+
+class TableOptimizer(torch.optim.Optimizer):
+    # `GradScaler` then passes its scale and its flag as tensors, and does not wait to read the flag.
+    _step_supports_amp_scaling = True
+    # PyTorch's arguments that are accepted only as `None`, `False` or 0.
+    _unsupported: tuple[str, ...] = ()
+
+    def __init__(self, params: Tables | Iterable[Group], defaults: Group) -> None:
+        given: list[Any] = [params] if isinstance(params, nn.Module | Tensor) else list(params)
+        _guard_pytorchs_helpers()
+        super().__init__(given if given and isinstance(given[0], dict) else [{"params": given}], defaults)
+
+    def _rule(self, group: Group) -> OptimizerSettings:
+        raise NotImplementedError
+
+    def _checked_rule(self, group: Group) -> OptimizerSettings:
+        for name in self._unsupported:
+            if group.get(name):
+                raise NotImplementedError(f"hotrow does not support `{name}` in {type(self).__name__}")
+        rule = self._rule(group)
+        if rule.l2 and any(each.module._settings.padding_id is not None for each in group["params"]):
+            raise NotImplementedError("hotrow does not support `weight_decay` on a table that has a `padding_idx`")
+        return rule
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Adds a group, whose "params" are tables or modules that have tables inside."""
+        params = param_group["params"]
+        params = [params] if isinstance(params, nn.Module | Tensor) else list(params)
+        modules, _ = split(params)
+        if split([each for each in params if isinstance(each, Tensor)])[1]:
+            raise TypeError(f"{type(self).__name__} trains only hotrow's tables; pass their module, and no dense parameters")
+        if not modules:
+            raise ValueError(f"{type(self).__name__} was given none of hotrow's tables")
+        for module in modules:
+            if module._stepper.pending.optimizer is self:
+                raise ValueError("a table appears in more than one parameter group")
+            if module._settings.max_gradient is not None:
+                raise NotImplementedError("hotrow does not support `gradient_clipping` here; use `clip_grad_norm_`")
+        group = self.defaults | param_group | {"params": [*map(StandIn.of, modules)]}
+        _native.check_optimizer(rule := self._checked_rule(group))
+        for module in modules:
+            module._give_to(self, rule)
+        super().add_param_group(group)
+
+    def _pending_of(self, module: TableModule) -> Pending:
+        pending = module._stepper.pending
+        if pending.optimizer is not self:
+            raise RuntimeError("a later optimizer has taken over a table of this one")
+        return pending
+
+    @uncompiled
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the pending gradients. `step` does that too."""
+        for group in self.param_groups:
+            for stand_in in group["params"]:
+                self._pending_of(stand_in.module).discard()
+
+    @uncompiled
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Applies the gradients of all the backward passes since the last step, as one update of each row. It does not wait."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        factor = self._scalers_factor()
+        for group, rule in [(group, self._checked_rule(group)) for group in self.param_groups]:
+            for stand_in in group["params"]:
+                module, pending = stand_in.module, self._pending_of(stand_in.module)
+                if factor is not None and pending.gather():
+                    pending.scale(factor)
+                pending.update(module.placeholder_autograd_tensor, rule, -1.0 if group.get("maximize") else 1.0)
+        return loss
+
+    def _scalers_factor(self) -> Tensor | None:
+        """Under `GradScaler.step`, what undoes its scale, or NaN if any of the gradients has overflowed."""
+        has_overflowed, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
+        if not isinstance(has_overflowed, Tensor):
+            return None
+        return torch.where(has_overflowed > 0, math.nan, 1.0 if scale is None else scale.reciprocal())
+
+    def _moments(self, module: TableModule) -> dict[str, Part]:
+        """A module's moments under PyTorch's names, unless they are in the module's own state."""
+        names = [name for _, name, _ in MOMENTS[module._settings.optimizer.name]]
+        return (
+            dict(zip(names, parts_of(module._core, module._settings.tables[0].name)[1:])) if module._settings.is_nn else {}
+        )
+
+    def _stand_ins(self) -> list[StandIn]:
+        return [stand_in for group in self.param_groups for stand_in in group["params"]]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Waits, and returns the groups, and a CPU copy of each table's step count and moments."""
+        try:
+            for stand_in in self._stand_ins():
+                self._pending_of(module := stand_in.module)
+                moments = {name: part.read(range(part.shape[0])) for name, part in self._moments(module).items()}
+                self.state[stand_in] = {"step": _native.scalars(module._tables)[1]} | moments
+            return super().state_dict()
+        finally:
+            self.state.clear()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads a state of this optimizer, or of PyTorch's own over tables of the same shapes. A bad one changes nothing."""
+        groups = self.param_groups
+        try:
+            super().load_state_dict(state_dict)
+            self.param_groups = [self.defaults | group for group in self.param_groups]
+            for group in self.param_groups:
+                _native.check_optimizer(self._checked_rule(group))
+            loads = [(each.module, self._checked_state(each.module, self.state[each])) for each in self._stand_ins()]
+        except BaseException:
+            self.param_groups = groups
+            raise
+        finally:
+            self.state.clear()
+        for module, (steps, moments) in loads:
+            with module._core.writing("the optimizer's state"):
+                module._tables.set_steps(steps)
+                for part, values in moments:
+                    for rows in pieces_of(part):
+                        part.write(rows, values[rows.start : rows.stop])
+
+    def _checked_state(self, module: TableModule, state: dict[str, Any]) -> tuple[int, list[tuple[Part, Tensor]]]:
+        self._pending_of(module)
+        moments, steps = self._moments(module), int(state.get("step", 0))
+        # PyTorch's optimizers have no state until their first step.
+        state = state or {name: torch.zeros((), device="cpu").expand(part.shape) for name, part in moments.items()}
+        for name, part in moments.items():
+            if not isinstance(values := state.get(name), Tensor) or values.shape != part.shape:
+                raise ValueError(f"the state needs a tensor `{name}` of shape {list(part.shape)}")
+            least, most = values.aminmax()
+            if not (least.isfinite() and most.isfinite() and (least >= 0 or part.name == "first_moment")):
+                raise ValueError(f"`{name}` has values from {float(least)} to {float(most)}, which it cannot have")
+        if steps < 0:
+            raise ValueError(f"`step` is {steps}, and must not be negative")
+        return steps, [(part, state[name]) for name, part in moments.items()]
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise TypeError("an optimizer of hotrow's tables cannot be copied or pickled; use `state_dict`")
+
+
+@functools.cache
+def _guard_pytorchs_helpers() -> None:
+    """Wraps two functions of PyTorch's that act on each parameter's `grad`, and so would miss a pending gradient."""
+    zero_grad = nn.Module.zero_grad
+
+    @functools.wraps(zero_grad)
+    def zero_tables_too(model: nn.Module, set_to_none: bool = True) -> None:
+        zero_grad(model, set_to_none)
+        for module in model.modules():
+            if isinstance(module, TableModule):
+                module._stepper.pending.discard()
+
+    nn.Module.zero_grad = uncompiled(zero_tables_too)  # type: ignore[method-assign, assignment]
+    # `clip_grad_norm_` looks this up at each call, however it was itself imported. PyTorch 2.5 lacks it.
+    if (clip := getattr(nn.utils.clip_grad, "_clip_grads_with_norm_", None)) is None:
+        return
+
+    @functools.wraps(clip)
+    def refuse_tables(parameters: Tensor | Iterable[Tensor], *arguments: Any, **options: Any) -> None:
+        listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        _refuse_clipping(listed)
+        clip(listed, *arguments, **options)
+
+    nn.utils.clip_grad._clip_grads_with_norm_ = refuse_tables
+
+
+@uncompiled
+def _refuse_clipping(parameters: list[Tensor]) -> None:
+    if any(
+        each._stepper.pending.has_optimizer and each.placeholder_autograd_tensor.requires_grad
+        for each in split(parameters)[0]
+    ):
+        raise RuntimeError(_STOCK_CLIPPING)
