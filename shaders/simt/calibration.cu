@@ -2,7 +2,8 @@
 //
 // A block takes a block range of logits, a tile at a time. A thread takes ITEMS logits of a tile in pairs, so that a
 // pair's bin ids are one 16-byte store. With segment lengths, finding a logit's segment value takes a running sum of
-// the lengths. No block may wait for another, so a pass before sums each block range.
+// the lengths. No block may wait for another, so a pass before sums each block range. In a small batch, each block
+// sums all the lengths before it instead, which saves that launch.
 //
 // sum_lengths: reads lengths; writes each block range's total, and a packed copy that later passes read more cheaply.
 // check_examples: reads logits and labels; notes the first bad example in the verdict. Reports a bad length.
@@ -11,7 +12,10 @@
 // prepare_bins: one thread per bin. Reads its counts; writes its rate.
 // calibrate: one block per tile. Reads logits and rates; writes predictions and bin ids.
 // calibrate_segments: `calibrate` for logits with segment values, which takes more registers. Reports a bad length.
-#include "binning.h"
+//
+// With OWN, the last two read a caller's own counts and boundaries in place of rates and edges, which saves the launches
+// of read_bins.cu. Blocks beyond the logits' then only help to check those arrays.
+#include "own_counts.h"
 
 constexpr u32 LOGITS_A_TILE = ITEMS * BLOCK, PAIRS = ITEMS / 2;
 // A thread's lengths of one tile are packed into one word, which is NONE if any is too long for its bits.
@@ -54,7 +58,7 @@ KERNEL(sum_lengths, CalibrationParams) {
 
 // Does what `load_lengths` does, from the packed copy if there is one. `sum_lengths` skips the last block range.
 DEVICE u64 recall_lengths(const CalibrationParams& p, u32 first, u32 (&lengths)[ITEMS]) {
-  u32 packed = blockIdx.x + 1 < gridDim.x ? p.packed_lengths[first / ITEMS] : NONE, sum = 0;
+  u32 packed = p.totals && (blockIdx.x + 1) * p.block_range < p.count ? p.packed_lengths[first / ITEMS] : NONE, sum = 0;
   if (packed == NONE) return load_lengths(p, first, lengths);
 #pragma unroll
   for (u32 k = 0; k < ITEMS; k++) sum += lengths[k] = packed >> k * PACKED_BITS & PACKED_MASK;
@@ -64,15 +68,21 @@ DEVICE u64 recall_lengths(const CalibrationParams& p, u32 first, u32 (&lengths)[
 DEVICE u64 values_before_block(const CalibrationParams& p) {
   u64 sum = 0, total = 0;
   if (!p.lengths) return 0;
-  for (u32 block = threadIdx.x; block < blockIdx.x; block += BLOCK) sum += p.totals[block];
+  if (p.totals) {
+    for (u32 block = threadIdx.x; block < blockIdx.x; block += BLOCK) sum += p.totals[block];
+  } else {
+    u32 lengths[ITEMS];
+#pragma unroll 4
+    for (u32 tile = 0; tile < blockIdx.x * p.block_range; tile += LOGITS_A_TILE) sum += load_lengths(p, tile + threadIdx.x * ITEMS, lengths);
+  }
   block_scan(sum, total);
   return total;
 }
 
-// Needs no atomics, because at most one thread of a launch finds the length that first runs past the values.
+// At most one thread of a launch finds the length that first runs past the values. Another may find a bad count.
 DEVICE void report_length(const CalibrationParams& p, u32 position) {
   if (p.verdict) p.verdict->first_bad_offset = ~position;
-  if (p.fault->kind != SOUND) return;
+  if (atomicCAS(&p.fault->kind, SOUND, BAD_LENGTH) != SOUND) return;
   *p.fault = {integer_at(p.lengths, p.wide_lengths, position), BAD_LENGTH, position, 0, 0, p.value_count};
 }
 
@@ -118,6 +128,12 @@ DEVICE float logit_at(const CalibrationParams& p, u32 position) {
   return logit;
 }
 
+DEVICE Guess bin_among_boundaries(const CalibrationParams& p, float shifted) {
+  double probability = exact_probability(shifted);
+  u32 bin = partition_point(0, p.binning.bins - 1, [&](u32 boundary) { return p.own.boundaries[boundary] < probability; });
+  return {bin, bin};
+}
+
 // The probability and bin of each of the thread's logits. Each stage's loads are in flight together.
 template <class F, bool SEGMENTED>
 DEVICE void bin_logits(const CalibrationParams& p, u32 tile, u64& before, float (&raws)[ITEMS], u32 (&bins)[ITEMS]) {
@@ -135,7 +151,7 @@ DEVICE void bin_logits(const CalibrationParams& p, u32 tile, u64& before, float 
   for (u32 k = 0; k < ITEMS; k++) {
     shifted[k] = shifted_logit<F>(p.binning, F::widen(logits[k / 2].each[k % 2]));
     raws[k] = probability_of(shifted[k]);
-    guesses[k] = guess_bin(p.binning, p.edges, shifted[k], raws[k]);
+    guesses[k] = OWN && p.own.boundaries ? bin_among_boundaries(p, shifted[k]) : guess_bin(p.binning, p.edges, shifted[k], raws[k]);
   }
   settle_guesses(guesses, p.edges, shifted);
 #pragma unroll
@@ -192,7 +208,7 @@ template <class F, bool SEGMENTED> DEVICE void calibrate_tile(const CalibrationP
   u32 bins[ITEMS];
   bin_logits<F, SEGMENTED>(p, tile, before, raws, bins);
 #pragma unroll
-  for (u32 k = 0; k < ITEMS; k++) rates[k] = p.rates[bins[k]];
+  for (u32 k = 0; k < ITEMS; k++) rates[k] = OWN ? own_rate(p.own, bins[k]) : p.rates[bins[k]];
   auto prediction = [&](u32 k) { return F::narrow(rates[k] < 0 ? raws[k] : fmaf(raws[k], p.raw_weight, rates[k])); };
 #pragma unroll
   for (u32 k = 0; k < ITEMS; k += 2) {
@@ -203,12 +219,20 @@ template <class F, bool SEGMENTED> DEVICE void calibrate_tile(const CalibrationP
   }
 }
 
+// Checks a caller's own arrays, and returns whether the block has logits.
+DEVICE bool begin_calibrating(const CalibrationParams& p) {
+  if (OWN) check_own(p.own, p.binning, p.fault);
+  return !OWN || blockIdx.x * p.block_range < p.count;
+}
+
 KERNEL(calibrate, CalibrationParams) {
+  if (!begin_calibrating(p)) return;
   u64 unused = 0;
   with_format(p.format, [&](auto format) { calibrate_tile<decltype(format), false>(p, blockIdx.x * LOGITS_A_TILE, unused); });
 }
 
 KERNEL(calibrate_segments, CalibrationParams) {
+  if (!begin_calibrating(p)) return;
   u64 before = values_before_block(p);
   with_format(p.format, [&](auto format) { FOR_EACH_TILE(tile) calibrate_tile<decltype(format), true>(p, tile, before); });
 }

@@ -1,6 +1,7 @@
 // A stable radix sort of a batch's positions by row, which then finds the runs of equal rows. A block takes a tile of
-// TILE items, and no block waits for another. A batch of one tile needs no counts from other blocks, so it skips
-// count_digits, scan_counts and count_runs. Given `spans`, the three kernels of a pass sort many lists at once, which
+// TILE items, and no block waits for another. A batch of up to FEW_TILES skips count_digits, scan_counts and
+// count_runs: each block counts the whole batch, which takes less time than those launches would.
+// Given `spans`, the three kernels of a pass sort many lists at once, which
 // is how select's backward pass sorts its members.
 //
 // count_digits: reads words; writes how often each digit is in each tile, digit after digit.
@@ -29,17 +30,24 @@ DEVICE u32 word_at(const GroupParams& p, u32 item) {
 
 DEVICE u32 digit_of(const GroupParams& p, u32 word) { return (word >> p.shift) & ((1u << p.bits) - 1); }
 
+DEVICE bool counts_itself(const GroupParams& p) { return !p.spans && p.tiles <= FEW_TILES; }
+
+// Adds the digits of a tile's items to `counts`, which are the block's own.
+DEVICE void count_tile(const GroupParams& p, u32 start, u32 end, u32* counts) {
+  u32 words[ITEMS], first = start + threadIdx.x;
+#pragma unroll
+  for (u32 k = 0; k < ITEMS; k++) words[k] = word_at(p, min(first + k * BLOCK, end - 1));
+#pragma unroll
+  for (u32 k = 0; k < ITEMS; k++)
+    if (first + k * BLOCK < end) atomicAdd(&counts[digit_of(p, words[k])], 1u);
+}
+
 KERNEL(count_digits, GroupParams) {
   __shared__ u32 counts[DIGITS];
   counts[threadIdx.x] = 0;
   __syncthreads();
   TileSpan span = own_span(p);
-  u32 words[ITEMS], first = span.first + threadIdx.x;
-#pragma unroll
-  for (u32 k = 0; k < ITEMS; k++) words[k] = word_at(p, min(first + k * BLOCK, span.end - 1));
-#pragma unroll
-  for (u32 k = 0; k < ITEMS; k++)
-    if (first + k * BLOCK < span.end) atomicAdd(&counts[digit_of(p, words[k])], 1u);
+  count_tile(p, span.first, span.end, counts);
   __syncthreads();
   if (threadIdx.x >> p.bits == 0) p.counts[threadIdx.x * p.tiles + blockIdx.x] = counts[threadIdx.x];
 }
@@ -106,7 +114,16 @@ KERNEL(scatter_digits, GroupParams) {
   u32 destination = span.first - (blockIdx.x - span.first_tile) * TILE;
   if (span.end_tile - span.first_tile > 1) {
     u32 in_list = 0;
-    if (threadIdx.x >> p.bits == 0) {
+    if (counts_itself(p)) {
+      u32 *before = tile_words, *after = tile_positions;
+      before[threadIdx.x] = after[threadIdx.x] = 0;
+      __syncthreads();
+      for (u32 tile = 0; tile < p.tiles; tile++)
+        if (tile != blockIdx.x) count_tile(p, tile * TILE, min((tile + 1) * TILE, p.id_count), tile < blockIdx.x ? before : after);
+      __syncthreads();
+      in_list = before[threadIdx.x] + in_tile + after[threadIdx.x];
+      destination += before[threadIdx.x] - tile_start;
+    } else if (threadIdx.x >> p.bits == 0) {
       const u32* offsets = p.counts + threadIdx.x * p.tiles;
       in_list = (span.end_tile < p.tiles ? offsets[span.end_tile] : p.totals[threadIdx.x]) - offsets[span.first_tile];
       destination += offsets[blockIdx.x] - offsets[span.first_tile] - tile_start;
@@ -143,11 +160,19 @@ DEVICE bool starts_run(const GroupParams& p, u32 item) {
   return item < p.id_count && (item == 0 || sorted_row(p, item) != sorted_row(p, item - 1));
 }
 
-KERNEL(count_runs, GroupParams) {
+// The runs that start in the tiles from `first` up to `end`. Every thread must call it.
+DEVICE u32 runs_in(const GroupParams& p, u32 first, u32 end) {
   u32 starts = 0, total;
+  for (u32 tile = first; tile < end; tile++) {
 #pragma unroll
-  for (u32 k = 0; k < ITEMS; k++) starts += starts_run(p, blockIdx.x * TILE + k * BLOCK + threadIdx.x);
+    for (u32 k = 0; k < ITEMS; k++) starts += starts_run(p, tile * TILE + k * BLOCK + threadIdx.x);
+  }
   block_scan(starts, total);
+  return total;
+}
+
+KERNEL(count_runs, GroupParams) {
+  u32 total = runs_in(p, blockIdx.x, blockIdx.x + 1);
   if (threadIdx.x == 0) p.counts[blockIdx.x] = total;
 }
 
@@ -159,6 +184,7 @@ DEVICE void start_groups(const GroupParams& p, Row first_row, Row last_row, u32 
 }
 
 KERNEL_FITTING(4, write_runs, GroupParams) {
+  u32 earlier = counts_itself(p) ? runs_in(p, 0, blockIdx.x) : p.counts[blockIdx.x];
   u32 lane = threadIdx.x % WAVE, first = blockIdx.x * TILE + threadIdx.x / WAVE * WAVE * ITEMS + lane;
   u32 positions[ITEMS], starts = 0, in_wave = 0, unused;
 #pragma unroll
@@ -176,7 +202,7 @@ KERNEL_FITTING(4, write_runs, GroupParams) {
     slots[k] = starts >> k & 1 ? p.slots[positions[k]] : NONE;
     in_wave += wave_count(wave_ballot(starts >> k & 1));
   }
-  u32 started = (p.tiles > 1 ? p.counts[blockIdx.x] : 0) + block_scan(lane == WAVE - 1 ? in_wave : 0, unused);
+  u32 started = earlier + block_scan(lane == WAVE - 1 ? in_wave : 0, unused);
 #pragma unroll
   for (u32 k = 0; k < ITEMS; k++) {
     WaveMask starters = wave_ballot(starts >> k & 1);

@@ -101,7 +101,8 @@ impl Execute for Calibrate {
     fn execute(&self, Context { buffers, isa, .. }: Context<'_>) -> Result<()> {
         let all_bins = self.logits.binning.all_bins();
         let counts = match &self.rates {
-            Rates::Own(counts) => counts,
+            Rates::Own { counts, boundaries: None } => counts,
+            Rates::Own { .. } => return Err(OwnCounts::refusal()),
             Rates::Prepared(rates) => {
                 let rates = buffers.read::<f32>(rates, 0..all_bins)?;
                 return blend(

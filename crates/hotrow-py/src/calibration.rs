@@ -8,12 +8,12 @@ use hotrow::{
     binding::{Arrays, Bins},
 };
 use parking_lot::Mutex;
-use pyo3::prelude::*;
+use pyo3::{prelude::*, types::PyTuple};
 
 use crate::{
     device::{Call, Device, Owned, Stream},
     error::{Result, invalid},
-    lender::{Dtype, Lender},
+    lender::Lender,
     lent::{Lent, with_float, with_integer},
     state::export,
 };
@@ -71,7 +71,7 @@ pub fn calibrate_with_arrays<'py>(
     positive_weight: f64,
     in_use_above: i64,
     bin_weight: f64,
-) -> Result<(Bound<'py, PyAny>, Bound<'py, PyAny>)> {
+) -> Result<Bound<'py, PyTuple>> {
     let (segments, in_use_above) =
         (not_negative("num_segments", segments)?, not_negative("bin_ctr_in_use_after", in_use_above)?);
     if segments == 0 {
@@ -81,8 +81,10 @@ pub fn calibrate_with_arrays<'py>(
     let (examples, positives) = (lender.lend(&examples)?, lender.lend(&positives)?);
     let boundaries = lender.lend_any(boundaries.as_ref())?;
     let bins = bins.map_or(Ok(examples.shape.iter().product()), |bins| not_negative("num_bins", bins))?;
-    let (predictions, mut lent_predictions) = lender.result(&logits.0.shape, Dtype::OfFirst)?;
-    let (bin_ids, mut lent_bin_ids) = lender.result(&[logits.0.shape.iter().product()], Dtype::Int64)?;
+    let count = [logits.0.shape.iter().product()];
+    let wanted = [(&logits.0.shape[..], logits.0.dtype), (&count[..], DLDataType::I64)];
+    let (results, mut lent) = lender.results(wanted.into_iter())?;
+    let (lent_predictions, lent_bin_ids) = lent.split_at_mut(1);
     lender.operator_device()?.get().call(lender.py(), lender.stream, |call| {
         let bins = match &boundaries {
             None => Bins::Even(bins, range.into()),
@@ -91,13 +93,13 @@ pub fn calibrate_with_arrays<'py>(
         let examples = call.doubles(&examples, "bin_num_examples")?;
         let positives = call.doubles(&positives, "bin_num_positives")?;
         let arrays = Arrays { bins, segments, positive_weight, in_use_above, bin_weight, examples, positives };
-        let (predictions, bin_ids) = (&mut lent_predictions, call.result(&mut lent_bin_ids)?);
+        let (predictions, bin_ids) = (&mut lent_predictions[0], call.result(&mut lent_bin_ids[0])?);
         with_float!(logits.0, "logit", T => logits.visit::<T, _>(call, |call, logits| {
             let predictions = call.result(predictions)?;
             Ok(call.arrays().calibrate(logits, &arrays, &predictions, &bin_ids)?)
         }))
     })?;
-    Ok((predictions, bin_ids))
+    Ok(PyTuple::new(lender.py(), results)?)
 }
 
 /// The arguments of the Python class, by name.
@@ -201,9 +203,9 @@ impl Calibrator {
     /// The predictions, and then `with_bins` the bin ids.
     fn apply<'py>(&self, logits: GivenLogits<'py>, with_bins: bool) -> Result<Vec<Bound<'py, PyAny>>> {
         let (lender, logits) = LentLogits::start(&logits)?;
-        let (predictions, mut lent_predictions) = lender.result(&logits.0.shape, Dtype::OfFirst)?;
+        let (predictions, mut lent_predictions) = lender.result(&logits.0.shape, logits.0.dtype)?;
         let (bin_ids, mut lent_bin_ids) =
-            with_bins.then(|| lender.result(&logits.0.shape, Dtype::Int64)).transpose()?.unzip();
+            with_bins.then(|| lender.result(&logits.0.shape, DLDataType::I64)).transpose()?.unzip();
         self.call(lender.py(), lender.stream, |call, calibrator| {
             let (predictions, bin_ids) =
                 (&mut lent_predictions, lent_bin_ids.as_mut().map(|lent| call.result(lent)).transpose()?);

@@ -3,21 +3,25 @@
 //! Python's own overhead would be most of a small call, so this is done here. The module links no part of PyTorch, and
 //! reaches it through [`Hooks`].
 
-use std::sync::Arc;
+use std::{path::PathBuf, sync::Arc};
 
-use dlpark::python::consumer::exchange::ExchangeApi;
+use dlpark::{
+    ffi::{DLDataType, DLDevice},
+    python::consumer::exchange::ExchangeApi,
+};
 use parking_lot::RwLock;
 use pyo3::{
-    exceptions::{PyNotImplementedError, PyRuntimeError},
+    exceptions::{PyNotImplementedError, PyRuntimeError, PyTypeError},
     intern,
     prelude::*,
-    types::{PyDict, PyFloat, PyInt, PyList, PyTuple},
+    types::{PyFloat, PyInt, PyList, PyTuple},
 };
 
 use crate::{
+    allocator::{Allocator, DTYPES},
     device::{Device, Stream},
     error::Result,
-    lent::{ALIGNMENT, Lent},
+    lent::Lent,
 };
 
 /// The Python class `Hooks`, which describes each field.
@@ -33,8 +37,14 @@ pub struct Hooks {
     raw_stream: Py<PyAny>,
     stream_at: Py<PyAny>,
     operator_device: Py<PyAny>,
-    float32: Py<PyAny>,
-    int64: Py<PyAny>,
+    dtypes: [Py<PyAny>; DTYPES.len()],
+    #[pyo3(attribute("library"), from_py_with = load_allocator)]
+    allocator: Allocator,
+    wrap_tensors: Py<PyAny>,
+}
+
+fn load_allocator(path: &Bound<'_, PyAny>) -> PyResult<Allocator> {
+    Allocator::load(&path.extract::<PathBuf>()?)
 }
 
 static HOOKS: RwLock<Option<Arc<Hooks>>> = RwLock::new(None);
@@ -48,6 +58,10 @@ pub fn set_hooks(hooks: Hooks) {
 impl Hooks {
     fn get() -> PyResult<Arc<Self>> {
         HOOKS.read().clone().ok_or_else(|| PyRuntimeError::new_err("`hotrow.torch` has not been imported"))
+    }
+
+    fn dtype(&self, dtype: DLDataType) -> Option<&Py<PyAny>> {
+        DTYPES.iter().zip(&self.dtypes).find_map(|((known, _), object)| known.matches(dtype).then_some(object))
     }
 
     fn is_plain(&self, value: &Bound<'_, PyAny>) -> bool {
@@ -79,24 +93,17 @@ pub fn is_eager(arguments: &Bound<'_, PyTuple>) -> PyResult<bool> {
     Ok(!hooks.is_observed(py)? && !first.getattr(py, intern!(py, "is_meta"))?.is_truthy(py)?)
 }
 
-/// The type of a result's elements.
-#[derive(Clone, Copy)]
-pub enum Dtype<'a, 'py> {
-    /// That of the call's first tensor.
-    OfFirst,
-    Float32,
-    Int64,
-    /// A `torch.dtype`.
-    Given(&'a Bound<'py, PyAny>),
-}
-
 pub struct Lender<'py> {
     hooks: Arc<Hooks>,
     /// DLPack's C interface, which PyTorch has from 2.10.
     exchange: Option<ExchangeApi>,
     /// The call's first tensor. Results are made on its device.
     first: Bound<'py, PyAny>,
-    first_element_bytes: usize,
+    device: DLDevice,
+    /// Whether its results can come straight from the allocator, with no subclass or mode to have a say.
+    is_direct: bool,
+    /// Whether the caller may free an input that another stream allocated, as soon as the call returns.
+    keeps_inputs: bool,
     /// On a GPU, the current stream as PyTorch's object.
     stream_object: Option<Bound<'py, PyAny>>,
     pub stream: Stream,
@@ -105,21 +112,38 @@ pub struct Lender<'py> {
 impl<'py> Lender<'py> {
     /// Starts a call on the device of `first`, and lends that tensor. On a GPU, the work goes on the current stream.
     pub fn start(first: &Bound<'py, PyAny>) -> Result<(Self, Lent)> {
+        Self::start_keeping(first, true)
+    }
+
+    /// [`Self::start`] for a backward pass, whose tensors autograd keeps for the stream.
+    pub fn start_backward(first: &Bound<'py, PyAny>) -> Result<(Self, Lent)> {
+        Self::start_keeping(first, false)
+    }
+
+    fn start_keeping(first: &Bound<'py, PyAny>, keeps_inputs: bool) -> Result<(Self, Lent)> {
         let (hooks, py) = (Hooks::get()?, first.py());
-        if hooks.is_observed(py)? {
+        let is_observed = hooks.is_observed(py)?;
+        if is_observed {
             hooks.refuse_tracing.call0(py)?;
         }
-        let exchange = ExchangeApi::from_object(first.as_borrowed())?;
-        let mut lender =
-            Self { hooks, exchange, first: first.clone(), first_element_bytes: 0, stream_object: None, stream: None };
+        let mut lender = Self {
+            exchange: ExchangeApi::from_object(first.as_borrowed())?,
+            first: first.clone(),
+            device: DLDevice::CPU,
+            is_direct: !is_observed && hooks.is_plain(first),
+            keeps_inputs,
+            stream_object: None,
+            stream: None,
+            hooks,
+        };
         let lent = lender.view(first)?.map_or_else(|| lender.copy(first, None), Ok)?;
-        lender.first_element_bytes = lent.dtype.bits.div_ceil(8).into();
         if !lent.is_on_host() {
             let (hooks, index) = (&lender.hooks, lent.device.device_id as u16);
             // The driver's error would come too late, and leave the tables unusable.
             if hooks.is_capturing.call0(py)?.is_truthy(py)? {
                 return Err(PyNotImplementedError::new_err("a CUDA graph cannot capture hotrow's work").into());
             }
+            lender.device = lent.device;
             let handle: usize = hooks.raw_stream.call1(py, (index,))?.extract(py)?;
             lender.stream_object = Some(hooks.stream_at.bind(py).call1((index, handle))?);
             lender.stream = Some((hooks.gpu_backend.parse()?, index, handle));
@@ -146,36 +170,51 @@ impl<'py> Lender<'py> {
     /// [`Self::lend`], as `float32`.
     pub fn lend_floats(&self, tensor: &Bound<'py, PyAny>) -> Result<Lent> {
         let in_place = self.view(tensor)?.filter(Lent::is::<f32>);
-        self.keep_for_stream(tensor, in_place.map_or_else(|| self.copy(tensor, Some(&self.hooks.float32)), Ok)?)
+        self.keep_for_stream(tensor, in_place.map_or_else(|| self.copy(tensor, self.hooks.dtype(DLDataType::F32)), Ok)?)
     }
 
     pub fn lend_any(&self, tensor: Option<&Bound<'py, PyAny>>) -> Result<Option<Lent>> {
         tensor.map(|tensor| self.lend(tensor)).transpose()
     }
 
-    /// Allocates and lends a result. It belongs to the current stream, like any operator's result.
-    pub fn result(&self, shape: &[usize], dtype: Dtype<'_, 'py>) -> Result<(Bound<'py, PyAny>, Lent)> {
+    /// The element type of a `torch.dtype` that a result can have.
+    pub fn dtype_of(&self, dtype: &Bound<'py, PyAny>) -> Result<DLDataType> {
+        let found = DTYPES.iter().zip(&self.hooks.dtypes).find(|(_, object)| object.is(dtype));
+        Ok(found
+            .map(|((known, _), _)| *known)
+            .ok_or_else(|| PyTypeError::new_err(format!("a result cannot be {dtype}")))?)
+    }
+
+    /// Allocates and lends results of these shapes and types. They belong to the current stream, like any operator's.
+    pub fn results<'s>(
+        &self,
+        wanted: impl Iterator<Item = (&'s [usize], DLDataType)> + Clone,
+    ) -> Result<(Vec<Bound<'py, PyAny>>, Vec<Lent>)> {
         let (py, hooks) = (self.py(), &self.hooks);
-        let (dtype, element_bytes) = match dtype {
-            Dtype::OfFirst => (None, self.first_element_bytes),
-            Dtype::Float32 => (Some(hooks.float32.bind(py)), 4),
-            Dtype::Int64 => (Some(hooks.int64.bind(py)), 8),
-            Dtype::Given(dtype) => (Some(dtype), dtype.getattr(intern!(py, "itemsize"))?.extract()?),
+        let allocate = |(shape, dtype)| hooks.allocator.allocate(shape, dtype, self.device);
+        let Some(made) = self.is_direct.then(|| wanted.clone().map(allocate).collect::<Option<Vec<_>>>()).flatten()
+        else {
+            // If the allocator has failed, this raises PyTorch's own error.
+            let through_python = |(shape, dtype)| {
+                let tensor = hooks.padded_result.bind(py).call1((&self.first, shape, hooks.dtype(dtype)))?;
+                self.capsule(&tensor, None, false).map(|lent| (tensor, lent))
+            };
+            return wanted.map(through_python).collect();
         };
-        let (bytes, lengths) =
-            (shape.iter().fold(element_bytes, |bytes, &length| bytes.wrapping_mul(length)), PyTuple::new(py, shape)?);
-        let tensor = if bytes % ALIGNMENT == 0 && !shape.is_empty() && hooks.is_plain(&self.first) {
-            let options = dtype.map(|dtype| {
-                let options = PyDict::new(py);
-                options.set_item(intern!(py, "dtype"), dtype).map(|()| options)
-            });
-            // The lengths are passed one by one: PyTorch takes as long to parse a list of them as to allocate.
-            self.first.call_method(intern!(py, "new_empty"), lengths, options.transpose()?.as_ref())?
-        } else {
-            hooks.padded_result.bind(py).call1((&self.first, lengths, dtype))?
-        };
-        let lent = self.view(&tensor)?.map_or_else(|| self.capsule(&tensor, None, false), Ok)?;
-        Ok((tensor, lent))
+        let addresses = Vec::from_iter(made.iter().map(|tensor| tensor.address));
+        let capsules = made.into_iter().map(|tensor| tensor.into_capsule(py)).collect::<PyResult<Vec<_>>>()?;
+        let tensors: Vec<Bound<'py, PyAny>> = hooks.wrap_tensors.bind(py).call1((capsules,))?.extract()?;
+        let lent = tensors.iter().zip(addresses).zip(wanted);
+        let lent =
+            lent.map(|((tensor, address), (shape, dtype))| Lent::of(tensor, address, shape.into(), dtype, self.device));
+        let lent = lent.collect();
+        Ok((tensors, lent))
+    }
+
+    /// [`Self::results`], for one.
+    pub fn result(&self, shape: &[usize], dtype: DLDataType) -> Result<(Bound<'py, PyAny>, Lent)> {
+        let (mut tensors, mut lent) = self.results([(shape, dtype)].into_iter())?;
+        Ok((tensors.remove(0), lent.remove(0)))
     }
 
     /// The tensor in place, if PyTorch can give a view of it that kernels can use.
@@ -197,7 +236,10 @@ impl<'py> Lender<'py> {
 
     /// Stops PyTorch from reusing the memory of `tensor`, if it is freed, until the stream has run this call's work.
     fn keep_for_stream(&self, tensor: &Bound<'py, PyAny>, lent: Lent) -> Result<Lent> {
-        if let Some(stream) = self.stream_object.as_ref().filter(|_| !lent.is_on_host() && self.hooks.is_plain(tensor))
+        if let Some(stream) = self
+            .stream_object
+            .as_ref()
+            .filter(|_| self.keeps_inputs && !lent.is_on_host() && self.hooks.is_plain(tensor))
         {
             tensor.call_method1(intern!(self.py(), "record_stream"), (stream,))?;
         }

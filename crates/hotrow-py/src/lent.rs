@@ -67,16 +67,20 @@ impl Lent {
         let shape = Vec::from_iter(lengths.iter().map(|&length| length as usize));
         let (address, dtype, device) = (view.data as usize + view.byte_offset as usize, view.dtype, view.device);
         let is_known = matches!(device.device_type, DLDeviceType::CPU | DLDeviceType::CUDA | DLDeviceType::ROCM);
+        let is_dense = shape.contains(&0) || address != 0 && address % ALIGNMENT == 0 && is_row_major(lengths, strides);
+        (is_known && is_dense).then(|| Self::of(tensor, address, shape, dtype, device))
+    }
+
+    /// A `tensor` whose values lie at `address` in row-major order.
+    pub fn of(
+        tensor: &Bound<'_, PyAny>,
+        address: usize,
+        shape: Vec<usize>,
+        dtype: DLDataType,
+        device: DLDevice,
+    ) -> Self {
         let bytes = shape.iter().product::<usize>() * usize::from(dtype.bits.div_ceil(8));
-        let is_dense = bytes == 0 || address != 0 && address % ALIGNMENT == 0 && is_row_major(lengths, strides);
-        (is_known && is_dense).then(|| Self {
-            bytes,
-            _owner: Owner::Tensor(tensor.clone().unbind()),
-            address,
-            shape,
-            dtype,
-            device,
-        })
+        Self { _owner: Owner::Tensor(tensor.clone().unbind()), address, bytes, shape, dtype, device }
     }
 
     /// Takes a tensor of more than two dimensions as a matrix of its rows.

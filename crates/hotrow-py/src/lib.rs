@@ -2,6 +2,7 @@
 //!
 //! Tensors, results included, are PyTorch's own, and come through DLPack: see [`lender`] and [`lent::Lent`].
 
+mod allocator;
 mod calibration;
 mod device;
 mod error;

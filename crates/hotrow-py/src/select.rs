@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use crate::{
     device::Call,
     error::{Result, invalid},
-    lender::{Dtype, Lender},
+    lender::Lender,
     lent::{Lent, with_float, with_integer},
 };
 
@@ -38,7 +38,7 @@ pub fn select<'py>(values: Tensors<'py>, ids: Tensors<'py>, rows: Option<Vec<usi
         hotrow::group_index_select_shapes(&[[0]; 0], &vec![[0]; ids.len()])?;
         return Err(invalid(format!("`{name}` is empty")));
     };
-    let (lender, first) = Lender::start(first)?;
+    let (lender, first) = if rows.is_some() { Lender::start_backward(first) } else { Lender::start(first) }?;
     let values =
         [Ok(first)].into_iter().chain(others.iter().map(|each| lender.lend(each))).collect::<Result<Vec<_>>>()?;
     let ids = ids.iter().map(|each| lender.lend(each)).collect::<Result<Vec<_>>>()?;
@@ -51,8 +51,7 @@ pub fn select<'py>(values: Tensors<'py>, ids: Tensors<'py>, rows: Option<Vec<usi
         }
         Some(_) => return Err(invalid("the groups differ in length".into())),
     };
-    let results = shapes.iter().map(|shape| lender.result(shape, Dtype::OfFirst));
-    let (tensors, mut results): (Vec<_>, Vec<_>) = results.collect::<Result<_>>()?;
+    let (tensors, mut results) = lender.results(shapes.iter().map(|shape| (&shape[..], values[0].dtype)))?;
     lender.operator_device()?.get().call(lender.py(), lender.stream, |call| {
         with_float!(values[0], format_args!("{name}[0]"), T => with_integer!(ids[0], "indices_group[0]", I => {
             let (values, ids) = (inputs_of::<T>(call, &values, name)?, inputs_of::<I>(call, &ids, "indices_group")?);

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
+use dlpark::ffi::DLDataType;
 use hotrow::{Batch, Samples};
 use parking_lot::Mutex;
 use pyo3::{prelude::*, types::PyInt};
@@ -9,7 +10,7 @@ use pyo3::{prelude::*, types::PyInt};
 use crate::{
     device::{Call, Owned},
     error::{Result, invalid},
-    lender::{Dtype, Lender},
+    lender::Lender,
     lent::{Lent, with_float, with_integer},
     settings::OptimizerSettings,
     tables::Tables,
@@ -135,7 +136,7 @@ impl Steps {
         dtype: Bound<'py, PyAny>,
     ) -> Result<Tensor<'py>> {
         let (lender, _) = Lender::start(&like)?;
-        let (tensor, output) = lender.result(&shape, Dtype::Given(&dtype))?;
+        let (tensor, output) = lender.result(&shape, lender.dtype_of(&dtype)?)?;
         let mut output = output.into_rows();
         self.0.get().call(&lender, |call, tables| {
             let batch = batch.0.lock();
@@ -154,7 +155,7 @@ impl Steps {
         dtype: Bound<'py, PyAny>,
     ) -> Result<(Tensor<'py>, Option<Prefetched>)> {
         let ((lender, batch), owner) = (LentBatch::start(&batch)?, self.0.get());
-        let (tensor, output) = lender.result(&shape, Dtype::Given(&dtype))?;
+        let (tensor, output) = lender.result(&shape, lender.dtype_of(&dtype)?)?;
         let mut output = output.into_rows();
         let handle = owner.call(&lender, |call, tables| {
             let batch = batch.batch(call)?;
@@ -173,7 +174,7 @@ impl Steps {
 
     fn weights_gradient<'py>(&self, batch: &Prefetched, gradient: Tensor<'py>, ids: usize) -> Result<Tensor<'py>> {
         let (lender, gradient) = Lender::start(&gradient)?;
-        let (tensor, mut result) = lender.result(&[ids], Dtype::Float32)?;
+        let (tensor, mut result) = lender.result(&[ids], DLDataType::F32)?;
         self.0.get().call(&lender, |call, tables| {
             let batch = batch.0.lock();
             let batch = batch.as_ref().ok_or_else(spent)?;
@@ -212,7 +213,7 @@ impl Steps {
     /// Unless it `measures`, the norm is 0 for any gradient whose update will not be skipped.
     fn gradient_norm<'py>(&self, like: Tensor<'py>, measures: bool) -> Result<Tensor<'py>> {
         let (lender, _) = Lender::start(&like)?;
-        let (tensor, mut norm) = lender.result(&[], Dtype::Float32)?;
+        let (tensor, mut norm) = lender.result(&[], DLDataType::F32)?;
         self.0
             .get()
             .call(&lender, |call, tables| Ok(tables.gradient_norm_into(measures, &call.result(&mut norm)?)?))?;

@@ -222,12 +222,17 @@ impl Description for ReadBins {
 pub enum Rates {
     /// What [`PrepareBins`] or [`ReadBins`] wrote.
     Prepared(Buffer),
-    /// A caller's own counts. Only the CPU takes these, and it reads just the bins that a logit falls in.
-    Own(OwnCounts),
+    /// A caller's own arrays, as for [`ReadBins`]. wgpu does not take these. The CPU reads just the bins that a logit falls in.
+    Own {
+        /// The bins' counts.
+        counts: OwnCounts,
+        /// The probabilities between the bins, in place of the logits' edges. The CPU does not take these.
+        boundaries: Option<Buffer>,
+    },
 }
 
 impl Rates {
-    /// The prepared rates, which are all that a GPU takes.
+    /// The prepared rates, which are all that wgpu takes.
     pub fn prepared(&self) -> Result<&Buffer> {
         if let Self::Prepared(rates) = self { Ok(rates) } else { Err(OwnCounts::refusal()) }
     }
@@ -258,7 +263,11 @@ impl Description for Calibrate {
         self.logits.check()?;
         match &self.rates {
             Rates::Prepared(rates) => holds::<f32>("rates", rates, self.logits.binning.all_bins())?,
-            Rates::Own(counts) => counts.check(self.logits.binning.all_bins())?,
+            Rates::Own { counts, boundaries } => {
+                counts.check(self.logits.binning.all_bins())?;
+                let edges = self.logits.binning.bins as usize - 1;
+                boundaries.iter().try_for_each(|boundaries| holds::<f64>("boundaries", boundaries, edges))?;
+            }
         }
         // Kernels write whole pairs.
         let count = count.next_multiple_of(2);
@@ -270,7 +279,9 @@ impl Description for Calibrate {
         let accesses = self.logits.accesses().writes([&self.predictions]).writes(&self.bin_ids);
         match &self.rates {
             Rates::Prepared(rates) => accesses.reads([rates]),
-            Rates::Own(counts) => accesses.reads([&counts.examples, &counts.positives]),
+            Rates::Own { counts, boundaries } => {
+                accesses.reads([&counts.examples, &counts.positives]).reads(boundaries)
+            }
         }
     }
 }

@@ -22,6 +22,8 @@ CPU = torch.device("cpu")
 DEVICE = open_device(CPU, "hip")
 HIP = ctypes.CDLL(os.path.join(os.environ["ROCM_PATH"], "lib/libamdhip64.so"))
 DEFAULT_STREAM = 0
+# So many logits make the device turn boundaries into edges first.
+MANY_LOGITS = 33_000
 SGD_AT_1 = OptimizerSettings("exact_sgd", 1, 1e-8, (0.9, 0.999), 0, 0, 0)
 DLPACK_ROCM, NON_BLOCKING, ANY_DIRECTION = 10, 1, 4
 capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -127,10 +129,11 @@ def test_arrays_on_the_device_give_fbgemms_results_with_no_wait(name, dtype):
         torch.zeros(0, dtype=torch.float64),
     ],
 )
-def test_the_device_finds_the_edges_that_the_host_does(boundaries):
+@pytest.mark.parametrize("padding", [0, MANY_LOGITS])
+def test_the_device_finds_the_edges_that_the_host_does(boundaries, padding):
     near = boundaries.logit().float()
     beside = [near.nextafter(torch.tensor(side)) for side in (-math.inf, math.inf)]
-    logit = torch.cat([near, *beside, torch.tensor([math.nan, -math.inf, math.inf, 0])])
+    logit = torch.cat([near, *beside, torch.tensor([math.nan, -math.inf, math.inf, 0]), torch.randn(padding)])
     counts = torch.full(((len(boundaries) + 1) * (SEGMENTS + 1),), 20.0, dtype=torch.float64)
     given = arguments(GENERIC, logit.shape) | {"logit": logit, "bin_boundaries": boundaries, "positive_weight": 1.0}
     given |= {"bin_num_examples": counts, "bin_num_positives": 20 * torch.rand_like(counts)}
@@ -147,8 +150,9 @@ def test_the_device_finds_the_edges_that_the_host_does(boundaries):
         ("bin_num_positives", -1.0, "bin 198 has a count of -1"),
     ],
 )
-def test_a_bad_array_is_raised_once_by_the_next_wait(name, value, message):
-    given = arguments(GENERIC)
+@pytest.mark.parametrize("logits", [21, MANY_LOGITS])
+def test_a_bad_array_is_raised_once_by_the_next_wait(name, value, message, logits):
+    given = arguments(GENERIC, (logits,))
     given[name][198] = value
     calibrate(given, DEFAULT_STREAM)
     with pytest.raises(ValueError, match=message):

@@ -1,8 +1,8 @@
 //! Launches calibration's kernels: `calibration.cu` and `read_bins.cu`.
 
 use hotrow_backend::{
-    Result,
-    kernel::{Calibrate, CountBins, Logits, PrepareBins, ReadBins, Segments},
+    Buffer, Result,
+    kernel::{Calibrate, CountBins, Logits, OwnCounts, PrepareBins, Rates, ReadBins, Segments},
     records,
     records::{Bin, Binning, Fault, Verdict},
 };
@@ -12,12 +12,24 @@ use super::{BLOCK, ConstPtr, Enqueue, MutPtr, Queue, fault_of, modules, pointer,
 /// With segment lengths, each block adds up the totals of all the blocks before it, so there must not be many.
 const MOST_BLOCK_RANGES: usize = 4096;
 /// The logits of a tile that one thread takes in a large batch. Many keep a busy device's loads in flight.
-const MANY_ITEMS: u32 = 8;
+const MANY_ITEMS: u32 = 4;
 /// The logits that one thread takes in a batch that would not fill the device, which more threads finish sooner.
 const FEW_ITEMS: u32 = 2;
 
+/// In a batch of up to this many logits, each block sums the lengths before it by itself.
+const MOST_LENGTHS_A_BLOCK: usize = 8192;
+
 records! {
+    pub struct OwnArrays {
+        examples: ConstPtr<f64>,
+        positives: ConstPtr<f64>,
+        boundaries: ConstPtr<f64>,
+        in_use_above: f64,
+        bin_weight: f64,
+    }
+
     pub struct CalibrationParams {
+        own: OwnArrays,
         logits: ConstPtr<()>,
         values: ConstPtr<()>,
         lengths: ConstPtr<()>,
@@ -45,14 +57,10 @@ records! {
     }
 
     pub struct ReadParams {
-        examples: ConstPtr<f64>,
-        positives: ConstPtr<f64>,
-        boundaries: ConstPtr<f64>,
+        own: OwnArrays,
         rates: MutPtr<f32>,
         edges: MutPtr<f32>,
         fault: MutPtr<Fault>,
-        in_use_above: f64,
-        bin_weight: f64,
         binning: Binning,
         count: u32,
         padding: u32,
@@ -60,8 +68,24 @@ records! {
 }
 
 modules! {
-    CALIBRATION(CalibrationParams) for [ITEMS] in [[FEW_ITEMS, 0, 0], [MANY_ITEMS, 0, 0]],
+    CALIBRATION(CalibrationParams) for [ITEMS, OWN] in [[FEW_ITEMS, 0, 0], [MANY_ITEMS, 0, 0], [MANY_ITEMS, 1, 0]],
     READ_BINS(ReadParams),
+}
+
+impl OwnArrays {
+    fn of(counts: &OwnCounts, boundaries: Option<&Buffer>) -> Result<Self> {
+        Ok(Self {
+            examples: pointer(&counts.examples)?,
+            positives: pointer(&counts.positives)?,
+            boundaries: pointer_or_null(boundaries)?,
+            in_use_above: counts.rule.in_use_above,
+            bin_weight: counts.rule.bin_weight,
+        })
+    }
+
+    fn is_given(&self) -> bool {
+        !self.examples.is_null()
+    }
 }
 
 /// How the launches over a batch's logits share them out.
@@ -73,7 +97,7 @@ struct Tiling {
 
 impl Tiling {
     fn launch(self, queue: &Queue<'_, '_>, name: &'static str, params: &CalibrationParams) -> Result<()> {
-        queue.variant_blocks(name, [self.items, 0, 0], self.blocks, params)
+        queue.variant_blocks(name, [self.items, params.own.is_given().into(), 0], self.blocks, params)
     }
 }
 
@@ -98,6 +122,8 @@ fn begin(queue: &mut Queue<'_, '_>, logits: &Logits) -> Result<(CalibrationParam
         if let Some(lengths) = lengths {
             (params.lengths, params.wide_lengths) = (pointer(&lengths.buffer)?, lengths.wide.into());
             params.value_count = *value_count as u32;
+        }
+        if lengths.is_some() && logits.count > MOST_LENGTHS_A_BLOCK {
             params.block_range = logits.count.div_ceil(MOST_BLOCK_RANGES).next_multiple_of(tile) as u32;
             params.totals = queue.scratch(0, MOST_BLOCK_RANGES)?;
             params.packed_lengths = queue.scratch(1, logits.count.div_ceil(tile) * BLOCK)?;
@@ -138,14 +164,10 @@ impl Enqueue for PrepareBins {
 impl Enqueue for ReadBins {
     fn enqueue(&self, queue: &mut Queue<'_, '_>) -> Result<()> {
         let params = ReadParams {
-            examples: pointer(&self.counts.examples)?,
-            positives: pointer(&self.counts.positives)?,
-            boundaries: pointer_or_null(self.boundaries.as_ref())?,
+            own: OwnArrays::of(&self.counts, self.boundaries.as_ref())?,
             rates: pointer(&self.rates)?,
             edges: pointer(&self.edges)?,
             fault: fault_of(&self.report)?,
-            in_use_above: self.counts.rule.in_use_above,
-            bin_weight: self.counts.rule.bin_weight,
             binning: self.binning,
             count: self.binning.all_bins() as u32,
             padding: 0,
@@ -158,9 +180,15 @@ impl Enqueue for ReadBins {
 
 impl Enqueue for Calibrate {
     fn enqueue(&self, queue: &mut Queue<'_, '_>) -> Result<()> {
-        let (params, tiling) = begin(queue, &self.logits)?;
+        let (mut params, mut tiling) = begin(queue, &self.logits)?;
+        match &self.rates {
+            Rates::Prepared(rates) => params.rates = pointer(rates)?,
+            Rates::Own { counts, boundaries } => {
+                params.own = OwnArrays::of(counts, boundaries.as_ref())?;
+                tiling.blocks = tiling.blocks.max(queue.blocks_for(self.logits.binning.all_bins()));
+            }
+        }
         let params = CalibrationParams {
-            rates: pointer(self.rates.prepared()?)?,
             predictions: pointer(&self.predictions)?,
             bin_ids: pointer_or_null(self.bin_ids.as_ref())?,
             raw_weight: self.raw_weight,

@@ -12,6 +12,8 @@ use super::{ConstPtr, Enqueue, MutPtr, Queue, fault_of, modules, pointer, pointe
 
 /// Items that one block sorts.
 pub const TILE: usize = 2048;
+/// In a batch of up to this many tiles, each block counts them all by itself.
+const FEW_TILES: usize = 8;
 /// The most bits that one pass sorts by. Each thread of a block looks after one digit.
 pub const DIGIT_BITS: u32 = 8;
 
@@ -82,7 +84,7 @@ records! {
 
 modules! {
     CHECK_IDS(CheckParams),
-    GROUP_IDS(GroupParams; TILE, DIGIT_BITS),
+    GROUP_IDS(GroupParams; TILE, FEW_TILES, DIGIT_BITS),
 }
 
 impl Enqueue for CheckIds {
@@ -159,7 +161,7 @@ impl GroupParams {
     /// Runs one pass, after which `words` and `positions` are what it wrote.
     pub(super) fn sort(&mut self, queue: &Queue<'_, '_>, pass: sort::Pass, longest_list: usize) -> Result<()> {
         (self.source, self.shift, self.bits) = (pass.source, pass.shift, pass.bits);
-        if longest_list > TILE {
+        if longest_list > TILE && !(self.spans.is_null() && self.tiles as usize <= FEW_TILES) {
             queue.blocks("count_digits", self.tiles as usize, self)?;
             queue.blocks("scan_counts", 1 << pass.bits, self)?;
         }
@@ -185,7 +187,7 @@ impl Enqueue for GroupIds {
             params.swap_sides();
         }
         passes.into_iter().try_for_each(|pass| params.sort(queue, pass, index.ids))?;
-        if tiles > 1 {
+        if tiles > FEW_TILES {
             queue.blocks("count_runs", tiles, &params)?;
             queue.blocks("scan_counts", 1, &params)?;
         }

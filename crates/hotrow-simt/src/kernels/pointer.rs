@@ -30,6 +30,10 @@ impl<T, const IS_MUTABLE: bool> Pointer<T, IS_MUTABLE> {
         Self(self.0 + (count * size_of::<T>()) as Address, PhantomData)
     }
 
+    pub fn is_null(self) -> bool {
+        self.0 == 0
+    }
+
     /// Points to this address, for a kernel that only reads it.
     pub fn cast_const(self) -> ConstPtr<T> {
         Pointer(self.0, PhantomData)

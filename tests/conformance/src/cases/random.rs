@@ -176,10 +176,10 @@ fn runs_of_every_length_around_a_segment(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-/// The sort takes another path for one tile, and leaves early where a wave or a block has no items.
+/// The sort takes other paths for one tile and for a few, and leaves early where a wave or a block has no items.
 fn batches_of_every_size_around_a_tile(rig: &Rig) -> Outcome {
     let rng = &mut Rng::with_seed(10);
-    let batches = [2049, 1, 64, 65, 256, 257, 513, 2047, 4097, 0, 2048, 4096].map(|count| {
+    let batches = [2049, 1, 64, 65, 256, 257, 513, 2047, 4097, 0, 2048, 4096, 16_384, 16_385].map(|count| {
         let ids: Vec<_> = (0..count).map(|_| skewed(rng, 900)).collect();
         vec![ids.chunks(50).map(<[u64]>::to_vec).collect()]
     });

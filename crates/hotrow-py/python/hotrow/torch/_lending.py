@@ -5,7 +5,9 @@ The native module handles the usual tensor by itself, and calls the functions he
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
@@ -23,6 +25,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 ALIGNMENT = 16
 # The types that can be lent as they are. Another subclass may have no memory of its own, whatever its `data_ptr` says.
 _PLAIN = Tensor, torch.nn.Parameter
+_LIBRARIES = {"darwin": "libtorch_cpu.dylib", "win32": "torch_cpu.dll"}
 # PyTorch is removing TorchScript.
 _is_jit_tracing = getattr(torch._C, "_is_tracing", bool)
 
@@ -74,7 +77,9 @@ class Hooks:
         _is_jit_tracing,
     )
     gpu_backend = GPU_BACKEND
-    float32, int64 = torch.float32, torch.int64
+    dtypes = torch.float32, torch.float16, torch.bfloat16, torch.int64
+    library = Path(torch.__file__).with_name("lib") / _LIBRARIES.get(sys.platform, "libtorch_cpu.so")
+    wrap_tensors = torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs
     # A build of PyTorch for the CPU lacks these two, and has no tensor that would need them.
     is_capturing = getattr(torch._C, "_cuda_isCurrentStreamCapturing", None)
     raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)

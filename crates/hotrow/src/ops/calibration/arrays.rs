@@ -22,6 +22,11 @@ use crate::{
 /// Solving for edges takes far longer than a call, so the edges of this many settings are cached.
 const REMEMBERED: usize = 64;
 
+/// For up to this many logits, a GPU takes less time to divide the counts for each than to launch a pass over the bins.
+const MOST_UNPREPARED_LOGITS: usize = 1 << 20;
+/// For up to this many logits, a GPU takes less time to search the boundaries in `f64` than to turn them into edges.
+const MOST_LOGITS_WITHOUT_EDGES: usize = 1 << 15;
+
 /// An array of `f64`.
 #[derive(Clone)]
 pub enum Doubles<'a> {
@@ -133,12 +138,15 @@ impl ArrayCalibrator {
             (Doubles::Device(examples), Doubles::Device(positives), _) => {
                 let counts =
                     OwnCounts { examples: self.buffer_of(examples)?, positives: self.buffer_of(positives)?, rule };
-                // With fewer logits than bins, the CPU does less work by reading just the bins that they fall in.
-                let reads_few = self.device.backend() == BackendKind::Cpu
-                    && boundaries.is_none()
-                    && logits.tensor.storage.len < binning.all_bins();
-                if reads_few {
-                    let inputs = |report| Ok((checked(report), Rates::Own(counts)));
+                let count = logits.tensor.storage.len;
+                let skips_preparing = match (self.device.backend(), &boundaries) {
+                    // With fewer logits than bins, the CPU does less work by reading just the bins that they fall in.
+                    (BackendKind::Cpu, _) => boundaries.is_none() && count < binning.all_bins(),
+                    (_, None) => (1..=MOST_UNPREPARED_LOGITS).contains(&count),
+                    (_, Some(_)) => (1..=MOST_LOGITS_WITHOUT_EDGES).contains(&count),
+                };
+                if skips_preparing {
+                    let inputs = |report| Ok((checked(report), Rates::Own { counts, boundaries }));
                     return blend(&self.source, inputs, rule.bin_weight, &predictions, Some(bin_ids));
                 }
                 (Tensor::unwritten(&self.device, &[binning.all_bins()])?, Some(counts))
