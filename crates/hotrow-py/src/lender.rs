@@ -139,12 +139,12 @@ impl<'py> Lender<'py> {
         let lent = lender.view(first)?.map_or_else(|| lender.copy(first, None), Ok)?;
         if !lent.is_on_host() {
             let (hooks, index) = (&lender.hooks, lent.device.device_id as u16);
-            // The driver's error would come too late, and leave the tables unusable.
-            if hooks.is_capturing.call0(py)?.is_truthy(py)? {
+            let handle: usize = hooks.raw_stream.call1(py, (index,))?.extract(py)?;
+            // The driver's error would come too late, and leave the tables unusable. The default stream is never captured.
+            if handle != 0 && hooks.is_capturing.call0(py)?.is_truthy(py)? {
                 return Err(PyNotImplementedError::new_err("a CUDA graph cannot capture hotrow's work").into());
             }
             lender.device = lent.device;
-            let handle: usize = hooks.raw_stream.call1(py, (index,))?.extract(py)?;
             lender.stream_object = Some(hooks.stream_at.bind(py).call1((index, handle))?);
             lender.stream = Some((hooks.gpu_backend.parse()?, index, handle));
         }

@@ -21,7 +21,7 @@ pub enum Purpose {
 
 /// How much of a batch's step has been queued. A batch moves down this list and may skip stages, unless it is parked.
 pub(super) enum Stage {
-    /// It came with its gradient, and will only be merged into another batch. It never leaves this stage.
+    /// It is likely to be merged into another batch, so it is sorted only if it turns out to be alone. It has no pins.
     Unsorted,
     /// It has cached tables and no pins, and must be planned before its next pass. A batch starts here. It comes back
     /// while the overflow area is replaced, or if too many later batches are in flight.

@@ -8,9 +8,7 @@ use std::sync::Arc;
 
 use hotrow_backend::{
     Slot, Stream,
-    kernel::{
-        AppendBatch, BatchIndex, BatchShape, CopyBytes, CountIdleStep, Factor, GradientNorm, GroupIds, ScaleTerms,
-    },
+    kernel::{AppendBatch, BatchIndex, BatchShape, CopyBytes, CountIdleStep, Factor, GradientNorm, ScaleTerms},
     records::{Feature, Verdict},
 };
 
@@ -124,16 +122,17 @@ impl Pipeline {
         self.launcher().end_step()
     }
 
-    /// Leaves one sorted part, which the compute stream is behind, and returns it. If it fails, the parts stay as they were.
+    /// Leaves one sorted part, which the compute stream is behind, and returns it. If it fails, nothing is lost.
     fn merged(&mut self) -> Result<Arc<Part>> {
         self.training()?;
         self.check_usable()?;
         self.await_indices(self.pending.iter().map(|part| &part.batch))?;
-        if let [only] = &self.pending[..]
-            && !matches!(self.in_flight.get(only.batch.number()).stage, Stage::Unsorted)
-        {
-            return Ok(only.clone());
-        }
+        let part = if let [only] = &self.pending[..] { only.clone() } else { self.merge()? };
+        self.sort_if_unsorted(&part.batch).map(|()| part)
+    }
+
+    /// Replaces the parts with one that has them end to end.
+    fn merge(&mut self) -> Result<Arc<Part>> {
         self.guarded(Self::catch_up)?;
         let needs = self.merged_needs();
         let gradient = Tensor::<f32>::unwritten(&self.device, &[needs.elements])?.storage;
@@ -141,8 +140,7 @@ impl Pipeline {
         // The last batch hears of a row that cannot be fetched for the update.
         let outcome = self.pending.last().map(|part| part.batch.checked().outcome.clone()).unwrap_or_default();
         let checked = Checked { index: index.clone(), output: vec![index.elements], outcome };
-        let stage = if self.cache.is_some() { Stage::Parked } else { Stage::Ready };
-        let batch = self.in_flight.add(checked, Purpose::Train, stage);
+        let batch = self.in_flight.add(checked, Purpose::Train, Stage::Unsorted);
 
         let (launcher, end_row) = (self.launcher(), self.layout.end_row);
         launcher.upload(&index.verdict, 0, &[Verdict::default()])?;
@@ -163,7 +161,6 @@ impl Pipeline {
             first_bag += from.shape.bags as u32 + 1;
             first_element += from.elements as u32;
         }
-        launcher.run(Stream::Compute, GroupIds { layout: self.layout.clone(), index: index.clone() })?;
         if self.cache.is_none() {
             self.with_room_for(&index, |_| Ok(()))?;
         }

@@ -68,8 +68,9 @@ impl Pipeline {
         self.guarded(Self::catch_up)?;
         self.check_store()?;
         self.fetch_again()?;
-        let needs_sort = purpose == Purpose::Train || self.cache.is_some();
-        let checked = self.check_ids(batch, needs_sort)?;
+        let may_train = purpose == Purpose::Train;
+        let needs_sort = may_train && self.pending.is_empty() || self.cache.is_some();
+        let checked = self.check_ids(batch, needs_sort || may_train)?;
         let (launcher, index) = (self.launcher(), checked.index.clone());
         if needs_sort {
             launcher.follow(Stream::Plan, Stream::Compute)?; // Edge B
@@ -78,6 +79,7 @@ impl Pipeline {
         let stage = match &self.cache {
             Some(_) => Stage::Parked,
             None if needs_sort => Stage::Sorting(launcher.record(Stream::Plan)?),
+            None if may_train => Stage::Unsorted,
             None => Stage::Ready,
         };
         let prefetched = self.in_flight.add(checked, purpose, stage);
@@ -115,6 +117,7 @@ impl Pipeline {
     pub(super) fn train(&mut self, batch: &Prefetched, gradient: &Buffer) -> Result<()> {
         let Training { rule, adds_epsilon_first, .. } = self.training()?;
         let Checked { index, outcome, .. } = batch.checked();
+        self.sort_if_unsorted(batch)?;
         if !matches!(self.in_flight.get(batch.number()).stage, Stage::Ready) {
             self.await_slots(batch)?;
             self.await_rows(batch, Pass::Backward)?;
@@ -129,6 +132,16 @@ impl Pipeline {
             queued => queued?,
         }
         self.in_flight.set_stage(batch.number(), Stage::Trained);
+        Ok(())
+    }
+
+    /// Sorts a batch on the compute stream, if its prefetch has not.
+    pub(super) fn sort_if_unsorted(&mut self, batch: &Prefetched) -> Result<()> {
+        if matches!(self.in_flight.get(batch.number()).stage, Stage::Unsorted) {
+            let index = &batch.checked().index;
+            self.launcher().run(Stream::Compute, GroupIds { layout: self.layout.clone(), index: index.clone() })?;
+            self.in_flight.set_stage(batch.number(), if self.cache.is_some() { Stage::Parked } else { Stage::Ready });
+        }
         Ok(())
     }
 

@@ -10,6 +10,7 @@ cases! {
     an_update_with_no_rows_counts_a_step,
     a_factor_that_is_not_finite_skips_the_update,
     a_bad_batch_adds_nothing_to_the_others,
+    a_fused_step_leaves_the_pending_gradient_alone,
     more_batches_than_can_have_pins_make_one_update,
     the_pending_gradient_outlives_a_load,
     warm_accumulation_neither_allocates_nor_waits,
@@ -92,6 +93,18 @@ fn a_bad_batch_adds_nothing_to_the_others(rig: &Rig) -> Outcome {
             tables.update()?;
         }
         assert_eq!(tables.read_rows("t0", [2, 3])?, [pattern(0, [2], 4, -6.0), pattern(0, [3], 4, 0.0)].concat());
+    }
+    Ok(())
+}
+
+fn a_fused_step_leaves_the_pending_gradient_alone(rig: &Rig) -> Outcome {
+    for placement in PLACEMENTS {
+        let mut tables = small(rig, placement, &[(8, 4)])?;
+        accumulate(rig, &mut tables, &rig.singles([1, 2])?, 10.0)?;
+        super::train(rig, &mut tables, &rig.singles([2, 1, 2, 1])?)?;
+        assert_eq!(tables.read_rows("t0", [1, 2])?, pattern(0, [1, 2], 4, -2.0));
+        tables.update()?;
+        assert_eq!((tables.steps()?, tables.read_rows("t0", [1, 2])?), (2, pattern(0, [1, 2], 4, -12.0)));
     }
     Ok(())
 }
