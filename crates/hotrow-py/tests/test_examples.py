@@ -56,9 +56,19 @@ def test_two_ranks_give_the_result_of_one(tmp_path):
     assert one["losses"][-10:].mean() < one["losses"][:10].mean() - 0.05
 
 
-def test_the_code_in_the_manual_runs(capsys):
-    page = (EXAMPLES.parents[1] / "docs/pytorch.md").read_text()
-    names = {}
+def run_page(name):
+    page, names = (EXAMPLES.parents[1] / "docs" / name).read_text(), {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)  # noqa: S102
+    return names
+
+
+def test_the_plain_loop_in_the_manual_trains():
+    names = run_page("pytorch-nn.md")
+    assert names["losses"][-1] < names["losses"][0] / 2
+    assert names["optimizers"][0].state_dict()["state"][0]["step"] == 20
+
+
+def test_the_code_in_the_manual_runs(capsys):
+    names = run_page("pytorch.md")
     assert (names["pooled"].shape, names["probabilities"].shape) == ((2, 16), (2000,))
     assert "log loss" in capsys.readouterr().out
