@@ -18,6 +18,7 @@ const TABLES: [(&str, u64, usize, Precision, Placement); 5] = [
     ("e", 60, 8, Precision::F32, Placement::Device),
 ];
 const MOST_IN_FLIGHT: usize = 4;
+const MOST_PENDING: usize = 3;
 const MOST_SAMPLES: usize = 48;
 const MOST_BAG: usize = 6;
 /// A read waits for the device, which would hide a race. So up to this many outputs are kept, and then read together.
@@ -38,6 +39,8 @@ pub struct Twins {
     /// Loads each checkpoint. Building new tables each time would empty the pool of tensors, and hide its growth.
     loaded: Tables,
     in_flight: Vec<InFlight>,
+    /// The batches in the pending gradient.
+    pending: usize,
     /// Outputs of both twins that are not yet compared, each pair with its step.
     unread: Vec<(u64, [Tensor<f32>; 2])>,
     step: u64,
@@ -78,6 +81,7 @@ impl Twins {
             tables,
             loaded,
             in_flight,
+            pending: 0,
             unread,
             step: 0,
             rewound_at: 0,
@@ -92,9 +96,11 @@ impl Twins {
         (0..WARM_UP_SAVES).try_for_each(|_| self.run(3).and_then(|()| Ok(self.flush()?)).and_then(|()| self.save()))
     }
 
-    /// Drops the batches in flight, and starts the seed's calls again. The tables keep what they have learnt.
+    /// Drops the batches in flight or pending, and starts the seed's calls again. The tables keep what they have learnt.
     pub fn rewind(&mut self) {
         self.in_flight.clear();
+        self.tables.iter_mut().for_each(Tables::discard_gradient);
+        self.pending = 0;
         (self.rng, self.rewound_at) = (Rng::with_seed(self.seed), self.step);
     }
 
@@ -106,6 +112,9 @@ impl Twins {
                 self.prefetch()?;
             }
             self.finish_a_batch()?;
+            if self.pending >= self.rng.usize(1..=MOST_PENDING) {
+                self.update()?;
+            }
             match self.rng.usize(..200) {
                 0..10 => {
                     let batch = self.batch()?;
@@ -163,7 +172,7 @@ impl Twins {
         Ok(())
     }
 
-    /// Picks a batch in flight at random, and drops it, evaluates it or trains on it.
+    /// Picks a batch in flight at random, and drops it, evaluates it, trains on it or adds it to the pending gradient.
     fn finish_a_batch(&mut self) -> hotrow::Result<()> {
         let InFlight { handles, is_trainable } = self.in_flight.swap_remove(self.rng.usize(..self.in_flight.len()));
         let fate = self.rng.usize(..10);
@@ -173,10 +182,22 @@ impl Twins {
         let outputs = both(|twin| self.tables[twin].forward(&handles[twin]))?;
         if is_trainable && fate > 1 {
             let gradient = self.floats(outputs[0].shape())?;
-            self.tables.iter_mut().zip(handles).try_for_each(|(tables, handle)| tables.backward(handle, &gradient))?;
+            let is_fused = fate > 4;
+            let pass = if is_fused { Tables::backward } else { Tables::accumulate };
+            self.tables.iter_mut().zip(handles).try_for_each(|(tables, handle)| pass(tables, handle, &gradient))?;
+            self.pending += usize::from(!is_fused);
         }
         self.unread.push((self.step, outputs));
         Ok(())
+    }
+
+    /// Applies the pending gradient, half the time after clipping it.
+    fn update(&mut self) -> hotrow::Result<()> {
+        if self.rng.bool() {
+            self.unread.push((self.step, both(|twin| self.tables[twin].clip_gradient(5.0))?));
+        }
+        self.pending = 0;
+        self.tables.iter_mut().try_for_each(Tables::update)
     }
 
     fn compare_outputs(&mut self) -> Result<(), Failed> {
