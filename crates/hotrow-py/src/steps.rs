@@ -225,14 +225,13 @@ impl Steps {
         self.0.get().call(&lender, |call, tables| Ok(tables.scale_gradient_by(&call.input(&factor, "factor")?)?))
     }
 
-    /// Applies the pending gradient times `factor`, with these settings.
-    fn update(&self, like: Tensor<'_>, optimizer: OptimizerSettings, factor: f32) -> Result<()> {
+    /// Applies the pending gradient with these settings. If it fails, the gradient is as it was.
+    fn update(&self, like: Tensor<'_>, optimizer: OptimizerSettings, maximizes: bool) -> Result<()> {
         self.0.get().call(&Lender::start(&like)?.0, |_, tables| {
             tables.replace_optimizer(optimizer.build()?)?;
-            if factor != 1.0 {
-                tables.scale_gradient(factor)?;
-            }
-            Ok(tables.update()?)
+            let negate = |tables: &mut hotrow::Tables| if maximizes { tables.scale_gradient(-1.0) } else { Ok(()) };
+            negate(tables)?;
+            Ok(tables.update().or_else(|error| negate(tables).and(Err(error)))?)
         })
     }
 

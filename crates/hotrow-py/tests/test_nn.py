@@ -251,3 +251,50 @@ def test_convert_replaces_the_large_tables_or_none():
     assert model[1][0] is model[0] and not (model[0].training or model[2].weight.requires_grad)
     assert (model[0].padding_idx, model[2].mode) == (2, "max")
     same(model.state_dict(), before)
+
+
+@pytest.mark.parametrize("kind", ["Embedding", "EmbeddingBag"])
+def test_code_that_initialises_pytorchs_tables_finds_ours(device, kind):
+    def initialise(module):
+        if isinstance(module, getattr(torch.nn, kind)):
+            module.weight.data.fill_(3)
+            module.weight.data /= 2
+
+    model = torch.nn.Sequential(getattr(ht.nn, kind)(4, 2, device=device)).apply(initialise)
+    assert model[0].weight.tolist() == [[1.5, 1.5]] * 4
+
+
+def test_initialising_a_resumed_table_is_refused_and_keeps_its_rows(device, tmp_path):
+    with ht.nn.Embedding(4, 2, device=device, storage_dir=tmp_path) as table:
+        assert not table.is_resumed
+        torch.nn.init.ones_(table.weight)
+    with ht.nn.Embedding(4, 2, device=device, storage_dir=tmp_path) as table:
+        assert table.is_resumed
+        for initialise in torch.nn.init.normal_, torch.nn.init.xavier_uniform_, torch.nn.init.zeros_:
+            with pytest.raises(RuntimeError, match="is_resumed"):
+                initialise(table.weight)
+        table.weight.data[0].zero_()
+        assert table.weight.tolist() == [[0, 0]] + [[1, 1]] * 3
+
+
+@pytest.mark.parametrize(("name", "value"), [("mode", "sum"), ("max_norm", 1.0), ("padding_idx", 0), ("num_embeddings", 9)])
+def test_changing_a_setting_later_is_refused(name, value):
+    table = ht.nn.EmbeddingBag(4, 2)
+    setattr(table, name, getattr(table, name))
+    with pytest.raises(NotImplementedError, match=name):
+        setattr(table, name, value)
+
+
+def test_an_averaged_model_is_refused_unless_its_tables_are_frozen():
+    model = torch.nn.Sequential(ht.nn.Embedding(4, 2), torch.nn.Linear(2, 1))
+    with pytest.raises(NotImplementedError, match="AveragedModel"):
+        torch.optim.swa_utils.AveragedModel(model)
+    model[0].requires_grad_(False)
+    assert torch.optim.swa_utils.AveragedModel(model).module[0].weight.equal(model[0].weight)
+
+
+@pytest.mark.parametrize("built_on", ["cpu", "meta"])
+def test_convert_takes_a_device_and_a_dtype(device, built_on):
+    table = ht.convert(torch.nn.Embedding(4, 2, device=built_on), 1, device=device, dtype=torch.float16)
+    rows = table(torch.tensor([3], device=device))
+    assert (rows.device.type, rows.dtype) == (device.type, torch.float16)

@@ -1,14 +1,21 @@
 """The optimizers of `hotrow.torch.optim`."""
 
+import contextlib
 import copy
 import gc
 import inspect
 import math
+import resource
+import signal
 
 import hotrow.torch as ht
 import loops
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from hotrow.torch._batch import Batch
+from hotrow.torch._pending import _accumulate_all
+from hotrow.torch._replicas import Contribution
 from support import bags, batch_of, close, pattern, patterned, raises_by_the_next_wait, row_7, same, step
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")
@@ -248,3 +255,49 @@ def test_parameters_that_would_be_left_out_in_silence_are_refused():
         ht.optim.clip_grad_norm_(model, 1, math.inf)
     with pytest.raises(RuntimeError, match="update in the backward pass"):
         ht.optim.clip_grad_norm_(bags(torch.device("cpu"), [(8, 4)]), 1)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_keeps_the_step_count(device, tmp_path):
+    runs = [{"table": (table := table_of_zeros(device)), "optimizer": ht.optim.Adam(table, lr=0.1)} for _ in range(2)]
+    for gradient in 1.0, -2.0, 3.0:
+        backward(runs[0]["table"], device, gradient)
+        runs[0]["optimizer"].step()
+    dcp.save(runs[0], checkpoint_id=tmp_path)
+    dcp.load(runs[1], checkpoint_id=tmp_path)
+    for run in runs:
+        backward(run["table"], device)
+        run["optimizer"].step()
+    assert weight_7(runs[1]["table"]) == weight_7(runs[0]["table"])
+
+
+def test_a_step_that_failed_on_a_full_disk_can_be_repeated(device, tmp_path):
+    table = table_of_zeros(device, storage_dir=tmp_path)
+    optimizer, scaler = ht.optim.SGD(table, lr=1, maximize=True), torch.amp.GradScaler(device.type, init_scale=4)
+    scaler.scale(table(torch.tensor([7], device=device)).sum()).backward()
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1, limits[1]))
+    try:
+        with pytest.raises(OSError):
+            table.flush()
+        with pytest.raises(OSError):
+            scaler.step(optimizer)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    scaler.step(optimizer)
+    assert weight_7(table) == 1
+
+
+def test_a_replicas_bad_batch_costs_no_later_batch(device):
+    table = table_of_zeros(device)
+    optimizer, batch = ht.optim.SGD(table, lr=1), Batch(1, torch.tensor([7], device=device), None, None)
+    # So many that the first one's error reaches the host while later ones are being added.
+    gradients = [torch.full((1, 4), value, device=device) for value in [math.nan] + [1.0] * 200]
+    with contextlib.suppress(ValueError):
+        _accumulate_all(table._core, [Contribution(batch, gradient, False) for gradient in gradients])
+    with contextlib.suppress(ValueError):
+        table.flush()
+    backward(table, device)
+    optimizer.step()
+    assert weight_7(table) == -201

@@ -76,7 +76,18 @@ def tables_of_different_shapes_are_refused(rank, folder):
         DistributedDataParallel(ht.nn.Embedding(4 + rank, 2))
 
 
+def a_new_first_rank_does_not_replace_a_trained_store(rank, folder):
+    store = folder / f"trained-{rank}"
+    if rank:
+        ht.nn.Embedding.from_pretrained(torch.ones(2, 1), storage_dir=store).close()
+    with ht.nn.Embedding(2, 1, storage_dir=store) as table:
+        with pytest.raises(ValueError, match="would replace the store of rank 1"):
+            DistributedDataParallel(table)
+        assert (table.weight.tolist() == [[1], [1]]) == bool(rank)
+
+
 CHECKS = [
+    a_new_first_rank_does_not_replace_a_trained_store,
     loops_agree_with_pytorchs,
     each_rank_trains_its_own_id,
     new_tables_start_equal_and_a_rank_may_have_no_batch,

@@ -50,7 +50,8 @@ impl Tables {
         self.pipeline.accumulate(batch, gradient, may_overflow)
     }
 
-    /// [`Self::accumulate_batch`], with `may_overflow` as for [`Self::accumulate_scaled`].
+    /// [`Self::accumulate_batch`], with `may_overflow` as for [`Self::accumulate_scaled`]. It leaves an earlier batch's
+    /// error to a later call: replicas hear of one at different times, and must all take the same batches.
     pub fn accumulate_batch_scaled<T: Float>(
         &mut self,
         batch: &Batch,

@@ -56,7 +56,6 @@ impl Pipeline {
         may_overflow: bool,
     ) -> Result<()> {
         self.training()?;
-        self.poll_faults()?;
         self.guarded(Self::catch_up)?;
         let checked = self.check_ids(batch, true)?;
         let batch = self.in_flight.add(checked, Purpose::Train, Stage::Unsorted);

@@ -38,6 +38,7 @@ impl Tables {
     /// # Errors
     /// As for [`Self::prefetch`] and [`Self::accumulate`].
     pub fn accumulate_batch<T: Float>(&mut self, batch: &Batch, gradient: &Tensor<T>) -> Result<()> {
+        self.pipeline.poll_faults()?;
         self.pipeline.accumulate_batch(batch, gradient, false)
     }
 

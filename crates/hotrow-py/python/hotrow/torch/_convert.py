@@ -54,7 +54,7 @@ def _replacement(name: str, table: Any, is_shared: bool, options: dict[str, Any]
     if options.get("storage_dir") is not None:
         arguments["storage_dir"] = folder = os.path.join(options["storage_dir"], quote(name, safe=""))
         is_new = is_new or _native.stored_optimizer(folder) is not None
-    arguments |= {"device": weight.device, "dtype": weight.dtype} if is_new else {"_weight": weight}
+    arguments = {"device": weight.device, "dtype": weight.dtype, "_weight": None if is_new else weight} | arguments
     try:
         replacement = _COUNTERPARTS[type(table)](*weight.shape, **arguments)
     except NotImplementedError as error:

@@ -21,6 +21,8 @@ class Core:
     """The tables open at their first use, so that a later optimizer or device costs no second copy of them."""
 
     has_open_store = False
+    # Only the tables of `nn` set this.
+    is_resumed = False
     earlier_failure: uuid.UUID | None = None
 
     def __init__(self, device: torch.device, backend: str, settings: Settings) -> None:

@@ -4,6 +4,7 @@ FBGEMM hands out views of its memory. hotrow's rows have no one address, so each
 that it covers, and stores them again if it has changed them.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +17,10 @@ from hotrow.torch._rows import PIECE_WEIGHTS, Part
 # Operators whose result does not depend on the old values, so that repeating an interrupted one is safe.
 _FILLS = frozenset({"fill_", "zero_", "uniform_", "normal_"})
 _OVERWRITES = _FILLS | {"copy_"}
+_INITIALISES_STORED = (
+    "the table has resumed from its `storage_dir`, and `{}` would replace all its trained rows; initialise it only `if not "
+    "table.is_resumed`, or delete the folder to start afresh"
+)
 
 
 def _nested(value: Any, change: Callable[["LiveRows"], Any]) -> Any:
@@ -112,8 +117,11 @@ class LiveRows(Tensor):
         # In inference mode, operators such as `to` and `reshape` arrive undecomposed, and only sometimes give a view.
         if (outcome := func.decompose(*args, **kwargs)) is not NotImplemented:
             return outcome
-        if func.overloadpacket.__name__ in _FILLS and args[0].numel() > PIECE_WEIGHTS and len(args[0]) > 1:
-            return _fill_in_pieces(func, args, kwargs)
+        if func.overloadpacket.__name__ in _FILLS and isinstance(live := args[0], LiveRows):
+            if live.part.core.is_resumed and live.numel() == math.prod(live.part.shape):
+                raise RuntimeError(_INITIALISES_STORED.format(func.overloadpacket.__name__))
+            if live.numel() > PIECE_WEIGHTS and len(live) > 1:
+                return _fill_in_pieces(func, args, kwargs)
         return _view(func, args, kwargs) if func.is_view else _compute(func, args, kwargs)
 
     def _snapshot(self) -> Tensor:
@@ -146,9 +154,14 @@ class LiveRows(Tensor):
     __dlpack__ = apply_ = map_ = map2_ = data_ptr = share_memory_ = storage = untyped_storage = _refuse_address
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "data":
+        if name != "data":
+            super().__setattr__(name, value)
+        # `weight.data /= 2` changes the rows in place, and then assigns their own view.
+        elif not (isinstance(value, LiveRows) and value._identity() == self._identity()):
             raise NotImplementedError("setting `data` cannot change a table's rows; use `copy_` or `set_weights`")
-        super().__setattr__(name, value)
+
+    def _identity(self) -> tuple[object, ...]:
+        return self.part, self.shape, self.stride(), self.storage_offset()
 
 
 def _view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import AveragedModel
 from typing_extensions import Self
 
 from hotrow import _native
@@ -164,4 +165,17 @@ def _notice_replicas(parent: nn.Module, name: str, child: nn.Module | None) -> N
                 stepper.pending.replicas.equalize(stepper.core)
 
 
+@uncompiled
+def _refuse_averaging(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """`AveragedModel` averages parameters, so its copy of a table would stay untrained."""
+    if isinstance(parent, AveragedModel) and child is not None:
+        tables = (module for module in child.modules() if isinstance(module, TableModule))
+        if any(module.placeholder_autograd_tensor.requires_grad for module in tables):
+            raise NotImplementedError(
+                "hotrow does not support `AveragedModel` over tables that are being trained; average the dense modules "
+                "alone, or the values of `state_dict()`"
+            )
+
+
 nn.modules.module.register_module_module_registration_hook(_notice_replicas)
+nn.modules.module.register_module_module_registration_hook(_refuse_averaging)

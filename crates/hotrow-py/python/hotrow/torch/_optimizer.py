@@ -50,7 +50,10 @@ class StandIn(Tensor):
         if value is None:
             self.module._stepper.pending.discard()
         elif value is not self.grad:
-            raise NotImplementedError("hotrow does not support replacing a table's gradient; scale it in place")
+            raise NotImplementedError(
+                "hotrow does not support replacing a table's gradient, as `get_optimizer_state_dict` does; scale it in "
+                "place, or use the optimizer's own `state_dict`"
+            )
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"StandIn({self.module})"
@@ -137,12 +140,16 @@ class TableOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         factor = self._scalers_factor()
-        for group, rule in [(group, self._checked_rule(group)) for group in self.param_groups]:
-            for stand_in in group["params"]:
-                module, pending = stand_in.module, self._pending_of(stand_in.module)
-                if factor is not None and pending.gather():
-                    pending.scale(factor)
-                pending.update(module.placeholder_autograd_tensor, rule, -1.0 if group.get("maximize") else 1.0)
+        try:
+            for group, rule in [(group, self._checked_rule(group)) for group in self.param_groups]:
+                for stand_in in group["params"]:
+                    anchor = stand_in.module.placeholder_autograd_tensor
+                    self._pending_of(stand_in.module).update(anchor, rule, bool(group.get("maximize")), factor)
+        except Exception:
+            # A scaler leaves these behind when a step raises, and would then apply its scale twice in the next.
+            for name in "grad_scale", "found_inf":
+                vars(self).pop(name, None)
+            raise
         return loss
 
     def _scalers_factor(self) -> Tensor | None:
@@ -168,7 +175,9 @@ class TableOptimizer(torch.optim.Optimizer):
             for stand_in in self._stand_ins():
                 self._pending_of(module := stand_in.module)
                 moments = {name: part.read(range(part.shape[0])) for name, part in self._moments(module).items()}
-                self.state[stand_in] = {"step": _native.scalars(module._tables)[1]} | moments
+                # `torch.distributed.checkpoint` loads only tensors in place.
+                steps = torch.tensor(_native.scalars(module._tables)[1], dtype=torch.float64, device="cpu")
+                self.state[stand_in] = {"step": steps} | moments
             return super().state_dict()
         finally:
             self.state.clear()
@@ -236,7 +245,7 @@ def _guard_pytorchs_helpers() -> None:
         _refuse_clipping(listed)
         clip(listed, *arguments, **options)
 
-    nn.utils.clip_grad._clip_grads_with_norm_ = refuse_tables
+    nn.utils.clip_grad._clip_grads_with_norm_ = nn.utils.clip_grads_with_norm_ = refuse_tables
 
 
 @uncompiled

@@ -101,12 +101,19 @@ class Pending:
             self._core.steps.scale_gradient(self._factor)
             self._factor = None
 
-    def update(self, like: Tensor, settings: OptimizerSettings, sign: float) -> None:
-        """Applies and clears the gradient, if there is one. If it raises, the gradient stays."""
+    def update(self, like: Tensor, settings: OptimizerSettings, maximizes: bool, factor: Tensor | None) -> None:
+        """Applies the gradient times `factor`, and clears it. If it raises, the gradient is as it was."""
         if self.gather():
-            self._apply_factor()
-            self._core.note_step()
-            self._core.steps.update(like, settings, sign)
+            if factor is not None:
+                self.scale(factor)
+            try:
+                self._apply_factor()
+                self._core.note_step()
+                self._core.steps.update(like, settings, maximizes)
+            except Exception:
+                if factor is not None:
+                    self.scale(factor.reciprocal())
+                raise
         self._reset()
 
     def discard(self) -> None:

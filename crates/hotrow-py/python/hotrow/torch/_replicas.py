@@ -155,6 +155,12 @@ class Replicas:
     def _send_checkpoint(self, core: Core, is_first: bool) -> None:
         """A checkpoint has only the written rows of a disk table, and goes from file to file in bounded memory."""
         core.tables.wait()
+        progress = self._from_all((_native.scalars(core.tables)[1], core.is_resumed), core.device)
+        if (latest := progress.index(max(progress))) != 0:
+            raise ValueError(
+                f"the first rank's rows, at step {progress[0][0]}, would replace the store of rank {latest}, at step "
+                f"{progress[latest][0]}; copy that store to the first rank, or delete it"
+            )
         with tempfile.TemporaryDirectory(dir=core.folder) as folder:
             path = os.path.join(folder, "checkpoint")
             if is_first:

@@ -22,6 +22,7 @@ Placement: TypeAlias = Literal["device", "host", "disk"]
 
 NAME = "embedding"
 _NO_STATE = OptimizerSettings("exact_sgd", 0.0, 1e-8, (0.9, 0.999), 0.0, 0.0, 0.0)
+_FIXED = "num_embeddings", "embedding_dim", "padding_idx", "max_norm", "scale_grad_by_freq", "mode"
 _DENSE_USE = (
     "hotrow does not support a gradient through a table's `weight`, as when an output layer shares it; call the table to "
     "look rows up, or use `weight.detach()`"
@@ -78,6 +79,8 @@ class SingleTable(TableModule):
     num_embeddings: int
     embedding_dim: int
     padding_idx: int | None
+    # Whatever the argument says: `DistributedDataParallel` would expect a sparse `grad` on the empty parameter.
+    sparse = False
 
     def __init__(
         self,
@@ -89,7 +92,8 @@ class SingleTable(TableModule):
         dtype: torch.dtype | None,
         options: Options,
     ) -> None:
-        super().__init__()
+        # The next base is PyTorch's table, whose constructor would allocate a weight.
+        nn.Module.__init__(self)
         for name in options.keys() - Options.__optional_keys__:
             raise TypeError(f"unexpected keyword argument `{name}`")
         rows, width = self.num_embeddings, self.embedding_dim = (
@@ -101,7 +105,7 @@ class SingleTable(TableModule):
         if weight is not None and weight.shape != (rows, width):
             raise ValueError(f"the weights have shape {list(weight.shape)}, and the table has {[rows, width]}")
         self.padding_idx = None if padding_idx is None else padding_idx % rows
-        anchor = torch.empty(0, device=device, dtype=dtype) if weight is None else weight.new_empty(0)
+        anchor = (torch.empty if weight is None else weight.new_empty)(0, device=device, dtype=dtype)
         placement, store, seed = _placement_of(options), options.get("storage_dir"), options.get("seed")
         cache_bytes = options.get("cache_bytes")
         settings = Settings(
@@ -129,8 +133,9 @@ class SingleTable(TableModule):
         self.placeholder_autograd_tensor = nn.Parameter(anchor)
         self._start(Core(*self._place(), settings))
         _native.Tables.check(settings)
+        self._core.is_resumed = settings.store is not None and _native.stored_optimizer(settings.store) is not None
         if weight is not None and not weight.is_meta:
-            if settings.store is not None and _native.stored_optimizer(settings.store) is not None:
+            if self.is_resumed:
                 raise FileExistsError(f"the store at {settings.store} already has a table, which the weights would replace")
             self._write(weight)
 
@@ -155,6 +160,11 @@ class SingleTable(TableModule):
         if self.placeholder_autograd_tensor.requires_grad and not weight.is_inference():
             weight.requires_grad_().register_hook(_refuse_gradient)
         return weight
+
+    @property
+    def is_resumed(self) -> bool:
+        """Whether the `storage_dir` already had the table when the module was made."""
+        return self._core.is_resumed
 
     @property
     def placement(self) -> str:
@@ -182,6 +192,8 @@ class SingleTable(TableModule):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
             raise NotImplementedError("hotrow does not support replacing or sharing `weight`; use `weight.copy_`")
+        if name in _FIXED and vars(self).get(name, value) != value:
+            raise NotImplementedError(f"hotrow does not support changing `{name}` once a table has been made")
         super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -42,7 +42,7 @@ def _rows_of(table: SingleTable, ids: Tensor) -> Tensor:
     return table._look_up(Batch(ids.numel(), ids, None, None), (*ids.shape, table.embedding_dim), dtype)
 
 
-class Embedding(SingleTable):
+class Embedding(SingleTable, torch.nn.Embedding):  # type: ignore[override]
     """`torch.nn.Embedding`: gives the row of each id."""
 
     def __init__(
@@ -62,7 +62,7 @@ class Embedding(SingleTable):
     ) -> None:
         _refuse_unsupported(max_norm, scale_grad_by_freq)
         super().__init__((num_embeddings, embedding_dim), "none", padding_idx, _weight, device, dtype, options)
-        self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse = max_norm, norm_type, scale_grad_by_freq, sparse
+        self.max_norm, self.norm_type, self.scale_grad_by_freq = max_norm, norm_type, scale_grad_by_freq
         self.requires_grad_(not _freeze)
 
     @classmethod
@@ -91,7 +91,7 @@ class Embedding(SingleTable):
         return f"{self.num_embeddings}, {self.embedding_dim}{padding}"
 
 
-class EmbeddingBag(SingleTable):
+class EmbeddingBag(SingleTable, torch.nn.EmbeddingBag):  # type: ignore[override]
     """`torch.nn.EmbeddingBag`: gives the sum, the mean or the maximum of each bag's rows."""
 
     def __init__(
@@ -117,7 +117,7 @@ class EmbeddingBag(SingleTable):
             raise ValueError(f'`mode` is {mode!r}, and must be "sum", "mean" or "max"')
         shape = num_embeddings, embedding_dim
         super().__init__(shape, poolings[mode], padding_idx, _weight, device, dtype, options)
-        self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse = max_norm, norm_type, scale_grad_by_freq, sparse
+        self.max_norm, self.norm_type, self.scale_grad_by_freq = max_norm, norm_type, scale_grad_by_freq
         self.mode, self.include_last_offset = mode, include_last_offset
 
     @classmethod
