@@ -30,7 +30,7 @@ impl<T, const IS_MUTABLE: bool> Pointer<T, IS_MUTABLE> {
         Self(self.0 + (count * size_of::<T>()) as Address, PhantomData)
     }
 
-    pub fn is_null(self) -> bool {
+    pub fn is_null(&self) -> bool {
         self.0 == 0
     }
 

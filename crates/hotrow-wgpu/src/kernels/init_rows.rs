@@ -50,7 +50,6 @@ impl Enqueue for InitRows {
                 first_key: Key(first - table.start.0),
                 first_in_page: (first - page.first) as u32,
                 rows: count as u32,
-                ..InitParams::default()
             };
             let threads = (params.rows * params.words) as usize;
             queue.threads((INIT, "init_rows"), threads, &params, &[("page", whole(&page.buffer)?)])?;
