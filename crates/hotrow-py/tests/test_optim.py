@@ -251,6 +251,10 @@ def test_parameters_that_would_be_left_out_in_silence_are_refused():
     for parameters in model.parameters(), optimizer.param_groups[0]["params"]:
         with pytest.raises(RuntimeError, match=r"use `hotrow\.torch\.optim\.clip_grad_norm_`"):
             torch.nn.utils.clip_grad_norm_(parameters, 1)
+    with pytest.raises(RuntimeError, match="would leave out"):
+        torch.nn.utils.clip_grad_value_(model.parameters(), 1)
+    with pytest.raises(RuntimeError, match="would leave out"):
+        torch.nn.utils.clip_grads_with_norm_(model.parameters(), 1, torch.tensor(2.0))
     with pytest.raises(NotImplementedError, match="`norm_type`"):
         ht.optim.clip_grad_norm_(model, 1, math.inf)
     with pytest.raises(RuntimeError, match="update in the backward pass"):

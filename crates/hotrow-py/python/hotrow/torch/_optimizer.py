@@ -21,7 +21,7 @@ Tables: TypeAlias = nn.Module | Tensor | Iterable[nn.Module | Tensor]
 Group: TypeAlias = dict[str, Any]
 
 _STOCK_CLIPPING = (
-    "`torch.nn.utils.clip_grad_norm_` would leave out the gradient of hotrow's tables; use "
+    "the clipping of `torch.nn.utils` would leave out the gradient of hotrow's tables; use "
     "`hotrow.torch.optim.clip_grad_norm_`, or pass only the dense parameters"
 )
 
@@ -224,7 +224,7 @@ class TableOptimizer(torch.optim.Optimizer):
 
 @functools.cache
 def _guard_pytorchs_helpers() -> None:
-    """Wraps two functions of PyTorch's that act on each parameter's `grad`, and so would miss a pending gradient."""
+    """Wraps the functions of PyTorch's that act on each parameter's `grad`, and so would miss a pending gradient."""
     zero_grad = nn.Module.zero_grad
 
     @functools.wraps(zero_grad)
@@ -235,17 +235,24 @@ def _guard_pytorchs_helpers() -> None:
                 module._stepper.pending.discard()
 
     nn.Module.zero_grad = uncompiled(zero_tables_too)  # type: ignore[method-assign, assignment]
-    # `clip_grad_norm_` looks this up at each call, however it was itself imported. PyTorch 2.5 lacks it.
-    if (clip := getattr(nn.utils.clip_grad, "_clip_grads_with_norm_", None)) is None:
-        return
+    # `clip_grad_norm_` looks the last one up at each call, however it was itself imported. PyTorch 2.5 lacks the last two.
+    for owner, name in (
+        (nn.utils, "clip_grad_value_"),
+        (nn.utils, "clip_grads_with_norm_"),
+        (nn.utils.clip_grad, "_clip_grads_with_norm_"),
+    ):
+        if hasattr(owner, name):
+            setattr(owner, name, _refusing_tables(getattr(owner, name)))
 
+
+def _refusing_tables(clip: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(clip)
-    def refuse_tables(parameters: Tensor | Iterable[Tensor], *arguments: Any, **options: Any) -> None:
+    def guarded(parameters: Tensor | Iterable[Tensor], *arguments: Any, **options: Any) -> None:
         listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         _refuse_clipping(listed)
         clip(listed, *arguments, **options)
 
-    nn.utils.clip_grad._clip_grads_with_norm_ = nn.utils.clip_grads_with_norm_ = refuse_tables
+    return guarded
 
 
 @uncompiled
