@@ -53,8 +53,9 @@ fn first_run_past(item: u32) -> u32 {
 
 // The first and the end of the group's runs whose sums are ready.
 fn finished_runs() -> vec2<u32> {
-    if p.gathered != 0u { return vec2(first_run_past(p.first_item), first_run_past(p.end_item)); }
-    return vec2(group_runs[p.group], group_runs[p.group + 1u]);
+    var bounds = vec2(group_runs[p.group], group_runs[p.group + 1u]);
+    if p.gathered != 0u { bounds = vec2(first_run_past(p.first_item), first_run_past(p.end_item)); }
+    return bounds;
 }
 
 // The first run within `bounds` whose slot is at least `slot`.

@@ -179,7 +179,7 @@ def test_a_step_keeps_its_order_across_streams_with_no_wait_or_copy():
             steps.backward(batch, ones, step % 4 < 2, False)
         if step % 4 >= 2:
             with on(first):
-                steps.update(ids, SGD_AT_1, 1)
+                steps.update(ids, SGD_AT_1, False)
     assert DEVICE.counters() == before
     for step, output in reversed(list(enumerate(outputs))):
         same(output.read(streams[(step + 1) % 3]), pattern(0, 2, 3)[[step % 2]] - step // 2)

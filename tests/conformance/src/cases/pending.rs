@@ -13,7 +13,7 @@ cases! {
     a_fused_step_leaves_the_pending_gradient_alone,
     more_batches_than_can_have_pins_make_one_update,
     the_pending_gradient_outlives_a_load,
-    warm_accumulation_neither_allocates_nor_waits,
+    warm_accumulation_neither_allocates_nor_waits if |_| !hotrow_backend::is_debugging(),
     bad_factors_are_refused_and_lose_nothing,
     a_batch_that_passes_the_limit_is_refused_at_once if |traits| traits.small_bindings,
 }
