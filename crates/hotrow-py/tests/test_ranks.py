@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
+from two_ranks import run_on_two_ranks
 
 CPU = torch.device("cpu")
 
@@ -117,16 +118,9 @@ CHECKS = [
 ]
 
 
-def run_checks(rank, folder):
-    dist.init_process_group("gloo", (folder / "group").as_uri(), rank=rank, world_size=2)
-    for check in CHECKS:
-        check(rank, folder)
-    dist.destroy_process_group()
-
-
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_two_ranks_and_then_one_process(tmp_path):
-    torch.multiprocessing.spawn(run_checks, (tmp_path,), nprocs=2)
+    run_on_two_ranks(CHECKS, tmp_path)
     dcp_to_torch_save(tmp_path / "shards", tmp_path / "whole.pt")
     for rank in range(2):
         module, expected = shard(tmp_path / f"alone{rank}", [rank]), trained_shard(tmp_path / f"again{rank}", rank)

@@ -1,7 +1,5 @@
 """Tables with an optimizer under DistributedDataParallel. Two ranks are started once, and each runs all of CHECKS."""
 
-import gc
-
 import hotrow.torch as ht
 import loops
 import pytest
@@ -9,6 +7,7 @@ import torch
 import torch.distributed as dist
 from support import bags, batch_of, close, same
 from torch.nn.parallel import DistributedDataParallel
+from two_ranks import run_on_two_ranks
 
 CPU = torch.device("cpu")
 
@@ -96,14 +95,5 @@ CHECKS = [
 ]
 
 
-def run_checks(rank, folder):
-    dist.init_process_group("gloo", (folder / "group").as_uri(), rank=rank, world_size=2)
-    for check in CHECKS:
-        check(rank, folder)
-    # A wrapper that is left in a traceback would keep the group's threads running as Python ends.
-    gc.collect()
-    dist.destroy_process_group()
-
-
 def test_two_replicas(tmp_path):
-    torch.multiprocessing.spawn(run_checks, (tmp_path,), nprocs=2)
+    run_on_two_ranks(CHECKS, tmp_path)
