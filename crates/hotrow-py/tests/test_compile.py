@@ -85,9 +85,22 @@ def test_a_model_with_tables_compiles_whole_and_once_for_any_size(device, mode, 
     assert not _compiled._tickets
 
 
-def test_a_calibrator_runs_between_compiled_graphs(device):
-    calibrator, logits = Calibrator(4, device=device), torch.randn(7, device=device)
-    close(torch.compile(lambda logits: calibrator.apply(logits * 2) + 1)(logits), (logits * 2).sigmoid() + 1)
+def test_a_calibrator_compiles_whole_and_its_calls_keep_their_order(device):
+    def model(calibrator, logits, labels):
+        segments = labels.long()
+        before = calibrator.apply(logits * 2, segments)
+        calibrator.accumulate(logits * 2, labels, segments)
+        return logits.sum(), before, calibrator.apply(logits * 2, segments), *calibrator.apply_with_bins(logits, segments)
+
+    eager = Calibrator(4, segments=2, in_use_above=0, device=device)
+    copied, compiled = copy.deepcopy(eager), torch.compile(model, fullgraph=True, dynamic=True)
+    for count in 7, 12:
+        logits, labels = torch.randn(count, device=device, requires_grad=True), torch.rand(count, device=device).round()
+        found = compiled(copied, logits, labels)
+        close(found, model(eager, logits, labels))
+        found[0].backward()
+        assert not found[1].equal(found[2])
+    same(copied.counts(), eager.counts())
 
 
 @pytest.mark.parametrize("trace", [torch.jit.trace, lambda function, example: make_fx(function)(example)])

@@ -1,5 +1,6 @@
 """GPU tensors, through PyTorch's own streams and allocator."""
 
+import hotrow.torch as ht
 import pytest
 import torch
 from conftest import need
@@ -40,6 +41,31 @@ def test_calls_follow_the_current_stream_without_waiting_or_copying(gpu):
     assert is_queued
     assert [now - then for now, then in zip(after, before)] == [0, 0, 0, 0]
     assert_as_fbgemm(GENERIC, given, calibrated)
+
+
+@pytest.mark.parametrize("placement", ["device", "host"])
+@pytest.mark.parametrize("kind", [ht.optim.RowwiseAdagrad, ht.optim.Adam])
+def test_a_whole_step_of_an_optimizer_does_not_wait(gpu, placement, kind):
+    table, scaler = ht.nn.Embedding(10_000, 8, device=gpu, placement=placement), torch.amp.GradScaler()
+    optimizer, batches = kind(table, lr=0.1), torch.randint(10_000, (8, 3, 64), device=gpu)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)
+    for micro_batches in batches:
+        rows = table.get_weights(micro_batches.flatten())
+        before = open_device(gpu).counters()
+        torch.cuda._sleep(CYCLES)
+        (slept := torch.cuda.Event()).record()
+        optimizer.zero_grad()
+        for ids in micro_batches:
+            scaler.scale(table(ids).sum()).backward()
+        scaler.unscale_(optimizer)
+        ht.optim.clip_grad_norm_(table, 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        schedule.step()
+        is_queued, after = not slept.query(), open_device(gpu).counters()
+        assert (table.get_weights(micro_batches.flatten()) < rows).all()
+    assert is_queued
+    assert [now - then for now, then in zip(after, before)] == [0, 0, 0, 0]
 
 
 @pytest.mark.parametrize("layout", [torch.detach, torch.t])

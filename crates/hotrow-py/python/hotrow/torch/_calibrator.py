@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from hotrow import _native
+from hotrow.torch import _compiled_calibrator
 from hotrow.torch._devices import backend_for, open_device
 from hotrow.torch._lending import lend_from_host, uncompiled
 from hotrow.torch._settings import not_negative
@@ -112,7 +113,10 @@ class Calibrator:
             "bin_weight": bin_weight,
         }
         self._place = _device_and_backend(device, backend)
-        self._native = _native.Calibrator(open_device(*self._place, must_work=True), settings)
+        self._start(_native.Calibrator(open_device(*self._place, must_work=True), settings))
+
+    def _start(self, native: _native.Calibrator) -> None:
+        self._native, self._number = native, _compiled_calibrator.register(self)
 
     @classmethod
     def load(
@@ -121,7 +125,7 @@ class Calibrator:
         """Opens a calibrator from a file that `save` wrote. `device` and `backend` need not be those that saved it."""
         calibrator = cls.__new__(cls)
         calibrator._place = _device_and_backend(device, backend)
-        calibrator._native = _native.Calibrator.load(open_device(*calibrator._place, must_work=True), path)
+        calibrator._start(_native.Calibrator.load(open_device(*calibrator._place, must_work=True), path))
         return calibrator
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -143,25 +147,30 @@ class Calibrator:
         """The probabilities between the bins, or `None` if the bins are evenly spaced."""
         return self._native.layout()[2]
 
-    @uncompiled
     def accumulate(
         self, logit: Tensor, labels: Tensor, segment_value: Tensor | None = None, segment_lengths: Tensor | None = None
     ) -> None:
         """Counts a batch of examples into the bins. Each label is 0 or 1, of any dtype."""
-        self._native.accumulate((logit, segment_value, segment_lengths), labels)
+        if torch.compiler.is_compiling():
+            torch.ops.hotrow._calibrator_accumulate(logit.detach(), segment_value, segment_lengths, self._number, labels.detach())
+        else:
+            self._native.accumulate((logit, segment_value, segment_lengths), labels)
 
-    @uncompiled
     def apply(self, logit: Tensor, segment_value: Tensor | None = None, segment_lengths: Tensor | None = None) -> Tensor:
         """Returns the calibrated probability of each logit, with the shape and dtype of `logit`. It has no gradient."""
-        return self._native.apply((logit, segment_value, segment_lengths), False)[0]
+        return self._apply(logit, segment_value, segment_lengths, False)[0]
 
-    @uncompiled
     def apply_with_bins(
         self, logit: Tensor, segment_value: Tensor | None = None, segment_lengths: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """Returns the calibrated probability of each logit, and its bin id, which is `segment * bins + bin`."""
-        predictions, bin_ids = self._native.apply((logit, segment_value, segment_lengths), True)
+        predictions, bin_ids = self._apply(logit, segment_value, segment_lengths, True)
         return predictions, bin_ids
+
+    def _apply(self, logit: Tensor, values: Tensor | None, lengths: Tensor | None, with_bins: bool) -> list[Tensor]:
+        if torch.compiler.is_compiling():
+            return list(torch.ops.hotrow._calibrator_apply(logit.detach(), values, lengths, self._number, with_bins))
+        return self._native.apply((logit, values, lengths), with_bins)
 
     @uncompiled
     def report(
@@ -192,10 +201,10 @@ class Calibrator:
     def __getstate__(self) -> dict[str, Any]:
         with tempfile.TemporaryDirectory() as folder:
             self.save(file := Path(folder, "calibrator"))
-            return vars(self) | {"_native": file.read_bytes()}
+            return {name: value for name, value in vars(self).items() if name != "_number"} | {"_native": file.read_bytes()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         with tempfile.TemporaryDirectory() as folder:
             (file := Path(folder, "calibrator")).write_bytes(state["_native"])
-            self._native = _native.Calibrator.load(open_device(*self._place, must_work=True), file)
+            self._start(_native.Calibrator.load(open_device(*self._place, must_work=True), file))

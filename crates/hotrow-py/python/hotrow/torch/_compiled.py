@@ -10,11 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops import effects
 
 from hotrow.torch import _gradients
 from hotrow.torch._batch import Batch
-from hotrow.torch._library import define
+from hotrow.torch._library import define, keep_in_order, refuse_export
 from hotrow.torch._registry import module_numbered
 from hotrow.torch._step import Handle, will_accumulate
 
@@ -27,8 +26,6 @@ class _Ticket(array.array):  # type: ignore[type-arg]
 
 _tickets: weakref.WeakValueDictionary[int, _Ticket] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
-# PyTorch 2.5 and 2.6 lack it.
-_is_exporting = getattr(torch.compiler, "is_exporting", bool)
 
 
 def look_up_in_graph(
@@ -68,9 +65,7 @@ def _lookup(
 
 
 def _fake_lookup(anchor: Tensor, weights: Tensor | None, indices: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    # The module's number would mean nothing in another process.
-    if _is_exporting():
-        raise NotImplementedError("of hotrow, only `torch.ops.hotrow` can be exported")
+    refuse_export()
     shape, dtype = rest[4:6]
     return indices.new_empty(shape, dtype=dtype), torch.empty(1, dtype=torch.int64, device="cpu")
 
@@ -129,4 +124,4 @@ define(
 )
 torch.library.register_autograd("hotrow::_lookup", _differentiate, setup_context=_save)
 # The compiler sees no use of a pass whose only result is the anchor's empty gradient, and would drop it.
-effects._register_effectful_op(torch.ops.hotrow._lookup_backward.default, effects._EffectType.ORDERED)
+keep_in_order("_lookup_backward")
