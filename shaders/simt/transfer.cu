@@ -18,7 +18,8 @@ DEVICE int normal_steps(u32 bits) {
 
 KERNEL(init_rows, TransferParams) {
   FOR_EACH(number, 0, p.rows * p.words) {
-    Key key = number / p.words;
+    u64 row = number / p.words;
+    Key key = p.first_key + row;
     u32 word = number % p.words, row_hash = mix(mix(u32(key) ^ p.row_salt) + u32(key >> 32)), bits = 0;
     auto weight = [&](u32 column) {
       u32 random = mix(row_hash ^ mix(column + p.column_salt));
@@ -28,6 +29,6 @@ KERNEL(init_rows, TransferParams) {
     if (p.step != 0 && p.encoding == FORMAT_F32) bits = __float_as_uint(weight(word));
     if (p.step != 0 && p.encoding == FORMAT_F16) bits = pair(Float<FORMAT_F16>());
     if (p.step != 0 && p.encoding == FORMAT_BF16) bits = pair(Float<FORMAT_BF16>());
-    p.weights[key * p.pitch + word] = bits;
+    p.weights[row * p.pitch + word] = bits;
   }
 }

@@ -12,6 +12,7 @@ use crate::{root, succeed, target, tools};
 
 const MOST_WHEEL_BYTES: u64 = 15_000_000;
 const FBGEMM_RELEASE: &str = "1.6.0";
+const TORCHREC_RELEASE: &str = "1.6.1";
 
 /// `cargo xtask python`.
 pub fn run(arguments: &[String]) -> Result<()> {
@@ -28,7 +29,7 @@ fn package() -> PathBuf {
 pub struct Environment(PathBuf);
 
 impl Environment {
-    /// The environment that is kept between runs. It has PyTorch, FBGEMM, and the tools that build and test the package.
+    /// The environment that is kept between runs. It has PyTorch, FBGEMM, TorchRec, and the package's build and test tools.
     pub fn tools() -> Result<Self> {
         ensure!(cfg!(target_os = "linux"), "FBGEMM, which the Python tests compare with, is fetched for Linux only");
         let tools = Self(target().join("tools/python"));
@@ -38,6 +39,8 @@ impl Environment {
         install.args(["--retries=1", &format!("{fbgemm}=={FBGEMM_RELEASE}"), "--requirement"]);
         succeed(install.arg(package().join("tests/requirements.txt")))
             .context("fetching PyTorch and FBGEMM with pip")?;
+        succeed(tools.pip("install").args(["--retries=1", "--no-deps", &format!("torchrec=={TORCHREC_RELEASE}")]))
+            .context("fetching TorchRec with pip")?;
         Ok(tools)
     }
 

@@ -52,6 +52,8 @@ pub struct Initializer {
     pub step: f32,
     /// How many steps the values have.
     pub distribution: Distribution,
+    /// What is added to each key. It is 0 unless the table is a shard of a larger one.
+    pub first_key: Key,
 }
 
 /// A bijection on 32 bits in which every input bit affects every output bit.
@@ -73,7 +75,13 @@ impl Initializer {
             salts: [hash(0x9e37_79b9), hash(0x7f4a_7c15)],
             step: spread / distribution.steps_in_spread(),
             distribution,
+            first_key: Key(0),
         }
+    }
+
+    /// The values from this row and this column on.
+    pub fn starting_at(self, row: u64, column: u32) -> Self {
+        Self { first_key: Key(row), salts: [self.salts[0], self.salts[1].wrapping_add(column)], ..self }
     }
 
     /// The table's [`crate::records::TableEntry::noise_salt`].
@@ -97,7 +105,8 @@ impl Initializer {
 
     #[inline(always)]
     fn fill_with<T: bytemuck::Pod>(&self, key: Key, width: u32, words: &mut [u32], narrow: impl Fn(f32) -> T) {
-        let row_hash = mix(mix(key.0 as u32 ^ self.salts[0]).wrapping_add((key.0 >> 32) as u32));
+        let key = key.0.wrapping_add(self.first_key.0);
+        let row_hash = mix(mix(key as u32 ^ self.salts[0]).wrapping_add((key >> 32) as u32));
         let bits = (0..width).map(|column| mix(row_hash ^ mix(column.wrapping_add(self.salts[1]))));
         let (weights, value) = (bytemuck::cast_slice_mut(words).iter_mut().zip(bits), |steps| steps as f32 * self.step);
         match self.distribution {

@@ -25,7 +25,7 @@ mod _native {
         device::Device,
         error::exit_with_failure,
         lender::{is_eager, set_hooks},
-        rows::{read_rows, reset_rows, write_rows},
+        rows::{initial_rows, read_rows, reset_rows, write_rows, written_ids},
         select::{select, select_shapes},
         settings::check_optimizer,
         state::{load_state, save_weights, scalars, state, stored_optimizer},

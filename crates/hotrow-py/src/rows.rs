@@ -2,13 +2,16 @@
 
 use std::ops::Range;
 
-use hotrow::Moment;
+use dlpark::{ffi::DLDataType, legacy};
+use hotrow::{Moment, Table, binding};
 use pyo3::prelude::*;
 
 use crate::{
     device::Length,
     error::{Result, invalid},
     lent::Lent,
+    settings::{Initial, precision_of},
+    state::export,
     tables::Tables,
 };
 
@@ -87,4 +90,35 @@ pub fn write_rows(py: Python<'_>, tables: &Tables, table: &str, part: &str, rows
 #[pyfunction]
 pub fn reset_rows(py: Python<'_>, tables: &Tables, table: &str, rows: Rows) -> Result<()> {
     tables.with_length(py, Length::Long, |tables| Ok(tables.reset_state(table, rows.ids(0..rows.count())?)?))
+}
+
+/// The first `most` of a range of ids whose rows a disk table has ever trained or written.
+#[pyfunction]
+pub fn written_ids(
+    py: Python<'_>,
+    tables: &Tables,
+    table: &str,
+    ids: (u64, u64),
+    most: usize,
+) -> Result<legacy::Dlpack> {
+    let mut ids =
+        tables.with_length(py, Length::Long, |tables| Ok(tables.written_ids(table, ids.0..ids.1, most)?))?;
+    let (address, shape) = (ids.as_mut_ptr().cast(), vec![ids.len()]);
+    // SAFETY: moving a vector leaves its elements where they are.
+    unsafe { export(ids, address, shape, DLDataType::of::<i64>()) }
+}
+
+/// Fills the matrix `into`, whose type is `precision`, with the initial weights of these rows of a shard.
+#[pyfunction]
+pub fn initial_rows(
+    py: Python<'_>,
+    initial: Initial,
+    seed: u64,
+    precision: &str,
+    rows: Rows,
+    mut into: Lent,
+) -> Result<()> {
+    let &[_, width] = &into.shape[..] else { return Err(invalid("the result is not a matrix".into())) };
+    let shard = initial.of(Table::new("shard", 1, width).precision(precision_of(precision)?));
+    py.detach(|| Ok(binding::initial_rows(&shard, seed, rows.ids(0..rows.count())?, into.bytes_mut("result")?)?))
 }

@@ -18,6 +18,31 @@ struct TableSettings {
     placement: String,
     /// The fraction of the table's size that it adds to the cache's budget, if no budget is given.
     cached_share: f64,
+    initial: Option<Initial>,
+}
+
+/// The initial weights of a shard of a larger table.
+#[derive(FromPyObject)]
+pub struct Initial {
+    table: String,
+    first_row: u64,
+    first_column: u32,
+    spread: f32,
+    is_normal: bool,
+}
+
+impl Initial {
+    pub fn of(&self, shard: Table) -> Table {
+        spread(shard, self.spread, self.is_normal).shard_of(&self.table, self.first_row, self.first_column)
+    }
+}
+
+fn spread(table: Table, spread: f32, is_normal: bool) -> Table {
+    if is_normal { table.initial_deviation(spread) } else { table.initial_bound(spread) }
+}
+
+pub fn precision_of(name: &str) -> Result<Precision> {
+    choose(name, [("fp32", Precision::F32), ("fp16", Precision::F16), ("bf16", Precision::Bf16)])
 }
 
 #[derive(FromPyObject)]
@@ -96,20 +121,21 @@ impl Settings {
 
     pub fn builder(&self, device: &Device) -> Result<TablesBuilder> {
         let optimizer = self.optimizer.build()?;
-        let precisions = [("fp32", Precision::F32), ("fp16", Precision::F16), ("bf16", Precision::Bf16)];
         let poolings = [("sum", Pooling::Sum), ("mean", Pooling::Mean), ("none", Pooling::None)];
         let placements = [("device", Placement::Device), ("host", Placement::Host), ("disk", Placement::Disk)];
         let mut builder = Tables::builder(device).optimizer(optimizer).pooling(choose(&self.pooling, poolings)?);
         let (mut shared_bytes, mut has_cache) = (0.0, false);
-        for TableSettings { name, rows, width, placement, cached_share } in &self.tables {
-            let (placement, precision) = (choose(placement, placements)?, choose(&self.precision, precisions)?);
+        for TableSettings { name, rows, width, placement, cached_share, initial } in &self.tables {
+            let (placement, precision) = (choose(placement, placements)?, precision_of(&self.precision)?);
             let table = Table::new(name, *rows, *width).placement(placement).precision(precision);
             // FBGEMM caches no optimizer state. Counting at most a word of it keeps the cache about as large as FBGEMM's.
             let row_bytes = table.bytes_per_row(optimizer)?.min(table.bytes_per_row(RowwiseAdagrad::new(0.0))?);
             shared_bytes += (cached_share * *rows as f64).ceil() * row_bytes as f64;
             has_cache |= placement != Placement::Device;
-            let spread = if self.is_nn { Table::initial_deviation } else { Table::initial_bound };
-            builder = builder.table(spread(table, self.initial_bound));
+            builder = builder.table(match initial {
+                Some(initial) => initial.of(table),
+                None => spread(table, self.initial_bound, self.is_nn),
+            });
         }
         for &table in &self.features {
             let missing = || invalid(format!("`feature_table_map` has {table}, and there is no such table"));

@@ -202,6 +202,10 @@ impl Tables {
         self.with(py, |tables| Ok(tables.set_steps(steps)?))
     }
 
+    fn steps(&self, py: Python<'_>) -> Result<u64> {
+        self.with_length(py, Length::Long, |tables| Ok(tables.steps()?))
+    }
+
     fn skipped_ids(&self, py: Python<'_>) -> Result<u64> {
         self.with(py, |tables| Ok(tables.skipped_ids()?))
     }

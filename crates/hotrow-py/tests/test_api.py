@@ -9,6 +9,7 @@ from pathlib import Path
 
 import hotrow
 import hotrow.torch
+import hotrow.torchrec
 import torch
 
 LISTING = Path(__file__).parents[1] / "api.txt"
@@ -54,7 +55,7 @@ def attributes():
 
 
 def listing():
-    for package in (hotrow, hotrow.torch):
+    for package in (hotrow, hotrow.torch, hotrow.torchrec):
         modules = (found.name for found in pkgutil.iter_modules(package.__path__) if not found.name.startswith("_"))
         yield from (f"import {package.__name__}.{name}" for name in modules)
         yield from (

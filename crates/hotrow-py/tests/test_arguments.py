@@ -1,5 +1,6 @@
 """The arguments of `EmbeddingBags`: FBGEMM's defaults, hotrow's own, and those that it refuses."""
 
+import dataclasses
 import importlib
 import inspect
 
@@ -72,6 +73,17 @@ def test_the_rest_is_refused_by_name(options, kind, message):
 def test_the_new_arguments_of_fbgemm_1_9_are_taken_at_their_defaults():
     module = patterned(CPU, is_qr_tbe=False, preallocated_host_buffers=None, ar_alpha=0.0, ema_beta=0.99, min_shrinkage=0.1)
     assert module(*batch_of(CPU, [1])).tolist() == [[10, 11, 12, 13]]
+
+
+def test_what_torchrec_and_fbgemms_tests_pass_and_read():
+    switches = dataclasses.make_dataclass("Switches", [("is_on", bool, False)])
+    module = patterned(
+        CPU, [(8, 4), (3, 2)], feature_table_map=[1, 0, 1], extra_optimizer_config=switches(), embedding_shard_info=[()]
+    )
+    module(*batch_of(CPU, [1], [], []), hash_zch_identities=torch.ones(1)).sum().backward()
+    assert (module.dims, module.D_offsets.tolist(), module.iter.tolist()) == ([4, 2], [0, 2, 6, 8], [1])
+    with pytest.raises(NotImplementedError, match="extra_optimizer_config"):
+        patterned(CPU, extra_optimizer_config=switches(True))
 
 
 def test_a_pytorch_that_is_too_old_is_named(monkeypatch):

@@ -1,12 +1,14 @@
 """Runs the Python examples, and the code in the manual."""
 
+import itertools
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import torch
-from support import close, same
+from support import close
 
 EXAMPLES = Path(__file__).parents[3] / "examples/python"
 
@@ -45,15 +47,26 @@ def test_the_sequence_recommender_has_pytorchs_losses_with_two_lines_changed(tmp
     assert count == 2 and float(found[-1][-1]) > 0.8
 
 
-def test_two_ranks_give_the_result_of_one(tmp_path):
-    for ranks in 1, 2:
-        launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"
-        run(*launcher, EXAMPLES / "sharded.py", "--out", tmp_path / f"{ranks}.pt")
-    one, two = (torch.load(tmp_path / f"{ranks}.pt") for ranks in (1, 2))
-    close(two, one)
-    same(two["counts"], one["counts"])
-    assert one["counts"][0].sum() == 512 * 5
-    assert one["losses"][-10:].mean() < one["losses"][:10].mean() - 0.05
+def losses_under_torchrun(ranks, script, *arguments):
+    launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"
+    lines = run(*launcher, script, "--rows=1000", *arguments).splitlines()
+    return torch.tensor([float(line.split()[-1]) for line in lines if line.startswith("step")])
+
+
+def test_the_torchrec_dlrm_learns_and_resumes_under_torchrecs_own_sharder(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    ours, theirs, log = EXAMPLES / "torchrec_dlrm.py", tmp_path / "theirs.py", tmp_path / "log.tsv"
+    theirs.write_text(
+        ours.read_text().replace("from hotrow.torchrec import", "from torchrec.distributed.embeddingbag import")
+    )
+    unbroken = losses_under_torchrun(2, ours, "--steps=40")
+    assert unbroken[-10:].mean() < unbroken[:10].mean() - 0.05
+    # The generated log, as a spreadsheet would save it.
+    lines = itertools.islice(runpy.run_path(ours)["generated_lines"](), 40 * 256 + 9)
+    log.write_text("\r\n".join([*lines, "", ""]), "utf-8-sig")
+    checkpoint = log, "--checkpoint", tmp_path / "checkpoint"
+    resumed = [losses_under_torchrun(2, ours, *checkpoint, "--steps=30"), losses_under_torchrun(1, theirs, *checkpoint)]
+    close(torch.cat(resumed), unbroken, atol=1e-4)
 
 
 def run_page(name):

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from ranks import run_on_ranks
 from support import bags, batch_of, row_7, same, step
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
@@ -11,7 +12,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
-from two_ranks import run_on_two_ranks
 
 CPU = torch.device("cpu")
 
@@ -120,7 +120,7 @@ CHECKS = [
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_two_ranks_and_then_one_process(tmp_path):
-    run_on_two_ranks(CHECKS, tmp_path)
+    run_on_ranks(CHECKS, tmp_path)
     dcp_to_torch_save(tmp_path / "shards", tmp_path / "whole.pt")
     for rank in range(2):
         module, expected = shard(tmp_path / f"alone{rank}", [rank]), trained_shard(tmp_path / f"again{rank}", rank)

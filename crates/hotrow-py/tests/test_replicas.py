@@ -5,9 +5,9 @@ import loops
 import pytest
 import torch
 import torch.distributed as dist
+from ranks import run_on_ranks
 from support import bags, batch_of, close, same
 from torch.nn.parallel import DistributedDataParallel
-from two_ranks import run_on_two_ranks
 
 CPU = torch.device("cpu")
 
@@ -96,4 +96,4 @@ CHECKS = [
 
 
 def test_two_replicas(tmp_path):
-    run_on_two_ranks(CHECKS, tmp_path)
+    run_on_ranks(CHECKS, tmp_path)

@@ -7,6 +7,7 @@ import hotrow.torch as ht
 import numpy as np
 import pytest
 import torch
+from hotrow.torch import _live
 from support import Location, bags, batch_of, pattern, patterned, same
 
 CPU = torch.device("cpu")
@@ -31,6 +32,10 @@ WRITES = {
     "initialized": lambda w: torch.nn.init.xavier_uniform_(w),
     "parameter": lambda w: torch.nn.init.normal_(torch.nn.Parameter(w)),
     "indexed": lambda w: w.index_copy_(0, torch.tensor([6]), W[:1]),
+    "indexed columns": lambda w: w[1::2, 1:].__setitem__((torch.tensor([[2], [-4]]), torch.tensor([0, 2])), 7.0),
+    "masked rows": lambda w: w.__setitem__(W[:, 0] > 25, W[0]),
+    "accumulated": lambda w: w.index_put_((torch.tensor([2, 2, 0]),), W[:3], accumulate=True),
+    "no indices": lambda w: w.add_(1).index_fill_(0, torch.tensor([], dtype=torch.int64), 1),
     "nothing": lambda w: w[8:].zero_(),
     "shallow copy": lambda w: copy.copy(w).zero_(),
     "applied": lambda w: w.apply_(abs),
@@ -125,6 +130,42 @@ def test_a_few_rows_of_a_vast_table_cost_only_themselves(device, tmp_path):
     module.split_embedding_weights()[0][2**39] = 3
     same(module.get_weights(0, ids), W[:2])
     assert module(*batch_of(device, [2**39, 2**40 - 1, 6])).tolist() == [[3, 4, 5, 6]]
+
+
+def test_a_view_of_a_vast_table_reads_only_the_rows_that_it_names(device, tmp_path):
+    module = bags(device, [(2**40, 4)], storage_dir=tmp_path, cache_bytes=1024)
+    [view], ids, rows = module.split_embedding_weights(), torch.tensor([2**40 - 1, 5]), W[:2].clone()
+    view[ids] = rows
+    view[torch.tensor([-1, -1]), 2] += 1
+    view[1:].index_add_(0, ids - 1, rows)
+    view[0] = view[-1]
+    view[:: 2**39, :2] -= 1
+    same(view[ids], torch.tensor([[0.0, 2, 5, 6], [20, 22, 24, 26]]))
+    same(view.index_select(0, torch.tensor([0, 2**39])), torch.tensor([[-1.0, 1, 5, 6], [-1, -1, 0, 0]]))
+    same(torch.nn.functional.embedding(ids[None], view), view[ids][None])
+    assert module.state_dict()["table0.ids"].tolist() == [0, 5, 2**39, 2**40 - 1]
+    assert not view.is_pinned() and view.new_zeros(2).tolist() == [0, 0] and view.untyped_storage().size() == 2**44
+    for index in torch.tensor([2**40]), torch.tensor([-(2**40) - 1]):
+        with pytest.raises(IndexError, match="out of bounds"):
+            view[index] = 1
+
+
+def test_a_large_copy_goes_in_pieces_and_a_bad_one_changes_nothing(monkeypatch):
+    monkeypatch.setattr(_live, "PIECE_WEIGHTS", 12)
+    [view], [other] = (patterned(CPU).split_embedding_weights() for _ in range(2))
+    with pytest.raises(ValueError, match="not finite"):
+        view.copy_(70 / (W - 70))
+    same(view.clone(), W)
+    view.copy_(other.neg_())
+    view[:, 1:].copy_(W[0, 1:])
+    same(view.clone(), torch.cat([-W[:, :1], W[:1, 1:].expand(8, 3)], 1))
+
+
+def test_a_tensor_that_takes_a_view_as_its_data_raises():
+    parameter = torch.nn.Parameter(torch.zeros(8, 4))
+    with pytest.raises(RuntimeError, match="get_weights"):
+        parameter.data = patterned(CPU).split_embedding_weights()[0]
+        parameter.sum()
 
 
 def test_a_table_of_several_pieces_is_read_whole():

@@ -65,6 +65,17 @@ fn is_uniform(distribution: &Distribution) -> bool {
     *distribution == Distribution::Uniform
 }
 
+/// Where a shard lies in the larger table whose initial weights it has.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    /// The larger table's name.
+    pub table: String,
+    /// The row of the larger table that is the shard's first.
+    pub row: u64,
+    /// The column of the larger table that is the shard's first.
+    pub column: u32,
+}
+
 /// One table's name, shape and initial values.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TableLayout {
@@ -83,6 +94,9 @@ pub struct TableLayout {
     /// How its initial weights are spread.
     #[serde(default, with = "StoredDistribution", skip_serializing_if = "is_uniform")]
     pub initial_distribution: Distribution,
+    /// Set if it is a shard of a larger table.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<Origin>,
     /// In a store, the table's number in its engine keys. If `None`, that is its position in [`Contents::tables`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub number: Option<u16>,
@@ -116,6 +130,15 @@ impl LearningRate {
 }
 
 impl TableLayout {
+    /// Its initial weights.
+    pub fn initializer(&self, seed: u64) -> Initializer {
+        let of = |name| Initializer::new(seed, name, self.initial_distribution, self.initial_bound as f32);
+        match &self.origin {
+            None => of(&self.name),
+            Some(Origin { table, row, column }) => of(table).starting_at(*row, *column),
+        }
+    }
+
     /// Checks that a stored table has rows like those of `ours`.
     fn check_shape(&self, ours: &Self) -> Result<()> {
         self.agree("row count", self.rows, ours.rows)?;
@@ -126,6 +149,7 @@ impl TableLayout {
     /// Checks that the rows that were not stored would read the same in `ours`.
     pub(crate) fn check_initial_bound(&self, ours: &Self) -> Result<()> {
         self.agree("initial distribution", self.initial_distribution, ours.initial_distribution)?;
+        self.agree("origin", &self.origin, &ours.origin)?;
         self.agree("initial bound", self.initial_bound as f32, ours.initial_bound as f32)
     }
 
@@ -182,8 +206,7 @@ impl Contents {
 
     /// The initial weights of a table.
     pub fn initializer(&self, table: usize) -> Initializer {
-        let TableLayout { name, initial_distribution, initial_bound, .. } = &self.tables[table];
-        Initializer::new(self.seed, name, *initial_distribution, *initial_bound as f32)
+        self.tables[table].initializer(self.seed)
     }
 
     /// A table's number in a store's engine keys. It stays the same when the store gains other tables.

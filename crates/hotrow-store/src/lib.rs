@@ -9,7 +9,7 @@ mod files;
 mod leftovers;
 mod memory;
 
-pub use contents::{Contents, LearningRate, OptimizerKind, TableLayout};
+pub use contents::{Contents, LearningRate, OptimizerKind, Origin, TableLayout};
 pub use files::Replacement;
 pub use memory::MemoryStore;
 

@@ -1,7 +1,7 @@
 //! Launches `transfer.cu`, and copies bytes.
 
 use hotrow_backend::{
-    Result,
+    Key, Result,
     init::Distribution,
     kernel::{CopyBytes, InitRows, PublishMoves},
     records,
@@ -20,6 +20,7 @@ records! {
         published: MutPtr<ListHeader>,
         /// The first row that `init_rows` writes.
         weights: MutPtr<u32>,
+        first_key: Key,
         rows: u64,
         buckets: u32,
         first_position: u32,
@@ -47,6 +48,7 @@ impl Enqueue for InitRows {
         let params = TransferParams {
             weights: pointer(&page.buffer)?.offset(table.start.0 as usize * page.pitch),
             pitch: page.pitch as u32,
+            first_key: initializer.first_key,
             rows: table.end - table.start,
             words: rows.format.words(),
             width: rows.format.width,

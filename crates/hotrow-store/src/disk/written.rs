@@ -77,6 +77,22 @@ impl DiskStore {
         Ok((ids, words))
     }
 
+    /// The first `most` of `ids` whose rows were ever written, as of the last [`Self::list_rows_in_memory`]. It fails if a
+    /// row before the last of them is lost.
+    pub fn written_ids(&self, table: usize, ids: Range<Key>, most: usize) -> Result<Vec<Key>> {
+        let (mut keys, mut found) = (self.keys(table, ids.start), Vec::new());
+        keys.end = keys.start + (ids.end - ids.start);
+        self.scan(keys.clone(), |key, _| {
+            found.push(split_engine_key(key).1);
+            if found.len() < most {
+                return ControlFlow::Continue(());
+            }
+            keys.end = key + 1;
+            ControlFlow::Break(())
+        })?;
+        self.check_none_lost(table, keys).map(|()| found)
+    }
+
     /// The ids of a table's rows that are known to be lost, as of the last [`Self::list_rows_in_memory`].
     pub fn lost(&self, table: usize) -> Result<Vec<Range<u64>>> {
         self.lost_ids(self.keys(table, Key(0)))

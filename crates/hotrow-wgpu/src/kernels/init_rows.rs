@@ -47,7 +47,7 @@ impl Enqueue for InitRows {
                 column_salt: initializer.salts[1],
                 step: initializer.step,
                 is_normal: (initializer.distribution == Distribution::Normal).into(),
-                first_key: Key(first - table.start.0),
+                first_key: initializer.first_key + (first - table.start.0),
                 first_in_page: (first - page.first) as u32,
                 rows: count as u32,
             };

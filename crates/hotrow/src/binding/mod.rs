@@ -8,7 +8,7 @@ pub use memory::{CallStart, Delivery, MovableStream, adopt, call_start, download
 pub use state::{
     Dtype, HostMemory, Named, OptimizerKind, Scalars, load_state, save_weights, scalars, state, stored_optimizer,
 };
-pub use tables::check_optimizer;
+pub use tables::{check_optimizer, initial_rows};
 
 pub use crate::ops::{
     calibration::arrays::{ArrayCalibrator, Arrays, Bins, Doubles},

@@ -1,11 +1,27 @@
 //! What the Python package needs of [`Tables`] beyond the public API. It gives its own tensors for results, so that
 //! PyTorch's allocator owns them.
 
-use crate::{Batch, Float, Optimizer, Prefetched, Result, Tables, Tensor, tables::check_rate};
+use std::ops::Range;
+
+use hotrow_backend::Key;
+
+use crate::{Batch, Float, Optimizer, Prefetched, Result, Table, Tables, Tensor, tables::check_rate};
 
 /// Checks an optimizer's settings, as building tables with it would.
 pub fn check_optimizer(optimizer: Optimizer) -> Result<()> {
     optimizer.check()
+}
+
+/// Fills `into` with the initial weights of these rows of `table`, as they are stored and with no padding.
+pub fn initial_rows(table: &Table, seed: u64, ids: impl Iterator<Item = u64>, into: &mut [u8]) -> Result<()> {
+    table.check()?;
+    let (initializer, format) = (table.initializer(seed), table.format(None));
+    let mut words = vec![0; format.words() as usize];
+    for (row, id) in into.chunks_exact_mut(format.encoding.bytes(table.width)).zip(ids) {
+        initializer.fill(Key(id), format, &mut words);
+        row.copy_from_slice(&bytemuck::cast_slice(&words)[..row.len()]);
+    }
+    Ok(())
 }
 
 #[doc(hidden)]
@@ -93,6 +109,11 @@ impl Tables {
     /// Whether a load or a write of rows has stopped part way, so that only an explicit flush may commit.
     pub fn is_half_written(&self) -> bool {
         self.pipeline.is_half_loaded() || self.long_calls.check_none_unfinished().is_err()
+    }
+
+    /// Waits, and returns the first `most` of `ids` whose rows a disk table has ever trained or written.
+    pub fn written_ids(&mut self, table: &str, ids: Range<u64>, most: usize) -> Result<Vec<u64>> {
+        self.io().written_ids(table, ids, most)
     }
 
     /// Whether the tables have a store, and have not closed it.

@@ -14,6 +14,8 @@ mod piece;
 mod rows;
 mod state;
 mod whole_tables;
+#[cfg(feature = "binding")]
+mod written_rows;
 
 use std::hash::Hash;
 

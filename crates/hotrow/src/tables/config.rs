@@ -4,7 +4,7 @@ use hotrow_backend::{
     Encoding, RowFormat,
     init::{Distribution, Initializer},
 };
-use hotrow_store::TableLayout;
+use hotrow_store::{Origin, TableLayout};
 
 use super::optimizer::{Optimizer, SMALLEST_SETTING, check_rate};
 use crate::{Result, ensure, limits::MOST};
@@ -110,13 +110,15 @@ pub struct Table {
     /// The bound of its initial weights, or their standard deviation.
     spread: Option<f32>,
     distribution: Distribution,
+    origin: Option<Origin>,
 }
 
 impl Table {
     /// A table of `rows` rows, each of `width` floats, in device memory.
     pub fn new(name: impl Into<String>, rows: u64, width: usize) -> Self {
         let (placement, precision, distribution) = (Placement::Device, Precision::F32, Distribution::Uniform);
-        Self { name: name.into(), rows, width, placement, precision, learning_rate: None, spread: None, distribution }
+        let (name, learning_rate, spread, origin) = (name.into(), None, None, None);
+        Self { name, rows, width, placement, precision, learning_rate, spread, distribution, origin }
     }
 
     /// How its weights are stored. An 8-bit or 4-bit table starts as zeros, and cannot be trained.
@@ -147,6 +149,12 @@ impl Table {
         Self { spread: Some(deviation), distribution: Distribution::Normal, ..self }
     }
 
+    /// Its initial weights are those of a larger table called `whole`, from `first_row` and `first_column` on. So a table
+    /// that is split over several processes starts the same however it is split. Its own ids still start at 0.
+    pub fn shard_of(self, whole: impl Into<String>, first_row: u64, first_column: u32) -> Self {
+        Self { origin: Some(Origin { table: whole.into(), row: first_row, column: first_column }), ..self }
+    }
+
     /// The bytes that one of its rows will take on the device or of `cache_bytes`, with the state of `optimizer`.
     ///
     /// # Errors
@@ -160,7 +168,7 @@ impl Table {
     }
 
     pub(crate) fn initializer(&self, seed: u64) -> Initializer {
-        Initializer::new(seed, &self.name, self.distribution, self.spread())
+        self.layout().initializer(seed)
     }
 
     /// The table must have passed [`Self::check`].
@@ -178,6 +186,7 @@ impl Table {
             precision: self.precision.encoding(),
             initial_bound: self.spread().into(),
             initial_distribution: self.distribution,
+            origin: self.origin.clone(),
             number: None,
         }
     }
@@ -190,6 +199,8 @@ impl Table {
             "table {name:?} has {rows} rows of width {width}; both must be at least 1"
         );
         ensure!(*rows <= MOST.rows, Limit, "table {name:?} has {rows} rows, and the limit is {}", MOST.rows);
+        let end = self.origin.as_ref().map_or(0, |origin| origin.row.saturating_add(*rows));
+        ensure!(end <= MOST.rows, Limit, "shard {name:?} ends at row {end}, and the limit is {}", MOST.rows);
         ensure!(*width <= MOST.width, Limit, "table {name:?} has width {width}, and the limit is {}", MOST.width);
         if let Some(spread) = self.spread.filter(|&spread| spread != 0.0) {
             let what = match self.distribution {

@@ -23,6 +23,7 @@ cases! {
     initial_values_are_fixed,
     initial_values_are_uniform_and_differ_by_seed_and_name,
     normal_initial_values_are_the_same_in_any_placement_and_part_of_a_store,
+    a_shard_starts_as_its_part_of_the_whole_table,
     writing_rows_keeps_their_optimizer_state,
     a_lookup_of_device_tables_is_cheaper_than_a_prefetch,
     launches_do_not_grow_with_the_tables,
@@ -176,6 +177,24 @@ fn normal_initial_values_are_the_same_in_any_placement_and_part_of_a_store(rig: 
     assert_eq!(on_disk(table.clone())?.read_rows("a", 0..10_000)?, weights);
     let refusal = ["initial distribution of table \"a\" is Normal there, and Uniform here"];
     super::assert_error(on_disk(table.initial_bound(2.0)), hotrow::ErrorKind::InvalidInput, &refusal);
+    Ok(())
+}
+
+fn a_shard_starts_as_its_part_of_the_whole_table(rig: &Rig) -> Outcome {
+    // The shard's rows cross a multiple of 2^32.
+    let (first, folder) = ((1 << 33) - 2, rig.folder()?);
+    let over_store = |folder, table| super::over_store(rig, folder, 8).table(table).build();
+    let whole = Table::new("whole", 1 << 40, 8).placement(Placement::Disk);
+    let rows = over_store(&folder, whole)?.read_rows("whole", first..first + 5)?;
+    let expected: Vec<_> = rows.chunks(8).flat_map(|row| &row[3..7]).copied().collect();
+    let (shard, shards_folder) = (|row| Table::new("shard", 5, 4).shard_of("whole", row, 3), rig.folder()?);
+    for placement in [Placement::Device, Placement::Host, Placement::Disk] {
+        let mut tables = over_store(&shards_folder, shard(first).placement(placement))?;
+        assert_eq!(tables.read_rows("shard", 0..5)?, expected);
+        tables.write_rows("shard", [0], &expected[..4])?;
+    }
+    super::assert_error(over_store(&shards_folder, shard(0)), hotrow::ErrorKind::InvalidInput, &["origin of table"]);
+    super::assert_error(over_store(&shards_folder, shard(u64::MAX)), hotrow::ErrorKind::Limit, &["ends at row"]);
     Ok(())
 }
 

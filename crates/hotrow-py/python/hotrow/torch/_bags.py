@@ -1,5 +1,6 @@
 """`EmbeddingBags`: the public module, with FBGEMM's arguments and methods."""
 
+import itertools
 import operator
 import os
 from collections.abc import Mapping, Sequence
@@ -38,6 +39,7 @@ from hotrow.torch._settings import (
     not_negative,
     refuse_unsupported,
 )
+from hotrow.torch._step import Begun
 
 
 class EmbeddingBags(PersistentModule):
@@ -63,6 +65,8 @@ class EmbeddingBags(PersistentModule):
     A method that "waits" blocks until the device has run the work queued so far, and raises `ValueError` if that work had
     a bad batch. A `table` argument is a table's number or name.
     """
+
+    _core_type = Core
 
     def __init__(
         self,
@@ -147,7 +151,9 @@ class EmbeddingBags(PersistentModule):
         self.set_loss_scale(loss_scale)
 
     def _open(self, settings: Settings) -> None:
-        self._start(Core(self.current_device, self.backend, settings), self.bounds_check_mode.name.endswith("WARNING"))
+        self._start(
+            self._core_type(self.current_device, self.backend, settings), self.bounds_check_mode.name.endswith("WARNING")
+        )
         self._tables.wait()
         self._widths = [settings.tables[table].width for table in settings.features]
         self._stats_when_reset = [0] * 5
@@ -180,16 +186,20 @@ class EmbeddingBags(PersistentModule):
         """
         refuse_unsupported(others)
         weights, wanted, per_rank = per_sample_weights, feature_requires_grad, batch_size_per_feature_per_rank
-        features, widths = len(self.feature_table_map), self._widths
+        features = len(self.feature_table_map)
         if wanted is not None and wanted.shape != (features,):
             raise ValueError(f"`feature_requires_grad` has shape {list(wanted.shape)}, and there are {features} features")
         batch = Batch(samples_of(offsets, features, per_rank), indices, offsets, weights)
         if wanted is not None and weights is not None and weights.requires_grad:
             is_wanted = wanted.to(weights.device)[batch.feature_of_each_id(offsets, features)].view(weights.shape) != 0
             batch = batch._replace(weights=torch.where(is_wanted, weights, weights.detach()))
+        return self._look_up_batch(batch, per_rank)
+
+    def _look_up_batch(self, batch: Batch, per_rank: Sequence[Sequence[int]] | None, begun: Begun | None = None) -> Tensor:
+        widths = self._widths
         if self.pooling_mode == PoolingMode.NONE:
-            return self._look_up(batch, (indices.numel(), widths[0]), self._output_dtype)
-        output = self._look_up(batch, batch.pooled_shape(widths), self._output_dtype)
+            return self._look_up(batch, (batch.indices.numel(), widths[0]), self._output_dtype, begun)
+        output = self._look_up(batch, batch.pooled_shape(widths), self._output_dtype, begun)
         return output if per_rank is None else rank_by_rank(output, widths, per_rank)
 
     @uncompiled
@@ -208,6 +218,21 @@ class EmbeddingBags(PersistentModule):
         samples = samples_of(offsets, len(self.feature_table_map), batch_size_per_feature_per_rank)
         is_trainable = self.training and self.placeholder_autograd_tensor.requires_grad
         self._stepper.prefetch(Batch(samples, indices, offsets, None), is_trainable)
+
+    @property
+    def dims(self) -> list[int]:
+        """Each table's width."""
+        return [table.width for table in self._settings.tables]
+
+    @property
+    def D_offsets(self) -> Tensor:
+        """The first column of each feature in a pooled result, and then the result's width."""
+        return torch.tensor([0, *itertools.accumulate(self._widths)], dtype=torch.int32, device=self.current_device)
+
+    @property
+    def iter(self) -> Tensor:
+        """Waits, and returns a copy of the count of steps. `set_optimizer_step` changes the count."""
+        return torch.tensor([self._tables.steps()], device=self.current_device)
 
     def skipped_ids(self) -> int:
         """Waits, and returns how many bad ids have been skipped under `BoundsCheckMode.WARNING` or `IGNORE`."""

@@ -152,7 +152,9 @@ class Calibrator:
     ) -> None:
         """Counts a batch of examples into the bins. Each label is 0 or 1, of any dtype."""
         if torch.compiler.is_compiling():
-            torch.ops.hotrow._calibrator_accumulate(logit.detach(), segment_value, segment_lengths, self._number, labels.detach())
+            torch.ops.hotrow._calibrator_accumulate(
+                logit.detach(), segment_value, segment_lengths, self._number, labels.detach()
+            )
         else:
             self._native.accumulate((logit, segment_value, segment_lengths), labels)
 

@@ -21,7 +21,7 @@ class Core:
     """The tables open at their first use, so that a later optimizer or device costs no second copy of them."""
 
     has_open_store = False
-    # Only the tables of `nn` set this.
+    # Whether the store already had the tables. `EmbeddingBags` leaves it unset.
     is_resumed = False
     earlier_failure: uuid.UUID | None = None
 

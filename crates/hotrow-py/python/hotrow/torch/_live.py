@@ -1,90 +1,44 @@
 """Tensors that stand for a table's rows, wherever those are.
 
 FBGEMM hands out views of its memory. hotrow's rows have no one address, so each operator on such a tensor fetches the rows
-that it covers, and stores them again if it has changed them.
+that it names, and stores them again if it has changed them.
 """
 
 import math
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from typing_extensions import Self
 
+from hotrow.torch._fetched import FILLS, View, compute
 from hotrow.torch._rows import PIECE_WEIGHTS, Part
 
-# Operators whose result does not depend on the old values, so that repeating an interrupted one is safe.
-_FILLS = frozenset({"fill_", "zero_", "uniform_", "normal_"})
-_OVERWRITES = _FILLS | {"copy_"}
+CPU = torch.device("cpu")
+# Operators that read only the shape, dtype and device of their first argument.
+_SHAPE_ONLY = frozenset(
+    {"is_pinned", "is_same_size", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros"}
+    | {f"{kind}_like" for kind in ("empty", "full", "ones", "rand", "randint", "randn", "zeros")}
+)
+_NO_ADDRESS = "a table's rows have no one address or data pointer; use `get_weights` and `set_weights`"
 _INITIALISES_STORED = (
     "the table has resumed from its `storage_dir`, and `{}` would replace all its trained rows; initialise it only `if not "
     "table.is_resumed`, or delete the folder to start afresh"
 )
 
 
-def _nested(value: Any, change: Callable[["LiveRows"], Any]) -> Any:
-    if isinstance(value, list | tuple):
-        return [_nested(each, change) for each in value]
-    return change(value) if isinstance(value, LiveRows) else value
+class _NoStorage:
+    """What a view has for a storage. `torch.distributed.checkpoint` asks its size, and nothing else is possible."""
+
+    def __init__(self, size: int) -> None:
+        self.size = self.nbytes = lambda: size
+
+    def __getattr__(self, name: str) -> Any:
+        raise BufferError(_NO_ADDRESS)
 
 
-def _live_among(value: Any) -> Iterator["LiveRows"]:
-    for each in value if isinstance(value, list | tuple) else [value]:
-        if isinstance(each, LiveRows):
-            yield each
-
-
-class _Fetched:
-    """One copy of all the rows that `views` cover in one `Part`. They share it, so that overlapping views still overlap."""
-
-    def __init__(self, views: list["LiveRows"], is_written: bool) -> None:
-        self._part = views[0].part
-        self._width = self._part.shape[1] if len(self._part.shape) > 1 else 1
-        spans = [view.elements() for view in views if view.numel()] or [range(0)]
-        first, end = min(span.start for span in spans), max(span.stop for span in spans)
-        self._rows = range(first // self._width, -(-end // self._width))
-        self._values = self._part.read(self._rows).to(views[0].device)
-        self._before = self._bits().clone() if is_written else None
-
-    def view(self, live: "LiveRows") -> Tensor:
-        offset = live.storage_offset() - self._rows.start * self._width if live.numel() else 0
-        return self._values.as_strided(live.shape, live.stride(), offset)
-
-    def holds(self, value: object) -> bool:
-        ours = self._values.untyped_storage()
-        return type(value) is Tensor and value.layout == torch.strided and value.untyped_storage() is ours
-
-    def store(self, operator: str) -> None:
-        """Writes back only the changed rows: another thread may have trained the rest, and on disk they would take space."""
-        if self._before is None:
-            return
-        changed = (self._bits() != self._before).any(1)
-        core, call = self._part.core, (operator, self._part.key, self._rows)
-        if operator in _OVERWRITES:
-            # Include the rows of an interrupted attempt: only a write of the same rows clears its half-written mark.
-            changed = core.stopped_overwrites[call] = changed | core.stopped_overwrites.get(call, False)
-        try:
-            if changed.all():
-                self._part.write(self._rows, self._values)
-            else:
-                self._part.write(changed.nonzero().flatten() + self._rows.start, self._values[changed])
-        except BaseException:
-            if operator not in _OVERWRITES and core.is_half_written:
-                # Leave a half-written mark that no later write clears, since a repeat would change some rows twice.
-                core.tables.begin_write(operator)
-            raise
-        core.stopped_overwrites.pop(call, None)
-
-    def _bits(self) -> Tensor:
-        return self._values.view(len(self._rows), self._width).view(torch.int16)
-
-
-class LiveRows(Tensor):
+class LiveRows(View):
     """A view of a table's weights or of one moment. Reads give the newest values, and in-place changes reach the table."""
-
-    part: Part
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
     def of(cls, part: Part, device: torch.device, layout: Tensor | None = None) -> Self:
@@ -95,14 +49,16 @@ class LiveRows(Tensor):
             cls, layout.shape, layout.stride(), layout.storage_offset(), dtype=part.dtype, device=device
         )
         live.part = part
-        # It has no memory, so code that used its data pointer would crash. Make that raise instead.
-        torch._C._set_throw_on_mutable_data_ptr(live)
+        # It has no memory, so code that used its data pointer would crash. So would a tensor that took it as its `data`.
+        torch._C._set_storage_data_ptr_access_error_msg(Tensor.untyped_storage(live)._cdata, _NO_ADDRESS)
         return live
 
-    def elements(self) -> range:
-        """The range from this view's first element to its last, as flat indices into the whole `Part`."""
-        start = int(self.storage_offset())
-        return range(start, start + sum((length - 1) * step for length, step in zip(self.shape, self.stride())) + 1)
+    def _viewed(self, layout: Tensor, device: torch.device | None = None) -> "LiveRows":
+        return LiveRows.of(self.part, device or self.device, layout)
+
+    def on_host(self) -> Any:
+        """The same view, whose operators run on the CPU."""
+        return self._viewed(self._layout(), CPU)
 
     def _layout(self) -> Tensor:
         whole = torch.empty(self.part.shape, dtype=self.dtype, device="meta")
@@ -117,12 +73,40 @@ class LiveRows(Tensor):
         # In inference mode, operators such as `to` and `reshape` arrive undecomposed, and only sometimes give a view.
         if (outcome := func.decompose(*args, **kwargs)) is not NotImplemented:
             return outcome
-        if func.overloadpacket.__name__ in _FILLS and isinstance(live := args[0], LiveRows):
-            if live.part.core.is_resumed and live.numel() == math.prod(live.part.shape):
-                raise RuntimeError(_INITIALISES_STORED.format(func.overloadpacket.__name__))
-            if live.numel() > PIECE_WEIGHTS and len(live) > 1:
-                return _fill_in_pieces(func, args, kwargs)
-        return _view(func, args, kwargs) if func.is_view else _compute(func, args, kwargs)
+        name, live = func.overloadpacket.__name__, args[0]
+        if name == "copy_" and isinstance(args[1], LiveRows) and not isinstance(live, LiveRows):
+            args = live, args[1].on_host()
+        if not isinstance(live, LiveRows):
+            return compute(func, args, kwargs)
+        if name in _SHAPE_ONLY:
+            return func(torch.empty((), dtype=live.dtype, device=live.device).expand(live.shape), *args[1:], **kwargs)
+        if name == "_to_copy" and live.is_cuda:
+            # The rows arrive on the host, and all of them might not fit on the view's device.
+            return func(live.on_host(), **{"device": live.device} | kwargs)
+        if name == "copy_":
+            live._assign(args[1])
+            return live
+        if name in FILLS:
+            return _fill(func, args, kwargs)
+        return _view(func, args, kwargs) if func.is_view else compute(func, args, kwargs)
+
+    def _assign(self, source: Tensor) -> None:
+        """`copy_`, in bounded memory."""
+        is_same_part = isinstance(source, LiveRows) and source.part == self.part
+        if isinstance(source, LiveRows) and source._identity() == self._identity():
+            return
+        if is_same_part or self.numel() <= PIECE_WEIGHTS or len(self) == 1:
+            return _assign_piece(self, source)
+        pieces = self._pieces()
+        sources = source.detach().expand(self.shape).split([len(piece) for piece in pieces])
+        if not isinstance(source, LiveRows) and not all(each.to(self.dtype).isfinite().all() for each in sources):
+            raise ValueError(f"the tensor has a value that is not finite as {self.dtype}")
+        with self.part.core.writing(f"copy_ of {self.part.key}"):
+            for piece, values in zip(pieces, sources):
+                _assign_piece(piece, values)
+
+    def _pieces(self) -> list["LiveRows"]:
+        return [self._viewed(layout) for layout in self._layout().split(max(PIECE_WEIGHTS * len(self) // self.numel(), 1))]
 
     def _snapshot(self) -> Tensor:
         return self.detach().clone()
@@ -149,9 +133,12 @@ class LiveRows(Tensor):
         return self._snapshot().__reduce_ex__(protocol)
 
     def _refuse_address(self, *args: object, **kwargs: object) -> Any:
-        raise BufferError("a table's rows have no one address; use `get_weights` and `set_weights`")
+        raise BufferError(_NO_ADDRESS)
 
-    __dlpack__ = apply_ = map_ = map2_ = data_ptr = share_memory_ = storage = untyped_storage = _refuse_address
+    __dlpack__ = apply_ = map_ = map2_ = data_ptr = share_memory_ = storage = _refuse_address
+
+    def untyped_storage(self) -> Any:
+        return _NoStorage(self.nbytes)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "data":
@@ -166,57 +153,35 @@ class LiveRows(Tensor):
 
 def _view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs a view operator on the layout alone, without reading any row."""
-    base = args[0]
-    if not isinstance(base, LiveRows):
-        return _compute(func, args, kwargs)
+    base: LiveRows = args[0]
     layout = base._layout()
 
     def wrap(view: Tensor) -> LiveRows:
         if view.dtype != base.dtype or view.is_neg() or view.untyped_storage() is not layout.untyped_storage():
             raise NotImplementedError(f"{func} cannot work on a table's rows; use `clone` first")
-        return LiveRows.of(base.part, base.device, view)
+        return base._viewed(view)
 
     views = func(layout, *args[1:], **kwargs)
     return wrap(views) if isinstance(views, Tensor) else [wrap(view) for view in views]
 
 
-def _fill_in_pieces(func: Any, args: Any, kwargs: dict[str, Any]) -> LiveRows:
+def _fill(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs an operator such as `normal_` in bounded memory, as `torch.nn.init` needs for a table larger than the device."""
-    live: LiveRows = args[0]
-    each = max(PIECE_WEIGHTS * len(live) // live.numel(), 1)
-    with live.part.core.writing(f"{func.overloadpacket.__name__} of {live.part.key}"):
-        for layout in live._layout().split(each):
-            _compute(func, (LiveRows.of(live.part, live.device, layout), *args[1:]), kwargs)
+    live, name = args[0], func.overloadpacket.__name__
+    if live.part.core.is_resumed and live.numel() == math.prod(live.part.shape):
+        raise RuntimeError(_INITIALISES_STORED.format(name))
+    if live.numel() <= PIECE_WEIGHTS or len(live) == 1:
+        return compute(func, args, kwargs)
+    with live.part.core.writing(f"{name} of {live.part.key}"):
+        for piece in live._pieces():
+            compute(func, (piece, *args[1:]), kwargs)
     return live
 
 
-def _compute(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Runs an operator on copies of the rows that its arguments cover, and writes back the rows that it changed."""
-    schema = func._schema.arguments
-    given = {argument.name: value for argument, value in zip(schema, args)} | kwargs
-    views = [view for value in given.values() for view in _live_among(value)]
-    names = [argument.name for argument in schema if argument.alias_info and argument.alias_info.is_write]
-    written = [view for name in names for view in _live_among(given.get(name))]
-    fetched = {
-        part: _Fetched([view for view in views if view.part == part], any(view.part == part for view in written))
-        for part in {view.part for view in views}
-    }
-    copies = {id(view): fetched[view.part].view(view) for view in views}
-
-    def plain(value: Any) -> Any:
-        return _nested(value, lambda view: copies[id(view)])
-
-    outcome = func(*plain(args), **{name: plain(value) for name, value in kwargs.items()})
-    if any(copies[id(view)].shape != view.shape for view in written):
-        raise ValueError(f"{func} would change the shape of a table's rows")
-    originals = {id(copies[id(view)]): view for view in written}
-
-    def result(value: Any) -> Any:
-        if id(value) not in originals and any(each.holds(value) for each in fetched.values()):
-            raise NotImplementedError(f"{func} would give a view of a mere copy of a table's rows")
-        return originals.get(id(value), value)
-
-    outcome = type(outcome)(map(result, outcome)) if isinstance(outcome, list | tuple) else result(outcome)
-    for each in fetched.values():
-        each.store(func.overloadpacket.__name__)
-    return outcome
+def _assign_piece(live: LiveRows, source: Tensor) -> None:
+    is_whole_rows = live.shape[1:] == live.part.shape[1:] and live.is_contiguous() and live.row_of_each_index()
+    # A store is to take only the rows that change, so those must be read first.
+    if is_whole_rows and live.part.core.settings.store is None and type(source) is Tensor and source.shape == live.shape:
+        live.part.write(live.covered_rows(), source.to(live.dtype))
+    else:
+        compute(torch.ops.aten.copy_.default, (live, source), {})

@@ -23,7 +23,7 @@ from hotrow.torch._gradients import casts_to_float16
 from hotrow.torch._lending import uncompiled
 from hotrow.torch._replicas import Replicas
 from hotrow.torch._settings import OptimizerSettings, Settings
-from hotrow.torch._step import Lookup, Step, Stepper
+from hotrow.torch._step import Begun, Lookup, Step, Stepper
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class TableModule(nn.Module):
     def _settings(self) -> Settings:
         return self._core.settings
 
-    def _look_up(self, batch: Batch, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    def _look_up(self, batch: Batch, shape: tuple[int, ...], dtype: torch.dtype, begun: Begun | None = None) -> Tensor:
         anchor, weights = self._parameters["placeholder_autograd_tensor"], batch.weights
         assert anchor is not None
         is_trainable = torch.is_grad_enabled() and (anchor.requires_grad or (weights is not None and weights.requires_grad))
@@ -61,8 +61,8 @@ class TableModule(nn.Module):
             return look_up_in_graph(anchor, self._number, batch, shape, dtype, is_trainable)
         self._stepper.note_context(self, casts_to_float16())
         if not is_trainable:
-            return self._stepper.forward(batch, shape, dtype, False)[0]
-        output: Tensor = Step.apply(anchor, weights, Lookup(self._stepper, batch, shape, dtype))
+            return self._stepper.forward(batch, shape, dtype, False, begun)[0]
+        output: Tensor = Step.apply(anchor, weights, Lookup(self._stepper, batch, shape, dtype, begun))
         return output
 
     def _give_to(self, optimizer: torch.optim.Optimizer, settings: OptimizerSettings) -> None:

@@ -37,7 +37,7 @@ def as_rows(ids: Ids) -> range | Tensor:
     return torch.tensor(numbers, dtype=torch.int64, device="cpu")
 
 
-def _lend_rows(rows: range | Tensor) -> tuple[int, int] | Capsule:
+def lend_rows(rows: range | Tensor) -> tuple[int, int] | Capsule:
     if isinstance(rows, range):
         return rows.start, rows.stop
     if rows.dtype not in (torch.int32, torch.int64) or rows.dim() != 1:
@@ -63,13 +63,13 @@ class Part:
     def read(self, rows: range | Tensor) -> Tensor:
         """Returns the newest values of `rows`, on the CPU."""
         self._check_is_current()
-        lent, values = _lend_rows(rows), torch.empty(len(rows), *self.shape[1:], dtype=self.dtype, device="cpu")
+        lent, values = lend_rows(rows), torch.empty(len(rows), *self.shape[1:], dtype=self.dtype, device="cpu")
         _native.read_rows(self.core.tables, self.table, self.name, lent, to_dlpack(values))
         return values
 
     def write(self, rows: range | Tensor, values: Tensor) -> None:
         self._check_is_current()
-        lent, given, needed = _lend_rows(rows), list(values.shape), [len(rows), *self.shape[1:]]
+        lent, given, needed = lend_rows(rows), list(values.shape), [len(rows), *self.shape[1:]]
         if given != needed:
             raise ValueError(f"the tensor has shape {given}, and those rows of table {self.table!r} have {needed}")
         if values.is_complex():
@@ -86,7 +86,7 @@ class Part:
     def reset(self, ids: Tensor) -> None:
         """Zeroes this part, and all the optimizer state, in the rows of `ids`."""
         self.write(ids, torch.zeros(len(ids), *self.shape[1:], device="cpu"))
-        _native.reset_rows(self.core.tables, self.table, _lend_rows(ids))
+        _native.reset_rows(self.core.tables, self.table, lend_rows(ids))
         self.core.changes += 1
 
 

@@ -3,7 +3,7 @@
 import operator
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from enum import Enum
 from typing import TypeAlias, TypeVar
 
@@ -29,10 +29,13 @@ MOMENTS: dict[str, list[tuple[str, str, bool]]] = {
 _IGNORED = {
     "ar_alpha",
     "ema_beta",
+    "embedding_shard_info",
     "embedding_table_index_type",
     "embedding_table_offset_type",
     "eta",
     "gather_uvm_cache_stats",
+    "hash_zch_identities",
+    "hash_zch_runtime_meta",
     "min_shrinkage",
     "momentum",
     "prefetch_pipeline",
@@ -44,14 +47,11 @@ _UNSUPPORTED = {
     "counter_based_regularization",
     "cowclip_regularization",
     "emainplace_mode",
-    "embedding_shard_info",
     "enable_raw_embedding_streaming",
     "enforce_hbm",
     "ensemble_mode",
     "extra_optimizer_config",
     "global_weight_decay",
-    "hash_zch_identities",
-    "hash_zch_runtime_meta",
     "is_qr_tbe",
     "multipass_prefetch_config",
     "optimizer_state_dtypes",
@@ -70,12 +70,25 @@ _UNSUPPORTED = {
 
 # Pickled modules refer to these classes and their fields by name, and the native module reads the fields.
 @dataclass(frozen=True)
+class Initial:
+    """The initial weights of a shard: those of the whole `table`, from a row and a column on."""
+
+    table: str
+    first_row: int
+    first_column: int
+    # The bound of uniform weights, or the standard deviation of normal ones.
+    spread: float
+    is_normal: bool
+
+
+@dataclass(frozen=True)
 class TableSettings:
     name: str
     rows: int
     width: int
     placement: str
     cached_share: float
+    initial: Initial | None = None
 
 
 @dataclass(frozen=True)
@@ -119,14 +132,20 @@ class Settings:
     padding_id: int | None = None
 
 
+def row_bytes(width: int, precision: str, optimizer: str) -> int:
+    """The bytes of a row's weights and moments."""
+    state = sum(1 if is_rowwise else width for _, _, is_rowwise in MOMENTS[optimizer])
+    return width * DTYPES[precision].itemsize + state * torch.float32.itemsize
+
+
+def cached_row_bytes(width: int, precision: str, optimizer: str) -> int:
+    """What a row adds to a cache that is sized as FBGEMM's is, which holds no state. At most one float of that counts."""
+    return min(row_bytes(width, precision, optimizer), row_bytes(width, precision, "exact_rowwise_adagrad"))
+
+
 def stored_bytes(settings: Settings) -> int:
     """The bytes of all the weights and moments."""
-
-    def of_row(width: int) -> int:
-        state = sum(1 if is_rowwise else width for _, _, is_rowwise in MOMENTS[settings.optimizer.name])
-        return width * DTYPES[settings.precision].itemsize + state * torch.float32.itemsize
-
-    return sum(table.rows * of_row(table.width) for table in settings.tables)
+    return sum(table.rows * row_bytes(table.width, settings.precision, settings.optimizer.name) for table in settings.tables)
 
 
 def draw_seed() -> int:
@@ -143,13 +162,18 @@ def not_negative(name: str, value: int) -> int:
     return number
 
 
+def _is_off(value: object) -> bool:
+    return value is None or (isinstance(value, bool | int | float) and value == 0)
+
+
 def refuse_unsupported(arguments: Mapping[str, object]) -> None:
     for name, value in arguments.items():
         if name in _IGNORED:
             continue
         if name not in _UNSUPPORTED:
             raise TypeError(f"unexpected keyword argument `{name}`")
-        if value is not None and not (isinstance(value, bool | int | float) and value == 0):
+        switches = vars(value).values() if name == "extra_optimizer_config" and is_dataclass(value) else [value]
+        if not all(map(_is_off, switches)):
             raise NotImplementedError(f"hotrow does not support `{name}`")
 
 
@@ -211,11 +235,13 @@ def cache_bytes_of(
     if not not_negative("cache_sets", sets):
         return None if cache_bytes is None else not_negative("cache_bytes", cache_bytes)
     width = max((table.width for table in tables if table.placement != "device"), default=0)
-    # As for `cache_load_factor`, at most one float of a row's state counts.
-    state = min(len(MOMENTS[optimizer.name]), 1)
     # A set of FBGEMM's has a way for each lane of a wave, which it takes to be 64 on any ROCm build.
     ways = 32 if torch.version.hip is None else 64
-    return sets * ways * (width * DTYPES[precision].itemsize + state * torch.float32.itemsize)
+    return sets * ways * cached_row_bytes(width, precision, optimizer.name)
+
+
+def optimizer_name(kind: EmbOptimType) -> str:
+    return choice("optimizer", kind, EmbOptimType, [name for name in MOMENTS if name != "sparse_adam"]).name.lower()
 
 
 def optimizer_of(
@@ -227,7 +253,7 @@ def optimizer_of(
     mode: WeightDecayMode,
     max_norm: float,
 ) -> OptimizerSettings:
-    name = choice("optimizer", kind, EmbOptimType, [name for name in MOMENTS if name != "sparse_adam"]).name.lower()
+    name = optimizer_name(kind)
     mode = choice("weight_decay_mode", mode, WeightDecayMode, ["none", "l2", "decouple"])
     is_rowwise_adagrad = name == "exact_rowwise_adagrad"
     l2 = weight_decay if is_rowwise_adagrad and mode == WeightDecayMode.L2 else 0.0

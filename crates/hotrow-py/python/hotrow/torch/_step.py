@@ -32,6 +32,13 @@ class Handle(NamedTuple):
     context: _gradients.ForwardContext
 
 
+class Begun(NamedTuple):
+    """A prefetched batch, for a caller that itself pairs it with its forward pass."""
+
+    prefetched: _native.Prefetched
+    is_trainable: bool
+
+
 class Stepper:
     """Runs a module's passes, and pairs each forward pass with its prefetch."""
 
@@ -61,19 +68,24 @@ class Stepper:
         self._late_check.check()
         # The ids are copied first, so that the native prefetch orders the copy before the forward pass on any stream.
         contents = _overwritten_ids.contents(batch)
-        self._queue.add(batch, self._begin(batch, is_trainable), is_trainable, contents)
+        self._queue.add(batch, *self.begin(batch, is_trainable), contents)
 
-    def _begin(self, batch: Batch, is_trainable: bool) -> _native.Prefetched:
+    def begin(self, batch: Batch, is_trainable: bool) -> Begun:
         prefetched = self.core.steps.prefetch(batch, is_trainable)
         self._count(batch)
-        return prefetched
+        return Begun(prefetched, is_trainable)
 
-    def forward(self, batch: Batch, shape: tuple[int, ...], dtype: torch.dtype, is_trainable: bool) -> tuple[Tensor, Handle]:
+    def forward(
+        self, batch: Batch, shape: tuple[int, ...], dtype: torch.dtype, is_trainable: bool, begun: Begun | None = None
+    ) -> tuple[Tensor, Handle]:
         self._late_check.check()
         # Even a prefetch that cannot be used is held until the end, so that its rows stay on the device for the new lookup.
         waiting, is_overwritten = self._queue.take(batch), None
         prefetched: _native.Prefetched | None
-        if waiting and waiting.serves(batch, is_trainable) and not _is_known_to_be_overwritten(waiting, batch):
+        if begun and not begun.prefetched.is_spent:
+            output = self.core.steps.forward(begun.prefetched, batch.indices, shape, dtype)
+            prefetched = begun.prefetched if begun.is_trainable else None
+        elif waiting and waiting.serves(batch, is_trainable) and not _is_known_to_be_overwritten(waiting, batch):
             prefetched = waiting.prefetched
             output = self.core.steps.forward(prefetched, batch.indices, shape, dtype)
             if _is_compared_late(batch):
@@ -92,7 +104,7 @@ class Stepper:
         # The handle is spent if a retained graph has already run backward, or a load has replaced the rows since.
         prefetched, by_weight = handle.prefetched, None
         if prefetched is None or prefetched.is_spent:
-            prefetched = self._begin(batch, True)
+            prefetched = self.begin(batch, True).prefetched
         if weighs and batch.weights is not None:
             by_weight = self.core.steps.weights_gradient(prefetched, gradient, batch.indices.numel()).view(
                 batch.weights.shape
@@ -167,6 +179,7 @@ class Lookup(NamedTuple):
     batch: Batch
     shape: tuple[int, ...]
     dtype: torch.dtype
+    begun: Begun | None
 
 
 class Step(torch.autograd.Function):
@@ -178,8 +191,8 @@ class Step(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, weights: Tensor | None, lookup: Lookup) -> Tensor:
-        ctx.stepper, batch, shape, dtype = lookup
-        output, ctx.handle = lookup.stepper.forward(batch, shape, dtype, True)
+        ctx.stepper, batch, shape, dtype, begun = lookup
+        output, ctx.handle = lookup.stepper.forward(batch, shape, dtype, True, begun)
         ctx.samples = batch.samples
         ctx.save_for_backward(batch.indices, batch.offsets, weights)
         return output
