@@ -4,7 +4,6 @@
 import argparse
 import gc
 import json
-import logging
 import re
 import tempfile
 import time
@@ -17,7 +16,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torchrec
-from bench_fbgemm import draw_ids, measure
+from bench_fbgemm import draw_ids, load, measure
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import CacheAlgorithm, OptimType
 from torchrec.datasets.utils import Batch
 from torchrec.distributed import DistributedModelParallel, embeddingbag, sharding_plan, train_pipeline
@@ -88,7 +87,7 @@ def main() -> None:
     parser.add_argument("--checkpoint", action="store_true", help="also time a save and a load, in the temporary folder")
     parser.add_argument("--out", type=Path)
     args, device, results = parser.parse_args(), torch.device("cuda:0"), {}
-    logging.disable(logging.WARNING)
+    load("hotrow")
     torch.backends.cuda.matmul.allow_tf32 = True
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     for name, samples, home, pipeline, library in product(MODELS, SAMPLES, KERNELS, PIPELINES, LIBRARIES):

@@ -64,8 +64,9 @@ def test_a_whole_step_of_an_optimizer_does_not_wait(gpu, placement, kind):
         schedule.step()
         is_queued, after = not slept.query(), open_device(gpu).counters()
         assert (table.get_weights(micro_batches.flatten()) < rows).all()
-    assert is_queued
-    assert [now - then for now, then in zip(after, before)] == [0, 0, 0, 0]
+    waits, allocations, uploaded, downloaded = (now - then for now, then in zip(after, before))
+    # The upload is the new learning rate.
+    assert is_queued and (waits, allocations, downloaded) == (0, 0, 0) and uploaded <= 32
 
 
 @pytest.mark.parametrize("layout", [torch.detach, torch.t])

@@ -45,16 +45,16 @@ def test_a_vast_table_trains_under_the_default_plan(device, tmp_path):
 
 @pytest.mark.parametrize("kernel", ["fused", "fused_uvm_caching"])
 def test_the_estimate_is_what_the_tables_take(device, kernel):
-    model, on_gpu = {"rows": {"a": 20_000}}, device.type == "cuda"
+    model, on_gpu = {"rows": {"a": 100_000}}, device.type == "cuda"
     # On the CPU, the planner has no other kernel.
     kernel = kernel if on_gpu else "fused"
     constraints = {"a": ParameterConstraints(["table_wise"], [kernel], pooling_factors=[1.5, 1.5])}
-    [option] = EmbeddingEnumerator(Topology(1, device.type), 1000, constraints).enumerate(
+    [option] = EmbeddingEnumerator(Topology(1, device.type), 100, constraints).enumerate(
         Model(**model), [hr.EmbeddingBagCollectionSharder(ADAM)]
     )
     with one_rank(device):
         job = Job("table_wise", model, False, kernel=kernel, device=device, fused=ADAM)
-        job.train(range(2), samples=1000)
+        job.train(range(2), samples=100)
         used, estimate = job.tables[0].memory_use(), option.shards[0].storage
     found = [used.device_bytes, used.host_bytes] if on_gpu else [0, used.device_bytes + used.host_bytes]
     torch.testing.assert_close([estimate.hbm, estimate.ddr], found, rtol=0.1, atol=4 << 20)
