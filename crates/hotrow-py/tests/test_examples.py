@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import hotrow.torchrec
 import torch
 from support import close
 
@@ -79,6 +80,14 @@ def test_the_plain_loop_in_the_manual_trains():
     names = run_page("pytorch-nn.md")
     assert names["losses"][-1] < names["losses"][0] / 2
     assert names["optimizers"][0].state_dict()["state"][0]["step"] == 20
+
+
+def test_the_torchrec_page_trains_hotrows_table():
+    try:
+        [tables] = hotrow.torchrec.local_tables(run_page("torchrec.md")["model"])
+    finally:
+        torch.distributed.destroy_process_group()
+    close(tables.get_weights("item", [7, 42, 0])[:, 0], torch.tensor([-0.2, -0.1, 0]), atol=1e-3)
 
 
 def test_the_code_in_the_manual_runs(capsys):

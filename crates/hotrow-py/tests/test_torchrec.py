@@ -167,6 +167,8 @@ def test_version_1_of_a_disk_tables_checkpoint_loads(cpu_rank, tmp_path):
 def test_what_hotrow_does_not_serve_is_named(cpu_rank, monkeypatch):
     with pytest.warns(UserWarning, match="is not hotrow's, since its plan has the kernel 'dense'"):
         assert not hr.local_tables(shard(Model(), "table_wise", kernel="dense"))
+    with pytest.warns(UserWarning, match="TorchRec divides wrongly"):
+        shard(Model(pooling=torchrec.PoolingType.MEAN), "mixed")
     with pytest.raises(NotImplementedError, match="LAMB"):
         shard(Model(), "table_wise", fused=ADAGRAD | {"optimizer": "lamb"})
     with pytest.raises(TypeError, match="`seed` is given both"):
@@ -176,7 +178,7 @@ def test_what_hotrow_does_not_serve_is_named(cpu_rank, monkeypatch):
         (batch := job.batch(0)).sparse_features.values()[0] = 99
         job.step(batch)
     monkeypatch.delattr(embedding_lookup.GroupedPooledEmbeddingsLookup, "_vbe_splits")
-    with pytest.raises(ImportError, match=r"relies on `.*_vbe_splits`, which TorchRec 1\.6\.1 lacks"):
+    with pytest.raises(ImportError, match=r"relies on `.*_vbe_splits`, which TorchRec 1\..* lacks"):
         _release.check_internals()
 
 

@@ -1,4 +1,7 @@
-"""Embedding tables larger than GPU memory, on any vendor's GPU. `hotrow.torch` has them for PyTorch."""
+"""Embedding tables larger than GPU memory, on any vendor's GPU. `hotrow.torch` has them for PyTorch.
+
+`hotrow.torchrec` has them for TorchRec.
+"""
 
 from hotrow import _native
 

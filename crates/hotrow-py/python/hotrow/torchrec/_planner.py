@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchrec.distributed.planner import shard_estimators
-from torchrec.distributed.planner.types import Storage
+from torchrec.distributed.planner.constants import UVM_CACHING_RATIO
+from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
+from torchrec.distributed.planner.types import ShardingOption, Storage
+from torchrec.distributed.planner.utils import sharder_name
 from torchrec.distributed.utils import optimizer_type_to_emb_opt_type
 
 from hotrow.torch import ComputeDevice, EmbeddingBags, EmbOptimType, MemoryUse, SparseType
@@ -18,12 +20,8 @@ from hotrow.torchrec._options import LOCATIONS, Home, Options, Shape
 # More than any machine has.
 _NEVER_FITS = MemoryUse(2**60, 2**60)
 
-
-class _Weightless:
-    """A sharder whose tables take no memory, so that TorchRec's estimate is of a batch's tensors alone."""
-
-    def storage_usage(self, *_: object) -> dict[str, int]:
-        return {}
+# The prefetching pipeline holds the ids of this many batches at once.
+_BATCHES_OF_IDS = 3
 
 
 def _optimizer_of(table: Tensor, fused_params: dict[str, Any]) -> str:
@@ -52,33 +50,46 @@ def _memory_of(shape: Shape, home: Home, ids: int, device: ComputeDevice, backen
         raise
 
 
-def _storage_of(options: Options, size: list[int], estimate: dict[str, Any]) -> Storage:
-    (rows, width), table, device_type = size, estimate["tensor"], estimate["compute_device"]
+def _bags_and_ids(enumerator: EmbeddingEnumerator, option: ShardingOption) -> tuple[float, float]:
+    """What a step looks up in a table, on all the ranks together."""
+    given = (enumerator._constraints or {}).get(option.name)
+    samples = getattr(given, "batch_sizes", None) or [option.batch_size] * len(option.input_lengths)
+    poolings = getattr(given, "num_poolings", None) or [1] * len(samples)
+    bags = [count * each * enumerator._world_size for count, each in zip(samples, poolings)]
+    return sum(bags), sum(count * length for count, length in zip(bags, option.input_lengths))
+
+
+def _storage_of(enumerator: EmbeddingEnumerator, sharder: Any, option: ShardingOption, rows: int, width: int) -> Storage:
+    table, device_type, fused_params = option.tensor, enumerator._compute_device, sharder.fused_params or {}
+    options: Options = sharder._hotrow_options
     precision = "fp32" if table.element_size() == torch.float32.itemsize else "fp16"
-    optimizer = _optimizer_of(table, estimate["sharder"].fused_params or {})
-    shape = Shape(max(rows, 1), width, precision, optimizer, rows * width / table.numel())
-    home = options.home(shape, estimate["compute_kernel"], device_type, estimate["caching_ratio"])
-    of_one_rank = sum(map(math.prod, zip(estimate["input_lengths"], estimate["num_poolings"], estimate["batch_sizes"])))
-    ids = math.ceil(of_one_rank * estimate["world_size"] * rows / len(table))
+    shape = Shape(max(rows, 1), width, precision, _optimizer_of(table, fused_params), rows * width / table.numel())
+    load_factor = option.cache_load_factor or fused_params.get("cache_load_factor", UVM_CACHING_RATIO)
+    home = options.home(shape, option.compute_kernel, device_type, load_factor)
+    bags, all_ids = _bags_and_ids(enumerator, option)
+    ids = math.ceil(all_ids * rows / len(table))
     # A plan for GPUs may be made on a machine that has none.
     has_gpu = device_type == "cuda" and torch.cuda.is_available()
     backend = backend_for(torch.device(device_type), options.backend) if has_gpu or device_type == "cpu" else "cpu"
     needed = _memory_of(shape, home, ids, ComputeDevice(has_gpu), backend, options.storage_dir is not None)
+    output_bytes = math.ceil(bags if option.is_pooled else ids) * width * torch.float32.itemsize
+    device_bytes = needed.device_bytes + output_bytes + _BATCHES_OF_IDS * ids * torch.int64.itemsize
     if device_type == "cpu":
-        return Storage(hbm=0, ddr=needed.device_bytes + needed.host_bytes)
-    return Storage(hbm=needed.device_bytes, ddr=needed.host_bytes)
+        return Storage(hbm=0, ddr=device_bytes + needed.host_bytes)
+    return Storage(hbm=device_bytes, ddr=needed.host_bytes)
 
 
 def estimate_hotrows_shards() -> None:
-    """Wraps the planner's estimate. A sharder's own `storage_usage` cannot undo what that adds for FBGEMM's cache."""
-    stock = shard_estimators.calculate_shard_storages
+    """Wraps the planner's estimates. A sharder has no other way to undo what they add for FBGEMM's cache."""
+    populate = EmbeddingEnumerator.populate_estimates
 
-    @functools.wraps(stock)
-    def estimate_storages(*positional: Any, **estimate: Any) -> Any:
-        options = getattr(estimate.get("sharder"), "_hotrow_options", None)
-        if options is None or estimate["compute_kernel"] not in LOCATIONS:
-            return stock(*positional, **estimate)
-        of_batches = stock(**estimate | {"sharder": _Weightless(), "compute_kernel": "fused"})
-        return [each + _storage_of(options, size, estimate) for each, size in zip(of_batches, estimate["shard_sizes"])]
+    @functools.wraps(populate)
+    def populate_with_ours(enumerator: EmbeddingEnumerator, sharding_options: list[ShardingOption]) -> None:
+        populate(enumerator, sharding_options)
+        for option in sharding_options:
+            sharder = enumerator._sharder_map.get(sharder_name(type(option.module[1])))
+            if hasattr(sharder, "_hotrow_options") and option.compute_kernel in LOCATIONS:
+                for shard in option.shards:
+                    shard.storage = _storage_of(enumerator, sharder, option, *shard.size)
 
-    shard_estimators.calculate_shard_storages = estimate_storages
+    EmbeddingEnumerator.populate_estimates = populate_with_ours

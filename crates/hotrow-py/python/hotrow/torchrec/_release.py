@@ -7,7 +7,7 @@ import warnings
 
 import torchrec  # noqa: F401
 
-TESTED = "1.6.1"
+TESTED = "1.6.1", "1.9.2"
 _KERNEL = "config pg device"
 _SHARDED = "module table_name_to_parameter_sharding env fused_params device qcomm_codecs_registry module_fqn"
 _COLLECTIONS = "embeddingbag.ShardedEmbeddingBagCollection", "embedding.ShardedEmbeddingCollection"
@@ -25,18 +25,18 @@ _INTERNALS = {
     "embedding_lookup.GroupedPooledEmbeddingsLookup._merge_variable_batch_embeddings": "embeddings splits",
     "embedding_lookup.GroupedPooledEmbeddingsLookup._vbe_splits": "features_by_group",
     "embedding_sharding._set_sharding_context_intra_a2a": "tensors_awaitables ctx",
-    "planner.shard_estimators.calculate_shard_storages": "sharder tensor compute_device compute_kernel shard_sizes "
-    "batch_sizes world_size input_lengths num_poolings caching_ratio",
+    "planner.enumerators.EmbeddingEnumerator.populate_estimates": "sharding_options",
     **dict.fromkeys(_COLLECTIONS, _SHARDED),
     **{f"{name}._create_lookups": "" for name in _COLLECTIONS},
     **{f"{name}._initialize_torch_state": "" for name in _COLLECTIONS},
     **{f"{name}._pre_load_state_dict_hook": "state_dict prefix" for name in _COLLECTIONS},
 }
 RELEASE = importlib.metadata.version("torchrec").partition("+")[0]
+_LISTED = " and ".join(TESTED)
 
 
 def changed(what: str) -> str:
-    return f"hotrow relies on {what}, which TorchRec {RELEASE} lacks; it was tested with TorchRec {TESTED}"
+    return f"hotrow relies on {what}, which TorchRec {RELEASE} lacks; it was tested with {_LISTED}"
 
 
 def check_internals() -> None:
@@ -51,5 +51,5 @@ def check_internals() -> None:
 
 
 check_internals()
-if RELEASE != TESTED:
-    warnings.warn(f"hotrow was tested with TorchRec {TESTED}, and this is {RELEASE}", stacklevel=2)
+if RELEASE not in TESTED:
+    warnings.warn(f"hotrow was tested with TorchRec {_LISTED}, and this is {RELEASE}", stacklevel=2)

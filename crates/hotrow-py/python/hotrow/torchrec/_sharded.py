@@ -14,6 +14,7 @@ from torch.distributed._shard.sharded_tensor import Shard, ShardedTensor
 from torchrec.distributed import embedding, embeddingbag
 from torchrec.distributed.embedding_types import GroupedEmbeddingConfig, ShardedEmbeddingModule
 from torchrec.distributed.types import ShardingEnv2D, ShardingType
+from torchrec.modules.embedding_configs import PoolingType
 
 from hotrow.torch import EmbeddingBags, PoolingMode
 from hotrow.torch._settings import draw_seed
@@ -24,6 +25,11 @@ from hotrow.torchrec._options import LOCATIONS, Options
 from hotrow.torchrec._tables import ShardTables, shard_name
 
 _DATA_PARALLEL = ShardingType.DATA_PARALLEL.value
+_BY_ROWS = {ShardingType.ROW_WISE.value, ShardingType.TABLE_ROW_WISE.value}
+_WRONG_MEANS = (
+    "TorchRec divides wrongly under this plan, whichever tables it uses: it sums a grid-sharded table that has mean pooling, "
+    "and beside a row-wise one it also divides tables that are sharded in other ways; constrain the plan to avoid both"
+)
 
 
 class _Sharded(ShardedEmbeddingModule):
@@ -50,7 +56,7 @@ class _Sharded(ShardedEmbeddingModule):
         except BaseException as error:
             for tables in self._own_tables:
                 tables._core.discard()
-            if isinstance(error, AttributeError) and _release.RELEASE != _release.TESTED:
+            if isinstance(error, AttributeError) and _release.RELEASE not in _release.TESTED:
                 raise RuntimeError(_release.changed(f"the attribute `{error.name}`")) from error
             raise
 
@@ -204,6 +210,13 @@ def _copy_as_one_load(copies: list[tuple[Any, Tensor]]) -> None:
 
 class ShardedEmbeddingBagCollection(_Sharded, embeddingbag.ShardedEmbeddingBagCollection):
     _tables_name, _configs_name = "embedding_bags", "_embedding_bag_configs"
+
+    def _finish_building(self) -> None:
+        super()._finish_building()
+        kinds = {name: each.sharding_type for name, each in self.module_sharding_plan.items()}
+        of_means = {kind for name, kind in kinds.items() if self._table_name_to_config[name].pooling == PoolingType.MEAN}
+        if "grid_shard" in of_means or (of_means & _BY_ROWS and {*kinds.values()} - _BY_ROWS):
+            warnings.warn(_WRONG_MEANS, stacklevel=2)
 
     def _shardings(self) -> Any:
         return self._embedding_shardings
