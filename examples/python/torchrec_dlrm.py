@@ -24,6 +24,7 @@ from hotrow.torchrec import EmbeddingBagCollectionSharder
 from torchrec.datasets.utils import Batch
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
+from torchrec.distributed.planner.types import PlannerError
 from torchrec.models.dlrm import DLRM, DLRMTrain
 from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper, RowWiseAdagrad
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
@@ -120,13 +121,17 @@ def main() -> None:
         parser.error("start it with torchrun")
     if min(args.steps, args.batch, args.rows) < 1 or args.batch % int(os.environ["WORLD_SIZE"]):
         parser.error("--steps, --batch and --rows must be at least 1, and --batch a multiple of the number of ranks")
+    if args.checkpoint and args.checkpoint.is_file():
+        parser.error("--checkpoint must be a folder")
+    if args.storage_dir and not args.checkpoint:
+        parser.error("--storage-dir needs --checkpoint, which has the dense layers")
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         train(args, args.log.open(encoding="utf-8-sig") if args.log else generated_lines(), device)
-    except (OSError, UnicodeError) as error:
+    except (OSError, MemoryError, ValueError, PlannerError, dcp.CheckpointException) as error:
         sys.exit(str(error))
     finally:
         # The model would otherwise keep the group's threads running as Python ends, which can abort the process.

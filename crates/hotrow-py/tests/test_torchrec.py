@@ -15,7 +15,7 @@ from hotrow.torchrec import _checkpoint, _release
 from sharded import ADAGRAD, ADAM, CPU, ROWS, ROWWISE, SEQUENCES, WIDTH, Job, Model, one_rank, shard
 from support import close, same
 from torch.distributed.optim import _apply_optimizer_in_backward
-from torchrec.distributed import TrainPipelineSparseDist, embedding_lookup
+from torchrec.distributed import ShardingEnv, TrainPipelineSparseDist, embedding_lookup
 from torchrec.distributed.train_pipeline import PrefetchTrainPipelineSparseDist
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -67,6 +67,18 @@ def test_a_batch_is_fetched_once_and_before_the_step_before_it_ends(rank, pipeli
     job.model.eval()
     assert pipeline.progress(batches) == pipeline.progress(batches)
     assert job.tables[0].iter == len(STEPS)
+
+
+@pytest.mark.parametrize("is_in_place", [False, True])
+def test_a_batch_that_is_changed_after_its_exchange_is_looked_up_as_changed(cpu_rank, is_in_place):
+    def pooled(**options):
+        job = Job("table_wise", **options)
+        sparse = job.model.module.sparse
+        exchanged = sparse.input_dist(context := sparse.create_context(), job.batch(0).sparse_features).wait().wait()
+        exchanged[0]._values = exchanged[0].values().floor_divide_(2) if is_in_place else exchanged[0].values() // 2
+        return sparse.compute(context, exchanged)
+
+    close(pooled(**CACHED), pooled(is_ours=False))
 
 
 def test_an_optimizer_in_backward_and_a_schedule_work_as_in_torchrec(rank):
@@ -154,6 +166,11 @@ def test_a_load_that_is_refused_or_stops_is_not_flushed(cpu_rank, tmp_path):
     with pytest.raises(RuntimeError, match="`flush` or `revert`"):
         job.tables[0].close()
     job.tables[0].revert()
+    # A load that fails before it reads anything must not count against the next.
+    Job("table_wise").save(tmp_path / "whole")
+    with pytest.raises(dcp.CheckpointException, match="Missing key"):
+        dcp.load({"optimizer": job.optimizer, "z": torch.ones(1)}, checkpoint_id=tmp_path / "whole")
+    dcp.load({"model": job.model}, checkpoint_id=tmp_path / "whole")
     job.tables[0].close()
 
 
@@ -171,6 +188,12 @@ def test_what_hotrow_does_not_serve_is_named(cpu_rank, monkeypatch):
         shard(Model(pooling=torchrec.PoolingType.MEAN), "mixed")
     with pytest.raises(NotImplementedError, match="LAMB"):
         shard(Model(), "table_wise", fused=ADAGRAD | {"optimizer": "lamb"})
+    with pytest.raises(NotImplementedError, match="meta"):
+        shard(Model(), "table_wise").sharders[0].shard(
+            Model().sparse, {}, ShardingEnv.from_local(1, 0), torch.device("meta")
+        )
+    with pytest.raises(ValueError, match="`storage_dir` is empty"):
+        hr.EmbeddingCollectionSharder(storage_dir="")
     with pytest.raises(TypeError, match="`seed` is given both"):
         hr.EmbeddingCollectionSharder({"seed": 1}, seed=1)
     with pytest.raises(ValueError, match="id 99"):

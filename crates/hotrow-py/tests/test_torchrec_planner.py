@@ -5,9 +5,12 @@ import pytest
 import torch
 from sharded import ADAM, ROWWISE, WIDTH, Job, Model, draw_batch, one_rank
 from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.planner.enumerators import EmbeddingEnumerator
 from torchrec.distributed.planner.types import PlannerError
+from torchrec.modules.feature_processor_ import PositionWeightedModule
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 GIB = 1 << 30
@@ -28,6 +31,14 @@ def test_tables_larger_than_the_gpus_or_the_hosts_get_a_plan(tmp_path):
     for weight_bytes in 300 * GIB, 2**50:
         assert kernel_for(weight_bytes, storage_dir=tmp_path) == "fused_uvm_caching"
     assert not [*tmp_path.iterdir()]
+
+
+def test_a_sharder_that_wraps_hotrows_gets_its_estimates(tmp_path):
+    bags = Model(is_weighted=True, rows={"b": 2**40}).sparse
+    processed = FeatureProcessedEmbeddingBagCollection(bags, {"b": PositionWeightedModule(4)})
+    sharder = FeatureProcessedEmbeddingBagCollectionSharder(hr.EmbeddingBagCollectionSharder(storage_dir=tmp_path))
+    plan = EmbeddingShardingPlanner(Topology(2, "cuda")).plan(processed, [sharder])
+    assert plan.plan[""]["b"].compute_kernel == "fused_uvm_caching"
 
 
 def test_a_vast_table_trains_under_the_default_plan(device, tmp_path):

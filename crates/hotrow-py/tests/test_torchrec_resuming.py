@@ -108,7 +108,11 @@ def refuse_to_resume(rank, folder):
         stored_job(folder)
     if rank == 1:
         shutil.rmtree(own)
-    with pytest.raises(ValueError, match="3 on rank 0, none on rank 1"):
+    with pytest.raises(ValueError, match=r"ranks \[1\] have no stores"):
+        stored_job(folder)
+    if rank == 0:
+        (own / "shards.json").write_text("{")
+    with pytest.raises(ValueError, match=["shards.json is damaged", "rank 0 cannot resume"][rank]):
         stored_job(folder)
 
 

@@ -80,15 +80,15 @@ class Waiting(NamedTuple):
         return is_same and self.is_trainable >= is_trainable and not self.prefetched.is_spent
 
 
+def identity_of(tensor: Tensor) -> object:
+    """A value that is equal for two tensors if they are the same memory, and PyTorch has seen no change to it."""
+    address = tensor.data_ptr() if type(tensor) is Tensor else (id(tensor),)
+    version = None if tensor.is_inference() else tensor._version
+    return address, version, tensor.device, tensor.dtype, tensor.shape, tensor.stride()
+
+
 def _identity(batch: Batch) -> object:
-    """A value that is equal for two batches if they have the same tensors, and PyTorch has seen no change to them."""
-
-    def of(tensor: Tensor) -> object:
-        address = tensor.data_ptr() if type(tensor) is Tensor else (id(tensor),)
-        version = None if tensor.is_inference() else tensor._version
-        return address, version, tensor.device, tensor.dtype, tensor.shape, tensor.stride()
-
-    return batch.samples, *map(of, batch.id_tensors())
+    return batch.samples, *map(identity_of, batch.id_tensors())
 
 
 class Queue:

@@ -4,6 +4,7 @@ That package has no hook for a tensor that takes its shape from the checkpoint, 
 it one for state that is neither a parameter nor a buffer. So this module recognizes two of its calls by the caller's frame.
 """
 
+import traceback
 import weakref
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -26,6 +27,16 @@ def lists_model_state(caller: FrameType) -> bool:
     """Whether `caller` is listing buffers for `set_model_state_dict` or its like, which drops any key that is not listed."""
     # A PyTorch release without `dsd_fqn_modifiers` would look our keys up as attributes, and fail.
     return _is_in(caller, "state_dict", "recurse") and "dsd_fqn_modifiers" in caller.f_locals
+
+
+def metadata_being_loaded() -> object:
+    """The checkpoint's metadata, if the caller is planning a load. Each load reads its own copy."""
+    planning = (
+        frame
+        for frame, _ in traceback.walk_stack(None)
+        if _is_in(frame, "default_planner", "create_default_local_load_plan")
+    )
+    return next((frame.f_locals["metadata"] for frame in planning), None)
 
 
 class AnyKey:

@@ -14,29 +14,28 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import WriteItem
 from torch.distributed.checkpoint.planner_helpers import _create_write_item_for_shard
 
+from hotrow.torch._distributed import metadata_being_loaded
 from hotrow.torch._live import CPU
 from hotrow.torchrec._core import ShardCore
 from hotrow.torchrec._views import ShardRows
 
 PIECE_BYTES = 32 << 20
 
-# For each set of tables, how many elements of each of their parts a load has yet to bring.
-_awaited: weakref.WeakKeyDictionary[ShardCore, dict[str, int]] = weakref.WeakKeyDictionary()
+# For each set of tables, the latest load, and how many elements of each of their parts it has yet to bring.
+_awaited: weakref.WeakKeyDictionary[ShardCore, tuple[object, dict[str, int]]] = weakref.WeakKeyDictionary()
 
 
 class _LoadingRows(ShardRows):
     """The target of a load. Its tables count as half-written from the first piece to the last."""
 
-    def expect(self) -> None:
-        awaited = _awaited.setdefault(self.core, {})
-        if self.part.key in awaited:
-            # The last load failed.
-            awaited.clear()
-        awaited[self.part.key] = self.numel()
+    def expect(self, load: object) -> None:
+        if self.core not in _awaited or _awaited[self.core][0] is not load:
+            _awaited[self.core] = load, {}
+        _awaited[self.core][1][self.part.key] = self.numel()
 
     def _assign(self, source: Tensor) -> None:
         super()._assign(source)
-        awaited, key = _awaited[self.core], self.part.key
+        awaited, key = _awaited[self.core][1], self.part.key
         if (left := awaited.pop(key, 0) - self.numel()) > 0:
             awaited[key] = left
         self.core.note_load([f"{key} has not been loaded" for key in awaited])
@@ -73,7 +72,7 @@ def _plan_load(sharded: Any) -> list[ChunkStorageMetadata]:
         if shard.tensor.numel()
     }
     for target in sharded._planned.values():
-        target.expect()
+        target.expect(metadata_being_loaded())
     return [ChunkStorageMetadata(corner, target.shape) for corner, target in sharded._planned.items()]
 
 

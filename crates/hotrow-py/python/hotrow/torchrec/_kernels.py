@@ -29,6 +29,10 @@ class Kernel(FusedOptimizerModule):
             optimizer = EmbeddingFusedOptimizer(self.config, tables, self._pg, name, parameter, **views)
             vars(parameter)["_in_backward_optimizers"] = [_saving_in_pieces(optimizer)]
 
+    def initialise(self, is_as_built: bool) -> None:
+        for name, parameter in self._param_per_table.items():
+            self._emb_module.initialise(name, parameter, is_as_built)
+
     @property
     def emb_module(self) -> ShardTables:
         return self._emb_module

@@ -14,6 +14,7 @@ from torchrec.distributed.types import Awaitable, NoWait
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from hotrow.torch import PoolingMode
+from hotrow.torch._batch import identity_of
 from hotrow.torchrec._kernels import Kernel, PooledKernel, SequenceKernel
 from hotrow.torchrec._tables import ShardTables
 
@@ -24,6 +25,12 @@ def is_ours(group: GroupedEmbeddingConfig) -> bool:
     return bool(group.compute_kernel == EmbeddingComputeKernel.FUSED)
 
 
+def _identity(features: KeyedJaggedTensor) -> list[object]:
+    tensors = features.values(), features.lengths(), features.offsets(), features.weights_or_none()
+    # PyTorch does not count changes to an inference tensor, so such a batch equals no other.
+    return [None if each is None else object() if each.is_inference() else identity_of(each) for each in tensors]
+
+
 class Lookup(BaseEmbeddingLookup):
     _emb_modules: torch.nn.ModuleList
     _feature_splits: list[int]
@@ -32,18 +39,28 @@ class Lookup(BaseEmbeddingLookup):
         self._open_tables = open_tables
         super().__init__(**arguments)
         del self._open_tables
-        self.has_cache = any(isinstance(each, Kernel) and each.emb_module.has_cache for each in self._emb_modules)
+        self.kernels = [each for each in self._emb_modules if isinstance(each, Kernel)]
+        self.has_cache = any(kernel.emb_module.has_cache for kernel in self.kernels)
 
     def begin(self, features: KeyedJaggedTensor) -> KeyedJaggedTensor:
         """Prefetches a batch, and returns it with its handles."""
         # On one rank `features` is the caller's own object, which may be in the pipeline more than once.
-        groups = [copy.copy(group) for group in features.split(self._feature_splits)]
+        begun = copy.copy(features)
+        identity, groups = _identity(begun), [copy.copy(group) for group in begun.split(self._feature_splits)]
         for kernel, group in zip(self._emb_modules, groups):
             if isinstance(kernel, Kernel) and kernel.emb_module.has_cache:
                 kernel.emb_module.prefetch_features(group)
-        begun = copy.copy(features)
-        begun.split = lambda segments: groups if segments == self._feature_splits else features.split(segments)
+        # The copy keeps other tensors from getting the addresses in `identity`.
+        begun.hotrow_groups = groups, identity, copy.copy(begun)
         return begun
+
+    def forward(self, sparse_features: KeyedJaggedTensor) -> Any:
+        groups, identity, _ = vars(sparse_features).pop("hotrow_groups", (None, None, None))
+        # A module that wraps this one may have changed the batch since the exchange. It is then looked up afresh.
+        if groups is not None and identity == _identity(sparse_features):
+            sparse_features = copy.copy(sparse_features)
+            sparse_features.split = lambda _: groups
+        return super().forward(sparse_features)
 
     def prefetch(self, sparse_features: KeyedJaggedTensor, forward_stream: object = None) -> None:
         """The prefetching pipeline calls this after `begin` has done the work."""
@@ -60,7 +77,7 @@ class PooledLookup(Lookup, GroupedPooledEmbeddingsLookup):
         return kernel
 
     def _forward_with_vbe_merging(self, features_by_group: list[KeyedJaggedTensor], device: torch.device) -> Any:
-        """TorchRec's usual way has FBGEMM's kernels write into one buffer. This is its other way."""
+        """Joins the groups' outputs. TorchRec would instead pass each kernel a shared buffer, which only FBGEMM takes."""
         outputs: list[Tensor] = self._forward(features_by_group)
         return self._merge_variable_batch_embeddings(outputs, self._vbe_splits(features_by_group))
 

@@ -80,15 +80,17 @@ def _storage_of(enumerator: EmbeddingEnumerator, sharder: Any, option: ShardingO
 
 
 def estimate_hotrows_shards() -> None:
-    """Wraps the planner's estimates. A sharder has no other way to undo what they add for FBGEMM's cache."""
+    """Wraps the planner's estimates. TorchRec adds 4 bytes a row for FBGEMM's cache, which a sharder cannot undo."""
     populate = EmbeddingEnumerator.populate_estimates
 
     @functools.wraps(populate)
     def populate_with_ours(enumerator: EmbeddingEnumerator, sharding_options: list[ShardingOption]) -> None:
         populate(enumerator, sharding_options)
         for option in sharding_options:
-            sharder = enumerator._sharder_map.get(sharder_name(type(option.module[1])))
-            if hasattr(sharder, "_hotrow_options") and option.compute_kernel in LOCATIONS:
+            outer = enumerator._sharder_map[sharder_name(type(option.module[1]))]
+            # The sharders for feature processors and managed collision each wrap another.
+            sharder = next((each for each in (outer, *vars(outer).values()) if hasattr(each, "_hotrow_options")), None)
+            if sharder is not None and option.compute_kernel in LOCATIONS:
                 for shard in option.shards:
                     shard.storage = _storage_of(enumerator, sharder, option, *shard.size)
 

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,11 +16,13 @@ from torchrec.distributed.types import ShardingEnv2D, ShardingType
 from torchrec.modules.embedding_configs import PoolingType
 
 from hotrow.torch import EmbeddingBags, PoolingMode
+from hotrow.torch._devices import check_is_supported
 from hotrow.torch._settings import draw_seed
-from hotrow.torchrec import _release, _stores
+from hotrow.torchrec import _release
 from hotrow.torchrec._checkpoint import save_in_pieces
 from hotrow.torchrec._lookups import Lookup, PooledLookup, SequenceLookup, is_ours
 from hotrow.torchrec._options import LOCATIONS, Options
+from hotrow.torchrec._stores import Plan, RankFolder
 from hotrow.torchrec._tables import ShardTables, shard_name
 
 _DATA_PARALLEL = ShardingType.DATA_PARALLEL.value
@@ -42,11 +43,10 @@ class _Sharded(ShardedEmbeddingModule):
     ) -> None:
         if isinstance(env, ShardingEnv2D) or env.output_dtensor:
             raise NotImplementedError("hotrow does not support two-dimensional sharding or `output_dtensor`")
-        options: Options = sharder._hotrow_options
-        if options.seed is None:
-            # A checkpoint does not hold a disk table's unwritten rows, so the run that loads it needs the same seed.
-            options = dataclasses.replace(options, seed=draw_seed() if options.storage_dir is None else 0)
-        self._options, self._is_building, self._is_resumed, self._are_steps_level = options, True, False, False
+        check_is_supported(device := torch.device(device or "cpu"))
+        self._options: Options = sharder._hotrow_options
+        self._is_building, self._is_resumed, self._are_steps_level = True, False, False
+        self._folder = None if self._options.storage_dir is None else RankFolder.of(self._options.storage_dir, env.rank)
         self._own_tables: list[ShardTables] = []
         self._own_shards: dict[str, list[Shard]] = {}
         codecs = sharder.qcomm_codecs_registry
@@ -62,11 +62,18 @@ class _Sharded(ShardedEmbeddingModule):
 
     def _finish_building(self) -> None:
         self._is_building = False
-        if self._options.storage_dir is not None and not self._is_resumed:
-            # From here on, a store that has no flush must have been lost.
-            for tables in self._own_tables:
-                tables.set_optimizer_step(0)
-                tables.flush()
+        if self._folder is None:
+            return
+        for tables in [] if self._is_resumed else self._own_tables:
+            # This forces a first flush, so that a store which later has none is known to be lost.
+            tables.set_optimizer_step(0)
+            tables.flush()
+        self._folder.add(self._name, self._store_plan, [tables._core for tables in self._own_tables])
+
+    @property
+    def _name(self) -> str:
+        """The collection's name in the model. Sharders that wrap others do not pass it on."""
+        return str(self._module_fqn or f"with-{min(self._table_names)}")
 
     def _shardings(self) -> Iterable[Any]:
         raise NotImplementedError
@@ -91,32 +98,39 @@ class _Sharded(ShardedEmbeddingModule):
         shardings = dict(zip(self._sharding_types, self._shardings()))
         groups = {kind: each._grouped_embedding_configs_per_rank[each._rank] for kind, each in shardings.items()}
         stores = {f"{kind}-{number}": group for kind in groups for number, group in enumerate(filter(is_ours, groups[kind]))}
-        folder = self._claim_folder(stores)
+        shards = {name: sorted(map(shard_name, group.embedding_tables)) for name, group in stores.items()}
+        self._store_plan = Plan(ranks=self._env.world_size, tables=sorted(self._served), stores=shards)
+        self._is_resumed = self._folder is not None and self._folder.check_plan(self._name, self._store_plan, self._gather)
         initialisers = {name: self._table_name_to_config[name].init_fn for name in self._served}
-        device = torch.device("cpu") if self._device is None else self._device
+        options = dataclasses.replace(self._options, seed=self._seed())
 
         def open_tables(group: GroupedEmbeddingConfig, pooling: PoolingMode) -> ShardTables:
-            store = folder and folder / next(name for name, each in stores.items() if each is group)
-            self._own_tables.append(ShardTables(group, pooling, device, self._options, store, initialisers))
+            name = next(name for name, each in stores.items() if each is group)
+            store = None if self._folder is None else self._folder.store_path(self._name, name)
+            self._own_tables.append(ShardTables(group, pooling, self._device, options, store, initialisers))
             return self._own_tables[-1]
 
         for kind, sharding in shardings.items():
-            given = {"grouped_configs": groups[kind], "pg": self._env.process_group, "device": device, "env": self._env}
+            given = {
+                "grouped_configs": groups[kind],
+                "pg": self._env.process_group,
+                "device": self._device,
+                "env": self._env,
+            }
             is_stock = kind == _DATA_PARALLEL
             self._lookups.append(
                 sharding.create_lookup()
                 if is_stock
                 else self._new_lookup(ShardingType(kind), open_tables=open_tables, **given)
             )
-        self._is_resumed = folder is not None and _stores.check_level(folder, self._own_tables, self._gather)
+        if self._folder is not None and self._is_resumed:
+            self._folder.check_steps(self._name, [tables._core for tables in self._own_tables], self._gather)
 
-    def _claim_folder(self, stores: dict[str, GroupedEmbeddingConfig]) -> Path | None:
-        if self._options.storage_dir is None:
-            return None
-        folder = _stores.folder_of(self._options.storage_dir, self._env.rank, self._module_fqn)
-        shards = {name: sorted(map(shard_name, group.embedding_tables)) for name, group in stores.items()}
-        _stores.claim(folder, self._env.world_size, shards, self._gather)
-        return folder
+    def _seed(self) -> int:
+        if self._options.seed is not None:
+            return self._options.seed
+        # A checkpoint does not hold a disk table's unwritten rows, so the run that loads it needs the same seed.
+        return self._gather([draw_seed()])[0][0] if self._folder is None else 0
 
     def _gather(self, numbers: list[int]) -> list[list[int]]:
         if self._env.world_size == 1:
@@ -140,8 +154,9 @@ class _Sharded(ShardedEmbeddingModule):
             super().reset_parameters()
         finally:
             setattr(self, self._configs_name, configs)
-        for tables in [] if self._is_building and self._is_resumed else self._own_tables:
-            tables.initialise(self._is_building)
+        if not (self._is_building and self._is_resumed):
+            for kernel in (each for lookup in self._lookups if isinstance(lookup, Lookup) for each in lookup.kernels):
+                kernel.initialise(self._is_building)
 
     def _save_to_state_dict(self, *arguments: Any) -> None:
         for tables in self._own_tables:

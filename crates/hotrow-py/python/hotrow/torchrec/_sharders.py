@@ -1,6 +1,7 @@
 """The sharders."""
 
 import dataclasses
+import os
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ estimate_hotrows_shards()
 
 class _Sharder(BaseEmbeddingSharder):
     def __init__(self, fused_params: dict[str, Any] | None = None, *arguments: Any, **options: Any) -> None:
-        # hotrow's own are kept from TorchRec, which would copy them and pass them to FBGEMM for its dense tables.
+        # hotrow's own arguments are kept from TorchRec, which would copy them and pass them to FBGEMM for its dense tables.
         fused_params, own = dict(fused_params or {}), {}
         for name in (field.name for field in dataclasses.fields(Options)):
             if name in fused_params and name in options:
@@ -26,8 +27,12 @@ class _Sharder(BaseEmbeddingSharder):
             if name in fused_params or name in options:
                 own[name] = (options if name in options else fused_params).pop(name)
         for name in "cache_bytes", "host_cache_bytes", "seed":
-            if own.get(name) is not None:
-                not_negative(name, own[name])
+            if own.get(name) is None:
+                own.pop(name, None)
+            else:
+                own[name] = not_negative(name, own[name])
+        if own.get("storage_dir") is not None and not os.fspath(own["storage_dir"]):
+            raise ValueError("`storage_dir` is empty")
         checked_scale(own.get("loss_scale"))
         self._hotrow_options = Options(**own)
         super().__init__(fused_params or None, *arguments, **options)

@@ -102,22 +102,18 @@ class ShardTables(EmbeddingBags):
         """Whether the `storage_dir` already had these shards."""
         return self._core.is_resumed
 
-    def initialise(self, is_as_built: bool) -> None:
-        """Runs each table's `init_fn` on its shards, unless they are as built and already have such weights."""
-        for shard, weights in zip(self._shards, self.split_embedding_weights()):
-            initialise = self._initialisers[shard.name]
-            if weights.numel() and not (is_as_built and native_spread(initialise)):
-                self._check_disk_has_room(shard)
-                initialise(weights)
-
-    def _check_disk_has_room(self, shard: ShardedEmbeddingTable) -> None:
-        settings = self._settings
-        needed = shard.local_rows * row_bytes(shard.local_cols, settings.precision, settings.optimizer.name)
+    def initialise(self, table: str, weights: Tensor, is_as_built: bool) -> None:
+        """Runs a table's `init_fn` on this rank's `weights` of it, unless they are as built and already such weights."""
+        initialise, settings = self._initialisers[table], self._settings
+        if not weights.numel() or (is_as_built and native_spread(initialise)):
+            return
+        needed = len(weights) * row_bytes(weights.shape[1], settings.precision, settings.optimizer.name)
         if settings.store is not None and needed > (free := shutil.disk_usage(settings.store).free):
             raise ValueError(
-                f"the `init_fn` of table {shard.name!r} would write {needed} bytes, and the disk has {free}; weights that "
-                "are uniform or normal around 0, given as a `functools.partial` of `torch.nn.init`, take no space"
+                f"the `init_fn` of table {table!r} would write {needed} bytes, and the disk has {free}; weights that are "
+                "uniform or normal around 0, given as a `functools.partial` of `torch.nn.init`, take no space"
             )
+        initialise(weights)
 
     def _live(self, part: Part) -> ShardRows:
         shard = self._shard_named[part.table]
@@ -148,6 +144,7 @@ class ShardTables(EmbeddingBags):
         if output.requires_grad:
             earlier_steps = core.step_count
             core.step_count += self.training
+            # The update counts one step on from this number, whatever the tables have skipped.
             output.register_hook(lambda _: core.tables.set_steps(earlier_steps))
         return output
 
