@@ -65,7 +65,7 @@ pub fn read_rows(py: Python<'_>, tables: &Tables, table: &str, part: &str, rows:
         for (into, first) in into.chunks_mut(part_rows * row_bytes).zip((0..).step_by(part_rows)) {
             let ids = rows.ids(first..count.min(first + part_rows))?;
             match moment {
-                None => into.copy_from_slice(&tables.export_rows(table, ids, 1)?),
+                None => tables.export_rows_into(table, ids, into)?,
                 Some(moment) => into.copy_from_slice(bytemuck::cast_slice(&tables.read_state(table, ids, moment)?)),
             }
         }

@@ -111,6 +111,11 @@ impl Tables {
         self.pipeline.is_half_loaded() || self.long_calls.check_none_unfinished().is_err()
     }
 
+    /// [`Self::export_rows`], into the caller's own memory and with no padding. It panics if `into` is too short.
+    pub fn export_rows_into(&mut self, table: &str, ids: impl IntoIterator<Item = u64>, into: &mut [u8]) -> Result<()> {
+        self.io().export_rows_into(table, ids, into)
+    }
+
     /// Waits, and returns the first `most` of `ids` whose rows a disk table has ever trained or written.
     pub fn written_ids(&mut self, table: &str, ids: Range<u64>, most: usize) -> Result<Vec<u64>> {
         self.io().written_ids(table, ids, most)

@@ -10,6 +10,9 @@ use crate::{
     heap::{self, zeroed},
 };
 
+/// The allocator reuses the memory of a piece this small. Faulting in fresh pages would take longer than the copies do.
+const REUSED_BYTES: usize = 4 << 20;
+
 /// Some rows of one table, in the user's order. A row may come twice.
 pub struct Chosen {
     group: usize,
@@ -108,8 +111,9 @@ impl Io<'_> {
     }
 
     fn piece_for(&self, chosen: &Chosen) -> Result<Piece> {
-        let piece = Piece::new(self.pipeline, chosen.group, chosen.len(), chosen.format)?;
         let is_on_disk = self.catalog.is_on_disk(chosen.group);
+        let most = if is_on_disk { usize::MAX } else { REUSED_BYTES / (4 * chosen.format.packed_pitch()) };
+        let piece = Piece::new(self.pipeline, chosen.group, chosen.len().min(most), chosen.format)?;
         // The host has a copy of the piece, and a store reads whole rows to change a part of each.
         let copies = [(chosen.format, 1), (self.pipeline.format(chosen.group), usize::from(is_on_disk))];
         let row_bytes: usize = copies.iter().map(|(format, count)| count * 4 * format.packed_pitch()).sum();

@@ -2,7 +2,7 @@
 
 use hotrow_backend::{Encoding, RowFormat};
 
-use super::{Io, Version};
+use super::{Io, Version, chosen::Chosen};
 use crate::{Result, Table, ensure, error, heap::zeroed};
 
 /// A table is copied in parts of about this many weights.
@@ -28,12 +28,21 @@ impl Io<'_> {
         row_alignment: usize,
     ) -> Result<Vec<u8>> {
         let chosen = self.choose(table, ids)?.without_state();
+        let mut bytes = zeroed(chosen.len() * size_and_pitch(chosen.format, row_alignment)?.1)?;
+        self.export_chosen(&chosen, row_alignment, &mut bytes).map(|()| bytes)
+    }
+
+    #[cfg(feature = "binding")]
+    pub fn export_rows_into(&mut self, table: &str, ids: impl IntoIterator<Item = u64>, into: &mut [u8]) -> Result<()> {
+        let chosen = self.choose(table, ids)?.without_state();
+        self.export_chosen(&chosen, 1, into)
+    }
+
+    fn export_chosen(&mut self, chosen: &Chosen, row_alignment: usize, into: &mut [u8]) -> Result<()> {
         let (size, pitch) = size_and_pitch(chosen.format, row_alignment)?;
-        let mut bytes = zeroed(chosen.len() * pitch)?;
-        self.read_words(&chosen, Version::Newest, |position, words| {
-            bytes[position * pitch..][..size].copy_from_slice(&bytemuck::cast_slice(words)[..size]);
-        })?;
-        Ok(bytes)
+        self.read_words(chosen, Version::Newest, |position, words| {
+            into[position * pitch..][..size].copy_from_slice(&bytemuck::cast_slice(words)[..size]);
+        })
     }
 
     pub fn import_rows(
