@@ -50,7 +50,7 @@ class LiveRows(View):
         )
         live.part = part
         # It has no memory, so code that used its data pointer would crash. So would a tensor that took it as its `data`.
-        torch._C._set_storage_data_ptr_access_error_msg(Tensor.untyped_storage(live)._cdata, _NO_ADDRESS)
+        torch._C._set_storage_access_error_msg(live, _NO_ADDRESS)
         return live
 
     def _viewed(self, layout: Tensor, device: torch.device | None = None) -> "LiveRows":
