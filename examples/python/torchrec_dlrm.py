@@ -46,14 +46,15 @@ def generated_lines() -> Iterator[str]:
 def parse(number: int, line: str, rows: int) -> Sample:
     label, *fields = (field.strip() for field in line.split("\t"))
     counts, tokens = fields[:COUNTS], fields[COUNTS:]
-    if (
-        label not in ("0", "1")
-        or len(tokens) != len(FEATURES)
-        or not all((each or "0").removeprefix("-").isdecimal() for each in counts)
-    ):
-        sys.exit(
-            f"line {number} must have a label of 0 or 1, 13 integers and 26 tokens, with tabs between them and no header"
+    if len(tokens) != len(FEATURES):
+        raise ValueError(
+            f"line {number} has {1 + len(fields)} fields between tabs, and needs a label, 13 integers and 26 tokens"
         )
+    if label not in ("0", "1"):
+        raise ValueError(f"line {number} has the label {label!r}, which must be 0 or 1; the log must have no header")
+    for each in counts:
+        if each and not each.removeprefix("-").isdecimal():
+            raise ValueError(f"line {number} has {each!r} where an integer or nothing must be")
     return (
         int(label),
         [math.log1p(max(int(each or 0), 0)) for each in counts],
