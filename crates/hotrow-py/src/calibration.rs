@@ -15,7 +15,7 @@ use crate::{
     error::{Result, invalid},
     lender::Lender,
     lent::{Lent, with_float, with_integer},
-    state::export,
+    state::export_vector,
 };
 
 /// Logits, with any segment values and their lengths.
@@ -234,13 +234,8 @@ impl Calibrator {
     }
 
     fn counts(&self, py: Python<'_>) -> Result<(legacy::Dlpack, legacy::Dlpack)> {
-        let tensor_of = |mut counts: Vec<f64>| {
-            let (address, shape) = (counts.as_mut_ptr().cast(), vec![counts.len()]);
-            // SAFETY: moving a vector leaves its elements where they are.
-            unsafe { export(counts, address, shape, DLDataType::of::<f64>()) }
-        };
         let (examples, positives) = self.call(py, None, |_, calibrator| Ok(calibrator.counts()?))?;
-        Ok((tensor_of(examples)?, tensor_of(positives)?))
+        Ok((export_vector(examples)?, export_vector(positives)?))
     }
 
     fn set_counts(&self, py: Python<'_>, examples: Lent, positives: Lent) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use dlpark::{ffi::DLDataType, legacy};
+use dlpark::legacy;
 use hotrow::{Moment, Table, binding};
 use pyo3::prelude::*;
 
@@ -11,7 +11,7 @@ use crate::{
     error::{Result, invalid},
     lent::Lent,
     settings::{Initial, precision_of},
-    state::export,
+    state::export_vector,
     tables::Tables,
 };
 
@@ -101,11 +101,8 @@ pub fn written_ids(
     ids: (u64, u64),
     most: usize,
 ) -> Result<legacy::Dlpack> {
-    let mut ids =
-        tables.with_length(py, Length::Long, |tables| Ok(tables.written_ids(table, ids.0..ids.1, most)?))?;
-    let (address, shape) = (ids.as_mut_ptr().cast(), vec![ids.len()]);
-    // SAFETY: moving a vector leaves its elements where they are.
-    unsafe { export(ids, address, shape, DLDataType::of::<i64>()) }
+    let ids = tables.with_length(py, Length::Long, |tables| Ok(tables.written_ids(table, ids.0..ids.1, most)?))?;
+    export_vector(ids.into_iter().map(u64::cast_signed).collect())
 }
 
 /// Fills the matrix `into`, whose type is `precision`, with the initial weights of these rows of a shard.

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, ffi::c_void, path::PathBuf};
 
 use dlpark::{
+    DlpackElement,
     ffi::{DLDataType, DLDevice},
     legacy,
     metadata::Dynamic,
@@ -31,7 +32,7 @@ const TYPES: [(Dtype, DLDataType); 4] = [
 ///
 /// # Safety
 /// `owner` must hold host memory of that shape and type at `address`.
-pub unsafe fn export<T: Send + 'static>(
+unsafe fn export<T: Send + 'static>(
     owner: T,
     address: *mut c_void,
     shape: Vec<usize>,
@@ -42,6 +43,13 @@ pub unsafe fn export<T: Send + 'static>(
     tensor.set_data(address).set_dtype(dtype).set_device(DLDevice::CPU);
     // SAFETY: the caller vouches for the memory.
     Ok(unsafe { tensor.finish() })
+}
+
+/// A tensor of one dimension that takes over `values`.
+pub fn export_vector<T: DlpackElement + Send + 'static>(mut values: Vec<T>) -> Result<legacy::Dlpack> {
+    let (address, shape) = (values.as_mut_ptr().cast(), vec![values.len()]);
+    // SAFETY: moving a vector leaves its elements where they are.
+    unsafe { export(values, address, shape, DLDataType::of::<T>()) }
 }
 
 fn export_named(Named { name, dtype, shape, data }: Named<HostMemory>) -> Result<(String, legacy::Dlpack)> {

@@ -48,9 +48,9 @@ impl DiskStore {
 
     /// The ids and packed words of at most `most` written rows, from `first_id` on. It fails if one among them is lost.
     pub fn read_written(&self, table: usize, first_id: Key, most: usize) -> Result<(Vec<Key>, Vec<u32>)> {
-        let (format, mut keys) = (self.contents.format(table), self.keys(table, first_id));
-        let (mut ids, mut words, mut in_memory, mut all_fit) = (Vec::new(), Vec::new(), Vec::new(), true);
-        self.scan(keys.clone(), |key, row| {
+        let (format, mut words, mut in_memory, mut all_fit) =
+            (self.contents.format(table), Vec::new(), Vec::new(), true);
+        let ids = self.first_written(table, self.keys(table, first_id), most, |key, row| {
             let start = words.len();
             words.resize(start + format.packed_pitch(), 0);
             match row {
@@ -58,14 +58,7 @@ impl DiskStore {
                 Some(row) if row.len() != format.bytes() => all_fit = false,
                 Some(row) => cast_slice_mut(&mut words[start..])[..row.len()].copy_from_slice(row),
             }
-            ids.push(split_engine_key(key).1);
-            if ids.len() < most {
-                return ControlFlow::Continue(());
-            }
-            keys.end = key + 1;
-            ControlFlow::Break(())
         })?;
-        self.check_none_lost(table, keys)?;
         self.shared.with(|open| {
             if !all_fit {
                 return Err(damaged("a row has the wrong size"));
@@ -80,17 +73,29 @@ impl DiskStore {
     /// The first `most` of `ids` whose rows were ever written, as of the last [`Self::list_rows_in_memory`]. It fails if a
     /// row before the last of them is lost.
     pub fn written_ids(&self, table: usize, ids: Range<Key>, most: usize) -> Result<Vec<Key>> {
-        let (mut keys, mut found) = (self.keys(table, ids.start), Vec::new());
-        keys.end = keys.start + (ids.end - ids.start);
-        self.scan(keys.clone(), |key, _| {
-            found.push(split_engine_key(key).1);
-            if found.len() < most {
+        let first = self.keys(table, ids.start).start;
+        self.first_written(table, first..first + (ids.end - ids.start), most, |_, _| {})
+    }
+
+    /// Scans a table's engine `keys` until it has found `most` rows, and returns their ids. It fails if it passed a lost row.
+    fn first_written(
+        &self,
+        table: usize,
+        mut keys: Range<u64>,
+        most: usize,
+        mut visit: impl FnMut(u64, Option<&[u8]>),
+    ) -> Result<Vec<Key>> {
+        let mut ids = Vec::new();
+        self.scan(keys.clone(), |key, row| {
+            visit(key, row);
+            ids.push(split_engine_key(key).1);
+            if ids.len() < most {
                 return ControlFlow::Continue(());
             }
             keys.end = key + 1;
             ControlFlow::Break(())
         })?;
-        self.check_none_lost(table, keys).map(|()| found)
+        self.check_none_lost(table, keys).map(|()| ids)
     }
 
     /// The ids of a table's rows that are known to be lost, as of the last [`Self::list_rows_in_memory`].

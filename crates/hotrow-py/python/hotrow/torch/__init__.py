@@ -5,6 +5,7 @@ Importing it registers the operators in `torch.ops.hotrow`.
 
 from hotrow.torch import _release as _release  # isort: skip
 from hotrow.torch import _binning as _binning
+from hotrow.torch import _compiled_calibrator as _compiled_calibrator
 from hotrow.torch import _select as _select
 from hotrow.torch import nn, optim
 from hotrow.torch._bags import EmbeddingBags

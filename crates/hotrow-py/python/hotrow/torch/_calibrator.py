@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from hotrow import _native
-from hotrow.torch import _compiled_calibrator
 from hotrow.torch._devices import backend_for, open_device
 from hotrow.torch._lending import lend_from_host, uncompiled
+from hotrow.torch._registry import calibrators
 from hotrow.torch._settings import not_negative
 
 
@@ -116,7 +116,7 @@ class Calibrator:
         self._start(_native.Calibrator(open_device(*self._place, must_work=True), settings))
 
     def _start(self, native: _native.Calibrator) -> None:
-        self._native, self._number = native, _compiled_calibrator.register(self)
+        self._native, self._number = native, calibrators.register(self)
 
     @classmethod
     def load(

@@ -14,7 +14,7 @@ from torch import Tensor
 from hotrow.torch import _gradients
 from hotrow.torch._batch import Batch
 from hotrow.torch._library import define, keep_in_order, refuse_export
-from hotrow.torch._registry import module_numbered
+from hotrow.torch._registry import modules
 from hotrow.torch._step import Handle, will_accumulate
 
 
@@ -55,7 +55,7 @@ def _lookup(
     is_trainable: bool,
     casts_to_float16: bool,
 ) -> tuple[Tensor, Tensor]:
-    module, ticket = module_numbered(module_number), _Ticket("q", [next(_numbers)])
+    module, ticket = modules.numbered(module_number), _Ticket("q", [next(_numbers)])
     stepper = module._stepper
     stepper.note_context(module, casts_to_float16)
     batch = _batch(samples, is_variable, indices, offsets, weights)
@@ -83,7 +83,7 @@ def _lookup_backward(
     trains: bool,
     weighs: bool,
 ) -> tuple[Tensor, Tensor]:
-    module, ticket = module_numbered(module_number), _tickets.get(int(handle_number))
+    module, ticket = modules.numbered(module_number), _tickets.get(int(handle_number))
     # A hook that packs saved tensors may have kept only a copy of the number. The batch is then fetched again.
     handle = Handle(None, None, module._stepper.forward_context) if ticket is None else ticket.handle
     with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False):

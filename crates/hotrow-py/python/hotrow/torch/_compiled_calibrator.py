@@ -1,34 +1,14 @@
 """A calibrator's calls as operators, for `torch.compile`. A graph knows a calibrator by its number."""
 
-import itertools
-import weakref
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
 from hotrow.torch._library import define, keep_in_order, refuse_export
-
-if TYPE_CHECKING:
-    from hotrow.torch._calibrator import Calibrator
-
-_calibrators: "weakref.WeakValueDictionary[int, Calibrator]" = weakref.WeakValueDictionary()
-_numbers = itertools.count()
-
-
-def register(calibrator: "Calibrator") -> int:
-    _calibrators[number := next(_numbers)] = calibrator
-    return number
-
-
-def _numbered(number: int) -> "Calibrator":
-    if (calibrator := _calibrators.get(number)) is None:
-        raise RuntimeError("a compiled graph uses a calibrator that no longer exists")
-    return calibrator
+from hotrow.torch._registry import calibrators
 
 
 def _apply(logit: Tensor, values: Tensor | None, lengths: Tensor | None, number: int, with_bins: bool) -> list[Tensor]:
-    return _numbered(number)._native.apply((logit, values, lengths), with_bins)
+    return calibrators.numbered(number)._native.apply((logit, values, lengths), with_bins)
 
 
 def _fake_apply(logit: Tensor, values: Tensor | None, lengths: Tensor | None, number: int, with_bins: bool) -> list[Tensor]:
@@ -37,7 +17,7 @@ def _fake_apply(logit: Tensor, values: Tensor | None, lengths: Tensor | None, nu
 
 
 def _accumulate(logit: Tensor, values: Tensor | None, lengths: Tensor | None, number: int, labels: Tensor) -> None:
-    _numbered(number)._native.accumulate((logit, values, lengths), labels)
+    calibrators.numbered(number)._native.accumulate((logit, values, lengths), labels)
 
 
 _LOGITS = "Tensor logit, Tensor? segment_value, Tensor? segment_lengths, int calibrator"

@@ -1,7 +1,7 @@
 """Saving and loading a module's state with `torch.distributed.checkpoint`.
 
 That package has no hook for a tensor that takes its shape from the checkpoint, as a disk table's list of rows does. Nor has
-it one for state that is neither a parameter nor a buffer. So this module recognizes two of its calls by the caller's frame.
+it one for state that is neither a parameter nor a buffer. So this module recognizes some of its calls by the caller's frame.
 """
 
 import traceback

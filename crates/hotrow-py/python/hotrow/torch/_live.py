@@ -99,7 +99,7 @@ class LiveRows(View):
             return _assign_piece(self, source)
         pieces = self._pieces()
         sources = source.detach().expand(self.shape).split([len(piece) for piece in pieces])
-        # This check takes no memory, as `isfinite` of the whole tensor would.
+        # `isfinite` of the whole tensor would allocate a mask of its size.
         if type(source) is Tensor and not torch.stack(source.aminmax()).to(self.dtype).isfinite().all():
             raise ValueError(f"the tensor has a value that is not finite as {self.dtype}")
         with self.part.core.writing(f"copy_ of {self.part.key}"):

@@ -43,7 +43,7 @@ class TableModule(nn.Module):
     _any_key = _distributed.AnyKey()
 
     def _start(self, core: Core, warns_of_skips: bool = False) -> None:
-        self._core, self._stepper, self._number = core, Stepper(core, warns_of_skips), _registry.register(self)
+        self._core, self._stepper, self._number = core, Stepper(core, warns_of_skips), _registry.modules.register(self)
 
     @property
     def _tables(self) -> _native.Tables:

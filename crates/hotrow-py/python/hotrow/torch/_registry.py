@@ -1,27 +1,38 @@
-"""The modules that are alive. A compiled graph knows one by its number, and a list of parameters by its empty parameter."""
+"""What is alive, for code that cannot hold it. A compiled graph knows a module or a calibrator by its number, and a list of
+parameters knows a module by its empty parameter."""
 
 import itertools
 import weakref
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 if TYPE_CHECKING:
+    from hotrow.torch._calibrator import Calibrator
     from hotrow.torch._module import TableModule
 
-_modules: "weakref.WeakValueDictionary[int, TableModule]" = weakref.WeakValueDictionary()
-_numbers = itertools.count()
+Member = TypeVar("Member")
 
 
-def register(module: "TableModule") -> int:
-    _modules[number := next(_numbers)] = module
-    return number
+class Registry(Generic[Member]):
+    """Numbers objects, and does not keep them alive. `when_gone` is the error for the number of one that has been freed."""
+
+    def __init__(self, when_gone: str) -> None:
+        self.alive: weakref.WeakValueDictionary[int, Member] = weakref.WeakValueDictionary()
+        self._numbers, self._when_gone = itertools.count(), when_gone
+
+    def register(self, member: Member) -> int:
+        self.alive[number := next(self._numbers)] = member
+        return number
+
+    def numbered(self, number: int) -> Member:
+        if (member := self.alive.get(number)) is None:
+            raise RuntimeError(self._when_gone)
+        return member
 
 
-def module_numbered(number: int) -> "TableModule":
-    if (module := _modules.get(number)) is None:
-        raise RuntimeError("a compiled graph uses tables whose module no longer exists")
-    return module
+modules: "Registry[TableModule]" = Registry("a compiled graph uses tables whose module no longer exists")
+calibrators: "Registry[Calibrator]" = Registry("a compiled graph uses a calibrator that no longer exists")
 
 
 def by_anchor() -> dict[int, "TableModule"]:
     """Each module under the `id` of its empty parameter."""
-    return {id(module.placeholder_autograd_tensor): module for module in _modules.values()}
+    return {id(module.placeholder_autograd_tensor): module for module in modules.alive.values()}

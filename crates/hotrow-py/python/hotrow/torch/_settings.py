@@ -132,6 +132,13 @@ class Settings:
     padding_id: int | None = None
 
 
+def precision_of(dtype: torch.dtype) -> str:
+    for precision, known in DTYPES.items():
+        if dtype == known:
+            return precision
+    raise NotImplementedError(f"hotrow does not support {dtype} for `dtype`; it has float32, float16 and bfloat16")
+
+
 def row_bytes(width: int, precision: str, optimizer: str) -> int:
     """The bytes of a row's weights and moments."""
     state = sum(1 if is_rowwise else width for _, _, is_rowwise in MOMENTS[optimizer])

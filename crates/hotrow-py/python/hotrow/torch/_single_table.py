@@ -16,7 +16,7 @@ from hotrow.torch._devices import device_and_backend
 from hotrow.torch._live import LiveRows
 from hotrow.torch._module import TableModule
 from hotrow.torch._rows import Ids, Part, as_rows, parts_of, pieces_of
-from hotrow.torch._settings import DTYPES, OptimizerSettings, Settings, TableSettings, draw_seed, not_negative
+from hotrow.torch._settings import OptimizerSettings, Settings, TableSettings, draw_seed, not_negative, precision_of
 
 Placement: TypeAlias = Literal["device", "host", "disk"]
 
@@ -57,13 +57,6 @@ class Weight(LiveRows):
 
 def _refuse_gradient(gradient: Tensor) -> None:
     raise NotImplementedError(_DENSE_USE)
-
-
-def _precision_of(dtype: torch.dtype) -> str:
-    for precision, known in DTYPES.items():
-        if dtype == known:
-            return precision
-    raise NotImplementedError(f"hotrow does not support {dtype} for `dtype`; it has float32, float16 and bfloat16")
 
 
 def _placement_of(options: Options) -> Placement | None:
@@ -111,7 +104,7 @@ class SingleTable(TableModule):
         settings = Settings(
             tables=[TableSettings(NAME, rows, width, placement or "device", 0.0)],
             features=[0],
-            precision=_precision_of(anchor.dtype),
+            precision=precision_of(anchor.dtype),
             initial_bound=1.0,
             pooling=pooling,
             optimizer=_NO_STATE,
@@ -202,7 +195,7 @@ class SingleTable(TableModule):
         before = anchor.device, anchor.dtype
         super()._apply(fn, recurse)
         try:
-            precision, place = _precision_of(self.placeholder_autograd_tensor.dtype), self._place()
+            precision, place = precision_of(self.placeholder_autograd_tensor.dtype), self._place()
             if (self.placeholder_autograd_tensor.device, precision) != (core.device, core.settings.precision):
                 if not self._stepper.pending.is_empty:
                     raise RuntimeError("a table cannot move while it has a gradient; call `step` or `zero_grad` first")

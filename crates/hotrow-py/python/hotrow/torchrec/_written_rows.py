@@ -14,10 +14,9 @@ from torch.utils.dlpack import to_dlpack
 
 from hotrow import _native
 from hotrow.torch._rows import PIECE_WEIGHTS, lend_rows
-from hotrow.torch._settings import DTYPES, Initial
+from hotrow.torch._settings import Initial, precision_of
 
 VERSION = 1
-_PRECISIONS = {dtype: precision for precision, dtype in DTYPES.items()}
 aten = torch.ops.aten
 
 
@@ -43,7 +42,7 @@ class Unwritten:
     def read(self, rows: range | Tensor, like: Tensor) -> Tensor:
         values = torch.zeros(len(rows), *like.shape[1:], dtype=like.dtype, device="cpu")
         if self.initial is not None and values.numel():
-            _native.initial_rows(self.initial, self.seed, _PRECISIONS[like.dtype], lend_rows(rows), to_dlpack(values))
+            _native.initial_rows(self.initial, self.seed, precision_of(like.dtype), lend_rows(rows), to_dlpack(values))
         return values
 
     def __str__(self) -> str:
