@@ -18,6 +18,8 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 CPU = torch.device("cpu")
 ROWS, FEATURES = {"a": 50, "b": 37, "c": 4}, {"a": ["a1", "a2"], "b": ["b"], "c": ["c"]}
+# The sharding of each table in turn.
+MIXED = "row_wise", "table_wise", "data_parallel"
 # TorchRec gives a grid at least 128 columns on each host.
 WIDTH, SAMPLES = 256, 6
 SHARDINGS = "table_wise", "column_wise", "row_wise", "table_row_wise", "grid_shard"
@@ -88,7 +90,7 @@ def _way(sharding, number):
         "table_row_wise": plans.table_row_wise(number % hosts),
         "grid_shard": plans.grid_shard([*range(hosts)]),
         "data_parallel": plans.data_parallel(),
-    }[("row_wise", "table_wise", "data_parallel")[number] if sharding == "mixed" else sharding]
+    }[sharding if sharding in SHARDINGS else (MIXED if sharding == "mixed" else sharding)[number]]
 
 
 def shard(model, sharding, is_ours=True, kernel="fused", device=CPU, fused=ADAGRAD, **options):

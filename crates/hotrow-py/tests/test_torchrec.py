@@ -55,6 +55,19 @@ def test_every_kernel_and_pipeline_has_torchrecs_losses(rank, model, sharding, t
         assert job.batches_looked_up() >= len(STEPS)
 
 
+@pytest.mark.parametrize("sharding", ["table_wise", "column_wise", "row_wise"])
+@pytest.mark.parametrize("model", [{"is_weighted": True}, {"pooling": torchrec.PoolingType.MEAN}], ids=["weighted", "mean"])
+def test_variable_batches_have_the_losses_of_torchrec_on_the_cpu(device, model, sharding):
+    with one_rank(CPU):
+        stock = Job(sharding, model, is_ours=False, fused=ROWWISE)
+        expected = stock.train(STEPS, is_variable=True), stock.whole("a")
+    with one_rank(device):
+        for options, pipeline in ({}, None), (CACHED, TrainPipelineSparseDist), (CACHED, PrefetchTrainPipelineSparseDist):
+            job = Job(sharding, model, device=device, fused=ROWWISE, **options)
+            close((job.train(STEPS, pipeline, is_variable=True).cpu(), job.whole("a").cpu()), expected)
+            assert job.batches_looked_up() >= len(STEPS)
+
+
 @pytest.mark.parametrize("pipeline", [TrainPipelineSparseDist, PrefetchTrainPipelineSparseDist])
 def test_a_batch_is_fetched_once_and_before_the_step_before_it_ends(rank, pipeline):
     job, fetched = Job("table_wise", device=rank, **CACHED), []
@@ -184,8 +197,6 @@ def test_version_1_of_a_disk_tables_checkpoint_loads(cpu_rank, tmp_path):
 def test_what_hotrow_does_not_serve_is_named(cpu_rank, monkeypatch):
     with pytest.warns(UserWarning, match="is not hotrow's, since its plan has the kernel 'dense'"):
         assert not hr.local_tables(shard(Model(), "table_wise", kernel="dense"))
-    with pytest.warns(UserWarning, match="TorchRec divides wrongly"):
-        shard(Model(pooling=torchrec.PoolingType.MEAN), "mixed")
     with pytest.raises(NotImplementedError, match="LAMB"):
         shard(Model(), "table_wise", fused=ADAGRAD | {"optimizer": "lamb"})
     with pytest.raises(NotImplementedError, match="meta"):

@@ -25,6 +25,8 @@ _INTERNALS = {
     "embedding_lookup.GroupedPooledEmbeddingsLookup._merge_variable_batch_embeddings": "embeddings splits",
     "embedding_lookup.GroupedPooledEmbeddingsLookup._vbe_splits": "features_by_group",
     "embedding_sharding._set_sharding_context_intra_a2a": "tensors_awaitables ctx",
+    "embeddingbag._apply_mean_pooling": "divisor",
+    "embeddingbag.ShardedEmbeddingBagCollection._init_mean_pooling_callback": "",
     "planner.enumerators.EmbeddingEnumerator.populate_estimates": "sharding_options",
     **dict.fromkeys(_COLLECTIONS, _SHARDED),
     **{f"{name}._create_lookups": "" for name in _COLLECTIONS},

@@ -13,7 +13,7 @@ from torch.distributed._shard.sharded_tensor import Shard, ShardedTensor
 from torchrec.distributed import embedding, embeddingbag
 from torchrec.distributed.embedding_types import GroupedEmbeddingConfig, ShardedEmbeddingModule
 from torchrec.distributed.types import ShardingEnv2D, ShardingType
-from torchrec.modules.embedding_configs import PoolingType
+from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from hotrow.torch import EmbeddingBags, PoolingMode
 from hotrow.torch._devices import check_is_supported
@@ -21,16 +21,12 @@ from hotrow.torch._settings import draw_seed
 from hotrow.torchrec import _release
 from hotrow.torchrec._checkpoint import save_in_pieces
 from hotrow.torchrec._lookups import Lookup, PooledLookup, SequenceLookup, is_ours
+from hotrow.torchrec._means import Means
 from hotrow.torchrec._options import LOCATIONS, Options
 from hotrow.torchrec._stores import Plan, RankFolder
 from hotrow.torchrec._tables import ShardTables, shard_name
 
 _DATA_PARALLEL = ShardingType.DATA_PARALLEL.value
-_BY_ROWS = {ShardingType.ROW_WISE.value, ShardingType.TABLE_ROW_WISE.value}
-_WRONG_MEANS = (
-    "TorchRec divides wrongly under this plan, whichever tables it uses: it sums a grid-sharded table that has mean pooling, "
-    "and beside a row-wise one it also divides tables that are sharded in other ways; constrain the plan to avoid both"
-)
 
 
 class _Sharded(ShardedEmbeddingModule):
@@ -227,11 +223,20 @@ class ShardedEmbeddingBagCollection(_Sharded, embeddingbag.ShardedEmbeddingBagCo
     _tables_name, _configs_name = "embedding_bags", "_embedding_bag_configs"
 
     def _finish_building(self) -> None:
+        outputs = self._embedding_names, self._embedding_dims
+        self._means = Means(self._embedding_bag_configs, self.module_sharding_plan, *outputs, self._device)
         super()._finish_building()
-        kinds = {name: each.sharding_type for name, each in self.module_sharding_plan.items()}
-        of_means = {kind for name, kind in kinds.items() if self._table_name_to_config[name].pooling == PoolingType.MEAN}
-        if "grid_shard" in of_means or (of_means & _BY_ROWS and {*kinds.values()} - _BY_ROWS):
-            warnings.warn(_WRONG_MEANS, stacklevel=2)
+
+    def input_dist(self, ctx: Any, features: Any) -> Any:
+        # TorchRec reads this flag twice: here to make its own divisor, and later to apply `ctx.divisor`.
+        self._has_mean_pooling_callback = False
+        try:
+            exchange = super().input_dist(ctx, features)
+        finally:
+            self._has_mean_pooling_callback = bool(self._means.features)
+        if self._means.features:
+            ctx.divisor = self._means.divisor(maybe_td_to_kjt(features))
+        return exchange
 
     def _shardings(self) -> Any:
         return self._embedding_shardings
