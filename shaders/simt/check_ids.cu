@@ -34,12 +34,15 @@ KERNEL(check_ids, CheckParams) {
     Slot slot = NONE;
     Row row = p.end_row;
     Term term = {0, 0};
+    bool is_good = false;
     if (bag < p.bags) {
       const Feature& feature = p.features[feature_of(p, bag)];
       Key id = integer_at(p.ids, p.wide_ids, position);
-      if (id < feature.rows) {
-        row = feature.first_row + id;
+      is_good = id < feature.rows || feature.rows == 0;
+      if (is_good) {
+        row = feature.rows == 0 ? id : feature.first_row + id;
         if (feature.first_slot != NONE) slot = feature.first_slot + u32(id);
+        if (feature.rows == 0) slot = KEYED_SLOT + u32(feature.first_row);
         term.element = p.sequence ? position * feature.width : feature.first_element + (bag - feature.first_bag) * feature.pitch;
         term.scale = p.mean ? 1.0f / u32(offset(p, bag + 1) - offset(p, bag)) : 1.0f;
       } else {
@@ -48,7 +51,7 @@ KERNEL(check_ids, CheckParams) {
       }
     }
     p.slots[position] = slot;
-    if (p.weights) p.slots[p.id_count + position] = row == p.end_row ? 0 : __float_as_uint(p.weights[position]);
+    if (p.weights) p.slots[p.id_count + position] = is_good ? __float_as_uint(p.weights[position]) : 0;
     if (p.with_rows) {
       p.rows[position] = row;
       p.terms[position] = term;

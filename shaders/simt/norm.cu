@@ -2,7 +2,8 @@
 // added up by position. So the norm's bits do not depend on the order of the runs, which follows from the placement.
 //
 // sum_segments: as in update.cu.
-// square_runs: a team of lanes per run. Reads terms and the gradient, or the partial sums; writes the run's square.
+// square_runs: a team of lanes per run. Reads terms and the gradient, or the partial sums; writes the run's square,
+//   or 0 for a key that waits.
 // add_squares: reads `count` squares; writes each block's total. Given `norm`, its one block writes that instead.
 constexpr bool WHOLE = false;
 #include "run_sums.h"
@@ -29,7 +30,7 @@ KERNEL(square_runs, NormParams) {
       square = add_products(square, sum[0], sum[0]);
     }
     square = team_sum(square, team.lanes);
-    if (live && team.column == 0) p.squares[p.positions[start]] = square;
+    if (live && team.column == 0) p.squares[p.positions[start]] = p.sums.runs[number].row == ~0ull ? 0 : square;
   }
 }
 

@@ -92,14 +92,18 @@ fn check_ids(thread: Thread) {
         var slot = NONE;
         var row = p.end_row;
         var term = Term(0u, 0.0);
+        var is_good = false;
         if bag < p.bags {
             if bag - feature.first_bag >= feature.samples {
                 feature = features[feature_of(bag)];
                 feature_end = offset(feature.first_bag + feature.samples);
             }
-            if wide_below(id, feature.rows) {
-                row = wide_add(feature.first_row, id);
+            let is_keyed = all(feature.rows == Wide());
+            is_good = is_keyed || wide_below(id, feature.rows);
+            if is_good {
+                row = select(wide_add(feature.first_row, id), id, is_keyed);
                 if feature.first_slot != NONE { slot = feature.first_slot + id.x; }
+                if is_keyed { slot = KEYED_SLOT + feature.first_row.x; }
                 term = Term(feature.first_element + (bag - feature.first_bag) * feature.pitch, 1.0);
                 if p.sequence != 0u { term.element = position * feature.width; }
                 if p.mean != 0u && p.with_rows != 0u { term.scale = 1.0 / f32(offset(bag + 1u) - offset(bag)); }
@@ -109,7 +113,7 @@ fn check_ids(thread: Thread) {
             }
         }
         slots[position] = slot;
-        if p.weights_start != 0u { slots[p.weights_start + position] = u32(any(row != p.end_row)); }
+        if p.weights_start != 0u { slots[p.weights_start + position] = u32(is_good); }
         if p.with_rows != 0u {
             rows[position] = row;
             terms[position] = term;

@@ -1,6 +1,6 @@
 // square_runs: one team per run, with the parameters and bindings of update.wgsl. Sums the run's gradient with
-// run_sums.wgsl; writes its square at the position of the run's first id. pending.wgsl adds the squares up by position, so
-// the norm's bits do not depend on the order of the runs, which follows from the placement.
+// run_sums.wgsl; writes its square, or 0 for a key that waits, at the position of the run's first id. pending.wgsl adds the
+// squares up by position, so the norm's bits do not depend on the order of the runs, which follows from the placement.
 
 @group(0) @binding(12) var<storage> positions: array<u32>;
 @group(0) @binding(13) var<storage, read_write> squares: array<f32>;
@@ -27,6 +27,6 @@ fn square_runs(
             square = rounded(square + dot_product(sum, sum));
         }
         square = team_sum(thread, p.lanes, live, vec2(square)).x;
-        if live && lane == 0u { squares[positions[runs[number].start]] = square; }
+        if live && lane == 0u { squares[positions[runs[number].start]] = select(square, 0.0, runs[number].row.y == NONE); }
     }
 }

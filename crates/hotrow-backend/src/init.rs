@@ -56,6 +56,29 @@ pub struct Initializer {
     pub first_key: Key,
 }
 
+crate::records! {
+    /// What a GPU needs of an [`Initializer`], but for its first key.
+    pub struct InitialValues {
+        /// The first of its salts.
+        row_salt: u32,
+        /// The second.
+        column_salt: u32,
+        /// See [`Initializer::step`].
+        step: f32,
+        /// Whether its distribution is [`Distribution::Normal`].
+        is_normal: u32,
+    }
+}
+
+impl InitialValues {
+    /// The initializer of a table that starts at key 0.
+    #[inline(always)]
+    pub fn initializer(&self) -> Initializer {
+        let distribution = if self.is_normal == 0 { Distribution::Uniform } else { Distribution::Normal };
+        Initializer { salts: [self.row_salt, self.column_salt], step: self.step, distribution, first_key: Key(0) }
+    }
+}
+
 /// A bijection on 32 bits in which every input bit affects every output bit.
 #[inline(always)]
 pub fn mix(mut bits: u32) -> u32 {
@@ -82,6 +105,12 @@ impl Initializer {
     /// The values from this row and this column on.
     pub fn starting_at(self, row: u64, column: u32) -> Self {
         Self { first_key: Key(row), salts: [self.salts[0], self.salts[1].wrapping_add(column)], ..self }
+    }
+
+    /// Its salts, step and distribution, as a record.
+    pub fn values(&self) -> InitialValues {
+        let ([row_salt, column_salt], is_normal) = (self.salts, (self.distribution == Distribution::Normal).into());
+        InitialValues { row_salt, column_salt, step: self.step, is_normal }
     }
 
     /// The table's [`crate::records::TableEntry::noise_salt`].

@@ -327,13 +327,20 @@ impl Launcher {
         pipeline.steps.push_back(end);
         let oldest = if pipeline.steps.len() > PIPELINE_STEPS { pipeline.steps.pop_front() } else { None };
         drop(pipeline);
-        if let Some(oldest) = oldest
-            && !self.backend.is_done(&oldest)?
-        {
+        oldest.map_or(Ok(()), |oldest| self.stall_until(&oldest))
+    }
+
+    /// Holds back a caller that is too far ahead of the device, until `event` has happened.
+    pub(crate) fn stall_until(&self, event: &Event) -> Result<()> {
+        if !self.backend.is_done(event)? {
             self.counters().stalls.add(1);
-            self.backend.wait(&oldest)?;
+            self.backend.wait(event)?;
         }
         Ok(())
+    }
+
+    pub(crate) fn backend(&self) -> &dyn Backend {
+        &*self.backend
     }
 }
 

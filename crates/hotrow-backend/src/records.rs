@@ -66,6 +66,8 @@ constants! {
     /// The batch updates nothing and counts no step, and that is no error: its gradient has overflowed under a loss scale,
     /// or was scaled by a factor that is not finite. This is a verdict's kind, and never a fault's.
     SKIPPED = 14;
+    /// A pool of keyed tables had fewer free rows than the host took it to have. It is an overrun too.
+    POOL_FULL = 15;
     /// Fills a row that could not be fetched. It is NaN in every encoding, so no stored row starts with it.
     UNFETCHED = u32::MAX;
     /// The bits of the `f32` 2^56. An optimizer that squares gradients clamps them to it, so that a row's squares have
@@ -179,16 +181,51 @@ constants! {
     WRITTEN_BACK = 7;
     /// How many counts a table has.
     TABLE_COUNTS = 8;
+
+    /// Until a key has been found, its slot is this plus its table's number among the keyed ones. `key_map.rs` says what
+    /// records, pools and sweeps are.
+    KEYED_SLOT = NONE - (1 << 15);
+    /// The count of a key that has a row of its own.
+    ADMITTED_KEY = u32::MAX;
+    /// The bits of a record's state that hold one more than its table's number among the keyed ones, or 0 if it is free.
+    OWNER = 0xffff;
+    /// The bit of a record's state that says it or its row has changed since the last flush.
+    CHANGED = 1 << 16;
+    /// During a sweep, the bit of a record's state that says a batch in flight uses its row.
+    HELD_BY_BATCH = 1 << 17;
+    /// [`crate::kernel::Filling::ForReading`].
+    FILL_FOR_READING = 0;
+    /// [`crate::kernel::Filling::ForTraining`].
+    FILL_FOR_TRAINING = 1;
+    /// [`crate::kernel::Filling::Admitted`].
+    FILL_ADMITTED = 2;
+    /// A pool's count of the records that the last sweep found free.
+    LISTED = 0;
+    /// A pool's count of the records that have been asked for since.
+    TAKEN = 1;
+    /// A keyed table's count of admitted keys. Between two `count_keys` it can be too high.
+    KEYS = 0;
+    /// A keyed table's count of keys that wait, as of the last `count_keys`.
+    WAITING = 1;
+    /// A keyed table's count of keys that training has admitted.
+    ADMISSIONS = 0;
+    /// A keyed table's count of admitted keys that were found to have expired.
+    EXPIRIES = 1;
+    /// A keyed table's count of keys that left because it was full.
+    EVICTIONS = 2;
 }
+
+/// The row that [`crate::kernel::NameRuns`] gives a key that waits, and whose gradient is dropped.
+pub const WAITING_ROW: Row = Row(u64::MAX);
 
 shared_records! {
     /// One feature of a batch, and the table it reads.
     pub struct Feature {
-        /// The row of the table's key 0.
+        /// The row of the table's key 0, or a keyed table's number among the keyed ones.
         first_row: Row,
-        /// The table's rows.
+        /// The table's rows, or 0 if it is keyed.
         rows: u64,
-        /// The slot of a device table's key 0; [`NONE`] for a cached table.
+        /// The slot of a device table's key 0, which is 0 if it is keyed; [`NONE`] for a cached table.
         first_slot: Slot,
         /// The table's width.
         width: u32,
@@ -208,7 +245,7 @@ shared_records! {
 
     /// One table, in row order.
     pub struct TableEntry {
-        /// The row of its key 0.
+        /// The row of its key 0. A keyed table has its number times 2^48: see [`crate::kernel::NameRuns`].
         first_row: Row,
         /// Its learning rate.
         learning_rate: f32,

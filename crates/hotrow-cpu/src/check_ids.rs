@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use hotrow_backend::{
     Key, Result, Row, Slot,
     kernel::{BatchShape, CheckIds, Layout},
-    records::{BAD_ID, BAD_OFFSET, Fault, Feature, Progress, SKIPPED_ID, SOUND, Term, Verdict},
+    records::{BAD_ID, BAD_OFFSET, Fault, Feature, KEYED_SLOT, Progress, SKIPPED_ID, SOUND, Term, Verdict},
 };
 use rayon::prelude::*;
 
@@ -146,6 +146,12 @@ fn copy_ids<T: Pod + Into<i64> + Sync>(
         isa.run(
             #[inline(always)]
             || {
+                if feature.is_keyed() {
+                    outputs.slots.fill(Slot(KEYED_SLOT + feature.first_row.0 as u32));
+                    outputs.weights.copy_from_slice(weights.map_or(&[], |weights| &weights[positions.clone()]));
+                    outputs.rows.iter_mut().zip(ids.clone()).for_each(|(row, key)| *row = Row(key));
+                    return write_terms(layout, &feature, samples.start, offsets, outputs.terms);
+                }
                 let (mut bad, end_row) = (0, layout.end_row);
                 for (slot, id) in outputs.slots.iter_mut().zip(ids.clone()) {
                     *slot = if id < table_rows { feature.slot_of(Key(id)) } else { Slot::NONE };

@@ -40,13 +40,28 @@ fn rows_of(feature: &Feature) -> Range<Row> {
     feature.first_row..feature.first_row + feature.rows
 }
 
+/// The features in row order. One of a keyed table has the rows of its whole pool, which is sorted as one table.
+fn features_with_rows(index: &BatchIndex, group_rows: &[Row]) -> Vec<Feature> {
+    let with_rows = |&feature: &Feature| {
+        let [first_row, end_row] = [0, 1].map(|next| group_rows[feature.group as usize + next]);
+        if feature.is_keyed() { Feature { first_row, rows: end_row - first_row, ..feature } } else { feature }
+    };
+    index.shape.grouped.iter().map(with_rows).collect()
+}
+
 /// The tasks in row order, and within a table in position order.
-fn list_tasks<'a>(buffers: &Buffers, index: &'a BatchIndex, rows: &[Row], isa: Isa) -> Result<Vec<Task<'a>>> {
+fn list_tasks<'a>(
+    buffers: &Buffers,
+    index: &BatchIndex,
+    features: &'a [Feature],
+    rows: &[Row],
+    isa: Isa,
+) -> Result<Vec<Task<'a>>> {
     if buffers.verdict(index)? == BAD_OFFSET {
         return Ok(Vec::new());
     }
     let offsets = buffers.read::<u32>(&index.offsets, 0..index.shape.bags + 1)?;
-    let of_features = index.shape.grouped.iter().flat_map(|feature| {
+    let of_features = features.iter().flat_map(|feature| {
         let [first, end] = [0, feature.samples].map(|sample| offsets[(feature.first_bag + sample) as usize] as usize);
         task_ranges(first..end).map(move |positions| Task { feature, positions, items: 0..0 })
     });
@@ -73,7 +88,9 @@ impl Execute for GroupIds {
     fn execute(&self, context @ Context { buffers, isa, .. }: Context<'_>) -> Result<()> {
         let scratch = context.scratch()?;
         let (GroupIds { layout, index }, sorter) = (self, Sorter::new(self, buffers, isa)?);
-        let (tasks, mut rest) = (list_tasks(buffers, index, sorter.rows, isa)?, Sorted::of(buffers, index, scratch)?);
+        let group_rows = buffers.read::<Row>(&layout.group_rows, 0..layout.groups + 1)?;
+        let (features, mut rest) = (features_with_rows(index, group_rows), Sorted::of(buffers, index, scratch)?);
+        let tasks = list_tasks(buffers, index, &features, sorter.rows, isa)?;
         let tables = tasks.chunk_by(|one, next| one.feature.first_row == next.feature.first_row);
         let tables: Vec<_> =
             tables.map(|table| (table, rest.split_off(table.iter().map(|task| task.items.len()).sum()))).collect();
@@ -89,9 +106,7 @@ impl Execute for GroupIds {
         shares.into_par_iter().zip(lists).for_each(|(share, list)| share.copy_from_slice(list));
 
         let group_runs = buffers.write::<u32>(&index.group_runs, 0..layout.groups + 1)?;
-        for (first_run, &row) in
-            group_runs.iter_mut().zip(buffers.read::<Row>(&layout.group_rows, 0..layout.groups + 1)?)
-        {
+        for (first_run, &row) in group_runs.iter_mut().zip(group_rows) {
             *first_run = runs.partition_point(|run| run.row < row) as u32;
         }
         Ok(())

@@ -9,7 +9,7 @@
 use hotrow_backend::{
     Result, Row,
     kernel::{AppendBatch, CountIdleStep, Factor, GradientNorm, Located, ScaleTerms},
-    records::{Progress, Run, SKIPPED, SOUND, Term, Verdict},
+    records::{Progress, Run, SKIPPED, SOUND, Term, Verdict, WAITING_ROW},
 };
 use rayon::prelude::*;
 
@@ -114,7 +114,7 @@ impl Work for SquareRuns<'_> {
         let mut ahead = Lookahead::new(runs[0].start as usize..runs[runs.len() - 1].start as usize, 4 * terms.width);
         for [run, next] in runs.array_windows() {
             terms.sum_run::<V>(run.start as usize..next.start as usize, &mut ahead, sum, partial);
-            total.add(vector::dot::<V>(sum, sum));
+            total.add(if run.row == WAITING_ROW { 0.0 } else { vector::dot::<V>(sum, sum) });
         }
     }
 }
@@ -128,7 +128,7 @@ impl Execute for GradientNorm {
         let (terms, gradient) =
             (buffers.read(&index.sorted_terms, 0..index.ids)?, buffers.read(gradient, 0..index.elements)?);
         let group_runs = buffers.read::<u32>(&index.group_runs, 0..groups.len() + 1)?;
-        let runs = buffers.read::<Run>(&index.runs, 0..group_runs[groups.len()] as usize + 1)?;
+        let runs = buffers.read::<Run>(&self.batch.runs, 0..group_runs[groups.len()] as usize + 1)?;
         let tasks = groups.iter().zip(group_runs.array_windows()).flat_map(|(group, &[first, end])| {
             let terms = Terms { terms, gradient, width: group.format().width as usize };
             let firsts = (first as usize..end as usize).step_by(TASK_RUNS);

@@ -87,7 +87,7 @@ impl<const ENCODING: u32> BagRows<'_, ENCODING> {
 
 impl Execute for Pool {
     fn execute(&self, Context { buffers, isa, .. }: Context<'_>) -> Result<()> {
-        let Located { layout, groups, index } = &self.batch;
+        let Located { layout, groups, index, .. } = &self.batch;
         let output = buffers.write::<u8>(&self.output, 0..index.elements * self.format.bytes())?;
         if buffers.verdict(index)? == BAD_OFFSET {
             output.fill(0);

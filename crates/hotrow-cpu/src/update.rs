@@ -27,7 +27,7 @@ const MOST_TASK_RUNS: usize = 1024;
 
 impl Execute for Update {
     fn execute(&self, Context { buffers, isa, .. }: Context<'_>) -> Result<()> {
-        let Located { layout, groups, index } = &self.batch;
+        let Located { layout, groups, index, runs } = &self.batch;
         let group_runs = buffers.read::<u32>(&index.group_runs, 0..groups.len() + 1)?;
         if buffers.verdict(index)? != SOUND || group_runs[groups.len()] == 0 {
             return Ok(());
@@ -49,7 +49,7 @@ impl Execute for Update {
                 terms: Terms { terms, gradient, width: group.format().width as usize },
                 tables: buffers.read(&layout.tables, group.tables.clone())?,
                 slots: SlotsView::of(buffers, &group.slots)?,
-                runs: buffers.read(&index.runs, bounds[0] as usize..bounds[1] as usize + 1)?,
+                runs: buffers.read(runs, bounds[0] as usize..bounds[1] as usize + 1)?,
             })
         });
         updaters.collect::<Result<Vec<_>>>()?.par_iter().for_each(|updater| update_group(updater, isa));
@@ -121,7 +121,7 @@ impl Updater<'_> {
         let (mut terms_ahead, mut starts_ahead) =
             (Lookahead::new(items, 4 * width), Lookahead::new(numbers.clone(), 2 * host::LINE_BYTES));
         let lead = rows_ahead(self.format.bytes());
-        let mut table = tables.partition_point(|table| table.first_row <= runs[numbers.start].row) - 1;
+        let mut table = 0;
         for first in numbers.clone().step_by(ROWS_AT_ONCE) {
             // A burst has only each row's first line, and the other lines follow one row at a time. Rows come here in
             // the order of their addresses, and bursts of whole rows were slower.
@@ -141,8 +141,11 @@ impl Updater<'_> {
                     gradient,
                     partial,
                 );
-                while tables.get(table + 1).is_some_and(|next| next.first_row <= run.row) {
-                    table += 1;
+                // The runs of a table are consecutive, unless it is keyed.
+                if run.row < tables[table].first_row
+                    || tables.get(table + 1).is_some_and(|next| next.first_row <= run.row)
+                {
+                    table = tables.partition_point(|table| table.first_row <= run.row) - 1;
                 }
                 let (stored, index) = slots.find(run.slot);
                 // SAFETY: each run has a slot of its own and is in one task. The batch's fetch has finished, its pins

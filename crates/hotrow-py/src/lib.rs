@@ -6,6 +6,7 @@ mod allocator;
 mod calibration;
 mod device;
 mod error;
+mod keys;
 mod lender;
 mod lent;
 mod log;
@@ -24,6 +25,7 @@ mod _native {
         calibration::{Calibrator, calibrate_with_arrays},
         device::Device,
         error::exit_with_failure,
+        keys::{add_keys, described_keys, key_stats, keys},
         lender::{is_eager, set_hooks},
         rows::{initial_rows, read_rows, reset_rows, write_rows, written_ids},
         select::{select, select_shapes},
@@ -32,6 +34,9 @@ mod _native {
         steps::{Prefetched, Steps},
         tables::Tables,
     };
+
+    #[pymodule_export]
+    const KEYED_CACHE_BYTES: u64 = crate::settings::KEYED_CACHE_BYTES;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

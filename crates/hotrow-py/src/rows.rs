@@ -32,13 +32,13 @@ impl Rows {
         }
     }
 
-    /// The ids at these positions.
-    fn ids(&self, positions: Range<usize>) -> Result<Box<dyn Iterator<Item = u64> + '_>> {
+    /// The ids at these positions, which may be negative if they `are_keys`.
+    fn ids(&self, positions: Range<usize>, are_keys: bool) -> Result<Box<dyn Iterator<Item = u64> + '_>> {
         let ids = match self {
             Self::Range(start, _) => return Ok(Box::new(positions.map(move |place| start + place as u64))),
             Self::Listed(ids) => &ids.values::<i64>("ids")?[positions.clone()],
         };
-        match ids.iter().zip(positions).find(|(id, _)| **id < 0) {
+        match ids.iter().zip(positions).find(|(id, _)| **id < 0 && !are_keys) {
             Some((id, position)) => Err(invalid(format!("id {id} at position {position} is negative"))),
             None => Ok(Box::new(ids.iter().map(|&id| id as u64))),
         }
@@ -63,7 +63,7 @@ pub fn read_rows(py: Python<'_>, tables: &Tables, table: &str, part: &str, rows:
         let row_bytes = (into.len() / count.max(1)).max(1);
         let part_rows = PART_BYTES.div_ceil(row_bytes);
         for (into, first) in into.chunks_mut(part_rows * row_bytes).zip((0..).step_by(part_rows)) {
-            let ids = rows.ids(first..count.min(first + part_rows))?;
+            let ids = rows.ids(first..count.min(first + part_rows), tables.is_keyed(table))?;
             match moment {
                 None => tables.export_rows_into(table, ids, into)?,
                 Some(moment) => into.copy_from_slice(bytemuck::cast_slice(&tables.read_state(table, ids, moment)?)),
@@ -77,7 +77,7 @@ pub fn read_rows(py: Python<'_>, tables: &Tables, table: &str, part: &str, rows:
 #[pyfunction]
 pub fn write_rows(py: Python<'_>, tables: &Tables, table: &str, part: &str, rows: Rows, values: Lent) -> Result<()> {
     tables.with_length(py, Length::of_bytes(values.bytes("values")?.len()), |tables| {
-        let ids = rows.ids(0..rows.count())?;
+        let ids = rows.ids(0..rows.count(), tables.is_keyed(table))?;
         Ok(match moment_of(part)? {
             Some(moment) => tables.write_state(table, ids, moment, values.values("values")?),
             None if values.is::<f32>() => tables.write_rows(table, ids, values.values("values")?),
@@ -89,7 +89,10 @@ pub fn write_rows(py: Python<'_>, tables: &Tables, table: &str, part: &str, rows
 /// Sets the rows' optimizer state to zero.
 #[pyfunction]
 pub fn reset_rows(py: Python<'_>, tables: &Tables, table: &str, rows: Rows) -> Result<()> {
-    tables.with_length(py, Length::Long, |tables| Ok(tables.reset_state(table, rows.ids(0..rows.count())?)?))
+    tables.with_length(py, Length::Long, |tables| {
+        let ids = rows.ids(0..rows.count(), tables.is_keyed(table))?;
+        Ok(tables.reset_state(table, ids)?)
+    })
 }
 
 /// The first `most` of a range of ids whose rows a disk table has ever trained or written.
@@ -117,5 +120,5 @@ pub fn initial_rows(
 ) -> Result<()> {
     let &[_, width] = &into.shape[..] else { return Err(invalid("the result is not a matrix".into())) };
     let shard = initial.of(Table::new("shard", 1, width).precision(precision_of(precision)?));
-    py.detach(|| Ok(binding::initial_rows(&shard, seed, rows.ids(0..rows.count())?, into.bytes_mut("result")?)?))
+    py.detach(|| Ok(binding::initial_rows(&shard, seed, rows.ids(0..rows.count(), false)?, into.bytes_mut("result")?)?))
 }

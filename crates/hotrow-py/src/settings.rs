@@ -19,6 +19,39 @@ struct TableSettings {
     /// The fraction of the table's size that it adds to the cache's budget, if no budget is given.
     cached_share: f64,
     initial: Option<Initial>,
+    /// Set if it is keyed.
+    keys: Option<KeyRules>,
+}
+
+#[derive(FromPyObject)]
+struct KeyRules {
+    admit_after: Option<u64>,
+    expire_after: Option<u64>,
+    max_keys: Option<u64>,
+    expected_keys: Option<u64>,
+}
+
+/// What a keyed table of unknown size adds to the cache's budget, if no budget is given.
+pub const KEYED_CACHE_BYTES: u64 = 256 << 20;
+
+impl TableSettings {
+    fn table(&self) -> Table {
+        let Some(rules) = &self.keys else { return Table::new(&self.name, self.rows, self.width) };
+        let admit_after = rules.admit_after.map(|count| u32::try_from(count).unwrap_or(u32::MAX));
+        let table = admit_after.into_iter().fold(Table::keyed(&self.name, self.width), Table::admit_after);
+        let table = rules.expire_after.into_iter().fold(table, Table::expire_after);
+        let table = rules.max_keys.into_iter().fold(table, Table::max_keys);
+        rules.expected_keys.into_iter().fold(table, Table::expected_keys)
+    }
+
+    /// What it adds to the cache's budget, if no budget is given.
+    fn cached_bytes(&self, row_bytes: usize) -> f64 {
+        match self.keys.as_ref().map_or(Some(self.rows), |rules| rules.expected_keys.or(rules.max_keys)) {
+            Some(rows) => (self.cached_share * rows as f64).ceil() * row_bytes as f64,
+            None if self.cached_share > 0.0 => KEYED_CACHE_BYTES as f64,
+            None => 0.0,
+        }
+    }
 }
 
 /// The initial weights of a shard of a larger table.
@@ -76,6 +109,7 @@ pub struct Settings {
     allows_padding: bool,
     is_nn: bool,
     overwrites_store: bool,
+    is_shard: bool,
 }
 
 fn choose<T, const N: usize>(name: &str, choices: [(&str, T); N]) -> Result<T> {
@@ -114,9 +148,7 @@ pub fn check_optimizer(optimizer: OptimizerSettings) -> Result<()> {
 impl Settings {
     /// Checks each table's shape, with no device.
     pub fn check_shapes(&self) -> Result<()> {
-        let check =
-            |TableSettings { name, rows, width, .. }: &_| Table::new(name, *rows, *width).bytes_per_row(Sgd::new(0.0));
-        Ok(self.tables.iter().try_for_each(|table| check(table).map(drop))?)
+        Ok(self.tables.iter().try_for_each(|settings| settings.table().bytes_per_row(Sgd::new(0.0)).map(drop))?)
     }
 
     pub fn builder(&self, device: &Device) -> Result<TablesBuilder> {
@@ -125,12 +157,12 @@ impl Settings {
         let placements = [("device", Placement::Device), ("host", Placement::Host), ("disk", Placement::Disk)];
         let mut builder = Tables::builder(device).optimizer(optimizer).pooling(choose(&self.pooling, poolings)?);
         let (mut shared_bytes, mut has_cache) = (0.0, false);
-        for TableSettings { name, rows, width, placement, cached_share, initial } in &self.tables {
+        for settings @ TableSettings { placement, initial, .. } in &self.tables {
             let (placement, precision) = (choose(placement, placements)?, precision_of(&self.precision)?);
-            let table = Table::new(name, *rows, *width).placement(placement).precision(precision);
+            let table = settings.table().placement(placement).precision(precision);
             // FBGEMM caches no optimizer state. Counting at most a word of it keeps the cache about as large as FBGEMM's.
             let row_bytes = table.bytes_per_row(optimizer)?.min(table.bytes_per_row(RowwiseAdagrad::new(0.0))?);
-            shared_bytes += (cached_share * *rows as f64).ceil() * row_bytes as f64;
+            shared_bytes += settings.cached_bytes(row_bytes);
             has_cache |= placement != Placement::Device;
             builder = builder.table(match initial {
                 Some(initial) => initial.of(table),
@@ -166,6 +198,6 @@ impl Settings {
         if has_cache {
             builder = builder.cache_bytes(self.cache_bytes.unwrap_or(shared_bytes as u64));
         }
-        Ok(builder.allow_padding(self.allows_padding))
+        Ok(builder.allow_padding(self.allows_padding).age_keys_when_idle(self.is_shard))
     }
 }

@@ -92,14 +92,19 @@ pub fn stored_optimizer(py: Python<'_>, store: PathBuf) -> Result<Option<&'stati
     }))
 }
 
-#[pyfunction]
-pub fn load_state(py: Python<'_>, tables: &Tables, numbers: Numbers, tensors: BTreeMap<String, Lent>) -> Result<()> {
-    let ((seed, steps, built_learning_rate, learning_rate, initial_bound), mut named) = (numbers, Vec::new());
-    for (name, lent) in &tensors {
+pub fn named_tensors(tensors: &BTreeMap<String, Lent>) -> Result<Vec<Named<&[u8]>>> {
+    let mut named = Vec::new();
+    for (name, lent) in tensors {
         let found = TYPES.into_iter().find(|&(_, known)| known.matches(lent.dtype));
         let (dtype, _) = found.ok_or_else(|| lent.wrong_type(name, "of the type that `state_dict` gives it"))?;
         named.push(Named { name: name.clone(), dtype, shape: lent.shape.clone(), data: lent.bytes(name)? });
     }
+    Ok(named)
+}
+
+#[pyfunction]
+pub fn load_state(py: Python<'_>, tables: &Tables, numbers: Numbers, tensors: BTreeMap<String, Lent>) -> Result<()> {
+    let ((seed, steps, built_learning_rate, learning_rate, initial_bound), named) = (numbers, named_tensors(&tensors)?);
     let scalars = Scalars { seed, steps, built_learning_rate, learning_rate, initial_bound };
     tables.alone(py, |tables| binding::load_state(tables, &scalars, &named))
 }

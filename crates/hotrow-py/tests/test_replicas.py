@@ -85,7 +85,20 @@ def a_new_first_rank_does_not_replace_a_trained_store(rank, folder):
         assert (table.weight.tolist() == [[1], [1]]) == bool(rank)
 
 
+def keyed_tables_start_equal_and_stay_so(rank, folder):
+    table = ht.nn.Embedding(None, 2, admit_after=2, expire_after=2, seed=rank)
+    table.set_weights(torch.ones(1, 2), [rank - 9])
+    wrapped, optimizer = DistributedDataParallel(table), ht.optim.Adagrad(table, lr=0.1)
+    assert table.keys().tolist() == [-9]
+    for _ in range(3):
+        wrapped(torch.tensor([2**63 - 1, -rank, 5 * rank + 1, 5 * rank + 1])).sum().backward()
+        optimizer.step()
+    assert table.keys().tolist() == [-1, 0, 1, 6, 2**63 - 1]
+    assert_equal_on_both([table.state_dict(), optimizer.state_dict()])
+
+
 CHECKS = [
+    keyed_tables_start_equal_and_stay_so,
     a_new_first_rank_does_not_replace_a_trained_store,
     loops_agree_with_pytorchs,
     each_rank_trains_its_own_id,

@@ -45,8 +45,10 @@ def test_calls_follow_the_current_stream_without_waiting_or_copying(gpu):
 
 @pytest.mark.parametrize("placement", ["device", "host"])
 @pytest.mark.parametrize("kind", [ht.optim.RowwiseAdagrad, ht.optim.Adam])
-def test_a_whole_step_of_an_optimizer_does_not_wait(gpu, placement, kind):
-    table, scaler = ht.nn.Embedding(10_000, 8, device=gpu, placement=placement), torch.amp.GradScaler()
+@pytest.mark.parametrize("rows", [10_000, None])
+def test_a_whole_step_of_an_optimizer_does_not_wait(gpu, placement, kind, rows):
+    room = {"expected_keys": None if rows else 10_000}
+    table, scaler = ht.nn.Embedding(rows, 8, device=gpu, placement=placement, **room), torch.amp.GradScaler()
     optimizer, batches = kind(table, lr=0.1), torch.randint(10_000, (8, 3, 64), device=gpu)
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)
     for micro_batches in batches:

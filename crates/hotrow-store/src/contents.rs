@@ -81,7 +81,7 @@ pub struct Origin {
 pub struct TableLayout {
     /// Its name.
     pub name: String,
-    /// How many rows it declares.
+    /// How many rows it declares, or 0 if it is keyed.
     pub rows: u64,
     /// The weights in a row.
     pub width: u32,
@@ -130,6 +130,11 @@ impl LearningRate {
 }
 
 impl TableLayout {
+    /// Whether every `i64` is one of its ids.
+    pub fn is_keyed(&self) -> bool {
+        self.rows == 0
+    }
+
     /// Its initial weights.
     pub fn initializer(&self, seed: u64) -> Initializer {
         let of = |name| Initializer::new(seed, name, self.initial_distribution, self.initial_bound as f32);
@@ -141,6 +146,8 @@ impl TableLayout {
 
     /// Checks that a stored table has rows like those of `ours`.
     fn check_shape(&self, ours: &Self) -> Result<()> {
+        let kind = |table: &Self| if table.is_keyed() { "keyed" } else { "fixed" };
+        self.agree("kind", kind(self), kind(ours))?;
         self.agree("row count", self.rows, ours.rows)?;
         self.agree("width", self.width, ours.width)?;
         self.agree("precision", self.precision, ours.precision)
@@ -182,11 +189,23 @@ pub struct Contents {
     /// In a store, the seed that its tables were last built with, which a load may since have replaced.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub built_seed: Option<u64>,
+    /// In a store, the steps that the keys of keyed tables have aged by. Each key has the value at which it was last trained.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub key_clock: u64,
+    /// In a store, the names of the keyed tables of each pool, or none for a pool that is retired.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pools: Vec<Vec<String>>,
+}
+
+fn is_zero(count: &u64) -> bool {
+    *count == 0
 }
 
 impl Contents {
     /// The most that `steps` may be.
     pub const MOST_STEPS: u64 = 1 << 62;
+    /// The most occurrences that a key may wait for.
+    pub const MOST_OCCURRENCES: u64 = 1 << 31;
 
     /// The position in [`Self::tables`] of the table called `name`.
     pub fn find_table(&self, name: &str) -> Result<usize> {
@@ -195,6 +214,11 @@ impl Contents {
 
     pub(crate) fn position_of(&self, name: &str) -> Option<usize> {
         self.tables.binary_search_by(|table| table.name[..].cmp(name)).ok()
+    }
+
+    /// The version of a checkpoint or a store of these tables. With no keyed table, version 2 says all that there is to say.
+    pub(crate) fn version(&self) -> u32 {
+        if self.tables.iter().any(TableLayout::is_keyed) { 3 } else { 2 }
     }
 
     /// What a row of a table holds.
@@ -217,7 +241,9 @@ impl Contents {
     /// Checks that stored contents are valid, and have the same tables as `ours`. They may lack a table if `optional`
     /// holds for its position in `ours`.
     pub(crate) fn check_tables(&self, ours: &Self, optional: impl Fn(usize) -> bool) -> Result<()> {
-        if !self.tables.is_sorted_by(|one, next| one.name < next.name) || self.steps > Self::MOST_STEPS {
+        if !self.tables.is_sorted_by(|one, next| one.name < next.name)
+            || self.steps.max(self.key_clock) > Self::MOST_STEPS
+        {
             return Err(damaged("its tables are out of order, or its step count is out of range"));
         }
         let are_rates = self.learning_rates.iter().all(|rate| (0.0..=f32::MAX).contains(&(rate.value as f32)));
@@ -246,7 +272,8 @@ impl Contents {
     pub fn only(&self, kept: impl Fn(&TableLayout) -> bool) -> Self {
         let rates = self.tables.iter().zip(&self.learning_rates).filter(|(table, _)| kept(table));
         let learning_rates = rates.map(|(_, &rate)| rate).collect();
-        Self { tables: self.tables.iter().filter(|table| kept(table)).cloned().collect(), learning_rates, ..*self }
+        let tables = self.tables.iter().filter(|table| kept(table)).cloned().collect();
+        Self { tables, learning_rates, pools: Vec::new(), ..*self }
     }
 
     pub(crate) fn check_optimizer(&self, ours: &Self) -> Result<()> {

@@ -48,6 +48,17 @@ impl MemoryStore {
         Ok(())
     }
 
+    /// Copies all its rows to the start of a store that has at least as many of the same format.
+    ///
+    /// # Safety
+    /// No other thread may write this store or touch the `larger` one until this returns.
+    pub unsafe fn copy_into(&self, larger: &Self) -> Result<()> {
+        let bytes = 0..self.memory.bytes();
+        // SAFETY: the caller promises that nothing else touches either.
+        let (from, to) = unsafe { (self.memory.slice::<u8>(bytes.clone()), larger.memory.slice_mut::<u8>(bytes)) };
+        host::share(from.chunks(TASK_BYTES).zip(to.chunks_mut(TASK_BYTES)), |(from, to)| to.copy_from_slice(from))
+    }
+
     /// Packs the listed rows into `staged`, whose `format` may leave out their optimizer state.
     ///
     /// # Safety

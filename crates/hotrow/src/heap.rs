@@ -28,6 +28,15 @@ pub fn reserve<T>(values: &mut Vec<T>, count: usize) -> Result<()> {
     checked::<T, _>(count, || values.try_reserve_exact(count).ok())
 }
 
+/// Appends a value, and doubles the vector's room if it is full.
+pub fn push<T>(values: &mut Vec<T>, value: T) -> Result<()> {
+    if values.len() == values.capacity() {
+        reserve(values, values.len().max(1))?;
+    }
+    values.push(value);
+    Ok(())
+}
+
 pub fn collect<T>(values: impl ExactSizeIterator<Item = T>) -> Result<Vec<T>> {
     let mut collected = Vec::new();
     reserve(&mut collected, values.len())?;

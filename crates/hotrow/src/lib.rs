@@ -63,6 +63,7 @@ pub mod internals;
 #[cfg(feature = "interop")]
 pub mod interop;
 mod io;
+mod keys;
 mod limits;
 mod memory;
 mod ops;
@@ -78,6 +79,7 @@ pub use home::StoreStats;
 #[doc(inline)]
 pub use hotrow_backend::{Error, ErrorKind};
 use hotrow_backend::{ensure, error};
+pub use keys::KeyStats;
 pub use limits::Limits;
 pub use memory::MemoryUse;
 pub use ops::calibration::{CalibrationReport, Calibrator, CalibratorBuilder, Logits, ReliabilityRow, Scores};

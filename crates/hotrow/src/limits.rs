@@ -1,6 +1,9 @@
 //! The largest sizes that hotrow takes.
 
-use hotrow_backend::records::{BID_SHIFT, Bin, NONE};
+use hotrow_backend::{
+    key_map::KeyRecord,
+    records::{BID_SHIFT, Bin, NONE},
+};
 
 /// The largest sizes that a [`crate::Device`] takes, memory aside. Past one, a call returns
 /// [`crate::ErrorKind::Limit`] and changes nothing. A later release may raise them.
@@ -13,6 +16,9 @@ pub struct Limits {
     pub rows: u64,
     /// The rows of a table on the device.
     pub device_rows: u64,
+    /// The keys that all the keyed tables of one [`crate::Tables`] have room for. That includes the keys that wait, and
+    /// those of the batches in flight.
+    pub keys: u64,
     /// The tables in one [`crate::Tables`]. Its features have the same limit.
     pub tables: usize,
     /// The ids in a batch that is trained on, or that reads a cache.
@@ -33,6 +39,8 @@ pub(crate) const MOST: Limits = Limits {
     rows: 1 << 48,
     // Slots have 32 bits.
     device_rows: NONE as u64 - 1,
+    // The index has twice as many cells, which are numbered with 32 bits.
+    keys: 1 << 30,
     tables: 32_768,
     // A miss asks for a cache slot with one word, whose low `BID_SHIFT` bits say which of the batch's rows it is.
     ids_per_batch: (1 << BID_SHIFT) - 1,
@@ -51,6 +59,7 @@ impl Limits {
         Self {
             ids_per_batch: MOST.ids_per_batch.min(device.sorted_ids),
             output_elements: MOST.output_elements.min(device.buffer_bytes / size_of::<f32>()),
+            keys: MOST.keys.min(device.binding_room(size_of::<KeyRecord>()) as u64),
             bins,
             segment_bins: MOST.segment_bins.min(bins),
             tensor_bytes: MOST.tensor_bytes.min(device.buffer_bytes),

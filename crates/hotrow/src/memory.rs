@@ -4,7 +4,9 @@
 use std::{cell::Cell, iter::Sum, ops::Add, sync::Arc};
 
 use bytemuck::Pod;
-use hotrow_backend::{Buffer, HostAccess, Info, Launcher, Memory, RowFormat, RowOrder, Rows, host};
+use hotrow_backend::{
+    Buffer, HostAccess, Info, Launcher, Memory, RowFormat, RowOrder, Rows, Stream, host, kernel::CopyBytes,
+};
 
 use crate::Result;
 
@@ -123,4 +125,24 @@ impl<'a> Allocator<'a> {
         let page = |bytes| self.launcher.allocate(what, bytes, memory);
         Rows::allocate(count, format, order, self.info().limits.binding_bytes, page)
     }
+}
+
+/// Queues the copy of all the rows `from` one array `to` the start of a longer one of the same format and `order`.
+pub(crate) fn copy_rows(launcher: &Launcher, from: &Rows, to: &Rows, order: RowOrder) -> Result<()> {
+    /// One submit for a whole table could outlast a driver's watchdog.
+    const PIECE_WORDS: usize = 64 << 20;
+    for (from, to) in from.pages.iter().zip(&*to.pages) {
+        let rows = from.rows as usize;
+        let state =
+            (from.state_start, to.state_start, if order == RowOrder::Planar { rows * from.state_pitch } else { 0 });
+        for (from_start, to_start, words) in [(0, 0, rows * from.pitch), state] {
+            for first in (0..words).step_by(PIECE_WORDS) {
+                let (from_offset, to_offset) = (4 * (from_start + first), 4 * (to_start + first));
+                let (from, to, bytes) = (from.buffer.clone(), to.buffer.clone(), 4 * PIECE_WORDS.min(words - first));
+                launcher.run(Stream::Compute, CopyBytes { from, from_offset, to, to_offset, bytes })?;
+                launcher.submit()?;
+            }
+        }
+    }
+    Ok(())
 }

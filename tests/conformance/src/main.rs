@@ -10,6 +10,7 @@ mod gate;
 mod nvrtc;
 mod order;
 mod reference;
+mod reference_keys;
 mod required;
 mod rules;
 mod scenario;

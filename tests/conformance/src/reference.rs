@@ -4,14 +4,22 @@ use std::collections::BTreeMap;
 
 use hotrow::Pooling;
 
-use crate::rules::{Row, Rule};
+use crate::{
+    reference_keys::Keys,
+    rules::{Row, Rule},
+};
 
 pub struct Table {
     pub learning_rate: f64,
     pub rows: Vec<Row>,
+    pub keys: Option<Keys>,
 }
 
 impl Table {
+    fn uses(&self, row: usize, is_training: bool) -> bool {
+        self.keys.as_ref().is_none_or(|keys| keys.uses(row, is_training))
+    }
+
     fn width(&self) -> usize {
         self.rows[0].weights.len()
     }
@@ -26,6 +34,8 @@ pub struct Model {
     pub steps: i32,
     /// The gradient of each table and row.
     pub pending: BTreeMap<(usize, usize), Vec<f64>>,
+    /// How often each table and row occurs in that gradient.
+    pub occurrences: BTreeMap<(usize, usize), u32>,
 }
 
 /// The ids of each feature's bags.
@@ -80,8 +90,9 @@ impl Model {
         gradient.iter().map(|&value| f64::from(value).clamp(-self.max_gradient, self.max_gradient)).collect()
     }
 
-    pub fn forward(&self, input: &Input) -> Vec<f64> {
-        let (uses, elements) = self.uses(input);
+    pub fn forward(&self, input: &Input, is_training: bool) -> Vec<f64> {
+        let (mut uses, elements) = self.uses(input);
+        uses.retain(|each| self.tables[each.table].uses(each.row, is_training));
         let mut output = vec![0.0; elements];
         for Use { table, row, element, factor, weight, .. } in uses {
             let row = &self.tables[table].rows[row].weights;
@@ -94,6 +105,7 @@ impl Model {
         let (gradient, mut results) =
             (self.clipped(gradient), vec![0.0; input.bags.iter().flatten().flatten().count()]);
         for Use { position, table, row, element, factor, .. } in self.uses(input).0 {
+            let factor = if self.tables[table].uses(row, true) { factor } else { 0.0 };
             let row = &self.tables[table].rows[row].weights;
             results[position] =
                 factor * row.iter().zip(&gradient[element..]).map(|(left, right)| left * right).sum::<f64>();
@@ -111,6 +123,7 @@ impl Model {
     pub fn accumulate(&mut self, input: &Input, gradient: &[f32]) {
         let gradient = self.clipped(gradient);
         for Use { table, row, element, factor, weight, .. } in self.uses(input).0 {
+            *self.occurrences.entry((table, row)).or_default() += 1;
             let total = self.pending.entry((table, row)).or_insert_with(|| vec![0.0; self.tables[table].width()]);
             total.iter_mut().zip(&gradient[element..]).for_each(|(total, given)| *total += factor * weight * given);
         }
@@ -122,7 +135,8 @@ impl Model {
 
     /// Returns the norm before the clipping.
     pub fn clip(&mut self, max_norm: f64) -> f64 {
-        let norm = self.pending.values().flatten().map(|value| value * value).sum::<f64>().sqrt();
+        let kept = self.pending.iter().filter(|((table, row), _)| self.tables[*table].uses(*row, true));
+        let norm = kept.flat_map(|(_, total)| total).map(|value| value * value).sum::<f64>().sqrt();
         self.scale((max_norm / (norm + 1e-6)).min(1.0));
         norm
     }
@@ -130,8 +144,15 @@ impl Model {
     pub fn update(&mut self) {
         self.steps += 1;
         for ((table, row), total) in std::mem::take(&mut self.pending) {
-            let Table { learning_rate, rows } = &mut self.tables[table];
-            self.rule.apply(&mut rows[row], &total, *learning_rate, self.steps);
+            if self.tables[table].uses(row, true) {
+                let Table { learning_rate, rows, .. } = &mut self.tables[table];
+                self.rule.apply(&mut rows[row], &total, *learning_rate, self.steps);
+            }
+        }
+        let occurrences = std::mem::take(&mut self.occurrences);
+        for (table, Table { rows, keys, .. }) in self.tables.iter_mut().enumerate() {
+            let own = occurrences.range((table, 0)..(table + 1, 0)).map(|(&(_, row), &count)| (row, count));
+            keys.iter_mut().for_each(|keys| keys.end_step(own.clone(), rows));
         }
     }
 }

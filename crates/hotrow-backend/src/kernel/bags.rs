@@ -32,6 +32,8 @@ pub struct Located {
     pub groups: Arc<[Group]>,
     /// The batch.
     pub index: Arc<BatchIndex>,
+    /// The runs that a backward pass takes: the batch's own or, if there are keyed tables, those of [`super::NameRuns`].
+    pub runs: Buffer,
 }
 
 impl Located {
@@ -202,7 +204,7 @@ impl Description for WeightGradient {
 ///
 /// Stochastic rounding adds 16 bits of noise below a weight's last bit, and truncates. Columns `2n` and `2n + 1` take
 /// the low and high half of `mix(hash + n * 0x9e3779b9)`. The hash starts as the table's `noise_salt`, and takes in
-/// the step and then the row's id, each as `mix(mix(hash ^ low word) + high word)`.
+/// the step and then the row's distance from its table's first, each as `mix(mix(hash ^ low word) + high word)`.
 #[derive(Clone)]
 pub struct Update {
     /// The sorted batch.
@@ -237,6 +239,7 @@ impl Description for Update {
         self.batch
             .accesses(Mode::Write)
             .reads([&layout.tables, &index.group_runs, &index.runs, &index.run_of, &index.sorted_terms, &self.gradient])
+            .reads([&self.batch.runs])
             .writes([&layout.progress])
     }
 }

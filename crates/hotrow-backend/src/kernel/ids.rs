@@ -30,7 +30,8 @@ pub struct Layout {
     pub allows_padding: bool,
 }
 
-/// The tables that share a width, an encoding and a placement. Groups of one encoding are consecutive.
+/// The tables that share a width, an encoding and a placement. Those of keyed tables come last, and among them and among
+/// the others the groups of one encoding are consecutive.
 #[derive(Clone)]
 pub struct Group {
     /// Its part of [`Layout::tables`].
@@ -66,6 +67,12 @@ pub struct BatchShape {
 }
 
 impl Feature {
+    /// Whether its table is keyed, so that every id is good, and [`super::FindKeys`] gives it its row.
+    #[inline(always)]
+    pub fn is_keyed(&self) -> bool {
+        self.rows == 0
+    }
+
     /// The slot of `key` in a device table, and [`crate::records::NONE`] for any other table.
     #[inline(always)]
     pub fn slot_of(&self, key: Key) -> Slot {
@@ -196,6 +203,7 @@ impl Integers {
 }
 
 /// Checks a batch and copies it into its index: the verdict, the offsets, the weights, and the slots of device tables.
+/// Where a key's row and slot belong, it leaves what [`super::FindKeys`] takes.
 #[derive(Clone)]
 pub struct CheckIds {
     /// The tables.

@@ -10,6 +10,7 @@ mod bags;
 mod cache;
 mod calibration;
 mod ids;
+mod keys;
 mod pending;
 mod runs;
 mod select;
@@ -20,6 +21,7 @@ pub use bags::*;
 pub use cache::*;
 pub use calibration::*;
 pub use ids::*;
+pub use keys::*;
 pub use pending::*;
 pub use runs::*;
 pub use select::*;
@@ -125,6 +127,14 @@ kernels! {
         Release = "release",
         CollectDirty = "collect_dirty",
         FindRows = "find_rows",
+        FindKeys = "find_keys",
+        FillKeys = "fill_keys",
+        NameRuns = "name_runs",
+        TrainKeys = "train_keys",
+        EvictKeys = "evict_keys",
+        CountKeys = "count_keys",
+        HoldKeys = "hold_keys",
+        SweepKeys = "sweep_keys",
         InitRows = "init_rows",
         MoveRows = "move_rows",
         PublishMoves = "publish_moves",

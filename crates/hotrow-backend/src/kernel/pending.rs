@@ -102,7 +102,7 @@ impl Description for ScaleTerms {
     }
 }
 
-/// Finds the Euclidean norm of all the runs' summed gradients. It is infinite if the verdict is
+/// Finds the Euclidean norm of the runs' summed gradients, but for those of [`crate::records::WAITING_ROW`]. It is infinite if the verdict is
 /// [`crate::records::SKIPPED`], and 0 if the batch is bad in another way.
 ///
 /// Runs are in the order of their groups, which follows from the tables' placement. So a backend must add their squares
@@ -141,7 +141,7 @@ impl Description for GradientNorm {
         let index = &self.batch.index;
         Accesses::default()
             .reads([&index.verdict, &index.group_runs, &index.runs, &index.run_of, &index.positions])
-            .reads([&index.sorted_terms])
+            .reads([&index.sorted_terms, &self.batch.runs])
             .reads(&self.gradient)
             .writes([&self.norm])
     }

@@ -8,17 +8,22 @@ import torch
 from torch import Tensor
 
 __all__ = [
+    "KEYED_CACHE_BYTES",
     "VERSION",
     "Calibrator",
     "Device",
     "Prefetched",
     "Steps",
     "Tables",
+    "add_keys",
     "calibrate_with_arrays",
     "check_optimizer",
+    "described_keys",
     "exit_with_failure",
     "initial_rows",
     "is_eager",
+    "key_stats",
+    "keys",
     "load_state",
     "read_rows",
     "reset_rows",
@@ -41,6 +46,7 @@ _Rows: TypeAlias = tuple[int, int] | _Capsule
 _Numbers: TypeAlias = tuple[int, int, float | None, float, float]
 _Scores: TypeAlias = tuple[float, float, list[tuple[float, float, int, float, float]]]
 
+KEYED_CACHE_BYTES: int
 VERSION: str
 
 @final
@@ -141,6 +147,10 @@ def read_rows(tables: Tables, table: str, part: str, rows: _Rows, into: _Capsule
 def write_rows(tables: Tables, table: str, part: str, rows: _Rows, values: _Capsule) -> None: ...
 def reset_rows(tables: Tables, table: str, rows: _Rows) -> None: ...
 def written_ids(tables: Tables, table: str, ids: tuple[int, int], most: int) -> _Capsule: ...
+def keys(tables: Tables, table: str) -> _Capsule: ...
+def key_stats(tables: Tables, table: str) -> list[int]: ...
+def described_keys(tables: Tables, table: str) -> _Capsule: ...
+def add_keys(tables: Tables, table: str, tensors: dict[str, _Capsule], replaces: bool) -> None: ...
 def initial_rows(initial: object, seed: int, precision: str, rows: _Rows, into: _Capsule) -> None: ...
 def exit_with_failure() -> None: ...
 def scalars(tables: Tables) -> _Numbers: ...

@@ -66,7 +66,7 @@ pub(super) fn weights_of(index: &BatchIndex) -> Result<ConstPtr<f32>> {
 impl Enqueue for Pool {
     fn enqueue(&self, queue: &mut Queue<'_, '_>) -> Result<()> {
         let Pool { batch, output, format, share } = self;
-        let Located { layout, groups, index } = batch;
+        let Located { layout, groups, index, .. } = batch;
         let (output, format) = (pointer(output)?, *format as u32);
         if layout.sequence {
             let params = PositionParams { output, format, ..PositionParams::default() };

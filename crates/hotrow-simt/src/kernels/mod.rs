@@ -9,6 +9,7 @@ mod calibration;
 mod gradient;
 mod groups;
 mod ids;
+mod keys;
 mod move_rows;
 mod pending;
 mod pointer;
@@ -44,6 +45,7 @@ pub const ALL_MODULES: &[&[Module]] = &[
     pending::MODULES,
     runs::MODULES,
     cache::MODULES,
+    keys::MODULES,
     move_rows::MODULES,
     transfer::MODULES,
     calibration::MODULES,

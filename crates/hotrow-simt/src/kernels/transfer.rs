@@ -2,7 +2,7 @@
 
 use hotrow_backend::{
     Key, Result,
-    init::Distribution,
+    init::InitialValues,
     kernel::{CopyBytes, InitRows, PublishMoves},
     records,
 };
@@ -29,10 +29,7 @@ records! {
         words: u32,
         width: u32,
         encoding: u32,
-        row_salt: u32,
-        column_salt: u32,
-        step: f32,
-        is_normal: u32,
+        values: InitialValues,
         padding: u32,
     }
 }
@@ -53,10 +50,7 @@ impl Enqueue for InitRows {
             words: rows.format.words(),
             width: rows.format.width,
             encoding: rows.format.encoding as u32,
-            row_salt: initializer.salts[0],
-            column_salt: initializer.salts[1],
-            step: initializer.step,
-            is_normal: (initializer.distribution == Distribution::Normal).into(),
+            values: initializer.values(),
             ..TransferParams::default()
         };
         queue.threads("init_rows", params.rows as usize * params.words as usize, &params)

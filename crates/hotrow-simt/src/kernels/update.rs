@@ -64,7 +64,7 @@ impl RunSums {
             verdict: pointer(&index.verdict)?,
             group_runs: pointer(&index.group_runs)?,
             run_of: pointer(&index.run_of)?,
-            runs: pointer(&index.runs)?,
+            runs: pointer(&batch.runs)?,
             terms: pointer(&index.sorted_terms)?,
             gradient: pointer(gradient)?,
             partials: queue.scratch(0, partial_count * partial_pitch)?,
@@ -84,7 +84,7 @@ impl RunSums {
 impl Enqueue for Update {
     fn enqueue(&self, queue: &mut Queue<'_, '_>) -> Result<()> {
         let Update { batch, gradient, rule, adds_epsilon_first } = self;
-        let Located { layout, groups, index } = batch;
+        let Located { layout, groups, index, .. } = batch;
         let (widest, wave) = (batch.widest() as u32, queue.backend.context.driver.properties().wave);
         let held = teams::held_chunks(widest, rule.kind);
         let held = if batch.is_aligned() && teams::lanes(widest, held) <= wave { held } else { 0 };

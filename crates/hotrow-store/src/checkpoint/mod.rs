@@ -2,6 +2,7 @@
 //!
 //! Callers pass packed rows, laid out as [`Contents::format`] says. A file has weights and moments apart.
 
+mod keys;
 mod plain;
 mod reader;
 mod state;
@@ -11,16 +12,17 @@ mod writer;
 use std::ops::Range;
 
 use hotrow_backend::{Encoding, RowFormat};
+pub use keys::{SavedKeys, WaitingKey};
 pub use reader::Reader;
 use safetensors::Dtype;
 pub use state::Scalars;
-pub use writer::{Collector, Sink, Writer};
+pub use writer::{Collector, Listing, Sink, Writer};
 
 use crate::Contents;
 
 /// The metadata key that says what the file is, and holds the version of its format.
 const KIND: &str = "hotrow.checkpoint";
-const VERSION: u32 = 2;
+const NEWEST_VERSION: u32 = 3;
 /// The metadata key of the [`Contents`].
 const HEADER: &str = "hotrow.tables";
 /// The tensor that holds the checksum of each tensor, in the order of their names. Its own entry holds the checksum of
@@ -79,7 +81,7 @@ fn columns(contents: &Contents, table: usize) -> Vec<Column> {
     [weights].into_iter().chain(moments).collect()
 }
 
-/// The name of the tensor of ids, which a table has if the checkpoint holds only some of its rows.
+/// The name of the tensor of ids, which a table has if it is keyed, or the checkpoint holds only some of its rows.
 fn ids_name(contents: &Contents, table: usize) -> String {
     format!("{}.ids", contents.tables[table].name)
 }

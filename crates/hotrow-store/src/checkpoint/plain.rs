@@ -42,6 +42,11 @@ impl PlainWeights {
     pub fn open(file: &TensorFile<'_>, name: &str, table: &TableLayout) -> Result<Self> {
         let (table_name, refuse) = (&table.name, |why: String| Err(error!(InvalidInput, "{why}")));
         let Some(tensor) = file.info(name) else { return refuse(format!("it has no `{name}`")) };
+        if table.is_keyed() {
+            return refuse(format!(
+                "`{name}` has weights alone, and table {table_name:?} is keyed, so it needs their keys"
+            ));
+        }
         let (given, shape) = (&tensor.shape, [table.rows as usize, table.width as usize]);
         if *given != shape {
             return refuse(format!("`{name}` has shape {given:?}, and table {table_name:?} has {shape:?}"));

@@ -7,10 +7,10 @@ use hotrow_backend::{Encoding, Key, Result, RowFormat, error};
 use safetensors::Dtype;
 
 use super::{
-    CHECKSUMS, Column, HEADER, KIND, Named, VERSION, columns, ids_name, piece_rows,
+    CHECKSUMS, Column, HEADER, KIND, NEWEST_VERSION, Named, columns, ids_name, piece_rows,
     plain::{self, PlainWeights},
     state::{self, Scalars},
-    tensors::TensorFile,
+    tensors::{Cursor, TensorFile},
 };
 use crate::{
     Contents,
@@ -20,7 +20,7 @@ use crate::{
 /// A checkpoint, a PyTorch state or plain weights, whose layout fits some tables. Its rows are checked as they are
 /// read.
 pub struct Reader<'a> {
-    file: TensorFile<'a>,
+    pub(super) file: TensorFile<'a>,
     /// The tables, with the seed, steps and learning rates that they are to have.
     ours: Contents,
     kind: Kind,
@@ -45,7 +45,7 @@ impl<'a> Reader<'a> {
     pub fn open(path: &Path, ours: Contents) -> Result<Self> {
         let file = TensorFile::open(path)?;
         let Some(version) = file.text(KIND) else { return Self::without_header(file, ours) };
-        let is_version_1 = check_version(version, VERSION)? == 1;
+        let is_version_1 = check_version(version, NEWEST_VERSION)? == 1;
         let mut names = file.metadata.offset_keys();
         names.sort_unstable();
         let mut checksums = vec![0; names.len()];
@@ -110,7 +110,9 @@ impl<'a> Reader<'a> {
         ours.steps = if stored.optimizer.is_none() && ours.optimizer.is_some() { 0 } else { stored.steps };
         ours.seed = stored.seed;
         ours.resume_rates(&stored);
-        for table in (0..stored.tables.len()).filter(|&table| file.info(&ids_name(&ours, table)).is_some()) {
+        let has_unwritten_rows =
+            |&table: &usize| !ours.tables[table].is_keyed() && file.info(&ids_name(&ours, table)).is_some();
+        for table in (0..stored.tables.len()).filter(has_unwritten_rows) {
             stored.tables[table].check_initial_bound(&ours.tables[table])?;
         }
         Ok(Self { file, ours, kind: Kind::Whole { stored, checksums, is_version_1 } })
@@ -123,16 +125,32 @@ impl<'a> Reader<'a> {
 
     /// How many of a table's rows the file holds, if it lists them by id. The other rows have their initial values.
     pub fn listed(&self, table: usize) -> Option<u64> {
-        let ids = self.file.info(&ids_name(&self.ours, table)).filter(|_| matches!(self.kind, Kind::Whole { .. }))?;
-        Some(ids.shape.first().copied().unwrap_or(0) as u64)
+        let name = ids_name(&self.ours, table);
+        (self.file.info(&name).is_some() && matches!(self.kind, Kind::Whole { .. }))
+            .then(|| self.length_of(&name) as u64)
+    }
+
+    /// A tensor's first dimension, or 0 if it has none or is missing.
+    pub(super) fn length_of(&self, name: &str) -> usize {
+        self.file.info(name).and_then(|tensor| tensor.shape.first().copied()).unwrap_or(0)
+    }
+
+    /// Checks the checksum of a tensor that `cursor` has read to its end, if the file has checksums.
+    pub(super) fn check_sum(&self, name: &str, cursor: &Cursor) -> Result<()> {
+        match &self.kind {
+            Kind::Whole { checksums: Some(checksums), .. } if checksums.get(name) != Some(&cursor.checksum()) => {
+                Err(damaged(format_args!("the checksum of `{name}` is wrong")))
+            }
+            Kind::Whole { .. } | Kind::Plain(_) => Ok(()),
+        }
     }
 
     /// Passes `visit` the ids and packed rows that the file has of a table, a piece at a time. Checksums are compared
     /// at the end, so the rows can be trusted only if this succeeds.
     pub fn read(&self, table: usize, visit: impl FnMut(&[Key], &[u32]) -> Result<()>) -> Result<()> {
         let (format, layout, listed) = (self.ours.format(table), &self.ours.tables[table], self.listed(table));
-        let (stored, checksums, is_version_1) = match &self.kind {
-            Kind::Whole { stored, checksums, is_version_1 } => (stored, checksums, *is_version_1),
+        let (stored, is_version_1) = match &self.kind {
+            Kind::Whole { stored, is_version_1, .. } => (stored, *is_version_1),
             Kind::Plain(names) => {
                 let mut weights = PlainWeights::open(&self.file, &names[table], layout)?;
                 return self.pieces(table, layout.rows, visit, |ids, rows| {
@@ -145,15 +163,15 @@ impl<'a> Reader<'a> {
             listed.map(|count| self.file.cursor(&ids_name, Dtype::I64, &[count as usize])).transpose()?;
         let start = |column: Column| Ok((self.file.cursor(&column.name, column.dtype, &column.shape(count))?, column));
         let mut columns = columns(stored, table).into_iter().map(start).collect::<Result<Vec<_>>>()?;
-        let (mut piece, mut least_id, mut repaired) = (Vec::new(), 0, 0);
+        let (mut piece, mut last_id, mut repaired) = (Vec::new(), None, 0);
         self.pieces(table, count, visit, |ids, rows| {
             if let Some(cursor) = &mut listed_ids {
                 cursor.read(&self.file, cast_slice_mut(ids))?;
                 for &Key(id) in &*ids {
-                    if !(least_id..layout.rows).contains(&id) {
+                    let (is_inside, id) = (layout.is_keyed() || id < layout.rows, id.cast_signed());
+                    if !is_inside || last_id.replace(id) >= Some(id) {
                         return Err(damaged(format_args!("`{ids_name}` has {id}, out of order or outside its table")));
                     }
-                    least_id = id + 1;
                 }
             }
             for (cursor, Column { bytes, .. }) in &mut columns {
@@ -171,11 +189,9 @@ impl<'a> Reader<'a> {
             self.check_values(table, ids, rows)
         })?;
         let named = listed_ids.iter().map(|cursor| (cursor, &ids_name));
-        for (cursor, name) in named.chain(columns.iter().map(|(cursor, column)| (cursor, &column.name))) {
-            if checksums.as_ref().is_some_and(|checksums| checksums.get(name) != Some(&cursor.checksum())) {
-                return Err(damaged(format_args!("the checksum of `{name}` is wrong")));
-            }
-        }
+        named
+            .chain(columns.iter().map(|(cursor, column)| (cursor, &column.name)))
+            .try_for_each(|(cursor, name)| self.check_sum(name, cursor))?;
         if repaired > 0 {
             let name = &layout.name;
             tracing::warn!(
@@ -189,7 +205,7 @@ impl<'a> Reader<'a> {
     fn check_values(&self, table: usize, ids: &[Key], rows: &[u32]) -> Result<()> {
         let (format, name) = (self.ours.format(table), &self.ours.tables[table].name);
         let squares = self.ours.optimizer.map_or(0..0, |optimizer| optimizer.moments(format.width as usize)[1].clone());
-        for (id, row) in ids.iter().zip(rows.chunks(format.packed_pitch())) {
+        for (id, row) in ids.iter().map(|id| id.0.cast_signed()).zip(rows.chunks(format.packed_pitch())) {
             let squares = &row[format.words() as usize..][squares.clone()];
             if !format.is_finite(row) || squares.iter().fold(false, |any, &bits| any | (f32::from_bits(bits) < 0.0)) {
                 return Err(error!(

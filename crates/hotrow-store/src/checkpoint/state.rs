@@ -7,7 +7,7 @@ use safetensors::Dtype;
 use super::{columns, tensors::TensorFile};
 use crate::{Contents, LearningRate, files::check_version};
 
-const VERSION: u32 = 2;
+const NEWEST_VERSION: u32 = 3;
 
 /// The values that a PyTorch state holds besides its tables' tensors.
 #[derive(Clone, Copy, PartialEq)]
@@ -49,7 +49,7 @@ impl Scalars {
     /// Reads the scalars under a file's prefix, and checks that they belong to the tables of `ours`.
     pub(super) fn read(file: &TensorFile<'_>, ours: &Contents) -> Result<Self> {
         let float = |name| scalar::<f32>(file, name, Dtype::F32).map(f64::from);
-        check_version(&scalar::<i64>(file, "version", Dtype::I64)?.to_string(), VERSION)?;
+        check_version(&scalar::<i64>(file, "version", Dtype::I64)?.to_string(), NEWEST_VERSION)?;
         let scalars = Self {
             seed: scalar(file, "seed", Dtype::I64)?,
             steps: scalar(file, "steps", Dtype::I64)?,

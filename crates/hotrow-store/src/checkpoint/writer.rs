@@ -11,7 +11,7 @@ use safetensors::Dtype;
 use serde_json::json;
 
 use super::{
-    CHECKSUMS, HEADER, KIND, Named, VERSION, columns, ids_name,
+    CHECKSUMS, HEADER, KIND, Named, WaitingKey, columns, ids_name, keys,
     tensors::{self, Cursor, bytes_of},
 };
 use crate::{Contents, Replacement};
@@ -32,14 +32,47 @@ pub trait Sink {
         }
         Ok(())
     }
+
+    /// Appends the ages of a keyed table's next rows, and its next waiting keys.
+    fn append_keys(&mut self, contents: &Contents, table: usize, ages: &[u64], waiting: &[WaitingKey]) -> Result<()> {
+        let [ages_name, waiting_name] = keys::names(contents, table);
+        self.write(&ages_name, cast_slice(ages)).and_then(|()| self.write(&waiting_name, cast_slice(waiting)))
+    }
 }
 
-/// The name, type and shape of each tensor. `listed` is as [`Writer::create`] describes it.
-fn tensors_of(contents: &Contents, listed: &[Option<u64>]) -> Vec<(String, Dtype, Vec<usize>)> {
+/// Which of a table's rows a checkpoint has.
+#[derive(Clone, Copy)]
+pub enum Listing {
+    /// All of them, without ids.
+    Whole,
+    /// So many, with their ids.
+    Written(u64),
+    /// Those of a keyed table.
+    Keys {
+        /// How many keys have a row.
+        admitted: u64,
+        /// How many wait for one.
+        waiting: u64,
+    },
+}
+
+/// The name, type and shape of each tensor.
+fn tensors_of(contents: &Contents, listed: &[Listing]) -> Vec<(String, Dtype, Vec<usize>)> {
     let mut tensors = Vec::new();
     for (table, &listed) in listed.iter().enumerate() {
-        let rows = listed.unwrap_or(contents.tables[table].rows);
-        tensors.extend(listed.map(|rows| (ids_name(contents, table), Dtype::I64, vec![rows as usize])));
+        let rows = match listed {
+            Listing::Whole => contents.tables[table].rows,
+            Listing::Written(rows) | Listing::Keys { admitted: rows, .. } => {
+                tensors.push((ids_name(contents, table), Dtype::I64, vec![rows as usize]));
+                rows
+            }
+        };
+        if let Listing::Keys { waiting, .. } = listed {
+            let shapes = [vec![rows as usize], vec![waiting as usize, keys::WAITING_COLUMNS]];
+            tensors.extend(
+                keys::names(contents, table).into_iter().zip(shapes).map(|(name, shape)| (name, Dtype::I64, shape)),
+            );
+        }
         let columns = columns(contents, table).into_iter();
         tensors.extend(columns.map(|column| (column.name.clone(), column.dtype, column.shape(rows))));
     }
@@ -62,11 +95,11 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// `listed` has each table's count of rows that come with ids, or `None` if all its rows come, without ids.
-    pub fn create(path: &Path, contents: &Contents, listed: &[Option<u64>]) -> Result<Self> {
+    /// `listed` has an entry for each table.
+    pub fn create(path: &Path, contents: &Contents, listed: &[Listing]) -> Result<Self> {
         let mut tensors = tensors_of(contents, listed);
         tensors.push((CHECKSUMS.into(), Dtype::I32, vec![tensors.len() + 1]));
-        let metadata = json!({ KIND: VERSION.to_string(), HEADER: json!(contents).to_string() });
+        let metadata = json!({ KIND: contents.version().to_string(), HEADER: json!(contents).to_string() });
         let replacement = Replacement::begin(path)?;
         let (header_checksum, cursors) = tensors::lay_out(replacement.file(), metadata, tensors)?;
         Ok(Self { replacement, header_checksum, cursors })
@@ -97,8 +130,8 @@ impl Sink for Writer {
 pub struct Collector(BTreeMap<String, (Named<HostMemory>, usize)>);
 
 impl Collector {
-    /// `listed` has each table's count of rows that come with ids, or `None` if all its rows come, without ids.
-    pub fn new(contents: &Contents, listed: &[Option<u64>]) -> Result<Self> {
+    /// `listed` has an entry for each table.
+    pub fn new(contents: &Contents, listed: &[Listing]) -> Result<Self> {
         let tensors = tensors_of(contents, listed);
         host::check_fits(tensors.iter().map(|(_, dtype, shape)| bytes_of(*dtype, shape)).sum())?;
         let start = |(name, dtype, shape): (String, Dtype, Vec<usize>)| {

@@ -10,7 +10,7 @@ use crate::{
 };
 
 const KIND: &str = "hotrow.store";
-const VERSION: u32 = 2;
+const NEWEST_VERSION: u32 = 3;
 
 /// One of the engine's files.
 #[derive(Serialize, Deserialize)]
@@ -35,7 +35,7 @@ impl Manifest {
     /// A line with the kind, the version and the checksum of the rest, which is JSON.
     pub fn encode(&self) -> Result<Vec<u8>> {
         let body = serde_json::to_string_pretty(self).map_err(std::io::Error::from)? + "\n";
-        Ok(format!("{KIND} {VERSION} {:08x}\n{body}", crc32fast::hash(body.as_bytes())).into_bytes())
+        Ok(format!("{KIND} {} {:08x}\n{body}", self.contents.version(), crc32fast::hash(body.as_bytes())).into_bytes())
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self> {
@@ -44,7 +44,7 @@ impl Manifest {
         let [KIND, version, ref rest @ ..] = first.split_whitespace().collect::<Vec<_>>()[..] else {
             return Err(damaged(format_args!("its manifest does not start with `{KIND}`")));
         };
-        check_version(version, VERSION)?;
+        check_version(version, NEWEST_VERSION)?;
         if rest != [format!("{:08x}", crc32fast::hash(body))] {
             return Err(damaged("the checksum of its manifest is wrong"));
         }

@@ -20,6 +20,7 @@ mod flushes;
 mod folder;
 mod host_cache;
 mod index_cache;
+mod keys;
 mod lock;
 mod lsm;
 mod manifest;
@@ -52,6 +53,7 @@ pub use engine::{Engine, EngineFile, Found};
 use folder::{Folder, Scratch};
 use host_cache::HostCache;
 use hotrow_backend::{Error, Key, Place, Result, RowFormat, error, host, init::Initializer};
+pub use keys::{Shelf, StoredKey};
 use lsm::Lsm;
 use parking_lot::RwLock;
 use poison::Poison;
@@ -93,7 +95,8 @@ pub struct DiskGroup {
     pub tables: Vec<(Place, usize)>,
     /// The most rows for its L2 cache.
     pub cached_rows: usize,
-    /// Whether these are device or host tables, whose rows are all in memory. A store that lacks such a table gains it.
+    /// Whether these are device or host tables, whose rows are all in memory. A store that lacks such a table, or a
+    /// keyed one, gains it.
     pub is_resident: bool,
 }
 
@@ -211,6 +214,15 @@ fn lost(table: &str, id: Key) -> Error {
     )
 }
 
+/// The error for a keyed table's row that was lost to a damaged block.
+fn lost_from_pool() -> Error {
+    error!(
+        Io,
+        "it is damaged, and a row of a keyed table is lost; with the disk as the table's placement, `lost_rows` lists \
+         the keys of such rows, to be written again or removed by `reset_lost_rows`"
+    )
+}
+
 /// Each table's name and initial values, by its number in engine keys.
 fn by_number(contents: &Contents) -> Vec<(String, Initializer)> {
     let mut positions: Vec<_> = (0..contents.tables.len()).collect();
@@ -231,6 +243,10 @@ pub struct DiskStore {
     has_reported_failure: AtomicBool,
     /// The engine keys that the last [`Self::list_rows_in_memory`] found, in order.
     keys_in_memory: Vec<u64>,
+    /// The pool of each group that is keyed. After the caller's groups there is one for each pool that was left over.
+    pools: Vec<Option<usize>>,
+    /// How many groups the caller has.
+    groups: usize,
 }
 
 impl DiskStore {
@@ -248,7 +264,7 @@ impl DiskStore {
     }
 
     fn open_unnamed(path: &Path, settings: DiskSettings) -> Result<Self> {
-        let DiskSettings { mut contents, overwrite, groups, tuning } = settings;
+        let DiskSettings { mut contents, overwrite, mut groups, tuning } = settings;
         let cache_bytes = |group: &DiskGroup| group.cached_rows * (group.format.bytes() + CACHE_BYTES_A_ROW);
         host::check_fits(groups.iter().map(cache_bytes).sum()).map_err(|error| error.during("its cache"))?;
         let folder = Folder::lock(path)?;
@@ -256,18 +272,30 @@ impl DiskStore {
         if let Some(stored) = manifest.as_ref().map(|manifest| &manifest.contents) {
             resume(&mut contents, stored, &groups)?;
         }
-        let has_flush = manifest.is_some();
+        let (has_flush, mut pools, own_groups) =
+            (manifest.is_some(), keys::assign_pools(&mut contents, &groups)?, groups.len());
+        for (pool, names) in contents.pools.iter().enumerate() {
+            if let Some(name) = names.first().filter(|_| !pools.contains(&Some(pool))) {
+                let format = contents.format(contents.find_table(name)?);
+                groups.push(DiskGroup { format, tables: Vec::new(), cached_rows: 0, is_resident: true });
+                pools.push(Some(pool));
+            }
+        }
         let scratch = folder.first_scratch()?;
         manifest.map_or(Ok(()), |manifest| folder.restore(&manifest, scratch.path()))?;
-        let group = |DiskGroup { format, tables, cached_rows, .. }| {
-            let tables =
-                tables.into_iter().map(|(first_row, table)| (first_row, contents.engine_number(table))).collect();
+        let group = |(DiskGroup { format, tables, cached_rows, .. }, pool): (_, &Option<usize>)| {
+            let tables = match *pool {
+                Some(pool) => vec![(Place(0), Shelf::Rows(pool).engine_number())],
+                None => {
+                    tables.into_iter().map(|(first_row, table)| (first_row, contents.engine_number(table))).collect()
+                }
+            };
             Ok(Group { format, tables, cache: HostCache::new(cached_rows, format.bytes())? })
         };
         let threads = ThreadPoolBuilder::new().num_threads(THREADS).thread_name(|index| format!("hotrow-disk-{index}"));
         let open = Open {
             threads: threads.build().map_err(std::io::Error::other)?,
-            groups: groups.into_iter().map(group).collect::<Result<_>>()?,
+            groups: groups.into_iter().zip(&pools).map(group).collect::<Result<_>>()?,
             engine: tuning.open_engine(scratch.path())?,
             scratch,
             tables: by_number(&contents),
@@ -288,6 +316,8 @@ impl DiskStore {
             tuning,
             has_reported_failure: false.into(),
             keys_in_memory: Vec::new(),
+            pools,
+            groups: own_groups,
         })
     }
 
@@ -328,8 +358,9 @@ impl DiskStore {
     }
 
     /// Makes all that was written the last flush, durably. A failure leaves the store as it was. No worker may be busy.
-    pub fn commit(&mut self, steps: u64, learning_rates: Vec<LearningRate>) -> Result<()> {
-        let contents = Contents { steps, learning_rates, ..self.contents.clone() };
+    pub fn commit(&mut self, steps: u64, learning_rates: Vec<LearningRate>, key_clock: u64) -> Result<()> {
+        let mut contents = Contents { steps, learning_rates, key_clock, ..self.contents.clone() };
+        self.left_over_pools().into_iter().for_each(|pool| contents.pools[pool].clear());
         self.write(|open| {
             open.drain_caches().and_then(|()| commit(&open.folder, &*open.engine, &open.scratch, &contents))
         })?;
@@ -381,7 +412,7 @@ fn resume(ours: &mut Contents, stored: &Contents, groups: &[DiskGroup]) -> Resul
         .flat_map(|group| &group.tables)
         .map(|&(_, table)| table)
         .collect();
-    stored.check_tables(ours, |table| resident.contains(&table))?;
+    stored.check_tables(ours, |table| resident.contains(&table) || ours.tables[table].is_keyed())?;
     stored.check_optimizer(ours)?;
     let count = stored.tables.len();
     if (0..count)
@@ -405,6 +436,7 @@ fn resume(ours: &mut Contents, stored: &Contents, groups: &[DiskGroup]) -> Resul
         table.number = number.map(|number| number as u16);
     }
     ours.resume_rates(stored);
+    (ours.key_clock, ours.pools) = (stored.key_clock, stored.pools.clone());
     (ours.seed, ours.steps, ours.built_seed) = (stored.seed, stored.steps, ours.built_seed.or(stored.built_seed));
     Ok(())
 }

@@ -9,7 +9,7 @@ use hotrow_backend::{
 };
 use rayon::prelude::*;
 
-use super::{Found, Open, Shared, THREADS, engine_key, host_cache::HostCache, lost, split_engine_key};
+use super::{Found, Open, Shared, THREADS, engine_key, host_cache::HostCache, lost, lost_from_pool, split_engine_key};
 
 /// The fewest rows in one thread's task, when they are read from or written to the L2 cache.
 const CACHED_TASK_ROWS: usize = 256;
@@ -159,7 +159,8 @@ fn read_from_engine(open: &Open, group: &Group, rows: &mut [(u64, &mut [u32])], 
     let found = open.engine.get(&keys, cast_slice_mut(&mut wholes))?;
     for (((key, row), whole), found) in rows.iter_mut().zip(wholes.chunks_mut(words)).zip(&found) {
         let (table, id) = split_engine_key(*key);
-        let (name, initializer) = &open.tables[table];
+        // A pool's rows belong to no one table, and one that was never written is never used.
+        let table = open.tables.get(table);
         match found {
             Found::Row => {
                 // Version 1 of the store could hold NaN and infinity.
@@ -169,10 +170,14 @@ fn read_from_engine(open: &Open, group: &Group, rows: &mut [(u64, &mut [u32])], 
                     group.cache.write(*key, cast_slice(whole), false, &*open.engine)?;
                 }
             }
-            Found::Lost if purpose != Purpose::Overwrite => return Err(lost(name, id)),
+            Found::Lost if purpose != Purpose::Overwrite => {
+                return Err(table.map_or_else(lost_from_pool, |(name, _)| lost(name, id)));
+            }
             Found::Lost | Found::Nothing => {
                 row.fill(0);
-                initializer.fill(id, group.format, &mut row[..group.format.words() as usize]);
+                if let Some((_, initializer)) = table {
+                    initializer.fill(id, group.format, &mut row[..group.format.words() as usize]);
+                }
             }
         }
     }

@@ -6,7 +6,7 @@ use std::ops::{ControlFlow, Range};
 use bytemuck::cast_slice_mut;
 use hotrow_backend::{Key, Result, error};
 
-use super::{DiskStore, Found, Open, engine_key, lost, split_engine_key};
+use super::{DiskStore, Found, Open, engine_key, keys::SHELF_PLACES, lost, split_engine_key};
 use crate::files::damaged;
 
 impl DiskStore {
@@ -75,6 +75,14 @@ impl DiskStore {
     pub fn written_ids(&self, table: usize, ids: Range<Key>, most: usize) -> Result<Vec<Key>> {
         let first = self.keys(table, ids.start).start;
         self.first_written(table, first..first + (ids.end - ids.start), most, |_, _| {})
+    }
+
+    /// Passes `visit` each written engine key of a table in order, with its value unless that is in memory.
+    pub(super) fn each_written(&self, table: usize, mut visit: impl FnMut(u64, Option<&[u8]>)) -> Result<()> {
+        self.scan(self.keys(table, Key(0)), |key, value| {
+            visit(key, value);
+            ControlFlow::Continue(())
+        })
     }
 
     /// Scans a table's engine `keys` until it has found `most` rows, and returns their ids. It fails if it passed a lost row.
@@ -160,8 +168,9 @@ impl DiskStore {
     }
 
     fn keys(&self, table: usize, first_id: Key) -> Range<u64> {
-        let first_key = engine_key(self.contents.engine_number(table), Key(0));
-        first_key + first_id.0..first_key + self.contents.tables[table].rows
+        let of_table = || (self.contents.engine_number(table), self.contents.tables[table].rows);
+        let (number, ids) = self.shelf_at(table).map_or_else(of_table, |number| (number, SHELF_PLACES));
+        engine_key(number, Key(0)) + first_id.0..engine_key(number, Key(0)) + ids
     }
 }
 

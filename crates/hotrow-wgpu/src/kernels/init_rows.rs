@@ -1,11 +1,11 @@
 //! Launches `init_rows.wgsl`, which writes a table's initial values.
 
-use hotrow_backend::{Key, Result, init::Distribution, kernel::InitRows, records};
+use hotrow_backend::{Key, Result, init::InitialValues, kernel::InitRows, records};
 
 use super::{Enqueue, Queue, modules, whole};
 
 modules! {
-    INIT(InitParams) = [FLOATS, INIT_ROWS],
+    INIT(InitParams) = [FLOATS, INITIAL, INIT_ROWS],
 }
 
 records! {
@@ -20,10 +20,7 @@ records! {
         words: u32,
         /// The words from one row's weights to the next.
         pitch: u32,
-        row_salt: u32,
-        column_salt: u32,
-        step: f32,
-        is_normal: u32,
+        values: InitialValues,
     }
 }
 
@@ -43,10 +40,7 @@ impl Enqueue for InitRows {
                 words: rows.format.words(),
                 width: rows.format.width,
                 encoding: rows.format.encoding as u32,
-                row_salt: initializer.salts[0],
-                column_salt: initializer.salts[1],
-                step: initializer.step,
-                is_normal: (initializer.distribution == Distribution::Normal).into(),
+                values: initializer.values(),
                 first_key: initializer.first_key + (first - table.start.0),
                 first_in_page: (first - page.first) as u32,
                 rows: count as u32,

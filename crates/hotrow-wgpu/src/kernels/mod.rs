@@ -9,6 +9,7 @@ mod calibration;
 mod gradient;
 mod ids;
 mod init_rows;
+mod keys;
 mod pending;
 mod pool;
 mod positions;
@@ -61,6 +62,7 @@ pub const ALL_MODULES: &[&[Module]] = &[
     pending::MODULES,
     runs::MODULES,
     cache::MODULES,
+    keys::MODULES,
     transfer::MODULES,
     init_rows::MODULES,
     calibration::MODULES,

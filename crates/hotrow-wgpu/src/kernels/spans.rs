@@ -55,9 +55,9 @@ fn within_group<'a>(features: &[Feature], number: usize, group: &'a Group, most_
     };
     let mut parts = Vec::<(Range<usize>, Range<usize>)>::new();
     for feature in group.features.clone() {
-        let Feature { first_slot, rows, .. } = features[feature];
+        let feature_record @ Feature { first_slot, rows, .. } = features[feature];
         let reach = match u64::from(first_slot.0) {
-            _ if first_slot == Slot::NONE => 0..pages.len(),
+            _ if first_slot == Slot::NONE || feature_record.is_keyed() => 0..pages.len(),
             first => page_of(first)..page_of(first + rows - 1) + 1,
         };
         match parts.last_mut() {

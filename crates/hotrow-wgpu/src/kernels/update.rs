@@ -192,7 +192,7 @@ impl<'a> Backward<'a> {
         let shared = [
             ("verdict_kind", whole(&index.verdict)?),
             ("group_runs", whole(&index.group_runs)?),
-            ("runs", whole(&index.runs)?),
+            ("runs", whole(&self.batch.runs)?),
             ("run_of", whole(&index.run_of)?),
             ("terms", whole(&index.sorted_terms)?),
             ("tables", whole(&layout.tables)?),

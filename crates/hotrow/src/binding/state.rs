@@ -41,6 +41,17 @@ pub fn scalars(tables: &Tables) -> Result<Scalars> {
     Scalars::of(&current_contents(&tables.catalog, &tables.pipeline, &tables.settings)?)
 }
 
+/// Adds the keys that a state's tensors have for one keyed table, in place of all its own if it `replaces` them. Nothing else
+/// changes. Unless it replaces them, it takes time that follows the new keys.
+pub fn add_keys(tables: &mut Tables, table: &str, tensors: &[Named<&[u8]>], replaces: bool) -> Result<()> {
+    tables.catalog.keyed_number_of(table)?;
+    let given = tables.settings.contents(&tables.catalog).only(|ours| ours.name == table);
+    let reader = Reader::in_memory(Scalars::of(&given)?, tensors, given);
+    reader
+        .and_then(|reader| tables.io().load_keys(&reader, replaces))
+        .map_err(|error| error.during("cannot load the keys"))
+}
+
 /// [`Tables::load`], from memory. If some tables have no `NAME.weight` among the tensors, they and the seed stay.
 pub fn load_state(tables: &mut Tables, scalars: &Scalars, tensors: &[Named<&[u8]>]) -> Result<()> {
     let names: HashSet<_> = tensors.iter().filter_map(|tensor| tensor.name.strip_suffix(".weight")).collect();

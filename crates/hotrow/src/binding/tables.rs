@@ -121,6 +121,16 @@ impl Tables {
         self.io().written_ids(table, ids, most)
     }
 
+    /// Whether there is a keyed table of this name.
+    pub fn is_keyed(&self, table: &str) -> bool {
+        self.catalog.keyed_number_of(table).is_ok()
+    }
+
+    /// Waits, and returns each key of a keyed table in ascending order, with its count if it waits or else 0, and its age.
+    pub fn described_keys(&mut self, table: &str) -> Result<Vec<[i64; 3]>> {
+        self.io().described_keys(table)
+    }
+
     /// Whether the tables have a store, and have not closed it.
     pub fn has_store(&self) -> bool {
         self.pipeline.store().is_some()

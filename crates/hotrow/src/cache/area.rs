@@ -11,6 +11,7 @@ use hotrow_backend::{
 
 use super::{
     Fixed, GroupRows, directory,
+    near::Needs,
     shape::{CacheShape, GroupShape},
     staging::StagingBuffers,
 };
@@ -36,6 +37,8 @@ pub struct Lists {
 
 pub struct Area {
     pub room: Room,
+    /// What its near entries were sized for.
+    pub(super) needs: Needs,
     pub directory: Arc<Directory>,
     /// Each cached group's slots.
     pub slots: Vec<Slots>,
@@ -59,6 +62,7 @@ impl Area {
         fixed: &Fixed,
         room: Room,
         mut near_entries: Vec<u64>,
+        needs: Needs,
     ) -> Result<Self> {
         let (shape, limits) = (&fixed.shape, allocator.info().limits);
         let far_entries = share_entries(shape, most_entries(limits), room.held_ids, &mut near_entries);
@@ -115,6 +119,7 @@ impl Area {
             incoming: StagingBuffers::new(allocator, &staged_routes, shape.staged.most_misses(runs), sets)?,
             outgoing: StagingBuffers::new(allocator, &staged_routes, victims_of(shape.staged), sets)?,
             room,
+            needs,
             directory: Arc::new(directory),
             slots,
             direct_routes: direct_routes.into(),

@@ -6,7 +6,7 @@ const MOST_WAYS: u64 = 1 << 31;
 /// A group is cached whole if that takes no more than this fraction of an even share.
 const SMALL_GROUP_DIVISOR: u128 = 16;
 
-/// A disk group counts as no larger than this many budgets, or than the largest host group if that is more.
+/// A vast group counts as no larger than this many budgets, or than the largest host group if that is more.
 const MOST_DISK_BUDGETS: u64 = 16;
 
 /// A group that wants a share.
@@ -14,14 +14,14 @@ const MOST_DISK_BUDGETS: u64 = 16;
 pub struct Claim {
     pub rows: u64,
     pub row_bytes: u64,
-    /// A disk table may declare a vast space of ids, nearly all unused. A share by its rows would starve the others.
-    pub is_on_disk: bool,
+    /// A disk table may declare a vast space of ids, nearly all unused, and a keyed table may grow to any size. A share by
+    /// such rows would starve the others.
+    pub is_vast: bool,
 }
 
 /// How many rows each group may cache.
 pub fn share_budget(budget: u64, claims: &[Claim]) -> Vec<u32> {
-    let hosted =
-        claims.iter().filter(|claim| !claim.is_on_disk).map(|claim| claim.rows.saturating_mul(claim.row_bytes));
+    let hosted = claims.iter().filter(|claim| !claim.is_vast).map(|claim| claim.rows.saturating_mul(claim.row_bytes));
     let most_bytes = hosted.fold(budget.saturating_mul(MOST_DISK_BUDGETS), u64::max);
     let counted = |claim: &Claim| (claim.rows.min(most_bytes / claim.row_bytes), claim.row_bytes);
     share_evenly(budget, &claims.iter().map(counted).collect::<Vec<_>>())
@@ -61,7 +61,7 @@ mod tests {
 
     #[test]
     fn a_vast_disk_group_leaves_room_for_the_others() {
-        let claim = |rows, is_on_disk| Claim { rows, row_bytes: 10, is_on_disk };
+        let claim = |rows, is_vast| Claim { rows, row_bytes: 10, is_vast };
         assert_eq!(share_budget(1000, &[claim(1600, false), claim(1 << 48, true)]), [50, 50]);
         assert_eq!(share_budget(1000, &[claim(160_000, false), claim(1 << 48, true)]), [50, 50]);
         assert_eq!(share_budget(1000, &[claim(400, true), claim(1 << 48, true)]), [20, 80]);

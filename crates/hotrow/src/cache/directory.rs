@@ -1,7 +1,7 @@
 //! Allocating the cache's directory, and emptying it.
 
 use hotrow_backend::{
-    Launcher, Memory, Stream,
+    Buffer, Launcher, Memory, Stream,
     kernel::{CopyBytes, Directory, Lasting},
     records::{GroupTally, Miss, Overflow, Set, TableTally, Tally, move_list_bytes},
 };
@@ -30,16 +30,21 @@ pub fn lasting(
     };
     let tally_of = |entry| TableTally { first_row: catalog.first_row(entry), ..Default::default() };
     let tally_bytes = size_of::<Tally>() + shape.records.len() * size_of::<GroupTally>();
-    let map_bytes = shape.mapped_rows as usize * MAP_BYTES_A_ROW as usize;
     Ok(Lasting {
         lru: policy == CachePolicy::Lru,
         pages: (0..sets).step_by(page_sets).map(page).collect::<Result<_>>()?,
-        map: allocator.buffer("the map of the host tables' rows", map_bytes, Memory::Device)?,
+        map: map_of_places(allocator, shape)?,
         tally: allocator.buffer("the cache's counters", tally_bytes, Memory::Device)?,
         tables: catalog.entries.len() as u32,
         table_tallies: allocator
             .holding("the cache's counters", &Vec::from_iter(catalog.entries.iter().map(tally_of)))?,
     })
+}
+
+/// A map in which every row has its own place.
+pub fn map_of_places(allocator: &Allocator<'_>, shape: &CacheShape) -> Result<Buffer> {
+    let bytes = shape.mapped_rows as usize * MAP_BYTES_A_ROW as usize;
+    allocator.buffer("the map of the host tables' rows", bytes, Memory::Device)
 }
 
 /// The sizes of what a directory has beside its [`Lasting`] part.
@@ -99,7 +104,7 @@ pub fn clear(launcher: &Launcher, directory: &Directory) -> Result<()> {
 
 #[cfg(feature = "internals")]
 pub fn pins(launcher: &Launcher, directory: &Directory) -> Result<u64> {
-    fn read<T: bytemuck::Pod>(launcher: &Launcher, buffer: &hotrow_backend::Buffer, count: usize) -> Result<Vec<T>> {
+    fn read<T: bytemuck::Pod>(launcher: &Launcher, buffer: &Buffer, count: usize) -> Result<Vec<T>> {
         let mut values = crate::heap::zeroed(count)?;
         launcher.download(&mut [hotrow_backend::Download {
             buffer,

@@ -10,6 +10,7 @@ mod area;
 mod budget;
 mod demand;
 mod directory;
+mod growing;
 mod near;
 mod shape;
 mod staging;
@@ -21,6 +22,7 @@ pub use area::Area;
 use area::Lists;
 pub use budget::{Claim, share_budget};
 use demand::Demand;
+pub use growing::Grown;
 use hotrow_backend::{
     Launcher, Memory, RowOrder, Rows, Slots, Stream,
     kernel::{
@@ -61,7 +63,7 @@ struct GroupRows {
     home: Rows,
 }
 
-/// The part of the cache that lasts as long as the tables.
+/// The part of the cache that lasts as long as the tables, or until a pool of keyed tables grows.
 struct Fixed {
     shape: CacheShape,
     lasting: Lasting,
@@ -118,14 +120,8 @@ impl Cache {
         }
         let lasting = directory::lasting(allocator, catalog, &shape, policy)?;
         let fixed = Fixed { shape, lasting, rows, has_disk: catalog.has_disk_tables(), near_entries };
-        let area = match fixed.area(allocator, room, &Needs::guessed(&fixed.shape)) {
-            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
-                fixed.area_without_near(allocator, room).inspect(|_| warn_of_no_near_entries(&error))?
-            }
-            allocated => allocated?,
-        };
         Ok(Self {
-            area,
+            area: fixed.area_if_it_fits(allocator, room, &Needs::guessed(&fixed.shape))?,
             fixed,
             staged_homes: StagedHomes { groups: Arc::default(), region: Region::host_only() },
             demand: Demand::default(),
@@ -365,11 +361,21 @@ impl Fixed {
     fn area(&self, allocator: &Allocator<'_>, room: Room, needs: &Needs) -> Result<Area> {
         let each = |entries| vec![entries; self.shape.groups.len()];
         let near_entries = self.near_entries.map_or_else(|| needs.entries(&self.shape, room.held_ids), each);
-        Area::new(&allocator.fresh(), self, room, near_entries)
+        Area::new(&allocator.fresh(), self, room, near_entries, needs.clone())
+    }
+
+    /// With no memory for its near entries, the area has none.
+    fn area_if_it_fits(&self, allocator: &Allocator<'_>, room: Room, needs: &Needs) -> Result<Area> {
+        match self.area(allocator, room, needs) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                self.area_without_near(allocator, room).inspect(|_| warn_of_no_near_entries(&error))
+            }
+            allocated => allocated,
+        }
     }
 
     fn area_without_near(&self, allocator: &Allocator<'_>, room: Room) -> Result<Area> {
-        Area::new(&allocator.fresh(), self, room, vec![0; self.shape.groups.len()])
+        Area::new(&allocator.fresh(), self, room, vec![0; self.shape.groups.len()], Needs::guessed(&self.shape))
     }
 }
 

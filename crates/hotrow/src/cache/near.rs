@@ -15,6 +15,7 @@ const LEAST_BYTES: f64 = (1 << 20) as f64;
 const SMALL_BUDGET_BYTES: f64 = (256 << 20) as f64;
 
 /// For each cached group, the overflow entries that it is expected to need for each id in flight.
+#[derive(Clone)]
 pub struct Needs(Vec<f64>);
 
 impl Needs {

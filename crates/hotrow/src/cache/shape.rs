@@ -7,7 +7,7 @@ use hotrow_backend::{
 
 use super::{Claim, share_budget};
 use crate::{
-    Placement, Result,
+    Placement, Result, ensure,
     home::{Chooser, Path},
     tables::Catalog,
 };
@@ -112,16 +112,21 @@ impl CacheShape {
         let cached =
             Vec::from_iter(catalog.groups.iter().enumerate().filter(|(_, group)| group.placement != Placement::Device));
         let claims = Vec::from_iter(cached.iter().map(|&(number, group)| Claim {
-            rows: group.row_count(),
+            rows: group.claimed_rows(),
             row_bytes: group.format.bytes() as u64,
-            is_on_disk: catalog.is_on_disk(number),
+            is_vast: catalog.is_on_disk(number) || group.is_pool(),
         }));
         let mut chooser = Chooser::new(info, host::threads()?.current_num_threads(), wanted);
         let groups = cached.into_iter().zip(share_budget(budget, &claims)).map(|((number, group), ways)| {
             let (rows, format) = (group.row_count(), group.format);
-            let has_victims = trains && !is_whole(rows, ways);
-            let path =
-                if catalog.is_on_disk(number) { Path::Staged } else { chooser.choose(rows, ways, format, has_victims) };
+            // A pool keeps its ways and its path as it grows. Its sets are full, so that it is cached whole while it fits,
+            // and its map of places is always worth having, beside its far larger map of keys.
+            let ways = if group.is_pool() && ways > WAYS { ways - ways % WAYS } else { ways };
+            let path = match group.is_pool() {
+                _ if catalog.is_on_disk(number) => Path::Staged,
+                true => chooser.choose(1, ways, format, trains),
+                false => chooser.choose(rows, ways, format, trains && !is_whole(rows, ways)),
+            };
             // A launch of wgpu could not bind a whole home beside the cache.
             let is_in_reach = path != Path::Staged && info.host_access == HostAccess::Shared;
             let spills_home =
@@ -139,6 +144,12 @@ impl CacheShape {
             }
         });
         let groups = Vec::from_iter(groups);
+        let mapped: u64 = groups.iter().filter(|group| group.path == Path::Swapping).map(|group| group.rows).sum();
+        ensure!(
+            mapped < NONE.into(),
+            Limit,
+            "the host tables would have {mapped} rows that swap, and the limit is {NONE}"
+        );
         let (all, staged) =
             (Bounds::of(groups.iter()), Bounds::of(groups.iter().filter(|group| group.path == Path::Staged)));
         let mut shape =

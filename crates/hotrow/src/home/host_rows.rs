@@ -36,6 +36,16 @@ impl HostRows {
         Ok(Self::Memory(rows))
     }
 
+    /// Copies its rows to the start of a `larger` home in memory, and becomes that. No job may be queued.
+    pub fn move_into(&mut self, larger: Self) -> Result<()> {
+        if let (Self::Memory(from), Self::Memory(to)) = (&*self, &larger) {
+            // SAFETY: only growth calls this, once the streams are idle, and no job has been given the larger home yet.
+            unsafe { from.copy_into(to) }?;
+        }
+        *self = larger;
+        Ok(())
+    }
+
     pub fn is_failing(&self) -> bool {
         matches!(self, Self::Disk(rows) if rows.is_failing())
     }

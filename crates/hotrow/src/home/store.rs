@@ -58,9 +58,9 @@ impl StoreSettings {
         ensure!(!folder.as_os_str().is_empty(), InvalidInput, "`store` is an empty path");
 
         let claim = |shape: &GroupShape| Claim {
-            rows: shape.row_count(),
+            rows: shape.claimed_rows(),
             row_bytes: (shape.format.bytes() + CACHE_BYTES_A_ROW) as u64,
-            is_on_disk: true,
+            is_vast: true,
         };
         let claims: Vec<_> =
             catalog.groups.iter().filter(|shape| shape.placement == Placement::Disk).map(claim).collect();
@@ -72,7 +72,11 @@ impl StoreSettings {
             let is_resident = shape.placement != Placement::Disk;
             let cached_rows = if is_resident { 0 } else { shares.next().unwrap_or(0) as usize };
             groups.push(DiskGroup { format: shape.format, tables, cached_rows, is_resident });
-            marks.push(is_resident.then(|| Marks::new(device.launcher(), number, shape.rows.clone())).transpose()?);
+            marks.push(
+                (is_resident && !shape.is_pool())
+                    .then(|| Marks::new(device.launcher(), number, shape.rows.clone()))
+                    .transpose()?,
+            );
         }
         let (overwrite, tuning) = (self.overwrite, self.tuning_on(device));
         let disk = DiskStore::open(folder, DiskSettings { contents, overwrite, groups, tuning })?;
@@ -97,7 +101,7 @@ impl StoreSettings {
             catalog.groups.iter().partition(|shape| shape.placement == Placement::Disk);
         let cached = on_disk
             .iter()
-            .map(|shape| shape.row_count().saturating_mul((shape.format.bytes() + CACHE_BYTES_A_ROW) as u64));
+            .map(|shape| shape.claimed_rows().saturating_mul((shape.format.bytes() + CACHE_BYTES_A_ROW) as u64));
         let cached = cached.fold(0, u64::saturating_add).min(self.cache_bytes.unwrap_or(0)) as usize;
         let marks = resident.iter().map(|shape| shape.row_count().div_ceil(8) as usize).sum();
         let parts = [cached, self.tuning_on(device).working_bytes(), marks].map(MemoryUse::on_host);
@@ -111,7 +115,7 @@ pub struct Store {
     disk: DiskStore,
     device: Device,
     /// The changed rows of each *resident* group: one on the device or in host memory. A disk group needs no marks,
-    /// because its write-backs go to the store.
+    /// because its write-backs go to the store, and a pool has them in its keys' records.
     marks: Vec<Option<Marks>>,
     /// Whether there is anything for a flush to commit.
     pub has_changes: bool,
@@ -150,7 +154,8 @@ impl Store {
     }
 
     /// The first `most` places from `first` on that a flush must write, in a group of `count` rows. With `to_revert`,
-    /// the places that a revert must read back, which after a load are all of them. A disk group has none.
+    /// the places that a revert must read back, which after a load are all of them. A disk group or a pool has
+    /// none.
     pub fn changed_places(&self, group: usize, first: Place, count: u64, most: usize, to_revert: bool) -> Vec<Place> {
         match &self.marks[group] {
             Some(_) if to_revert && self.is_replaced => (first.0..count).map(Place).take(most).collect(),

@@ -5,7 +5,7 @@ use std::path::Path;
 use hotrow_backend::Key;
 use hotrow_store::{
     Contents, TableLayout,
-    checkpoint::{Reader, Sink, Writer},
+    checkpoint::{Listing, Reader, Sink, Writer},
 };
 
 use super::{Io, current_contents};
@@ -30,24 +30,30 @@ impl Io<'_> {
     }
 
     /// Writes all the rows into the sink that `start` makes. `start` is told, for each disk table, how many rows were
-    /// ever written, since only those are saved.
+    /// ever written, since only those are saved, and for each keyed table how many keys it has.
     pub fn write_into<S: Sink>(
         &mut self,
-        start: impl FnOnce(&Contents, &[Option<u64>]) -> Result<S>,
+        start: impl FnOnce(&Contents, &[Listing]) -> Result<S>,
     ) -> Result<(Contents, S)> {
         self.pipeline.settle()?;
         if self.catalog.has_disk_tables() {
             self.drain_to_store()?;
         }
         let contents = current_contents(self.catalog, self.pipeline, self.settings)?;
-        let count = |(number, table): (usize, &TableLayout)| {
-            self.home_store(&table.name).map(|store| store.count_written(number, || self.long_calls.check_interrupt()))
+        let keys = self.key_lists()?;
+        let listing = |(number, table): (usize, &TableLayout)| match self.home_store(&table.name) {
+            Some(store) => store.count_written(number, || self.long_calls.check_interrupt()).map(Listing::Written),
+            None if table.is_keyed() => self.catalog.keyed_number_of(&table.name).map(|table| keys.listing(table)),
+            None => Ok(Listing::Whole),
         };
-        let listed =
-            contents.tables.iter().enumerate().map(count).map(Option::transpose).collect::<Result<Vec<_>>>()?;
+        let listed = contents.tables.iter().enumerate().map(listing).collect::<Result<Vec<_>>>()?;
         let mut sink = start(&contents, &listed)?;
         self.check_working_memory(0, false)?;
-        for (number, TableLayout { name, .. }) in contents.tables.iter().enumerate() {
+        for (number, table @ TableLayout { name, .. }) in contents.tables.iter().enumerate() {
+            if table.is_keyed() {
+                self.save_keyed(&mut sink, &contents, number, &keys)?;
+                continue;
+            }
             let mut append = |ids: Option<&[Key]>, rows: &[u32]| sink.append(&contents, number, ids, rows);
             match self.home_store(name) {
                 Some(store) => self.read_stored(store, name, |ids, rows| append(Some(ids), rows)),
@@ -63,9 +69,10 @@ impl Io<'_> {
             let (reader, calls) = (open(io.settings.contents(io.catalog))?, io.long_calls.clone());
             let names = reader.contents().tables.iter().map(|table| &table.name[..]).enumerate();
             let (on_disk, resident): (Vec<_>, Vec<_>) = names.partition(|(_, name)| io.home_store(name).is_some());
-            // Device and host tables have no room for a second copy, so their rows are first read just to be checked.
+            // Device, host and keyed tables have no room for a second copy, so their rows are first read just to be checked.
             let resident: Vec<_> = resident.into_iter().map(|(number, _)| number).collect();
             resident.iter().try_for_each(|&number| reader.read(number, |_, _| calls.check_interrupt()))?;
+            let keyed = io.prepare_keyed_load(&reader, true)?;
             io.collect_marks()?;
             if let Some(store) = io.pipeline.store_mut() {
                 let mut new_contents = store.begin_replace(reader.contents().seed)?;
@@ -78,10 +85,11 @@ impl Io<'_> {
                 new_contents.finish()?;
                 store.note_replaced();
             }
-            Ok((reader, resident))
+            Ok((reader, resident, keyed))
         };
-        self.replace_all(load_disk_tables, |io, (reader, resident)| {
+        self.replace_all(load_disk_tables, |io, (reader, resident, keyed)| {
             resident.into_iter().try_for_each(|number| io.load_rows(&reader, number, false))?;
+            io.load_keyed(&reader, keyed)?;
             io.settings.resume(io.catalog, io.pipeline, reader.contents())
         })
     }
@@ -111,10 +119,13 @@ impl Io<'_> {
         })
     }
 
-    /// Writes the rows that `reader` has for its table `number`. If it has only some rows of a device or host table, the
-    /// others go back to their initial values. If the store `keeps_old_rows`, the next flush must overwrite those too.
+    /// Writes the rows that `reader` has for its table `number`, unless that is keyed. If it has only some rows of a device
+    /// or host table, the others go back to their initial values. If the store `keeps_old_rows`, the next flush must overwrite those too.
     pub(super) fn load_rows(&mut self, reader: &Reader<'_>, number: usize, keeps_old_rows: bool) -> Result<()> {
         let entry = self.catalog.entry(&reader.contents().tables[number].name)?;
+        if entry.table.is_keyed() {
+            return Ok(());
+        }
         let piece = self.piece_for_table(entry)?;
         let mut write = |ids: &[Key], words: &[u32], is_change: bool| {
             if entry.is_on_disk() {

@@ -2,12 +2,13 @@
 
 use std::cmp::Reverse;
 
-use hotrow_backend::{Key, Place, RowFormat};
+use hotrow_backend::{Key, RowFormat};
 
 use super::{Io, Piece, Version};
 use crate::{
     Result, ensure,
     heap::{self, zeroed},
+    limits::MOST,
 };
 
 /// The allocator reuses the memory of a piece this small. Faulting in fresh pages would take longer than the copies do.
@@ -15,15 +16,16 @@ const REUSED_BYTES: usize = 4 << 20;
 
 /// Some rows of one table, in the user's order. A row may come twice.
 pub struct Chosen {
-    group: usize,
-    places: Vec<Place>,
+    table: String,
+    pub group: usize,
+    ids: Vec<Key>,
     /// The part of each row that is copied: all of it, or its weights alone.
     pub format: RowFormat,
 }
 
 impl Chosen {
     pub fn len(&self) -> usize {
-        self.places.len()
+        self.ids.len()
     }
 
     pub fn without_state(self) -> Self {
@@ -33,28 +35,28 @@ impl Chosen {
 
 impl Io<'_> {
     /// The rows of `table` that have these ids, with their optimizer state.
-    pub(super) fn choose(&self, table: &str, ids: impl IntoIterator<Item = u64>) -> Result<Chosen> {
+    pub(super) fn choose(&self, table: &str, given: impl IntoIterator<Item = u64>) -> Result<Chosen> {
         let entry = self.catalog.entry(table)?;
-        let (ids, count, mut places) = (ids.into_iter(), entry.table.rows, Vec::new());
-        let expected = ids.size_hint().0.min(count as usize);
-        for (position, id) in ids.enumerate() {
+        let (given, count, mut ids) = (given.into_iter(), entry.table.rows, Vec::new());
+        let expected = given.size_hint().0.min(if entry.table.is_keyed() { MOST.keys } else { count } as usize);
+        for (position, id) in given.enumerate() {
             // A disk table can have more ids than memory has room to list, which must be an error and not an abort.
-            if places.len() == places.capacity() {
-                let more = places.len().max(expected).max(1);
-                heap::reserve(&mut places, more)
+            if ids.len() == ids.capacity() {
+                let more = ids.len().max(expected).max(1);
+                heap::reserve(&mut ids, more)
                     .map_err(|error| error.during(format_args!("the ids for table {table:?}")))?;
             }
             ensure!(
-                id < count,
+                id < count || entry.table.is_keyed(),
                 InvalidInput,
                 "id {id} at position {position} is outside table {table:?}, which has {count} rows"
             );
-            places.push(entry.place_of(Key(id)));
+            ids.push(Key(id));
         }
-        Ok(Chosen { group: entry.group, places, format: self.pipeline.format(entry.group) })
+        Ok(Chosen { table: table.into(), group: entry.group, ids, format: self.pipeline.format(entry.group) })
     }
 
-    /// Waits, and calls `visit` with each row's position among the chosen, and its words.
+    /// Waits, and calls `visit` with each row's position among the chosen, and its words. It leaves out a key that has no row.
     pub(super) fn read_words(
         &mut self,
         chosen: &Chosen,
@@ -63,10 +65,13 @@ impl Io<'_> {
     ) -> Result<()> {
         self.pipeline.settle()?;
         let (piece, format) = (self.piece_for(chosen)?, chosen.format);
-        for (places, first) in chosen.places.chunks(piece.room()).zip((0..).step_by(piece.room())) {
+        for (ids, first) in chosen.ids.chunks(piece.room()).zip((0..).step_by(piece.room())) {
             self.long_calls.check_interrupt()?;
-            let words = piece.read(self.pipeline, places, version)?;
-            let rows = words.chunks(format.packed_pitch()).zip(first..);
+            let found = self.places_of(&chosen.table, ids)?.into_iter().zip(first..);
+            let (places, positions): (Vec<_>, Vec<_>) =
+                found.filter_map(|(place, position)| Some((place?, position))).unzip();
+            let words = piece.read(self.pipeline, &places, version)?;
+            let rows = words.chunks(format.packed_pitch()).zip(positions);
             rows.for_each(|(row, position)| visit(position, &row[..format.bytes() / 4]));
         }
         self.pipeline.wait()
@@ -75,6 +80,8 @@ impl Io<'_> {
     /// Waits, and has `edit` change the words of each distinct row, given the row's last position among the chosen.
     /// The words start as zeros if only weights are chosen, and otherwise as the row is. `what` names the part of a
     /// row that is written, so that a write that stopped part way is known when it is repeated.
+    ///
+    /// If only weights are chosen, a key that has no row gets one. Otherwise such a key is refused.
     pub(super) fn write_words(
         &mut self,
         chosen: &Chosen,
@@ -83,16 +90,18 @@ impl Io<'_> {
     ) -> Result<()> {
         // A kernel writes its rows in parallel, so each may be listed only once.
         let mut positions = heap::collect(0..chosen.len())?;
-        positions.sort_unstable_by_key(|&position| (chosen.places[position], Reverse(position)));
-        positions.dedup_by_key(|position| chosen.places[*position]);
+        positions.sort_unstable_by_key(|&position| (chosen.ids[position], Reverse(position)));
+        positions.dedup_by_key(|position| chosen.ids[*position]);
+        let ids_at = |positions: &[usize]| heap::collect(positions.iter().map(|&position| chosen.ids[position]));
 
         self.pipeline.settle()?;
-        let (piece, format) = (self.piece_for(chosen)?, chosen.format);
+        let (piece, format, table) = (self.piece_for(chosen)?, chosen.format, &chosen.table);
+        let (is_keyed, write) = (self.catalog.groups[chosen.group].is_pool(), (what, table, &chosen.ids));
         let mut write_piece = |io: &mut Self, positions: &[usize]| {
             io.long_calls.check_interrupt()?;
             // Rows would pile up in memory for a disk that has failed.
             io.pipeline.check_store()?;
-            let places: Vec<_> = positions.iter().map(|&position| chosen.places[position]).collect();
+            let places = io.places_of_all(table, &ids_at(positions)?)?;
             let mut words = match format.state {
                 0 => zeroed(places.len() * format.packed_pitch())?,
                 _ => piece.read(io.pipeline, &places, Version::Newest)?,
@@ -100,13 +109,23 @@ impl Io<'_> {
             let rows = words.chunks_mut(format.packed_pitch()).zip(positions);
             rows.for_each(|(row, &position)| edit(position, &mut row[..format.bytes() / 4]));
             io.note_written(chosen.group, &places);
+            is_keyed.then(|| io.note_keys_written(table, &places, format.state == 0)).transpose()?;
             piece.write(io.pipeline, &places, &words)
         };
-        // Until the first piece is written, a failure has changed nothing.
-        let (first, rest) = positions.split_at(positions.len().min(piece.room()));
+        let keys = if is_keyed { ids_at(&positions)? } else { Vec::new() };
+        let absent = self.keys_without_rows(table, &keys, piece.room())?;
+        if format.state > 0 {
+            self.places_of_all(table, &absent[..absent.len().min(1)])?;
+        } else if is_keyed {
+            self.make_room_to_write(table, keys.len(), absent.len())?;
+        }
+        // Until a key is added or the first piece is written, a failure has changed nothing.
+        let (first, rest) = positions.split_at(if absent.is_empty() { positions.len().min(piece.room()) } else { 0 });
         write_piece(self, first)?;
-        let write_rest = |io: &mut Self| rest.chunks(piece.room()).try_for_each(|positions| write_piece(io, positions));
-        let written = self.as_one_write((what, chosen.group, &chosen.places), write_rest);
+        let written = self.as_one_write(write, |io| {
+            (!absent.is_empty()).then(|| io.admit_written_keys(table, &keys, &absent)).transpose()?;
+            rest.chunks(piece.room()).try_for_each(|positions| write_piece(io, positions))
+        });
         written.map_err(|error| error.followed_by("only some of the rows have been written"))
     }
 

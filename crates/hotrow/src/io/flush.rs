@@ -1,10 +1,10 @@
 //! Committing the tables to their store, going back to it, and closing it.
 
 use hotrow_backend::Place;
-use hotrow_store::checkpoint::piece_rows;
+use hotrow_store::{Contents, checkpoint::piece_rows};
 
 use super::{Io, Piece, Version, current_contents};
-use crate::{ErrorKind, Result, error, heap::zeroed, home::moves_of};
+use crate::{ErrorKind, Result, ensure, error, heap::zeroed, home::moves_of};
 
 impl Io<'_> {
     pub fn flush(&mut self) -> Result<()> {
@@ -25,6 +25,9 @@ impl Io<'_> {
 
     pub fn revert(&mut self) -> Result<()> {
         let revert_store = |io: &mut Self| {
+            // The pending gradient knows its keys by their rows, which the store may have given to others.
+            let holds_keys = io.pipeline.has_pending_gradient() && !io.catalog.pools().is_empty();
+            ensure!(!holds_keys, InvalidInput, "keyed tables have a pending gradient; apply or discard it first");
             io.collect_marks()?;
             let store = io.pipeline.store_mut().ok_or_else(|| error!(InvalidInput, "these tables have no `store`"))?;
             store.revert().map(|()| store.contents().clone())
@@ -36,6 +39,7 @@ impl Io<'_> {
                 stored.map_or(Ok(()), |stored| stored.gather(&moves_of(places), &mut words, piece.format()))?;
                 piece.write(io.pipeline, places, &words)
             })?;
+            io.read_stored_keys()?;
             io.settings.resume(io.catalog, io.pipeline, &contents)
         });
         reverted.map(|()| self.note_flushed()).map_err(|error| error.during("cannot revert"))
@@ -53,8 +57,9 @@ impl Io<'_> {
             stored.map_or(Ok(()), |stored| stored.scatter(&moves_of(places), &words, piece.format()))
         })?;
         if self.pipeline.store().is_some() {
-            let contents = current_contents(self.catalog, self.pipeline, self.settings)?;
-            self.pipeline.store_mut().map_or(Ok(()), |store| store.commit(contents.steps, contents.learning_rates))?;
+            let key_clock = self.put_changed_keys()?;
+            let Contents { steps, learning_rates, .. } = current_contents(self.catalog, self.pipeline, self.settings)?;
+            self.pipeline.store_mut().map_or(Ok(()), |store| store.commit(steps, learning_rates, key_clock))?;
         }
         self.note_flushed();
         Ok(())
@@ -93,10 +98,11 @@ impl Io<'_> {
         Ok(())
     }
 
-    /// Fills newly built device and host tables with the rows that their store has.
-    pub fn read_resident_tables(&self) -> Result<()> {
+    /// Fills newly built device and host tables with the rows that their store has, and keyed ones with their keys.
+    pub fn read_resident_tables(&mut self) -> Result<()> {
+        self.read_stored_keys()?;
         let Some(store) = self.pipeline.store() else { return Ok(()) };
-        for entry in self.catalog.entries.iter().filter(|entry| !entry.is_on_disk()) {
+        for entry in self.catalog.entries.iter().filter(|entry| !entry.is_on_disk() && !entry.table.is_keyed()) {
             let mut piece = None;
             self.read_stored(store, &entry.table.name, |ids, words| {
                 let piece = match &piece {

@@ -6,6 +6,10 @@
 mod checkpoint;
 mod chosen;
 mod flush;
+mod key_records;
+mod keyed_checkpoint;
+mod keyed_store;
+mod keys;
 mod long_calls;
 mod lost_rows;
 #[cfg(feature = "binding")]
@@ -56,9 +60,9 @@ impl Io<'_> {
         host::check_spare(WORKING_BYTES + bytes + for_store)
     }
 
-    /// The store, if `table` is on disk.
+    /// The store, if `table` is on disk and not keyed.
     fn home_store(&self, table: &str) -> Option<&DiskStore> {
-        let is_on_disk = self.catalog.entry(table).is_ok_and(|entry| entry.is_on_disk());
+        let is_on_disk = self.catalog.entry(table).is_ok_and(|entry| entry.is_on_disk() && !entry.table.is_keyed());
         self.pipeline.store().map(|store| &**store).filter(|_| is_on_disk)
     }
 

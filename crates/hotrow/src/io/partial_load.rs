@@ -25,6 +25,7 @@ impl Io<'_> {
             );
             reader.read(number, |_, _| self.long_calls.check_interrupt())?;
         }
+        let keyed = self.prepare_keyed_load(reader, true)?;
         let names: Vec<_> = given.tables.iter().map(|table| &table.name).collect();
         self.as_one_write(("load", &names), |io| {
             for (number, name) in names.iter().enumerate() {
@@ -33,11 +34,20 @@ impl Io<'_> {
                 }
                 io.load_rows(reader, number, true)?;
             }
-            Ok(())
+            io.load_keyed(reader, keyed)
         })?;
         self.pipeline.note_change();
         let contents = Contents { steps: given.steps, learning_rates, ..self.settings.contents(self.catalog) };
         self.settings.resume(self.catalog, self.pipeline, &contents)
+    }
+
+    /// Loads the keys of the one keyed table that `reader` was opened for. If it `replaces` them, the table loses its own.
+    pub fn load_keys(&mut self, reader: &Reader<'_>, replaces: bool) -> Result<()> {
+        self.pipeline.settle()?;
+        self.check_working_memory(0, true)?;
+        reader.read(0, |_, _| self.long_calls.check_interrupt())?;
+        let keyed = self.prepare_keyed_load(reader, replaces)?;
+        self.as_one_write(("load", &reader.contents().tables[0].name), |io| io.load_keyed(reader, keyed))
     }
 
     /// Puts the written rows of `table` back to their initial values, if it is on disk.

@@ -192,7 +192,7 @@ impl Piece {
 }
 
 /// The kernel for an unsorted list of one group's moves.
-fn move_rows(moves: MoveList, slots: Slots, home: Rows, direction: Direction, with_state: bool) -> MoveRows {
+pub(super) fn move_rows(moves: MoveList, slots: Slots, home: Rows, direction: Direction, with_state: bool) -> MoveRows {
     let routes = [Route { buckets: 0..1, bucket_bits: 63, slots, home, swaps: false }].into();
     MoveRows { moves, routes, packed: None, direction, with_state, only_reads: direction == Direction::In }
 }

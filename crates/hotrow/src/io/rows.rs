@@ -40,6 +40,9 @@ impl Io<'_> {
 
     fn export_chosen(&mut self, chosen: &Chosen, row_alignment: usize, into: &mut [u8]) -> Result<()> {
         let (size, pitch) = size_and_pitch(chosen.format, row_alignment)?;
+        if self.catalog.groups[chosen.group].is_pool() {
+            into[..chosen.len() * pitch].fill(0);
+        }
         self.read_words(chosen, Version::Newest, |position, words| {
             into[position * pitch..][..size].copy_from_slice(&bytemuck::cast_slice(words)[..size]);
         })
@@ -77,23 +80,37 @@ impl Io<'_> {
 
     pub fn copy_table(&mut self, table: &str, source: &mut Io<'_>, source_table: &str) -> Result<()> {
         let (to, from) = (self.catalog.entry(table)?.table.clone(), &source.catalog.entry(source_table)?.table);
-        let [shape, given] = [&to, from].map(|table| [table.rows, table.width as u64]);
-        ensure!(shape == given, InvalidInput, "table {table:?} has shape {shape:?}, and its source has {given:?}");
+        let [shape, given] = [&to, from].map(|table| match table.is_keyed() {
+            true => format!("keys of width {}", table.width),
+            false => format!("shape {:?}", [table.rows, table.width as u64]),
+        });
+        let source_shape = given.trim_start_matches("shape ");
+        ensure!(shape == given, InvalidInput, "table {table:?} has {shape}, and its source has {source_shape}");
         let (is_same, part_rows) = (to.precision == from.precision, PART_WEIGHTS / to.width);
-        let parts = (0..to.rows).step_by(part_rows).map(|first| first..to.rows.min(first + part_rows as u64));
-        for ids in parts.clone().filter(|_| !is_same && to.precision.encoding() != Encoding::F32) {
-            check_range(&to, &source.read_rows(source_table, ids.clone(), Version::Newest)?, ids.start)?;
+        let keys = to.is_keyed().then(|| source.keys(source_table)).transpose()?;
+        let rows = keys.as_ref().map_or(to.rows, |keys| keys.len() as u64);
+        let parts = (0..rows).step_by(part_rows).map(|first| first..rows.min(first + part_rows as u64));
+        let id_at = |number: u64| keys.as_ref().map_or(number, |keys| keys[number as usize].cast_unsigned());
+        for part in parts.clone().filter(|_| !is_same && to.precision.encoding() != Encoding::F32) {
+            check_range(&to, &source.read_rows(source_table, part.clone().map(id_at), Version::Newest)?, part.start)?;
         }
         // The error of a bad batch of the source comes now, and not half way through the copy.
         source.pipeline.wait()?;
         // So does a lack of memory. A part is held three times: as floats, in a piece and in the piece's copy. Each
         // store's memory counts twice, because the calls below check for it again after the store has taken it.
-        let part_bytes =
-            to.rows.min(part_rows as u64) as usize * (3 * size_of::<f32>() * to.width + 2 * size_of::<u64>());
+        let part_bytes = rows.min(part_rows as u64) as usize * (3 * size_of::<f32>() * to.width + 2 * size_of::<u64>());
         let stores = [self.home_store(table), source.home_store(source_table)].into_iter().flatten();
         self.check_working_memory(part_bytes + stores.map(|store| 2 * store.working_bytes()).sum::<usize>(), false)?;
+        if to.is_keyed() {
+            self.pipeline.settle()?;
+            let present = self.pipeline.census(false)?.tables[self.catalog.keyed_number_of(table)?].keys;
+            self.make_room_to_write(table, rows as usize, rows.saturating_sub(present) as usize)?;
+        }
         self.as_one_write(("copy", table), |io| {
-            for ids in parts {
+            if let Ok(number) = io.catalog.keyed_number_of(table) {
+                io.forget_keys(|table| table == number, 0)?;
+            }
+            for ids in parts.map(|part| part.map(id_at)) {
                 // Quantizing a quantized row again could change it.
                 if is_same {
                     io.import_rows(table, ids.clone(), &source.export_rows(source_table, ids, 1)?, 1)?;

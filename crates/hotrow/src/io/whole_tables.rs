@@ -10,7 +10,8 @@ impl Io<'_> {
     /// A piece with room for as many rows as a checkpoint takes at a time.
     pub(super) fn piece_for_table(&self, entry: &Entry) -> Result<Piece> {
         let format = self.pipeline.format(entry.group);
-        Piece::new(self.pipeline, entry.group, piece_rows(format).min(entry.table.rows as usize), format)
+        let rows = if entry.table.is_keyed() { self.pipeline.group_rows(entry.group) } else { entry.table.rows };
+        Piece::new(self.pipeline, entry.group, piece_rows(format).min(rows as usize), format)
     }
 
     /// Calls `visit` with all the rows of `table`, packed, a piece at a time.

@@ -75,6 +75,10 @@ impl Pipeline {
         })
     }
 
+    pub fn has_pending_gradient(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
     pub fn check_none_alive(&self) -> Result<()> {
         let alive = self.in_flight.alive() - self.pending.len();
         ensure!(alive == 0, InvalidInput, "{alive} prefetched batches are alive; finish or drop them first");

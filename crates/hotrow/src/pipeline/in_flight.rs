@@ -44,6 +44,8 @@ pub(super) struct Checked {
     /// The shape of its output.
     pub output: Vec<usize>,
     pub outcome: Arc<Outcome>,
+    /// Whether it has keys that may not be admitted, and have rows all the same.
+    pub takes_rows: bool,
 }
 
 /// A batch whose rows are on the device, or on their way. It keeps its own copy of the ids, and pins its rows until it
@@ -141,7 +143,15 @@ impl InFlight {
     }
 
     pub fn indices(&self) -> impl Iterator<Item = &BatchIndex> {
-        self.batches.values().map(|record| &*record.index)
+        self.shared_indices().map(|index| &**index)
+    }
+
+    pub fn shared_indices(&self) -> impl Iterator<Item = &Arc<BatchIndex>> {
+        self.batches.values().map(|record| &record.index)
+    }
+
+    pub fn ids(&self) -> u64 {
+        self.indices().map(|index| index.ids as u64).sum()
     }
 
     /// The ids of the largest batch that has pins.

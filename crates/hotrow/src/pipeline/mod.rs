@@ -3,8 +3,10 @@
 //! Start at [`step`], which has a whole step. Code outside this module reaches rows only between steps: it calls
 //! [`Pipeline::settle`], and then uses the compute stream alone.
 
+mod growing;
 mod idle;
 mod in_flight;
+mod keyed;
 mod overruns;
 mod pending;
 mod resize;
@@ -32,7 +34,12 @@ use shapes::Shapes;
 use workspace::Workspaces;
 
 use crate::{
-    CacheStats, Device, Error, ErrorKind, MemoryUse, Result, cache::Cache, error, fault::Source, home::Store,
+    CacheStats, Device, Error, ErrorKind, MemoryUse, Result,
+    cache::Cache,
+    error,
+    fault::Source,
+    home::Store,
+    keys::{self, Keys},
     tables::Catalog,
 };
 
@@ -55,6 +62,9 @@ pub struct Pipeline {
     groups: Arc<[Group]>,
     /// Nothing if all the tables are on the device.
     cache: Option<Cache>,
+    /// Nothing if no table is keyed.
+    keys: Option<Keys>,
+    setup: Setup,
     training: Option<Training>,
     shapes: Shapes,
     workspaces: Workspaces,
@@ -101,6 +111,11 @@ impl Pipeline {
         self.groups[group].format()
     }
 
+    /// How many rows a group has now.
+    pub fn group_rows(&self, group: usize) -> u64 {
+        self.catalog.groups[group].row_count()
+    }
+
     pub fn slots(&self, group: usize) -> &Slots {
         &self.groups[group].slots
     }
@@ -117,8 +132,10 @@ impl Pipeline {
     }
 
     pub fn memory_use(&self) -> MemoryUse {
-        let of_batches =
-            self.workspaces.bytes(self.in_flight.indices()) + self.launcher().scratch_bytes() + self.pending_bytes();
+        let of_batches = self.workspaces.bytes(self.in_flight.indices())
+            + self.launcher().scratch_bytes()
+            + self.pending_bytes()
+            + self.keys.as_ref().map_or(0, Keys::batch_bytes);
         self.lasting_memory + self.cache.iter().map(Cache::area_memory).sum() + MemoryUse::on_device(of_batches)
     }
 
@@ -225,6 +242,13 @@ impl Pipeline {
         self.launcher().upload(&self.layout.progress, offset_of!(Progress, steps), &[steps])
     }
 
+    /// Sets the seed of the keys that have no row yet, for the passes that are queued after this.
+    pub fn seed_keys(&mut self, seed: u64) -> Result<()> {
+        let Some(old) = &self.keys else { return Ok(()) };
+        self.keys_mut()?.map = Arc::new(keys::with_seed(self.launcher(), &old.map, &self.catalog, seed)?);
+        Ok(())
+    }
+
     /// Sets each table's learning rate and rounding salt, for the backward passes that are queued after this.
     pub fn set_table_entries(&self, entries: &[TableEntry]) -> Result<()> {
         self.launcher().upload(&self.layout.tables, 0, entries)
@@ -233,7 +257,10 @@ impl Pipeline {
     /// Waits, and sums what the cache has done for one table of the catalog, or for all.
     pub fn cache_stats(&self, table: Option<usize>) -> Result<CacheStats> {
         self.await_plans()?;
-        let tables = table.map_or(0..self.catalog.entries.len(), |table| table..table + 1);
+        let tables = table.map_or(0..self.catalog.entries.len(), |table| {
+            let group = &self.catalog.groups[self.catalog.entries[table].group];
+            if group.is_pool() { group.tables.clone() } else { table..table + 1 }
+        });
         let stats = match &self.cache {
             Some(cache) => CacheStats::read(self.launcher(), cache, &self.catalog, tables)?,
             None => self.launcher().download(&mut []).map(|()| CacheStats::default())?,

@@ -4,7 +4,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use hotrow_backend::records::{Fault, MISSES_FULL, OVERFLOW_AREA_FULL, VICTIMS_FULL};
+use hotrow_backend::records::{Fault, MISSES_FULL, OVERFLOW_AREA_FULL, POOL_FULL, VICTIMS_FULL};
 
 use crate::{Error, Result, error};
 
@@ -21,6 +21,7 @@ impl Overruns {
             MISSES_FULL => "list of misses",
             VICTIMS_FULL => "list of victims",
             OVERFLOW_AREA_FULL => "overflow area",
+            POOL_FULL => "pool of rows for keys",
             _ => "room",
         };
         let error = error!(

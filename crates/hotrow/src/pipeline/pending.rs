@@ -57,7 +57,7 @@ impl Pipeline {
     ) -> Result<()> {
         self.training()?;
         self.guarded(Self::catch_up)?;
-        let checked = self.check_ids(batch, true)?;
+        let checked = self.check_ids(batch, true, true)?;
         let batch = self.in_flight.add(checked, Purpose::Train, Stage::Unsorted);
         self.accumulate(batch, gradient, may_overflow)
     }
@@ -98,7 +98,7 @@ impl Pipeline {
     /// The gradient's norm, into `into` if that is given. Unless it `measures`, it is 0 for any gradient that is not skipped.
     pub fn gradient_norm(&mut self, measures: bool, into: Option<&Tensor<f32>>) -> Result<Tensor<f32>> {
         let (part, norm) = (self.merged()?, Tensor::result(&self.device, &[], into)?);
-        let (batch, gradient) = (self.located(&part.batch.checked().index), part.gradient.buffer.clone());
+        let (batch, gradient) = (self.with_named_runs(&part.batch.checked().index)?, part.gradient.buffer.clone());
         let kernel = GradientNorm { batch, gradient: measures.then_some(gradient), norm: norm.storage.buffer.clone() };
         self.launcher().run(Stream::Compute, kernel)?;
         self.launcher().end_call().map(|()| norm)
@@ -114,7 +114,7 @@ impl Pipeline {
     pub fn update(&mut self) -> Result<()> {
         let part = self.merged()?;
         self.check_store()?;
-        self.train(&part.batch, &part.gradient.buffer)?;
+        self.train(&part.batch, &part.gradient.buffer, true)?;
         self.discard_gradient();
         let count = CountIdleStep { layout: self.layout.clone(), index: part.batch.checked().index.clone() };
         self.guarded(|this| this.launcher().run(Stream::Compute, count))?;
@@ -138,7 +138,8 @@ impl Pipeline {
         let index = self.take_workspace(needs)?;
         // The last batch hears of a row that cannot be fetched for the update.
         let outcome = self.pending.last().map(|part| part.batch.checked().outcome.clone()).unwrap_or_default();
-        let checked = Checked { index: index.clone(), output: vec![index.elements], outcome };
+        let checked =
+            Checked { index: index.clone(), output: vec![index.elements], outcome, takes_rows: self.keys.is_some() };
         let batch = self.in_flight.add(checked, Purpose::Train, Stage::Unsorted);
 
         let (launcher, end_row) = (self.launcher(), self.layout.end_row);
@@ -177,7 +178,7 @@ impl Pipeline {
             first_bag += *bags as u32 + 1;
         }
         let mut grouped = features.clone();
-        grouped.sort_by_key(|feature| feature.first_row);
+        grouped.sort_by_key(|feature| (feature.group, feature.first_row));
         let shape = Arc::new(BatchShape { features, grouped, bags: offsets.saturating_sub(1), is_merged: true });
         Needs { shape, ids, elements, weighted: false, with_rows: true }
     }

@@ -60,7 +60,7 @@ impl Pipeline {
     }
 
     /// Frees the buffers that are kept only to be used again.
-    fn free_spare_buffers(&mut self) {
+    pub(super) fn free_spare_buffers(&mut self) {
         self.workspaces.retire_all();
         self.launcher().free_scratch();
         self.device.0.buffers.empty();

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use hotrow_backend::{
-    Launcher, Memory, RowOrder, Rows, Slots, Stream, host,
+    Info, Launcher, Memory, RowOrder, Rows, Slots, Stream, host,
     kernel::{Group, InitRows, Layout},
+    key_map::KeyMap,
     records::Progress,
 };
 
@@ -14,6 +15,7 @@ use crate::{
     cache::{Cache, CacheShape, Home},
     fault::Source,
     home::{HostRows, Path, Store},
+    keys::{self, Keys},
     memory::Allocator,
     tables::Catalog,
 };
@@ -46,6 +48,7 @@ pub struct Setup {
     pub pooling: Pooling,
     pub bad_ids: BadIds,
     pub allows_padding: bool,
+    pub ages_keys_when_idle: bool,
     pub training: Option<Training>,
     pub policy: CachePolicy,
     pub cache_bytes: u64,
@@ -61,18 +64,35 @@ pub struct Setup {
 struct Allocated {
     groups: Vec<Group>,
     cache: Option<Cache>,
+    key_map: Option<KeyMap>,
     sizer: Sizer,
     /// All but the cache's area and the batches' workspaces.
     lasting_memory: MemoryUse,
 }
 
 impl Setup {
+    pub(super) fn cache_shape(&self, info: &Info, catalog: &Catalog) -> Result<CacheShape> {
+        CacheShape::new(info, catalog, self.cache_bytes, self.training.is_some(), self.tuning.path)
+    }
+
+    /// The catalog with its pools at their first size.
+    fn with_first_pools(&self, catalog: &Catalog) -> Catalog {
+        catalog.with_pools(&keys::first_capacities(catalog, self.ids_per_batch as u64, self.tuning.starts_empty))
+    }
+
+    /// The memory that does not follow the batches, with room for so many `waiting` keys. It allocates nothing.
+    pub(super) fn lasting_memory(&self, launcher: &Launcher, catalog: &Catalog, waiting: u64) -> Result<MemoryUse> {
+        Ok(self.allocate(&Allocator::dry(launcher), catalog, waiting)?.lasting_memory)
+    }
+
     /// Allocates all the rows that kernels reach, and counts those of the host tables on the staged path.
-    fn allocate(&self, allocator: &Allocator<'_>, catalog: &Catalog) -> Result<Allocated> {
-        let Tuning { path, near_overflow_rows, starts_empty, .. } = self.tuning;
+    fn allocate(&self, allocator: &Allocator<'_>, catalog: &Catalog, waiting: u64) -> Result<Allocated> {
+        let Tuning { near_overflow_rows, starts_empty, .. } = self.tuning;
         let widest = catalog.groups.iter().map(|group| group.format.bytes()).fold(1, usize::max);
         let least_ids = if starts_empty { 0 } else { LEAST_ROOM_IDS.min(LEAST_ROOM_BYTES / widest) };
         let sizer = Sizer::new(self.ids_per_batch.max(least_ids), self.batches_in_flight);
+        let key_map =
+            (!catalog.pools().is_empty()).then(|| keys::allocate(allocator, catalog, waiting, None)).transpose()?;
         let mut groups = Vec::new();
         for (number, shape) in catalog.groups.iter().enumerate() {
             let count = if shape.placement == Placement::Device { shape.row_count() } else { 0 };
@@ -87,7 +107,7 @@ impl Setup {
             let is_cached = shape.placement != Placement::Device;
             groups.push(Group { tables, features, rows, is_cached, slots: Slots::from(main) });
         }
-        let shape = CacheShape::new(allocator.info(), catalog, self.cache_bytes, self.training.is_some(), path)?;
+        let shape = self.cache_shape(allocator.info(), catalog)?;
         for group in shape.groups.iter().filter(|group| group.path == Path::Staged && !catalog.is_on_disk(group.number))
         {
             allocator.note(MemoryUse::on_host((group.rows as usize).saturating_mul(4 * group.format.packed_pitch())));
@@ -95,12 +115,19 @@ impl Setup {
         let has_cache = !shape.groups.is_empty();
         let cache =
             has_cache.then(|| Cache::new(allocator, catalog, shape, self.policy, sizer.room(), near_overflow_rows));
-        Ok(Allocated { groups, cache: cache.transpose()?, sizer, lasting_memory: allocator.used() + self.store_memory })
+        Ok(Allocated {
+            groups,
+            cache: cache.transpose()?,
+            key_map,
+            sizer,
+            lasting_memory: allocator.used() + self.store_memory,
+        })
     }
 
     /// What the tables will take while the batches are as the settings say. It allocates nothing.
     pub fn memory_needed(&self, launcher: &Launcher, catalog: &Catalog) -> Result<MemoryUse> {
-        let Allocated { cache, lasting_memory, .. } = self.allocate(&Allocator::dry(launcher), catalog)?;
+        let Allocated { cache, lasting_memory, .. } =
+            self.allocate(&Allocator::dry(launcher), &self.with_first_pools(catalog), 0)?;
         let widest = catalog.groups.iter().map(|group| group.format.width as usize).fold(0, usize::max);
         let bytes_an_id = workspace::BYTES_AN_ID * self.batches_in_flight + SCRATCH_BYTES_AN_ID + widest.div_ceil(12);
         let of_batches = MemoryUse::on_device(self.ids_per_batch * bytes_an_id);
@@ -112,7 +139,7 @@ impl Pipeline {
     /// Allocates the rows, and gives the ones in memory the initial weights of `seed`.
     pub fn new(
         device: &Device,
-        catalog: &Arc<Catalog>,
+        catalog: &Catalog,
         store: Option<Store>,
         faults: Source,
         setup: Setup,
@@ -120,8 +147,9 @@ impl Pipeline {
     ) -> Result<Self> {
         let launcher = device.launcher();
         device.0.buffers.empty();
-        let Allocated { groups, mut cache, sizer, lasting_memory } =
-            setup.allocate(&Allocator::new(launcher), catalog)?;
+        let catalog = &Arc::new(setup.with_first_pools(catalog));
+        let Allocated { groups, mut cache, key_map, sizer, lasting_memory } =
+            setup.allocate(&Allocator::new(launcher), catalog, 0)?;
         let tables_of = |group: usize| {
             let entries = catalog.entries[catalog.groups[group].tables.clone()].iter();
             entries.map(|entry| (entry.places.clone(), entry.table.initializer(seed)))
@@ -155,6 +183,7 @@ impl Pipeline {
             catalog: catalog.clone(),
             groups: groups.into(),
             cache,
+            keys: key_map.map(|map| Keys::new(launcher, map)).transpose()?,
             training: setup.training,
             shapes: Shapes::new(catalog, setup.pooling),
             workspaces: Workspaces::new(setup.ids_per_batch, catalog.groups.len()),
@@ -166,17 +195,20 @@ impl Pipeline {
             faults,
             overruns: Default::default(),
             refusal: Default::default(),
+            setup,
         };
         pipeline.take_cache_slots();
+        if pipeline.keys.is_some() {
+            pipeline.census(true)?;
+        }
         Ok(pipeline)
     }
 }
 
 fn upload_layout(launcher: &Launcher, catalog: &Catalog, setup: &Setup) -> Result<Layout> {
-    let group_rows: Vec<_> = catalog.groups.iter().map(|group| group.rows.start).chain([catalog.end_row]).collect();
     Ok(Layout {
         tables: launcher.allocate_from("the list of tables", &catalog.table_entries())?,
-        group_rows: launcher.allocate_from("the list of tables", &group_rows)?,
+        group_rows: launcher.allocate_from("the list of tables", &catalog.group_rows())?,
         groups: catalog.groups.len(),
         end_row: catalog.end_row,
         progress: launcher.allocate("the step counter", size_of::<Progress>(), Memory::Device)?,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hotrow_backend::{Slot, kernel::BatchShape, records::Feature};
+use hotrow_backend::{Row, Slot, kernel::BatchShape, records::Feature};
 
 use super::workspace::Needs;
 use crate::{Batch, Placement, Pooling, Result, Samples, ensure, limits::MOST, tables::Catalog};
@@ -19,18 +19,20 @@ pub struct Shapes {
 
 impl Shapes {
     pub fn new(catalog: &Catalog, pooling: Pooling) -> Self {
-        let features = catalog.features.iter().map(|&number| &catalog.entries[number]).map(|entry| Feature {
-            first_row: catalog.first_row(entry),
-            rows: entry.table.rows,
-            first_slot: if entry.table.placement == Placement::Device {
-                Slot::fixed(entry.places.start)
-            } else {
-                Slot::NONE
-            },
-            width: entry.table.width as u32,
-            group: entry.group as u32,
-            ..Feature::default()
-        });
+        let first_keyed = catalog.entries.len() - catalog.keyed_entries().len();
+        let features =
+            catalog.features.iter().map(|&number| (number, &catalog.entries[number])).map(|(number, entry)| Feature {
+                first_row: number.checked_sub(first_keyed).map_or(catalog.first_row(entry), |keyed| Row(keyed as u64)),
+                rows: entry.table.rows,
+                first_slot: if entry.table.placement == Placement::Device {
+                    Slot::fixed(entry.places.start)
+                } else {
+                    Slot::NONE
+                },
+                width: entry.table.width as u32,
+                group: entry.group as u32,
+                ..Feature::default()
+            });
         Self { features: features.collect(), sequence: pooling == Pooling::None, last: None }
     }
 
@@ -73,7 +75,7 @@ impl Shapes {
             }
         }
         let mut grouped = features.clone();
-        grouped.sort_by_key(|feature| feature.first_row);
+        grouped.sort_by_key(|feature| (feature.group, feature.first_row));
         if !self.sequence {
             grouped.iter_mut().fold(0, |tiles, feature| {
                 feature.first_tile = tiles;

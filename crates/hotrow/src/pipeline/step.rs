@@ -4,12 +4,12 @@
 //! | Call | Stream | Work, in order |
 //! |---|---|---|
 //! | `prefetch` | Plan | `release` unpins the rows of batches that have finished. |
-//! | | Compute | `check_ids` checks the batch, and copies it into a workspace. |
+//! | | Compute | `check_ids` checks the batch, and copies it into a workspace. `find_keys` gives the keys of keyed tables their rows, for which `keyed.rs` may first make room. |
 //! | | Plan | `group_ids` sorts it by row. `plan_cache` pins each row in a slot, and lists the misses and the rows that lose their slot and must go home (the victims). `locate` gives each id its row's slot. |
 //! | | Fetch | `move_rows` copies victims home, and then misses from home into their slots. Most victims leave in the second launch, by swapping with a miss. |
 //! | | Host | For the staged path, a worker thread packs the misses and writes the victims home, a piece at a time. `publish_moves` gives it each piece's moves, and `move_rows` is at the other end of its staging buffers. |
-//! | `forward` | Compute | `check_rows` looks for disk rows that could not be read. `pool` sums the bags: those of device tables first, if the misses may still be on their way. |
-//! | `backward` | Compute | `screen_gradient` checks and clips the gradient. `mark_rows` notes the rows for the next flush. `update` applies the optimizer to the rows in their slots. |
+//! | `forward` | Compute | `fill_keys` writes the slots of the keys that are not admitted. `check_rows` looks for disk rows that could not be read. `pool` sums the bags: those of device tables first, if the misses may still be on their way. |
+//! | `backward` | Compute | `screen_gradient` checks and clips the gradient. `mark_rows` notes the rows for the next flush. `update` applies the optimizer to the rows in their slots. For keyed tables `name_runs` comes before it, and `train_keys` and `evict_keys` after it. |
 //! | `accumulate` | Compute | `screen_gradient` checks and clips the gradient, which then waits in `pending.rs`. |
 //! | `update` | Compute | If several batches are pending, `append_batch` and `group_ids` merge them into one, which is then planned and fetched as above. `mark_rows` and `update` follow as for `backward`, and then `count_idle_step`. Before them, `gradient_norm` and `scale_terms` may measure and scale the gradient. |
 //! | `weights_gradient` | Compute | `weight_gradient` finds the gradient of each id's weight. |
@@ -38,7 +38,7 @@
 //! also copies each victim out before a miss takes its slot. A plan's own victims are never among its misses, so a worker
 //! may pack those first.
 
-use std::{ops::Range, sync::Arc};
+use std::{collections::VecDeque, ops::Range, sync::Arc};
 
 use hotrow_backend::{
     Buffer, Event, Format, Launcher, Stream,
@@ -65,12 +65,17 @@ use crate::{
 impl Pipeline {
     /// Queues everything that a batch needs before its passes.
     pub fn prefetch(&mut self, batch: &Batch, purpose: Purpose) -> Result<Prefetched> {
+        self.start(batch, purpose, self.keys.is_some())
+    }
+
+    /// [`Self::prefetch`]. Unless it `takes_rows` for its keys, the batch must be pooled at once.
+    fn start(&mut self, batch: &Batch, purpose: Purpose, takes_rows: bool) -> Result<Prefetched> {
         self.guarded(Self::catch_up)?;
         self.check_store()?;
         self.fetch_again()?;
         let may_train = purpose == Purpose::Train;
-        let needs_sort = may_train && self.pending.is_empty() || self.cache.is_some();
-        let checked = self.check_ids(batch, needs_sort || may_train)?;
+        let needs_sort = may_train && self.pending.is_empty() || self.cache.is_some() || takes_rows;
+        let checked = self.check_ids(batch, needs_sort || may_train, takes_rows)?;
         let (launcher, index) = (self.launcher(), checked.index.clone());
         if needs_sort {
             launcher.follow(Stream::Plan, Stream::Compute)?; // Edge B
@@ -95,7 +100,8 @@ impl Pipeline {
         // Once a later batch has been prefetched, this one's rows have probably arrived.
         let is_newest = self.in_flight.pinned.back() == Some(&batch.number());
         let is_fetching = is_newest && matches!(self.in_flight.get(batch.number()).stage, Stage::Fetching { .. });
-        let pools_early = is_fetching && self.groups.iter().any(|group| !group.is_cached);
+        let must_fill = self.groups[self.catalog.first_pool()..].iter().any(|group| !group.is_cached);
+        let pools_early = is_fetching && !must_fill && self.groups.iter().any(|group| !group.is_cached);
         if pools_early {
             self.pool(batch.checked(), &pooled, Share::DeviceTables)?;
         }
@@ -109,30 +115,32 @@ impl Pipeline {
     pub fn backward<T: Float>(&mut self, batch: Prefetched, gradient: &Tensor<T>, may_overflow: bool) -> Result<()> {
         let screening = Screening { checks: self.training()?.checks_gradients, may_overflow, is_kept: false };
         let gradient = self.screen(&batch, gradient, screening)?;
-        self.train(&batch, &gradient.buffer)?;
+        self.train(&batch, &gradient.buffer, self.setup.ages_keys_when_idle)?;
         self.launcher().end_step()
     }
 
-    /// Applies a screened gradient to a batch's rows. They stay pinned until the next call releases them.
-    pub(super) fn train(&mut self, batch: &Prefetched, gradient: &Buffer) -> Result<()> {
+    /// Applies a screened gradient to a batch's rows. They stay pinned until the next call releases them. If it
+    /// `counts_idle` steps, keys age even if the batch has no rows.
+    pub(super) fn train(&mut self, batch: &Prefetched, gradient: &Buffer, counts_idle: bool) -> Result<()> {
         let Training { rule, adds_epsilon_first, .. } = self.training()?;
         let Checked { index, outcome, .. } = batch.checked();
         self.sort_if_unsorted(batch)?;
         if !matches!(self.in_flight.get(batch.number()).stage, Stage::Ready) {
             self.await_slots(batch)?;
-            self.await_rows(batch, Pass::Backward)?;
         }
+        self.await_rows(batch, Pass::Backward)?;
+        let located = self.with_named_runs(index)?;
         outcome.note_trained();
         // Marking comes first, because a row that is marked and then not updated is only flushed needlessly.
         self.store.iter_mut().try_for_each(|store| store.mark_trained(index))?;
-        let update = Update { batch: self.located(index), gradient: gradient.clone(), rule, adds_epsilon_first };
+        let update = Update { batch: located, gradient: gradient.clone(), rule, adds_epsilon_first };
         match self.launcher().run(Stream::Compute, update) {
             // Only some tables may have been updated. Errors of other kinds come before any is.
             Err(cause) if cause.kind() == ErrorKind::Device => self.guarded(|_| Err(cause))?,
             queued => queued?,
         }
         self.in_flight.set_stage(batch.number(), Stage::Trained);
-        Ok(())
+        self.guarded(|this| this.train_keys(index, counts_idle))
     }
 
     /// Sorts a batch on the compute stream, if its prefetch has not.
@@ -151,14 +159,14 @@ impl Pipeline {
         let pooled = if self.cache.is_none() {
             // Device tables need no sort and no pins, so the batch never leaves the compute stream.
             self.guarded(Self::catch_up)?;
-            let checked = self.check_ids(batch, false)?;
+            let checked = self.check_ids(batch, false, false)?;
             self.workspaces.give_back(&checked.index, None);
             self.with_room_for(&checked.index, |_| Ok(()))?;
             let pooled = self.output_of(&checked, into)?;
             self.pool(&checked, &pooled, Share::All)?;
             pooled
         } else {
-            let prefetched = self.prefetch(batch, Purpose::ForwardOnly)?;
+            let prefetched = self.start(batch, Purpose::ForwardOnly, false)?;
             self.forward(&prefetched, into)?
         };
         self.launcher().end_step()?;
@@ -209,9 +217,10 @@ impl Pipeline {
         Ok(())
     }
 
-    /// Takes a workspace for a batch, and queues its check and copy.
-    pub(super) fn check_ids(&mut self, batch: &Batch, will_be_sorted: bool) -> Result<Checked> {
-        let (launcher, with_rows) = (self.device.launcher(), will_be_sorted || self.layout.sequence);
+    /// Takes a workspace for a batch, and queues its check and copy, and the search for its keys.
+    pub(super) fn check_ids(&mut self, batch: &Batch, will_be_sorted: bool, takes_rows: bool) -> Result<Checked> {
+        let with_rows = will_be_sorted || self.layout.sequence || self.keys.is_some();
+        let launcher = self.device.launcher();
         let Inputs { ids, offsets, weights } = batch.inputs(&self.device, &self.layout, self.catalog.features.len())?;
         let (count, most) = (batch.id_count(), launcher.info().limits.sorted_ids);
         ensure!(
@@ -227,7 +236,8 @@ impl Pipeline {
             let kernel = CheckIds { layout, ids, offsets, weights, index: index.clone(), with_rows, report };
             launcher.run(Stream::Compute, kernel)
         })?;
-        Ok(Checked { index, output, outcome })
+        self.find_keys(&index, takes_rows)?;
+        Ok(Checked { index, output, outcome, takes_rows: takes_rows && self.keys.is_some() })
     }
 
     pub(super) fn take_workspace(&mut self, needs: Needs) -> Result<Arc<BatchIndex>> {
@@ -258,13 +268,25 @@ impl Pipeline {
 
     /// Sends the rows of the overflow area home, takes `area` in its place, and fetches the pinned batches' rows again.
     pub(super) fn replace_area(&mut self, area: Area) -> Result<()> {
+        let pinned = self.leave_area()?;
+        self.cache.as_mut().map_or(Ok(()), |cache| cache.replace_area(self.device.launcher(), area))?;
+        self.enter_area(pinned)
+    }
+
+    /// Parks every batch, sends the rows of the overflow area home, and waits. Returns the batches that had pins.
+    pub(super) fn leave_area(&mut self) -> Result<VecDeque<u64>> {
         let pinned = self.in_flight.pinned.clone();
+        self.launcher().follow(Stream::Plan, Stream::Compute)?; // Edge B
         self.park_oldest(pinned.len())?;
         if let Some(mut mover) = self.mover() {
             mover.clean_overflow()?;
             mover.launcher.wait_idle()?;
-            mover.cache.replace_area(mover.launcher, area)?;
         }
+        Ok(pinned)
+    }
+
+    /// Fetches the rows of the batches that [`Self::leave_area`] parked, into the cache's new area.
+    pub(super) fn enter_area(&mut self, pinned: VecDeque<u64>) -> Result<()> {
         self.take_cache_slots();
         self.launcher().follow(Stream::Plan, Stream::Compute)?; // Edge B
         pinned.into_iter().try_for_each(|number| self.plan_and_fetch(number, true))
@@ -277,6 +299,7 @@ impl Pipeline {
         let (index, purpose, outcome) = (index.clone(), *purpose, outcome.upgrade().unwrap_or_default());
         let (overruns, layout) = (self.overruns.clone(), self.layout.clone());
         let listener = self.faults.listener(&outcome, move |fault| Some(overruns.note(fault)));
+        self.keys.iter_mut().for_each(|keys| keys.filled = keys.filled.filter(|&filled| filled != number));
         let has_others_pinned = !self.in_flight.pinned.is_empty();
         let Some(mut mover) = self.mover() else { return Ok(()) };
         let launcher = mover.launcher;
@@ -351,15 +374,16 @@ impl Pipeline {
         self.guarded(|this| {
             match &this.in_flight.get(number).stage {
                 // `pool` reads no runs, so device tables are pooled while the batch is still being sorted.
-                Stage::Sorting(_) if pass == Pass::Forward => return Ok(()),
+                Stage::Sorting(_) if pass == Pass::Forward && !batch.checked().takes_rows => return Ok(()),
                 // Edge H
                 Stage::Sorting(done) | Stage::Fetching { fetched: done, .. } => {
                     this.launcher().order_after(Stream::Compute, done)?
                 }
-                Stage::Unsorted | Stage::Parked | Stage::Packing { .. } | Stage::Ready | Stage::Trained => {
-                    return Ok(());
-                }
+                Stage::Ready => return this.fill_keys(batch),
+                Stage::Unsorted | Stage::Parked | Stage::Packing { .. } | Stage::Trained => return Ok(()),
             }
+            // Filling comes first, because a key that is not admitted has no use for its stored row.
+            this.fill_keys(batch)?;
             this.check_rows(batch)?;
             this.in_flight.set_stage(number, Stage::Ready);
             Ok(())
@@ -396,7 +420,7 @@ impl Pipeline {
         tensor: &Tensor<T>,
         Screening { checks, may_overflow, is_kept }: Screening,
     ) -> Result<Arc<Storage>> {
-        let Checked { index, output: needed, outcome } = batch.checked();
+        let Checked { index, output: needed, outcome, .. } = batch.checked();
         ensure!(batch.purpose() == Purpose::Train, InvalidInput, "the batch came from `prefetch_forward_only`");
         let given = tensor.shape();
         ensure!(given == needed, InvalidInput, "`gradient` has shape {given:?}, and the batch needs {needed:?}");
@@ -427,7 +451,12 @@ impl Pipeline {
     }
 
     pub(super) fn located(&self, index: &Arc<BatchIndex>) -> Located {
-        Located { layout: self.layout.clone(), groups: self.groups.clone(), index: index.clone() }
+        Located {
+            layout: self.layout.clone(),
+            groups: self.groups.clone(),
+            index: index.clone(),
+            runs: index.runs.clone(),
+        }
     }
 }
 

@@ -33,8 +33,8 @@ pub fn describer(
         (catalog.clone(), skipped.clone(), store.map(|store| store.unfetched().clone()));
     move |fault| match fault.kind {
         BAD_ROW => {
-            let ((table, id), cause) = (catalog.find_row(Row(fault.value)), unfetched.as_ref()?.cause());
-            Some(error!(Io, "id {id} of table {table:?} could not be read, so the batch changed no row: {cause}"))
+            let (row, cause) = (catalog.describe_row(Row(fault.value)), unfetched.as_ref()?.cause());
+            Some(error!(Io, "{row} could not be read, so the batch changed no row: {cause}"))
         }
         SKIPPED_ID => {
             let first = || (describe_bad_id(&catalog, fault), 0);

@@ -48,6 +48,7 @@ pub struct TablesBuilder {
     max_gradient: Option<f32>,
     check_gradients: Option<bool>,
     allows_padding: bool,
+    ages_keys_when_idle: bool,
     rounding: Option<Rounding>,
     seed: Option<u64>,
     default_seed: Option<u64>,
@@ -71,6 +72,7 @@ impl TablesBuilder {
             max_gradient: None,
             check_gradients: None,
             allows_padding: true,
+            ages_keys_when_idle: false,
             rounding: None,
             seed: None,
             default_seed: None,
@@ -148,8 +150,15 @@ impl TablesBuilder {
         Self { default_seed: Some(seed), ..self }
     }
 
+    /// Whether keys age in a backward pass that has no ids too, so that the shards of a table age together.
+    #[cfg(feature = "binding")]
+    #[doc(hidden)]
+    pub fn age_keys_when_idle(self, ages_keys_when_idle: bool) -> Self {
+        Self { ages_keys_when_idle, ..self }
+    }
+
     /// The most device memory for cached rows, their optimizer state included. Host and disk tables need it set;
-    /// 0 works. The cache's directory and the batches' buffers come on top: see [`Self::memory_needed`].
+    /// 0 works. Keyed tables take their share from the start, since they may grow to any size. The cache's directory and the batches' buffers come on top: see [`Self::memory_needed`].
     pub fn cache_bytes(self, bytes: u64) -> Self {
         Self { cache_bytes: Some(bytes), ..self }
     }
@@ -229,8 +238,8 @@ impl TablesBuilder {
         let skipped = Skipped::default();
         let describer = bad_input::describer(&catalog, store.as_ref(), self.allows_padding, &skipped);
         let faults = self.device.0.faults.register(describer);
-        let pipeline = Pipeline::new(&self.device, &catalog, store, faults, setup, contents.seed)?;
-        settings.resume(&catalog, &pipeline, &contents)?;
+        let mut pipeline = Pipeline::new(&self.device, &catalog, store, faults, setup, contents.seed)?;
+        settings.resume(&catalog, &mut pipeline, &contents)?;
 
         let mut tables = Tables { catalog, pipeline, settings, long_calls: LongCalls::default(), skipped };
         tables.io().read_resident_tables()?;
@@ -264,6 +273,7 @@ impl TablesBuilder {
             pooling,
             bad_ids,
             allows_padding,
+            ages_keys_when_idle: self.ages_keys_when_idle,
             training: self.training(&catalog)?,
             policy: self.cache_policy.unwrap_or_default(),
             cache_bytes: self.cache_bytes.unwrap_or(0),

@@ -2,17 +2,21 @@
 
 use std::{collections::HashMap, ops::Range};
 
-use hotrow_backend::{Key, Place, Row, RowFormat, records::TableEntry};
+use hotrow_backend::{
+    Key, Place, Row, RowFormat,
+    records::{KEYED_SLOT, TableEntry},
+};
 use hotrow_store::{Contents, LearningRate};
 
 use super::{Optimizer, Placement, Pooling, Table};
 use crate::{Result, ensure, error, limits::MOST};
 
 /// A table, and where its rows are.
+#[derive(Clone)]
 pub struct Entry {
     pub table: Table,
     pub group: usize,
-    /// Where its rows lie among its group's.
+    /// Where its rows lie among its group's. It is empty if the table is keyed.
     pub places: Range<Place>,
 }
 
@@ -26,11 +30,15 @@ impl Entry {
     }
 }
 
-/// The tables that share a precision, a placement and a width.
+/// The tables that share a precision, a placement and a width, and are all keyed or not. Keyed ones share a *pool* of rows.
+#[derive(Clone)]
 pub struct GroupShape {
     pub placement: Placement,
     pub format: RowFormat,
+    /// A pool's rows change as it grows, and only the pipeline's catalog follows them.
     pub rows: Range<Row>,
+    /// For a pool, the most keys that its tables can come to have.
+    most_keys: Option<u64>,
     /// Its part of [`Catalog::entries`].
     pub tables: Range<usize>,
     /// Its part of the features, in row order.
@@ -41,8 +49,18 @@ impl GroupShape {
     pub fn row_count(&self) -> u64 {
         self.rows.end - self.rows.start
     }
+
+    pub fn is_pool(&self) -> bool {
+        self.most_keys.is_some()
+    }
+
+    /// The rows by which it gets its share of a cache.
+    pub fn claimed_rows(&self) -> u64 {
+        self.most_keys.unwrap_or(self.row_count())
+    }
 }
 
+#[derive(Clone)]
 pub struct Catalog {
     /// In row order.
     pub entries: Vec<Entry>,
@@ -77,9 +95,12 @@ impl Catalog {
             by_name: HashMap::new(),
             end_row: first_row,
         };
-        tables.sort_by_key(|table| (table.precision.encoding(), table.placement as u8, table.width));
+        // Pools come last, so that their growth renumbers no other row.
+        tables.sort_by_key(|table| (table.is_keyed(), table.precision.encoding(), table.placement as u8, table.width));
+        // The highest slots then stand for the keyed tables.
+        let most_device_rows = if tables.iter().any(Table::is_keyed) { KEYED_SLOT.into() } else { MOST.device_rows };
         for table in tables {
-            catalog.add(table, optimizer)?;
+            catalog.add(table, optimizer, most_device_rows)?;
         }
         catalog.features = features.iter().map(|name| catalog.number_of(name)).collect::<Result<_>>()?;
         let mut sorted = catalog.features.clone();
@@ -99,7 +120,7 @@ impl Catalog {
         Ok(catalog)
     }
 
-    fn add(&mut self, table: Table, optimizer: Option<Optimizer>) -> Result<()> {
+    fn add(&mut self, table: Table, optimizer: Option<Optimizer>, most_device_rows: u64) -> Result<()> {
         table.check()?;
         let (name, number, precision) = (&table.name, self.entries.len(), table.precision);
         ensure!(
@@ -114,7 +135,7 @@ impl Catalog {
         );
         let format = table.format(optimizer);
         ensure!(self.by_name.insert(name.clone(), number).is_none(), InvalidInput, "two tables are called {name:?}");
-        let most_rows = if table.placement == Placement::Device { MOST.device_rows } else { u64::MAX };
+        let most_rows = if table.placement == Placement::Device { most_device_rows } else { u64::MAX };
         ensure!(
             table.rows <= most_rows,
             Limit,
@@ -123,20 +144,62 @@ impl Catalog {
         );
 
         let joins = |group: &GroupShape| {
-            (group.placement, group.format) == (table.placement, format) && group.row_count() + table.rows <= most_rows
+            (group.placement, group.format, group.is_pool()) == (table.placement, format, table.is_keyed())
+                && group.row_count() + table.rows <= most_rows
         };
         if !self.groups.last().is_some_and(joins) {
             let (placement, rows) = (table.placement, self.end_row..self.end_row);
-            self.groups.push(GroupShape { placement, format, rows, tables: number..number, features: 0..0 });
+            let most_keys = table.is_keyed().then_some(0);
+            self.groups.push(GroupShape { placement, format, rows, most_keys, tables: number..number, features: 0..0 });
         }
         let group = self.groups.len() - 1;
         let shape = &mut self.groups[group];
-        let places = Place(shape.row_count())..Place(shape.row_count() + table.rows);
+        let mut places = Place(shape.row_count())..Place(shape.row_count() + table.rows);
         self.end_row = self.end_row + table.rows;
+        if let Some(most_keys) = &mut shape.most_keys {
+            *most_keys += table.key_rules.max_keys.unwrap_or(MOST.keys).min(MOST.keys);
+            (places, self.end_row) = (Place(0)..Place(0), self.end_row + table.key_rules.expected_keys.unwrap_or(1));
+        }
         shape.rows.end = self.end_row;
         shape.tables.end += 1;
         self.entries.push(Entry { table, group, places });
         Ok(())
+    }
+
+    /// A copy whose pools have so many rows.
+    pub fn with_pools(&self, capacities: &[u64]) -> Self {
+        let mut catalog = self.clone();
+        catalog.end_row = self.group_rows()[self.first_pool()];
+        for (pool, &rows) in catalog.groups[self.first_pool()..].iter_mut().zip(capacities) {
+            pool.rows = catalog.end_row..catalog.end_row + rows;
+            catalog.end_row = pool.rows.end;
+        }
+        catalog
+    }
+
+    /// The number of the first group that is a pool. All later ones are too.
+    pub fn first_pool(&self) -> usize {
+        self.groups.partition_point(|group| !group.is_pool())
+    }
+
+    pub fn pools(&self) -> &[GroupShape] {
+        &self.groups[self.first_pool()..]
+    }
+
+    /// The keyed tables, which are the last.
+    pub fn keyed_entries(&self) -> &[Entry] {
+        &self.entries[self.entries.partition_point(|entry| !entry.table.is_keyed())..]
+    }
+
+    /// A table's number among the keyed ones.
+    pub fn keyed_number_of(&self, name: &str) -> Result<usize> {
+        let number = self.number_of(name)?.checked_sub(self.entries.len() - self.keyed_entries().len());
+        number.ok_or_else(|| error!(InvalidInput, "table {name:?} is not keyed"))
+    }
+
+    /// Each group's first row, and then [`Self::end_row`].
+    pub fn group_rows(&self) -> Vec<Row> {
+        self.groups.iter().map(|group| group.rows.start).chain([self.end_row]).collect()
     }
 
     pub fn number_of(&self, name: &str) -> Result<usize> {
@@ -170,13 +233,17 @@ impl Catalog {
             tables: numbers.iter().map(|&number| self.entries[number].table.layout()).collect(),
             learning_rates: numbers.iter().filter_map(|&number| rates.get(number).copied()).collect(),
             built_seed: None,
+            key_clock: 0,
+            pools: Vec::new(),
         }
     }
 
-    /// The name of the table that has `row`, and the row's key there.
-    pub fn find_row(&self, row: Row) -> (&str, Key) {
-        let entry = &self.entries[self.entries.partition_point(|entry| self.first_row(entry) <= row) - 1];
-        (&entry.table.name, Key(row - self.first_row(entry)))
+    /// A row, as errors name it.
+    pub fn describe_row(&self, row: Row) -> String {
+        match &self.entries[self.entries.partition_point(|entry| self.first_row(entry) <= row) - 1] {
+            entry if entry.table.is_keyed() => "a row of a keyed table".into(),
+            entry => format!("id {} of table {:?}", row - self.first_row(entry), entry.table.name),
+        }
     }
 
     /// A group's tables, as errors name them.
@@ -189,8 +256,11 @@ impl Catalog {
 
     /// What kernels are told of each table, with no learning rate or salt yet.
     pub fn table_entries(&self) -> Vec<TableEntry> {
-        let entry = |entry| TableEntry { first_row: self.first_row(entry), ..TableEntry::default() };
-        self.entries.iter().map(entry).collect()
+        let entry = |(entry, number): (&Entry, u64)| {
+            let first_row = if entry.table.is_keyed() { Row(number << 48) } else { self.first_row(entry) };
+            TableEntry { first_row, ..TableEntry::default() }
+        };
+        self.entries.iter().zip(0..).map(entry).collect()
     }
 
     pub fn check_pooling(&self, pooling: Pooling) -> Result<()> {

@@ -4,7 +4,7 @@ use hotrow_backend::{
     Encoding, RowFormat,
     init::{Distribution, Initializer},
 };
-use hotrow_store::{Origin, TableLayout};
+use hotrow_store::{Contents, Origin, TableLayout};
 
 use super::optimizer::{Optimizer, SMALLEST_SETTING, check_rate};
 use crate::{Result, ensure, limits::MOST};
@@ -88,6 +88,32 @@ pub enum BadIds {
     Skip,
 }
 
+/// What only a keyed table can be told. The methods of [`Table`] with the same names say what each means.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct KeyRules {
+    pub admit_after: Option<u32>,
+    pub expire_after: Option<u64>,
+    pub max_keys: Option<u64>,
+    pub expected_keys: Option<u64>,
+}
+
+impl KeyRules {
+    fn check(self, table: &str, is_keyed: bool) -> Result<()> {
+        for (name, value, most) in [
+            ("admit_after", self.admit_after.map(u64::from), Contents::MOST_OCCURRENCES),
+            ("expire_after", self.expire_after, u64::MAX),
+            ("max_keys", self.max_keys, u64::MAX),
+            ("expected_keys", self.expected_keys, MOST.keys),
+        ] {
+            let Some(value) = value else { continue };
+            ensure!(is_keyed, InvalidInput, "table {table:?} has `{name}`, but it is not keyed");
+            ensure!(value > 0, InvalidInput, "`{name}` of table {table:?} must be at least 1");
+            ensure!(value <= most, Limit, "`{name}` of table {table:?} is {value}, and the limit is {most}");
+        }
+        Ok(())
+    }
+}
+
 /// The description of one table.
 ///
 /// ```
@@ -102,7 +128,10 @@ pub enum BadIds {
 #[must_use]
 pub struct Table {
     pub(crate) name: String,
+    /// 0 if it is keyed.
     pub(crate) rows: u64,
+    is_keyed: bool,
+    pub(crate) key_rules: KeyRules,
     pub(crate) width: usize,
     pub(crate) placement: Placement,
     pub(crate) precision: Precision,
@@ -118,7 +147,66 @@ impl Table {
     pub fn new(name: impl Into<String>, rows: u64, width: usize) -> Self {
         let (placement, precision, distribution) = (Placement::Device, Precision::F32, Distribution::Uniform);
         let (name, learning_rate, spread, origin) = (name.into(), None, None, None);
-        Self { name, rows, width, placement, precision, learning_rate, spread, distribution, origin }
+        let (is_keyed, key_rules) = (false, KeyRules::default());
+        Self {
+            name,
+            rows,
+            is_keyed,
+            key_rules,
+            width,
+            placement,
+            precision,
+            learning_rate,
+            spread,
+            distribution,
+            origin,
+        }
+    }
+
+    /// A table in which every `i64` is an id, here called a *key*, with a row of its own. It starts empty and grows.
+    ///
+    /// In a batch that can be trained, a key that has no row reads its initial weights, and the update gives it one. In any
+    /// other batch it reads zeros. Calls that take ids as `u64` take a key's bits.
+    ///
+    /// ```
+    /// use hotrow::{Batch, Device, Sgd, Table, Tables, Tensor};
+    ///
+    /// let device = Device::best()?;
+    /// let user = Table::keyed("user", 2).initial_bound(0.0).expire_after(100_000);
+    /// let mut tables = Tables::builder(&device).table(user).optimizer(Sgd::new(0.5)).build()?;
+    /// let batch = tables.prefetch(&Batch::one_hot(2, &Tensor::vector(&device, &[i64::MAX, -7])?))?;
+    /// tables.backward(batch, &Tensor::upload(&device, &[1.0, 2.0, 3.0, 4.0], &[2, 2])?)?;
+    ///
+    /// assert_eq!(tables.keys("user")?, [-7, i64::MAX]);
+    /// assert_eq!(tables.read_rows("user", [-7, 8].map(i64::cast_unsigned))?, [-1.5, -2.0, 0.0, 0.0]);
+    /// # Ok::<(), hotrow::Error>(())
+    /// ```
+    pub fn keyed(name: impl Into<String>, width: usize) -> Self {
+        Self { is_keyed: true, ..Self::new(name, 0, width) }
+    }
+
+    /// A key of this keyed table reads zeros, and its gradient is dropped, until the end of the step in which it has
+    /// occurred so many times in trained batches. It then gets a row with its initial weights. By default no key waits.
+    pub fn admit_after(self, occurrences: u32) -> Self {
+        Self { key_rules: KeyRules { admit_after: Some(occurrences), ..self.key_rules }, ..self }
+    }
+
+    /// A key of this keyed table is gone once so many [steps](crate::Tables::steps) in a row have not trained it, and so is
+    /// the count of a key that waits. By default keys stay.
+    pub fn expire_after(self, steps: u64) -> Self {
+        Self { key_rules: KeyRules { expire_after: Some(steps), ..self.key_rules }, ..self }
+    }
+
+    /// Whenever a step or a write leaves this keyed table with more keys, those that were trained longest ago go. Among the
+    /// keys of one step, that follows from the keys alone. Keys that wait do not count. By default there is no limit.
+    pub fn max_keys(self, keys: u64) -> Self {
+        Self { key_rules: KeyRules { max_keys: Some(keys), ..self.key_rules }, ..self }
+    }
+
+    /// This keyed table starts with room for so many keys. That changes no result. It spares the copies that growing takes,
+    /// during each of which the old and the new rows both need memory.
+    pub fn expected_keys(self, keys: u64) -> Self {
+        Self { key_rules: KeyRules { expected_keys: Some(keys), ..self.key_rules }, ..self }
     }
 
     /// How its weights are stored. An 8-bit or 4-bit table starts as zeros, and cannot be trained.
@@ -150,7 +238,8 @@ impl Table {
     }
 
     /// Its initial weights are those of a larger table called `whole`, from `first_row` and `first_column` on. So a table
-    /// that is split over several processes starts the same however it is split. Its own ids still start at 0.
+    /// that is split over several processes starts the same however it is split. Its own ids still start at 0. A
+    /// shard of a keyed table has the keys of the whole, and a `first_row` of 0.
     pub fn shard_of(self, whole: impl Into<String>, first_row: u64, first_column: u32) -> Self {
         Self { origin: Some(Origin { table: whole.into(), row: first_row, column: first_column }), ..self }
     }
@@ -161,6 +250,10 @@ impl Table {
     /// If the table's settings are wrong or pass a limit.
     pub fn bytes_per_row(&self, optimizer: impl Into<Optimizer>) -> Result<usize> {
         self.check().map(|()| self.format(Some(optimizer.into())).bytes())
+    }
+
+    pub(crate) fn is_keyed(&self) -> bool {
+        self.is_keyed
     }
 
     fn spread(&self) -> f32 {
@@ -194,12 +287,15 @@ impl Table {
     pub(crate) fn check(&self) -> Result<()> {
         let Self { name, rows, width, precision, .. } = self;
         ensure!(
-            *rows > 0 && *width > 0,
+            *rows > 0 && *width > 0 || self.is_keyed,
             InvalidInput,
             "table {name:?} has {rows} rows of width {width}; both must be at least 1"
         );
+        ensure!(*width > 0, InvalidInput, "table {name:?} has width 0, and it must be at least 1");
+        self.key_rules.check(name, self.is_keyed)?;
         ensure!(*rows <= MOST.rows, Limit, "table {name:?} has {rows} rows, and the limit is {}", MOST.rows);
         let end = self.origin.as_ref().map_or(0, |origin| origin.row.saturating_add(*rows));
+        ensure!(end == 0 || !self.is_keyed, InvalidInput, "shard {name:?} is keyed, so its first row must be 0");
         ensure!(end <= MOST.rows, Limit, "shard {name:?} ends at row {end}, and the limit is {}", MOST.rows);
         ensure!(*width <= MOST.width, Limit, "table {name:?} has width {width}, and the limit is {}", MOST.width);
         if let Some(spread) = self.spread.filter(|&spread| spread != 0.0) {

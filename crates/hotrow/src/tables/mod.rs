@@ -25,7 +25,7 @@ pub use prefetcher::Prefetcher;
 pub use settings::Settings;
 
 use crate::{
-    CacheStats, Device, Float, MemoryUse, Prefetched, Result, StoreStats, Tensor, ensure,
+    CacheStats, Device, Float, KeyStats, MemoryUse, Prefetched, Result, StoreStats, Tensor, ensure,
     home::Store,
     io::LongCalls,
     pipeline::{Pipeline, Purpose},
@@ -240,12 +240,23 @@ impl Tables {
         self.pipeline.cache_stats(None)
     }
 
-    /// Waits, and returns what the cache has done for one table. A device table's counts are all 0.
+    /// Waits, and returns what the cache has done for one table. A device table's counts are all 0. Keyed tables
+    /// of one width, precision and placement share their rows, so each has the counts of them all.
     ///
     /// # Errors
     /// If there is no such table, there has been a [bad batch](crate#bad-input), or the device has failed.
     pub fn table_cache_stats(&self, table: &str) -> Result<CacheStats> {
         self.pipeline.cache_stats(Some(self.catalog.number_of(table)?))
+    }
+
+    /// Waits, and returns the counts of a [keyed table](Table::keyed). It visits every key of all the tables.
+    ///
+    /// # Errors
+    /// If there is no such keyed table, there has been a [bad batch](crate#bad-input), or the device has failed.
+    pub fn key_stats(&mut self, table: &str) -> Result<KeyStats> {
+        let number = self.catalog.keyed_number_of(table)?;
+        let census = self.pipeline.census(false)?;
+        self.pipeline.take_fault().map(|()| census.tables[number])
     }
 
     /// Waits, and returns where the disk tables' rows have come from since the tables were built.

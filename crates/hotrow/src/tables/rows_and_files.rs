@@ -10,8 +10,16 @@ use crate::{
 };
 
 impl Tables {
+    /// Waits, and returns the keys that have a row in a [keyed table](crate::Table::keyed), in ascending order.
+    ///
+    /// # Errors
+    /// If there is no such keyed table, there has been a [bad batch](crate#bad-input), or the device has failed.
+    pub fn keys(&mut self, table: &str) -> Result<Vec<i64>> {
+        self.io().keys(table)
+    }
+
     /// Waits, and returns the newest weights of the rows of `table` that have these ids, row after row.
-    /// It leaves the cache as it is.
+    /// It leaves the cache as it is. A key that has no row reads zeros, here and in the other calls that read rows.
     ///
     /// # Errors
     /// If there is no such table or id, there has been a [bad batch](crate#bad-input), or the device has failed.
@@ -21,11 +29,12 @@ impl Tables {
 
     /// Waits, and replaces the weights of the rows of `table` that have these ids, with the nearest that its precision
     /// can hold. Their optimizer state stays. If an id comes twice, its last weights count. Batches that are already
-    /// prefetched see the new weights.
+    /// prefetched see the new weights. In a keyed table the keys count as just trained, and one that has no row gets one
+    /// at once, with zero state.
     ///
     /// # Errors
     /// If there is no such table or id, `weights` is not one row for each id, or a row is not finite or is
-    /// out of the precision's range. No row has then changed. If it is interrupted, or the store fails, it may stop
+    /// out of the precision's range. If the keys are more than `max_keys`, or there is no room for them. No row has then changed. If it is interrupted, or the store fails, it may stop
     /// part way: [`Self::close`] then commits nothing until it is repeated.
     pub fn write_rows(&mut self, table: &str, ids: impl IntoIterator<Item = u64>, weights: &[f32]) -> Result<()> {
         self.io().write_rows(table, ids, weights)
@@ -63,7 +72,8 @@ impl Tables {
 
     /// Replaces all the weights of `table` with those of `source_table` in `source`, a part at a time. The two may
     /// differ in precision, placement and device, so this quantizes a trained table for serving. It visits every row
-    /// that a disk table declares, written or not.
+    /// that a disk table declares, written or not. A keyed table takes the keys of a keyed source in place of its own, all
+    /// as just trained.
     ///
     /// # Errors
     /// If either has no such table, their rows or widths differ, or this one's precision cannot hold a row. No row has
@@ -86,7 +96,7 @@ impl Tables {
     /// count. Batches that are already prefetched see the new state.
     ///
     /// # Errors
-    /// If there is no such table, id or moment, or `values` has the wrong length. If a value is not finite, or a second
+    /// If there is no such table, id, key or moment, or `values` has the wrong length. If a value is not finite, or a second
     /// moment is negative. It may stop part way, as [`Self::write_rows`] may.
     pub fn write_state(
         &mut self,
@@ -103,7 +113,7 @@ impl Tables {
     /// Their weights stay.
     ///
     /// # Errors
-    /// If there is no optimizer, or no such table or id.
+    /// If there is no optimizer, or no such table, id or key.
     pub fn reset_state(&mut self, table: &str, ids: impl IntoIterator<Item = u64>) -> Result<()> {
         self.io().reset_state(table, ids)
     }
@@ -171,7 +181,8 @@ impl Tables {
     /// seed. Tables that have never had one go back to how they were built.
     ///
     /// # Errors
-    /// If there is no store, a [`crate::Prefetched`] is alive, or the store cannot be read. If that stops it part way,
+    /// If there is no store, a [`crate::Prefetched`] is alive, keyed tables have a pending gradient, or the store cannot be
+    /// read. If that stops it part way,
     /// the tables refuse other work until a revert or a load succeeds.
     pub fn revert(&mut self) -> Result<()> {
         self.io().revert()
@@ -195,7 +206,8 @@ impl Tables {
     /// leaves it zero state, or put back with [`Self::reset_lost_rows`].
     ///
     /// Where the written ids lie far apart, a range also has the unwritten ones between them. A device or host table
-    /// that is open has lost nothing: the next flush writes its rows again.
+    /// that is open has lost nothing: the next flush writes its rows again. A keyed table has a range for each key, whose
+    /// end wraps to 0 for key -1.
     ///
     /// # Errors
     /// If there is no such table, or the store cannot be read, or a damaged file cannot be written anew.
@@ -204,7 +216,7 @@ impl Tables {
     }
 
     /// Gives the [lost rows](Self::lost_rows) of `table` their initial values and zero state, as if they had never been
-    /// written. The next flush commits that.
+    /// written. A keyed table loses their keys. The next flush commits that.
     ///
     /// # Errors
     /// As for [`Self::lost_rows`], or if there are some and a [`crate::Prefetched`] is alive.

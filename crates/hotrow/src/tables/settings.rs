@@ -57,9 +57,10 @@ impl Settings {
     }
 
     /// Takes the seed and the step count of `contents`, and the learning rates of the tables that it has.
-    pub fn resume(&mut self, catalog: &Catalog, pipeline: &Pipeline, contents: &Contents) -> Result<()> {
+    pub fn resume(&mut self, catalog: &Catalog, pipeline: &mut Pipeline, contents: &Contents) -> Result<()> {
         self.seed = contents.seed;
         pipeline.set_steps(contents.steps)?;
+        pipeline.seed_keys(contents.seed)?;
         if self.optimizer.is_none() {
             return Ok(());
         }

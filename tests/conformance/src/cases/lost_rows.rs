@@ -50,7 +50,7 @@ fn newest_file(store: &Path) -> Outcome<PathBuf> {
 }
 
 /// Flips a bit of the row that has these weights.
-fn damage(store: &Path, weights: &[f32]) -> Outcome {
+pub fn damage(store: &Path, weights: &[f32]) -> Outcome {
     let (path, row): (_, &[u8]) = (newest_file(store)?, bytemuck::cast_slice(weights));
     let mut bytes = fs::read(&path)?;
     let offset = bytes.windows(row.len()).position(|window| window == row).ok_or("no such row")?;

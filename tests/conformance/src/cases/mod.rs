@@ -14,6 +14,7 @@ mod finite;
 mod fitting;
 mod interop;
 mod keeping;
+mod keys;
 mod limits;
 mod lost_rows;
 mod options;
@@ -31,6 +32,7 @@ mod serving;
 mod sizing;
 mod store_folders;
 mod stored_files;
+mod stored_keys;
 mod training;
 mod unfetched;
 
@@ -121,6 +123,7 @@ pub fn of(traits: Traits) -> impl Iterator<Item = &'static Case> {
         .into_iter()
         .chain(options)
         .chain(stored)
+        .chain([keys::CASES, stored_keys::CASES])
         .chain(safe)
         // The operators build no tables, and a `-staged` or `-swapping` target differs only in how it builds tables.
         .chain(operators.into_iter().filter(move |_| traits.as_shipped || traits.kind == hotrow::BackendKind::Wgpu))

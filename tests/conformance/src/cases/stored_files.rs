@@ -33,6 +33,7 @@ macro_rules! files {
         &[$((concat!($flush, "/", $name), include_bytes!(concat!("../../files/", $store, "/", $flush, "/", $name)))),*]
     };
 }
+pub(super) use files;
 
 pub const STORE: Files = files!("store-1", "hotrow-flush-2": "manifest", "current", "v3", "tables/0", "tables/1");
 const STORE_WITH_NAN: Files = files!("store-1-not-finite", "hotrow-flush-1": "manifest", "current", "v1", "tables/0");

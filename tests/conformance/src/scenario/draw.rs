@@ -4,7 +4,7 @@ use fastrand::Rng;
 use hotrow::{Pooling, Precision};
 
 use super::{Edit, Scenario, Step};
-use crate::rules::Rule;
+use crate::{reference_keys::KeyRules, rules::Rule};
 
 /// An id whose chance falls steeply with its rank.
 pub fn skewed(rng: &mut Rng, rows: u64) -> u64 {
@@ -13,6 +13,25 @@ pub fn skewed(rng: &mut Rng, rows: u64) -> u64 {
 
 impl Scenario {
     pub fn random(seed: u64) -> Self {
+        Self::drawn(seed, 16, 900)
+    }
+
+    /// Most of its tables are keyed, each with any mix of rules.
+    pub fn random_keyed(seed: u64) -> Self {
+        let (mut scenario, rng) = (Self::drawn(seed, 32, 240), &mut Rng::with_seed(seed << 8));
+        for table in (0..scenario.tables.len()).filter(|&table| table != 1 || seed % 8 > 3) {
+            let admit_after = rng.bool().then(|| rng.u32(1..5));
+            let (expire_after, max_keys) = (rng.bool().then(|| rng.u64(1..6)), rng.bool().then(|| rng.u64(9..60)));
+            scenario.keyed.insert(table, KeyRules { admit_after, expire_after, max_keys });
+            // A keyed table has no bad ids.
+            let features = scenario.batches.iter_mut().flat_map(|bags| bags.iter_mut().zip(&scenario.features));
+            let ids = features.filter(|(_, read)| **read == table).flat_map(|(bags, _)| bags).flatten();
+            ids.for_each(|id| *id %= scenario.tables[table].0);
+        }
+        scenario
+    }
+
+    fn drawn(seed: u64, steps: usize, most_rows: u64) -> Self {
         let rng = &mut Rng::with_seed(seed);
         let pooling = if seed % 5 == 3 { Pooling::None } else { [Pooling::Sum, Pooling::Mean][rng.usize(..2)] };
         let mut widths = if rng.bool() { vec![4, 4, 8, 36, 132] } else { vec![1, 1, 2, 3, 5, 16, 33, 130] };
@@ -20,7 +39,10 @@ impl Scenario {
             widths = vec![widths[rng.usize(..widths.len())]];
         }
         let table = |_| {
-            ([rng.u64(1..4), rng.u64(20..200), rng.u64(200..900)][rng.usize(..3)], widths[rng.usize(..widths.len())])
+            (
+                [rng.u64(1..4), rng.u64(20..200), rng.u64(200..most_rows)][rng.usize(..3)],
+                widths[rng.usize(..widths.len())],
+            )
         };
         let tables: Vec<_> = (0..1 + seed % 4).map(table).collect();
         let mut features: Vec<_> = (0..tables.len()).chain((0..seed % 3).map(|_| rng.usize(..tables.len()))).collect();
@@ -41,7 +63,7 @@ impl Scenario {
             weighted: pooling != Pooling::None && rng.bool(),
             ..Self::training(tables, features, vec![])
         };
-        for _ in 0..16 {
+        for _ in 0..steps {
             let step = match rng.usize(..18) {
                 0 => Step::TrainCrossed(scenario.add_batch(rng), scenario.add_batch(rng)),
                 1 => Step::Evaluate(scenario.add_batch(rng)),

@@ -4,7 +4,7 @@ mod draw;
 mod expected;
 mod run;
 
-use std::ops::Range;
+use std::{collections::BTreeMap, ops::Range};
 
 pub use draw::skewed;
 use fastrand::Rng;
@@ -16,6 +16,7 @@ use hotrow::{
 use crate::{
     Outcome,
     reference::{Bags, Input, assert_close},
+    reference_keys::{KeyRules, key_of},
     rules::Rule,
     target::Rig,
 };
@@ -60,6 +61,8 @@ pub struct Scenario {
     pub tables: Vec<(u64, usize)>,
     /// Table `n` has precision `n % precisions.len()`.
     pub precisions: Vec<Precision>,
+    /// The rules of the tables that are keyed, by number. Their ids stand for the keys that [`key_of`] gives.
+    pub keyed: BTreeMap<usize, KeyRules>,
     pub features: Vec<usize>,
     pub pooling: Pooling,
     pub rule: Rule,
@@ -80,7 +83,7 @@ pub struct Setup {
     /// A bit for each table that is on disk if it is off the device, repeating after 64.
     pub on_disk: u64,
     pub host_cache_bytes: u64,
-    /// Whether, half way, the run goes on from a checkpoint, with each table in another placement.
+    /// Whether, half way, the run goes on from a checkpoint or a store, with each table in another placement.
     pub moves_half_way: bool,
     pub cache_bytes: u64,
     pub policy: CachePolicy,
@@ -167,6 +170,7 @@ impl Scenario {
             seed: 1,
             tables,
             precisions: vec![Precision::F32],
+            keyed: BTreeMap::new(),
             features,
             pooling: Pooling::Sum,
             rule: Rule::Rowwise,
@@ -189,7 +193,7 @@ impl Scenario {
 
     /// Runs the scenario on device tables, and compares the results with the reference.
     pub fn run_checked(&self, rig: &Rig) -> Outcome<Trace> {
-        let initial = self.read_weights(&mut self.build(rig, Setup::resident())?)?;
+        let initial = self.initial_weights(rig)?;
         let (trace, _) = self.run(rig, Setup::resident())?;
         let expected = self.expected(&initial);
         assert_eq!(trace.0.len(), expected.len());
@@ -207,6 +211,11 @@ impl Scenario {
             self.run(rig, setup)?.0.assert_same_bits(&resident, &format!("seed {}, {setup:?}", self.seed));
         }
         Ok(())
+    }
+
+    /// What hotrow is given for one of a table's ids.
+    fn id_for(&self, table: usize, id: u64) -> u64 {
+        if self.keyed.contains_key(&table) { key_of(id) } else { id }
     }
 
     fn learning_rate(table: usize) -> f32 {

@@ -22,6 +22,7 @@ from hotrow.torch._enums import (
     SparseType,
     WeightDecayMode,
 )
+from hotrow.torch._keys import KeyStats
 from hotrow.torch._module import MemoryUse
 
 SplitTableBatchedEmbeddingBagsCodegen = EmbeddingBags
@@ -36,6 +37,7 @@ __all__ = [
     "EmbOptimType",
     "EmbeddingBags",
     "EmbeddingLocation",
+    "KeyStats",
     "MemoryUse",
     "OptimType",
     "PoolingMode",

@@ -23,11 +23,12 @@ from hotrow.torch._enums import (
     WeightDecayMode,
 )
 from hotrow.torch._gradients import LossScale, checked_scale
+from hotrow.torch._keys import RULES, KeyStats, PerTable, keys_of, stats_of, with_rules
 from hotrow.torch._lending import uncompiled
 from hotrow.torch._live import LiveRows
 from hotrow.torch._module import MemoryUse
 from hotrow.torch._persistence import PersistentModule
-from hotrow.torch._rows import Ids, Part, as_rows, parts_of, pieces_of
+from hotrow.torch._rows import Ids, Part, parts_of, pieces_of
 from hotrow.torch._settings import (
     DTYPES,
     MOMENTS,
@@ -49,8 +50,9 @@ class EmbeddingBags(PersistentModule):
 
     It takes the arguments of FBGEMM's `SplitTableBatchedEmbeddingBagsCodegen`. One that hotrow does not support raises
     `NotImplementedError`, and docs/fbgemm.md lists the differences. `embedding_specs` has a tuple (rows, width,
-    `EmbeddingLocation`, `ComputeDevice`) for each table, and `feature_table_map` gives the table of each feature.
-    hotrow adds these arguments:
+    `EmbeddingLocation`, `ComputeDevice`) for each table, and `feature_table_map` gives the table of each feature. A table
+    with `None` for its rows is keyed: every int64 is an id with a row of its own, and docs/keys.md describes it. hotrow adds
+    these arguments:
 
     - `backend`: "cpu", "wgpu", "cuda" or "hip". The default is `HOTROW_BACKEND`, or else follows the tensors' device.
     - `cache_bytes`: the most device memory for cached rows and their state, in place of `cache_load_factor`.
@@ -61,6 +63,9 @@ class EmbeddingBags(PersistentModule):
       it changes. Given a bound and no seed, the module draws a seed from PyTorch's generator.
     - `allow_padding`: ignore ids after the last offset, which are otherwise an error.
     - `loss_scale`: see `set_loss_scale`.
+    - `admit_after`, `expire_after`, `max_keys`, `expected_keys`: one number for all the keyed tables, or a number or `None`
+      for each table. A key gets its row once it has occurred `admit_after` times, and loses it after `expire_after` steps
+      without training, or as the oldest of more than `max_keys`. A table starts with room for `expected_keys`.
 
     A method that "waits" blocks until the device has run the work queued so far, and raises `ValueError` if that work had
     a bad batch. A `table` argument is a table's number or name.
@@ -102,6 +107,10 @@ class EmbeddingBags(PersistentModule):
         seed: int | None = None,
         allow_padding: bool = False,
         loss_scale: LossScale = None,
+        admit_after: PerTable = None,
+        expire_after: PerTable = None,
+        max_keys: PerTable = None,
+        expected_keys: PerTable = None,
         **others: object,
     ) -> None:
         super().__init__()
@@ -121,6 +130,7 @@ class EmbeddingBags(PersistentModule):
 
         precision = float_type("weights_precision", weights_precision)
         tables = _settings.tables_of(specs, table_names, self.backend, cache_load_factor, storage_dir is not None)
+        tables = with_rules(tables, dict(zip(RULES, (admit_after, expire_after, max_keys, expected_keys))))
         has_cache = any(table.placement != "device" for table in tables)
         if has_cache and cache_precision is not None and float_type("cache_precision", cache_precision) != precision:
             raise NotImplementedError("hotrow does not support a `cache_precision` other than `weights_precision`")
@@ -238,19 +248,41 @@ class EmbeddingBags(PersistentModule):
         """Waits, and returns how many bad ids have been skipped under `BoundsCheckMode.WARNING` or `IGNORE`."""
         return self._tables.skipped_ids()
 
+    @property
+    def table_names(self) -> list[str]:
+        """The name of each table."""
+        return [table.name for table in self._settings.tables]
+
+    def keys(self, table: int | str) -> Tensor:
+        """Waits, and returns the keys that have a row in a keyed table, in ascending order and on the CPU."""
+        return keys_of(self._core, self._weights(table).table)
+
+    def key_stats(self, table: int | str) -> KeyStats:
+        """Waits, and returns the counts of a keyed table."""
+        return stats_of(self._core, self._weights(table).table)
+
     def get_weights(self, table: int | str, ids: Ids | None = None) -> Tensor:
-        """Waits, and returns a CPU copy of a table's newest weights: every row, or one row for each of `ids`."""
+        """Waits, and returns a CPU copy of a table's newest weights: every row, or one row for each of `ids`.
+
+        A keyed table's rows are in the order of `keys`, and a key that has no row reads zeros.
+        """
         weights = self._weights(table)
-        return weights.read(range(weights.shape[0]) if ids is None else as_rows(ids))
+        return weights.read(weights.chosen(ids))
 
     def set_weights(self, table: int | str, tensor: Tensor, ids: Ids | None = None) -> None:
-        """Waits, and replaces a table's weights with `tensor`: every row, or the rows of `ids`. Optimizer state is kept."""
+        """Waits, and replaces a table's weights with `tensor`: every row, or the rows of `ids`. Optimizer state is kept.
+
+        In a keyed table the keys count as just trained, and one that has no row gets one at once.
+        """
         weights = self._weights(table)
-        weights.write(range(weights.shape[0]) if ids is None else as_rows(ids), tensor)
+        weights.write(weights.chosen(ids), tensor)
 
     def lost_rows(self, table: int | str) -> list[range]:
         """Waits, and returns the ids whose rows were in damaged blocks of the store. `set_weights` restores such a row."""
-        return [range(*ids) for ids in self._tables.lost_rows(self._weights(table).table)]
+        lost = self._tables.lost_rows(self._weights(table).table)
+        # The native module gives a key's bits, and an end that may have wrapped.
+        firsts = [first - 2**64 if first >= 2**63 else first for first, _ in lost]
+        return [range(signed, signed + (end - first) % 2**64) for signed, (first, end) in zip(firsts, lost)]
 
     def reset_lost_rows(self, table: int | str) -> None:
         """Waits, and gives each of a table's `lost_rows` its initial weights and an optimizer state of zero."""
@@ -272,6 +304,10 @@ class EmbeddingBags(PersistentModule):
 
     def init_embedding_weights_uniform(self, min_val: float, max_val: float) -> None:
         """Sets every weight to a uniform draw from PyTorch's generator, between `min_val` and `max_val`."""
+        for table in (table for table in self._settings.tables if table.keys is not None):
+            raise NotImplementedError(
+                f"table {table.name!r} is keyed, so its later keys would be left out; use `initial_bound`"
+            )
         # A bad range raises here, before the write has begun.
         torch.empty(0, dtype=DTYPES[self._settings.precision], device="cpu").uniform_(min_val, max_val)
         with self._core.writing("init_embedding_weights_uniform"):

@@ -139,7 +139,7 @@ class Load:
 
 
 def _fit(tensor: "StateTensor", name: str, saved: torch.Size) -> None:
-    """Resizes a tensor of a disk table's listed rows to the checkpoint's shape. Any other mismatch is an error."""
+    """Resizes a tensor of a disk or keyed table's listed rows to the checkpoint's shape. Any other mismatch is an error."""
     if saved == tensor.shape:
         return
     is_listed = (tensor.tie.companion or tensor.tie).key.endswith(".ids")

@@ -41,10 +41,19 @@ class View(Tensor):
         return range(first // width, first // width + len(self) * step, step) if first % width + reach < width else None
 
 
+def refuse_keyed(view: View) -> None:
+    if view.part.is_keyed:
+        raise NotImplementedError(
+            "a keyed table's rows have no numbers, so no tensor can stand for them; use `keys`, `get_weights` and "
+            "`set_weights`"
+        )
+
+
 class _Fetched:
     """One copy of some rows. Views of them share it, so that overlapping views still overlap."""
 
     def __init__(self, like: View, rows: range | Tensor, is_written: bool) -> None:
+        refuse_keyed(like)
         self._part, self._rows, self._width = like.part, rows, math.prod(like.part.shape[1:])
         self._values = self._part.read(as_rows(rows)).to(like.device)
         self._before = self._bits().clone() if is_written else None

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from hotrow.torch._fetched import FILLS, View, compute
+from hotrow.torch._fetched import FILLS, View, compute, refuse_keyed
 from hotrow.torch._rows import PIECE_WEIGHTS, Part
 
 CPU = torch.device("cpu")
@@ -92,6 +92,7 @@ class LiveRows(View):
 
     def _assign(self, source: Tensor) -> None:
         """`copy_`, in bounded memory."""
+        refuse_keyed(self)
         is_same_part = isinstance(source, LiveRows) and source.part == self.part
         if isinstance(source, LiveRows) and source._identity() == self._identity():
             return
@@ -169,6 +170,7 @@ def _view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _fill(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs an operator such as `normal_` in bounded memory, as `torch.nn.init` needs for a table larger than the device."""
     live, name = args[0], func.overloadpacket.__name__
+    refuse_keyed(live)
     if live.part.core.is_resumed and live.numel() == math.prod(live.part.shape):
         raise RuntimeError(_INITIALISES_STORED.format(name))
     if live.numel() <= PIECE_WEIGHTS or len(live) == 1:

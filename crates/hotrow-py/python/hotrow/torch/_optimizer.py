@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from hotrow import _native
 from hotrow.torch import _registry
+from hotrow.torch._keys import keys_of
 from hotrow.torch._lending import uncompiled
 from hotrow.torch._module import TableModule
 from hotrow.torch._pending import Pending
@@ -20,6 +21,7 @@ from hotrow.torch._single_table import Weight
 Tables: TypeAlias = nn.Module | Tensor | Iterable[nn.Module | Tensor]
 Group: TypeAlias = dict[str, Any]
 
+_KEYED = "keys_and_moments"
 _STOCK_CLIPPING = (
     "the clipping of `torch.nn.utils` would leave out the gradient of hotrow's tables; use "
     "`hotrow.torch.optim.clip_grad_norm_`, or pass only the dense parameters"
@@ -85,6 +87,8 @@ class TableOptimizer(torch.optim.Optimizer):
     def __init__(self, params: Tables | Iterable[Group], defaults: Group) -> None:
         given: list[Any] = [params] if isinstance(params, nn.Module | Tensor) else list(params)
         _guard_pytorchs_helpers()
+        # Loaded moments of keyed tables. They wait for their keys, since the model's state may be loaded second.
+        self._awaiting_keys: dict[TableModule, tuple[Tensor, list[Tensor]]] = {}
         super().__init__(given if given and isinstance(given[0], dict) else [{"params": given}], defaults)
 
     def _rule(self, group: Group) -> OptimizerSettings:
@@ -139,6 +143,7 @@ class TableOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        self._write_awaiting()
         factor = self._scalers_factor()
         try:
             for group, rule in [(group, self._checked_rule(group)) for group in self.param_groups]:
@@ -171,10 +176,11 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Waits, and returns the groups, and a CPU copy of each table's step count and moments."""
+        self._write_awaiting()
         try:
             for stand_in in self._stand_ins():
                 self._pending_of(module := stand_in.module)
-                moments = {name: part.read(range(part.shape[0])) for name, part in self._moments(module).items()}
+                moments = _read_moments(self._moments(module))
                 # `torch.distributed.checkpoint` loads only tensors in place.
                 steps = torch.tensor(_native.scalars(module._tables)[1], dtype=torch.float64, device="cpu")
                 self.state[stand_in] = {"step": steps} | moments
@@ -190,36 +196,82 @@ class TableOptimizer(torch.optim.Optimizer):
             self.param_groups = [self.defaults | group for group in self.param_groups]
             for group in self.param_groups:
                 _native.check_optimizer(self._checked_rule(group))
-            loads = [(each.module, self._checked_state(each.module, self.state[each])) for each in self._stand_ins()]
+            numbers, loads = (number for group in state_dict["param_groups"] for number in group["params"]), []
+            for each, number in zip(self._stand_ins(), numbers):
+                # `self.state` has floats, which cannot hold a key. `torch.distributed.checkpoint` puts a tuple under a string.
+                given = state_dict["state"].get(number, {}) | state_dict["state"].get(str(number), {})
+                state = self.state[each] | {name: given[name] for name in given.keys() & {_KEYED}}
+                loads.append((each.module, self._checked_state(each.module, state)))
         except BaseException:
             self.param_groups = groups
             raise
         finally:
             self.state.clear()
-        for module, (steps, moments) in loads:
+        for module, (steps, keys, moments) in loads:
             with module._core.writing("the optimizer's state"):
                 module._tables.set_steps(steps)
                 for part, values in moments:
                     for rows in pieces_of(part):
                         part.write(rows, values[rows.start : rows.stop])
+            if keys is not None:
+                self._awaiting_keys[module] = keys, [values for _, values in moments]
+        self._write_awaiting(may_wait=True)
 
-    def _checked_state(self, module: TableModule, state: dict[str, Any]) -> tuple[int, list[tuple[Part, Tensor]]]:
+    def _write_awaiting(self, may_wait: bool = False) -> None:
+        for module, (keys, moments) in [*self._awaiting_keys.items()]:
+            parts = [*self._moments(module).values()]
+            if torch.isin(keys, keys_of(module._core, parts[0].table)).all():
+                with module._core.writing("the optimizer's state"):
+                    for part, values in zip(parts, moments):
+                        part.write(keys, values)
+                del self._awaiting_keys[module]
+            elif may_wait:
+                self._awaiting_keys[module] = keys.clone(), [values.clone() for values in moments]
+            else:
+                raise ValueError(
+                    "the optimizer's state has moments of keys that its table lacks; load the model's state too"
+                )
+
+    def _checked_state(
+        self, module: TableModule, state: dict[str, Any]
+    ) -> tuple[int, Tensor | None, list[tuple[Part, Tensor]]]:
+        """The count of steps, the keys if the table is keyed, and each moment with its values."""
         self._pending_of(module)
         moments, steps = self._moments(module), int(state.get("step", 0))
+        keys = next((_checked_keys(part, state) for part in moments.values() if part.is_keyed), None)
+        shapes = {name: part.shape if keys is None else (len(keys), *part.shape[1:]) for name, part in moments.items()}
         # PyTorch's optimizers have no state until their first step.
-        state = state or {name: torch.zeros((), device="cpu").expand(part.shape) for name, part in moments.items()}
+        state = state or {name: torch.zeros((), device="cpu").expand(shape) for name, shape in shapes.items()}
+        state = state | dict(zip(moments, state.get(_KEYED, ())[1:]))
         for name, part in moments.items():
-            if not isinstance(values := state.get(name), Tensor) or values.shape != part.shape:
-                raise ValueError(f"the state needs a tensor `{name}` of shape {list(part.shape)}")
-            least, most = values.aminmax()
+            if not isinstance(values := state.get(name), Tensor) or values.shape != shapes[name]:
+                raise ValueError(f"the state needs a tensor `{name}` of shape {list(shapes[name])}")
+            least, most = (values if values.numel() else values.new_zeros(1)).aminmax()
             if not (least.isfinite() and most.isfinite() and (least >= 0 or part.name == "first_moment")):
                 raise ValueError(f"`{name}` has values from {float(least)} to {float(most)}, which it cannot have")
         if steps < 0:
             raise ValueError(f"`step` is {steps}, and must not be negative")
-        return steps, [(part, state[name]) for name, part in moments.items()]
+        return steps, keys, [(part, state[name]) for name, part in moments.items()]
 
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError("an optimizer of hotrow's tables cannot be copied or pickled; use `state_dict`")
+
+
+def _read_moments(moments: dict[str, Part]) -> dict[str, Any]:
+    parts = [*moments.values()]
+    if not parts or not parts[0].is_keyed:
+        return {name: part.read(part.chosen(None)) for name, part in moments.items()}
+    # `torch.distributed.checkpoint` replaces a tuple whole, whereas a tensor would have to keep its shape.
+    keys = parts[0].chosen(None)
+    return {_KEYED: (keys, *(part.read(keys) for part in parts))}
+
+
+def _checked_keys(part: Part, state: dict[str, Any]) -> Tensor:
+    """The keys that a state has moments for. An empty state has zeros for all the table's."""
+    keys = (state.get(_KEYED) or [None])[0] if state else keys_of(part.core, part.table)
+    if not isinstance(keys, Tensor) or keys.dtype != torch.int64:
+        raise ValueError(f"the state of a keyed table needs `{_KEYED}`: its int64 keys, and then each moment")
+    return keys.cpu()
 
 
 @functools.cache

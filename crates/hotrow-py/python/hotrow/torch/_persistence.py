@@ -51,7 +51,7 @@ class PersistentModule(TableModule):
             error_msgs.append(f"{prefix.rstrip('.') or type(self).__name__}: {error}")
 
     def _state_keys(self) -> list[str]:
-        unlisted = {f"{table.name}.ids" for table in self._settings.tables if table.placement != "disk"}
+        unlisted = {f"{table.name}.ids" for table in self._settings.tables if table.placement != "disk" and not table.keys}
         keys = _state.needed_keys(self._settings) + _state.optional_keys(self._settings)
         return [key for key in keys if key not in unlisted]
 

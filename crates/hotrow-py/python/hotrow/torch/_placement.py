@@ -29,7 +29,8 @@ def free_bytes(device: torch.device) -> int | None:
 
 
 def fits(settings: Settings, free: int | None) -> bool:
-    return free is None or stored_bytes(settings) <= DEVICE_SHARE * free
+    needed = stored_bytes(settings)
+    return needed is not None and (free is None or needed <= DEVICE_SHARE * free)
 
 
 def placed(settings: Settings, placement: str) -> Settings:
@@ -42,7 +43,7 @@ def build(native: _native.Device, device: torch.device, backend: str, settings: 
         return _native.Tables(native, settings), settings
     free = free_bytes(device)
     if settings.chooses_placement:
-        settings = placed(settings, "device" if fits(settings, free) else "host")
+        settings = placed(settings, "device" if backend == "cpu" or fits(settings, free) else "host")
     try:
         return _build_nn(native, settings, free)
     except MemoryError as error:
@@ -57,13 +58,14 @@ def _build_nn(native: _native.Device, settings: Settings, free: int | None) -> t
     [table], own = settings.tables, settings
     if own.cache_bytes is None:
         most = USUAL_CACHE_BYTES if free is None else CACHE_SHARE_OF_FREE * free
-        own = replace(own, cache_bytes=int(min(CACHE_SHARE_OF_TABLE * stored_bytes(own), most)))
+        wanted = _native.KEYED_CACHE_BYTES if (needed := stored_bytes(own)) is None else CACHE_SHARE_OF_TABLE * needed
+        own = replace(own, cache_bytes=int(min(wanted, most)))
     stored = None if own.store is None or own.overwrites_store else _native.stored_optimizer(own.store)
     if stored is not None and own.takes_stored_optimizer:
         optimizer = replace(own.optimizer, name=stored)
         own, settings = replace(own, optimizer=optimizer), replace(settings, optimizer=optimizer)
     tables = _native.Tables(native, own)
-    if own.padding_id is not None and stored is None:
+    if own.padding_id is not None and stored is None and table.keys is None:
         zeros = lend_from_host(torch.zeros(1, table.width, dtype=torch.float32, device="cpu"))
         _native.write_rows(tables, table.name, "weight", (own.padding_id, own.padding_id + 1), zeros)
     return tables, settings

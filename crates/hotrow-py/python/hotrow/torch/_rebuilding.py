@@ -43,6 +43,7 @@ def _copy(old: Core, new: Core, keeps_state: bool) -> None:
         for source, target in zip(parts_of(old, table)[: None if keeps_state else 1], parts_of(new, table)):
             for rows in pieces_of(source):
                 target.write(rows, source.read(rows))
+    _state.copy_keyed(old, new, keeps_state)
     if keeps_state:
         new.tables.set_steps(scalars.steps)
     old.take_over(new)

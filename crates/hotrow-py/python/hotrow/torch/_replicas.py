@@ -127,10 +127,15 @@ class Replicas:
     def equalize(self, core: Core) -> None:
         """Gives every rank the first rank's seed, rows and optimizer state."""
         settings, is_first = core.settings, self._group.rank() == 0
-        shapes = [(table.rows, table.width) for table in settings.tables], settings.precision, settings.store is None
+        shapes = (
+            [(table.rows, table.width, table.keys) for table in settings.tables],
+            settings.precision,
+            settings.store is None,
+        )
         if len({repr(each) for each in self._from_all(shapes, core.device)}) > 1:
             raise ValueError("the ranks of DistributedDataParallel have tables of different shapes, dtypes or storage")
         if settings.store is not None:
+            self._check_first_is_latest(core)
             self._send_checkpoint(core, is_first)
             return
         scalars = Scalars(*_native.scalars(core.tables)) if core.is_open else None
@@ -140,6 +145,9 @@ class Replicas:
         if not is_first:
             core.take_over(Core(core.device, core.backend, replace(settings, seed=seed, initial_bound=initial_bound)))
         if is_as_built:
+            return
+        if any(table.keys for table in settings.tables):
+            self._send_checkpoint(core, is_first)
             return
         core.tables.set_steps(steps)
         for part in (part for table in core.by_name for part in parts_of(core, table)):
@@ -152,8 +160,7 @@ class Replicas:
     def _broadcast(self, tensor: Tensor) -> None:
         dist.broadcast(tensor.flatten().view(torch.uint8), dist.get_global_rank(self._group, 0), self._group)
 
-    def _send_checkpoint(self, core: Core, is_first: bool) -> None:
-        """A checkpoint has only the written rows of a disk table, and goes from file to file in bounded memory."""
+    def _check_first_is_latest(self, core: Core) -> None:
         core.tables.wait()
         progress = self._from_all((_native.scalars(core.tables)[1], core.is_resumed), core.device)
         if (latest := progress.index(max(progress))) != 0:
@@ -161,7 +168,10 @@ class Replicas:
                 f"the first rank's rows, at step {progress[0][0]}, would replace the store of rank {latest}, at step "
                 f"{progress[latest][0]}; copy that store to the first rank, or delete it"
             )
-        with tempfile.TemporaryDirectory(dir=core.folder) as folder:
+
+    def _send_checkpoint(self, core: Core, is_first: bool) -> None:
+        """A checkpoint has keys, and only the written rows of a disk table. It goes from file to file in bounded memory."""
+        with tempfile.TemporaryDirectory(dir=core.folder or None) as folder:
             path = os.path.join(folder, "checkpoint")
             if is_first:
                 core.tables.save(path)

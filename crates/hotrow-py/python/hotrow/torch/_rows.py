@@ -12,6 +12,7 @@ from torch.utils.dlpack import to_dlpack
 
 from hotrow import _native
 from hotrow.torch._core import Core
+from hotrow.torch._keys import keys_of
 from hotrow.torch._lending import Capsule, lend_from_host
 from hotrow.torch._settings import DTYPES, MOMENTS
 
@@ -59,6 +60,17 @@ class Part:
     def key(self) -> str:
         """The part's key in a `state_dict`."""
         return f"{self.table}.{self.name}"
+
+    @property
+    def is_keyed(self) -> bool:
+        """Whether its rows are known by their keys. Its shape then has none."""
+        return self.core.by_name[self.table].keys is not None
+
+    def chosen(self, ids: Ids | None) -> range | Tensor:
+        """The rows of `ids`, or else all of them. Those of a keyed table are in the order of their keys."""
+        if ids is not None:
+            return as_rows(ids)
+        return keys_of(self.core, self.table) if self.is_keyed else range(self.shape[0])
 
     def read(self, rows: range | Tensor) -> Tensor:
         """Returns the newest values of `rows`, on the CPU."""

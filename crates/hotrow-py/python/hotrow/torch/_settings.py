@@ -11,7 +11,7 @@ import torch
 
 from hotrow.torch._enums import ComputeDevice, EmbeddingLocation, EmbOptimType, SparseType, WeightDecayMode
 
-Spec: TypeAlias = tuple[int, int, EmbeddingLocation, ComputeDevice]
+Spec: TypeAlias = tuple[int | None, int, EmbeddingLocation, ComputeDevice]
 Choice = TypeVar("Choice", bound=Enum)
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -82,13 +82,33 @@ class Initial:
 
 
 @dataclass(frozen=True)
+class KeyRules:
+    admit_after: int | None = None
+    expire_after: int | None = None
+    max_keys: int | None = None
+    expected_keys: int | None = None
+
+
+@dataclass(frozen=True)
 class TableSettings:
     name: str
+    # 0 if it is keyed.
     rows: int
     width: int
     placement: str
     cached_share: float
     initial: Initial | None = None
+    # Set if it is keyed.
+    keys: KeyRules | None = None
+
+    @staticmethod
+    def of(name: str, rows: int | None, width: int, placement: str, cached_share: float) -> "TableSettings":
+        return TableSettings(name, rows or 0, width, placement, cached_share, keys=KeyRules() if rows is None else None)
+
+    @property
+    def planned_rows(self) -> int | None:
+        """The rows that it has or is expected to come to, if that is known."""
+        return self.rows if self.keys is None else self.keys.expected_keys or self.keys.max_keys
 
 
 @dataclass(frozen=True)
@@ -122,6 +142,8 @@ class Settings:
     drawn_seed: int | None = None
     allows_padding: bool = False
     overwrites_store: bool = False
+    # Whether the tables are one rank's shards, whose keys must age in every step.
+    is_shard: bool = False
     # Whether it is the one table of a module of `hotrow.torch.nn`. Its weights then start normal, with `initial_bound` as
     # their standard deviation. The fields below are for such a table.
     is_nn: bool = False
@@ -150,9 +172,11 @@ def cached_row_bytes(width: int, precision: str, optimizer: str) -> int:
     return min(row_bytes(width, precision, optimizer), row_bytes(width, precision, "exact_rowwise_adagrad"))
 
 
-def stored_bytes(settings: Settings) -> int:
-    """The bytes of all the weights and moments."""
-    return sum(table.rows * row_bytes(table.width, settings.precision, settings.optimizer.name) for table in settings.tables)
+def stored_bytes(settings: Settings) -> int | None:
+    """The bytes of all the weights and moments, unless a keyed table may grow to any size."""
+    rows = [table.planned_rows for table in settings.tables]
+    sizes = (row_bytes(table.width, settings.precision, settings.optimizer.name) for table in settings.tables)
+    return None if None in rows else sum((count or 0) * size for count, size in zip(rows, sizes))
 
 
 def draw_seed() -> int:
@@ -203,14 +227,15 @@ def float_type(name: str, value: SparseType) -> str:
 def checked_specs(specs: Sequence[Spec]) -> list[Spec]:
     if not specs:
         raise ValueError("`embedding_specs` is empty")
-    checked = []
+    checked: list[Spec] = []
     for number, spec in enumerate(specs):
         name = f"embedding_specs[{number}]"
         if len(spec) != 4:
             raise ValueError(f"`{name}` must be (rows, dim, EmbeddingLocation, ComputeDevice)")
         location = choice(name, spec[2], EmbeddingLocation, ["device", "managed", "managed_caching", "host"])
         compute = choice(name, spec[3], ComputeDevice, ["cpu", "cuda"])
-        checked.append((not_negative(f"{name}[0]", spec[0]), not_negative(f"{name}[1]", spec[1]), location, compute))
+        rows = None if spec[0] is None else not_negative(f"{name}[0]", spec[0])
+        checked.append((rows, not_negative(f"{name}[1]", spec[1]), location, compute))
     if len({spec[3] for spec in checked}) > 1:
         raise ValueError("all of `embedding_specs` must have one ComputeDevice")
     return checked
@@ -230,7 +255,7 @@ def tables_of(
         EmbeddingLocation.MANAGED_CACHING: ("disk" if has_store else "host", load_factor),
         EmbeddingLocation.HOST: ("device", 0.0) if backend == "cpu" else ("host", load_factor),
     }
-    return [TableSettings(name, rows, width, *homes[location]) for name, (rows, width, location, _) in zip(names, specs)]
+    return [TableSettings.of(name, rows, width, *homes[location]) for name, (rows, width, location, _) in zip(names, specs)]
 
 
 def cache_bytes_of(

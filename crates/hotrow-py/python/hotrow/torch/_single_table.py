@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from hotrow import _native
-from hotrow.torch import _rebuilding, _tied
+from hotrow.torch import _rebuilding, _state, _tied
 from hotrow.torch._core import Core
 from hotrow.torch._devices import device_and_backend
+from hotrow.torch._keys import KeyStats, keys_of, stats_of, with_rules
 from hotrow.torch._live import LiveRows
 from hotrow.torch._module import TableModule
 from hotrow.torch._rows import Ids, Part, as_rows, parts_of, pieces_of
@@ -21,6 +22,8 @@ from hotrow.torch._settings import OptimizerSettings, Settings, TableSettings, d
 Placement: TypeAlias = Literal["device", "host", "disk"]
 
 NAME = "embedding"
+# The state of a keyed table, with the names that `_state` has for it. The seed decides the rows of later keys.
+_KEYED_STATE = {name: f"{NAME}.{name}" for name in ("weight", *_state.KEY_PARTS)} | {"seed": "seed"}
 _NO_STATE = OptimizerSettings("exact_sgd", 0.0, 1e-8, (0.9, 0.999), 0.0, 0.0, 0.0)
 _FIXED = "num_embeddings", "embedding_dim", "padding_idx", "max_norm", "scale_grad_by_freq", "mode"
 _DENSE_USE = (
@@ -38,6 +41,10 @@ class Options(TypedDict, total=False):
     host_cache_bytes: int
     backend: str | None
     seed: int | None
+    admit_after: int | None
+    expire_after: int | None
+    max_keys: int | None
+    expected_keys: int | None
 
 
 class Weight(LiveRows):
@@ -69,7 +76,8 @@ def _placement_of(options: Options) -> Placement | None:
 
 
 class SingleTable(TableModule):
-    num_embeddings: int
+    # `None` if the table is keyed.
+    num_embeddings: Any
     embedding_dim: int
     padding_idx: int | None
     # Whatever the argument says: `DistributedDataParallel` would expect a sparse `grad` on the empty parameter.
@@ -77,7 +85,7 @@ class SingleTable(TableModule):
 
     def __init__(
         self,
-        shape: tuple[int, int],
+        shape: tuple[int | None, int],
         pooling: str,
         padding_idx: int | None,
         weight: Tensor | None,
@@ -90,19 +98,21 @@ class SingleTable(TableModule):
         for name in options.keys() - Options.__optional_keys__:
             raise TypeError(f"unexpected keyword argument `{name}`")
         rows, width = self.num_embeddings, self.embedding_dim = (
-            not_negative("num_embeddings", shape[0]),
+            None if shape[0] is None else not_negative("num_embeddings", shape[0]),
             not_negative("embedding_dim", shape[1]),
         )
-        if padding_idx is not None and not -rows <= padding_idx < rows:
-            raise ValueError(f"`padding_idx` is {padding_idx}, and must be within the {rows} rows")
+        if padding_idx is not None and not -(most := 2**63 if rows is None else rows) <= padding_idx < most:
+            raise ValueError(
+                f"`padding_idx` is {padding_idx}, and must be {'an int64' if rows is None else f'within the {rows} rows'}"
+            )
         if weight is not None and weight.shape != (rows, width):
             raise ValueError(f"the weights have shape {list(weight.shape)}, and the table has {[rows, width]}")
-        self.padding_idx = None if padding_idx is None else padding_idx % rows
+        self.padding_idx = padding_idx if padding_idx is None or rows is None else padding_idx % rows
         anchor = (torch.empty if weight is None else weight.new_empty)(0, device=device, dtype=dtype)
         placement, store, seed = _placement_of(options), options.get("storage_dir"), options.get("seed")
         cache_bytes = options.get("cache_bytes")
         settings = Settings(
-            tables=[TableSettings(NAME, rows, width, placement or "device", 0.0)],
+            tables=with_rules([TableSettings.of(NAME, rows, width, placement or "device", 0.0)], options),
             features=[0],
             precision=precision_of(anchor.dtype),
             initial_bound=1.0,
@@ -166,12 +176,20 @@ class SingleTable(TableModule):
             self._tables.wait()
         return self._settings.tables[0].placement
 
+    def keys(self) -> Tensor:
+        """Waits, and returns the keys that have a row in a keyed table, in ascending order and on the CPU."""
+        return keys_of(self._core, NAME)
+
+    def key_stats(self) -> KeyStats:
+        """Waits, and returns the counts of a keyed table."""
+        return stats_of(self._core, NAME)
+
     def get_weights(self, ids: Ids) -> Tensor:
-        """Waits, and returns a CPU copy of the newest weights of `ids`. It reads no other rows."""
+        """Waits, and returns a CPU copy of the newest weights of `ids`. A key that has no row reads zeros."""
         return self._part.read(as_rows(ids))
 
     def set_weights(self, tensor: Tensor, ids: Ids) -> None:
-        """Waits, and replaces the weights of `ids` with the rows of `tensor`. Optimizer state is kept."""
+        """Waits, and replaces the weights of `ids` with the rows of `tensor`, adding any new key. Optimizer state is kept."""
         self._part.write(as_rows(ids), tensor)
 
     def reset_parameters(self) -> None:
@@ -216,15 +234,35 @@ class SingleTable(TableModule):
                 part.write(rows, weights[rows.start : rows.stop])
 
     def _state_keys(self) -> list[str]:
-        return ["weight"]
+        return [*_KEYED_STATE] if self._part.is_keyed else ["weight"]
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         part = self._part
+        if part.is_keyed:
+            destination.update({prefix + key: tensor for key, tensor in self._keyed_state().items()})
+            return
         if self._core.device.type == "meta":
             destination[prefix + "weight"] = torch.empty(part.shape, dtype=part.dtype, device="meta")
             return
         self._prepare_state()
         destination[prefix + "weight"] = _tied.read_part(part)
+
+    def _keyed_state(self) -> dict[str, Tensor]:
+        if self._core.device.type == "meta":
+            shapes = {"weight": self._part.shape, "ids": (0,), "ages": (0,), "waiting": (0, 3), "seed": ()}
+            dtypes = {"weight": self._part.dtype}
+            return {
+                key: torch.empty(shape, dtype=dtypes.get(key, torch.int64), device="meta") for key, shape in shapes.items()
+            }
+        self._prepare_state()
+        state = _tied.read(self._core)
+        return {key: state[name] for key, name in _KEYED_STATE.items()}
+
+    def _load_keyed(self, state: dict[str, Any]) -> None:
+        tensors = {name: _tied.plain(state[key]) for key, name in _KEYED_STATE.items()}
+        if isinstance(weights := tensors[self._part.key], Tensor):
+            tensors[self._part.key] = weights.detach().to(self._part.dtype)
+        _state.write(self._core, tensors)
 
     def _load_from_state_dict(
         self,
@@ -238,19 +276,24 @@ class SingleTable(TableModule):
     ) -> None:
         for hook in self._load_state_dict_pre_hooks.values():
             hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
-        key, shape = prefix + "weight", self._part.shape
-        unexpected_keys += [other for other in state_dict if other.startswith(prefix) and other != key]
+        key, shape, own_keys = prefix + "weight", self._part.shape, [prefix + own for own in self._state_keys()]
+        unexpected_keys += [other for other in state_dict if other.startswith(prefix) and other not in own_keys]
         weights = _tied.plain(state_dict.get(key))
-        if key not in state_dict:
-            missing_keys.append(key)
-        elif not isinstance(weights, Tensor) or weights.shape != shape:
+        if missing := [own for own in own_keys if own not in state_dict]:
+            missing_keys += missing
+            if len(missing) < len(own_keys):
+                error_msgs.append(f"{key} is of a keyed table, which takes all of {', '.join(own_keys)} or none")
+        elif not isinstance(weights, Tensor) or (weights.shape != shape and not self._part.is_keyed):
             found = list(weights.shape) if isinstance(weights, Tensor) else type(weights).__name__
             error_msgs.append(f"size mismatch for {key}: the state has {found}, and the table has {list(shape)}")
         else:
             try:
                 if local_metadata.get("assign_to_params_buffers") and self._core.device.type == "meta":
                     self.to_empty(device=weights.device).to(weights.dtype)
-                self._write(weights)
+                if self._part.is_keyed:
+                    self._load_keyed({own.removeprefix(prefix): state_dict[own] for own in own_keys})
+                else:
+                    self._write(weights)
                 self._core.note_load(error_msgs)
             except (TypeError, ValueError) as error:
                 error_msgs.append(f"{key}: {error}")
@@ -259,12 +302,17 @@ class SingleTable(TableModule):
         """A copy has the weights, and no optimizer."""
         attributes, part = self._attributes_to_copy(), self._part
         seed = _native.scalars(self._tables)[0] if self._core.is_open else self._settings.seed
-        weights = None if self._core.is_as_built else part.read(range(part.shape[0]))
+        weights: Tensor | dict[str, Tensor] | None = None
+        if not self._core.is_as_built:
+            weights = self._keyed_state() if part.is_keyed else part.read(range(part.shape[0]))
         return attributes | {"_table": (replace(self._settings, optimizer=_NO_STATE, seed=seed), weights)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         settings, weights = vars(self).pop("_table")
         self._start(Core(*self._place(), settings))
-        if weights is not None:
+        if isinstance(weights, dict):
+            self._load_keyed(weights)
+            self._core.note_load()
+        elif weights is not None:
             self._write(weights)

@@ -12,7 +12,9 @@ from hotrow.torch._lending import lend_from_host
 from hotrow.torch._rows import parts_of
 from hotrow.torch._settings import MOMENTS, Settings
 
-VERSION = 2
+VERSION = 3
+# What a keyed table has beside its weights and moments.
+KEY_PARTS = "ids", "ages", "waiting"
 _SEEDS = 2**64
 _INTEGERS = ("seed", "steps")
 
@@ -53,11 +55,15 @@ def count_ranks() -> int:
 def needed_keys(settings: Settings) -> list[str]:
     scalars = [name for name in Scalars._fields if name != "built_learning_rate"]
     parts = ["weight", *(name for name, _, _ in MOMENTS[settings.optimizer.name])]
-    return ["version", *scalars, *(f"{table.name}.{part}" for table in settings.tables for part in parts)]
+    of_tables = (
+        f"{table.name}.{part}" for table in settings.tables for part in (*parts, *(KEY_PARTS if table.keys else ()))
+    )
+    return ["version", *scalars, *of_tables]
 
 
 def optional_keys(settings: Settings) -> list[str]:
-    return ["built_learning_rate", *(f"{table.name}.{part}" for table in settings.tables for part in ("ids", "scalars"))]
+    ids = (f"{table.name}.ids" for table in settings.tables if not table.keys)
+    return ["built_learning_rate", *ids, *(f"{table.name}.scalars" for table in settings.tables)]
 
 
 def read(core: Core) -> dict[str, Tensor]:
@@ -65,7 +71,8 @@ def read(core: Core) -> dict[str, Tensor]:
     scalars = Scalars(*numbers)
     packed = scalars.packed(count_ranks())
     return {
-        "version": torch.tensor(VERSION, device="cpu"),
+        # With no keyed table, version 2 says all that there is to say.
+        "version": torch.tensor(VERSION if any(table.keys for table in core.settings.tables) else 2, device="cpu"),
         **scalars.tensors(),
         **{name: torch.from_dlpack(capsule) for name, capsule in capsules.items()},
         **{f"{table}.scalars": packed.clone() for table in core.by_name},
@@ -132,6 +139,8 @@ def _merged(core: Core, state: Mapping[str, Tensor], of_tables: dict[str, Scalar
 
 def _tensors_of(core: Core, table: str, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The tensors to load into `table`, with any that `state` lacks read from the table. Empty if `state` has none."""
+    if core.by_name[table].keys:
+        return _keyed_tensors_of(core, table, state)
     parts, ids = parts_of(core, table), f"{table}.ids"
     given = {key: state[key] for key in (ids, *(part.key for part in parts)) if key in state}
     lacking = [part for part in parts if part.key not in given]
@@ -144,3 +153,23 @@ def _tensors_of(core: Core, table: str, state: Mapping[str, Tensor]) -> dict[str
         if part.key in given and list(given[part.key].shape) != needed:
             raise ValueError(f"`{part.key}` has shape {list(given[part.key].shape)}, and the table needs {needed}")
     return given and given | {part.key: part.read(range(part.shape[0])).view(part.shape[0], -1) for part in lacking}
+
+
+def _keyed_tensors_of(core: Core, table: str, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A moment that `state` lacks stays as it is for the keys that the table already has, and is zero for the others."""
+    weights, *moments = parts_of(core, table)
+    needed = [*(f"{table}.{name}" for name in KEY_PARTS), weights.key]
+    given = {key: state[key] for key in (*needed, *(part.key for part in moments)) if key in state}
+    if given and not given.keys() >= {*needed}:
+        raise ValueError(f"table {table!r} is keyed, so it takes all of {', '.join(needed)} or none")
+    kept = (part for part in moments if given and part.key not in given)
+    return given | {part.key: part.read(given[needed[0]]).view(-1, *part.shape[1:] or [1]) for part in kept}
+
+
+def copy_keyed(old: Core, new: Core, keeps_state: bool) -> None:
+    """Gives the keyed tables of `new` the keys and rows of those of `old`, through a copy in host memory."""
+    if keyed := [table.name for table in old.settings.tables if table.keys]:
+        names = *KEY_PARTS, *(part.name for part in parts_of(old, keyed[0])[: None if keeps_state else 1])
+        state, dtype = read(old), parts_of(new, keyed[0])[0].dtype
+        tensors = {f"{table}.{name}": state[f"{table}.{name}"] for table in keyed for name in names}
+        write(new, {key: each.to(dtype) if key.endswith(".weight") else each for key, each in tensors.items()})

@@ -25,7 +25,7 @@ class Tie:
 
     def __init__(self, core: Core, key: str, values: Tensor, load: _distributed.Load) -> None:
         self.core, self.key, self.values, self.load = weakref.ref(core), key, values, load
-        # The tensor that `values` must be loaded with: a disk table's `ids`, or `built_learning_rate` for the rate.
+        # The tensor that `values` must be loaded with: the `ids` of a disk or keyed table, or `built_learning_rate` for the rate.
         self.companion: Tie | None = None
         self._stamp: tuple[int, int] | None = None
         self.mark_current()
@@ -51,7 +51,7 @@ class Tie:
             return
         if name in ("steps", "learning_rate"):
             _state.write(core, {tie.key: tie.values for tie in (self, self.companion) if tie})
-        elif name in ("seed", "initial_bound", "ids"):
+        elif name in ("seed", "initial_bound", *_state.KEY_PARTS):
             # These decide which rows are stored and what the others start as, so the whole state is loaded again.
             state = {key: value for key, value in _state.read(core).items() if not key.endswith(".scalars")}
             if not state[self.key].equal(self.values):
@@ -201,6 +201,7 @@ def read(core: Core) -> dict[str, Tensor]:
         ties = {key: Tie(core, key, values, load) for key, values in _state.read(core).items()}
         ties["learning_rate"].companion = ties["built_learning_rate"]
         for table in core.by_name:
-            for part in parts_of(core, table):
-                ties[part.key].companion = ties.get(f"{table}.ids")
+            for key in (*(part.key for part in parts_of(core, table)), f"{table}.ages", f"{table}.waiting"):
+                if key in ties:
+                    ties[key].companion = ties.get(f"{table}.ids")
         return {key: StateTensor.of(tie.values, tie) for key, tie in ties.items()}

@@ -11,6 +11,9 @@ whatever `sparse` says. hotrow adds these arguments:
 - `host_cache_bytes`: the most host memory for the rows of a table on disk.
 - `backend`: "cpu", "wgpu", "cuda" or "hip". The default is `HOTROW_BACKEND`, or else follows `device`.
 - `seed`: decides the initial weights. By default it is drawn from PyTorch's generator.
+
+With `None` for `num_embeddings` a table is keyed: every int64 is an id with a row of its own. Such a table also takes
+`admit_after`, `expire_after`, `max_keys` and `expected_keys`, which docs/keys.md describes.
 """
 
 import torch
@@ -39,7 +42,11 @@ def _shape_of(embeddings: Tensor) -> tuple[int, int]:
 def _rows_of(table: SingleTable, ids: Tensor) -> Tensor:
     """A row for each id. `ids` must have at least one dimension."""
     dtype = table.placeholder_autograd_tensor.dtype
-    return table._look_up(Batch(ids.numel(), ids, None, None), (*ids.shape, table.embedding_dim), dtype)
+    rows = table._look_up(Batch(ids.numel(), ids, None, None), (*ids.shape, table.embedding_dim), dtype)
+    if table.num_embeddings is None and table.padding_idx is not None:
+        # A row of zeros for the padding could expire.
+        return rows.masked_fill((ids == table.padding_idx).unsqueeze(-1), 0)
+    return rows
 
 
 class Embedding(SingleTable, torch.nn.Embedding):  # type: ignore[override]
@@ -47,7 +54,7 @@ class Embedding(SingleTable, torch.nn.Embedding):  # type: ignore[override]
 
     def __init__(
         self,
-        num_embeddings: int,
+        num_embeddings: int | None,
         embedding_dim: int,
         padding_idx: int | None = None,
         max_norm: float | None = None,
@@ -96,7 +103,7 @@ class EmbeddingBag(SingleTable, torch.nn.EmbeddingBag):  # type: ignore[override
 
     def __init__(
         self,
-        num_embeddings: int,
+        num_embeddings: int | None,
         embedding_dim: int,
         max_norm: float | None = None,
         norm_type: float = 2.0,

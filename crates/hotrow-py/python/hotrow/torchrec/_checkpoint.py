@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.planner_helpers import _create_write_item_for_
 from hotrow.torch._distributed import metadata_being_loaded
 from hotrow.torch._live import CPU
 from hotrow.torchrec._core import ShardCore
+from hotrow.torchrec._saved_keys import Buckets, ShardKeys
 from hotrow.torchrec._views import ShardRows
 
 PIECE_BYTES = 32 << 20
@@ -32,6 +33,9 @@ class _LoadingRows(ShardRows):
         if self.core not in _awaited or _awaited[self.core][0] is not load:
             _awaited[self.core] = load, {}
         _awaited[self.core][1][self.part.key] = self.numel()
+
+    def _starts_load(self) -> bool:
+        return _awaited[self.core][1].get(self.part.key) == math.prod(self.part.shape)
 
     def _assign(self, source: Tensor) -> None:
         super()._assign(source)
@@ -55,8 +59,10 @@ def _plan_save(sharded: Any, key: str, _: object) -> list[WriteItem]:
     items, sharded._planned = [], {}
     for shard in sharded.local_shards():
         rows, (first_row, *first_column) = shard.tensor.on_host(), shard.metadata.shard_offsets
-        for start, end in itertools.pairwise([0, *_piece_ends(rows)]):
+        keys = ShardKeys(rows.part) if isinstance(rows.part, Buckets) else None
+        for start, end in itertools.pairwise([0, *(keys.piece_ends(PIECE_BYTES) if keys else _piece_ends(rows))]):
             corner, piece = [first_row + start, *first_column], rows[start:end]
+            piece.listed_keys = keys
             # An empty shard has the same corner as its neighbour, and only one of the two would be saved.
             if piece.numel():
                 sharded._planned[torch.Size(corner)] = piece

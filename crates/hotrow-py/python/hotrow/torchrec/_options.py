@@ -2,12 +2,13 @@
 
 import math
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from hotrow.torch import EmbeddingLocation
 from hotrow.torch._gradients import LossScale
-from hotrow.torch._settings import cached_row_bytes, row_bytes
+from hotrow.torch._settings import KeyRules, cached_row_bytes, row_bytes
 
 # The compute kernels that hotrow serves.
 LOCATIONS = {
@@ -48,6 +49,17 @@ class Options:
     seed: int | None = None
     backend: str | None = None
     loss_scale: LossScale = None
+    # The rules of each keyed table, by its name.
+    keyed: Mapping[str, KeyRules] = field(default_factory=dict)
+
+    def rules_of(self, table: str, share: float) -> KeyRules | None:
+        """The rules of a shard of a keyed table, which has its `share` of the table's keys."""
+        if (rules := self.keyed.get(table)) is None:
+            return None
+        max_keys, expected_keys = (
+            count and max(math.ceil(count * share), 1) for count in (rules.max_keys, rules.expected_keys)
+        )
+        return replace(rules, max_keys=max_keys, expected_keys=expected_keys)
 
     def home(self, shape: Shape, kernel: str, device_type: str, load_factor: float) -> Home:
         location, stored = LOCATIONS[kernel], shape.rows * row_bytes(*shape[1:4])

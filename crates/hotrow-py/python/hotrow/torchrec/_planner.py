@@ -15,6 +15,7 @@ from torchrec.distributed.utils import optimizer_type_to_emb_opt_type
 from hotrow.torch import ComputeDevice, EmbeddingBags, EmbOptimType, MemoryUse, SparseType
 from hotrow.torch._devices import backend_for
 from hotrow.torch._settings import optimizer_name
+from hotrow.torchrec._buckets import SHARDINGS
 from hotrow.torchrec._options import LOCATIONS, Home, Options, Shape
 
 # More than any machine has.
@@ -31,10 +32,12 @@ def _optimizer_of(table: Tensor, fused_params: dict[str, Any]) -> str:
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def _memory_of(shape: Shape, home: Home, ids: int, device: ComputeDevice, backend: str, has_store: bool) -> MemoryUse:
+def _memory_of(
+    shape: Shape, home: Home, ids: int, device: ComputeDevice, backend: str, has_store: bool, is_keyed: bool
+) -> MemoryUse:
     try:
         return EmbeddingBags.memory_needed(
-            [(shape.rows, shape.width, home.location, device)],
+            [(None if is_keyed else shape.rows, shape.width, home.location, device)],
             weights_precision=SparseType(shape.precision),
             optimizer=EmbOptimType[shape.optimizer.upper()],
             cache_bytes=home.cache_bytes,
@@ -42,6 +45,7 @@ def _memory_of(shape: Shape, home: Home, ids: int, device: ComputeDevice, backen
             storage_dir="unopened" if has_store else None,
             backend=backend,
             ids_per_batch=ids,
+            expected_keys=shape.rows if is_keyed else None,
         )
     except ValueError as error:
         # Past a limit, the planner must choose another kernel or smaller shards.
@@ -71,12 +75,33 @@ def _storage_of(enumerator: EmbeddingEnumerator, sharder: Any, option: ShardingO
     # A plan for GPUs may be made on a machine that has none.
     has_gpu = device_type == "cuda" and torch.cuda.is_available()
     backend = backend_for(torch.device(device_type), options.backend) if has_gpu or device_type == "cpu" else "cpu"
-    needed = _memory_of(shape, home, ids, ComputeDevice(has_gpu), backend, options.storage_dir is not None)
+    needed = _memory_of(
+        shape, home, ids, ComputeDevice(has_gpu), backend, options.storage_dir is not None, option.name in options.keyed
+    )
     output_bytes = math.ceil(bags if option.is_pooled else ids) * width * torch.float32.itemsize
     device_bytes = needed.device_bytes + output_bytes + _BATCHES_OF_IDS * ids * torch.int64.itemsize
     if device_type == "cpu":
         return Storage(hbm=0, ddr=device_bytes + needed.host_bytes)
     return Storage(hbm=device_bytes, ddr=needed.host_bytes)
+
+
+def _our_sharder(enumerator: EmbeddingEnumerator, option: ShardingOption) -> Any:
+    outer = enumerator._sharder_map[sharder_name(type(option.module[1]))]
+    # The sharders for feature processors and managed collision each wrap another.
+    return next((each for each in (outer, *vars(outer).values()) if hasattr(each, "_hotrow_options")), None)
+
+
+def _drop_options_without_keys(enumerator: EmbeddingEnumerator, options: list[ShardingOption]) -> None:
+    """Leaves a keyed table only the shardings that it can have."""
+
+    def is_possible(option: ShardingOption) -> bool:
+        is_keyed = (sharder := _our_sharder(enumerator, option)) is not None and option.name in sharder._hotrow_options.keyed
+        return not is_keyed or (option.sharding_type in SHARDINGS and option.compute_kernel in LOCATIONS)
+
+    tables = {option.fqn for option in options}
+    options[:] = filter(is_possible, options)
+    for table in sorted(tables - {option.fqn for option in options}):
+        raise ValueError(f"table {table!r} is keyed, so its constraints must allow {' or '.join(SHARDINGS)} sharding")
 
 
 def estimate_hotrows_shards() -> None:
@@ -85,11 +110,10 @@ def estimate_hotrows_shards() -> None:
 
     @functools.wraps(populate)
     def populate_with_ours(enumerator: EmbeddingEnumerator, sharding_options: list[ShardingOption]) -> None:
+        _drop_options_without_keys(enumerator, sharding_options)
         populate(enumerator, sharding_options)
         for option in sharding_options:
-            outer = enumerator._sharder_map[sharder_name(type(option.module[1]))]
-            # The sharders for feature processors and managed collision each wrap another.
-            sharder = next((each for each in (outer, *vars(outer).values()) if hasattr(each, "_hotrow_options")), None)
+            sharder = _our_sharder(enumerator, option)
             if sharder is not None and option.compute_kernel in LOCATIONS:
                 for shard in option.shards:
                     shard.storage = _storage_of(enumerator, sharder, option, *shard.size)

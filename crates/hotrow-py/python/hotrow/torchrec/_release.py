@@ -28,6 +28,8 @@ _INTERNALS = {
     "embeddingbag._apply_mean_pooling": "divisor",
     "embeddingbag.ShardedEmbeddingBagCollection._init_mean_pooling_callback": "",
     "planner.enumerators.EmbeddingEnumerator.populate_estimates": "sharding_options",
+    "sharding.rw_sharding.RwSparseFeaturesDist": "is_sequence",
+    **{f"{name}._create_input_dist": "" for name in _COLLECTIONS},
     **dict.fromkeys(_COLLECTIONS, _SHARDED),
     **{f"{name}._create_lookups": "" for name in _COLLECTIONS},
     **{f"{name}._initialize_torch_state": "" for name in _COLLECTIONS},

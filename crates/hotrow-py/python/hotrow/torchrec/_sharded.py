@@ -19,12 +19,13 @@ from hotrow.torch import EmbeddingBags, PoolingMode
 from hotrow.torch._devices import check_is_supported
 from hotrow.torch._settings import draw_seed
 from hotrow.torchrec import _release
+from hotrow.torchrec._buckets import SHARDINGS, route_by_bucket
 from hotrow.torchrec._checkpoint import save_in_pieces
 from hotrow.torchrec._lookups import Lookup, PooledLookup, SequenceLookup, is_ours
 from hotrow.torchrec._means import Means
 from hotrow.torchrec._options import LOCATIONS, Options
 from hotrow.torchrec._stores import Plan, RankFolder
-from hotrow.torchrec._tables import ShardTables, shard_name
+from hotrow.torchrec._tables import ShardTables, native_spread, shard_name
 
 _DATA_PARALLEL = ShardingType.DATA_PARALLEL.value
 
@@ -41,6 +42,8 @@ class _Sharded(ShardedEmbeddingModule):
             raise NotImplementedError("hotrow does not support two-dimensional sharding or `output_dtensor`")
         check_is_supported(device := torch.device(device or "cpu"))
         self._options: Options = sharder._hotrow_options
+        self._unmet_keyed: set[str] = sharder._hotrow_unmet_keyed
+        self._unmet_keyed -= plan.keys()
         self._is_building, self._is_resumed, self._are_steps_level = True, False, False
         self._folder = None if self._options.storage_dir is None else RankFolder.of(self._options.storage_dir, env.rank)
         self._own_tables: list[ShardTables] = []
@@ -83,14 +86,48 @@ class _Sharded(ShardedEmbeddingModule):
         plan = {name: each for name, each in self.module_sharding_plan.items() if each.sharding_type != _DATA_PARALLEL}
         for name, each in plan.items():
             if self._table_name_to_config[name].use_virtual_table:
-                raise NotImplementedError(f"hotrow does not support `use_virtual_table`, which table {name!r} has")
+                raise NotImplementedError(
+                    f"hotrow does not support `use_virtual_table`, which table {name!r} has; give the sharder `keyed`"
+                )
             if each.compute_kernel not in LOCATIONS:
                 warnings.warn(
                     f"table {name!r} is not hotrow's, since its plan has the kernel {each.compute_kernel!r}", stacklevel=2
                 )
         return {name for name, each in plan.items() if each.compute_kernel in LOCATIONS}
 
+    def _check_keyed(self) -> None:
+        for name in self._options.keyed.keys() & self.module_sharding_plan.keys():
+            kind, config = self.module_sharding_plan[name].sharding_type, self._table_name_to_config[name]
+            if kind not in SHARDINGS or name not in self._served:
+                raise NotImplementedError(
+                    f"table {name!r} is keyed, so it needs a fused kernel and {' or '.join(SHARDINGS)} sharding"
+                )
+            if native_spread(config.init_fn) is None:
+                raise NotImplementedError(
+                    f"table {name!r} is keyed, so its `init_fn` must be a `functools.partial` of `torch.nn.init` that is "
+                    "uniform or normal around 0"
+                )
+            if getattr(self, "_use_index_dedup", False):
+                raise NotImplementedError(f"hotrow does not support `use_index_dedup` with the keyed table {name!r}")
+
+    def _create_input_dist(self, *arguments: Any, **options: Any) -> None:
+        # By the first batch, the sharder has seen all the model's collections.
+        for name in sorted(self._unmet_keyed):
+            raise ValueError(f"`keyed` has {name!r}, and its sharder has sharded no table {name!r}")
+        super()._create_input_dist(*arguments, **options)
+        for kind, sharding, exchange in zip(self._sharding_types, self._shardings(), self._input_dists):
+            if kind == ShardingType.ROW_WISE.value:
+                tables = [table for group in sharding._grouped_embedding_configs for table in group.embedding_tables]
+                buckets = [
+                    table.num_embeddings * (table.name in self._options.keyed)
+                    for table in tables
+                    for _ in table.feature_names
+                ]
+                if any(buckets):
+                    route_by_bucket(exchange, buckets, self._device)
+
     def _create_lookups(self) -> None:
+        self._check_keyed()
         shardings = dict(zip(self._sharding_types, self._shardings()))
         groups = {kind: each._grouped_embedding_configs_per_rank[each._rank] for kind, each in shardings.items()}
         stores = {f"{kind}-{number}": group for kind in groups for number, group in enumerate(filter(is_ours, groups[kind]))}
@@ -125,8 +162,8 @@ class _Sharded(ShardedEmbeddingModule):
     def _seed(self) -> int:
         if self._options.seed is not None:
             return self._options.seed
-        # A checkpoint does not hold a disk table's unwritten rows, so the run that loads it needs the same seed.
-        return self._gather([draw_seed()])[0][0] if self._folder is None else 0
+        # A checkpoint lacks a disk table's unwritten rows and a keyed table's later keys, so a resume needs the same seed.
+        return self._gather([draw_seed()])[0][0] if self._folder is None and not self._options.keyed else 0
 
     def _gather(self, numbers: list[int]) -> list[list[int]]:
         if self._env.world_size == 1:
@@ -165,7 +202,9 @@ class _Sharded(ShardedEmbeddingModule):
         }
         # TorchRec copies in the weights of the unsharded module, which must not replace those of a store.
         if not (self._is_building and self._is_resumed):
-            copies = [copy for name, key in keys.items() for copy in self._copies(name, key, state_dict[key])]
+            # Nor can they be a keyed table's.
+            loaded = {name: key for name, key in keys.items() if not (self._is_building and name in self._options.keyed)}
+            copies = [copy for name, key in loaded.items() for copy in self._copies(name, key, state_dict[key])]
             _copy_as_one_load(copies)
         state_dict.update({key: getattr(self, self._tables_name)[name].weight for name, key in keys.items()})
         super()._load_from_state_dict(state_dict, prefix, *arguments)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,12 +10,24 @@ from torchrec.distributed import embedding, embeddingbag
 from torchrec.distributed.embedding_types import BaseEmbeddingSharder
 
 from hotrow.torch._gradients import checked_scale
-from hotrow.torch._settings import not_negative
+from hotrow.torch._keys import RULES
+from hotrow.torch._settings import KeyRules, not_negative
 from hotrow.torchrec._options import LOCATIONS, Options
 from hotrow.torchrec._planner import estimate_hotrows_shards
 from hotrow.torchrec._sharded import ShardedEmbeddingBagCollection, ShardedEmbeddingCollection
 
 estimate_hotrows_shards()
+
+
+def _checked_keyed(keyed: Any) -> dict[str, KeyRules]:
+    if isinstance(keyed, str):
+        raise TypeError("`keyed` must be a list of tables' names, or a dict of their rules")
+    checked = {}
+    for table, rules in (keyed if isinstance(keyed, Mapping) else {table: {} for table in keyed}).items():
+        for name in rules.keys() - {*RULES}:
+            raise TypeError(f"`keyed` has `{name}` for table {table!r}, and the rules are {', '.join(RULES)}")
+        checked[table] = KeyRules(**{name: not_negative(name, value) for name, value in rules.items() if value is not None})
+    return checked
 
 
 class _Sharder(BaseEmbeddingSharder):
@@ -34,7 +47,9 @@ class _Sharder(BaseEmbeddingSharder):
         if own.get("storage_dir") is not None and not os.fspath(own["storage_dir"]):
             raise ValueError("`storage_dir` is empty")
         checked_scale(own.get("loss_scale"))
+        own["keyed"] = _checked_keyed(own.get("keyed") or {})
         self._hotrow_options = Options(**own)
+        self._hotrow_unmet_keyed = {*own["keyed"]}
         super().__init__(fused_params or None, *arguments, **options)
 
     def sharding_types(self, compute_device_type: str) -> Any:
@@ -55,7 +70,9 @@ class EmbeddingBagCollectionSharder(_Sharder, embeddingbag.EmbeddingBagCollectio
     - `storage_dir`: a folder in which each rank keeps its shards from run to run. `fused_uvm_caching` shards live on disk.
     - `cache_bytes`: the device memory for each cached table, in place of `cache_load_factor`. Its shards divide it.
     - `host_cache_bytes`: the host memory for each disk table's L2 cache. Its shards divide it.
-    - `seed`: of the initial weights. The default is 0 with a `storage_dir`, and otherwise a draw from PyTorch's generator.
+    - `seed`: of the initial weights. The default is 0 with `storage_dir` or `keyed`, or else a draw from PyTorch's generator.
+    - `keyed`: the names of the tables in which every int64 is an id, or a dict that gives each name its rules, such as
+      `{"user": {"expire_after": 1000}}`. For such a table, `num_embeddings` is about how many keys it will have.
     - `backend`, `loss_scale`: as for `hotrow.torch.EmbeddingBags`.
     """
 

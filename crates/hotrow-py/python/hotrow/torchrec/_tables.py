@@ -17,10 +17,12 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 from hotrow import _native
 from hotrow.torch import ComputeDevice, EmbeddingBags, EmbOptimType, PoolingMode
 from hotrow.torch._batch import Batch, samples_of
+from hotrow.torch._keys import RULES
 from hotrow.torch._rows import Part
 from hotrow.torch._settings import Initial, Settings, float_type, optimizer_name, row_bytes
 from hotrow.torchrec._core import ShardCore
 from hotrow.torchrec._options import Options, Shape
+from hotrow.torchrec._saved_keys import Buckets
 from hotrow.torchrec._views import ShardRows
 
 Initialiser = Callable[[Tensor], object]
@@ -69,9 +71,14 @@ class ShardTables(EmbeddingBags):
         ]
         if not given.get("cache_sets"):
             given["cache_bytes"] = sum(home.cache_bytes for home in homes)
+        rules = [options.rules_of(shard.name, _share(shard)) for shard in self._shards]
+        given |= {name: [each and getattr(each, name) for each in rules] for name in RULES}
         is_resumed = store is not None and _native.stored_optimizer(store) is not None
         super().__init__(
-            [(*shape[:2], home.location, ComputeDevice[device.type.upper()]) for shape, home in zip(shapes, homes)],
+            [
+                (None if keyed else shape.rows, shape.width, home.location, ComputeDevice[device.type.upper()])
+                for keyed, shape, home in zip(rules, shapes, homes)
+            ],
             [number for number, shard in enumerate(self._shards) for _ in range(shard.num_features())],
             pooling_mode=pooling,
             weights_precision=precision,
@@ -90,12 +97,15 @@ class ShardTables(EmbeddingBags):
             self.set_learning_rate(self._settings.optimizer.learning_rate)
 
     def _open(self, settings: Settings) -> None:
-        def initial(shard: ShardedEmbeddingTable) -> Initial:
+        def initial(shard: ShardedEmbeddingTable, is_keyed: bool) -> Initial:
             (row, column), spread = shard.local_metadata.shard_offsets, native_spread(self._initialisers[shard.name])
-            return Initial(shard.name, row, column, *spread or (0.0, False))
+            return Initial(shard.name, 0 if is_keyed else row, column, *spread or (0.0, False))
 
-        tables = [dataclasses.replace(table, initial=initial(shard)) for table, shard in zip(settings.tables, self._shards)]
-        super()._open(dataclasses.replace(settings, tables=tables))
+        tables = [
+            dataclasses.replace(table, initial=initial(shard, table.keys is not None))
+            for table, shard in zip(settings.tables, self._shards)
+        ]
+        super()._open(dataclasses.replace(settings, tables=tables, is_shard=True))
 
     @property
     def is_resumed(self) -> bool:
@@ -105,6 +115,9 @@ class ShardTables(EmbeddingBags):
     def initialise(self, table: str, weights: Tensor, is_as_built: bool) -> None:
         """Runs a table's `init_fn` on this rank's `weights` of it, unless they are as built and already such weights."""
         initialise, settings = self._initialisers[table], self._settings
+        for keyed in (self._core.by_name[name] for name, shard in self._shard_named.items() if shard.name == table):
+            if keyed.keys is not None and not is_as_built:
+                raise NotImplementedError(f"hotrow does not support `reset_parameters` of the keyed table {table!r}")
         if not weights.numel() or (is_as_built and native_spread(initialise)):
             return
         needed = len(weights) * row_bytes(weights.shape[1], settings.precision, settings.optimizer.name)
@@ -118,6 +131,9 @@ class ShardTables(EmbeddingBags):
     def _live(self, part: Part) -> ShardRows:
         shard = self._shard_named[part.table]
         layout = torch.empty(shard.local_rows, *part.shape[1:], device="meta")
+        if part.is_keyed:
+            first, shape = shard.local_metadata.shard_offsets[0], tuple(layout.shape)
+            part = Buckets(part.core, part.table, part.name, shape, part.dtype, first, shard.num_embeddings)
         return ShardRows.of(part, shard.local_metadata.placement.device(), layout)
 
     @functools.cached_property

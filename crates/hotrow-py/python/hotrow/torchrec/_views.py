@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from hotrow import _native
+from hotrow.torch._fetched import refuse_keyed
 from hotrow.torch._live import CPU, LiveRows
 from hotrow.torch._rows import Part, parts_of
 from hotrow.torchrec._core import ShardCore
+from hotrow.torchrec._saved_keys import Buckets, SavedKeys, ShardKeys
 from hotrow.torchrec._written_rows import Unwritten, WrittenRows
 
 # How many ids of a disk shard are listed at a time.
@@ -47,6 +49,9 @@ class Stacked(Part):
 
 
 class ShardRows(LiveRows):
+    # For a piece of a keyed shard that is being saved, the keys that all the pieces share.
+    listed_keys: ShardKeys | None = None
+
     @property
     def core(self) -> ShardCore:
         return cast(ShardCore, self.part.core)
@@ -56,7 +61,9 @@ class ShardRows(LiveRows):
         return self.core.step_count
 
     def _viewed(self, layout: Tensor, device: torch.device | None = None) -> "ShardRows":
-        return self.of(self.part, device or self.device, layout)
+        view = self.of(self.part, device or self.device, layout)
+        view.listed_keys = self.listed_keys
+        return view
 
     @property
     def is_block_on_disk(self) -> bool:
@@ -79,20 +86,25 @@ class ShardRows(LiveRows):
         return Unwritten.of(self.core.settings.seed or 0, initial).starting_at(*corner)
 
     def _snapshot(self) -> Tensor:
+        if isinstance(self.part, Buckets):
+            self._check_is_whole_buckets()
+            return (self.listed_keys or ShardKeys(self.part)).saved(self.covered_rows(), self, self.hotrow_steps)
         snapshot = super()._snapshot()
         # An attribute is saved with its tensor, and a checkpoint with one more key would not be TorchRec's.
         vars(snapshot)["hotrow_steps"] = self.hotrow_steps
         return snapshot
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        own = self.on_host()
+        own = self if isinstance(self.part, Buckets) else self.on_host()
         if not own.is_block_on_disk:
             return own._snapshot().__reduce_ex__(protocol)
         ids = torch.cat([*own.written_ids(LISTED_IDS)])
         return WrittenRows.of(len(own), ids, own[ids], own._unwritten(), own.hotrow_steps).__reduce_ex__(protocol)
 
     def _assign(self, source: Tensor) -> None:
-        if isinstance(source, WrittenRows) and source.shape == self.shape and self.is_block_on_disk:
+        if isinstance(self.part, Buckets):
+            self._take_keys(self.part, source)
+        elif isinstance(source, WrittenRows) and source.shape == self.shape and self.is_block_on_disk:
             self.on_host()._take_written(source)
         else:
             super()._assign(source)
@@ -103,6 +115,26 @@ class ShardRows(LiveRows):
             self.part.name != "weight" or len(parts_of(self.core, self.part.table)) == 1
         ):
             self.core.set_step_count(steps)
+
+    def _check_is_whole_buckets(self) -> None:
+        if self.shape[1:] != self.part.shape[1:] or not self.is_contiguous():
+            refuse_keyed(self)
+
+    def _starts_load(self) -> bool:
+        """Whether a keyed shard is to lose its own keys before it takes those that are copied into this view."""
+        if len(self) != self.part.shape[0]:
+            refuse_keyed(self)
+        return True
+
+    def _take_keys(self, part: Buckets, source: Tensor) -> None:
+        self._check_is_whole_buckets()
+        if isinstance(source, ShardRows) and source._identity() == self._identity():
+            return
+        saved = source._snapshot() if isinstance(source, ShardRows) and source.part.is_keyed else source
+        if not isinstance(saved, SavedKeys) or saved.shape != self.shape:
+            raise ValueError(f"{part.table!r} is keyed, so it loads only what a keyed table of its shape has saved")
+        if self.numel():
+            saved.add_to(part, self.covered_rows().start, self._starts_load())
 
     def _take_written(self, source: WrittenRows) -> None:
         """Loads saved rows into a disk shard, and writes no row that neither side has written."""
