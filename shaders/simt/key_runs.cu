@@ -9,15 +9,19 @@
 #include "key_map.h"
 #include "slots.h"
 
+// New keys have neighbouring rows. So that all blocks share them, a tile is strands of this many runs from all over the pool.
+constexpr u32 STRAND = 4;
+
 KERNEL(fill_keys, KeyRunsParams) {
   __shared__ u32 listed, slots[BLOCK], tables[BLOCK];
   __shared__ Key keys[BLOCK];
   if (p.filling == FILL_ADMITTED && p.verdict->kind != SOUND) return;
   u32 end = p.group_runs[p.end_group], each = p.words + (p.filling == FILL_FOR_READING ? 0 : p.state_words);
-  FOR_EACH_TILE(tile, p.group_runs[p.first_group], end) {
+  u32 first = p.group_runs[p.first_group], tiles = (end - first + BLOCK - 1) / BLOCK;
+  for (u32 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
     if (threadIdx.x == 0) listed = 0;
     __syncthreads();
-    u32 run = tile + threadIdx.x;
+    u32 run = first + (threadIdx.x / STRAND * tiles + tile) * STRAND + threadIdx.x % STRAND;
     if (run < end) {
       KeyRecord record = p.map.records[p.runs[run].row - p.map.first_row];
       const KeyTable& table = p.map.tables[table_of(record)];

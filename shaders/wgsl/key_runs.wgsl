@@ -54,10 +54,14 @@ fn fill_keys(
     if p.filling == FILL_ADMITTED && verdict_kind != SOUND { return; }
     let end = group_runs[p.end_group];
     let each = p.words + select(p.state_words, 0u, p.filling == FILL_FOR_READING);
-    for (var tile = group_runs[p.first_group] + block.x * BLOCK; tile < end; tile += thread_count(blocks)) {
+    let first = group_runs[p.first_group];
+    let tiles = (end - first + BLOCK - 1u) / BLOCK;
+    for (var tile = block.x; tile < tiles; tile += blocks.x) {
         if lane == 0u { atomicStore(&listed, 0u); }
         workgroupBarrier();
-        if tile + lane < end { list_if_unfilled(tile + lane); }
+        // New keys have neighbouring rows. So that all blocks share them, a tile is strands of 4 runs from all over the pool.
+        let run = first + (lane / 4u * tiles + tile) * 4u + lane % 4u;
+        if run < end { list_if_unfilled(run); }
         workgroupBarrier();
         let words = atomicLoad(&listed) * each;
         for (var number = lane; number < words; number += BLOCK) { fill_word(filled[number / each], number % each); }

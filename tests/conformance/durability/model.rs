@@ -10,13 +10,16 @@ use hotrow_store::disk::DiskTuning;
 
 const ROWS: u64 = 400;
 const SAMPLES: usize = 48;
-/// Each table's name, width, precision, and placement over a store.
-const TABLES: [(&str, usize, Precision, Placement); 4] = [
+/// Each table's name, width, precision, and placement over a store. Those from [`FIRST_KEYED`] on are keyed.
+const TABLES: [(&str, usize, Precision, Placement); 6] = [
     ("0", 8, Precision::F32, Placement::Disk),
     ("1", 5, Precision::F16, Placement::Disk),
     ("2", 2, Precision::F32, Placement::Device),
     ("3", 3, Precision::Bf16, Placement::Host),
+    ("4", 6, Precision::F32, Placement::Disk),
+    ("5", 2, Precision::F16, Placement::Host),
 ];
+const FIRST_KEYED: usize = 4;
 
 pub struct Model {
     device: Device,
@@ -39,7 +42,12 @@ impl Model {
     fn new(placement: Option<Placement>, settle: impl FnOnce(TablesBuilder) -> TablesBuilder) -> Result<Self> {
         let device = Device::open(BackendKind::Cpu)?;
         let table = |(name, width, precision, usual): (&str, _, _, _)| {
-            Table::new(name, ROWS, width).precision(precision).placement(placement.unwrap_or(usual))
+            let table = match name {
+                "4" => Table::keyed(name, width).expire_after(6),
+                "5" => Table::keyed(name, width).admit_after(2).expire_after(9).max_keys(40),
+                _ => Table::new(name, ROWS, width),
+            };
+            table.precision(precision).placement(placement.unwrap_or(usual))
         };
         let builder = TABLES.into_iter().map(table).fold(Tables::builder(&device), TablesBuilder::table);
         let builder = builder.optimizer(Adam::new(0.1)).seed(7);
@@ -49,28 +57,42 @@ impl Model {
     /// Trains step number `steps`, counted from 0.
     pub fn train(&mut self, steps: u64) -> Result<()> {
         let (mut rng, width) = (fastrand::Rng::with_seed(steps), TABLES.iter().map(|table| table.1).sum());
-        let ids: Vec<_> = (0..TABLES.len() * SAMPLES).map(|_| rng.i64(0..ROWS as i64)).collect();
+        let mut ids: Vec<_> = (0..TABLES.len() * SAMPLES).map(|_| rng.i64(0..ROWS as i64)).collect();
+        // New keys keep coming, so a row soon belongs to another key than it did at the last flush.
+        ids[FIRST_KEYED * SAMPLES..].iter_mut().for_each(|id| *id = (*id / 2 - 10 * steps as i64) << 40);
         let gradient: Vec<_> = (0..SAMPLES * width).map(|_| rng.f32() - 0.5).collect();
         let batch =
             self.tables.prefetch(&Batch::one_hot(SAMPLES, &Tensor::upload(&self.device, &ids, &[ids.len()])?))?;
         self.tables.backward(batch, &Tensor::upload(&self.device, &gradient, &[SAMPLES, width])?)
     }
 
-    fn values(&mut self) -> Result<Vec<f32>> {
-        let mut values = Vec::new();
-        for (table, ..) in TABLES {
-            values.extend(self.tables.read_rows(table, 0..ROWS)?);
-            values.extend(self.tables.read_state(table, 0..ROWS, Moment::First)?);
-            values.extend(self.tables.read_state(table, 0..ROWS, Moment::Second)?);
+    fn values(&mut self) -> Result<Values> {
+        let mut values = Values::default();
+        for (number, (table, ..)) in TABLES.into_iter().enumerate() {
+            let mut ids = Vec::from_iter(0..ROWS);
+            if number >= FIRST_KEYED {
+                ids = self.tables.keys(table)?.into_iter().map(i64::cast_unsigned).collect();
+                values.keys.push((ids.clone(), self.tables.key_stats(table)?.waiting));
+            }
+            values.floats.extend(self.tables.read_rows(table, ids.clone())?);
+            values.floats.extend(self.tables.read_state(table, ids.clone(), Moment::First)?);
+            values.floats.extend(self.tables.read_state(table, ids, Moment::Second)?);
         }
         Ok(values)
     }
 }
 
+#[derive(Default, PartialEq)]
+struct Values {
+    floats: Vec<f32>,
+    /// Each keyed table's keys, and how many more are waiting.
+    keys: Vec<(Vec<u64>, u64)>,
+}
+
 /// The values after each step, from tables that never see a file.
 pub struct History {
     model: Model,
-    values: Vec<Vec<f32>>,
+    values: Vec<Values>,
 }
 
 impl History {

@@ -17,6 +17,13 @@ const TABLES: [(&str, u64, usize, Precision, Placement); 5] = [
     ("d", 2000, 4, Precision::F32, Placement::Disk),
     ("e", 60, 8, Precision::F32, Placement::Device),
 ];
+/// The same for the keyed tables, each with the keys that it sees at a time. New keys never stop coming.
+const KEYED: [(&str, u64, usize, Precision, Placement); 4] = [
+    ("admitting", 900, 8, Precision::F32, Placement::Host),
+    ("capped", 2000, 8, Precision::F32, Placement::Host),
+    ("stored", 700, 5, Precision::Bf16, Placement::Disk),
+    ("resident", 50, 4, Precision::F32, Placement::Device),
+];
 const MOST_IN_FLIGHT: usize = 4;
 const MOST_PENDING: usize = 3;
 const MOST_SAMPLES: usize = 48;
@@ -56,9 +63,16 @@ fn both<T>(mut make: impl FnMut(usize) -> hotrow::Result<T>) -> hotrow::Result<[
 
 fn build(device: &Device, seed: u64, store: Option<&Path>) -> hotrow::Result<Tables> {
     let table = |(name, rows, width, precision, placement)| {
-        Table::new(name, rows, width).precision(precision).placement(store.map_or(Placement::Device, |_| placement))
+        let table = match name {
+            "admitting" => Table::keyed(name, width).admit_after(3).expire_after(25),
+            "capped" => Table::keyed(name, width).max_keys(300),
+            "stored" => Table::keyed(name, width).admit_after(2).expire_after(40).max_keys(200),
+            "resident" => Table::keyed(name, width).expire_after(5),
+            _ => Table::new(name, rows, width),
+        };
+        table.precision(precision).placement(store.map_or(Placement::Device, |_| placement))
     };
-    let builder = TABLES.map(table).into_iter().fold(Tables::builder(device), TablesBuilder::table);
+    let builder = TABLES.into_iter().chain(KEYED).map(table).fold(Tables::builder(device), TablesBuilder::table);
     let builder = builder.optimizer(Adam::partial_rowwise(0.01).weight_decay(0.1)).seed(seed);
     let Some(store) = store else { return builder.build() };
     let policy = if seed.is_multiple_of(2) { CachePolicy::Frequency } else { CachePolicy::Lru };
@@ -136,6 +150,11 @@ impl Twins {
         self.save()?;
         let [resident, cached] = &mut self.tables;
         compare_rows(resident, cached).map_err(|why| format!("seed {}, at the end: {why}", self.seed))?;
+        for (name, ..) in KEYED {
+            let stats = cached.key_stats(name)?;
+            assert_eq!(stats, resident.key_stats(name)?, "seed {}, table {name}", self.seed);
+            assert!(stats.expiries + stats.evictions > 0, "{stats:?}");
+        }
         let (stats, trained) = (cached.cache_stats()?, cached.steps()?);
         assert!(trained > 0 && stats.evictions > 0 && stats.overflows > 0 && stats.write_backs > 0, "{stats:?}");
         let Self { step, flushes, saves, .. } = self;
@@ -146,11 +165,14 @@ impl Twins {
         // Small batches leave ways unpinned, and so evict. Large ones overflow.
         let most = if ((self.step - self.rewound_at) / 20).is_multiple_of(2) { MOST_SAMPLES } else { MOST_SAMPLES / 8 };
         let (samples, mut ids, mut offsets) = (self.rng.usize(..=most), Vec::new(), vec![0]);
-        for (_, rows, ..) in TABLES {
+        for (number, (_, rows, ..)) in TABLES.into_iter().chain(KEYED).enumerate() {
             for _ in 0..samples {
                 // Skewed, with hot rows that move on now and then.
-                let id =
-                    |rng: &mut Rng| (((rows as f64).powf(rng.f64()) as u64 * 7919 + self.step / 700) % rows) as i64;
+                let id = |rng: &mut Rng| {
+                    let rank = (rows as f64).powf(rng.f64()) as u64;
+                    let key = (rank + self.step / 3).wrapping_mul(0xd1b5_4a32_d192_ed03);
+                    (if number < TABLES.len() { (rank * 7919 + self.step / 700) % rows } else { key }) as i64
+                };
                 ids.extend((0..self.rng.usize(..=MOST_BAG)).map(|_| id(&mut self.rng)));
                 offsets.push(ids.len() as i32);
             }
@@ -233,10 +255,22 @@ fn compare(what: &str, one: hotrow::Result<Vec<f32>>, other: hotrow::Result<Vec<
 }
 
 fn compare_rows(one: &mut Tables, other: &mut Tables) -> Result<(), String> {
-    for (name, rows, ..) in TABLES {
-        compare(&format!("table {name}"), one.read_rows(name, 0..rows), other.read_rows(name, 0..rows))?;
+    let mut ids = Vec::from(TABLES.map(|(name, rows, ..)| (name, Vec::from_iter(0..rows))));
+    for (name, ..) in KEYED {
+        let [keys, others] = [&mut *one, &mut *other].map(|tables| {
+            let found = tables.keys(name).and_then(|keys| Ok((keys, tables.key_stats(name)?.waiting)));
+            found.map_err(|error| error.to_string())
+        });
+        if keys != others {
+            return Err(format!("the keys of table {name} differ"));
+        }
+        ids.push((name, keys?.0.into_iter().map(i64::cast_unsigned).collect()));
+    }
+    for (name, ids) in ids {
+        let ids = || ids.iter().copied();
+        compare(&format!("table {name}"), one.read_rows(name, ids()), other.read_rows(name, ids()))?;
         for moment in [Moment::First, Moment::Second] {
-            let [one, other] = [&mut *one, &mut *other].map(|tables| tables.read_state(name, 0..rows, moment));
+            let [one, other] = [&mut *one, &mut *other].map(|tables| tables.read_state(name, ids(), moment));
             compare(&format!("the state of table {name}"), one, other)?;
         }
     }
