@@ -1,4 +1,4 @@
-//! From a log to ids: the split, the sampling of negatives, and a dictionary for each column.
+//! From a log to ids: the split, the sampling of negatives, and a dictionary for each column unless its tokens are keys.
 
 use std::ops::Range;
 
@@ -6,14 +6,51 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{log::Log, random::uniform, shuffle::Shuffle};
 
+/// Each column's id for each row.
+pub enum Ids {
+    /// Rare and unseen tokens have id 0.
+    Numbered {
+        /// The ids.
+        columns: Vec<Vec<u32>>,
+        /// How many ids each column has.
+        counts: Vec<u32>,
+    },
+    /// The tokens' keys.
+    Keys(Vec<Vec<i64>>),
+}
+
+impl Ids {
+    /// Gives an id to each token that the first `trained` rows show `min_count` times.
+    pub fn numbered(mut columns: Vec<Vec<u32>>, trained: usize, min_count: u32) -> Self {
+        let counts = columns.iter_mut().map(|column| encode(column, trained, min_count)).collect();
+        Self::Numbered { columns, counts }
+    }
+
+    /// How many columns there are.
+    pub fn columns(&self) -> usize {
+        match self {
+            Self::Numbered { columns, .. } => columns.len(),
+            Self::Keys(columns) => columns.len(),
+        }
+    }
+
+    /// The ids of some rows, column after column.
+    pub fn of_rows(&self, rows: &Range<usize>) -> Vec<i64> {
+        match self {
+            Self::Numbered { columns, .. } => {
+                columns.iter().flat_map(|column| &column[rows.clone()]).map(|&id| id.into()).collect()
+            }
+            Self::Keys(columns) => columns.iter().flat_map(|column| &column[rows.clone()]).copied().collect(),
+        }
+    }
+}
+
 /// A log that is ready to train on. Its rows are shuffled.
 pub struct Dataset {
     /// Whether each row is a click.
     pub labels: Vec<bool>,
-    /// Each column's id for each row. Rare and unseen tokens have id 0.
-    pub ids: Vec<Vec<u32>>,
-    /// How many ids each column has.
-    pub id_counts: Vec<u32>,
+    /// The rows' ids.
+    pub ids: Ids,
     /// Four fifths of the log's rows, less the negatives that were dropped.
     pub train: Range<usize>,
     /// Half of the other rows, to fit the calibrator on.
@@ -24,8 +61,13 @@ pub struct Dataset {
 }
 
 impl Dataset {
-    /// Keeps a share of the training negatives, and gives an id to each token that is then seen `min_count` times.
-    pub fn new(mut log: Log, seed: u64, keep_negatives: f64, min_count: u32) -> Result<Self> {
+    /// Keeps a share of the training negatives. `ids_of` gets the shuffled columns, and how many rows are for training.
+    pub fn new<T: Copy>(
+        mut log: Log<T>,
+        seed: u64,
+        keep_negatives: f64,
+        ids_of: impl FnOnce(Vec<Vec<T>>, usize) -> Ids,
+    ) -> Result<Self> {
         let rows = log.labels.len();
         let count =
             rows.try_into().ok().with_context(|| format!("the log has {rows} rows; the limit is {}", u32::MAX))?;
@@ -33,13 +75,12 @@ impl Dataset {
         shuffle.apply(&mut log, |rank, row, is_click| {
             rank >= fit_start || is_click || uniform(seed, 2, row as usize) < keep_negatives
         });
-        let Log { labels, columns: mut ids } = log;
+        let Log { labels, columns } = log;
         let train = 0..fit_start - (rows - labels.len());
         ensure!(!train.is_empty(), "--keep-negatives leaves no row to train on");
         let fit = train.end..train.end.midpoint(labels.len());
         let test = fit.end..labels.len();
-        let id_counts = ids.iter_mut().map(|column| encode(column, train.end, min_count)).collect();
-        Ok(Self { labels, ids, id_counts, train, fit, test, shuffle })
+        Ok(Self { labels, ids: ids_of(columns, train.end), train, fit, test, shuffle })
     }
 
     /// Each test row's number in the original log.

@@ -7,7 +7,7 @@ const ROWS: usize = 200_000;
 const TOKENS: [u32; 3] = [50_000, 20_000, 24];
 
 /// Popularity follows a power law. Each token has a bias, and users and items have tastes that match or clash.
-pub fn generate(seed: u64) -> Log {
+pub fn generate<T: From<u32>>(seed: u64) -> Log<T> {
     // Nothing else in the examples uses the random streams from 128 up.
     let draw = |stream: usize, index: usize| uniform(seed, 128 + stream as u64, index);
     let column =
@@ -18,5 +18,6 @@ pub fn generate(seed: u64) -> Log {
         let logit = hidden(1, 0) + hidden(1, 1) + hidden(1, 2) + 3.0 * hidden(2, 0) * hidden(2, 1) - 1.0;
         draw(3, row) < sigmoid(logit)
     };
-    Log { labels: (0..ROWS).map(label).collect(), columns }
+    let labels = (0..ROWS).map(label).collect();
+    Log { labels, columns: columns.into_iter().map(|column| column.into_iter().map(T::from).collect()).collect() }
 }

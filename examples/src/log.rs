@@ -35,21 +35,42 @@ pub struct LogArguments {
     decimal: Option<Decimal>,
 }
 
-/// A log, with each column's tokens numbered from 0.
-pub struct Log {
+/// How a log holds a token: as its number within its column, from 0, or as a key.
+pub trait Token: Copy + From<u32> {
+    /// The token for `text`. `numbers` has the column's numbers so far.
+    fn of(text: &[u8], numbers: &mut HashMap<Box<[u8]>, u32>) -> Self;
+}
+
+impl Token for u32 {
+    fn of(text: &[u8], numbers: &mut HashMap<Box<[u8]>, u32>) -> Self {
+        let next = numbers.len() as u32;
+        numbers.get(text).copied().unwrap_or_else(|| *numbers.entry(text.into()).or_insert(next))
+    }
+}
+
+/// A key is a hash, so it needs no dictionary.
+impl Token for i64 {
+    fn of(text: &[u8], _: &mut HashMap<Box<[u8]>, u32>) -> Self {
+        xxhash_rust::xxh3::xxh3_64(text).cast_signed()
+    }
+}
+
+/// A log's labels and tokens.
+pub struct Log<T = u32> {
     /// Whether each row is a click.
     pub labels: Vec<bool>,
     /// Each column's token for each row.
-    pub columns: Vec<Vec<u32>>,
+    pub columns: Vec<Vec<T>>,
 }
 
 /// A column being read.
-struct Column {
+struct Column<T> {
     position: usize,
     /// Reads the column's counts, if `--bucket` names it.
     counts: Option<Numbers>,
     numbers: HashMap<Box<[u8]>, u32>,
-    tokens: Vec<u32>,
+    tokens: Vec<T>,
+    is_blank: bool,
 }
 
 /// The token of a count above 2. Smaller counts and empty cells are their own tokens.
@@ -61,28 +82,24 @@ fn bucket(counts: Numbers, cell: &str) -> Result<Option<String>> {
     Ok((count > 2.0).then(|| format!("b{}", count.ln().powi(2) as u64)))
 }
 
-impl Column {
+impl<T: Token> Column<T> {
     fn push(&mut self, row: &Row) -> Result<()> {
         let bucket = self.counts.map(|counts| bucket(counts, &row.text(self.position))).transpose()?.flatten();
         let token = bucket.as_ref().map_or(row.bytes(self.position), String::as_bytes);
-        let next = self.numbers.len() as u32;
-        let number = self.numbers.get(token).copied().unwrap_or(next);
-        if number == next {
-            self.numbers.insert(token.into(), number);
-        }
-        self.tokens.push(number);
+        self.tokens.push(T::of(token, &mut self.numbers));
+        self.is_blank &= token.is_empty();
         Ok(())
     }
 }
 
 impl LogArguments {
     /// Reads the log, or generates one from `seed`. Also says where it came from.
-    pub fn load(&self, seed: u64) -> Result<(Log, String)> {
+    pub fn load<T: Token>(&self, seed: u64) -> Result<(Log<T>, String)> {
         let Some(path) = &self.file else { return Ok((generate(seed), "generated, since no file was given".into())) };
         Ok((self.parse(path).with_context(|| format!("cannot read {}", path.display()))?, path.display().to_string()))
     }
 
-    fn parse(&self, path: &Path) -> Result<Log> {
+    fn parse<T: Token>(&self, path: &Path) -> Result<Log<T>> {
         let file = Delimited::open(path, &self.label, self.decimal)?;
         let (count, label) = (file.width(), file.column("--label", &self.label)?);
         let (ignored, bucketed) = (file.columns("--ignore", &self.ignore)?, file.columns("--bucket", &self.bucket)?);
@@ -91,6 +108,7 @@ impl LogArguments {
             counts: bucketed.contains(&position).then(|| file.numbers(position)),
             numbers: HashMap::new(),
             tokens: Vec::new(),
+            is_blank: true,
         };
         let mut columns: Vec<_> =
             (0..count).filter(|position| *position != label && !ignored.contains(position)).map(column).collect();
@@ -105,8 +123,7 @@ impl LogArguments {
             }
             Ok(())
         })?;
-        let is_blank = |column: &mut Column| column.numbers.keys().all(|token| token.is_empty());
-        columns.pop_if(|last| last_is_unnamed && last.position + 1 == count && is_blank(last));
+        columns.pop_if(|last| last_is_unnamed && last.position + 1 == count && last.is_blank);
         ensure!(!columns.is_empty(), "there is no column besides the label");
         check_classes(labels.len(), labels.iter().filter(|&&click| click).count(), "check --label and --positive-at")?;
         Ok(Log { labels, columns: columns.into_iter().map(|column| column.tokens).collect() })

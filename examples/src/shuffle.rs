@@ -31,7 +31,7 @@ impl Shuffle {
     }
 
     /// Shuffles `log`, and drops the rows for which `keeps(new position, original number, label)` is false.
-    pub fn apply(self, log: &mut Log, keeps: impl Fn(usize, u32, bool) -> bool) {
+    pub fn apply<T: Copy>(self, log: &mut Log<T>, keeps: impl Fn(usize, u32, bool) -> bool) {
         let (mut done, mut kept) = (0, 0);
         for slice in 0..SLICES {
             let drawn = self.draw(slice);

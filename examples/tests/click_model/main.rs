@@ -1,6 +1,7 @@
 //! Runs `click-model` as a user would.
 
 mod hip;
+mod keys;
 mod output;
 #[path = "../programs/mod.rs"]
 mod programs;
@@ -56,6 +57,7 @@ fn matches_the_reference_with_any_cache(backend: BackendKind) {
         assert!(disk_dump == dump, "disk tables with {caches} changed the dump");
         assert!(printed.contains(" from disk") && !printed.contains(", 0 from disk"), "{printed}");
     }
+    keys::train_alike_anywhere(backend);
     resuming::a_killed_run_resumes(backend);
 }
 

@@ -61,7 +61,11 @@ impl Pipeline {
             }
         }
         self.keys_mut()?.ledger.is_lean = is_lean;
-        outcome.map_err(|error| error.during("the keyed tables have no room for more keys"))
+        outcome.map_err(|error| {
+            error.during(
+                "the keyed tables have no room for more keys; growing copies them, which `expected_keys` avoids",
+            )
+        })
     }
 
     /// Makes sure that each pool has so many places, that of the waiting keys last, and more if there is memory. Without

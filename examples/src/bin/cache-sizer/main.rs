@@ -70,7 +70,7 @@ fn run(arguments: &Arguments) -> Result<()> {
     let device = Device::open(BackendKind::Cpu)?;
     let out = &mut program::Printer { outlasts_reader: arguments.plot.is_some() };
     let row_bytes = arguments.row.bytes(&device)?;
-    let (log, origin) = arguments.log.load(0)?;
+    let (log, origin) = arguments.log.load::<u32>(0)?;
     arguments
         .plot
         .iter()

@@ -11,9 +11,9 @@ use anyhow::{Result, ensure};
 use clap::Parser;
 use hotrow::{BackendKind, Calibrator, Device, Placement, Tables, Tensor};
 use hotrow_examples::{
-    dataset::{Dataset, batches},
+    dataset::{Dataset, Ids, batches},
     dump,
-    log::LogArguments,
+    log::{LogArguments, Token},
     metrics::{Metrics, sigmoid},
     program::{self, Printer, tell},
 };
@@ -46,7 +46,10 @@ struct Arguments {
     /// The learning rate of the linear weights and the bias
     #[arg(long, default_value_t = 0.3)]
     linear_lr: f32,
-    /// Tokens that training sees less often than this share one id
+    /// Hash each token to a 64-bit key, and train keyed tables, so that no dictionary is needed
+    #[arg(long)]
+    keys: bool,
+    /// Tokens that training sees less often than this share one id. With --keys, they read zeros until it has
     #[arg(long, default_value_t = 1)]
     min_count: u32,
     /// The share of non-clicks to train on. Calibration undoes the bias
@@ -138,6 +141,10 @@ fn run(arguments: &Arguments) -> Result<()> {
     let speed = train(&mut model, &data, arguments, epochs_done)?;
     let caveat = if device.is_emulated() { ", emulated on the CPU: not a GPU's speed" } else { "" };
     writeln!(out, "speed      {speed:.0} samples a second{caveat}")?;
+    if arguments.keys {
+        let (keys, waiting) = model.count_keys()?;
+        writeln!(out, "keys       {keys} have a row, and {waiting} are below --min-count")?;
+    }
     print_traffic(&model.tables, arguments.placement, out)?;
 
     let upload = |values: &[f32]| Tensor::vector(&device, values);
@@ -148,7 +155,7 @@ fn run(arguments: &Arguments) -> Result<()> {
     let logits = finite_logits(&mut model, data.test.clone(), arguments)?;
     let mut tables = model.tables;
     // Free the ids, so that scoring can reuse their memory.
-    data.ids.clear();
+    data.ids = Ids::Keys(Vec::new());
 
     let labels = &data.labels[data.test.clone()];
     let calibrated = calibrator.apply(&upload(&logits)?)?.read()?;
@@ -169,12 +176,24 @@ fn finite_logits(model: &mut Model<'_>, rows: Range<usize>, arguments: &Argument
 }
 
 fn load(arguments: &Arguments, out: &mut Printer) -> Result<Dataset> {
-    let (log, origin) = arguments.log.load(arguments.seed)?;
-    let rows = log.labels.len();
-    let data = Dataset::new(log, arguments.seed, arguments.keep_negatives, arguments.min_count)?;
-    let ids: u64 = data.id_counts.iter().copied().map(u64::from).sum();
-    writeln!(out, "log        {origin}: {rows} rows, {} columns, {ids} ids", data.ids.len())?;
+    let (data, origin) = if arguments.keys {
+        read(arguments, |columns, _| Ids::Keys(columns))?
+    } else {
+        read(arguments, |columns, trained| Ids::numbered(columns, trained, arguments.min_count))?
+    };
+    let ids = match &data.ids {
+        Ids::Numbered { counts, .. } => format!(", {} ids", counts.iter().copied().map(u64::from).sum::<u64>()),
+        Ids::Keys(_) => String::new(),
+    };
+    writeln!(out, "log        {origin}, {} columns{ids}", data.ids.columns())?;
     Ok(data)
+}
+
+/// Also says where the log came from, and how many rows it has.
+fn read<T: Token>(arguments: &Arguments, ids_of: impl FnOnce(Vec<Vec<T>>, usize) -> Ids) -> Result<(Dataset, String)> {
+    let (log, origin) = arguments.log.load(arguments.seed)?;
+    let origin = format!("{origin}: {} rows", log.labels.len());
+    Ok((Dataset::new(log, arguments.seed, arguments.keep_negatives, ids_of)?, origin))
 }
 
 /// Trains the remaining epochs, and returns the speed in samples a second.

@@ -1,12 +1,12 @@
 //! A fingerprint (the mark) that tells one run's checkpoint or store from another's. It is passed as the tables' seed,
-//! because checkpoints and stores both keep the seed, and this model draws no random number from it.
+//! because checkpoints and stores both keep the seed. Only keyed tables draw their initial factors from it.
 
-use hotrow_examples::dataset::Dataset;
+use hotrow_examples::dataset::{Dataset, Ids};
 
 use crate::Arguments;
 
 /// For error messages: what may differ between two runs that have different marks.
-pub const OTHER_RUN: &str = "a run with another log, --label, --positive-at, --ignore, --bucket, --min-count, \
+pub const OTHER_RUN: &str = "a run with another log, --label, --positive-at, --ignore, --bucket, --keys, --min-count, \
                              --keep-negatives, --seed, --batch or --dim";
 
 pub struct RunMark {
@@ -22,7 +22,13 @@ impl RunMark {
         let of_sizes = arguments.seed ^ rows.reverse_bits() ^ batch.rotate_left(16);
         let mut checksum = crc32fast::Hasher::new();
         checksum.update(bytemuck::cast_slice(&data.labels));
-        data.ids.iter().for_each(|column| checksum.update(bytemuck::cast_slice(column)));
+        match &data.ids {
+            Ids::Numbered { columns, .. } => columns.iter().for_each(|ids| checksum.update(bytemuck::cast_slice(ids))),
+            Ids::Keys(columns) => {
+                columns.iter().for_each(|keys| checksum.update(bytemuck::cast_slice(keys)));
+                checksum.update(&arguments.min_count.to_le_bytes());
+            }
+        }
         Self { full: of_sizes ^ (u64::from(checksum.finalize()) << 1 | 1), of_sizes }
     }
 }
