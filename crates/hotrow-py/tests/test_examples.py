@@ -90,6 +90,10 @@ def test_the_torchrec_page_trains_hotrows_table():
     close(tables.get_weights("item", [7, 42, 0])[:, 0], torch.tensor([-0.2, -0.1, 0]), atol=1e-3)
 
 
+def test_the_keys_page_admits_one_key():
+    assert run_page("keys.md")["users"].keys().tolist() == [-7]
+
+
 def test_the_code_in_the_manual_runs(capsys):
     names = run_page("pytorch.md")
     assert (names["pooled"].shape, names["probabilities"].shape) == ((2, 16), (2000,))
