@@ -71,10 +71,9 @@ KERNEL(train_keys, KeyRunsParams) {
     const KeyTable& table = p.map.tables[table_of(record)];
     u32 count = count_at(record, table, now), next = raised(table, count, p.runs[run + 1].start - p.runs[run].start);
     if (count != ADMITTED_KEY && record.count == ADMITTED_KEY) tally(tallies, p.map.counters, table.event_counters + EXPIRIES);
-    if (count != ADMITTED_KEY && next == ADMITTED_KEY) {
-      tally(tallies, p.map.counters, table.event_counters + ADMISSIONS);
-      tally(tallies, p.map.counters, table.census_counters + KEYS);
-    }
+    if (count != ADMITTED_KEY && next == ADMITTED_KEY) tally(tallies, p.map.counters, table.event_counters + ADMISSIONS);
+    if (record.count != ADMITTED_KEY && next == ADMITTED_KEY) tally(tallies, p.map.counters, table.census_counters + KEYS);
+    if (record.count == ADMITTED_KEY && next != ADMITTED_KEY) atomicAdd(&p.map.counters[table.census_counters + KEYS], ~0ull);
     stored = {record.key, now + 1, next, record.state | CHANGED};
   }
   end_tallies(tallies, p.map.counters);

@@ -95,10 +95,9 @@ fn train_keys(thread: Thread) {
         let count = count_now(record);
         let next = raised(table, count, occurrences_of(run));
         if count != ADMITTED_KEY && record.count == ADMITTED_KEY { tally(tables[table].event_counters + EXPIRIES); }
-        if count != ADMITTED_KEY && next == ADMITTED_KEY {
-            tally(tables[table].event_counters + ADMISSIONS);
-            tally(tables[table].census_counters + KEYS);
-        }
+        if count != ADMITTED_KEY && next == ADMITTED_KEY { tally(tables[table].event_counters + ADMISSIONS); }
+        if record.count != ADMITTED_KEY && next == ADMITTED_KEY { tally(tables[table].census_counters + KEYS); }
+        if record.count == ADMITTED_KEY && next != ADMITTED_KEY { atomicSub(&counters[2u * (tables[table].census_counters + KEYS)], 1u); }
         records[number] = KeyRecord(record.key, wide_add(clock.now, wide(1u)), next, record.state | CHANGED);
     }
     end_tallies(thread.number.x % BLOCK);

@@ -66,15 +66,15 @@ crate::records! {
         now: u64,
     }
 
-    /// Which keys leave a table that is over its `max_keys`: those whose [`KeyRecord::rank`] is at most this one.
+    /// The admitted keys of a table whose [`KeyRecord::rank`] is at most this one.
     pub struct Cut {
         /// The high half of the rank. The digits that are not chosen yet are all ones.
         trained_at: u64,
         /// The low half.
         order: u64,
-        /// While it is open, how many of the keys that have the chosen digits must leave. Otherwise 0.
+        /// While it is open, how many of the keys that have the chosen digits it must still take in. Otherwise 0.
         left: u32,
-        /// Whether any key leaves.
+        /// Whether it takes in any key.
         is_set: u32,
     }
 }
@@ -111,6 +111,19 @@ impl KeyRecord {
     /// Makes it say nothing about its key.
     pub fn forget(&mut self) {
         (self.count, self.state) = (0, self.state | CHANGED);
+    }
+}
+
+impl Cut {
+    /// The cut whose last key is that of `record`.
+    pub fn at(record: &KeyRecord) -> Self {
+        Self { trained_at: record.trained_at, order: record.rank() as u64, left: 0, is_set: 1 }
+    }
+
+    /// Whether an admitted key is within it.
+    #[inline(always)]
+    pub fn takes_in(&self, record: &KeyRecord) -> bool {
+        self.is_set != 0 && record.rank() <= u128::from(self.trained_at) << 64 | u128::from(self.order)
     }
 }
 
@@ -156,8 +169,11 @@ pub struct KeyMap {
     pub salt: u32,
     /// One [`KeyClock`].
     pub clock: Buffer,
-    /// A [`Cut`] for each table.
+    /// A [`Cut`] for each table's horizon, and then one for each table's eviction.
     pub cuts: Buffer,
+    /// The numbers of the records that were within the horizons when those were set. If any table has `max_keys`, it has
+    /// room for a `u32` for each row.
+    pub shortlist: Buffer,
     /// Counts, each a `u64`. The first is not 0 if a pool has ever run out of rows. The pools' follow it.
     pub counters: Buffer,
 }
@@ -181,6 +197,11 @@ impl KeyMap {
     /// Where the counters of a pool start.
     pub fn pool_counters(pool: usize) -> u32 {
         1 + 2 * pool as u32
+    }
+
+    /// The last counter, which has the length of the shortlist.
+    pub fn length_counter(&self) -> u32 {
+        (self.counters.bytes() / size_of::<u64>()) as u32 - 1
     }
 
     /// The cell of the index at which the search for a table's key starts.

@@ -203,7 +203,7 @@ constants! {
     LISTED = 0;
     /// A pool's count of the records that have been asked for since.
     TAKEN = 1;
-    /// A keyed table's count of admitted keys. Between two `count_keys` it can be too high.
+    /// A keyed table's count of admitted keys. Between two `count_keys` some may have expired, and writes are left out.
     KEYS = 0;
     /// A keyed table's count of keys that wait, as of the last `count_keys`.
     WAITING = 1;
@@ -213,6 +213,8 @@ constants! {
     EXPIRIES = 1;
     /// A keyed table's count of keys that left because it was full.
     EVICTIONS = 2;
+    /// A table's part of the shortlist is sized for an excess of at least this many keys in each step.
+    LEAST_EXCESS = 16;
 }
 
 /// The row that [`crate::kernel::NameRuns`] gives a key that waits, and whose gradient is dropped.

@@ -115,17 +115,19 @@ impl Execute for TrainKeys {
                 let count = record.count_at(table, now);
                 let raised = table.raised(count, next.start - run.start);
                 if count != ADMITTED_KEY && record.count == ADMITTED_KEY {
-                    events.push(table.event_counters + EXPIRIES);
+                    events.extend([(table.event_counters + EXPIRIES, 1), (table.census_counters + KEYS, -1)]);
                 }
                 if count != ADMITTED_KEY && raised == ADMITTED_KEY {
-                    events.extend([table.event_counters + ADMISSIONS, table.census_counters + KEYS]);
+                    events.extend([(table.event_counters + ADMISSIONS, 1), (table.census_counters + KEYS, 1)]);
                 }
                 (record.count, record.trained_at, record.state) = (raised, now + 1, record.state | CHANGED);
             }
             events
         });
-        let counters = buffers.write::<u64>(&map.counters, 0..map.counters.bytes() / size_of::<u64>())?;
-        events.collect::<Vec<_>>().into_iter().flatten().for_each(|counter| counters[counter as usize] += 1);
+        let counters = buffers.write::<i64>(&map.counters, 0..map.counters.bytes() / size_of::<i64>())?;
+        for (counter, change) in events.collect::<Vec<_>>().into_iter().flatten() {
+            counters[counter as usize] += change;
+        }
         Ok(())
     }
 }

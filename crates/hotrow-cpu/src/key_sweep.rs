@@ -1,27 +1,23 @@
 //! Kernels that go through all the records of keys.
 //!
 //! - `count_keys` forgets the expired keys, and writes the tables' counters, on one thread.
-//! - `evict_keys` collects the ranks of a table that may be over its limit, and forgets the lowest. Tasks take consecutive
-//!   records.
 //! - `hold_keys` reads a batch's rows, and marks their records, on one thread.
 //! - `sweep_keys` writes the records, the lists of free ones, the pools' counters and the index, on one thread.
 
 use hotrow_backend::{
     Result, Row, host,
-    kernel::{CountKeys, EvictKeys, HoldKeys, SweepKeys},
+    kernel::{CountKeys, HoldKeys, SweepKeys},
     key_map::{KeyClock, KeyMap, KeyRecord},
-    records::{ADMITTED_KEY, CHANGED, EVICTIONS, EXPIRIES, HELD_BY_BATCH, KEYS, LISTED, TAKEN, WAITING},
+    records::{ADMITTED_KEY, CHANGED, EXPIRIES, HELD_BY_BATCH, KEYS, LISTED, TAKEN, WAITING},
 };
-use rayon::prelude::*;
 
 use crate::{Context, Execute, find_keys::move_out, view::Buffers};
 
-const TASK_RECORDS: usize = 16384;
 /// The records whose cells are prefetched together.
 const BURST: usize = 32;
 
 /// The records, the counters and the clock.
-fn parts<'a>(buffers: &'a Buffers, map: &'a KeyMap) -> Result<(&'a mut [KeyRecord], &'a mut [u64], u64)> {
+pub fn parts<'a>(buffers: &'a Buffers, map: &'a KeyMap) -> Result<(&'a mut [KeyRecord], &'a mut [u64], u64)> {
     Ok((
         buffers.write(&map.records, 0..map.record_count() as usize)?,
         buffers.write(&map.counters, 0..map.counters.bytes() / size_of::<u64>())?,
@@ -42,44 +38,6 @@ impl Execute for CountKeys {
                 ADMITTED_KEY => counters[(table.census_counters + KEYS) as usize] += 1,
                 _ => counters[(table.census_counters + WAITING) as usize] += 1,
             }
-        }
-        Ok(())
-    }
-}
-
-impl Execute for EvictKeys {
-    fn execute(&self, Context { buffers, .. }: Context<'_>) -> Result<()> {
-        let (map, (records, counters, now)) = (&*self.map, parts(buffers, &self.map)?);
-        let records = &mut records[..map.rows() as usize];
-        let is_over = |table: usize| {
-            let table = &map.tables[table];
-            table.is_limited() && counters[(table.census_counters + KEYS) as usize] > table.max_keys.into()
-        };
-        let over = Vec::from_iter((0..map.tables.len()).map(is_over));
-        if !over.contains(&true) {
-            return Ok(());
-        }
-        // The low half of a rank is worked out only where the high halves tie.
-        let admitted = records.par_iter().enumerate().with_min_len(TASK_RECORDS).filter_map(|(number, record)| {
-            let table = record.table().filter(|&table| over[table])?;
-            (record.count_at(&map.tables[table], now) == ADMITTED_KEY).then_some((
-                table as u32,
-                number as u32,
-                record.trained_at,
-            ))
-        });
-        let mut by_table = vec![Vec::new(); map.tables.len()];
-        for (table, number, trained_at) in admitted.collect_vec_list().into_iter().flatten() {
-            by_table[table as usize].push((trained_at, number as usize));
-        }
-        for (table, keys) in map.tables.iter().zip(&mut by_table) {
-            let Some(last) = keys.len().checked_sub(table.max_keys as usize + 1) else { continue };
-            let latest = keys.select_nth_unstable_by_key(last, |&(trained_at, _)| trained_at).1.0;
-            keys.retain(|&(trained_at, _)| trained_at <= latest);
-            keys.select_nth_unstable_by_key(last, |&(_, number)| records[number].rank());
-            keys[..=last].iter().for_each(|&(_, number)| records[number].forget());
-            counters[(table.event_counters + EVICTIONS) as usize] += last as u64 + 1;
-            counters[(table.census_counters + KEYS) as usize] = table.max_keys.into();
         }
         Ok(())
     }

@@ -9,6 +9,7 @@ mod cache;
 mod calibration;
 mod check_ids;
 mod directory;
+mod evict_keys;
 mod find_keys;
 mod floats;
 mod gradient;

@@ -20,7 +20,7 @@ pub enum Rule {
     PartialRowwiseAdam,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Row {
     pub weights: Vec<f64>,
     pub first: Vec<f64>,

@@ -14,7 +14,9 @@ impl KeyMap {
         let (records, cells) = (self.record_count() as usize, self.cells as usize);
         ensure!(cells.is_power_of_two() && cells >= 2 * records, Device, "{cells} cells cannot index {records} keys");
         holds::<KeyTable>("table_records", &self.table_records, self.tables.len())?;
-        holds::<Cut>("cuts", &self.cuts, self.tables.len())?;
+        holds::<Cut>("cuts", &self.cuts, 2 * self.tables.len())?;
+        let is_limited = self.tables.iter().any(KeyTable::is_limited);
+        holds::<u32>("shortlist", &self.shortlist, if is_limited { self.rows() as usize } else { 0 })?;
         holds::<KeyRecord>("records", &self.records, records)?;
         holds::<u32>("free", &self.free, records)?;
         holds::<u32>("index", &self.index, cells)
@@ -22,7 +24,8 @@ impl KeyMap {
 
     /// Every kernel that uses the map counts as writing all of it.
     fn accesses(&self) -> Accesses {
-        let written = [&self.records, &self.free, &self.index, &self.clock, &self.cuts, &self.counters];
+        let written =
+            [&self.records, &self.free, &self.index, &self.clock, &self.cuts, &self.shortlist, &self.counters];
         Accesses::default().reads([&self.table_records]).writes(written)
     }
 }
@@ -177,8 +180,14 @@ impl Description for TrainKeys {
     }
 }
 
-/// Has each table that is over its `max_keys` forget the keys of lowest [`KeyRecord::rank`], until it is not. A GPU finds
-/// the last of them a byte at a time, by counting how many keys have each value of the next byte.
+/// Has each table that is over its `max_keys` forget the keys of lowest [`KeyRecord::rank`], until it is not. Keys that have
+/// expired are the lowest, so they go first. Each table's [`crate::records::KEYS`] must count its admitted records.
+///
+/// So that a step need not visit every key, it chooses from a **shortlist** of all the keys within each table's **horizon**.
+/// Training only raises a rank, so the shortlist lasts until some table has too few keys left there. It then takes in about
+/// the square root of the table's limit times its excess, which balances the two costs.
+///
+/// A GPU finds a cut a byte at a time, by counting how many keys have each value of the next byte.
 #[derive(Clone)]
 pub struct EvictKeys {
     /// The map.
@@ -188,9 +197,13 @@ pub struct EvictKeys {
 }
 
 impl EvictKeys {
-    /// The bytes of a rank that can differ, numbered from the highest.
-    pub fn digits(&self) -> std::ops::Range<u32> {
-        self.latest.max(1).leading_zeros() / 8..16
+    /// The host does not know the shortlist's length, so a GPU goes through it with at most so many threads.
+    pub const MOST_SHORTLIST_THREADS: usize = 1 << 17;
+
+    /// The bytes of a rank that decide a horizon, and then an eviction. They are numbered from the highest, and those before
+    /// the first are 0 in every key. A horizon need not be exact, so one byte settles its ties.
+    pub fn digits(&self) -> [std::ops::RangeInclusive<u32>; 2] {
+        [8, 15].map(|last| self.latest.max(1).leading_zeros() / 8..=last)
     }
 }
 

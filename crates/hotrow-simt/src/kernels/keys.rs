@@ -8,7 +8,7 @@ use hotrow_backend::{
     records::{Run, Verdict},
 };
 
-use super::{ConstPtr, Enqueue, MutPtr, Queue, groups::SlotsView, modules, pointer};
+use super::{BLOCK, ConstPtr, Enqueue, MutPtr, Queue, groups::SlotsView, modules, pointer};
 
 records! {
     /// A [`KeyMap`].
@@ -72,10 +72,14 @@ records! {
     pub struct EvictParams {
         map: MapView,
         cuts: MutPtr<Cut>,
+        shortlist: MutPtr<u32>,
         table_count: u32,
         first_digit: u32,
+        last_digit: u32,
         digit: u32,
-        padding: u32,
+        /// Whether it works on the evictions and the shortlist, or else on the horizons and all the records.
+        is_eviction: u32,
+        length_counter: u32,
     }
 }
 
@@ -203,20 +207,32 @@ impl Enqueue for SweepKeys {
 
 impl Enqueue for EvictKeys {
     fn enqueue(&self, queue: &mut Queue<'_, '_>) -> Result<()> {
-        let (map, tables) = (&self.map, self.map.tables.len());
+        let (map, tables, rows) = (&self.map, self.map.tables.len(), self.map.rows() as usize);
         let params = EvictParams {
             map: MapView::of(map)?,
             cuts: pointer(&map.cuts)?,
+            shortlist: pointer(&map.shortlist)?,
             table_count: tables as u32,
-            first_digit: self.digits().start,
+            length_counter: map.length_counter(),
             ..EvictParams::default()
         };
-        queue.clear(&map.clock, size_of::<u32>())?;
-        queue.threads("open_cuts", tables, &params)?;
-        for digit in self.digits() {
-            queue.threads("count_ranks", map.rows() as usize, &EvictParams { digit, ..params })?;
-            queue.threads("choose_digit", tables, &EvictParams { digit, ..params })?;
+        let entries = rows.min(Self::MOST_SHORTLIST_THREADS);
+        for (digits, is_eviction) in self.digits().into_iter().zip([false, true]) {
+            let (first_digit, last_digit) = digits.clone().into_inner();
+            let params = EvictParams { first_digit, last_digit, is_eviction: is_eviction.into(), ..params };
+            let (last_stage, keys) = if is_eviction { ("evict_keys", entries) } else { ("shortlist_keys", rows) };
+            queue.clear(&map.clock, size_of::<u32>())?;
+            if !is_eviction {
+                queue.threads("count_shortlist", entries, &params)?;
+                queue.threads("check_shortlist", tables, &params)?;
+            }
+            queue.threads("open_cuts", tables, &params)?;
+            for params in digits.map(|digit| EvictParams { digit, ..params }) {
+                queue.threads("count_ranks", keys, &params)?;
+                queue.threads("choose_digit", BLOCK * tables, &params)?;
+            }
+            queue.threads(last_stage, keys, &params)?;
         }
-        queue.threads("evict_keys", map.rows() as usize, &params)
+        Ok(())
     }
 }

@@ -9,7 +9,7 @@ use hotrow_backend::{
     records,
 };
 
-use super::{Binding, Enqueue, Queue, modules, whole};
+use super::{BLOCK, Binding, Enqueue, Queue, modules, whole};
 
 modules! {
     FIND(FindParams, KeyClock, KeyTable, KeyRecord) = [KEY_MAP, TALLIES, FIND_KEYS],
@@ -70,8 +70,11 @@ records! {
         map: MapView,
         table_count: u32,
         first_digit: u32,
+        last_digit: u32,
         digit: u32,
-        padding: u32,
+        /// Whether it works on the evictions and the shortlist, or else on the horizons and all the records.
+        is_eviction: u32,
+        length_counter: u32,
     }
 }
 
@@ -94,6 +97,7 @@ fn bindings<'a>(map: &'a KeyMap, more: &[(&'static str, &'a hotrow_backend::Buff
         ("index", &map.index),
         ("counters", &map.counters),
         ("cuts", &map.cuts),
+        ("shortlist", &map.shortlist),
     ];
     own.iter().chain(more).map(|&(name, buffer)| Ok((name, whole(buffer)?))).collect()
 }
@@ -202,15 +206,26 @@ impl Enqueue for SweepKeys {
 impl Enqueue for EvictKeys {
     fn enqueue(&self, queue: &mut Queue<'_, '_>) -> Result<()> {
         let (map, bindings) = (&self.map, bindings(&self.map, &[])?);
-        let (tables, rows, first_digit) = (map.tables.len(), map.rows() as usize, self.digits().start);
-        let params =
-            EvictParams { map: MapView::of(map), table_count: tables as u32, first_digit, digit: 0, padding: 0 };
-        queue.clear(&map.clock, size_of::<u32>())?;
-        queue.threads((EVICT, "open_cuts"), tables, &params, &bindings)?;
-        for digit in self.digits() {
-            queue.threads((EVICT, "count_ranks"), rows, &EvictParams { digit, ..params }, &bindings)?;
-            queue.threads((EVICT, "choose_digit"), tables, &EvictParams { digit, ..params }, &bindings)?;
+        let (tables, rows) = (map.tables.len(), map.rows() as usize);
+        let (view, length_counter) = (MapView::of(map), map.length_counter());
+        let params = EvictParams { map: view, table_count: tables as u32, length_counter, ..EvictParams::default() };
+        let entries = rows.min(Self::MOST_SHORTLIST_THREADS);
+        for (digits, is_eviction) in self.digits().into_iter().zip([false, true]) {
+            let (first_digit, last_digit) = digits.clone().into_inner();
+            let params = EvictParams { first_digit, last_digit, is_eviction: is_eviction.into(), ..params };
+            let (last_stage, keys) = if is_eviction { ("evict_keys", entries) } else { ("shortlist_keys", rows) };
+            queue.clear(&map.clock, size_of::<u32>())?;
+            if !is_eviction {
+                queue.threads((EVICT, "count_shortlist"), entries, &params, &bindings)?;
+                queue.threads((EVICT, "check_shortlist"), tables, &params, &bindings)?;
+            }
+            queue.threads((EVICT, "open_cuts"), tables, &params, &bindings)?;
+            for params in digits.map(|digit| EvictParams { digit, ..params }) {
+                queue.threads((EVICT, "count_ranks"), keys, &params, &bindings)?;
+                queue.threads((EVICT, "choose_digit"), BLOCK * tables, &params, &bindings)?;
+            }
+            queue.threads((EVICT, last_stage), keys, &params, &bindings)?;
         }
-        queue.threads((EVICT, "evict_keys"), rows, &params, &bindings)
+        Ok(())
     }
 }

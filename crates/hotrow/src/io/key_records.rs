@@ -8,7 +8,7 @@ use hotrow_backend::{
     Buffer, Download, Encoding, Key, Memory, Page, Place, Row, RowFormat, Rows, Slot, Stream,
     kernel::{Direction, FindKeys, MoveList, MoveRows, Packed},
     key_map::{KeyClock, KeyRecord},
-    records::{ADMITTED_KEY, EXPIRIES, KEYED_SLOT, KEYS, Move, Verdict},
+    records::{ADMITTED_KEY, EXPIRIES, KEYED_SLOT, Move, Verdict},
 };
 
 use super::{Io, Piece, piece::move_rows};
@@ -162,14 +162,13 @@ impl Io<'_> {
             expired += u64::from(record.count == ADMITTED_KEY);
             *record = KeyRecord::new(table, records[index].key, records[index].trained_at, records[index].count);
         })?;
-        let (map, admitted) = (&self.pipeline.keys()?.map, rows.map_or(0, |_| records.len() as u64));
-        let counters = [map.tables[table].event_counters + EXPIRIES, map.tables[table].census_counters + KEYS];
-        for (counter, more) in counters.into_iter().zip([expired, admitted]).filter(|&(_, more)| more > 0) {
-            let (buffer, offset, mut count) = (&map.counters, counter as usize * size_of::<u64>(), 0_u64);
-            self.pipeline.launcher().download(&mut [Download { buffer, offset, into: bytes_of_mut(&mut count) }])?;
-            self.pipeline.launcher().upload(buffer, offset, &[count + more])?;
+        if expired == 0 {
+            return Ok(());
         }
-        Ok(())
+        let (launcher, map, mut count) = (self.pipeline.launcher(), &self.pipeline.keys()?.map, 0_u64);
+        let offset = (map.tables[table].event_counters + EXPIRIES) as usize * size_of::<u64>();
+        launcher.download(&mut [Download { buffer: &map.counters, offset, into: bytes_of_mut(&mut count) }])?;
+        launcher.upload(&map.counters, offset, &[count + expired])
     }
 
     /// Forgets all the keys of the tables that are `forgotten`, and frees their rows. Returns the clock, which it first puts

@@ -47,6 +47,7 @@ pub fn allocate(allocator: &Allocator<'_>, catalog: &Catalog, waiting: u64, old:
     }));
 
     let (count, cells) = (count as usize, (2 * count).next_power_of_two() as u32);
+    let listed = if tables.iter().any(KeyTable::is_limited) { ends[0] as usize } else { 0 };
     let buffer = |bytes| allocator.buffer("the map of keys", bytes, Memory::Device);
     let lasting =
         |kept: fn(&KeyMap) -> &hotrow_backend::Buffer, bytes| old.map(kept).cloned().map_or_else(|| buffer(bytes), Ok);
@@ -60,8 +61,9 @@ pub fn allocate(allocator: &Allocator<'_>, catalog: &Catalog, waiting: u64, old:
         cells,
         salt: RandomState::new().hash_one(0) as u32,
         clock: lasting(|old| &old.clock, size_of::<KeyClock>())?,
-        cuts: lasting(|old| &old.cuts, tables.len() * size_of::<Cut>())?,
-        counters: lasting(|old| &old.counters, counter_count as usize * size_of::<u64>())?,
+        cuts: lasting(|old| &old.cuts, 2 * tables.len() * size_of::<Cut>())?,
+        shortlist: buffer(listed * size_of::<u32>())?,
+        counters: lasting(|old| &old.counters, (counter_count as usize + 1) * size_of::<u64>())?,
         tables: tables.into(),
         pools,
     })

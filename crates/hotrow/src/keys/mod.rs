@@ -25,6 +25,8 @@ pub struct Keys {
     pub filled: Option<u64>,
     /// The map's clock is not past this.
     pub latest: u64,
+    /// Whether only steps have changed the keys since the last eviction, so that the map's shortlist and counts still hold.
+    pub has_shortlist: bool,
     /// Gets the runs of `name_runs`.
     named: Buffer,
 }
@@ -34,7 +36,15 @@ impl Keys {
     pub fn new(launcher: &Launcher, map: KeyMap) -> Result<Self> {
         let bytes = KeyMap::pool_counters(map.waiting_pool()) as usize * size_of::<u64>();
         let (reading, named) = (Reading::new(launcher, bytes)?, allocate_runs(launcher, 0)?);
-        Ok(Self { map: Arc::new(map), ledger: Ledger::default(), reading, filled: None, latest: 0, named })
+        Ok(Self {
+            map: Arc::new(map),
+            ledger: Ledger::default(),
+            reading,
+            filled: None,
+            latest: 0,
+            has_shortlist: false,
+            named,
+        })
     }
 
     /// A buffer for the named runs of a batch of `ids`.

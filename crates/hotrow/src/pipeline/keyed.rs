@@ -21,10 +21,10 @@ impl Pipeline {
         self.keys.as_ref().ok_or_else(|| error!(InvalidInput, "no table is keyed"))
     }
 
-    /// The keys, to change what they mean. No batch's slots then count as filled.
+    /// The keys, to change them other than by a step. No batch's slots then count as filled, and the shortlist is void.
     pub fn keys_mut(&mut self) -> Result<&mut Keys> {
         let keys = self.keys.as_mut().ok_or_else(|| error!(InvalidInput, "no table is keyed"))?;
-        keys.filled = None;
+        (keys.filled, keys.has_shortlist) = (None, false);
         Ok(keys)
     }
 
@@ -146,7 +146,7 @@ impl Pipeline {
         if is_stale && batch.checked().takes_rows {
             let trains = batch.purpose() == Purpose::Train && self.training.is_some();
             self.fill_pools(&batch.checked().index, if trains { Filling::ForTraining } else { Filling::ForReading })?;
-            self.keys_mut()?.filled = Some(batch.number());
+            self.keys.iter_mut().for_each(|keys| keys.filled = Some(batch.number()));
         }
         Ok(())
     }
@@ -176,21 +176,29 @@ impl Pipeline {
 
     /// Follows a batch's update: admits keys, notes that they were trained, and has the oldest leave a table that is too full.
     pub(super) fn train_keys(&mut self, index: &Arc<BatchIndex>, counts_idle: bool) -> Result<()> {
-        let Ok(keys) = self.keys_mut() else { return Ok(()) };
-        keys.latest += 1;
+        let Some(keys) = &mut self.keys else { return Ok(()) };
+        (keys.filled, keys.latest) = (None, keys.latest + 1);
         let (map, layout) = (keys.map.clone(), self.layout.clone());
         if index.may_have_rows() {
             self.fill_pools(index, Filling::Admitted)?;
         }
         self.launcher().run(Stream::Compute, TrainKeys { map, layout, index: index.clone(), counts_idle })?;
-        self.evict_keys()
+        self.evict_keys()?;
+        self.keys.iter_mut().for_each(|keys| keys.has_shortlist |= keys.may_be_overfull());
+        Ok(())
     }
 
-    /// Has the oldest keys leave each table that its counter shows to be too full.
+    /// Has the oldest keys leave each table that is too full.
     pub fn evict_keys(&self) -> Result<()> {
-        let keys = self.keys()?;
+        let (launcher, keys) = (self.launcher(), self.keys()?);
+        if !keys.may_be_overfull() {
+            return Ok(());
+        }
+        if !keys.has_shortlist {
+            Census::take(launcher, &keys.map)?;
+            launcher.upload(&keys.map.counters, keys.map.length_counter() as usize * size_of::<u64>(), &[0_u64])?;
+        }
         // A key that is being written counts as trained by the next step.
-        let kernel = EvictKeys { map: keys.map.clone(), latest: keys.latest + 1 };
-        if keys.may_be_overfull() { self.launcher().run(Stream::Compute, kernel) } else { Ok(()) }
+        launcher.run(Stream::Compute, EvictKeys { map: keys.map.clone(), latest: keys.latest + 1 })
     }
 }

@@ -11,6 +11,8 @@ use hotrow::{
 use super::{ALL_PLACEMENTS, PLACEMENTS, assert_error, cases, tiny_caches, train, values_of_bad};
 use crate::{
     Outcome,
+    reference_keys::{KeyRules, Keys, key_of},
+    rules::Row,
     scenario::{Scenario, Setup},
     target::{Rig, Traits},
 };
@@ -24,6 +26,7 @@ cases! {
     a_bad_batch_adds_no_key,
     keys_age_by_the_steps_that_are_taken,
     the_keys_trained_longest_ago_leave_a_large_table if |traits| !traits.small_bindings,
+    tables_that_stay_full_evict_as_a_plain_map_does if |traits| traits.as_shipped,
     an_endless_stream_of_keys_takes_flat_memory_and_no_wait if |traits| !traits.small_bindings,
     a_waiting_key_costs_far_less_than_a_row if |traits| traits.as_shipped,
     pools_of_many_widths_take_room_for_their_own_ids if |traits| traits.as_shipped,
@@ -184,6 +187,41 @@ fn the_keys_trained_longest_ago_leave_a_large_table(rig: &Rig) -> Outcome {
         assert_eq!(([0, 1, 2, 3].map(of_step), keys[0]), (expected, -1));
     }
     assert_eq!(counts(&mut tables)?, [7000, 0, 12_001, 0, 5001]);
+    Ok(())
+}
+
+/// Most steps choose from a shortlist of the oldest keys, which must follow all that happens to them.
+fn tables_that_stay_full_evict_as_a_plain_map_does(rig: &Rig) -> Outcome {
+    const IDS: u64 = 3000;
+    let rules = [(None, None, 900), (Some(2), Some(40), 70), (None, Some(30), 260)]
+        .map(|(admit_after, expire_after, most)| KeyRules { admit_after, expire_after, max_keys: Some(most) });
+    let names = ["a", "b", "c"];
+    let builder =
+        names.iter().zip(rules).fold(rig.builder(), |builder, (name, rules)| builder.table(rules.table(name, 1)));
+    let (mut tables, rng) = (builder.optimizer(Sgd::new(1.0)).build()?, &mut Rng::with_seed(1));
+    let rows = &mut vec![Row::default(); IDS as usize];
+    let mut plain = rules.map(|rules| Keys::new(rules, rows.clone()));
+    for step in 1..=300 {
+        let samples = if step % 70 == 0 { 300 } else { rng.usize(1..20) };
+        let ids = [IDS, 150, IDS].map(|ids| Vec::from_iter((0..samples).map(|_| rng.u64(..ids))));
+        let keys = Vec::from_iter(ids.iter().flatten().map(|&id| key_of(id).cast_signed()));
+        train(rig, &mut tables, &Batch::one_hot(samples, &Tensor::vector(&rig.device, &keys)?))?;
+        for ((name, plain), ids) in names.iter().zip(&mut plain).zip(ids) {
+            plain.end_step(ids.into_iter().map(|id| (id as usize, 1)), rows);
+            if step % 110 == 0 {
+                tables.write_rows(name, (0..30).map(key_of), &[1.0; 30])?;
+                plain.write(&Vec::from_iter(0..30), rows);
+            }
+            if step % 25 == 0 {
+                let (keys, stats) = (tables.keys(name)?, tables.key_stats(name)?);
+                let has = (0..IDS).map(|id| u64::from(keys.binary_search(&key_of(id).cast_signed()).is_ok()));
+                let found = has.chain([stats.keys, stats.waiting, stats.admissions, stats.expiries, stats.evictions]);
+                assert!(found.map(|count| count as f64).eq(plain.summary()), "table {name} at step {step}: {stats:?}");
+            }
+        }
+    }
+    let stats = tables.key_stats("c")?;
+    assert!(stats.expiries > 0 && stats.evictions > 0, "{stats:?}");
     Ok(())
 }
 
