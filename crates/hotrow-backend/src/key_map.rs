@@ -80,6 +80,9 @@ crate::records! {
 }
 
 impl KeyRecord {
+    /// A load puts the clock forward to the greatest age, which must leave it room to run.
+    pub const MOST_AGE: u64 = 1 << 61;
+
     /// The record of a key that belongs to the keyed table with this number.
     pub fn new(table: usize, key: Key, trained_at: u64, count: u32) -> Self {
         Self { key, trained_at, count, state: (table as u32 + 1) | CHANGED }
@@ -95,6 +98,11 @@ impl KeyRecord {
     #[inline(always)]
     pub fn count_at(&self, table: &KeyTable, now: u64) -> u32 {
         if self.trained_at + table.expire_after > now { self.count } else { 0 }
+    }
+
+    /// The steps since it was last trained, as files have them.
+    pub fn age_at(&self, now: u64) -> u64 {
+        now.saturating_sub(self.trained_at).min(Self::MOST_AGE)
     }
 
     /// Keys leave a full table in this order. Ties go by a scrambled key, whose first digits nearly always settle them.

@@ -2,7 +2,10 @@
 
 use std::{fs, path::Path};
 
-use hotrow::{Adam, Batch, Calibrator, ErrorKind, Logits, Placement, Precision, Table, Tables, TablesBuilder, Tensor};
+use hotrow::{
+    Adam, Batch, Calibrator, ErrorKind, Logits, Placement, Precision, RowwiseAdagrad, Table, Tables, TablesBuilder,
+    Tensor,
+};
 
 use crate::{device, sealing};
 
@@ -23,7 +26,8 @@ fn stored_bytes(tables: &mut Tables) -> hotrow::Result<Vec<Vec<u8>>> {
 
 fn train(tables: &mut Tables) {
     let batch = tables.prefetch(&Batch::one_hot(1, &Tensor::vector(&device(), &[4, 8]).unwrap())).unwrap();
-    tables.backward(batch, &Tensor::upload(&device(), &[1.0; 7], &[1, 7]).unwrap()).unwrap();
+    let shape = tables.forward(&batch).unwrap().shape().to_vec();
+    tables.backward(batch, &Tensor::upload(&device(), &vec![1.0; shape[1]], &shape).unwrap()).unwrap();
     tables.steps().unwrap();
 }
 
@@ -33,9 +37,40 @@ fn written(bytes: &[u8]) -> tempfile::NamedTempFile {
     file
 }
 
-/// Loads the input with [`Tables::load`].
+/// Loads the input with [`Tables::load`], into numbered tables and into keyed ones.
 pub fn checkpoint(input: &[u8]) -> bool {
-    let file = written(&sealing::checkpoint(input));
+    let bytes = sealing::checkpoint(input);
+    numbered_checkpoint(written(&bytes)) | keyed_checkpoint(written(&bytes))
+}
+
+fn keyed_checkpoint(file: tempfile::NamedTempFile) -> bool {
+    let build = |placement| {
+        let table = Table::keyed("t", 2).admit_after(3).expire_after(4).initial_bound(0.0).placement(placement);
+        let builder = Tables::builder(&device()).table(table).table(Table::keyed("u", 2).max_keys(2));
+        builder.cache_bytes(64).optimizer(RowwiseAdagrad::new(1.0)).build().unwrap()
+    };
+    let contents = |tables: &mut Tables| {
+        ["t", "u"].map(|name| {
+            let keys = tables.keys(name).unwrap();
+            let rows = tables.export_rows(name, keys.iter().map(|key| key.cast_unsigned()), 1).unwrap();
+            (keys, rows, tables.key_stats(name).unwrap().waiting)
+        })
+    };
+    let (mut tables, mut again) = (build(Placement::Host), build(Placement::Device));
+    tables.write_rows("t", [7], &[1.0, 2.0]).unwrap();
+    let before = contents(&mut tables);
+    if let Err(error) = tables.load(&file) {
+        assert_eq!(error.kind(), ErrorKind::InvalidInput, "{error}");
+        assert_eq!(contents(&mut tables), before);
+        return false;
+    }
+    train(&mut tables);
+    tables.save(&file).and_then(|()| again.load(&file)).unwrap();
+    assert_eq!(contents(&mut again), contents(&mut tables));
+    true
+}
+
+fn numbered_checkpoint(file: tempfile::NamedTempFile) -> bool {
     let mut tables = declare([Placement::Device, Placement::Host]).build().unwrap();
     let before = stored_bytes(&mut tables).unwrap();
     if let Err(error) = tables.load(&file) {

@@ -1,7 +1,7 @@
 //! What a checkpoint has of a keyed table beside its ids and rows: each key's age, and the keys that wait.
 
 use bytemuck::{Pod, Zeroable, cast_slice_mut};
-use hotrow_backend::{Key, Result, error, host};
+use hotrow_backend::{Key, Result, error, host, key_map::KeyRecord};
 use safetensors::Dtype;
 
 use super::{Reader, ids_name};
@@ -42,7 +42,7 @@ impl Reader<'_> {
         let ids = self.read_integers::<i64>(&ids_name, &[rows])?;
         let ages = self.read_integers::<u64>(&ages_name, &[rows])?;
         let waiting = self.read_integers::<WaitingKey>(&waiting_name, &[waiting, WAITING_COLUMNS])?;
-        let is_age = |age: u64| age <= Contents::MOST_STEPS / 2;
+        let is_age = |age: u64| age <= KeyRecord::MOST_AGE;
         if let Some(age) = ages.iter().find(|&&age| !is_age(age)) {
             return Err(damaged(format_args!("`{ages_name}` has {}", age.cast_signed())));
         }

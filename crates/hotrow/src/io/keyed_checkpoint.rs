@@ -25,7 +25,7 @@ impl KeyLists {
     }
 
     fn age_of(&self, found: &Found) -> u64 {
-        self.now.saturating_sub(found.record.trained_at)
+        found.record.age_at(self.now)
     }
 }
 

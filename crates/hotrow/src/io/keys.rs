@@ -24,8 +24,8 @@ impl Io<'_> {
         self.pipeline.check_usable()?;
         let (lists, now) = (self.list_keys(|table, _| table == number)?, self.key_clock()?);
         heap::collect(lists[number].iter().map(|found| {
-            let KeyRecord { key, trained_at, count, .. } = found.record;
-            [key.0, if count == ADMITTED_KEY { 0 } else { count.into() }, now.saturating_sub(trained_at)]
+            let KeyRecord { key, count, .. } = found.record;
+            [key.0, if count == ADMITTED_KEY { 0 } else { count.into() }, found.record.age_at(now)]
                 .map(u64::cast_signed)
         }))
     }
