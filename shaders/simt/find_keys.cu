@@ -21,8 +21,9 @@ DEVICE u32 search(const FindParams& p, u32 position, u32 marker) {
   const MapView& map = p.map;
   Key key = p.rows[position];
   u32 number = marker - KEYED_SLOT, record = NONE, cell = first_cell(map, number, key);
-  u32 word = p.verdict->kind == BAD_OFFSET ? 0 : map.index[cell];
-  for (u32 passed = 0; passed <= map.last_cell && p.verdict->kind != BAD_OFFSET;) {
+  bool is_left_out = p.verdict->kind == BAD_OFFSET || (p.has_padding && key == p.padding);
+  u32 word = is_left_out ? 0 : map.index[cell];
+  for (u32 passed = 0; passed <= map.last_cell && !is_left_out;) {
     bool is_ours = word == 0;
     if (word >= CLAIM) is_ours = word != SPENT && p.rows[word - CLAIM] == key && p.slots[word - CLAIM] == marker;
     else if (word != 0) is_ours = map.records[word - 1].key == key && table_of(map.records[word - 1]) == number;

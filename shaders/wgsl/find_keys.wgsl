@@ -36,7 +36,8 @@ fn search(position: u32, table: u32) -> u32 {
     var record = NONE;
     var claim = NONE;
     var passed = 0u;
-    while passed <= p.map.last_cell && verdict_kind != BAD_OFFSET && claim == NONE {
+    let is_left_out = verdict_kind == BAD_OFFSET || (p.has_padding != 0u && all(key == p.padding));
+    while passed <= p.map.last_cell && !is_left_out && claim == NONE {
         let word = atomicLoad(&index[cell]);
         if !ends_search(word, table, key) {
             passed++;

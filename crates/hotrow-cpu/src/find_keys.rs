@@ -81,10 +81,11 @@ impl Execute for FindKeys {
                     *row = if *row >= map.first_row { self.end_row() } else { *row };
                     continue;
                 };
-                let found = index.search(table, Key(row.0)).1.filter(|&record| record < map.rows() && !has_bad_offsets);
+                let is_left_out = has_bad_offsets || self.padding == Some(Key(row.0));
+                let found = index.search(table, Key(row.0)).1.filter(|&record| record < map.rows() && !is_left_out);
                 let is_admitted =
                     |&record: &u32| records[record as usize].count_at(&map.tables[table], now) == ADMITTED_KEY;
-                if self.takes_rows && found.is_none() && !has_bad_offsets {
+                if self.takes_rows && found.is_none() && !is_left_out {
                     left.push(position);
                 } else {
                     (*row, *slot) = place(self, table, found.filter(|record| self.takes_rows || is_admitted(record)));

@@ -29,14 +29,11 @@ mod _native {
         lender::{is_eager, set_hooks},
         rows::{initial_rows, read_rows, reset_rows, write_rows, written_ids},
         select::{select, select_shapes},
-        settings::check_optimizer,
+        settings::{check_optimizer, keyed_cache_bytes},
         state::{load_state, save_weights, scalars, state, stored_optimizer},
         steps::{Prefetched, Steps},
         tables::Tables,
     };
-
-    #[pymodule_export]
-    const KEYED_CACHE_BYTES: u64 = crate::settings::KEYED_CACHE_BYTES;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

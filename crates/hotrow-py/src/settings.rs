@@ -25,20 +25,22 @@ struct TableSettings {
 
 #[derive(FromPyObject)]
 struct KeyRules {
-    admit_after: Option<u64>,
+    admit_after: Option<u32>,
     expire_after: Option<u64>,
     max_keys: Option<u64>,
     expected_keys: Option<u64>,
 }
 
 /// What a keyed table of unknown size adds to the cache's budget, if no budget is given.
-pub const KEYED_CACHE_BYTES: u64 = 256 << 20;
+#[pyfunction]
+pub fn keyed_cache_bytes(row_bytes: usize) -> usize {
+    (row_bytes << 19).min(256 << 20)
+}
 
 impl TableSettings {
     fn table(&self) -> Table {
         let Some(rules) = &self.keys else { return Table::new(&self.name, self.rows, self.width) };
-        let admit_after = rules.admit_after.map(|count| u32::try_from(count).unwrap_or(u32::MAX));
-        let table = admit_after.into_iter().fold(Table::keyed(&self.name, self.width), Table::admit_after);
+        let table = rules.admit_after.into_iter().fold(Table::keyed(&self.name, self.width), Table::admit_after);
         let table = rules.expire_after.into_iter().fold(table, Table::expire_after);
         let table = rules.max_keys.into_iter().fold(table, Table::max_keys);
         rules.expected_keys.into_iter().fold(table, Table::expected_keys)
@@ -48,7 +50,7 @@ impl TableSettings {
     fn cached_bytes(&self, row_bytes: usize) -> f64 {
         match self.keys.as_ref().map_or(Some(self.rows), |rules| rules.expected_keys.or(rules.max_keys)) {
             Some(rows) => (self.cached_share * rows as f64).ceil() * row_bytes as f64,
-            None if self.cached_share > 0.0 => KEYED_CACHE_BYTES as f64,
+            None if self.cached_share > 0.0 => keyed_cache_bytes(row_bytes) as f64,
             None => 0.0,
         }
     }
@@ -110,6 +112,7 @@ pub struct Settings {
     is_nn: bool,
     overwrites_store: bool,
     is_shard: bool,
+    padding_id: Option<i64>,
 }
 
 fn choose<T, const N: usize>(name: &str, choices: [(&str, T); N]) -> Result<T> {
@@ -198,6 +201,6 @@ impl Settings {
         if has_cache {
             builder = builder.cache_bytes(self.cache_bytes.unwrap_or(shared_bytes as u64));
         }
-        Ok(builder.allow_padding(self.allows_padding).age_keys_when_idle(self.is_shard))
+        Ok(builder.allow_padding(self.allows_padding).age_keys_when_idle(self.is_shard).padding_key(self.padding_id))
     }
 }

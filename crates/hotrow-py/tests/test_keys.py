@@ -89,7 +89,7 @@ def test_keys_train_as_pytorch_trains_numbered_rows(device, tmp_path, placement,
         close(table.get_weights(keys), stock.weight.detach())
 
 
-def test_padding_reads_zeros(device):
+def test_padding_reads_zeros_and_is_no_key(device):
     rows, sums = (kind(None, 2, padding_idx=-7, device=device) for kind in (ht.nn.Embedding, ht.nn.EmbeddingBag))
     optimizer, ids = ht.optim.SGD([rows, sums], lr=0.1), torch.tensor([[-7, 3], [-7, -7]], device=device)
     for _ in range(2):
@@ -97,6 +97,28 @@ def test_padding_reads_zeros(device):
         assert [each.abs().sum(-1).bool().tolist() for each in outputs] == [[[False, True], [False, False]], [True, False]]
         sum(each.sum() for each in outputs).backward()
         optimizer.step()
+    assert rows.keys().tolist() == sums.keys().tolist() == [3]
+
+
+@pytest.mark.parametrize("is_prefetched_for_training", [False, True])
+def test_a_prefetch_does_not_change_what_a_new_key_reads(device, is_prefetched_for_training):
+    module, batch = bags(device, [(None, 2)], initial_bound=0.5), batch_of(device, [5])
+    for is_training in False, True:
+        module.train(is_prefetched_for_training).prefetch(*batch)
+        with torch.set_grad_enabled(is_training):
+            assert module(*batch).bool().tolist() == [[is_training] * 2]
+
+
+def test_pruning_adds_no_key():
+    module = bags(CPU, [(None, 2)])
+    module.set_weights(0, torch.ones(2, 2), [-1, 4])
+    module.reset_embedding_weight_momentum(*map(torch.tensor, ([-1, 3], [0, 2], [0], [0])))
+    assert (module.keys(0).tolist(), module.get_weights(0).tolist()) == ([-1, 4], [[0, 0], [1, 1]])
+
+
+def test_the_default_cache_of_narrow_rows_is_small():
+    specs = [(None, 4, CACHED, ht.ComputeDevice.CPU)] * 26
+    assert ht.EmbeddingBags.memory_needed(specs, ids_per_batch=1000).device_bytes < 1 << 30
 
 
 def test_a_step_that_is_skipped_adds_no_key(device):
@@ -232,9 +254,10 @@ def test_a_keyed_table_compiles_whole(device):
         (lambda: bags(CPU, [(5, 2), (None, 2)], max_keys=[3, 3]), ValueError, "is not keyed"),
         (lambda: bags(CPU, [(None, 2)], max_keys=[3, 3]), ValueError, "2 values for 1 tables"),
         (lambda: bags(CPU, [(None, 2)], expire_after=0), ValueError, "expire_after"),
-        (lambda: bags(CPU, [(None, 2)], admit_after=2**40), ValueError, "admit_after"),
+        (lambda: bags(CPU, [(None, 2)], admit_after=2**40), ValueError, f"`admit_after` is {2**40}"),
         (lambda: bags(CPU, [(None, 2)], expected_keys=2**60), ValueError, "expected_keys"),
         (lambda: bags(CPU, [(None, 2)], max_keys=1.5), TypeError, "max_keys"),
+        (lambda: setattr(ht.nn.Embedding(None, 2), "max_keys", 1), NotImplementedError, "changing `max_keys`"),
         (lambda: bags(CPU, [(5, 2)]).keys(0), ValueError, "not keyed"),
         (lambda: bags(CPU, [(None, 2)]).split_embedding_weights()[0].sum(), NotImplementedError, "get_weights"),
         (lambda: ht.nn.Embedding(None, 2).weight.data.normal_(), NotImplementedError, "get_weights"),

@@ -1,11 +1,13 @@
 """Keyed tables under TorchRec, over runs with different numbers of ranks."""
 
+import copy
 from pathlib import Path
 
 import hotrow.torchrec as hr
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from ranks import run_on_ranks
 from sharded import ADAM, CPU, ROWS, ROWWISE, Job, Model, one_rank
 from support import close, same
@@ -65,6 +67,11 @@ def train_on_two_and_save(rank, folder):
     close(*variable)
 
 
+def share_max_keys(rank, folder):
+    (job := KeyedJob("row_wise", {"a": {"max_keys": 5}, "b": None})).train(BEFORE)
+    assert [*map(len, job.keys("a"))] == [2, 3]
+
+
 def resume_from_stores(rank, folder):
     dense = []
     for steps, expected in zip((BEFORE, AFTER), torch.load(folder / "sums.pt")):
@@ -90,7 +97,7 @@ def load_on_four(rank, folder):
 
 def test_any_sharding_and_a_resume_on_other_ranks_agree_with_one_rank(tmp_path):
     run_on_ranks([train_on_one_rank], tmp_path, 1)
-    run_on_ranks([train_on_two_and_save, resume_from_stores], tmp_path, 2)
+    run_on_ranks([train_on_two_and_save, share_max_keys, resume_from_stores], tmp_path, 2)
     run_on_ranks([load_on_four], tmp_path, 4)
 
 
@@ -103,6 +110,31 @@ def test_one_rank_routes_and_saves_keys_on_any_device(device, tmp_path):
         other.model.load_state_dict(torch.load(tmp_path / "state", weights_only=False))
         same(other.keys("a"), by_hash.keys("a"))
         same(other.tables[0].get_weights(0), by_hash.tables[0].get_weights(0))
+
+
+def test_copies_of_a_state_keep_the_keys_of_their_step(device, tmp_path):
+    with one_rank(device):
+        job, copied, loaded = (KeyedJob("row_wise", fused=ADAM, device=device) for _ in range(3))
+        job.train(BEFORE, **SAMPLES)
+        state = copy.deepcopy(job.state())
+        writer, group = dcp.FileSystemWriter(tmp_path), dist.new_group(backend="gloo")
+        saving = dcp.async_save(job.state(), storage_writer=writer, process_group=group)
+        expected = job.outcome(AFTER)
+        saving.result()
+        copied.model.load_state_dict(state["model"])
+        copied.optimizer.load_state_dict(state["optimizer"])
+        loaded.load(tmp_path)
+        for other in copied, loaded:
+            other.model.fused_optimizer.set_optimizer_step(len(BEFORE))
+            same(other.outcome(AFTER), expected)
+
+
+def test_evaluation_reads_zeros_for_a_new_key_in_either_mode():
+    with one_rank(CPU):
+        job = KeyedJob("row_wise", kernel="fused_uvm_caching")
+        for is_training in False, True:
+            with torch.no_grad():
+                assert not job.model.train(is_training).module.sparse(job.batch(0).sparse_features)["b"].any()
 
 
 def test_version_1_of_the_saved_keys_loads():
@@ -126,6 +158,8 @@ def test_what_a_keyed_table_cannot_do_is_refused(tmp_path):
             KeyedJob("column_wise")
         with pytest.raises(TypeError, match="the rules are admit_after"):
             KeyedJob("row_wise", {"a": {"admit": 2}})
+        with pytest.raises(TypeError, match="give `expire_after` for each table"):
+            KeyedJob("row_wise", fused={"expire_after": 2})
         with pytest.raises(ValueError, match="no table 'A'"):
             KeyedJob("row_wise", ["A"]).train(BEFORE)
         (keyed := KeyedJob("row_wise")).save(tmp_path / "keyed")

@@ -47,6 +47,8 @@ pub struct FindKeys {
     pub ids: usize,
     /// Whether every key gets a row. If not, the map does not change, and only admitted keys get theirs.
     pub takes_rows: bool,
+    /// A key that gets no row in any table.
+    pub padding: Option<crate::Key>,
 }
 
 impl FindKeys {

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 __all__ = [
-    "KEYED_CACHE_BYTES",
     "VERSION",
     "Calibrator",
     "Device",
@@ -23,6 +22,7 @@ __all__ = [
     "initial_rows",
     "is_eager",
     "key_stats",
+    "keyed_cache_bytes",
     "keys",
     "load_state",
     "read_rows",
@@ -46,7 +46,6 @@ _Rows: TypeAlias = tuple[int, int] | _Capsule
 _Numbers: TypeAlias = tuple[int, int, float | None, float, float]
 _Scores: TypeAlias = tuple[float, float, list[tuple[float, float, int, float, float]]]
 
-KEYED_CACHE_BYTES: int
 VERSION: str
 
 @final
@@ -147,6 +146,7 @@ def read_rows(tables: Tables, table: str, part: str, rows: _Rows, into: _Capsule
 def write_rows(tables: Tables, table: str, part: str, rows: _Rows, values: _Capsule) -> None: ...
 def reset_rows(tables: Tables, table: str, rows: _Rows) -> None: ...
 def written_ids(tables: Tables, table: str, ids: tuple[int, int], most: int) -> _Capsule: ...
+def keyed_cache_bytes(row_bytes: int) -> int: ...
 def keys(tables: Tables, table: str) -> _Capsule: ...
 def key_stats(tables: Tables, table: str) -> list[int]: ...
 def described_keys(tables: Tables, table: str) -> _Capsule: ...

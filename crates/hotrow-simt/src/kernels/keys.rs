@@ -1,7 +1,7 @@
 //! Launches the kernels of keyed tables: `find_keys.cu`, `key_runs.cu`, `key_sweep.cu` and `evict_keys.cu`.
 
 use hotrow_backend::{
-    Result, Row, Slot,
+    Key, Result, Row, Slot,
     kernel::{BatchIndex, CountKeys, EvictKeys, FillKeys, FindKeys, HoldKeys, NameRuns, SweepKeys, TrainKeys},
     key_map::{Cut, KeyClock, KeyMap, KeyRecord, KeyTable},
     records,
@@ -36,8 +36,11 @@ records! {
         /// By a leader's position: the cell that it has claimed, and what was there.
         cells: MutPtr<u32>,
         old_words: MutPtr<u32>,
+        padding: Key,
+        has_padding: u32,
         id_count: u32,
         takes_rows: u32,
+        unused: u32,
     }
 
     pub struct KeyRunsParams {
@@ -121,6 +124,9 @@ impl Enqueue for FindKeys {
             old_words: outcomes.offset(2 * self.ids),
             id_count: self.ids as u32,
             takes_rows: self.takes_rows.into(),
+            padding: self.padding.unwrap_or_default(),
+            has_padding: self.padding.is_some().into(),
+            unused: 0,
         };
         queue.threads("find_keys", self.ids, &params)?;
         queue.threads("settle_keys", if self.takes_rows { self.ids } else { 0 }, &params)

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use hotrow_backend::{
-    Result, Row,
+    Key, Result, Row,
     kernel::{BatchIndex, CountKeys, EvictKeys, FillKeys, FindKeys, HoldKeys, NameRuns, SweepKeys, TrainKeys},
     key_map::{Cut, KeyClock, KeyMap, KeyRecord, KeyTable},
     records,
@@ -31,8 +31,11 @@ records! {
 
     pub struct FindParams {
         map: MapView,
+        padding: Key,
+        has_padding: u32,
         id_count: u32,
         takes_rows: u32,
+        unused: u32,
     }
 
     pub struct KeyRunsParams {
@@ -108,7 +111,15 @@ impl Enqueue for FindKeys {
         let own =
             [("rows", &self.rows), ("slots", &self.slots), ("verdict_kind", &self.verdict), ("outcomes", &outcomes)];
         let (map, bindings) = (MapView::of(&self.map), bindings(&self.map, &own)?);
-        let params = FindParams { map, id_count: self.ids as u32, takes_rows: self.takes_rows.into() };
+        let (padding, has_padding) = (self.padding.unwrap_or_default(), self.padding.is_some().into());
+        let params = FindParams {
+            map,
+            padding,
+            has_padding,
+            id_count: self.ids as u32,
+            takes_rows: self.takes_rows.into(),
+            unused: 0,
+        };
         queue.threads((FIND, "find_keys"), self.ids, &params, &bindings)?;
         queue.threads((FIND, "settle_keys"), if self.takes_rows { self.ids } else { 0 }, &params, &bindings)
     }

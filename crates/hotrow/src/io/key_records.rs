@@ -95,7 +95,15 @@ impl Io<'_> {
         let (rows, verdict) =
             (launcher.allocate_from(what, keys)?, launcher.allocate_from(what, &[Verdict::default()])?);
         let slots = launcher.allocate_from(what, &vec![KEYED_SLOT + table as u32; keys.len()])?;
-        let kernel = FindKeys { map: map.clone(), rows: rows.clone(), slots, verdict, ids: keys.len(), takes_rows };
+        let kernel = FindKeys {
+            map: map.clone(),
+            rows: rows.clone(),
+            slots,
+            verdict,
+            ids: keys.len(),
+            takes_rows,
+            padding: None,
+        };
         let (first_row, end_row) = (map.first_row + map.tables[table].first_record.into(), kernel.end_row());
         if takes_rows {
             self.pipeline.keys_mut()?.ledger.spend_unread(keys.len() as u64);

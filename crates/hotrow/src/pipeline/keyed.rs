@@ -38,7 +38,8 @@ impl Pipeline {
             self.reserve_rows_for(index)?;
         }
         let (rows, slots, verdict) = (index.rows.clone(), index.slots.clone(), index.verdict.clone());
-        self.run_find(FindKeys { map: self.keys()?.map.clone(), rows, slots, verdict, ids: index.ids, takes_rows })
+        let (map, padding) = (self.keys()?.map.clone(), self.setup.padding_key);
+        self.run_find(FindKeys { map, rows, slots, verdict, ids: index.ids, takes_rows, padding })
     }
 
     /// A search that is only half queued would leave its claims in the index, so that ends the tables.

@@ -49,6 +49,7 @@ pub struct Setup {
     pub bad_ids: BadIds,
     pub allows_padding: bool,
     pub ages_keys_when_idle: bool,
+    pub padding_key: Option<hotrow_backend::Key>,
     pub training: Option<Training>,
     pub policy: CachePolicy,
     pub cache_bytes: u64,

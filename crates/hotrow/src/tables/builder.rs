@@ -49,6 +49,7 @@ pub struct TablesBuilder {
     check_gradients: Option<bool>,
     allows_padding: bool,
     ages_keys_when_idle: bool,
+    padding_key: Option<i64>,
     rounding: Option<Rounding>,
     seed: Option<u64>,
     default_seed: Option<u64>,
@@ -73,6 +74,7 @@ impl TablesBuilder {
             check_gradients: None,
             allows_padding: true,
             ages_keys_when_idle: false,
+            padding_key: None,
             rounding: None,
             seed: None,
             default_seed: None,
@@ -155,6 +157,13 @@ impl TablesBuilder {
     #[doc(hidden)]
     pub fn age_keys_when_idle(self, ages_keys_when_idle: bool) -> Self {
         Self { ages_keys_when_idle, ..self }
+    }
+
+    /// A key that reads zeros in every batch, and that training never adds to a keyed table.
+    #[cfg(feature = "binding")]
+    #[doc(hidden)]
+    pub fn padding_key(self, padding_key: Option<i64>) -> Self {
+        Self { padding_key, ..self }
     }
 
     /// The most device memory for cached rows, their optimizer state included. Host and disk tables need it set;
@@ -274,6 +283,7 @@ impl TablesBuilder {
             bad_ids,
             allows_padding,
             ages_keys_when_idle: self.ages_keys_when_idle,
+            padding_key: self.padding_key.map(|key| hotrow_backend::Key(key.cast_unsigned())),
             training: self.training(&catalog)?,
             policy: self.cache_policy.unwrap_or_default(),
             cache_bytes: self.cache_bytes.unwrap_or(0),

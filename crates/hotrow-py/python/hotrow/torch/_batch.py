@@ -71,13 +71,14 @@ class Waiting(NamedTuple):
     # A copy of the ids and offsets as they were prefetched, to detect that they have been overwritten.
     contents: Tensor
 
-    def serves(self, batch: Batch, is_trainable: bool) -> bool:
+    def serves(self, batch: Batch, is_trainable: bool, needs_same_purpose: bool) -> bool:
         """Whether this prefetch can be used for `batch`, whose tensors have the same identity.
 
         Inference tensors never qualify: they have no version counter, so a change would not show in their identity.
         """
         is_same = batch.weights is None and not any(map(Tensor.is_inference, batch.id_tensors()))
-        return is_same and self.is_trainable >= is_trainable and not self.prefetched.is_spent
+        has_purpose = self.is_trainable == is_trainable or (self.is_trainable and not needs_same_purpose)
+        return is_same and has_purpose and not self.prefetched.is_spent
 
 
 def identity_of(tensor: Tensor) -> object:

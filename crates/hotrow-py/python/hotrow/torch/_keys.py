@@ -31,6 +31,13 @@ class KeyStats:
     evictions: int
 
 
+def checked_rule(name: str, value: int) -> int:
+    most = 2**31 if name == "admit_after" else 2**64 - 1
+    if isinstance(value, int) and not 1 <= value <= most:
+        raise ValueError(f"`{name}` is {value}, and must be from 1 to {most}")
+    return not_negative(name, value)
+
+
 def with_rules(tables: list[TableSettings], given: Mapping[str, Any]) -> list[TableSettings]:
     """Gives the keyed tables those of `RULES` that are `given`, each as a `PerTable`."""
     tables = [*tables]
@@ -47,7 +54,7 @@ def with_rules(tables: list[TableSettings], given: Mapping[str, Any]) -> list[Ta
                 continue
             if table.keys is None:
                 raise ValueError(f"table {table.name!r} has `{name}`, but it is not keyed")
-            rules = dataclasses.replace(table.keys, **{name: not_negative(name, value)})
+            rules = dataclasses.replace(table.keys, **{name: checked_rule(name, value)})
             tables[number] = dataclasses.replace(table, keys=rules)
     return tables
 

@@ -7,7 +7,7 @@ import torch
 
 from hotrow import _native
 from hotrow.torch._lending import lend_from_host
-from hotrow.torch._settings import Settings, stored_bytes
+from hotrow.torch._settings import Settings, row_bytes, stored_bytes
 
 # A table goes on the device if it takes no more than this share of the free memory. The rest is for the model.
 DEVICE_SHARE = 0.75
@@ -43,7 +43,9 @@ def build(native: _native.Device, device: torch.device, backend: str, settings: 
         return _native.Tables(native, settings), settings
     free = free_bytes(device)
     if settings.chooses_placement:
-        settings = placed(settings, "device" if backend == "cpu" or fits(settings, free) else "host")
+        # A keyed table may outgrow a GPU, but on the CPU a cache would gain it nothing.
+        is_unbounded_on_cpu = backend == "cpu" and stored_bytes(settings) is None
+        settings = placed(settings, "device" if is_unbounded_on_cpu or fits(settings, free) else "host")
     try:
         return _build_nn(native, settings, free)
     except MemoryError as error:
@@ -58,7 +60,8 @@ def _build_nn(native: _native.Device, settings: Settings, free: int | None) -> t
     [table], own = settings.tables, settings
     if own.cache_bytes is None:
         most = USUAL_CACHE_BYTES if free is None else CACHE_SHARE_OF_FREE * free
-        wanted = _native.KEYED_CACHE_BYTES if (needed := stored_bytes(own)) is None else CACHE_SHARE_OF_TABLE * needed
+        needed, each = stored_bytes(own), row_bytes(table.width, own.precision, own.optimizer.name)
+        wanted = _native.keyed_cache_bytes(each) if needed is None else CACHE_SHARE_OF_TABLE * needed
         own = replace(own, cache_bytes=int(min(wanted, most)))
     stored = None if own.store is None or own.overwrites_store else _native.stored_optimizer(own.store)
     if stored is not None and own.takes_stored_optimizer:

@@ -34,7 +34,7 @@ def as_rows(ids: Ids) -> range | Tensor:
         raise TypeError(f"`ids` must be a sequence of integers: {error}") from None
     for position, number in enumerate(numbers):
         if not -(2**63) <= number < 2**63:
-            raise ValueError(f"id {number} at position {position} is outside every table")
+            raise ValueError(f"id {number} at position {position} is outside every table; pass a key as an int64")
     return torch.tensor(numbers, dtype=torch.int64, device="cpu")
 
 
@@ -96,7 +96,9 @@ class Part:
             raise ValueError("the table has changed its dtype or its optimizer since this view of it was taken")
 
     def reset(self, ids: Tensor) -> None:
-        """Zeroes this part, and all the optimizer state, in the rows of `ids`."""
+        """Zeroes this part, and all the optimizer state, in the rows of `ids`. It adds no key."""
+        if self.is_keyed:
+            ids = ids.cpu()[torch.isin(ids.cpu(), keys_of(self.core, self.table))]
         self.write(ids, torch.zeros(len(ids), *self.shape[1:], device="cpu"))
         _native.reset_rows(self.core.tables, self.table, lend_rows(ids))
         self.core.changes += 1

@@ -13,7 +13,7 @@ from hotrow import _native
 from hotrow.torch import _rebuilding, _state, _tied
 from hotrow.torch._core import Core
 from hotrow.torch._devices import device_and_backend
-from hotrow.torch._keys import KeyStats, keys_of, stats_of, with_rules
+from hotrow.torch._keys import RULES, KeyStats, keys_of, stats_of, with_rules
 from hotrow.torch._live import LiveRows
 from hotrow.torch._module import TableModule
 from hotrow.torch._rows import Ids, Part, as_rows, parts_of, pieces_of
@@ -176,6 +176,12 @@ class SingleTable(TableModule):
             self._tables.wait()
         return self._settings.tables[0].placement
 
+    def _set_options(self) -> str:
+        """The end of the module's `repr`."""
+        rules = self._settings.tables[0].keys
+        options = {"padding_idx": self.padding_idx} | ({} if rules is None else vars(rules))
+        return "".join(f", {name}={value}" for name, value in options.items() if value is not None)
+
     def keys(self) -> Tensor:
         """Waits, and returns the keys that have a row in a keyed table, in ascending order and on the CPU."""
         return keys_of(self._core, NAME)
@@ -203,7 +209,7 @@ class SingleTable(TableModule):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
             raise NotImplementedError("hotrow does not support replacing or sharing `weight`; use `weight.copy_`")
-        if name in _FIXED and vars(self).get(name, value) != value:
+        if name in RULES or (name in _FIXED and vars(self).get(name, value) != value):
             raise NotImplementedError(f"hotrow does not support changing `{name}` once a table has been made")
         super().__setattr__(name, value)
 

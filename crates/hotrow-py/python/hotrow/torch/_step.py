@@ -51,6 +51,7 @@ class Stepper:
         self.loss_scale: _gradients.LossScale = None
         self.forward_context = _gradients.ForwardContext()
         self._warns_of_skips = warns_of_skips
+        self._has_keys = any(table.keys for table in core.settings.tables)
         self._queue = Queue()
         self._late_check = _overwritten_ids.LateCheck(core)
 
@@ -82,10 +83,17 @@ class Stepper:
         # Even a prefetch that cannot be used is held until the end, so that its rows stay on the device for the new lookup.
         waiting, is_overwritten = self._queue.take(batch), None
         prefetched: _native.Prefetched | None
+        if self._has_keys:
+            # What a new key reads depends on whether its batch can be trained.
+            begun = begun if begun and begun.is_trainable == is_trainable else None
         if begun and not begun.prefetched.is_spent:
             output = self.core.steps.forward(begun.prefetched, batch.indices, shape, dtype)
             prefetched = begun.prefetched if begun.is_trainable else None
-        elif waiting and waiting.serves(batch, is_trainable) and not _is_known_to_be_overwritten(waiting, batch):
+        elif (
+            waiting
+            and waiting.serves(batch, is_trainable, self._has_keys)
+            and not _is_known_to_be_overwritten(waiting, batch)
+        ):
             prefetched = waiting.prefetched
             output = self.core.steps.forward(prefetched, batch.indices, shape, dtype)
             if _is_compared_late(batch):

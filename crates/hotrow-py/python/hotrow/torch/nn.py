@@ -42,11 +42,7 @@ def _shape_of(embeddings: Tensor) -> tuple[int, int]:
 def _rows_of(table: SingleTable, ids: Tensor) -> Tensor:
     """A row for each id. `ids` must have at least one dimension."""
     dtype = table.placeholder_autograd_tensor.dtype
-    rows = table._look_up(Batch(ids.numel(), ids, None, None), (*ids.shape, table.embedding_dim), dtype)
-    if table.num_embeddings is None and table.padding_idx is not None:
-        # A row of zeros for the padding could expire.
-        return rows.masked_fill((ids == table.padding_idx).unsqueeze(-1), 0)
-    return rows
+    return table._look_up(Batch(ids.numel(), ids, None, None), (*ids.shape, table.embedding_dim), dtype)
 
 
 class Embedding(SingleTable, torch.nn.Embedding):  # type: ignore[override]
@@ -94,8 +90,7 @@ class Embedding(SingleTable, torch.nn.Embedding):  # type: ignore[override]
         return _rows_of(self, input) if input.dim() else _rows_of(self, input.unsqueeze(0)).squeeze(0)
 
     def extra_repr(self) -> str:
-        padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
-        return f"{self.num_embeddings}, {self.embedding_dim}{padding}"
+        return f"{self.num_embeddings}, {self.embedding_dim}{self._set_options()}"
 
 
 class EmbeddingBag(SingleTable, torch.nn.EmbeddingBag):  # type: ignore[override]
@@ -195,5 +190,4 @@ class EmbeddingBag(SingleTable, torch.nn.EmbeddingBag):  # type: ignore[override
         return functional.embedding_bag(positions, functional.pad(rows, (0, 0, 0, 1)), starts, mode="max", padding_idx=-1)
 
     def extra_repr(self) -> str:
-        padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
-        return f"{self.num_embeddings}, {self.embedding_dim}, mode={self.mode!r}{padding}"
+        return f"{self.num_embeddings}, {self.embedding_dim}, mode={self.mode!r}{self._set_options()}"

@@ -52,12 +52,13 @@ class Options:
     # The rules of each keyed table, by its name.
     keyed: Mapping[str, KeyRules] = field(default_factory=dict)
 
-    def rules_of(self, table: str, share: float) -> KeyRules | None:
-        """The rules of a shard of a keyed table, which has its `share` of the table's keys."""
+    def rules_of(self, table: str, buckets: range, all_buckets: int) -> KeyRules | None:
+        """The rules of a shard of a keyed table, which has the keys of some of its `buckets`."""
         if (rules := self.keyed.get(table)) is None:
             return None
         max_keys, expected_keys = (
-            count and max(math.ceil(count * share), 1) for count in (rules.max_keys, rules.expected_keys)
+            count and max(count * buckets.stop // all_buckets - count * buckets.start // all_buckets, 1)
+            for count in (rules.max_keys, rules.expected_keys)
         )
         return replace(rules, max_keys=max_keys, expected_keys=expected_keys)
 

@@ -69,7 +69,7 @@ class ShardKeys:
 
 
 class SavedKeys(Tensor):
-    """A read-only tensor that stands for a range of buckets. It can only be sliced, and copied into a keyed shard."""
+    """A tensor that stands for a range of buckets. It can only be sliced and copied."""
 
     first: int
     buckets: int
@@ -130,12 +130,26 @@ class SavedKeys(Tensor):
             return outcome
         if func in (aten.detach.default, aten.alias.default, aten.clone.default):
             return args[0]._sliced(0, None, None)
+        if func is aten.is_pinned.default:
+            return False
+        # An asynchronous save makes a blank tensor for each shard, and copies the shard into it.
+        if func is aten.zeros_like.default:
+            return SavedKeys.of(args[0].shape, args[0].dtype, 0, 0, {}, 0)
+        is_filled = func is aten.copy_.default and isinstance(args[0], SavedKeys) and args[0].shape == args[1].shape
+        if is_filled and isinstance(source := args[1].clone(), SavedKeys):
+            vars(args[0]).update(vars(source))
+            return args[0]
         if func is aten.slice.Tensor and args[4:] in ((), (1,)):
             return SavedKeys._sliced(*args[:4], *(None, 0, None, None)[len(args) :])
-        raise NotImplementedError("the saved keys of a keyed table load only into a table that its sharder has as `keyed`")
+        raise NotImplementedError(
+            f"{func} cannot work on the saved keys of a keyed table, which load only into a table that its sharder has as `keyed`"
+        )
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"SavedKeys({len(self.tensors.get('ids', ()))} in shape={list(self.shape)}, dtype={self.dtype})"
+
+    def __deepcopy__(self, memo: object) -> "SavedKeys":
+        return self._sliced(0, None, None)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         place = {"shape": [*self.shape], "dtype": self.dtype, "first": self.first, "buckets": self.buckets}

@@ -10,7 +10,7 @@ from torchrec.distributed import embedding, embeddingbag
 from torchrec.distributed.embedding_types import BaseEmbeddingSharder
 
 from hotrow.torch._gradients import checked_scale
-from hotrow.torch._keys import RULES
+from hotrow.torch._keys import RULES, checked_rule
 from hotrow.torch._settings import KeyRules, not_negative
 from hotrow.torchrec._options import LOCATIONS, Options
 from hotrow.torchrec._planner import estimate_hotrows_shards
@@ -23,10 +23,11 @@ def _checked_keyed(keyed: Any) -> dict[str, KeyRules]:
     if isinstance(keyed, str):
         raise TypeError("`keyed` must be a list of tables' names, or a dict of their rules")
     checked = {}
-    for table, rules in (keyed if isinstance(keyed, Mapping) else {table: {} for table in keyed}).items():
+    for table in keyed:
+        rules = (keyed[table] if isinstance(keyed, Mapping) else None) or {}
         for name in rules.keys() - {*RULES}:
             raise TypeError(f"`keyed` has `{name}` for table {table!r}, and the rules are {', '.join(RULES)}")
-        checked[table] = KeyRules(**{name: not_negative(name, value) for name, value in rules.items() if value is not None})
+        checked[table] = KeyRules(**{name: checked_rule(name, value) for name, value in rules.items() if value is not None})
     return checked
 
 
@@ -39,6 +40,8 @@ class _Sharder(BaseEmbeddingSharder):
                 raise TypeError(f"`{name}` is given both as an argument and in `fused_params`")
             if name in fused_params or name in options:
                 own[name] = (options if name in options else fused_params).pop(name)
+        for name in sorted((fused_params.keys() | options.keys()) & {*RULES}):
+            raise TypeError(f"give `{name}` for each table, as in `keyed={{TABLE: {{{name!r}: ...}}}}`")
         for name in "cache_bytes", "host_cache_bytes", "seed":
             if own.get(name) is None:
                 own.pop(name, None)

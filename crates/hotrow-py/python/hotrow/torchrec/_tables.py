@@ -71,7 +71,7 @@ class ShardTables(EmbeddingBags):
         ]
         if not given.get("cache_sets"):
             given["cache_bytes"] = sum(home.cache_bytes for home in homes)
-        rules = [options.rules_of(shard.name, _share(shard)) for shard in self._shards]
+        rules = [options.rules_of(shard.name, _rows_of(shard), shard.num_embeddings) for shard in self._shards]
         given |= {name: [each and getattr(each, name) for each in rules] for name in RULES}
         is_resumed = store is not None and _native.stored_optimizer(store) is not None
         super().__init__(
@@ -178,6 +178,10 @@ class ShardTables(EmbeddingBags):
 
 def _share(shard: ShardedEmbeddingTable) -> float:
     return float(shard.local_rows * shard.local_cols / (shard.num_embeddings * shard.embedding_dim))
+
+
+def _rows_of(shard: ShardedEmbeddingTable) -> range:
+    return range(first := shard.local_metadata.shard_offsets[0], first + shard.local_rows)
 
 
 def _load_factor(shard: ShardedEmbeddingTable) -> float:

@@ -65,6 +65,15 @@ class ShardRows(LiveRows):
         view.listed_keys = self.listed_keys
         return view
 
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if args and isinstance(rows := args[0], ShardRows) and isinstance(rows.part, Buckets):
+            to = {"device": rows.device, "dtype": rows.dtype} | (kwargs or {})
+            is_moved = func is torch.ops.aten._to_copy.default and (to["device"], to["dtype"]) == (CPU, rows.dtype)
+            if is_moved or func is torch.ops.aten.clone.default:
+                return rows._snapshot()
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
     @property
     def is_block_on_disk(self) -> bool:
         """Whether it is consecutive rows and columns of a disk shard."""
