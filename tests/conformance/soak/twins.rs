@@ -105,9 +105,13 @@ impl Twins {
         })
     }
 
-    /// Brings the store's bounded caches and merges into use, which a short run would take for growth.
+    /// Brings the store's bounded caches and merges into use, which a short run would take for growth. So it would the room
+    /// that keyed tables keep for their largest batch, so it ends with one that is larger than any that is drawn.
     pub fn warm_up(&mut self) -> Result<(), Failed> {
-        (0..WARM_UP_SAVES).try_for_each(|_| self.run(3).and_then(|()| Ok(self.flush()?)).and_then(|()| self.save()))
+        (0..WARM_UP_SAVES).try_for_each(|_| self.run(3).and_then(|()| Ok(self.flush()?)).and_then(|()| self.save()))?;
+        let samples = 4 * MOST_SAMPLES;
+        let ids = Tensor::vector(&self.device, &vec![0; samples * (TABLES.len() + KEYED.len())])?;
+        Ok(both(|twin| self.tables[twin].prefetch(&Batch::one_hot(samples, &ids))).map(drop)?)
     }
 
     /// Drops the batches in flight or pending, and starts the seed's calls again. The tables keep what they have learnt.

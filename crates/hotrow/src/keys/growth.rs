@@ -49,6 +49,11 @@ impl Plan {
         Self { lead, is_roomy: small_leads > 0 || all <= MOST_WIDEST_POOLS * widest }
     }
 
+    /// The rows that a pool has spare for batches of `ids`.
+    pub fn spare_rows(self, ids: u64) -> u64 {
+        BATCHES_A_LEAD * self.lead * ids
+    }
+
     /// With fewer free rows than this, a pool should grow before it has to.
     pub fn comfortable_rows(self, ids: u64) -> u64 {
         2 * self.lead * ids
@@ -66,7 +71,6 @@ impl Plan {
     ) -> [Vec<u64>; 3] {
         let capacity = |pool: usize| u64::from(map.pools[pool + 1] - map.pools[pool]);
         let waiting = census.tables.iter().map(|table| table.waiting).sum::<u64>() + needs.waiting;
-        let record_bytes = (waiting + u64::from(map.rows())) * size_of::<KeyRecord>() as u64;
         [2, 8, 64].map(|divisor| {
             let is_first = divisor == 2;
             let of_pools = catalog.pools().iter().zip(&needs.rows).enumerate().map(|(pool, (shape, &needed))| {
@@ -74,17 +78,20 @@ impl Plan {
                 let keys: u64 = tables.iter().map(|table| table.keys).sum();
                 let used = (capacity(pool) - ledger.surely_free(pool)).min(keys + needs.held_ids);
                 let batch = if self.is_roomy { needs.ids } else { needed.min(needs.ids) };
+                // Its own spare records are left out, or each growth would call for another.
+                let record_bytes =
+                    (waiting + u64::from(map.rows()) - capacity(pool) + used) * size_of::<KeyRecord>() as u64;
                 let for_sweeps = record_bytes / RECORDS_TO_SPARE / (shape.format.bytes() * needs.rows.len()) as u64;
                 // A write asks for less, since it is often the whole table.
                 let share = if needs.ids == 0 { (used + needed) / (2 * divisor) } else { used / divisor };
-                let spare = if is_first { share.max(for_sweeps) + BATCHES_A_LEAD * self.lead * batch } else { share };
+                let spare = if is_first { share.max(for_sweeps) + self.spare_rows(batch) } else { share };
                 let is_enough =
                     capacity(pool) - used >= needed + if is_first && needs.ids > 0 { spare * 3 / 4 } else { 0 };
                 if is_enough { capacity(pool) } else { used + needed + spare }
             });
             let mut capacities = Vec::from_iter(of_pools);
             // One sweep can move a key out of every row that has none of its own.
-            let moved = if waiting > 0 && is_first { BATCHES_A_LEAD * self.lead * needs.ids } else { 0 };
+            let moved = if waiting > 0 && is_first { self.spare_rows(needs.ids) } else { 0 };
             let (now, spare) = (capacity(map.waiting_pool()), waiting / divisor + moved);
             capacities.push(if now >= waiting + spare * 3 / 4 { now } else { waiting + spare });
             capacities
@@ -95,6 +102,6 @@ impl Plan {
 /// The rows that each pool starts with, for batches of `ids`.
 pub fn first_capacities(catalog: &Catalog, ids: u64, least: bool) -> Vec<u64> {
     let plan = Plan::new(catalog, ids, least);
-    let spare = if plan.is_roomy { BATCHES_A_LEAD * plan.lead * ids } else { 0 };
+    let spare = if plan.is_roomy { plan.spare_rows(ids) } else { 0 };
     catalog.pools().iter().map(|pool| pool.row_count() + spare).collect()
 }

@@ -16,6 +16,8 @@ pub struct Ledger {
     spent_before_reading: Option<u64>,
     /// Whether so many rows have been taken since the last sweep that another may free enough of them.
     is_sweep_due: bool,
+    /// The ids of the last batch that was much larger than all before it.
+    record_ids: u64,
     /// Whether the pools have been left with less room than would spare every batch a wait.
     pub is_lean: bool,
 }
@@ -48,6 +50,14 @@ impl Ledger {
     /// Whether a batch of `ids` can go ahead. With fewer than `comfortable` free rows, readings would not arrive in time.
     pub fn has_room_for(&self, ids: u64, comfortable: u64) -> bool {
         self.spent + ids <= self.least_free() && (self.least_free() >= comfortable || self.is_sweep_due || self.is_lean)
+    }
+
+    /// Whether a batch is much larger than all before it, and the pools lack the `spare` rows for more like it. They should
+    /// then grow now, and not at some later step that happens to find them short.
+    pub fn is_outgrown_by(&mut self, ids: u64, spare: u64) -> bool {
+        let is_record = 8 * ids > 9 * self.record_ids;
+        self.record_ids = if is_record { ids } else { self.record_ids };
+        is_record && !self.is_lean && self.least_free() < spare
     }
 
     /// Counts a batch of `ids`. If a reading is to be started before it, returns whether a sweep should come first.

@@ -55,12 +55,13 @@ impl Pipeline {
         let (ids, device) = (index.ids as u64, self.device.clone());
         let (launcher, plan) = (device.launcher(), Plan::new(&self.catalog, ids, self.setup.tuning.starts_empty));
         let Some(keys) = &mut self.keys else { return Ok(()) };
+        let is_outgrown = keys.ledger.is_outgrown_by(ids, plan.spare_rows(ids));
         if keys.ledger.needs_reading(ids)
             && let Some(counters) = keys.reading.finish(launcher)?
         {
             self.note_pools(&counters, false)?;
         }
-        if !self.keys()?.ledger.has_room_for(ids, plan.comfortable_rows(ids)) {
+        if is_outgrown || !self.keys()?.ledger.has_room_for(ids, plan.comfortable_rows(ids)) {
             let rows = self.ids_of_pools(index)?;
             let needs = Needs { rows, ids, held_ids: self.in_flight.ids(), waiting: 0 };
             if !(self.keys()?.ledger.is_lean && self.has_free(&needs.rows)?) {

@@ -107,7 +107,7 @@ fn a_file_of_a_pytorch_state_loads_whole(rig: &Rig) -> Outcome {
     );
     let mut larger = under(rig.builder(), Table::new("t", 3, 2), Adam::new(0.5))?;
     assert_error(larger.load(&path), InvalidInput, &["`sparse.t.weight` is F32 of shape [2, 2]", "shape [3, 2]"]);
-    assert_error(larger.load(state_file(rig, 3, [0.0; 4], [0.0; 4])?), InvalidInput, &["version 3"]);
+    assert_error(larger.load(state_file(rig, 4, [0.0; 4], [0.0; 4])?), InvalidInput, &["version 4"]);
     Ok(())
 }
 

@@ -188,8 +188,8 @@ fn a_damaged_store_is_refused(rig: &Rig) -> Outcome {
     }
     assert!(lost_rows > 50, "{lost_rows}");
     let (name, manifest) = STORE[0];
-    fs::write(store.join(name), replaced(manifest, "hotrow.store 1", "hotrow.store 3"))?;
-    assert_error(open(), InvalidInput, &["version 3, and this release reads 1 to 2"]);
+    fs::write(store.join(name), replaced(manifest, "hotrow.store 1", "hotrow.store 4"))?;
+    assert_error(open(), InvalidInput, &["version 4, and this release reads 1 to 3"]);
     fs::write(store.join(name), manifest)?;
     Ok(check(&mut open()?)?)
 }
@@ -211,8 +211,8 @@ fn a_damaged_checkpoint_is_refused(rig: &Rig) -> Outcome {
         }
         refuses(&[CHECKPOINT, &[0]].concat(), "damaged")?;
         refuses(
-            &replaced(CHECKPOINT, r#"checkpoint":"1""#, r#"checkpoint":"3""#),
-            "version 3, and this release reads 1 to 2",
+            &replaced(CHECKPOINT, r#"checkpoint":"1""#, r#"checkpoint":"4""#),
+            "version 4, and this release reads 1 to 3",
         )?;
         assert_eq!((tables.read_rows("item", 0..9)?, tables.steps()?), (vec![3.0; 36], 0));
     }
