@@ -40,14 +40,21 @@ class Job:
         self.rows, self.widths, self.lengths = (by_table(case, field) for field in ("rows", "dim", "bag"))
         is_cached = ["cache" in case and rows > case.get("cached_above", 0) for rows in self.rows]
         places = [tbe.EmbeddingLocation["MANAGED_CACHING" if cached else "DEVICE"] for cached in is_cached]
+        # FBGEMM has no keyed tables, so it gets the easier job of numbered rows.
+        is_keyed, options = case.get("keyed") and self.is_hotrow, {}
+        rows = [None if is_keyed else count for count in self.rows]
+        if is_keyed and "cache" in case:
+            words = sum(count * (width + 1) for count, width in zip(self.rows, self.widths, strict=True))
+            options["cache_bytes"] = int(case["cache"] * 4 * words)
         self.module = tbe.SplitTableBatchedEmbeddingBagsCodegen(
-            [(*table, tbe.ComputeDevice.CUDA) for table in zip(self.rows, self.widths, places, strict=True)],
+            [(*table, tbe.ComputeDevice.CUDA) for table in zip(rows, self.widths, places, strict=True)],
             optimizer=tbe.OptimType[OPTIMIZERS[case.get("optimizer", "rowwise-adagrad")]],
             pooling_mode=tbe.PoolingMode["NONE" if case.get("unpooled") else "SUM"],
             cache_load_factor=case.get("cache", 0.2),
             cache_algorithm=tbe.CacheAlgorithm[policy],
             prefetch_pipeline=self.is_pipelined,
             uvm_host_mapped=True,
+            **options,
         )
 
     def sync(self) -> None:

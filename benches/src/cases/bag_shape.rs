@@ -47,6 +47,9 @@ pub struct Shape {
     /// Whether the output has a row for each id. Each bag must then have one id.
     #[serde(default)]
     pub unpooled: bool,
+    /// Whether the tables are keyed, and so are not told their rows.
+    #[serde(default)]
+    keyed: bool,
     /// How many of the host's cores a job may use, if not all.
     pub cores: Option<usize>,
     /// How many training steps warm a cache before it is measured.
@@ -133,9 +136,14 @@ impl Shape {
     pub fn tables_builder(&self, device: &Device, precision: Precision) -> TablesBuilder {
         let table = |number: usize| {
             let placement = if self.is_cached(number) { Placement::Host } else { Placement::Device };
-            Table::new(number.to_string(), self.rows(number), self.width(number))
-                .placement(placement)
-                .precision(precision)
+            let (name, width) = (number.to_string(), self.width(number));
+            // The checks read rows before the first step, when a key's row reads zeros.
+            let table = if self.keyed {
+                Table::keyed(name, width).initial_bound(0.0)
+            } else {
+                Table::new(name, self.rows(number), width)
+            };
+            table.placement(placement).precision(precision)
         };
         let builder = Tables::builder(device).pooling(if self.unpooled { Pooling::None } else { Pooling::Sum });
         (0..self.tables).map(table).fold(builder, TablesBuilder::table)

@@ -167,7 +167,7 @@ def test_weights_alone_load_when_not_strict():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": torch.tensor(3)}, "version 3"),
+        ({"version": torch.tensor(4)}, "version 4"),
         ({"table1.second_moment": torch.zeros(9, 1)}, r"table1.second_moment.*\[9, 1\].*\[9, 3\]"),
         ({"table1.scalars": torch.zeros(6)}, "table1.scalars"),
         ({"table1.weight": torch.zeros(9, 3)}, "table1.weight"),
