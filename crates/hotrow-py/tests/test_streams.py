@@ -1,5 +1,7 @@
 """GPU tensors, through PyTorch's own streams and allocator."""
 
+import copy
+
 import hotrow.torch as ht
 import pytest
 import torch
@@ -51,8 +53,11 @@ def test_a_whole_step_of_an_optimizer_does_not_wait(gpu, placement, kind, rows):
     table, scaler = ht.nn.Embedding(rows, 8, device=gpu, placement=placement, **room), torch.amp.GradScaler()
     optimizer, batches = kind(table, lr=0.1), torch.randint(10_000, (8, 3, 64), device=gpu)
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)
+    initial = copy.deepcopy(table)(torch.arange(10_000, device=gpu)).detach().cpu()
     for micro_batches in batches:
         rows = table.get_weights(micro_batches.flatten())
+        # A new key reads zeros there.
+        rows = rows.where(rows.any(1, keepdim=True), initial[micro_batches.flatten().cpu()])
         before = open_device(gpu).counters()
         torch.cuda._sleep(CYCLES)
         (slept := torch.cuda.Event()).record()

@@ -29,6 +29,10 @@ class Buckets(Part):
     all: int
 
 
+def _blank(shape: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty((), dtype=dtype, device=device).expand(shape)
+
+
 class ShardKeys:
     """A shard's keys as they are now, in the order of their buckets. They are listed when first needed."""
 
@@ -63,9 +67,7 @@ class ShardKeys:
         tensors = {"ids": ids.clone(), "ages": ages.clone(), "waiting": keys[keys[:, 1] > 0]}
         tensors |= {part.name: part.read(ids).view(len(ids), *part.shape[1:] or [1]) for part in self._parts}
         first_bucket = self._part.first + buckets.start
-        return SavedKeys.of(
-            like.shape, like.dtype, first_bucket, self._part.all, tensors if self._part.name == "weight" else {}, steps
-        )
+        return SavedKeys.of(like, first_bucket, self._part.all, tensors if self._part.name == "weight" else {}, steps)
 
 
 class SavedKeys(Tensor):
@@ -79,15 +81,16 @@ class SavedKeys(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def of(shape: Any, dtype: torch.dtype, first: int, buckets: int, tensors: dict[str, Tensor], steps: int) -> "SavedKeys":
-        own: SavedKeys = Tensor._make_wrapper_subclass(SavedKeys, shape, dtype=dtype, device=CPU)
+    def of(like: Tensor, first: int, buckets: int, tensors: dict[str, Tensor], steps: int) -> "SavedKeys":
+        """It has the shape, type and device of `like`, but its tensors are on the CPU."""
+        own: SavedKeys = Tensor._make_wrapper_subclass(SavedKeys, like.shape, dtype=like.dtype, device=like.device)
         own.first, own.buckets, own.tensors, own.hotrow_steps = first, buckets, tensors, steps
         return own
 
     def _sliced(self, dim: int, start: int | None, end: int | None) -> "SavedKeys":
         kept, tensors = range(self.shape[dim])[start:end], self.tensors
         if len(kept) == self.shape[dim]:
-            return SavedKeys.of(self.shape, self.dtype, self.first, self.buckets, tensors, self.hotrow_steps)
+            return SavedKeys.of(self, self.first, self.buckets, tensors, self.hotrow_steps)
         if dim % self.dim():
             raise NotImplementedError("a keyed table cannot be sharded by columns")
 
@@ -98,9 +101,8 @@ class SavedKeys(Tensor):
         if tensors:
             rows, waiting = is_kept(tensors["ids"]), is_kept(tensors["waiting"][:, 0])
             tensors = {name: each[waiting if name == "waiting" else rows] for name, each in tensors.items()}
-        return SavedKeys.of(
-            (len(kept), *self.shape[1:]), self.dtype, self.first + kept.start, self.buckets, tensors, self.hotrow_steps
-        )
+        like = _blank((len(kept), *self.shape[1:]), self.dtype, self.device)
+        return SavedKeys.of(like, self.first + kept.start, self.buckets, tensors, self.hotrow_steps)
 
     def add_to(self, part: Buckets, first: int, replaces: bool) -> None:
         """Loads the keys into a shard, from its bucket `first` on. If it `replaces`, the shard loses all its own."""
@@ -134,7 +136,7 @@ class SavedKeys(Tensor):
             return False
         # An asynchronous save makes a blank tensor for each shard, and copies the shard into it.
         if func is aten.zeros_like.default:
-            return SavedKeys.of(args[0].shape, args[0].dtype, 0, 0, {}, 0)
+            return SavedKeys.of(_blank(args[0].shape, args[0].dtype, CPU), 0, 0, {}, 0)
         is_filled = func is aten.copy_.default and isinstance(args[0], SavedKeys) and args[0].shape == args[1].shape
         if is_filled and isinstance(source := args[1].clone(), SavedKeys):
             vars(args[0]).update(vars(source))
@@ -162,7 +164,9 @@ def rebuild(record: dict[str, Any]) -> SavedKeys:
             f"the saved keys have version {record['version']}, and this release of hotrow reads version {VERSION}"
         )
     tensors = {name: each.cpu() for name, each in record["tensors"].items()}
-    return SavedKeys.of(record["shape"], record["dtype"], record["first"], record["buckets"], tensors, record["steps"])
+    return SavedKeys.of(
+        _blank(record["shape"], record["dtype"], CPU), record["first"], record["buckets"], tensors, record["steps"]
+    )
 
 
 torch.serialization.add_safe_globals([rebuild])

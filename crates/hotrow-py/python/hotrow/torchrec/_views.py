@@ -71,7 +71,7 @@ class ShardRows(LiveRows):
             to = {"device": rows.device, "dtype": rows.dtype} | (kwargs or {})
             is_moved = func is torch.ops.aten._to_copy.default and (to["device"], to["dtype"]) == (CPU, rows.dtype)
             if is_moved or func is torch.ops.aten.clone.default:
-                return rows._snapshot()
+                return (rows.on_host() if is_moved else rows)._snapshot()
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     @property
