@@ -18,6 +18,9 @@ const MOST_WIDEST_POOLS: u64 = 3;
 /// A sweep visits every record. So each pool's spare rows take at least about this fraction of the records' memory.
 const RECORDS_TO_SPARE: u64 = 4;
 
+/// A pool starts with this fraction more rows than its tables expect keys, for batches whose size is not yet known.
+const EXPECTED_TO_SPARE: u64 = 16;
+
 /// What a batch, or a write of rows, asks of the pools.
 pub struct Needs {
     /// The rows that each pool must have free.
@@ -85,8 +88,12 @@ impl Plan {
                 // A write asks for less, since it is often the whole table.
                 let share = if needs.ids == 0 { (used + needed) / (2 * divisor) } else { used / divisor };
                 let spare = if is_first { share.max(for_sweeps) + self.spare_rows(batch) } else { share };
-                let is_enough =
-                    capacity(pool) - used >= needed + if is_first && needs.ids > 0 { spare * 3 / 4 } else { 0 };
+                // A large pool holds the keys that are expected with no copy, even if its last batches must then wait.
+                let rules = catalog.entries[shape.tables.clone()].iter().map(|entry| entry.table.key_rules);
+                let is_as_expected = keys <= rules.filter_map(|rules| rules.expected_keys).sum()
+                    && capacity(pool) > 2 * self.spare_rows(batch);
+                let wants_spare = is_first && needs.ids > 0 && !is_as_expected;
+                let is_enough = capacity(pool) - used >= needed + if wants_spare { spare * 3 / 4 } else { 0 };
                 if is_enough { capacity(pool) } else { used + needed + spare }
             });
             let mut capacities = Vec::from_iter(of_pools);
@@ -103,5 +110,5 @@ impl Plan {
 pub fn first_capacities(catalog: &Catalog, ids: u64, least: bool) -> Vec<u64> {
     let plan = Plan::new(catalog, ids, least);
     let spare = if plan.is_roomy { plan.spare_rows(ids) } else { 0 };
-    catalog.pools().iter().map(|pool| pool.row_count() + spare).collect()
+    catalog.pools().iter().map(|pool| pool.row_count() + spare.max(pool.row_count() / EXPECTED_TO_SPARE)).collect()
 }

@@ -23,7 +23,7 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    fn least_free(&self) -> u64 {
+    pub fn least_free(&self) -> u64 {
         self.free.iter().copied().min().unwrap_or(0)
     }
 

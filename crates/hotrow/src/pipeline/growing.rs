@@ -60,7 +60,8 @@ impl Pipeline {
                 outcome = self.grow_pools(&capacities);
             }
         }
-        self.keys_mut()?.ledger.is_lean = is_lean;
+        let ledger = &mut self.keys_mut()?.ledger;
+        ledger.is_lean = is_lean || ledger.least_free() < plan.comfortable_rows(needs.ids);
         outcome.map_err(|error| {
             error.during(
                 "the keyed tables have no room for more keys; growing copies them, which `expected_keys` avoids",

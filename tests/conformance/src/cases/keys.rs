@@ -28,6 +28,7 @@ cases! {
     the_keys_trained_longest_ago_leave_a_large_table if |traits| !traits.small_bindings,
     tables_that_stay_full_evict_as_a_plain_map_does if |traits| traits.as_shipped,
     an_endless_stream_of_keys_takes_flat_memory_and_no_wait if |traits| !traits.small_bindings,
+    the_keys_that_are_expected_need_no_growth if Traits::is_the_cpu,
     a_waiting_key_costs_far_less_than_a_row if |traits| traits.as_shipped,
     pools_of_many_widths_take_room_for_their_own_ids if |traits| traits.as_shipped,
     with_no_room_for_a_key_nothing_is_dropped if |traits| traits.small_bindings,
@@ -247,6 +248,21 @@ fn an_endless_stream_of_keys_takes_flat_memory_and_no_wait(rig: &Rig) -> Outcome
         let [keys, _, admissions, expiries, evictions] = counts(&mut tables)?;
         assert!(keys <= 500 && admissions >= 32 * steps as u64 && admissions == keys + expiries + evictions);
     }
+    Ok(())
+}
+
+fn the_keys_that_are_expected_need_no_growth(rig: &Rig) -> Outcome {
+    let table = Table::keyed("t", 512).expected_keys(150_000);
+    let mut tables = rig.builder().table(table).optimizer(Sgd::new(1.0)).build()?;
+    let mut bytes_after = |steps: std::ops::Range<i64>| -> Outcome<u64> {
+        for step in steps {
+            train(rig, &mut tables, &singles(rig, 2000 * step..2000 * (step + 1))?)?;
+        }
+        Ok(tables.memory_use().device_bytes)
+    };
+    let [first, expected, later] = [bytes_after(0..2)?, bytes_after(2..75)?, bytes_after(75..90)?];
+    assert!(first == expected && later > first, "{first}, {expected} and {later} bytes");
+    assert_eq!(counts(&mut tables)?[0], 180_000);
     Ok(())
 }
 
