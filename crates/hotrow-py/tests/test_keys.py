@@ -206,6 +206,17 @@ def test_a_table_and_its_optimizer_resume(device, tmp_path, is_distributed):
     same(other.state_dict(), source.state_dict())
 
 
+def test_moments_that_were_loaded_first_are_in_a_checkpoint_before_any_step(tmp_path):
+    source, between, other = tables = [ht.nn.Embedding(None, 4) for _ in range(3)]
+    trained, loaded, resumed = map(ht.optim.Adam, tables)
+    train_nn(source, trained, range(2))
+    loaded.load_state_dict(trained.state_dict())
+    between.load_state_dict(source.state_dict())
+    between.save_checkpoint(tmp_path / "checkpoint")
+    other.load_checkpoint(tmp_path / "checkpoint")
+    same(resumed.state_dict()["state"], trained.state_dict()["state"])
+
+
 def test_moments_without_their_keys_are_refused():
     source, other = (ht.nn.Embedding(None, 4) for _ in range(2))
     train_nn(source, trained := ht.optim.Adam(source), range(1))

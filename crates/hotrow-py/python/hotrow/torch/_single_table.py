@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,9 @@ from hotrow.torch._live import LiveRows
 from hotrow.torch._module import TableModule
 from hotrow.torch._rows import Ids, Part, as_rows, parts_of, pieces_of
 from hotrow.torch._settings import OptimizerSettings, Settings, TableSettings, draw_seed, not_negative, precision_of
+
+if TYPE_CHECKING:
+    from hotrow.torch._optimizer import TableOptimizer
 
 Placement: TypeAlias = Literal["device", "host", "disk"]
 
@@ -269,6 +272,9 @@ class SingleTable(TableModule):
         if isinstance(weights := tensors[self._part.key], Tensor):
             tensors[self._part.key] = weights.detach().to(self._part.dtype)
         _state.write(self._core, tensors)
+        # Moments that were loaded first must reach the table before a checkpoint or a flush can.
+        if (optimizer := self._stepper.pending.optimizer) is not None:
+            cast("TableOptimizer", optimizer)._write_awaiting(may_wait=True)
 
     def _load_from_state_dict(
         self,
