@@ -21,6 +21,17 @@ DEVICE u32 first_cell(const MapView& map, u32 table, Key key) {
   return mix(mix(u32(key) ^ mix(map.salt + table)) + u32(key >> 32)) & map.last_cell;
 }
 
+// The record of a table's key if it is admitted, or else NONE. No `find_keys` may be running.
+DEVICE u32 find_admitted(const MapView& map, u32 table, Key key) {
+  for (u32 cell = first_cell(map, table, key), passed = 0; passed <= map.last_cell; cell = (cell + 1) & map.last_cell, passed++) {
+    u32 word = map.index[cell];
+    if (word == 0) break;
+    if (word == NONE || map.records[word - 1].key != key || table_of(map.records[word - 1]) != table) continue;
+    return word <= map.rows && count_at(map.records[word - 1], map.tables[table], map.clock->now) == ADMITTED_KEY ? word - 1 : NONE;
+  }
+  return NONE;
+}
+
 DEVICE void forget(KeyRecord& record) {
   record.count = 0;
   record.state |= CHANGED;

@@ -28,6 +28,8 @@
 //   on.
 // find_rows: one thread per listed row, for each page of sets. Writes the row's slot, or NONE.
 // find_places: one thread per listed row. Writes the row's present place.
+// find_positions: one thread per id of a lookup, for each page of sets. Writes the slot of a cached table's row, or else
+//   its place at home after the group's slots. Notes some of the rows.
 
 // The overflow entries that earlier plans may have used.
 fn used_entries() -> u32 { return min(p.near_entries + tally.far.high_water, p.overflow_entries); }
@@ -416,5 +418,23 @@ fn find_rows(thread: Thread) {
 fn find_places(thread: Thread) {
     for (var position = thread.number.x; position < atomicLoad(&fetches.count); position += thread_count(thread.blocks)) {
         fetches.moves[position].place = present_place(groups[p.group], fetches.moves[position].place);
+    }
+}
+
+@compute @workgroup_size(BLOCK)
+fn find_positions(thread: Thread) {
+    for (var position = thread.number.x; position < p.id_count; position += thread_count(thread.blocks)) {
+        let row = position_rows[position];
+        let group = groups[group_of(row, BY_ROW)];
+        let is_cached = group.sets > 0u && wide_below(row, p.end_row);
+        if p.note_stride > 0u && position % max(p.note_stride, 1u) == 0u {
+            notes[p.first_note + position / p.note_stride] = select(p.end_row, row, is_cached);
+        }
+        if !is_cached { continue; }
+        let own = wide_sub(row, group.first_row);
+        let set_index = set_index_of(group, own);
+        if set_index == NONE { continue; }
+        let slot = find_row(group, own, set_index).slot;
+        position_slots[position] = select(slot, group.end_slot + present_place(group, own).x, slot == NONE);
     }
 }

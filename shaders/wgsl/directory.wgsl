@@ -25,6 +25,9 @@ struct Tallies { far: Tally, groups: array<GroupTally> }
 @group(0) @binding(16) var<storage, read_write> miss_ends: array<atomic<u32>>;
 @group(0) @binding(17) var<storage, read_write> victims: GrowingList;
 @group(0) @binding(18) var<storage, read_write> victim_ends: array<atomic<u32>>;
+@group(0) @binding(19) var<storage> position_rows: array<Row>;
+@group(0) @binding(20) var<storage, read_write> position_slots: array<Slot>;
+@group(0) @binding(21) var<storage, read_write> notes: array<Row>;
 
 // Notes that a capacity was passed, unless an earlier overrun, which may have caused this one, has been noted. The note
 // stays for good, since a row may have been lost.

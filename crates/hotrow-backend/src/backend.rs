@@ -2,7 +2,7 @@
 
 use std::{any::Any, borrow::Cow, ops::Range, sync::Arc, time::Duration};
 
-use crate::{Allocation, Buffer, Counters, Kernel, Launch, Memory, Result, error, kernel::Accesses};
+use crate::{Allocation, Buffer, Counters, Kernel, Launch, Memory, Result, SideStream, error, kernel::Accesses};
 
 /// A queue of work. One stream runs in order; two are ordered only by events, and may overlap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -184,6 +184,16 @@ pub trait Backend: Send + Sync {
     /// # Safety
     /// The job may be lent the buffers as slices, so events must keep all other work off them while it runs.
     unsafe fn run_on_host(&self, buffers: Vec<Buffer>, accesses: JobAccesses<'_>, job: HostJob) -> Result<()>;
+    /// Makes a stream beside the four, if the backend has such streams.
+    fn open_side_stream(&self) -> Result<Option<SideStream>> {
+        Ok(None)
+    }
+
+    /// Marks the present end of a side stream.
+    fn record_side_stream(&self, _stream: &SideStream) -> Result<Event> {
+        Err(error!(Unavailable, "this backend has no side streams"))
+    }
+
     /// Starts any work that the backend has been collecting.
     fn submit(&self) -> Result<()>;
     /// Marks the present end of a stream.

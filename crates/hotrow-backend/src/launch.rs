@@ -2,7 +2,7 @@
 
 use std::{io::Write, sync::LazyLock};
 
-use crate::{Buffer, Launcher, Memory, Result, Stream, error};
+use crate::{Buffer, Event, Launcher, Memory, Result, SideStream, Stream, error};
 
 /// Whether the environment variable `HOTROW_DEBUG` asks for a wait after every launch.
 pub fn is_debugging() -> bool {
@@ -16,6 +16,10 @@ pub struct Launch<'a> {
     pub(crate) launcher: &'a Launcher,
     pub(crate) stream: Stream,
     pub(crate) scratch: &'a mut Vec<Option<Buffer>>,
+    /// The stream to queue on in place of [`Self::stream`], if there is one.
+    pub side_stream: Option<&'a SideStream>,
+    /// Where a backend leaves the end of a lookup's checks, if the lookup asks for that.
+    pub checked: Option<Event>,
 }
 
 impl Launch<'_> {
@@ -50,7 +54,7 @@ impl Launch<'_> {
 
     /// Under `HOTROW_DEBUG`, waits for this stream, so that a failure of the device is blamed on the last launch.
     pub fn settle(&self) -> Result<()> {
-        if is_debugging() { self.launcher.wait_for(self.stream) } else { Ok(()) }
+        if is_debugging() && self.side_stream.is_none() { self.launcher.wait_for(self.stream) } else { Ok(()) }
     }
 
     /// This stream's scratch buffer `number`, starting with `values`. The stream must be [`Stream::Compute`].

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use crate::{
     Backend, Buffer, Counters, Download, Error, Event, HostJob, HostView, Info, JobAccesses, Kernel, Launch, Memory,
-    Result, Stopwatch, Stream, error,
+    Result, SideStream, Stopwatch, Stream, error,
     kernel::Report,
     records::Fault,
     reports::{RING_BYTES, Reports},
@@ -206,7 +206,8 @@ impl Launcher {
         }
         self.used[stream as usize].store(true, Ordering::Relaxed);
         let name = kernel.name();
-        let mut launch = Launch { launcher: self, stream, scratch: &mut self.scratch[stream as usize].lock() };
+        let scratch = &mut self.scratch[stream as usize].lock();
+        let mut launch = Launch { launcher: self, stream, scratch, side_stream: None, checked: None };
         let queued = kernel.check().and_then(|()| self.queue(&mut launch, kernel));
         // The caller may change or destroy its own buffers as soon as a call returns, even with an error.
         let started = if self.info().shared_queue && stream == Stream::Compute { self.submit() } else { Ok(()) };
@@ -214,6 +215,36 @@ impl Launcher {
             .and(started)
             .and_then(|()| launch.settle())
             .map_err(|error| error.during(format_args!("kernel `{name}`")))
+    }
+
+    /// Queues a kernel that needs no scratch space on a side stream, and takes no lock. Returns [`Launch::checked`].
+    pub fn run_aside(&self, stream: &SideStream, kernel: impl Into<Kernel>) -> Result<Option<Event>> {
+        let (kernel, scratch, side_stream) = (kernel.into(), &mut Vec::new(), Some(stream));
+        let (name, mut launch) =
+            (kernel.name(), Launch { launcher: self, stream: Stream::Compute, scratch, side_stream, checked: None });
+        let queued = kernel.check().and_then(|()| self.backend.run(&mut launch, kernel));
+        queued.map(|()| launch.checked).map_err(|error| error.during(format_args!("kernel `{name}`")))
+    }
+
+    /// See [`Backend::open_side_stream`].
+    pub fn open_side_stream(&self) -> Result<Option<SideStream>> {
+        self.backend.open_side_stream()
+    }
+
+    /// See [`Backend::record_side_stream`].
+    pub fn record_side_stream(&self, stream: &SideStream) -> Result<Event> {
+        self.backend.record_side_stream(stream)
+    }
+
+    /// See [`Backend::is_done`].
+    pub fn is_done(&self, event: &Event) -> Result<bool> {
+        self.backend.is_done(event)
+    }
+
+    /// Blocks until everything before `event` has run.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        self.counters().waits.add(1);
+        self.backend.wait(event)
     }
 
     fn queue(&self, launch: &mut Launch<'_>, kernel: Kernel) -> Result<()> {
@@ -285,8 +316,7 @@ impl Launcher {
     }
 
     pub(crate) fn wait_for(&self, stream: Stream) -> Result<()> {
-        self.counters().waits.add(1);
-        self.backend.wait(&self.backend.record(stream)?)
+        self.wait(&self.backend.record(stream)?)
     }
 
     /// Ends a public call that is part of a step.

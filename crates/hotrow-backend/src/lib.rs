@@ -28,6 +28,7 @@ mod reading;
 pub mod records;
 mod reports;
 mod rows;
+mod side_stream;
 pub mod sort;
 pub mod streaming;
 pub mod teams;
@@ -47,6 +48,7 @@ pub use launcher::{Launcher, check_range};
 pub use numbers::{Key, Place, Row, Slot};
 pub use reading::Reading;
 pub use rows::{Page, RowFormat, RowOrder, Rows, Slots};
+pub use side_stream::SideStream;
 pub use worker::{Failure, Ticket, Worker};
 
 // Sizes and row numbers are converted freely, and their limits assume it.

@@ -303,6 +303,14 @@ shared_records! {
         skipped: u32,
     }
 
+    /// The verdict of a lookup, whose checks take one launch.
+    pub struct LookupVerdict {
+        /// Whether the request passed them.
+        verdict: Verdict,
+        /// While they run, the blocks that have finished. Otherwise 0.
+        finished_blocks: u32,
+    }
+
     /// The first bad input that one call's kernels have found.
     pub struct Fault {
         /// The bad id, offset, length or row; for an example, the bits of its logit and, above them, of its label.
@@ -394,8 +402,8 @@ shared_records! {
         first_bucket: u32,
         /// A place shifted right by this, which is at most 63, is its bucket among the group's.
         bucket_bits: u32,
-        /// Unused.
-        padding: u32,
+        /// The slot after its last one, from which a lookup numbers the rows at home.
+        end_slot: u32,
     }
 
     /// One set of the cache's directory. Way `w` of a group's set `s` is its slot `w * sets + s`, if it has that many.

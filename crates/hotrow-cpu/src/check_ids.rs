@@ -58,9 +58,9 @@ impl Execute for CheckIds {
         let offsets = buffers.write::<u32>(&index.offsets, 0..index.shape.bags + 1)?;
         let mut found = match &self.offsets {
             Some(given) if given.wide => {
-                copy_offsets::<i64>(self, buffers.read(&given.buffer, 0..offsets.len())?, offsets)
+                copy_offsets::<i64>(layout, index.ids, buffers.read(&given.buffer, 0..offsets.len())?, offsets)
             }
-            Some(given) => copy_offsets::<i32>(self, buffers.read(&given.buffer, 0..offsets.len())?, offsets),
+            Some(given) => copy_offsets::<i32>(layout, index.ids, buffers.read(&given.buffer, 0..offsets.len())?, offsets),
             None => {
                 offsets.iter_mut().zip(0..).for_each(|(offset, position)| *offset = position);
                 None
@@ -100,11 +100,11 @@ fn with_feature(shape: &BatchShape, fault: Fault) -> Fault {
 }
 
 /// Copies the `given` offsets up to the first bad one, and returns its fault.
-fn copy_offsets<T: Copy + Into<i64>>(kernel: &CheckIds, given: &[T], own: &mut [u32]) -> Option<Fault> {
-    let (ids, last, mut allowed) = (kernel.index.ids, kernel.index.shape.bags, 0..=0);
+pub fn copy_offsets<T: Copy + Into<i64>>(layout: &Layout, ids: usize, given: &[T], own: &mut [u32]) -> Option<Fault> {
+    let (last, mut allowed) = (given.len() - 1, 0..=0);
     for (position, &offset) in given.iter().enumerate() {
         let value = offset.into();
-        let leaves_ids = position == last && value < ids as i64 && !kernel.layout.allows_padding;
+        let leaves_ids = position == last && value < ids as i64 && !layout.allows_padding;
         if !allowed.contains(&value) || leaves_ids {
             let (position, value) = (position as u32, value as u64);
             return Some(Fault { kind: BAD_OFFSET, position, bag: position.max(1) - 1, value, ..Fault::default() });

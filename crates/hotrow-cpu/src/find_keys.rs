@@ -15,7 +15,7 @@ use crate::{Context, Execute};
 
 const TASK_POSITIONS: usize = 4096;
 /// The searches whose first cells, and then whose first records, are prefetched together.
-const BURST: usize = 32;
+pub const BURST: usize = 32;
 
 /// The keyed table that a position's slot names, until its key has been found.
 #[inline(always)]
@@ -24,10 +24,10 @@ fn table_of(slot: Slot) -> Option<usize> {
 }
 
 #[derive(Clone, Copy)]
-struct Index<'a> {
-    map: &'a KeyMap,
-    cells: &'a [u32],
-    records: &'a [KeyRecord],
+pub struct Index<'a> {
+    pub map: &'a KeyMap,
+    pub cells: &'a [u32],
+    pub records: &'a [KeyRecord],
 }
 
 impl Index<'_> {
@@ -45,7 +45,14 @@ impl Index<'_> {
         }
     }
 
-    fn prefetch(self, keys: impl Iterator<Item = (usize, Key)> + Clone) {
+    /// The record of a key that is admitted.
+    #[inline(always)]
+    pub fn admitted(self, table: usize, key: Key, now: u64) -> Option<u32> {
+        let is_admitted = |record: &KeyRecord| record.count_at(&self.map.tables[table], now) == ADMITTED_KEY;
+        self.search(table, key).1.filter(|&record| record < self.map.rows() && is_admitted(&self.records[record as usize]))
+    }
+
+    pub fn prefetch(self, keys: impl Iterator<Item = (usize, Key)> + Clone) {
         let cells = keys.map(|(table, key)| &self.cells[self.map.first_cell(table, key) as usize]);
         cells.clone().for_each(|cell| host::prefetch_line(std::ptr::from_ref(cell).cast()));
         let record_in = |&cell: &u32| self.records.as_ptr().wrapping_add(cell.saturating_sub(1) as usize);
@@ -82,13 +89,15 @@ impl Execute for FindKeys {
                     continue;
                 };
                 let is_left_out = has_bad_offsets || self.padding == Some(Key(row.0));
-                let found = index.search(table, Key(row.0)).1.filter(|&record| record < map.rows() && !is_left_out);
-                let is_admitted =
-                    |&record: &u32| records[record as usize].count_at(&map.tables[table], now) == ADMITTED_KEY;
+                let found = match () {
+                    _ if is_left_out => None,
+                    _ if self.takes_rows => index.search(table, Key(row.0)).1.filter(|&record| record < map.rows()),
+                    _ => index.admitted(table, Key(row.0), now),
+                };
                 if self.takes_rows && found.is_none() && !is_left_out {
                     left.push(position);
                 } else {
-                    (*row, *slot) = place(self, table, found.filter(|record| self.takes_rows || is_admitted(record)));
+                    (*row, *slot) = place(self, table, found);
                 }
             }
             left

@@ -19,6 +19,7 @@ mod key_runs;
 mod key_sweep;
 mod lists;
 mod lookahead;
+mod lookup;
 mod pending;
 mod pool;
 mod probe;
@@ -44,6 +45,8 @@ use hotrow_backend::{
     match_kernel,
 };
 pub use isa::Isa;
+pub use lookup::{FetchRows, HostRequest, look_up};
+pub use view::IntegersView;
 use view::Buffers;
 
 /// The host's processors as a device.

@@ -97,77 +97,98 @@ impl Execute for Pool {
         if layout.sequence {
             output[offsets[index.shape.bags] as usize * self.batch.widest() * self.format.bytes()..].fill(0);
         }
-        let views = Views {
-            slots: buffers.read(&index.slots, 0..index.ids)?,
-            weights: buffers.weights(index)?,
-            groups: groups.iter().map(|group| SlotsView::of(buffers, &group.slots)).collect::<Result<_>>()?,
-            output: Shared::from(output),
-        };
+        let (slots, weights) = (buffers.read(&index.slots, 0..index.ids)?, buffers.weights(index)?);
+        let views = groups.iter().map(|group| SlotsView::of(buffers, &group.slots)).collect::<Result<Vec<_>>>()?;
+        let bags = Bags { layout, offsets, slots, weights, output: Shared::from(output), format: self.format, isa };
         let features = index.shape.grouped.par_iter().filter(|feature| self.share.has(&groups[feature.group as usize]));
         features.for_each(|feature| {
-            let offsets = &offsets[feature.first_bag as usize..][..=feature.samples as usize];
-            let ids = (offsets[feature.samples as usize] - offsets[0]) as usize;
-            let count = if layout.sequence { ids } else { feature.samples as usize };
-            // A narrow row still costs a whole cache line, and an empty bag costs the writing of its output.
-            let bytes = (ids + count) * (4 * feature.width as usize).max(host::LINE_BYTES);
-            let task_bags = count.div_ceil(bytes.div_ceil(TASK_BYTES).max(1)).max(1);
-            let pool_task = match groups[feature.group as usize].format().encoding {
-                Encoding::F32 => pool_task::<FORMAT_F32>,
-                Encoding::F16 => pool_task::<FORMAT_F16>,
-                Encoding::Bf16 => pool_task::<FORMAT_BF16>,
-                Encoding::Int8 => pool_task::<FORMAT_INT8>,
-                Encoding::Int4 => pool_task::<FORMAT_INT4>,
-            };
-            let firsts = (0..count).into_par_iter().step_by(task_bags);
-            firsts
-                .for_each(|first| pool_task(self, &views, feature, offsets, first..count.min(first + task_bags), isa));
+            let group = feature.group as usize;
+            bags.pool_in_tasks(feature, groups[group].format().encoding, views[group]);
         });
         Ok(())
     }
 }
 
-/// The buffers that all the tasks use.
-struct Views<'a> {
-    slots: &'a [Slot],
-    weights: &'a [f32],
-    groups: Vec<SlotsView<'a>>,
+/// A batch whose ids have their slots, and its output.
+pub struct Bags<'a> {
+    pub layout: &'a Layout,
+    pub offsets: &'a [u32],
+    pub slots: &'a [Slot],
+    /// Empty if the ids have no weights.
+    pub weights: &'a [f32],
     /// The bags of different features are interleaved in it, so it cannot be split among the tasks.
-    output: Shared<'a, u8>,
+    pub output: Shared<'a, u8>,
+    pub format: Format,
+    pub isa: Isa,
 }
 
-fn pool_task<const ENCODING: u32>(
-    kernel: &Pool,
-    views: &Views<'_>,
-    feature: &Feature,
-    offsets: &[u32],
-    bags: Range<usize>,
-    isa: Isa,
-) {
-    let rows = BagRows::<ENCODING> {
-        slots: views.slots,
-        weights: views.weights,
-        lead: (ENCODING == FORMAT_F32 && feature.width >= WIDE_COLUMNS).then(|| rows_ahead(4 * feature.width as usize)),
-        rows: views.groups[feature.group as usize],
-    };
-    isa.run_on_vectors(Task { kernel, feature, offsets, bags, rows, output: views.output });
+impl Bags<'_> {
+    fn offsets_of(&self, feature: &Feature) -> &[u32] {
+        &self.offsets[feature.first_bag as usize..][..=feature.samples as usize]
+    }
+
+    /// A feature's ids, and the rows of the output that it fills.
+    fn counts_of(&self, feature: &Feature) -> (usize, usize) {
+        let offsets = self.offsets_of(feature);
+        let ids = (offsets[feature.samples as usize] - offsets[0]) as usize;
+        (ids, if self.layout.sequence { ids } else { feature.samples as usize })
+    }
+
+    /// Shares a feature's bags among the threads.
+    pub fn pool_in_tasks(&self, feature: &Feature, encoding: Encoding, rows: SlotsView<'_>) {
+        let (ids, count) = self.counts_of(feature);
+        let task_bags = count.div_ceil(task_count(ids + count, feature.width)).max(1);
+        let firsts = (0..count).into_par_iter().step_by(task_bags);
+        firsts.for_each(|first| self.pool_some(feature, encoding, rows, first..count.min(first + task_bags)));
+    }
+
+    /// Pools a feature's bags on this thread.
+    #[inline]
+    pub fn pool(&self, feature: &Feature, encoding: Encoding, rows: SlotsView<'_>) {
+        self.pool_some(feature, encoding, rows, 0..self.counts_of(feature).1);
+    }
+
+    #[inline]
+    fn pool_some(&self, feature: &Feature, encoding: Encoding, rows: SlotsView<'_>, bags: Range<usize>) {
+        match encoding {
+            Encoding::F32 => self.run_task::<FORMAT_F32>(feature, rows, bags),
+            Encoding::F16 => self.run_task::<FORMAT_F16>(feature, rows, bags),
+            Encoding::Bf16 => self.run_task::<FORMAT_BF16>(feature, rows, bags),
+            Encoding::Int8 => self.run_task::<FORMAT_INT8>(feature, rows, bags),
+            Encoding::Int4 => self.run_task::<FORMAT_INT4>(feature, rows, bags),
+        }
+    }
+
+    fn run_task<const ENCODING: u32>(&self, feature: &Feature, rows: SlotsView<'_>, bags: Range<usize>) {
+        let is_wide = ENCODING == FORMAT_F32 && feature.width >= WIDE_COLUMNS;
+        let lead = is_wide.then(|| rows_ahead(4 * feature.width as usize));
+        let rows = BagRows::<ENCODING> { slots: self.slots, weights: self.weights, lead, rows };
+        self.isa.run_on_vectors(Task { batch: self, feature, offsets: self.offsets_of(feature), bags, rows });
+    }
+}
+
+/// How many tasks it takes to read or write so many rows of `width`.
+#[inline]
+pub fn task_count(rows: usize, width: u32) -> usize {
+    // A narrow row still costs a whole cache line.
+    (rows * (4 * width as usize).max(host::LINE_BYTES)).div_ceil(TASK_BYTES).max(1)
 }
 
 /// Consecutive bags of one feature. A sequence is pooled as bags of one id.
 struct Task<'a, const ENCODING: u32> {
-    kernel: &'a Pool,
+    batch: &'a Bags<'a>,
     feature: &'a Feature,
     /// The offsets of all the feature's bags.
     offsets: &'a [u32],
     bags: Range<usize>,
     rows: BagRows<'a, ENCODING>,
-    output: Shared<'a, u8>,
 }
 
 impl<const ENCODING: u32> Work for Task<'_, ENCODING> {
     #[inline(always)]
     fn run<V: Vector<LANES>>(self) {
-        let Self { kernel: &Pool { ref batch, format, .. }, feature, offsets, bags, rows, output } = self;
-        let (&Layout { sequence, mean, .. }, width) = (&*batch.layout, feature.width as usize);
+        let Self { batch: &Bags { layout, format, output, .. }, feature, offsets, bags, rows } = self;
+        let (&Layout { sequence, mean, .. }, width) = (layout, feature.width as usize);
         let start_of = |bag: usize| if sequence { offsets[0] as usize + bag } else { offsets[bag] as usize };
         let burst_row_bytes = ENCODINGS[ENCODING as usize].bytes(rows.lead.map_or(width, |_| WIDE_COLUMNS as usize));
         let mut lookahead = Lookahead::new(start_of(bags.start)..start_of(bags.end), burst_row_bytes);

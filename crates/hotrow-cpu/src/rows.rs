@@ -1,7 +1,7 @@
 //! The rows of device tables, caches, homes and staging buffers. Several streams use one buffer of rows at once, each
 //! at rows of its own, so reaching a row is unsafe.
 
-use hotrow_backend::{Result, RowFormat, Rows, Slot, Slots, host};
+use hotrow_backend::{Buffer, Result, RowFormat, Rows, Slot, Slots, host};
 
 use crate::view::{Buffers, Shared, Strided};
 
@@ -14,11 +14,17 @@ pub struct RowsView<'a> {
 
 impl<'a> RowsView<'a> {
     pub fn of(buffers: &'a Buffers, rows: &'a Rows) -> Result<Self> {
+        Self::through(rows, |buffer| buffers.rows(buffer))
+    }
+
+    /// `words_of` gives the words of the rows' buffer.
+    #[inline]
+    pub fn through(rows: &'a Rows, words_of: impl FnOnce(&'a Buffer) -> Result<Shared<'a, u32>>) -> Result<Self> {
         let (weight_words, state_words) = (rows.format.words() as usize, rows.format.state as usize);
         let Some(page) = rows.pages.first() else {
             return Ok(Self { weights: Strided::empty(weight_words), state: Strided::empty(state_words) });
         };
-        let words = buffers.rows(&page.buffer)?;
+        let words = words_of(&page.buffer)?;
         Ok(Self {
             weights: Strided::new(words, 0, page.rows as usize, weight_words, page.pitch),
             state: Strided::new(words, page.state_start, page.rows as usize, state_words, page.state_pitch),
@@ -48,6 +54,14 @@ pub struct SlotsView<'a> {
     main: RowsView<'a>,
     near: RowsView<'a>,
     far: RowsView<'a>,
+}
+
+impl<'a> From<RowsView<'a>> for SlotsView<'a> {
+    #[inline]
+    fn from(main: RowsView<'a>) -> Self {
+        let none = RowsView { weights: Strided::empty(main.weights.length()), state: Strided::empty(0) };
+        Self { main, near: none, far: none }
+    }
 }
 
 impl<'a> SlotsView<'a> {

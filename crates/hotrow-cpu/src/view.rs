@@ -106,11 +106,15 @@ pub fn optional_shares<T: Send>(
 /// A caller's ids, offsets or lengths.
 #[derive(Clone, Copy)]
 pub enum IntegersView<'a> {
+    /// 32 bits each.
     Narrow(&'a [i32]),
+    /// 64 bits each.
     Wide(&'a [i64]),
 }
 
 impl IntegersView<'_> {
+    /// How many there are.
+    #[expect(clippy::len_without_is_empty, reason = "no caller needs it")]
     pub fn len(self) -> usize {
         match self {
             Self::Narrow(values) => values.len(),
@@ -118,6 +122,7 @@ impl IntegersView<'_> {
         }
     }
 
+    /// The one at `index`.
     #[inline(always)]
     pub fn get(self, index: usize) -> i64 {
         match self {
@@ -143,6 +148,15 @@ unsafe impl<T: Send + Sync> Sync for Shared<'_, T> {}
 impl<'a, T> From<&'a mut [T]> for Shared<'a, T> {
     fn from(elements: &'a mut [T]) -> Self {
         Self { start: elements.as_mut_ptr(), len: elements.len(), memory: PhantomData }
+    }
+}
+
+impl<'a> Shared<'a, u32> {
+    /// The words of a buffer of rows, outside any kernel.
+    #[inline]
+    pub fn of_rows(buffer: &'a Buffer) -> Result<Self> {
+        let memory = buffer.host()?;
+        Ok(Self { start: memory.address().cast(), len: memory.bytes() / 4, memory: PhantomData })
     }
 }
 

@@ -147,10 +147,12 @@ impl Steps {
     }
 
     /// A forward pass with no earlier prefetch. Returns the output and, if it is `trainable`, the batch's handle.
+    /// If it is not, and the module `is_evaluating`, a small batch does not wait for the cache's plan.
     fn lookup<'py>(
         &self,
         batch: GivenBatch<'py>,
         trainable: bool,
+        is_evaluating: bool,
         shape: Vec<usize>,
         dtype: Bound<'py, PyAny>,
     ) -> Result<(Tensor<'py>, Option<Prefetched>)> {
@@ -162,7 +164,9 @@ impl Steps {
             with_float!(output, "output", T => {
                 let output = call.result::<T>(&mut output)?;
                 if !trainable {
-                    return Ok(tables.lookup_into(&batch, &output).map(|()| None)?);
+                    let look_up =
+                        if is_evaluating { hotrow::Tables::lookup_lightly_into } else { hotrow::Tables::lookup_into };
+                    return Ok(look_up(tables, &batch, &output).map(|()| None)?);
                 }
                 let prefetched = tables.prefetch(&batch)?;
                 tables.forward_into(&prefetched, &output)?;

@@ -9,7 +9,7 @@ use std::{
 
 use hotrow_backend::{
     Allocation, Backend, Buffer, Counters, Download, Event, HostAccess, HostJob, HostView, Info, JobAccesses, Kernel,
-    Launch, Memory, Result, Stopwatch, Stream, check_range, host::InPlaceView,
+    Launch, Memory, Result, SideStream, Stopwatch, Stream, check_range, host::InPlaceView,
 };
 use parking_lot::Mutex;
 
@@ -103,6 +103,12 @@ impl SimtBackend {
 
     pub(crate) fn stream(&self, stream: Stream) -> &OwnedStream {
         &self.streams[stream as usize]
+    }
+
+    /// Marks the present end of a stream that is alive.
+    pub(crate) fn record_on(&self, stream: Handle) -> Result<Event> {
+        // SAFETY: the crate's callers hold an `OwnedStream` or a `SideStream` with this handle.
+        Ok(Event(Arc::new(unsafe { OwnedEvent::record(&self.context, stream, false) }?)))
     }
 
     pub(crate) fn function(&self, module: &Module, variant: Variant, name: &'static str) -> Result<Handle> {
@@ -202,6 +208,16 @@ impl Backend for SimtBackend {
     unsafe fn run_on_host(&self, buffers: Vec<Buffer>, _: JobAccesses<'_>, job: HostJob) -> Result<()> {
         // SAFETY: only the job gets the view, and the caller keeps other work off the buffers while the job runs.
         self.host_jobs.queue(self.stream(Stream::Host), job, unsafe { InPlaceView::new(&buffers) }?)
+    }
+
+    fn open_side_stream(&self) -> Result<Option<SideStream>> {
+        let stream = OwnedStream::new(&self.context, true)?;
+        // SAFETY: the stream is this backend's.
+        Ok(Some(unsafe { SideStream::owned(stream.handle().0, stream) }))
+    }
+
+    fn record_side_stream(&self, stream: &SideStream) -> Result<Event> {
+        self.record_on(Handle(stream.handle()))
     }
 
     fn submit(&self) -> Result<()> {

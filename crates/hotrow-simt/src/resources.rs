@@ -110,8 +110,7 @@ impl OwnedStream {
 
     fn mark(&self, timed: bool) -> Result<OwnedEvent> {
         // SAFETY: the stream is alive.
-        let handle = self.context.queue(|driver| unsafe { driver.record(self.handle(), timed) })?;
-        Ok(OwnedEvent { context: self.context.clone(), handle })
+        unsafe { OwnedEvent::record(&self.context, self.handle(), timed) }
     }
 
     pub fn order_after(&self, event: &OwnedEvent) -> Result<()> {
@@ -133,6 +132,14 @@ pub struct OwnedEvent {
 }
 
 impl OwnedEvent {
+    /// # Safety
+    /// The stream is the device's, and is alive.
+    pub unsafe fn record(context: &Arc<Context>, stream: Handle, timed: bool) -> Result<Self> {
+        // SAFETY: the caller vouches for the stream.
+        let handle = context.queue(|driver| unsafe { driver.record(stream, timed) })?;
+        Ok(Self { context: context.clone(), handle })
+    }
+
     pub fn is_done(&self) -> Result<bool> {
         // SAFETY: the event is alive.
         self.context.queue_relaxed(|driver| match unsafe { driver.is_done(self.handle) } {

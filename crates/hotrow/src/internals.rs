@@ -5,7 +5,7 @@ use std::sync::Arc;
 use hotrow_backend::{Backend, Launcher};
 use hotrow_store::disk::DiskTuning;
 
-use crate::{BackendKind, Device, Result, Tables, TablesBuilder, io::Version};
+use crate::{BackendKind, Batch, Device, Result, Tables, TablesBuilder, Tensor, io::Version};
 pub use crate::{home::Path, pipeline::Tuning};
 
 /// A device over any backend, such as one wrapped to watch or hold its work.
@@ -37,6 +37,11 @@ pub fn disk_tuned(mut builder: TablesBuilder, tuning: DiskTuning) -> TablesBuild
 /// Reads rows as their home has them, whatever the cache holds.
 pub fn read_home(tables: &mut Tables, table: &str, ids: impl IntoIterator<Item = u64>) -> Result<Vec<f32>> {
     tables.io().read_rows(table, ids, Version::AtHome)
+}
+
+/// The lookup of the Python package's small evaluation batches, which reads misses at home.
+pub fn lookup_lightly(tables: &mut Tables, batch: &Batch) -> Result<Tensor<f32>> {
+    tables.pipeline.look_up_lightly(batch, None)
 }
 
 /// How many pins the cache's directory holds.

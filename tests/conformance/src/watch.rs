@@ -5,7 +5,7 @@ use std::{ops::Range, sync::Arc};
 
 use hotrow_backend::{
     Allocation, Backend, Buffer, Counters, Download, Event, HostAccess, HostJob, Info, JobAccesses, Kernel, Landing,
-    Launch, Memory, Result, Stopwatch, Stream, error,
+    Launch, Memory, Result, SideStream, Stopwatch, Stream, error,
     kernel::{Accesses, CollectDirty, Op, PlanCache, Region, Share},
 };
 use parking_lot::Mutex;
@@ -103,6 +103,10 @@ impl Watched {
         if let Some((blocks, threads)) = self.extra_launch.lock().take() {
             launch.admit("extra", blocks, threads)?;
         }
+        // The order checker knows the four streams alone, and an upload of poison would race with a side stream.
+        if launch.side_stream.is_some() {
+            return Ok(());
+        }
         let mut accesses = kernel.accesses();
         if let Kernel::PlanCache(PlanCache { report, .. }) | Kernel::CollectDirty(CollectDirty { report, .. }) = kernel
             && self.info().host_access != HostAccess::Shared
@@ -113,6 +117,7 @@ impl Watched {
         self.check_order(launch.stream(), kernel.name(), accesses)?;
         match kernel {
             Kernel::Pool(step) if step.share != Share::Rest => self.poison(&step.output)?,
+            Kernel::Lookup(step) => self.poison(&step.output)?,
             Kernel::WeightGradient(step) => self.poison(&step.results)?,
             Kernel::ScreenGradient(step) => step.screened.iter().try_for_each(|screened| self.poison(screened))?,
             Kernel::Op(Op::Calibrate(step)) => {
@@ -214,6 +219,14 @@ impl Backend for Watched {
         unsafe { self.inner.run_on_host(buffers, accesses, self.gate.hold_job(job)) }
     }
 
+    fn open_side_stream(&self) -> Result<Option<SideStream>> {
+        self.inner.open_side_stream()
+    }
+
+    fn record_side_stream(&self, stream: &SideStream) -> Result<Event> {
+        self.inner.record_side_stream(stream)
+    }
+
     fn submit(&self) -> Result<()> {
         self.inner.submit()
     }
@@ -239,14 +252,15 @@ impl Backend for Watched {
     }
 
     fn is_done(&self, event: &Event) -> Result<bool> {
-        self.inner.is_done(&event.handle::<(Event, EventNumber)>()?.0)
+        self.inner.is_done(event.handle::<(Event, EventNumber)>().map_or(event, |(inner, _)| inner))
     }
 
     fn wait(&self, event: &Event) -> Result<()> {
         if self.gate.holds_event(event) {
             self.gate.note_caller(true);
         }
-        let (inner, number) = event.handle::<(Event, EventNumber)>()?;
+        // An event of a side stream has no number.
+        let Ok((inner, number)) = event.handle::<(Event, EventNumber)>() else { return self.inner.wait(event) };
         self.inner.wait(inner)?;
         self.order.lock().apply(Call::Waited(*number))
     }

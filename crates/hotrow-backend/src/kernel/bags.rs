@@ -23,6 +23,16 @@ pub struct LongBags {
     pub blocks: usize,
 }
 
+impl LongBags {
+    /// For so many ids and bags, and rows of `width`. There is no search if bags average one id or fewer.
+    pub fn of(ids: usize, bags: usize, width: usize) -> Self {
+        let blocks_a_bag = width.div_ceil(4 * LONG_BAG_CHUNKS as usize);
+        let length = (ids * blocks_a_bag / MOST_LONG_BAG_BLOCKS).max(SHORTEST_LONG_BAG);
+        let blocks = if ids >= length && ids > bags { ids.div_ceil(length) * blocks_a_bag } else { 0 };
+        Self { length: if blocks > 0 { length as u32 } else { NONE }, blocks_a_bag: blocks_a_bag as u32, blocks }
+    }
+}
+
 /// A batch whose rows are in their slots.
 #[derive(Clone)]
 pub struct Located {
@@ -42,12 +52,9 @@ impl Located {
         self.groups.iter().map(|group| group.format().width as usize).max().unwrap_or(1)
     }
 
-    /// How to find the batch's long bags, for rows of `width`. There is no search if bags average one id or fewer.
+    /// How to find the batch's long bags, for rows of `width`.
     pub fn long_bags(&self, width: usize) -> LongBags {
-        let (ids, blocks_a_bag) = (self.index.ids, width.div_ceil(4 * LONG_BAG_CHUNKS as usize));
-        let length = (ids * blocks_a_bag / MOST_LONG_BAG_BLOCKS).max(SHORTEST_LONG_BAG);
-        let blocks = if ids >= length && ids > self.index.shape.bags { ids.div_ceil(length) * blocks_a_bag } else { 0 };
-        LongBags { length: if blocks > 0 { length as u32 } else { NONE }, blocks_a_bag: blocks_a_bag as u32, blocks }
+        LongBags::of(self.index.ids, self.index.shape.bags, width)
     }
 
     /// Whether every bag starts at a multiple of 4 in the output.

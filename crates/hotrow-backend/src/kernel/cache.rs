@@ -107,6 +107,12 @@ pub struct Directory {
 }
 
 impl Directory {
+    /// The buffers through which a row is found.
+    pub(super) fn searched(&self) -> impl Iterator<Item = &Buffer> {
+        let sets = self.lasting.pages.iter().map(|(_, page)| page);
+        sets.chain([&self.group_records, &self.lasting.map, &self.overflow, &self.chains])
+    }
+
     /// Every kernel that uses the directory counts as writing all of it, so no two may overlap.
     fn accesses(&self) -> Accesses {
         let Lasting { pages, map, tally, table_tallies, .. } = &self.lasting;

@@ -67,6 +67,12 @@ pub struct BatchShape {
 }
 
 impl Feature {
+    /// A feature of a batch of one sample, as it is in a batch of so many.
+    #[inline(always)]
+    pub fn with_samples(self, samples: usize) -> Self {
+        Self { first_bag: self.first_bag * samples as u32, samples: samples as u32, ..self }
+    }
+
     /// Whether its table is keyed, so that every id is good, and [`super::FindKeys`] gives it its row.
     #[inline(always)]
     pub fn is_keyed(&self) -> bool {
@@ -92,6 +98,20 @@ impl Feature {
 }
 
 impl BatchShape {
+    /// The shape of `features`, which are in batch order, and have all but their tiles. A `sequence` has no tiles.
+    pub fn new(features: Vec<Feature>, sequence: bool) -> Self {
+        let mut grouped = features.clone();
+        grouped.sort_by_key(|feature| (feature.group, feature.first_row));
+        if !sequence {
+            grouped.iter_mut().fold(0, |tiles, feature| {
+                feature.first_tile = tiles;
+                tiles + feature.tiles()
+            });
+        }
+        let bags = features.iter().map(|feature| feature.samples as usize).sum();
+        Self { features, grouped, bags, is_merged: false }
+    }
+
     /// The tiles of a range of [`Self::grouped`].
     pub fn tiles(&self, features: Range<usize>) -> Range<u32> {
         let last = &self.grouped[features.end - 1];

@@ -11,6 +11,7 @@ mod cache;
 mod calibration;
 mod ids;
 mod keys;
+mod lookup;
 mod pending;
 mod runs;
 mod select;
@@ -22,6 +23,7 @@ pub use cache::*;
 pub use calibration::*;
 pub use ids::*;
 pub use keys::*;
+pub use lookup::*;
 pub use pending::*;
 pub use runs::*;
 pub use select::*;
@@ -114,6 +116,7 @@ kernels! {
         GroupIds = "group_ids",
         Locate = "locate",
         Pool = "pool",
+        Lookup = "look_up",
         ScreenGradient = "screen_gradient",
         WeightGradient = "weight_gradient",
         Update = "update",

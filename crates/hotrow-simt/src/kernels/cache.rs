@@ -64,7 +64,7 @@ modules! {
 }
 
 impl CacheParams {
-    fn of(directory: &Directory) -> Result<Self> {
+    pub fn of(directory: &Directory) -> Result<Self> {
         let lasting = &directory.lasting;
         Ok(Self {
             groups: pointer(&directory.group_records)?,

@@ -43,6 +43,10 @@ records! {
         with_rows: u32,
         allows_padding: u32,
         bags_per_id: f32,
+        /// Whether `features` are those of one sample, and each has `usual_samples` bags.
+        is_lookup: u32,
+        /// How many of `rows` a lookup notes.
+        noted_rows: u32,
     }
 
     /// The items of one tile of a sort, and the tiles of the list that it is part of. Each list is sorted by itself.
@@ -116,6 +120,7 @@ impl Enqueue for CheckIds {
             with_rows: self.with_rows.into(),
             allows_padding: layout.allows_padding.into(),
             bags_per_id: index.bags_per_id(),
+            ..CheckParams::default()
         };
         queue.threads("check_ids", index.ids.max(bags + 1), &params)?;
         queue.threads("report_ids", 1, &params)

@@ -94,7 +94,7 @@ modules! {
 }
 
 impl MapView {
-    fn of(map: &KeyMap) -> Result<Self> {
+    pub fn of(map: &KeyMap) -> Result<Self> {
         Ok(Self {
             tables: pointer(&map.table_records)?,
             records: pointer(&map.records)?,

@@ -10,6 +10,7 @@ mod gradient;
 mod groups;
 mod ids;
 mod keys;
+mod lookup;
 mod move_rows;
 mod pending;
 mod pointer;
@@ -40,6 +41,7 @@ const BLOCKS_A_MULTIPROCESSOR: usize = 32;
 pub const ALL_MODULES: &[&[Module]] = &[
     ids::MODULES,
     bags::MODULES,
+    lookup::MODULES,
     gradient::MODULES,
     update::MODULES,
     pending::MODULES,
@@ -123,9 +125,14 @@ struct Queue<'a, 'b> {
 }
 
 impl Queue<'_, '_> {
+    fn stream(&self) -> Handle {
+        let own = || self.backend.stream(self.launch.stream()).handle();
+        self.launch.side_stream.map_or_else(own, |side| Handle(side.handle()))
+    }
+
     /// Queues one admitted launch, copy or clear.
     fn send(&self, name: &str, call: impl Fn(&dyn Driver, Handle) -> Result<()>) -> Result<()> {
-        let stream = self.backend.stream(self.launch.stream()).handle();
+        let stream = self.stream();
         let sent = self.backend.context.queue(|driver| call(driver, stream)).and_then(|()| self.launch.settle());
         sent.map_err(|error| error.during(format_args!("launch `{name}`")))
     }

@@ -4,8 +4,8 @@
 use std::ops::Range;
 
 use hotrow_backend::{
-    Buffer, Result,
-    kernel::{BatchIndex, CollectDirty, Directory, FindRows, MoveList, PlanCache, Release, Report, Sought},
+    Buffer, Result, Row,
+    kernel::{BatchIndex, CollectDirty, Directory, FindRows, MoveList, Notes, PlanCache, Release, Report, Sought},
     records,
     records::WAYS,
 };
@@ -22,6 +22,8 @@ modules! {
 
 records! {
     pub struct CacheParams {
+        /// The row of a position that has none, for `find_positions`.
+        end_row: Row,
         group_count: u32,
         table_count: u32,
         /// The sets of the page that is bound.
@@ -49,7 +51,11 @@ records! {
         wanted: u32,
         /// The group of `find_rows` and `find_places`.
         group: u32,
-        padding: u32,
+        id_count: u32,
+        /// Where `find_positions` notes rows, and the positions from one to the next, or 0 for no notes.
+        first_note: u32,
+        note_stride: u32,
+        padding: [u32; 4],
     }
 }
 
@@ -199,6 +205,26 @@ impl Enqueue for CollectDirty {
             })
         })
     }
+}
+
+/// Gives each position of a cached table the slot of its row. A row that has none gets its place at home, counted from
+/// its group's last slot.
+pub(super) fn find_positions(
+    queue: &Queue<'_, '_>,
+    directory: &Directory,
+    index: &BatchIndex,
+    end_row: Row,
+    notes: Option<&Notes>,
+) -> Result<()> {
+    let mut launches = Launches::new(queue, directory, None)?;
+    let (first_note, note_stride) = notes.map_or((0, 0), |notes| (notes.range.start, notes.stride));
+    launches.params = CacheParams { end_row, id_count: index.ids as u32, first_note, note_stride, ..launches.params };
+    launches.bindings.extend([
+        ("position_rows", whole(&index.rows)?),
+        ("position_slots", whole(&index.slots)?),
+        ("notes", notes.map_or(part(&index.rows, 0..0), |notes| whole(&notes.rows))?),
+    ]);
+    launches.for_each_page("find_positions", index.ids)
 }
 
 impl Enqueue for FindRows {

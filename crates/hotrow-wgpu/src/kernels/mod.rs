@@ -10,6 +10,7 @@ mod gradient;
 mod ids;
 mod init_rows;
 mod keys;
+mod lookup;
 mod pending;
 mod pool;
 mod positions;

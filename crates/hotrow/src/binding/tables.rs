@@ -36,6 +36,11 @@ impl Tables {
         self.pipeline.lookup(batch, Some(into)).map(drop)
     }
 
+    /// [`Self::lookup_into`]. On a GPU a small batch reads its misses at home, and the cache learns from a sample of them.
+    pub fn lookup_lightly_into<T: Float>(&mut self, batch: &Batch, into: &Tensor<T>) -> Result<()> {
+        self.pipeline.look_up_lightly(batch, Some(into)).map(drop)
+    }
+
     /// [`Self::weights_gradient`], into the caller's own tensor.
     pub fn weights_gradient_into<T: Float>(
         &mut self,

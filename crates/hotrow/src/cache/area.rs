@@ -12,7 +12,7 @@ use hotrow_backend::{
 use super::{
     Fixed, GroupRows, directory,
     near::Needs,
-    shape::{CacheShape, GroupShape},
+    shape::CacheShape,
     staging::StagingBuffers,
 };
 use crate::{MemoryUse, Result, home::Path, memory::Allocator, pipeline::Room};
@@ -83,7 +83,7 @@ impl Area {
         for ((group, GroupRows { ways, home }), entries) in shape.groups.iter().zip(&fixed.rows).zip(near_entries) {
             let what = format!("the rows in flight of {}", group.name);
             let near = allocator.rows(&what, entries, group.format, RowOrder::Planar, Memory::Device)?;
-            let in_arena = if uses_arena(group) {
+            let in_arena = if group.uses_arena() {
                 Rows { format: group.format, ..arena.clone() }
             } else {
                 Rows::none(group.format)
@@ -146,13 +146,9 @@ fn share_entries(shape: &CacheShape, most: usize, held_ids: usize, near_entries:
     (held - smallest).min(without_near) as usize
 }
 
-fn uses_arena(group: &GroupShape) -> bool {
-    !group.spills_home && group.displaceable_rows() > 0
-}
-
 /// Host memory for the far entries of the groups that are not used at home. Each entry has room for the widest row.
 fn allocate_arena(allocator: &Allocator<'_>, shape: &CacheShape, far_entries: usize) -> Result<Rows> {
-    let formats = Vec::from_iter(shape.groups.iter().filter(|group| uses_arena(group)).map(|group| group.format));
+    let formats = Vec::from_iter(shape.groups.iter().filter(|group| group.uses_arena()).map(|group| group.format));
     // Rows whose words are a multiple of 2 or of 4 are loaded so many at a time, and must stay aligned for that.
     let pitch = |words: fn(RowFormat) -> u32| {
         let alignment =

@@ -61,7 +61,8 @@ pub struct Sizes<'a> {
 pub fn around(allocator: &Allocator<'_>, lasting: &Lasting, shape: &CacheShape, sizes: Sizes<'_>) -> Result<Directory> {
     let mut groups = shape.records.clone();
     for (group, &entries) in shape.groups.iter().zip(sizes.near_entries) {
-        groups[group.number].near_entries = entries as u32;
+        let (record, in_arena) = (&mut groups[group.number], if group.uses_arena() { sizes.far_entries } else { 0 });
+        (record.near_entries, record.end_slot) = (entries as u32, group.ways + entries as u32 + in_arena as u32);
     }
     let near_entries = groups.iter_mut().fold(0, |first_entry, group| {
         group.first_entry = first_entry;

@@ -12,6 +12,7 @@ mod demand;
 mod directory;
 mod growing;
 mod near;
+mod notebook;
 mod shape;
 mod staging;
 mod stats;
@@ -32,6 +33,7 @@ use hotrow_backend::{
     records::{Tally, WAYS},
 };
 use near::Needs;
+pub use notebook::Notebook;
 pub use shape::CacheShape;
 use staging::StagedHomes;
 pub use staging::WorkerJob;
@@ -153,6 +155,11 @@ impl Cache {
     /// Each cached group's number and its slots.
     pub fn slots(&self) -> impl Iterator<Item = (usize, &Slots)> {
         self.shape().groups.iter().map(|group| group.number).zip(&self.area.slots)
+    }
+
+    /// How many plans it has made, until that wraps.
+    pub fn plans(&self) -> u32 {
+        self.plans
     }
 
     pub fn has_disk(&self) -> bool {

@@ -40,6 +40,18 @@ pub struct GroupShape {
 }
 
 impl GroupShape {
+    /// Whether a lookup can read its rows at home.
+    pub fn is_readable_at_home(&self, info: &Info) -> bool {
+        // wgpu numbers them after the cache's slots.
+        let has_numbers = info.host_access == HostAccess::Shared || self.rows <= MOST_ROWS_USED_AT_HOME;
+        self.path != Path::Staged && has_numbers && (self.format.state == 0 || is_usable_packed(self.format))
+    }
+
+    /// Whether its far entries are in the host memory that all such groups share.
+    pub fn uses_arena(&self) -> bool {
+        !self.spills_home && self.displaceable_rows() > 0
+    }
+
     /// How many of its rows can be without a way, or lose theirs: none if every row has a way of its own.
     pub fn displaceable_rows(&self) -> u64 {
         if is_whole(self.rows, self.ways) { 0 } else { self.rows }
@@ -166,6 +178,10 @@ impl CacheShape {
 
     pub fn group(&self, number: usize) -> Option<&GroupShape> {
         self.index_of(number).map(|index| &self.groups[index])
+    }
+
+    pub fn ways(&self) -> usize {
+        self.groups.iter().map(|group| group.ways as usize).sum()
     }
 
     pub fn sets(&self) -> u32 {

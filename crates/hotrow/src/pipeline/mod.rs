@@ -6,6 +6,7 @@
 mod growing;
 mod idle;
 mod in_flight;
+mod in_place;
 mod keyed;
 mod overruns;
 mod pending;
@@ -31,6 +32,7 @@ pub use room::Room;
 use room::Sizer;
 pub use setup::{Setup, Tuning};
 use shapes::Shapes;
+pub use shapes::check_size;
 use workspace::Workspaces;
 
 use crate::{
@@ -70,6 +72,9 @@ pub struct Pipeline {
     workspaces: Workspaces,
     sizer: Sizer,
     in_flight: InFlight,
+    in_place: Option<in_place::InPlace>,
+    /// Whether the last work on the cache was a lookup in place, on the compute stream.
+    is_cache_being_read: bool,
     /// The parts of the pending gradient, oldest first.
     pending: Vec<Arc<pending::Part>>,
     /// The most batches that have pins at once.
@@ -135,6 +140,7 @@ impl Pipeline {
         let of_batches = self.workspaces.bytes(self.in_flight.indices())
             + self.launcher().scratch_bytes()
             + self.pending_bytes()
+            + self.in_place.as_ref().map_or(0, in_place::InPlace::bytes)
             + self.keys.as_ref().map_or(0, Keys::batch_bytes);
         self.lasting_memory + self.cache.iter().map(Cache::area_memory).sum() + MemoryUse::on_device(of_batches)
     }

@@ -161,9 +161,7 @@ impl Pipeline {
             first_bag += from.shape.bags as u32 + 1;
             first_element += from.elements as u32;
         }
-        if self.cache.is_none() {
-            self.with_room_for(&index, |_| Ok(()))?;
-        }
+        self.shrink_without_cache(index.ids);
         self.discard_gradient();
         Ok(self.keep(Part { batch, gradient, merged_size: self.size_with(&index)? }))
     }

@@ -33,6 +33,18 @@ impl Pipeline {
         Ok(())
     }
 
+    /// Notes a batch of so many ids, and frees the spare buffers if those have long been too large. With a cache, only plans
+    /// count.
+    pub(super) fn shrink_without_cache(&mut self, ids: usize) {
+        let need = Room { ids, held_ids: ids };
+        if let Some(room) = self.cache.is_none().then(|| self.sizer.wanted(need)).flatten() {
+            if self.sizer.room().holds(need) {
+                self.free_spare_buffers();
+            }
+            self.sizer.set(room);
+        }
+    }
+
     /// Gives the cache an area with `room` for batches like `index`. Returns false if there is no memory for a smaller
     /// one beside the present one, which then stays.
     fn resize_area(&mut self, room: Room, index: &BatchIndex, is_smaller: bool) -> Result<bool> {

@@ -190,6 +190,8 @@ impl Pipeline {
             workspaces: Workspaces::new(setup.ids_per_batch, catalog.groups.len()),
             sizer,
             in_flight: Default::default(),
+            in_place: None,
+            is_cache_being_read: false,
             pending: Vec::new(),
             most_pinned: setup.batches_in_flight.max(MOST_PINNED_BATCHES),
             lasting_memory,

@@ -39,31 +39,39 @@ impl Shapes {
     /// Returns the shape of a batch's output, and what its workspace needs.
     pub fn lay_out(&mut self, batch: &Batch, with_rows: bool) -> Result<(Vec<usize>, Needs)> {
         let (ids, weighted) = (batch.id_count(), batch.is_weighted());
-        let output = self.output(batch.samples(), ids)?;
-        let (shape, elements) = (self.features(batch.samples())?, output.iter().product());
+        let output = self.checked_output(batch.samples(), ids)?;
+        let (shape, elements) = (self.features(batch.samples()), output.iter().product());
         Ok((output, Needs { shape, ids, elements, weighted, with_rows }))
     }
 
-    fn output(&self, samples: &Samples, ids: usize) -> Result<Vec<usize>> {
-        samples.bags(self.features.len())?;
+    /// The shape of a batch's output, unless that or the batch passes a limit.
+    pub fn checked_output(&self, samples: &Samples, ids: usize) -> Result<Vec<usize>> {
+        let all_bags = samples.bags(self.features.len())?;
         let widths = self.features.iter().map(|feature| u128::from(feature.width));
         let shape = match samples.shared() {
             _ if self.sequence => vec![ids as u128, self.features[0].width.into()],
             Some(samples) => vec![samples as u128, widths.sum()],
             None => vec![widths.zip(0..).map(|(width, feature)| width * samples.of(feature) as u128).sum()],
         };
-        let fits = shape.iter().product::<u128>() <= MOST_OUTPUTS;
-        ensure!(fits, Limit, "the output has shape {shape:?}, and the limit is {MOST_OUTPUTS} elements");
+        check_size(&shape, all_bags)?;
         Ok(shape.into_iter().map(|length| length as usize).collect())
     }
 
-    /// The features of a batch whose [`Self::output`] fits.
-    fn features(&mut self, samples: &Samples) -> Result<Arc<BatchShape>> {
+    /// The features of a batch that has passed [`Self::checked_output`].
+    fn features(&mut self, samples: &Samples) -> Arc<BatchShape> {
         if let Some((_, shape)) = self.last.as_ref().filter(|(last, _)| last == samples) {
-            return Ok(shape.clone());
+            return shape.clone();
         }
-        let all_bags = samples.bags(self.features.len())?;
-        ensure!(all_bags <= MOST_OUTPUTS, Limit, "the batch has {all_bags} bags, and the limit is {MOST_OUTPUTS}");
+        let shape = Arc::new(self.shape_of(samples));
+        self.last = Some((samples.clone(), shape.clone()));
+        shape
+    }
+
+    pub fn of_one_sample(&self) -> BatchShape {
+        self.shape_of(&1.into())
+    }
+
+    fn shape_of(&self, samples: &Samples) -> BatchShape {
         let row_pitch = samples.shared().map(|_| self.features.iter().map(|feature| feature.width).sum());
         let (mut features, mut bags, mut elements) = (self.features.clone(), 0, 0);
         for (number, feature) in features.iter_mut().enumerate() {
@@ -74,16 +82,15 @@ impl Shapes {
                 elements += feature.width * if row_pitch.is_some() { 1 } else { feature.samples };
             }
         }
-        let mut grouped = features.clone();
-        grouped.sort_by_key(|feature| (feature.group, feature.first_row));
-        if !self.sequence {
-            grouped.iter_mut().fold(0, |tiles, feature| {
-                feature.first_tile = tiles;
-                tiles + feature.tiles()
-            });
-        }
-        let shape = Arc::new(BatchShape { features, grouped, bags: bags as usize, is_merged: false });
-        self.last = Some((samples.clone(), shape.clone()));
-        Ok(shape)
+        BatchShape::new(features, self.sequence)
     }
+}
+
+/// Refuses a batch with too many bags, or too large an output.
+#[inline]
+pub fn check_size(output: &[u128], bags: u128) -> Result<()> {
+    let fits = output.iter().product::<u128>() <= MOST_OUTPUTS;
+    ensure!(fits, Limit, "the output has shape {output:?}, and the limit is {MOST_OUTPUTS} elements");
+    ensure!(bags <= MOST_OUTPUTS, Limit, "the batch has {bags} bags, and the limit is {MOST_OUTPUTS}");
+    Ok(())
 }

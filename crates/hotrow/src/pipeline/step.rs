@@ -12,6 +12,7 @@
 //! | `backward` | Compute | `screen_gradient` checks and clips the gradient. `mark_rows` notes the rows for the next flush. `update` applies the optimizer to the rows in their slots. For keyed tables `name_runs` comes before it, and `train_keys` and `evict_keys` after it. |
 //! | `accumulate` | Compute | `screen_gradient` checks and clips the gradient, which then waits in `pending.rs`. |
 //! | `update` | Compute | If several batches are pending, `append_batch` and `group_ids` merge them into one, which is then planned and fetched as above. `mark_rows` and `update` follow as for `backward`, and then `count_idle_step`. Before them, `gradient_norm` and `scale_terms` may measure and scale the gradient. |
+//! | A lookup in place | Compute | `look_up` checks the batch, and pools each row from its slot or its home. `in_place.rs` says when, and how the cache then learns. |
 //! | `weights_gradient` | Compute | `weight_gradient` finds the gradient of each id's weight. |
 //! | A flush, or an early write-back | Plan | `collect_dirty` lists dirty rows that keep their slot. They then go home as victims do. |
 //!
@@ -28,9 +29,10 @@
 //! | F | A worker's job | Its published moves, and the staging of its victims | The worker would read an unfinished piece. |
 //! | G | The fetch from a staging buffer | The worker that packs it | The rows might not be there yet. |
 //! | H | The batch's first pass | Its `locate`, and for cached tables its fetch. With no cache, its sort. | It would read slots or runs that are not filled yet. |
-//! | I | `release` | The checks of the batch's gradient and rows | It could mark rows dirty for a batch that is then refused. |
+//! | I | `release` | The checks of the batch's gradient and rows, and any lookup in place | It could mark rows dirty for a batch that is then refused, or change a directory that is being read. |
 //! | J | Later compute work | An early write-back of overflow rows | An update could change a row while it is being copied out. |
 //! | K | A read of the cache's counts, `close`, and work on a pending batch that has been parked | The plans so far | It would leave out their counts, miss an overrun, or race with the batch's release or its new plan. |
+//! | L | A lookup in place | The plans and moves so far | It could find a slot that is not filled yet, or read a home that is not written yet. |
 //!
 //! So a miss is never stale. A row's newest value is in its slot for as long as it has one, and every batch that uses
 //! the row shares that slot. Once the row has lost its slot, it is fetched only after its write-back, because one stream
@@ -76,6 +78,11 @@ impl Pipeline {
         let may_train = purpose == Purpose::Train;
         let needs_sort = may_train && self.pending.is_empty() || self.cache.is_some() || takes_rows;
         let checked = self.check_ids(batch, needs_sort || may_train, takes_rows)?;
+        self.sort_and_plan(checked, purpose, needs_sort)
+    }
+
+    /// Sorts a checked batch if it `needs_sort`, as it does with a cache, and starts to fetch its rows.
+    pub(super) fn sort_and_plan(&mut self, checked: Checked, purpose: Purpose, needs_sort: bool) -> Result<Prefetched> {
         let (launcher, index) = (self.launcher(), checked.index.clone());
         if needs_sort {
             launcher.follow(Stream::Plan, Stream::Compute)?; // Edge B
@@ -84,7 +91,7 @@ impl Pipeline {
         let stage = match &self.cache {
             Some(_) => Stage::Parked,
             None if needs_sort => Stage::Sorting(launcher.record(Stream::Plan)?),
-            None if may_train => Stage::Unsorted,
+            None if purpose == Purpose::Train => Stage::Unsorted,
             None => Stage::Ready,
         };
         let prefetched = self.in_flight.add(checked, purpose, stage);
@@ -156,12 +163,15 @@ impl Pipeline {
     /// A whole step that has no backward pass.
     pub fn lookup<T: Float>(&mut self, batch: &Batch, into: Option<&Tensor<T>>) -> Result<Tensor<T>> {
         self.poll_faults()?;
+        if self.is_quicker_in_place(batch) {
+            return self.look_up_in_place(batch, into, None);
+        }
         let pooled = if self.cache.is_none() {
             // Device tables need no sort and no pins, so the batch never leaves the compute stream.
             self.guarded(Self::catch_up)?;
             let checked = self.check_ids(batch, false, false)?;
             self.workspaces.give_back(&checked.index, None);
-            self.with_room_for(&checked.index, |_| Ok(()))?;
+            self.shrink_without_cache(checked.index.ids);
             let pooled = self.output_of(&checked, into)?;
             self.pool(&checked, &pooled, Share::All)?;
             pooled
@@ -200,7 +210,8 @@ impl Pipeline {
         let may_be_refused = |batch: &Record| {
             batch.was_trained() && checks_gradients || batch.is_pending || self.catalog.has_disk_tables()
         };
-        if self.cache.is_some() && finished.iter().any(may_be_refused) {
+        let was_being_read = !finished.is_empty() && std::mem::take(&mut self.is_cache_being_read);
+        if self.cache.is_some() && (was_being_read || finished.iter().any(may_be_refused)) {
             launcher.follow(Stream::Plan, Stream::Compute)?; // Edge I
         }
         if finished.len() > MOST_IDLE {
@@ -259,6 +270,7 @@ impl Pipeline {
         self.fetch_packed()?;
         let Some(cache) = &mut self.cache else { return Ok(()) };
         for number in Vec::from_iter(self.in_flight.pinned.drain(..count)) {
+            self.is_cache_being_read = false;
             let Record { index, purpose, .. } = self.in_flight.get(number);
             self.device.launcher().run(Stream::Plan, cache.release(index, *purpose, false))?;
             self.in_flight.set_stage(number, Stage::Parked);
@@ -445,8 +457,19 @@ impl Pipeline {
         self.launcher().follow(Stream::Compute, Stream::Plan) // Edge K
     }
 
+    /// Puts the compute stream behind all work on the cache, for a lookup in place.
+    pub(super) fn await_cache(&mut self) -> Result<()> {
+        if self.cache.is_some() && !self.is_cache_being_read {
+            // Edge L
+            [Stream::Plan, Stream::Fetch].into_iter().try_for_each(|other| self.launcher().follow(Stream::Compute, other))?;
+            self.is_cache_being_read = true;
+        }
+        Ok(())
+    }
+
     /// Nothing if there is no cache.
     pub(super) fn mover(&mut self) -> Option<Mover<'_>> {
+        self.is_cache_being_read = false;
         Some(Mover { cache: self.cache.as_mut()?, launcher: self.device.launcher(), overruns: &self.overruns })
     }
 

@@ -195,7 +195,8 @@ fn a_launch_past_the_vendors_limits(rig: &Rig) -> Outcome {
         *rig.watched.extra_launch.lock() = Some((blocks, threads));
         tables.lookup(&batch)
     };
-    assert_error(lookup_with(1, 1 << 16), Limit, &["kernel `check_ids`", "`extra` needs 65536 threads a block"]);
+    let kernel = if rig.traits.kind == BackendKind::Wgpu { "kernel `check_ids`" } else { "kernel `look_up`" };
+    assert_error(lookup_with(1, 1 << 16), Limit, &[kernel, "`extra` needs 65536 threads a block"]);
     assert_error(lookup_with(1 << 32, 1), Limit, &["4294967296 blocks a launch"]);
     match rig.traits.kind {
         BackendKind::Hip => {

@@ -48,6 +48,8 @@ class Stepper:
         self.is_fused = not core.settings.is_nn
         # How many batches, and how many ids, have been given to the tables.
         self.batches = self.ids = 0
+        # Whether the module was in `eval` mode at its last forward pass.
+        self.is_evaluating = False
         self.loss_scale: _gradients.LossScale = None
         self.forward_context = _gradients.ForwardContext()
         self._warns_of_skips = warns_of_skips
@@ -57,6 +59,7 @@ class Stepper:
 
     def note_context(self, module: torch.nn.Module, casts_to_float16: bool) -> None:
         """Records what the next forward pass runs under."""
+        self.is_evaluating = not module.training
         # Activation checkpointing repeats the forward pass during the backward pass, outside the original context. So the
         # first pass's context is kept.
         if torch._C._current_graph_task_id() == -1:
@@ -99,7 +102,7 @@ class Stepper:
             if _is_compared_late(batch):
                 is_overwritten = self._late_check.compare(keep_for_stream(waiting.contents), batch)
         else:
-            output, prefetched = self.core.steps.lookup(batch, is_trainable, shape, dtype)
+            output, prefetched = self.core.steps.lookup(batch, is_trainable, self.is_evaluating, shape, dtype)
             self._count(batch)
         if self._warns_of_skips:
             self.report()
