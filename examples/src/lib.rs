@@ -8,6 +8,7 @@ pub mod dump;
 pub mod generate;
 pub mod log;
 pub mod metrics;
+pub mod precision;
 pub mod program;
 pub mod random;
 pub mod shuffle;

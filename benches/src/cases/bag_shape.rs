@@ -1,4 +1,4 @@
-//! The tables and batches of the `bag`, `growth`, `job` and `options` cases.
+//! The tables and batches of the `bag`, `growth`, `job`, `options` and `serve` cases.
 
 use anyhow::Result;
 use fastrand::Rng;

@@ -10,6 +10,7 @@ mod jobs;
 mod launch;
 mod options;
 mod select;
+mod serving;
 
 use std::path::PathBuf;
 
@@ -43,6 +44,7 @@ enum Family {
     Launch,
     Options(bag_shape::Shape),
     Select(select::Shape),
+    Serving(bag_shape::Shape),
 }
 
 /// One shape of one family of work.
@@ -83,6 +85,7 @@ pub(crate) fn parse(text: &str, is_scaled_down: bool) -> Result<Vec<Case>> {
                 "launch" => Family::Launch,
                 "options" => Family::Options(Deserialize::deserialize(&fields)?),
                 "select" => Family::Select(Deserialize::deserialize(&fields)?),
+                "serve" => Family::Serving(Deserialize::deserialize(&fields)?),
                 other => bail!("unknown family of cases {other:?}"),
             };
             let dtype = fields["dtype"].as_str().with_context(|| format!("{name} has no dtype"))?.into();
@@ -104,6 +107,7 @@ impl Case {
             Family::Launch => launch::VARIANTS.into(),
             Family::Options(_) => Vec::from(options::VARIANTS.map(|(name, _)| name)),
             Family::Select(_) => select::VARIANTS.into(),
+            Family::Serving(_) => Vec::from(serving::VARIANTS.map(|(name, ..)| name)),
         };
         variants.into_iter().map(|variant| format!("{}/{variant}", self.name))
     }
@@ -147,6 +151,7 @@ impl Case {
             (Family::Job(shape), "f32") => jobs::run(bench, shape),
             (Family::Options(shape), "f32") => options::run(bench, shape),
             (Family::Disk(shape), "f32") => disk::run(bench, shape, setting),
+            (Family::Serving(shape), "f32") => serving::run(bench, shape),
             (Family::Launch, "f32") => launch::run(bench),
             (_, dtype) => bail!("unknown dtype {dtype:?}"),
         }

@@ -1,4 +1,4 @@
-//! The `options` cases: what each option costs, on one shape of device tables. FBGEMM does not run these.
+//! The `options` cases: what each option costs, on one shape of device tables.
 
 use anyhow::{Context, Result, ensure};
 use hotrow::{BadIds, Device, ErrorKind, Precision, Tables, TablesBuilder, f16};
@@ -67,6 +67,11 @@ impl Trial<'_, '_> {
 
     fn look_up<T: Real>(&mut self, inputs: &Inputs, precision: Precision, weight_bits: usize) -> Result<()> {
         let tables = &mut inputs.shape.builder(self.bench.device, precision).build()?;
+        // Quantized tables start as zeros, which would pass any check, and which the CPU would read from one page.
+        if weight_bits <= 8 {
+            let drawn = &mut inputs.shape.builder(self.bench.device, Precision::F32).build()?;
+            (0..inputs.shape.tables).map(|table| table.to_string()).try_for_each(|name| tables.copy_table(&name, drawn, &name))?;
+        }
         inputs.check_forward(&inputs.read_rows(tables)?, &tables.lookup_as::<T>(&inputs.batches[0])?)?;
         let call = rotating(&inputs.batches, |batch| Ok(tables.lookup_as::<T>(batch)?));
         self.bench.repeat(self.variant, inputs.forward_bytes(weight_bits, size_of::<T>()), call)

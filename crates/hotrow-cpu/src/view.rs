@@ -112,7 +112,15 @@ pub enum IntegersView<'a> {
     Wide(&'a [i64]),
 }
 
-impl IntegersView<'_> {
+impl<'a> IntegersView<'a> {
+    /// The integers as they lie in memory.
+    pub fn bytes(self) -> &'a [u8] {
+        match self {
+            Self::Narrow(values) => bytemuck::cast_slice(values),
+            Self::Wide(values) => bytemuck::cast_slice(values),
+        }
+    }
+
     /// How many there are.
     #[expect(clippy::len_without_is_empty, reason = "no caller needs it")]
     pub fn len(self) -> usize {

@@ -25,7 +25,7 @@ pub fn is_forked() -> bool {
     *FIRST.get_or_init(std::process::id) != std::process::id()
 }
 
-fn check_process() -> Result<()> {
+pub fn check_process() -> Result<()> {
     let advice = "hotrow was in use when this process was forked, and cannot work in it; use the 'spawn' start method";
     if is_forked() { Err(PyRuntimeError::new_err(advice).into()) } else { Ok(()) }
 }
@@ -67,6 +67,14 @@ impl Length {
     /// The length of a call that moves `bytes` of rows. A long call starts a thread, which a small one is not worth.
     pub fn of_bytes(bytes: usize) -> Self {
         if bytes < 256 << 10 { Self::Short } else { Self::Long }
+    }
+
+    /// Runs `work`. The caller must have let go of the GIL.
+    pub fn run<T: Send>(self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        match self {
+            Self::Short => work(),
+            Self::Long => signals::interruptibly(work),
+        }
     }
 }
 
@@ -163,10 +171,7 @@ impl Device {
             let outcome = work(&mut call);
             call.finish(outcome)
         };
-        let outcome = py.detach(|| match length {
-            Length::Short => run(),
-            Length::Long => signals::interruptibly(run),
-        });
+        let outcome = py.detach(|| length.run(run));
         log::pass_on(py)?;
         outcome
     }

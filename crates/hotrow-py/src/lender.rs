@@ -102,25 +102,37 @@ pub struct Lender<'py> {
     device: DLDevice,
     /// Whether its results can come straight from the allocator, with no subclass or mode to have a say.
     is_direct: bool,
-    /// Whether the caller may free an input that another stream allocated, as soon as the call returns.
-    keeps_inputs: bool,
-    /// On a GPU, the current stream as PyTorch's object.
+    /// The current stream as PyTorch's object, if inputs on a GPU must be kept for it.
     stream_object: Option<Bound<'py, PyAny>>,
     pub stream: Stream,
+    /// Whether a CUDA graph is capturing the stream.
+    pub is_captured: bool,
 }
 
 impl<'py> Lender<'py> {
     /// Starts a call on the device of `first`, and lends that tensor. On a GPU, the work goes on the current stream.
     pub fn start(first: &Bound<'py, PyAny>) -> Result<(Self, Lent)> {
-        Self::start_keeping(first, true)
+        let (mut lender, lent) = Self::start_backward(first)?;
+        // The caller may free an input that another stream allocated, as soon as the call returns.
+        if let Some((_, index, handle)) = lender.stream {
+            lender.stream_object = Some(lender.hooks.stream_at.bind(first.py()).call1((index, handle))?);
+        }
+        lender.keep_for_stream(first, lent).map(|lent| (lender, lent))
     }
 
     /// [`Self::start`] for a backward pass, whose tensors autograd keeps for the stream.
     pub fn start_backward(first: &Bound<'py, PyAny>) -> Result<(Self, Lent)> {
-        Self::start_keeping(first, false)
+        let (lender, lent) = Self::start_reading(first)?;
+        // The driver's error would come too late, and leave the tables unusable.
+        if lender.is_captured {
+            let advice = "a CUDA graph cannot capture this work of hotrow's, only a lookup of tables from `hotrow.torch.load`";
+            return Err(PyNotImplementedError::new_err(advice).into());
+        }
+        Ok((lender, lent))
     }
 
-    fn start_keeping(first: &Bound<'py, PyAny>, keeps_inputs: bool) -> Result<(Self, Lent)> {
+    /// [`Self::start`] for a reader, which uses its tensors as PyTorch's own operators do, and which a graph may capture.
+    pub fn start_reading(first: &Bound<'py, PyAny>) -> Result<(Self, Lent)> {
         let (hooks, py) = (Hooks::get()?, first.py());
         let is_observed = hooks.is_observed(py)?;
         if is_observed {
@@ -131,24 +143,21 @@ impl<'py> Lender<'py> {
             first: first.clone(),
             device: DLDevice::CPU,
             is_direct: !is_observed && hooks.is_plain(first),
-            keeps_inputs,
             stream_object: None,
             stream: None,
+            is_captured: false,
             hooks,
         };
         let lent = lender.view(first)?.map_or_else(|| lender.copy(first, None), Ok)?;
         if !lent.is_on_host() {
             let (hooks, index) = (&lender.hooks, lent.device.device_id as u16);
             let handle: usize = hooks.raw_stream.call1(py, (index,))?.extract(py)?;
-            // The driver's error would come too late, and leave the tables unusable. The default stream is never captured.
-            if handle != 0 && hooks.is_capturing.call0(py)?.is_truthy(py)? {
-                return Err(PyNotImplementedError::new_err("a CUDA graph cannot capture hotrow's work").into());
-            }
+            // The default stream is never captured.
+            lender.is_captured = handle != 0 && hooks.is_capturing.call0(py)?.is_truthy(py)?;
             lender.device = lent.device;
-            lender.stream_object = Some(hooks.stream_at.bind(py).call1((index, handle))?);
             lender.stream = Some((hooks.gpu_backend.parse()?, index, handle));
         }
-        lender.keep_for_stream(first, lent).map(|lent| (lender, lent))
+        Ok((lender, lent))
     }
 
     pub fn py(&self) -> Python<'py> {
@@ -239,7 +248,7 @@ impl<'py> Lender<'py> {
         if let Some(stream) = self
             .stream_object
             .as_ref()
-            .filter(|_| self.keeps_inputs && !lent.is_on_host() && self.hooks.is_plain(tensor))
+            .filter(|_| !lent.is_on_host() && self.hooks.is_plain(tensor))
         {
             tensor.call_method1(intern!(self.py(), "record_stream"), (stream,))?;
         }

@@ -93,6 +93,11 @@ impl Lent {
         self
     }
 
+    /// Its number of elements.
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
     pub fn is<T: DlpackElement>(&self) -> bool {
         self.dtype.is::<T>()
     }

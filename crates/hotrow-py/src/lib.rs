@@ -10,6 +10,7 @@ mod keys;
 mod lender;
 mod lent;
 mod log;
+mod reader;
 mod rows;
 mod select;
 mod settings;
@@ -27,6 +28,7 @@ mod _native {
         error::exit_with_failure,
         keys::{add_keys, described_keys, key_stats, keys},
         lender::{is_eager, set_hooks},
+        reader::Reader,
         rows::{initial_rows, read_rows, reset_rows, write_rows, written_ids},
         select::{select, select_shapes},
         settings::{check_optimizer, keyed_cache_bytes},

@@ -10,7 +10,7 @@ use crate::{
     device::Length,
     error::{Result, invalid},
     lent::Lent,
-    settings::{Initial, precision_of},
+    settings::{Initial, PRECISIONS, choose},
     state::export_vector,
     tables::Tables,
 };
@@ -28,8 +28,13 @@ impl Rows {
     fn count(&self) -> usize {
         match self {
             Self::Range(start, end) => end.saturating_sub(*start) as usize,
-            Self::Listed(ids) => ids.shape.iter().product(),
+            Self::Listed(ids) => ids.len(),
         }
+    }
+
+    /// All the ids, of a table that is not keyed.
+    pub fn all(&self) -> Result<impl Iterator<Item = u64>> {
+        self.ids(0..self.count(), false)
     }
 
     /// The ids at these positions, which may be negative if they `are_keys`.
@@ -119,6 +124,6 @@ pub fn initial_rows(
     mut into: Lent,
 ) -> Result<()> {
     let &[_, width] = &into.shape[..] else { return Err(invalid("the result is not a matrix".into())) };
-    let shard = initial.of(Table::new("shard", 1, width).precision(precision_of(precision)?));
+    let shard = initial.of(Table::new("shard", 1, width).precision(choose(precision, PRECISIONS)?));
     py.detach(|| Ok(binding::initial_rows(&shard, seed, rows.ids(0..rows.count(), false)?, into.bytes_mut("result")?)?))
 }

@@ -10,6 +10,17 @@ use pyo3::prelude::*;
 
 use crate::error::{Result, invalid};
 
+pub const PRECISIONS: [(&str, Precision); 5] = [
+    ("fp32", Precision::F32),
+    ("fp16", Precision::F16),
+    ("bf16", Precision::Bf16),
+    ("int8", Precision::Int8),
+    ("int4", Precision::Int4),
+];
+pub const POOLINGS: [(&str, Pooling); 3] = [("sum", Pooling::Sum), ("mean", Pooling::Mean), ("none", Pooling::None)];
+pub const PLACEMENTS: [(&str, Placement); 3] =
+    [("device", Placement::Device), ("host", Placement::Host), ("disk", Placement::Disk)];
+
 #[derive(FromPyObject)]
 struct TableSettings {
     name: String,
@@ -76,10 +87,6 @@ fn spread(table: Table, spread: f32, is_normal: bool) -> Table {
     if is_normal { table.initial_deviation(spread) } else { table.initial_bound(spread) }
 }
 
-pub fn precision_of(name: &str) -> Result<Precision> {
-    choose(name, [("fp32", Precision::F32), ("fp16", Precision::F16), ("bf16", Precision::Bf16)])
-}
-
 #[derive(FromPyObject)]
 pub struct OptimizerSettings {
     name: String,
@@ -113,11 +120,17 @@ pub struct Settings {
     overwrites_store: bool,
     is_shard: bool,
     padding_id: Option<i64>,
+    takes_maximum: bool,
 }
 
-fn choose<T, const N: usize>(name: &str, choices: [(&str, T); N]) -> Result<T> {
+pub fn choose<T, const N: usize>(name: &str, choices: [(&str, T); N]) -> Result<T> {
     let found = choices.into_iter().find_map(|(known, choice)| (known == name).then_some(choice));
     found.ok_or_else(|| invalid(format!("{name:?} is not a known setting")))
+}
+
+/// The name that [`choose`] takes for `choice`.
+pub fn name_of<T: PartialEq, const N: usize>(choice: T, choices: [(&str, T); N]) -> String {
+    choices.into_iter().filter(|(_, known)| *known == choice).map(|(name, _)| name).collect()
 }
 
 impl OptimizerSettings {
@@ -156,12 +169,10 @@ impl Settings {
 
     pub fn builder(&self, device: &Device) -> Result<TablesBuilder> {
         let optimizer = self.optimizer.build()?;
-        let poolings = [("sum", Pooling::Sum), ("mean", Pooling::Mean), ("none", Pooling::None)];
-        let placements = [("device", Placement::Device), ("host", Placement::Host), ("disk", Placement::Disk)];
-        let mut builder = Tables::builder(device).optimizer(optimizer).pooling(choose(&self.pooling, poolings)?);
+        let mut builder = Tables::builder(device).optimizer(optimizer).pooling(choose(&self.pooling, POOLINGS)?);
         let (mut shared_bytes, mut has_cache) = (0.0, false);
         for settings @ TableSettings { placement, initial, .. } in &self.tables {
-            let (placement, precision) = (choose(placement, placements)?, precision_of(&self.precision)?);
+            let (placement, precision) = (choose(placement, PLACEMENTS)?, choose(&self.precision, PRECISIONS)?);
             let table = settings.table().placement(placement).precision(precision);
             // FBGEMM caches no optimizer state. Counting at most a word of it keeps the cache about as large as FBGEMM's.
             let row_bytes = table.bytes_per_row(optimizer)?.min(table.bytes_per_row(RowwiseAdagrad::new(0.0))?);
@@ -201,6 +212,7 @@ impl Settings {
         if has_cache {
             builder = builder.cache_bytes(self.cache_bytes.unwrap_or(shared_bytes as u64));
         }
+        builder = builder.pooled_further(self.takes_maximum || self.padding_id.is_some() && self.pooling != "none");
         Ok(builder.allow_padding(self.allows_padding).age_keys_when_idle(self.is_shard).padding_key(self.padding_id))
     }
 }

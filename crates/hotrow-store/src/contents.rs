@@ -9,7 +9,7 @@ use hotrow_backend::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::files::damaged;
+use crate::{Unwritten, files::damaged};
 
 /// Which optimizer wrote a row's state, and so how that state is laid out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -100,6 +100,42 @@ pub struct TableLayout {
     /// In a store, the table's number in its engine keys. If `None`, that is its position in [`Contents::tables`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub number: Option<u16>,
+    /// Set if its rows that were never written are those of another table, and not its own initial ones.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub copied_from: Option<Box<Source>>,
+}
+
+/// A table that another was copied from, in another precision.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Source {
+    /// The seed of its initial weights.
+    pub seed: u64,
+    /// The table.
+    pub table: TableLayout,
+}
+
+impl Source {
+    /// The most sources in a chain, which keeps its JSON shallow enough to read.
+    pub(crate) const MOST_COPIES: usize = 32;
+}
+
+/// How a bag's rows become one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[expect(missing_docs)]
+pub enum Pooling {
+    Sum,
+    Mean,
+    None,
+}
+
+/// How the tables were looked up, so that a server can do the same.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lookups {
+    /// The name of each feature's table, in batch order.
+    pub features: Vec<String>,
+    /// Nothing if the application did some of the pooling itself.
+    pub pooling: Option<Pooling>,
 }
 
 /// One table's learning rate. Each value is an `f32`, widened so that its decimal digits read back as the same `f32`.
@@ -195,6 +231,9 @@ pub struct Contents {
     /// In a store, the names of the keyed tables of each pool, or none for a pool that is retired.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pools: Vec<Vec<String>>,
+    /// Version 1 of each format does not record it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lookups: Option<Lookups>,
 }
 
 fn is_zero(count: &u64) -> bool {
@@ -216,9 +255,14 @@ impl Contents {
         self.tables.binary_search_by(|table| table.name[..].cmp(name)).ok()
     }
 
-    /// The version of a checkpoint or a store of these tables. With no keyed table, version 2 says all that there is to say.
+    /// The lowest version of a checkpoint or a store that can describe these tables.
     pub(crate) fn version(&self) -> u32 {
-        if self.tables.iter().any(TableLayout::is_keyed) { 3 } else { 2 }
+        let version_of = |table: &TableLayout| match () {
+            _ if table.copied_from.is_some() => 4,
+            _ if table.is_keyed() => 3,
+            _ => 2,
+        };
+        self.tables.iter().map(version_of).fold(2, u32::max)
     }
 
     /// What a row of a table holds.
@@ -231,6 +275,11 @@ impl Contents {
     /// The initial weights of a table.
     pub fn initializer(&self, table: usize) -> Initializer {
         self.tables[table].initializer(self.seed)
+    }
+
+    /// The rows of a table that were never written.
+    pub fn unwritten(&self, table: usize) -> Unwritten {
+        self.tables[table].unwritten(self.seed)
     }
 
     /// A table's number in a store's engine keys. It stays the same when the store gains other tables.
@@ -273,7 +322,7 @@ impl Contents {
         let rates = self.tables.iter().zip(&self.learning_rates).filter(|(table, _)| kept(table));
         let learning_rates = rates.map(|(_, &rate)| rate).collect();
         let tables = self.tables.iter().filter(|table| kept(table)).cloned().collect();
-        Self { tables, learning_rates, pools: Vec::new(), ..*self }
+        Self { tables, learning_rates, pools: Vec::new(), lookups: None, ..*self }
     }
 
     pub(crate) fn check_optimizer(&self, ours: &Self) -> Result<()> {

@@ -5,11 +5,13 @@
 pub mod checkpoint;
 mod contents;
 pub mod disk;
+mod conversion;
 mod files;
 mod leftovers;
 mod memory;
 
-pub use contents::{Contents, LearningRate, OptimizerKind, Origin, TableLayout};
+pub use contents::{Contents, LearningRate, Lookups, OptimizerKind, Origin, Pooling, Source, TableLayout};
+pub use conversion::Unwritten;
 pub use files::Replacement;
 pub use memory::MemoryStore;
 

@@ -49,7 +49,7 @@ pub struct Faults {
 }
 
 /// Turns a fault into an error, or into nothing if it is only a note, as a skipped id is.
-type Describe = dyn Fn(&Fault) -> Option<Error> + Send + Sync;
+pub type Describe = dyn Fn(&Fault) -> Option<Error> + Send + Sync;
 
 impl Faults {
     pub fn register(self: &Arc<Self>, describe: impl Fn(&Fault) -> Option<Error> + Send + Sync + 'static) -> Source {
@@ -93,7 +93,7 @@ pub struct Source {
     faults: Arc<Faults>,
     number: u64,
     batches: AtomicU64,
-    describe: Arc<Describe>,
+    pub describe: Arc<Describe>,
 }
 
 impl Source {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use hotrow_backend::{Backend, Launcher};
 use hotrow_store::disk::DiskTuning;
 
-use crate::{BackendKind, Batch, Device, Result, Tables, TablesBuilder, Tensor, io::Version};
+use crate::{BackendKind, Batch, Device, Reader, ReaderBuilder, Result, Tables, TablesBuilder, Tensor, io::Version};
 pub use crate::{home::Path, pipeline::Tuning};
 
 /// A device over any backend, such as one wrapped to watch or hold its work.
@@ -42,6 +42,17 @@ pub fn read_home(tables: &mut Tables, table: &str, ids: impl IntoIterator<Item =
 /// The lookup of the Python package's small evaluation batches, which reads misses at home.
 pub fn lookup_lightly(tables: &mut Tables, batch: &Batch) -> Result<Tensor<f32>> {
     tables.pipeline.look_up_lightly(batch, None)
+}
+
+/// Changes what a reader's tables otherwise choose for themselves.
+pub fn tuned_reader(mut builder: ReaderBuilder, tuning: Tuning) -> ReaderBuilder {
+    builder.tables.tuning = tuning;
+    builder
+}
+
+/// Has a reader's cache learn from the requests so far, without waiting for its thread to.
+pub fn learn(reader: &Reader) -> Result<()> {
+    reader.learn_now().map(drop)
 }
 
 /// How many pins the cache's directory holds.

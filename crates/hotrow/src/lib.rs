@@ -68,6 +68,7 @@ mod limits;
 mod memory;
 mod ops;
 mod pipeline;
+mod reader;
 mod tables;
 mod tensor;
 
@@ -85,8 +86,9 @@ pub use memory::MemoryUse;
 pub use ops::calibration::{CalibrationReport, Calibrator, CalibratorBuilder, Logits, ReliabilityRow, Scores};
 pub use ops::select::{group_index_select, group_index_select_backward, group_index_select_shapes};
 pub use pipeline::Prefetched;
+pub use reader::{Feature, Reader, ReaderBuilder, Request};
 pub use tables::{
-    Adagrad, Adam, BadIds, Batch, Moment, Optimizer, Placement, Pooling, Precision, Prefetcher, Rounding,
+    Adagrad, Adam, BadIds, Batch, Moment, Optimizer, Placement, Pooling, Precision, Prefetcher, Rounding, RowLayout,
     RowwiseAdagrad, Samples, Sgd, Table, Tables, TablesBuilder, WeightDecay,
 };
 pub use tensor::{Element, Float, Integer, Tensor};
@@ -98,4 +100,5 @@ pub type Result<T> = std::result::Result<T, Error>;
 const _: () = {
     const fn shared<T: Send + Sync>() {}
     shared::<(Device, Tensor<f32>, Batch, Prefetched, Tables, TablesBuilder, Calibrator, Error)>();
+    shared::<(Reader, ReaderBuilder, Request<'_>)>();
 };

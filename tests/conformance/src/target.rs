@@ -3,7 +3,7 @@
 use std::{path::PathBuf, sync::Arc};
 
 use hotrow::{
-    BackendKind, Batch, Device, Element, Tables, TablesBuilder, Tensor,
+    BackendKind, Batch, Device, Element, Reader, ReaderBuilder, Tables, TablesBuilder, Tensor,
     internals::{self, Path, Tuning},
 };
 use hotrow_backend::{Backend, HostAccess, Info, Memory};
@@ -152,6 +152,10 @@ impl Rig {
     pub fn tuned(&self, tuning: Tuning) -> TablesBuilder {
         let path = tuning.path.filter(|_| self.traits.path != Path::Staged).or(Some(self.traits.path));
         internals::tuned(Tables::builder(&self.device), Tuning { path, ..tuning })
+    }
+
+    pub fn reader(&self) -> ReaderBuilder {
+        internals::tuned_reader(Reader::builder(&self.device), Tuning { path: Some(self.traits.path), ..Tuning::default() })
     }
 
     /// A new, empty folder that lasts as long as the case.

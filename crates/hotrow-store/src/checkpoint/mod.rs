@@ -22,7 +22,7 @@ use crate::Contents;
 
 /// The metadata key that says what the file is, and holds the version of its format.
 const KIND: &str = "hotrow.checkpoint";
-const NEWEST_VERSION: u32 = 3;
+const NEWEST_VERSION: u32 = 4;
 /// The metadata key of the [`Contents`].
 const HEADER: &str = "hotrow.tables";
 /// The tensor that holds the checksum of each tensor, in the order of their names. Its own entry holds the checksum of

@@ -5,7 +5,7 @@ use hotrow_backend::{Encoding, Key, Result, RowFormat, error};
 use safetensors::Dtype;
 
 use super::tensors::{Cursor, TensorFile};
-use crate::{Contents, TableLayout};
+use crate::{Contents, TableLayout, conversion::Converter};
 
 /// Reads one table's weights, and converts them to the table's precision.
 pub struct PlainWeights {
@@ -63,23 +63,14 @@ impl PlainWeights {
     /// Reads the next `ids.len()` rows into `rows`, which are packed and zeroed. `ids` only names a row in an error.
     pub fn read(&mut self, file: &TensorFile<'_>, ids: &[Key], rows: &mut [u32], format: RowFormat) -> Result<()> {
         let (width, bytes) = (format.width as usize, self.encoding.bytes(format.width as usize));
-        let (mut piece, mut words, mut weights) = (vec![0; ids.len() * bytes], vec![0; width], vec![0.0; width]);
+        let (mut piece, mut words) = (vec![0; ids.len() * bytes], vec![0; width]);
         self.cursor.read(file, &mut piece)?;
+        let (mut converter, name, precision) = (Converter::new(self.encoding, format), &self.name, format.encoding);
         for ((given, row), id) in piece.chunks(bytes).zip(rows.chunks_mut(format.packed_pitch())).zip(ids) {
-            if self.encoding == format.encoding {
-                cast_slice_mut(row)[..bytes].copy_from_slice(given);
-                continue;
-            }
             cast_slice_mut(&mut words)[..bytes].copy_from_slice(given);
-            self.encoding.decode(&words, 0, &mut weights);
-            if let Some(refusal) = format.encoding.refusal(&weights) {
-                let (name, precision) = (&self.name, format.encoding);
-                return Err(error!(
-                    InvalidInput,
-                    "row {id} of `{name}` is {refusal} its table, which is {precision:?}"
-                ));
-            }
-            format.encoding.encode(&weights, &mut row[..format.words() as usize]);
+            converter.convert(&words, &mut row[..format.words() as usize]).map_err(|refusal| {
+                error!(InvalidInput, "row {id} of `{name}` is {refusal} its table, which is {precision:?}")
+            })?;
         }
         Ok(())
     }

@@ -1,9 +1,14 @@
 //! Reads tables' rows from a checkpoint, a PyTorch `state_dict` or plain weights, and checks them.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{
+    collections::BTreeMap,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    path::Path,
+};
 
 use bytemuck::cast_slice_mut;
-use hotrow_backend::{Encoding, Key, Result, RowFormat, error};
+use hotrow_backend::{Encoding, Key, Result, RowFormat, error, host};
+use rayon::prelude::*;
 use safetensors::Dtype;
 
 use super::{
@@ -14,6 +19,7 @@ use super::{
 };
 use crate::{
     Contents,
+    conversion::{Converter, TASK_ROWS},
     files::{check_version, damaged},
 };
 
@@ -34,30 +40,64 @@ enum Kind {
         /// The description of the tables that it holds.
         stored: Contents,
         /// Each tensor's checksum, by name. A PyTorch state has none.
-        checksums: Option<BTreeMap<String, u32>>,
+        checksums: Option<Checksums>,
         /// Version 1 allowed NaN and infinity in tables, and such a file must still load.
         is_version_1: bool,
     },
+}
+
+type Checksums = BTreeMap<String, u32>;
+
+/// A checkpoint's description of its tables, its checksums, and whether it is of version 1. Nothing for another file.
+fn header_of(file: &TensorFile<'_>) -> Result<Option<(Contents, Checksums, bool)>> {
+    let Some(version) = file.text(KIND) else { return Ok(None) };
+    let is_version_1 = check_version(version, NEWEST_VERSION)? == 1;
+    let mut names = file.metadata.offset_keys();
+    names.sort_unstable();
+    let mut checksums = vec![0; names.len()];
+    let cursor = file.cursor(CHECKSUMS, Dtype::I32, &[names.len()]);
+    cursor.map_err(damaged)?.read(file, cast_slice_mut(&mut checksums))?;
+    let checksums: Checksums = names.into_iter().zip(checksums).collect();
+    if checksums[CHECKSUMS] != file.header_checksum {
+        return Err(damaged("the checksum of its header is wrong"));
+    }
+    let stored = serde_json::from_str(file.text(HEADER).unwrap_or_default()).map_err(damaged)?;
+    Ok(Some((stored, checksums, is_version_1)))
 }
 
 impl<'a> Reader<'a> {
     /// Opens the file at `path` for the tables of `ours`.
     pub fn open(path: &Path, ours: Contents) -> Result<Self> {
         let file = TensorFile::open(path)?;
-        let Some(version) = file.text(KIND) else { return Self::without_header(file, ours) };
-        let is_version_1 = check_version(version, NEWEST_VERSION)? == 1;
-        let mut names = file.metadata.offset_keys();
-        names.sort_unstable();
-        let mut checksums = vec![0; names.len()];
-        let cursor = file.cursor(CHECKSUMS, Dtype::I32, &[names.len()]);
-        cursor.map_err(damaged)?.read(&file, cast_slice_mut(&mut checksums))?;
-        let checksums: BTreeMap<_, u32> = names.into_iter().zip(checksums).collect();
-        if checksums[CHECKSUMS] != file.header_checksum {
-            return Err(damaged("the checksum of its header is wrong"));
-        }
-
-        let stored = serde_json::from_str(file.text(HEADER).unwrap_or_default()).map_err(damaged)?;
+        let Some((stored, checksums, is_version_1)) = header_of(&file)? else { return Self::without_header(file, ours) };
         Self::checked(file, stored, Some(checksums), is_version_1, ours)
+    }
+
+    /// Opens the checkpoint at `path` for its own tables, with their weights alone, and in `precision` if that is given.
+    pub fn open_for_serving(path: &Path, precision: Option<Encoding>) -> Result<Self> {
+        let file = TensorFile::open(path)?;
+        let (stored, checksums, is_version_1) = header_of(&file)?.ok_or_else(|| {
+            let advice = "`load` it into tables of its shapes, and `save` those";
+            error!(InvalidInput, "it is a safetensors file that does not describe its tables, and no checkpoint; {advice}")
+        })?;
+        stored.check_tables(&stored, |_| false)?;
+        let mut reader = Self {
+            file,
+            ours: stored.for_serving(precision)?,
+            kind: Kind::Whole { stored, checksums: Some(checksums), is_version_1 },
+        };
+        for table in 0..reader.ours.tables.len() {
+            if reader.listed(table).is_none() {
+                reader.ours.tables[table].copied_from = None;
+            }
+        }
+        Ok(reader)
+    }
+
+    /// A hash of all that a checkpoint holds, from its checksums.
+    pub fn digest(&self) -> u64 {
+        let Kind::Whole { checksums, .. } = &self.kind else { return 0 };
+        BuildHasherDefault::<DefaultHasher>::default().hash_one(checksums)
     }
 
     /// Opens a PyTorch state in memory for the tables of `ours`.
@@ -97,7 +137,7 @@ impl<'a> Reader<'a> {
     fn checked(
         file: TensorFile<'a>,
         stored: Contents,
-        checksums: Option<BTreeMap<String, u32>>,
+        checksums: Option<Checksums>,
         is_version_1: bool,
         mut ours: Contents,
     ) -> Result<Self> {
@@ -112,8 +152,13 @@ impl<'a> Reader<'a> {
         ours.resume_rates(&stored);
         let has_unwritten_rows =
             |&table: &usize| !ours.tables[table].is_keyed() && file.info(&ids_name(&ours, table)).is_some();
-        for table in (0..stored.tables.len()).filter(has_unwritten_rows) {
-            stored.tables[table].check_initial_bound(&ours.tables[table])?;
+        for table in Vec::from_iter((0..stored.tables.len()).filter(has_unwritten_rows)) {
+            let (theirs, own) = (&stored.tables[table], &mut ours.tables[table]);
+            theirs.check_initial_bound(own)?;
+            if theirs.copied_from.is_some() && ours.optimizer.is_some() {
+                return Err(error!(InvalidInput, "its table {:?} is a copy for serving, and cannot be trained", own.name));
+            }
+            own.copied_from = theirs.copied_from.clone();
         }
         Ok(Self { file, ours, kind: Kind::Whole { stored, checksums, is_version_1 } })
     }
@@ -154,7 +199,7 @@ impl<'a> Reader<'a> {
             Kind::Plain(names) => {
                 let mut weights = PlainWeights::open(&self.file, &names[table], layout)?;
                 return self.pieces(table, layout.rows, visit, |ids, rows| {
-                    weights.read(&self.file, ids, rows, format).and_then(|()| self.check_values(table, ids, rows))
+                    weights.read(&self.file, ids, rows, format).and_then(|()| self.check_values(table, format, ids, rows))
                 });
             }
         };
@@ -164,7 +209,8 @@ impl<'a> Reader<'a> {
         let start = |column: Column| Ok((self.file.cursor(&column.name, column.dtype, &column.shape(count))?, column));
         let mut columns = columns(stored, table).into_iter().map(start).collect::<Result<Vec<_>>>()?;
         let (mut piece, mut last_id, mut repaired) = (Vec::new(), None, 0);
-        self.pieces(table, count, visit, |ids, rows| {
+        let format = RowFormat { encoding: stored.tables[table].precision, ..format };
+        let mut read_stored = |ids: &mut [Key], rows: &mut [u32]| {
             if let Some(cursor) = &mut listed_ids {
                 cursor.read(&self.file, cast_slice_mut(ids))?;
                 for &Key(id) in &*ids {
@@ -186,7 +232,16 @@ impl<'a> Reader<'a> {
                 format.make_finite(row);
                 repaired += 1;
             }
-            self.check_values(table, ids, rows)
+            self.check_values(table, format, ids, rows)
+        };
+        let mut unconverted = Vec::new();
+        self.pieces(table, count, visit, |ids, rows| {
+            if format.encoding == layout.precision {
+                return read_stored(ids, rows);
+            }
+            unconverted.clear();
+            unconverted.resize(ids.len() * format.packed_pitch(), 0);
+            read_stored(ids, &mut unconverted).and_then(|()| self.convert(table, ids, (&unconverted, format), rows))
         })?;
         let named = listed_ids.iter().map(|cursor| (cursor, &ids_name));
         named
@@ -201,9 +256,22 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
+    /// Gives rows of another format the table's precision.
+    fn convert(&self, table: usize, ids: &[Key], (given, from): (&[u32], RowFormat), rows: &mut [u32]) -> Result<()> {
+        let (to, name) = (self.ours.format(table), &self.ours.tables[table].name);
+        let rows = given.par_chunks(from.packed_pitch()).zip(rows.par_chunks_mut(to.packed_pitch())).zip(ids);
+        let refused = rows.with_min_len(TASK_ROWS).map_init(
+            || Converter::new(from.encoding, to),
+            |converter, ((given, row), id)| converter.convert(given, row).err().map(|why| (id.0.cast_signed(), why)),
+        );
+        host::threads()?.install(|| refused.find_map_first(|refusal| refusal)).map_or(Ok(()), |(id, why)| {
+            Err(error!(InvalidInput, "row {id} of table {name:?} is {why} {:?}", to.encoding))
+        })
+    }
+
     /// Refuses a row that is not finite, or has a negative second moment.
-    fn check_values(&self, table: usize, ids: &[Key], rows: &[u32]) -> Result<()> {
-        let (format, name) = (self.ours.format(table), &self.ours.tables[table].name);
+    fn check_values(&self, table: usize, format: RowFormat, ids: &[Key], rows: &[u32]) -> Result<()> {
+        let name = &self.ours.tables[table].name;
         let squares = self.ours.optimizer.map_or(0..0, |optimizer| optimizer.moments(format.width as usize)[1].clone());
         for (id, row) in ids.iter().map(|id| id.0.cast_signed()).zip(rows.chunks(format.packed_pitch())) {
             let squares = &row[format.words() as usize..][squares.clone()];
@@ -215,17 +283,6 @@ impl<'a> Reader<'a> {
             }
         }
         Ok(())
-    }
-
-    /// Passes `visit` the initial values of every row of a table, a piece at a time.
-    pub fn read_initial(&self, table: usize, visit: impl FnMut(&[Key], &[u32]) -> Result<()>) -> Result<()> {
-        let (format, initializer) = (self.ours.format(table), self.ours.initializer(table));
-        self.pieces(table, self.ours.tables[table].rows, visit, |ids, rows| {
-            for (&id, row) in ids.iter().zip(rows.chunks_mut(format.packed_pitch())) {
-                initializer.fill(id, format, &mut row[..format.words() as usize]);
-            }
-            Ok(())
-        })
     }
 
     /// Has `fill` make `count` rows a piece at a time, and passes each piece to `visit`. `fill` is given zeroed rows,

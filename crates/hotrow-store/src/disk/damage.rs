@@ -24,10 +24,14 @@ pub struct Damage {
 impl Damage {
     pub(super) fn read(folder: &Path) -> io::Result<Self> {
         let path = folder.join(LOST);
-        let words: Vec<u64> = if path.try_exists()? { bytemuck::pod_collect_to_vec(&fs::read(path)?) } else { vec![] };
-        let damage = Self::default();
+        Ok(if path.try_exists()? { Self::decode(&fs::read(path)?) } else { Self::default() })
+    }
+
+    /// From the bytes of a [`LOST`] file.
+    pub(super) fn decode(bytes: &[u8]) -> Self {
+        let (words, damage) = (bytemuck::pod_collect_to_vec::<u8, u64>(bytes), Self::default());
         damage.lose(words.as_chunks().0.iter().map(|&[start, end]| start..end));
-        Ok(damage)
+        damage
     }
 
     /// Writes the [`LOST`] file if any engine key is lost, and returns whether it did.

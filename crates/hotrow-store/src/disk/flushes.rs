@@ -8,6 +8,7 @@ use std::{
     fmt,
     fs::{self, File},
     io::{self, Read},
+    ops::Range,
     path::{Path, PathBuf},
 };
 
@@ -24,11 +25,13 @@ const MANIFEST_START: &str = "hotrow.store ";
 const FLUSH_PREFIX: &str = "hotrow-flush-";
 const MARKER_PREFIX: &str = "hotrow-replaced-by-";
 
+const MOST_ATTEMPTS: usize = 1000;
+
 /// The number in a flush's name. A backup that is opened as a store has none: its files lie in the folder itself.
 type Number = Option<u64>;
 
 /// Tells a flush from another of the same name.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Identity {
     number: Number,
     manifest_crc32: u32,
@@ -57,7 +60,10 @@ pub struct Flushes {
 impl Flushes {
     /// Lists the flushes in `store`. It fails if there are two, and neither has replaced the other.
     pub fn find(store: &Path) -> Result<Self> {
-        let mut replaced = numbers(store)?;
+        Self::among(store, numbers(store)?)
+    }
+
+    fn among(store: &Path, mut replaced: Vec<Number>) -> Result<Self> {
         let identify = |number| {
             let manifest = or_empty(fs::read(folder_of(store, number).join(MANIFEST)))?;
             io::Result::Ok(Identity { number, manifest_crc32: crc32fast::hash(&manifest) })
@@ -155,18 +161,40 @@ impl Flushes {
 /// Renames the flushes that directly precede a flush of version 1, so that no store reads them. Version 1 made no
 /// markers, so they may be what a kill left, or may be backups, and are neither refused nor deleted.
 pub fn set_aside_version_1(store: &Path) -> Result<()> {
-    let numbers: Vec<_> = numbered(store)?.into_iter().flatten().collect();
-    let [first, .., last] = numbers[..] else { return Ok(()) };
-    let is_version_1 = has_manifest(&folder_of(store, Some(last)), &format!("{MANIFEST_START}1 "))?;
-    if !is_version_1 || last - first != numbers.len() as u64 - 1 {
-        return Ok(());
-    }
-    for number in first..last {
+    for number in before_version_1(store)? {
         let kept = store.join(format!("{FLUSH_PREFIX}{number}.old"));
         fs::rename(folder_of(store, Some(number)), &kept)?;
         tracing::warn!("{} is older than the store's last flush, and can be deleted", kept.display());
     }
     Ok(())
+}
+
+fn before_version_1(store: &Path) -> io::Result<Range<u64>> {
+    let numbers: Vec<_> = numbered(store)?.into_iter().flatten().collect();
+    let [first, .., last] = numbers[..] else { return Ok(0..0) };
+    let is_version_1 = has_manifest(&folder_of(store, Some(last)), &format!("{MANIFEST_START}1 "))?;
+    Ok(if is_version_1 && last - first == numbers.len() as u64 - 1 { first..last } else { 0..0 })
+}
+
+/// Has `read` read the last flush of a store that another process may be flushing. That process removes a flush once it
+/// has made the next, so `read` is tried again if it fails and the flushes have changed meanwhile.
+pub fn with_last<T>(store: &Path, read: impl Fn(Identity, &Path) -> Result<T>) -> Result<T> {
+    let attempt = || {
+        let set_aside = before_version_1(store)?;
+        let mut numbers = numbers(store)?;
+        numbers.retain(|number| number.is_none_or(|number| !set_aside.contains(&number)));
+        let Some(last) = Flushes::among(store, numbers)?.last else {
+            return check_holds_no_rows(store).and(Err(error!(InvalidInput, "it has no flush of a store")));
+        };
+        read(last, &folder_of(store, last.number))
+    };
+    for _ in 0..MOST_ATTEMPTS {
+        let (before, outcome) = (numbers(store)?, attempt());
+        if outcome.is_ok() || numbers(store)? == before {
+            return outcome;
+        }
+    }
+    Err(error!(Io, "it was flushed {MOST_ATTEMPTS} times, each before the last flush could be opened"))
 }
 
 /// Refuses to open a store's own flush folder as a store, since flushing that would change it behind its store's back.

@@ -57,7 +57,7 @@ impl Folder {
         let Some(flush) = self.flushes()?.last_folder() else {
             return flushes::check_holds_no_rows(&self.path).map(|()| None);
         };
-        Manifest::decode(&fs::read(flush.join(MANIFEST)).map_err(absent(MANIFEST))?).map(Some)
+        read_manifest(&flush).map(Some)
     }
 
     /// Removes the scratch folders of a process that died, and makes an empty one.
@@ -80,16 +80,8 @@ impl Folder {
     pub fn restore(&self, manifest: &Manifest, into: &Path) -> Result<()> {
         let flushes = self.flushes()?;
         let flush = flushes.last_folder().ok_or_else(|| damaged("its flush is missing"))?;
-        for Listed { path, bytes, is_sstable, crc32 } in &manifest.files {
-            let (from, to) = (flush.join(path), into.join(path));
-            let found = from.metadata().map_err(absent(path))?.len();
-            if found != *bytes {
-                return Err(damaged(format_args!("its file `{path}` has {found} bytes, and should have {bytes}")));
-            }
-            let data = read_checked_part(&from, *is_sstable)?;
-            if crc32fast::hash(&data) != *crc32 {
-                return Err(damaged(format_args!("the checksum of its file `{path}` is wrong")));
-            }
+        for listed @ Listed { path, is_sstable, .. } in &manifest.files {
+            let (from, to, (_, data)) = (flush.join(path), into.join(path), open_listed(&flush, listed)?);
             to.parent().map_or(Ok(()), fs::create_dir_all)?;
             if *is_sstable { fs::hard_link(from, to) } else { fs::write(to, data) }?;
         }
@@ -109,7 +101,7 @@ impl Folder {
             if let Some(folder) = to.parent().filter(|&folder| folders.insert(PathBuf::from(folder))) {
                 fs::create_dir_all(folder)?;
             }
-            let data = read_checked_part(&from, is_sstable)?;
+            let data = read_checked_part(&File::open(&from)?, is_sstable)?;
             if is_sstable { fs::hard_link(from, &to) } else { write_synced(&to, &data) }?;
             let (path, crc32) = (path.to_string_lossy().replace('\\', "/"), crc32fast::hash(&data));
             manifest.files.push(Listed { path, bytes: to.metadata()?.len(), is_sstable, crc32 });
@@ -150,6 +142,24 @@ impl Folder {
     }
 }
 
+pub fn read_manifest(flush: &Path) -> Result<Manifest> {
+    Manifest::decode(&fs::read(flush.join(MANIFEST)).map_err(absent(MANIFEST))?)
+}
+
+/// Opens one of a flush's files, and checks it. Returns it with the bytes that its checksum covers.
+pub fn open_listed(flush: &Path, Listed { path, bytes, is_sstable, crc32 }: &Listed) -> Result<(File, Vec<u8>)> {
+    let found = flush.join(path).metadata().map_err(absent(path))?.len();
+    if found != *bytes {
+        return Err(damaged(format_args!("its file `{path}` has {found} bytes, and should have {bytes}")));
+    }
+    let file = File::open(flush.join(path))?;
+    let data = read_checked_part(&file, *is_sstable)?;
+    if crc32fast::hash(&data) != *crc32 {
+        return Err(damaged(format_args!("the checksum of its file `{path}` is wrong")));
+    }
+    Ok((file, data))
+}
+
 fn absent(path: &str) -> impl Fn(io::Error) -> Error {
     move |error| match error.kind() {
         io::ErrorKind::NotFound => damaged(format_args!("its file `{path}` is missing")),
@@ -157,8 +167,8 @@ fn absent(path: &str) -> impl Fn(io::Error) -> Error {
     }
 }
 
-fn read_checked_part(path: &Path, is_sstable: bool) -> io::Result<Vec<u8>> {
-    let (mut file, mut data) = (File::open(path)?, Vec::new());
+fn read_checked_part(mut file: &File, is_sstable: bool) -> io::Result<Vec<u8>> {
+    let mut data = Vec::new();
     if is_sstable {
         file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(TAIL_BYTES)))?;
     }

@@ -10,7 +10,7 @@ use crate::{
 };
 
 const KIND: &str = "hotrow.store";
-const NEWEST_VERSION: u32 = 3;
+const NEWEST_VERSION: u32 = 4;
 
 /// One of the engine's files.
 #[derive(Serialize, Deserialize)]

@@ -16,6 +16,7 @@
 mod damage;
 mod descriptors;
 mod engine;
+mod flush_files;
 mod flushes;
 mod folder;
 mod host_cache;
@@ -27,6 +28,7 @@ mod manifest;
 mod mapped_bytes;
 mod mergers;
 mod poison;
+mod read_only;
 mod recovery;
 mod replace;
 mod rows;
@@ -50,20 +52,23 @@ use std::{
 
 pub use damage::Damage;
 pub use engine::{Engine, EngineFile, Found};
+pub use flush_files::Flush;
+pub use flushes::Identity;
 use folder::{Folder, Scratch};
 use host_cache::HostCache;
-use hotrow_backend::{Error, Key, Place, Result, RowFormat, error, host, init::Initializer};
+use hotrow_backend::{Error, Key, Place, Result, RowFormat, error, host};
 pub use keys::{Shelf, StoredKey};
 use lsm::Lsm;
 use parking_lot::RwLock;
 use poison::Poison;
 use rayon::{ThreadPool, ThreadPoolBuilder};
+use read_only::{ReadOnly, read_only};
 pub use replace::NewContents;
 pub use rows::DiskRows;
 use rows::Group;
 pub use unfetched::Unfetched;
 
-use crate::{Contents, LearningRate, files::damaged};
+use crate::{Contents, LearningRate, Source, Unwritten, files::damaged};
 
 /// The bytes of bookkeeping for each row of the L2 cache.
 pub const CACHE_BYTES_A_ROW: usize = HostCache::BYTES_A_ROW;
@@ -144,6 +149,8 @@ pub struct DiskSettings {
     pub contents: Contents,
     /// Whether to start empty, whatever is there.
     pub overwrite: bool,
+    /// A flush of the store to read, with no lock. `contents` are then its tables [for serving](Contents::for_serving).
+    pub flush: Option<Arc<Flush>>,
     /// The tables of `contents`, grouped by row format.
     pub groups: Vec<DiskGroup>,
     /// See [`DiskTuning`].
@@ -165,14 +172,25 @@ pub struct Counts {
 struct Open {
     threads: ThreadPool,
     engine: Box<dyn Engine>,
-    scratch: Scratch,
+    /// Nothing if the store is read-only.
+    scratch: Option<Scratch>,
     groups: Vec<Group>,
     /// Each table's name and initial values, by its number in engine keys.
-    tables: Vec<(String, Initializer)>,
-    folder: Folder,
+    tables: Vec<(String, Unwritten)>,
+    /// Nothing if the store is read-only.
+    folder: Option<Folder>,
 }
 
 impl Open {
+    fn folder(&self) -> Result<&Folder> {
+        self.folder.as_ref().ok_or_else(read_only)
+    }
+
+    /// The engine's folder.
+    fn scratch(&self) -> Result<&Path> {
+        self.scratch.as_ref().map(Scratch::path).ok_or_else(read_only)
+    }
+
     fn drain_caches(&self) -> Result<()> {
         self.threads.install(|| self.groups.iter().try_for_each(|group| group.cache.drain(&*self.engine)))
     }
@@ -224,10 +242,10 @@ fn lost_from_pool() -> Error {
 }
 
 /// Each table's name and initial values, by its number in engine keys.
-fn by_number(contents: &Contents) -> Vec<(String, Initializer)> {
+fn by_number(contents: &Contents) -> Vec<(String, Unwritten)> {
     let mut positions: Vec<_> = (0..contents.tables.len()).collect();
     positions.sort_unstable_by_key(|&table| contents.engine_number(table));
-    positions.into_iter().map(|table| (contents.tables[table].name.clone(), contents.initializer(table))).collect()
+    positions.into_iter().map(|table| (contents.tables[table].name.clone(), contents.unwritten(table))).collect()
 }
 
 /// An open store. Dropping it discards what was written since the last [`Self::commit`].
@@ -264,16 +282,18 @@ impl DiskStore {
     }
 
     fn open_unnamed(path: &Path, settings: DiskSettings) -> Result<Self> {
-        let DiskSettings { mut contents, overwrite, mut groups, tuning } = settings;
+        let DiskSettings { mut contents, overwrite, flush, mut groups, tuning } = settings;
         let cache_bytes = |group: &DiskGroup| group.cached_rows * (group.format.bytes() + CACHE_BYTES_A_ROW);
         host::check_fits(groups.iter().map(cache_bytes).sum()).map_err(|error| error.during("its cache"))?;
-        let folder = Folder::lock(path)?;
-        let manifest = if overwrite { None } else { folder.manifest()? };
-        if let Some(stored) = manifest.as_ref().map(|manifest| &manifest.contents) {
+        let folder = flush.is_none().then(|| Folder::lock(path)).transpose()?;
+        let manifest = folder.as_ref().filter(|_| !overwrite).map_or(Ok(None), Folder::manifest)?;
+        let served = flush.as_ref().map(|flush| served_as(&flush.contents, &contents)).transpose()?;
+        let stored = served.as_ref().or(manifest.as_ref().map(|manifest| &manifest.contents));
+        if let Some(stored) = stored {
             resume(&mut contents, stored, &groups)?;
         }
         let (has_flush, mut pools, own_groups) =
-            (manifest.is_some(), keys::assign_pools(&mut contents, &groups)?, groups.len());
+            (stored.is_some(), keys::assign_pools(&mut contents, &groups)?, groups.len());
         for (pool, names) in contents.pools.iter().enumerate() {
             if let Some(name) = names.first().filter(|_| !pools.contains(&Some(pool))) {
                 let format = contents.format(contents.find_table(name)?);
@@ -281,8 +301,15 @@ impl DiskStore {
                 pools.push(Some(pool));
             }
         }
-        let scratch = folder.first_scratch()?;
-        manifest.map_or(Ok(()), |manifest| folder.restore(&manifest, scratch.path()))?;
+        let (engine, scratch): (Box<dyn Engine>, _) = match flush {
+            Some(flush) => (Box::new(ReadOnly::new(flush, &contents, tuning.buffer_bytes())?), None),
+            None => {
+                let folder = folder.as_ref().ok_or_else(read_only)?;
+                let scratch = folder.first_scratch()?;
+                manifest.map_or(Ok(()), |manifest| folder.restore(&manifest, scratch.path()))?;
+                (tuning.open_engine(scratch.path())?, Some(scratch))
+            }
+        };
         let group = |(DiskGroup { format, tables, cached_rows, .. }, pool): (_, &Option<usize>)| {
             let tables = match *pool {
                 Some(pool) => vec![(Place(0), Shelf::Rows(pool).engine_number())],
@@ -296,7 +323,7 @@ impl DiskStore {
         let open = Open {
             threads: threads.build().map_err(std::io::Error::other)?,
             groups: groups.into_iter().zip(&pools).map(group).collect::<Result<_>>()?,
-            engine: tuning.open_engine(scratch.path())?,
+            engine,
             scratch,
             tables: by_number(&contents),
             folder,
@@ -362,20 +389,30 @@ impl DiskStore {
         let mut contents = Contents { steps, learning_rates, key_clock, ..self.contents.clone() };
         self.left_over_pools().into_iter().for_each(|pool| contents.pools[pool].clear());
         self.write(|open| {
-            open.drain_caches().and_then(|()| commit(&open.folder, &*open.engine, &open.scratch, &contents))
+            open.drain_caches().and_then(|()| commit(open.folder()?, &*open.engine, open.scratch()?, &contents))
         })?;
         (self.flushed, self.contents, self.has_flush) = (contents.clone(), contents, true);
         self.keys_in_memory = Vec::new();
         Ok(())
     }
 
+    /// Has the rows of a table that were never written be those of `source`, or else its own initial ones. No worker may be
+    /// busy.
+    pub fn set_source(&mut self, table: usize, source: Option<Box<Source>>) -> Result<()> {
+        self.contents.tables[table].copied_from = source;
+        self.shared.with_mut(|open| {
+            open.tables = by_number(&self.contents);
+            Ok(())
+        })
+    }
+
     /// Forgets all that was written since the last [`Self::commit`]. A failure changes nothing. No worker may be busy.
     pub fn revert(&mut self) -> Result<()> {
         let (scratch, engine) = self.shared.with(|open| {
-            let scratch = open.folder.scratch()?;
+            let scratch = open.folder()?.scratch()?;
             if self.has_flush {
-                let manifest = open.folder.manifest()?.ok_or_else(|| error!(Io, "its last flush is gone"))?;
-                open.folder.restore(&manifest, scratch.path())?;
+                let manifest = open.folder()?.manifest()?.ok_or_else(|| error!(Io, "its last flush is gone"))?;
+                open.folder()?.restore(&manifest, scratch.path())?;
             }
             self.tuning.open_engine(scratch.path()).map(|engine| (scratch, engine))
         })?;
@@ -387,7 +424,7 @@ impl DiskStore {
         self.shared.with_mut(|open| {
             // The old engine must stop before its folder goes.
             open.engine = engine;
-            open.scratch = scratch;
+            open.scratch = Some(scratch);
             open.tables = by_number(&contents);
             open.groups.iter().for_each(|group| group.cache.clear());
             Ok(())
@@ -397,11 +434,17 @@ impl DiskStore {
     }
 }
 
-fn commit(folder: &Folder, engine: &dyn Engine, scratch: &Scratch, contents: &Contents) -> Result<()> {
+fn commit(folder: &Folder, engine: &dyn Engine, scratch: &Path, contents: &Contents) -> Result<()> {
     engine.freeze(&mut |files| {
         // After a write failure, some of the files may be half written.
-        engine.write_failure().map_or_else(|| folder.commit(contents.clone(), scratch.path(), files), Err)
+        engine.write_failure().map_or_else(|| folder.commit(contents.clone(), scratch, files), Err)
     })
+}
+
+/// A flush's tables as `ours` serve them: all in one precision, or each in its own.
+fn served_as(stored: &Contents, ours: &Contents) -> Result<Contents> {
+    let mut precisions = stored.tables.iter().zip(&ours.tables).map(|(stored, ours)| (stored.precision, ours.precision));
+    stored.for_serving(precisions.find(|(stored, ours)| stored != ours).map(|(_, ours)| ours))
 }
 
 /// Checks that the tables of `ours` can resume from a flush, and gives them its seed, steps, rates and table numbers.
@@ -434,6 +477,7 @@ fn resume(ours: &mut Contents, stored: &Contents, groups: &[DiskGroup]) -> Resul
         position.map_or(Ok(()), |position| stored.tables[position].check_initial_bound(table))?;
         let number = position.map(|position| stored.engine_number(position)).or_else(|| new_numbers.next());
         table.number = number.map(|number| number as u16);
+        table.copied_from = position.and_then(|position| stored.tables[position].copied_from.clone());
     }
     ours.resume_rates(stored);
     (ours.key_clock, ours.pools) = (stored.key_clock, stored.pools.clone());

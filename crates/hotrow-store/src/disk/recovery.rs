@@ -49,7 +49,7 @@ impl DiskStore {
         self.shared.with_mut(|open| {
             let mut copy = None;
             open.engine
-                .freeze(&mut |files| open.folder.copy(open.scratch.path(), files).map(|made| copy = Some(made)))?;
+                .freeze(&mut |files| open.folder()?.copy(open.scratch()?, files).map(|made| copy = Some(made)))?;
             let scratch = copy.ok_or_else(|| error!(Io, "its engine listed no files"))?;
             if open.engine.damage().needs_repair() {
                 tracing::warn!("the store at {} has a damaged block; see `lost_rows`", self.shared.path.display());
@@ -57,7 +57,7 @@ impl DiskStore {
             }
             // The old engine must stop before its folder goes.
             open.engine = self.tuning.open_engine(scratch.path())?;
-            open.scratch = scratch;
+            open.scratch = Some(scratch);
             Ok(())
         })?;
         self.has_reported_failure.store(false, Relaxed);

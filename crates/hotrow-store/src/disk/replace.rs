@@ -15,15 +15,19 @@ pub struct NewContents<'a> {
 }
 
 impl DiskStore {
-    /// Starts new contents with no rows, whose initial values follow from `seed`.
-    pub fn begin_replace(&mut self, seed: u64) -> Result<NewContents<'_>> {
+    /// Starts new contents with no rows, whose unwritten rows are those of `loaded`, which has the same tables.
+    pub fn begin_replace(&mut self, loaded: &Contents) -> Result<NewContents<'_>> {
         // A freeze frees the old engine's write buffers, so that two engines do not hold buffers at once.
         if self.shared.with(|open| Ok(open.engine.write_failure().is_none()))? {
             self.write(|open| open.engine.freeze(&mut |_| Ok(())))?;
         }
-        let scratch = self.shared.with(|open| open.folder.scratch())?;
+        let scratch = self.shared.with(|open| open.folder()?.scratch())?;
         let engine = self.shared.named(self.tuning.open_engine(scratch.path()))?;
-        Ok(NewContents { contents: Contents { seed, ..self.contents.clone() }, store: self, engine, scratch })
+        let mut contents = Contents { seed: loaded.seed, ..self.contents.clone() };
+        for (table, loaded) in contents.tables.iter_mut().zip(&loaded.tables) {
+            table.copied_from = loaded.copied_from.clone();
+        }
+        Ok(NewContents { contents, store: self, engine, scratch })
     }
 }
 
@@ -31,12 +35,12 @@ impl NewContents<'_> {
     /// Adds packed rows of the table called `name`. With `skip_initial`, rows at their initial values are left out.
     pub fn write(&mut self, name: &str, ids: &[Key], rows: &[u32], skip_initial: bool) -> Result<()> {
         let table = self.contents.find_table(name)?;
-        let (format, initializer) = (self.contents.format(table), self.contents.initializer(table));
+        let (format, unwritten) = (self.contents.format(table), self.contents.unwritten(table));
         let mut initial = vec![0; format.bytes() / 4];
         for (&id, row) in ids.iter().zip(rows.chunks(format.packed_pitch())) {
             let row = &row[..initial.len()];
             if skip_initial {
-                initializer.fill(id, format, &mut initial[..format.words() as usize]);
+                unwritten.fill(id, format, &mut initial[..format.words() as usize]);
                 if row == initial {
                     continue;
                 }

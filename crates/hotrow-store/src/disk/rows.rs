@@ -18,6 +18,9 @@ const DISK_TASK_ROWS: usize = 128;
 /// The most bytes in a task that reads the engine, which holds whole copies of its rows meanwhile.
 const DISK_TASK_BYTES: usize = 256 << 10;
 
+/// A reader reads up to this many rows from the engine by itself, in less time than it takes to wake a thread.
+const OWN_DISK_ROWS: usize = 16;
+
 pub struct Group {
     pub format: RowFormat,
     /// The place of each table's first row, and the table's number in engine keys.
@@ -26,6 +29,11 @@ pub struct Group {
 }
 
 impl Group {
+    /// Fills `row` from the L2 cache, or else gives it back with its key.
+    fn unless_cached<'a>(&self, key: u64, row: &'a mut [u32]) -> Option<(u64, &'a mut [u32])> {
+        (!self.cache.read(key, cast_slice_mut(row))).then_some((key, row))
+    }
+
     fn engine_key(&self, place: Place) -> u64 {
         let (first, table) = self.tables[self.tables.partition_point(|&(first, _)| first <= place) - 1];
         engine_key(table, Key(place - first))
@@ -78,6 +86,27 @@ impl DiskRows {
         store.unfetched.add(self.group, failed.map(|(listed, _)| listed.place));
     }
 
+    /// Returns the packed weights of distinct rows, for a reader. A few rows are read on the caller's thread, and only a read
+    /// of several from the disk takes the store's threads.
+    pub fn serve(&self, places: &[Place]) -> Result<Vec<u32>> {
+        self.store.with(|open| {
+            let group = &open.groups[self.group];
+            let format = group.format.without_state();
+            let mut words = vec![0; places.len() * format.packed_pitch()];
+            let rows = places.iter().map(|&place| group.engine_key(place)).zip(words.chunks_mut(format.packed_pitch()));
+            let mut misses = Vec::from_iter(rows.filter_map(|(key, row)| group.unless_cached(key, row)));
+            let found = match misses.len() {
+                0 => 0,
+                1..=OWN_DISK_ROWS => read_from_engine(open, group, &mut misses, Purpose::Fetch)?,
+                _ => open.threads.install(|| {
+                    in_tasks(group, &mut misses, |misses| read_from_engine(open, group, misses, Purpose::Fetch))
+                })?,
+            };
+            self.count(places.len(), misses.len(), found);
+            Ok(words)
+        })
+    }
+
     /// Scatters a batch's victims on a worker, which has no caller to take an error. So an error poisons the store.
     pub fn write_back(&self, moves: &[Move], staged: &[u32], format: RowFormat) {
         self.scatter(moves, staged, format).unwrap_or_else(|cause| self.store.poison.record(cause));
@@ -104,32 +133,28 @@ impl DiskRows {
 
     fn read(&self, open: &Open, moves: &[Move], staged: &mut [u32], format: RowFormat, purpose: Purpose) -> Result<()> {
         let is_fetch = purpose == Purpose::Fetch;
-        let (group, counts) = (&open.groups[self.group], &self.store.counts);
+        let group = &open.groups[self.group];
         let rows = moves.par_iter().zip(staged.par_chunks_mut(format.packed_pitch())).with_min_len(CACHED_TASK_ROWS);
         let rows = rows.map(|(listed, row)| (group.engine_key(listed.place), &mut row[..format.bytes() / 4]));
         open.threads.install(|| {
-            let mut misses: Vec<_> = rows
-                .filter_map(|(key, row)| (!group.cache.read(key, cast_slice_mut(row))).then_some((key, row)))
-                .collect();
-            // Neighbouring engine keys share index and filter blocks.
-            misses.par_sort_unstable_by_key(|&(key, _)| key);
-            let missed = misses.len() as u64;
-            let most = DISK_TASK_ROWS.min(DISK_TASK_BYTES / group.format.bytes());
-            let each = (misses.len() / (4 * THREADS)).min(most).max(1);
-            let tasks = misses.par_chunks_mut(each).with_max_len(1);
-            let found = tasks
-                .map(|misses| match read_from_engine(open, group, misses, purpose) {
-                    Err(_) if is_fetch => Ok(self.fetch_each(open, misses)),
-                    outcome => outcome,
-                })
-                .sum::<Result<u64>>()?;
+            let mut misses: Vec<_> = rows.filter_map(|(key, row)| group.unless_cached(key, row)).collect();
+            let found = in_tasks(group, &mut misses, |misses| match read_from_engine(open, group, misses, purpose) {
+                Err(_) if is_fetch => Ok(self.fetch_each(open, misses)),
+                outcome => outcome,
+            })?;
             if is_fetch {
-                counts.host_hits.fetch_add(moves.len() as u64 - missed, Relaxed);
-                counts.disk_reads.fetch_add(found, Relaxed);
-                counts.fresh_rows.fetch_add(missed - found, Relaxed);
+                self.count(moves.len(), misses.len(), found);
             }
             Ok(())
         })
+    }
+
+    /// Counts `rows` that were fetched, of which some `missed` the L2 cache, and some of those were `found` on disk.
+    fn count(&self, rows: usize, missed: usize, found: u64) {
+        let counts = &self.store.counts;
+        counts.host_hits.fetch_add((rows - missed) as u64, Relaxed);
+        counts.disk_reads.fetch_add(found, Relaxed);
+        counts.fresh_rows.fetch_add(missed as u64 - found, Relaxed);
     }
 
     fn write(&self, open: &Open, moves: &[Move], staged: &[u32], format: RowFormat) -> Result<()> {
@@ -149,6 +174,19 @@ impl DiskRows {
             })
         })
     }
+}
+
+/// Shares rows that are to be read from the engine among the threads, and sums what `read` returns.
+fn in_tasks(
+    group: &Group,
+    rows: &mut [(u64, &mut [u32])],
+    read: impl Fn(&mut [(u64, &mut [u32])]) -> Result<u64> + Send + Sync,
+) -> Result<u64> {
+    // Neighbouring engine keys share index and filter blocks.
+    rows.par_sort_unstable_by_key(|&(key, _)| key);
+    let most = DISK_TASK_ROWS.min(DISK_TASK_BYTES / group.format.bytes());
+    let each = (rows.len() / (4 * THREADS)).min(most).max(1);
+    rows.par_chunks_mut(each).with_max_len(1).map(read).sum()
 }
 
 /// Reads rows by engine key, and returns how many were ever written. The others get their initial values, which cost
@@ -175,8 +213,8 @@ fn read_from_engine(open: &Open, group: &Group, rows: &mut [(u64, &mut [u32])], 
             }
             Found::Lost | Found::Nothing => {
                 row.fill(0);
-                if let Some((_, initializer)) = table {
-                    initializer.fill(id, group.format, &mut row[..group.format.words() as usize]);
+                if let Some((_, unwritten)) = table {
+                    unwritten.fill(id, group.format, &mut row[..group.format.words() as usize]);
                 }
             }
         }

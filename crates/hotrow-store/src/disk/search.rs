@@ -4,7 +4,7 @@
 //! cursor keeps its current blocks, so that neighbouring keys share them, and leaves the caching of rows to the system.
 //! This takes modules that `lsm-tree` hides, which is why its version is pinned exactly.
 
-use std::{collections::HashMap, ops::RangeInclusive, sync::Arc};
+use std::{collections::HashMap, ops::{ControlFlow, Range, RangeInclusive}, sync::Arc};
 
 use lsm_tree::{
     Error, Result, SeqNo, Slice, Table, TreeId,
@@ -18,7 +18,7 @@ use lsm_tree::{
 use super::{
     index_cache::IndexCache,
     space::Space,
-    sstable::{Listed, SsTable, decode_key, unless_damaged},
+    sstable::{Listed, SsTable, decode_key, rows_of, unless_damaged},
 };
 
 /// A tree's files at one moment. They stay on disk for as long as this lasts.
@@ -37,9 +37,13 @@ impl Snapshot {
             Some(&file) => Ok(file.clone()),
             None => SsTable::new(tree, table).map(Arc::new),
         };
-        let runs: Vec<Vec<_>> = runs.map(|run| run.iter().map(sstable).collect()).collect::<Result<_>>()?;
+        runs.map(|run| run.iter().map(sstable).collect()).collect::<Result<_>>().map(Self::of)
+    }
+
+    /// `runs` are sorted, and the newest is first.
+    pub fn of(runs: Vec<Vec<Arc<SsTable>>>) -> Self {
         let space = Space::of(runs.iter().flatten().map(|file| (file.keys.clone(), file.table.metadata.file_size)));
-        Ok(Self { runs, space })
+        Self { runs, space }
     }
 
     pub fn files(&self) -> impl Iterator<Item = &SsTable> {
@@ -53,6 +57,29 @@ impl Snapshot {
 
     pub fn search<'a>(&'a self, indexes: &'a IndexCache) -> Search<'a> {
         Search { indexes, runs: self.runs.iter().map(|run| (&run[..], None)).collect() }
+    }
+
+    /// Passes `visit` the newest row of each of `keys` that has one, in order. It fails at a damaged block of rows.
+    pub fn scan(
+        &self,
+        indexes: &IndexCache,
+        keys: Range<u64>,
+        mut visit: impl FnMut(u64, &[u8]) -> ControlFlow<()>,
+    ) -> Result<()> {
+        let walk = |run| RunWalk { indexes, run, cursor: None, rows: Vec::new() };
+        let (mut walks, mut next) = (Vec::from_iter(self.runs.iter().map(|run| walk(&run[..]))), keys.start);
+        loop {
+            let mut first: Option<(u64, &Slice)> = None;
+            for walk in &mut walks {
+                let found = walk.first_from(next)?.filter(|&(key, _)| first.is_none_or(|(first, _)| key < first));
+                first = found.or(first);
+            }
+            match first.filter(|&(key, _)| key < keys.end) {
+                // An empty row is a tombstone.
+                Some((key, row)) if row.is_empty() || visit(key, row).is_continue() => next = key + 1,
+                _ => return Ok(()),
+            }
+        }
     }
 }
 
@@ -90,6 +117,33 @@ impl Search<'_> {
             }
         }
         Ok(Lookup::Absent)
+    }
+}
+
+/// Goes through one sorted run, a block at a time.
+struct RunWalk<'a> {
+    indexes: &'a IndexCache,
+    run: &'a [Arc<SsTable>],
+    cursor: Option<Cursor<'a>>,
+    /// What is left of the current block, the last row first.
+    rows: Vec<(u64, Slice)>,
+}
+
+impl RunWalk<'_> {
+    /// The first row from `key` on. The keys must not fall from one call to the next.
+    fn first_from(&mut self, key: u64) -> Result<Option<(u64, &Slice)>> {
+        while self.rows.pop_if(|&mut (passed, _)| passed < key).is_some() {}
+        if self.rows.is_empty() {
+            self.run = &self.run[self.run.partition_point(|file| *file.keys.end() < key)..];
+            let Some(file) = self.run.first() else { return Ok(None) };
+            self.cursor.take_if(|cursor| *cursor.reader.file.keys.end() < key);
+            let cursor = self.cursor.get_or_insert_with(|| Cursor::new(file, self.indexes));
+            for row in rows_of(cursor.rows_for(key.max(*file.keys.start()))?.clone()).into_iter().rev() {
+                self.rows.push((decode_key(&row.key.user_key)?, row.value));
+            }
+            self.rows.retain(|&(later, _)| later >= key);
+        }
+        Ok(self.rows.last().map(|(key, row)| (*key, row)))
     }
 }
 
@@ -133,7 +187,14 @@ impl<'a> Cursor<'a> {
         {
             return Ok(None);
         }
-        let rows = self.rows.block_for(key, || {
+        let rows = DataBlock::new(self.rows_for(key)?.clone());
+        Ok(rows.point_read(&key.to_be_bytes(), SeqNo::MAX).map(|entry| entry.value))
+    }
+
+    /// The first block of rows that ends at or after a key within the file's range.
+    fn rows_for(&mut self, key: u64) -> Result<&Block> {
+        let (reader, regions) = (&self.reader, &self.reader.file.table.regions);
+        self.rows.block_for(key, || {
             let index = self.index.block_for(key, || reader.follow(regions.tli, key, BlockType::Index));
             let (last, handle) = match unless_damaged(index)? {
                 Some(index) => entry_for(index, key)?,
@@ -143,8 +204,7 @@ impl<'a> Cursor<'a> {
                 }
             };
             Ok((last, reader.file.read(handle, BlockType::Data)?))
-        })?;
-        Ok(DataBlock::new(rows.clone()).point_read(&key.to_be_bytes(), SeqNo::MAX).map(|entry| entry.value))
+        })
     }
 }
 

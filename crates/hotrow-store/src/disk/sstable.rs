@@ -22,10 +22,15 @@ use super::descriptors::{self, FileId};
 /// The last engine key of a block, and where the block is.
 pub type Listed = (u64, BlockHandle);
 
+/// `lsm-tree` numbers its trees from 0.
+pub const NO_TREE: TreeId = TreeId::MAX;
+
 pub struct SsTable {
     pub table: Table,
     pub keys: RangeInclusive<u64>,
     id: FileId,
+    /// The open file, if another process may remove its name.
+    held: Option<File>,
     /// Its blocks of rows, if damage to its index has forced [`Self::walked`] to find them.
     walked: OnceLock<Vec<Listed>>,
 }
@@ -47,11 +52,19 @@ pub fn unless_damaged<T>(read: Result<T>) -> Result<Option<T>> {
 impl SsTable {
     pub fn new(tree: TreeId, table: &Table) -> Result<Self> {
         let keys = decode_key(table.metadata.key_range.min())?..=decode_key(table.metadata.key_range.max())?;
-        Ok(Self { table: table.clone(), keys, id: (tree, table.id()), walked: OnceLock::new() })
+        Ok(Self { table: table.clone(), keys, id: (tree, table.id()), held: None, walked: OnceLock::new() })
+    }
+
+    /// An SSTable that is read through `file` alone, and so outlasts its name.
+    pub fn holding(table: &Table, file: File) -> Result<Self> {
+        let mut sstable = Self::new(NO_TREE, table)?;
+        sstable.held = Some(file);
+        Ok(sstable)
     }
 
     pub fn read(&self, handle: BlockHandle, kind: BlockType) -> Result<Block> {
-        let block = Block::from_file(&*descriptors::open(self.id, &self.table.path)?, handle, CompressionType::None)?;
+        let read = |file: &File| Block::from_file(file, handle, CompressionType::None);
+        let block = self.held.as_ref().map_or_else(|| read(&*descriptors::open(self.id, &self.table.path)?), read)?;
         if block.header.block_type == kind { Ok(block) } else { Err(Error::InvalidHeader("block")) }
     }
 
@@ -103,7 +116,7 @@ impl Drop for SsTable {
     }
 }
 
-fn rows_of(block: Block) -> Vec<InternalValue> {
+pub fn rows_of(block: Block) -> Vec<InternalValue> {
     let block = DataBlock::new(block);
     block.iter().map(|row| row.materialize(block.as_slice())).collect()
 }

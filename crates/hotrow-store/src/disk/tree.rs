@@ -50,7 +50,7 @@ const FEW_FILES: u64 = 256;
 const NEWEST: SeqNo = SeqNo::MAX;
 pub const SSTABLE_FOLDER: &str = "tables";
 /// The file that starts with the number of the current version.
-const CURRENT: &str = "current";
+pub const CURRENT: &str = "current";
 
 pub struct Tree {
     tree: AnyTree,
@@ -70,7 +70,7 @@ pub struct Tree {
 
 /// Calls `lsm-tree`, and converts its errors. It panics on some damage, and a worker that died would leave writers
 /// waiting, so a panic becomes an error too.
-fn attempt_as<T>(kind_of_damage: ErrorKind, work: impl FnOnce() -> lsm_tree::Result<T>) -> Result<T> {
+pub fn attempt_as<T>(kind_of_damage: ErrorKind, work: impl FnOnce() -> lsm_tree::Result<T>) -> Result<T> {
     match catch_unwind(AssertUnwindSafe(work)) {
         Ok(Ok(value)) => Ok(value),
         Ok(Err(lsm_tree::Error::Io(error))) => {
@@ -83,7 +83,7 @@ fn attempt_as<T>(kind_of_damage: ErrorKind, work: impl FnOnce() -> lsm_tree::Res
 }
 
 /// Calls a tree that is already open, in which damage is an I/O error and no longer the caller's bad input.
-fn attempt<T>(work: impl FnOnce() -> lsm_tree::Result<T>) -> Result<T> {
+pub fn attempt<T>(work: impl FnOnce() -> lsm_tree::Result<T>) -> Result<T> {
     attempt_as(ErrorKind::Io, work)
 }
 

@@ -9,8 +9,9 @@ use std::{
 use hotrow_backend::{Place, kernel::BatchIndex};
 use hotrow_store::{
     Contents,
-    disk::{CACHE_BYTES_A_ROW, Counts, DiskGroup, DiskSettings, DiskStore, DiskTuning},
+    disk::{CACHE_BYTES_A_ROW, Counts, DiskGroup, DiskSettings, DiskStore, DiskTuning, Flush},
 };
+use tempfile::TempDir;
 
 use super::marks::Marks;
 use crate::{
@@ -38,6 +39,10 @@ pub struct StoreSettings {
     pub overwrite: bool,
     pub cache_bytes: Option<u64>,
     pub tuning: DiskTuning,
+    /// Set if the store is only read, at this flush.
+    pub flush: Option<Arc<Flush>>,
+    /// Set if `folder` is this temporary one.
+    pub temporary: Option<Arc<TempDir>>,
 }
 
 impl StoreSettings {
@@ -66,6 +71,7 @@ impl StoreSettings {
             catalog.groups.iter().filter(|shape| shape.placement == Placement::Disk).map(claim).collect();
         let mut shares = share_budget(self.cache_bytes.unwrap_or(0), &claims).into_iter();
         let table = |entry: &Entry| Ok((entry.places.start, contents.find_table(&entry.table.name)?));
+        let is_kept = self.flush.is_none() && self.temporary.is_none();
         let (mut groups, mut marks) = (Vec::new(), Vec::new());
         for (number, shape) in catalog.groups.iter().enumerate() {
             let tables = catalog.entries[shape.tables.clone()].iter().map(table).collect::<Result<_>>()?;
@@ -73,14 +79,15 @@ impl StoreSettings {
             let cached_rows = if is_resident { 0 } else { shares.next().unwrap_or(0) as usize };
             groups.push(DiskGroup { format: shape.format, tables, cached_rows, is_resident });
             marks.push(
-                (is_resident && !shape.is_pool())
+                (is_resident && !shape.is_pool() && is_kept)
                     .then(|| Marks::new(device.launcher(), number, shape.rows.clone()))
                     .transpose()?,
             );
         }
-        let (overwrite, tuning) = (self.overwrite, self.tuning_on(device));
-        let disk = DiskStore::open(folder, DiskSettings { contents, overwrite, groups, tuning })?;
-        Ok(Some(Store { disk, device: device.clone(), marks, has_changes: false, is_replaced: false }))
+        let (overwrite, flush, tuning) = (self.overwrite, self.flush.clone(), self.tuning_on(device));
+        let disk = DiskStore::open(folder, DiskSettings { contents, overwrite, flush, groups, tuning })?;
+        let (device, _temporary) = (device.clone(), self.temporary.clone());
+        Ok(Some(Store { disk, _temporary, is_kept, device, marks, has_changes: false, is_replaced: false }))
     }
 
     fn tuning_on(&self, device: &Device) -> DiskTuning {
@@ -113,6 +120,10 @@ impl StoreSettings {
 /// Dropping it waits for the queued fetches, since their outputs can outlive the tables.
 pub struct Store {
     disk: DiskStore,
+    /// After `disk`, so that the folder is removed once that has closed.
+    _temporary: Option<Arc<TempDir>>,
+    /// Whether a later run may open it, so that closing must flush it.
+    pub is_kept: bool,
     device: Device,
     /// The changed rows of each *resident* group: one on the device or in host memory. A disk group needs no marks,
     /// because its write-backs go to the store, and a pool has them in its keys' records.

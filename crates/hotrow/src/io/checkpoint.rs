@@ -8,7 +8,7 @@ use hotrow_store::{
     checkpoint::{Listing, Reader, Sink, Writer},
 };
 
-use super::{Io, current_contents};
+use super::{Io, current_contents, whole_tables::each_unwritten_piece};
 use crate::{ErrorKind, Result, error};
 
 impl Io<'_> {
@@ -65,17 +65,28 @@ impl Io<'_> {
 
     /// Replaces all rows and settings with those of the reader that `open` makes for these tables.
     pub fn read_from<'a>(&mut self, open: impl FnOnce(Contents) -> Result<Reader<'a>>) -> Result<()> {
+        self.pipeline.check_none_alive()?;
+        self.replace_with(&open(self.settings.contents(self.catalog))?, true)
+    }
+
+    /// [`Self::read_from`] for new tables, which are dropped if it fails. So it reads the file only once.
+    pub fn fill_from(&mut self, reader: &Reader<'_>) -> Result<()> {
+        self.replace_with(reader, false)
+    }
+
+    fn replace_with(&mut self, reader: &Reader<'_>, checks_first: bool) -> Result<()> {
         let load_disk_tables = |io: &mut Self| {
-            let (reader, calls) = (open(io.settings.contents(io.catalog))?, io.long_calls.clone());
+            let calls = io.long_calls.clone();
             let names = reader.contents().tables.iter().map(|table| &table.name[..]).enumerate();
             let (on_disk, resident): (Vec<_>, Vec<_>) = names.partition(|(_, name)| io.home_store(name).is_some());
             // Device, host and keyed tables have no room for a second copy, so their rows are first read just to be checked.
             let resident: Vec<_> = resident.into_iter().map(|(number, _)| number).collect();
-            resident.iter().try_for_each(|&number| reader.read(number, |_, _| calls.check_interrupt()))?;
-            let keyed = io.prepare_keyed_load(&reader, true)?;
+            let mut checked = resident.iter().filter(|_| checks_first);
+            checked.try_for_each(|&number| reader.read(number, |_, _| calls.check_interrupt()))?;
+            let keyed = io.prepare_keyed_load(reader, true)?;
             io.collect_marks()?;
             if let Some(store) = io.pipeline.store_mut() {
-                let mut new_contents = store.begin_replace(reader.contents().seed)?;
+                let mut new_contents = store.begin_replace(reader.contents())?;
                 for (number, name) in on_disk {
                     let is_whole = reader.listed(number).is_none();
                     reader.read(number, |ids, rows| {
@@ -85,13 +96,17 @@ impl Io<'_> {
                 new_contents.finish()?;
                 store.note_replaced();
             }
-            Ok((reader, resident, keyed))
+            Ok((resident, keyed))
         };
-        self.replace_all(load_disk_tables, |io, (reader, resident, keyed)| {
-            resident.into_iter().try_for_each(|number| io.load_rows(&reader, number, false))?;
-            io.load_keyed(&reader, keyed)?;
+        let load_others = |io: &mut Self, (resident, keyed): (Vec<usize>, _)| {
+            resident.into_iter().try_for_each(|number| io.load_rows(reader, number, false))?;
+            io.load_keyed(reader, keyed)?;
             io.settings.resume(io.catalog, io.pipeline, reader.contents())
-        })
+        };
+        if checks_first {
+            return self.replace_all(load_disk_tables, load_others);
+        }
+        load_disk_tables(self).and_then(|prepared| load_others(self, prepared))
     }
 
     /// Replaces every row: runs `prepare`, empties the caches, and runs `finish`. If `prepare` fails, it must have changed
@@ -137,7 +152,7 @@ impl Io<'_> {
             Ok(())
         };
         if reader.listed(number).is_some() && !entry.is_on_disk() {
-            reader.read_initial(number, |ids, words| write(ids, words, keeps_old_rows))?;
+            each_unwritten_piece(reader.contents(), number, |ids, words| write(ids, words, keeps_old_rows))?;
         }
         reader.read(number, |ids, words| write(ids, words, true))
     }

@@ -1,9 +1,9 @@
 //! Committing the tables to their store, going back to it, and closing it.
 
-use hotrow_backend::Place;
+use hotrow_backend::{Key, Place};
 use hotrow_store::{Contents, checkpoint::piece_rows};
 
-use super::{Io, Piece, Version, current_contents};
+use super::{Io, Piece, Version, current_contents, whole_tables::each_unwritten_piece};
 use crate::{ErrorKind, Result, ensure, error, heap::zeroed, home::moves_of};
 
 impl Io<'_> {
@@ -13,7 +13,7 @@ impl Io<'_> {
     }
 
     pub fn close(&mut self) -> Result<()> {
-        if self.pipeline.store().is_some_and(|store| store.has_changes) {
+        if self.pipeline.store().is_some_and(|store| store.has_changes && store.is_kept) {
             self.long_calls.check_none_unfinished()?;
             // It tries twice, because a drop cannot be repeated, and the error may be an old one from a background write.
             self.commit().or_else(|error| if error.kind() == ErrorKind::Io { self.commit() } else { Err(error) })?;
@@ -104,7 +104,7 @@ impl Io<'_> {
         let Some(store) = self.pipeline.store() else { return Ok(()) };
         for entry in self.catalog.entries.iter().filter(|entry| !entry.is_on_disk() && !entry.table.is_keyed()) {
             let mut piece = None;
-            self.read_stored(store, &entry.table.name, |ids, words| {
+            let mut write = |ids: &[Key], words: &[u32]| {
                 let piece = match &piece {
                     Some(piece) => piece,
                     None => piece.insert(Piece::new(
@@ -115,7 +115,12 @@ impl Io<'_> {
                     )?),
                 };
                 self.write_table_piece(piece, entry, ids, words).map(drop)
-            })?;
+            };
+            let number = store.contents().find_table(&entry.table.name)?;
+            if store.contents().tables[number].copied_from.is_some() {
+                each_unwritten_piece(store.contents(), number, &mut write)?;
+            }
+            self.read_stored(store, &entry.table.name, write)?;
         }
         Ok(())
     }

@@ -5,6 +5,7 @@
 
 mod checkpoint;
 mod chosen;
+mod copy;
 mod flush;
 mod key_records;
 mod keyed_checkpoint;
@@ -31,7 +32,7 @@ pub use piece::{Piece, Version};
 use crate::{
     Result,
     pipeline::Pipeline,
-    tables::{Catalog, Settings},
+    tables::{Catalog, Entry, Settings},
 };
 
 /// Host memory for the lists of a piece's rows, and for the few copies of a checkpoint's piece that exist at once.
@@ -49,7 +50,13 @@ pub struct Io<'a> {
 pub fn current_contents(catalog: &Catalog, pipeline: &Pipeline, settings: &Settings) -> Result<Contents> {
     // A file with more steps than the limit would not open.
     let steps = pipeline.steps()?.min(Contents::MOST_STEPS);
-    Ok(Contents { steps, ..settings.contents(catalog) })
+    let mut contents = Contents { steps, ..settings.contents(catalog) };
+    let stored = pipeline.store().into_iter().flat_map(|store| &store.contents().tables);
+    for (table, stored) in contents.tables.iter_mut().zip(stored) {
+        // Of a table in memory, a checkpoint has every row.
+        table.copied_from = stored.copied_from.clone().filter(|_| catalog.entry(&table.name).is_ok_and(Entry::is_on_disk));
+    }
+    Ok(contents)
 }
 
 impl Io<'_> {

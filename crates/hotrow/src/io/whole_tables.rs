@@ -1,7 +1,7 @@
 //! Going through a whole table in pieces, as saving, loading and opening a store do. The pipeline must have settled.
 
 use hotrow_backend::{Key, Place};
-use hotrow_store::{checkpoint::piece_rows, disk::DiskStore};
+use hotrow_store::{Contents, checkpoint::piece_rows, disk::DiskStore};
 
 use super::{Io, Piece, Version};
 use crate::{Result, tables::Entry};
@@ -59,4 +59,17 @@ impl Io<'_> {
         pieces.try_for_each(|(places, words)| piece.write(self.pipeline, places, words))?;
         Ok(places)
     }
+}
+
+/// Calls `visit` with the keys and packed rows of all of a table, as they are until they are written, a piece at a time.
+pub(super) fn each_unwritten_piece(
+    contents: &Contents,
+    table: usize,
+    mut visit: impl FnMut(&[Key], &[u32]) -> Result<()>,
+) -> Result<()> {
+    let (format, rows, unwritten) = (contents.format(table), contents.tables[table].rows, contents.unwritten(table));
+    (0..rows).step_by(piece_rows(format)).try_for_each(|first| {
+        let keys = Vec::from_iter((first..rows).take(piece_rows(format)).map(Key));
+        visit(&keys, &unwritten.rows(&keys, format)?)
+    })
 }

@@ -138,12 +138,12 @@ impl Pipeline {
     }
 
     /// Plans the cache for the notebook's rows, as for a batch that is never pooled, and empties the notebook. The
-    /// compute stream must be behind the lookups that wrote it.
-    pub fn learn(&mut self) -> Result<()> {
-        let Some(notebook) = self.notebook()? else { return Ok(()) };
+    /// compute stream must be behind the lookups that wrote it. Returns how many rows it had.
+    pub fn learn(&mut self) -> Result<usize> {
+        let Some(notebook) = self.notebook()? else { return Ok(0) };
         let ids = notebook.take();
         if ids == 0 {
-            return Ok(());
+            return Ok(0);
         }
         self.guarded(Self::catch_up)?;
         self.cache.iter().try_for_each(|cache| cache.check_held(self.launcher(), cache.demand.pinned_ids + ids))?;
@@ -157,7 +157,7 @@ impl Pipeline {
             self.launcher().run(Stream::Compute, copy)?;
         }
         let checked = Checked { index, output: Vec::new(), outcome: Arc::default(), takes_rows: false };
-        self.sort_and_plan(checked, Purpose::ForwardOnly, true).map(drop)
+        self.sort_and_plan(checked, Purpose::ForwardOnly, true).map(|_| ids)
     }
 
     fn in_place(&mut self) -> Result<&mut InPlace> {
@@ -165,7 +165,7 @@ impl Pipeline {
             Some(in_place) => in_place,
             None => {
                 let (launcher, sample) = (self.device.launcher(), self.shapes.of_one_sample());
-                let cache = self.cache.as_ref().filter(|_| self.reads_misses_at_home());
+                let cache = self.cache.as_ref().filter(|cache| cache.shape().ways() > 0 && self.reads_misses_at_home());
                 InPlace {
                     features: launcher.allocate_from("the list of features", &sample.features)?,
                     grouped_features: launcher.allocate_from("the list of features", &sample.grouped)?,

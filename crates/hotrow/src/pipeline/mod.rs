@@ -39,7 +39,7 @@ use crate::{
     CacheStats, Device, Error, ErrorKind, MemoryUse, Result,
     cache::Cache,
     error,
-    fault::Source,
+    fault::{Describe, Source},
     home::Store,
     keys::{self, Keys},
     tables::Catalog,
@@ -102,6 +102,16 @@ impl Pipeline {
 
     pub fn launcher(&self) -> &Launcher {
         self.device.launcher()
+    }
+
+    /// The catalog, with the pools at their present size.
+    pub fn catalog(&self) -> &Catalog {
+        &self.catalog
+    }
+
+    /// What puts the faults of these tables' batches into words.
+    pub fn describer(&self) -> Arc<Describe> {
+        self.faults.describe.clone()
     }
 
     pub fn store(&self) -> Option<&Store> {

@@ -141,16 +141,15 @@ impl Batch {
         self.weights.is_some()
     }
 
+    /// How many offsets and weights it has.
+    pub(crate) fn counts(&self) -> (Option<usize>, Option<usize>) {
+        [&self.offsets, &self.weights].map(|tensor| tensor.as_ref().map(|tensor| tensor.len)).into()
+    }
+
     /// Checks the shapes and devices of its tensors, and returns their buffers. Kernels check the values.
     pub(crate) fn inputs(&self, device: &Device, layout: &Layout, features: usize) -> Result<Inputs> {
-        let (samples, ids, bags) = (&self.samples, self.ids.len, self.samples.bags(features)?);
-        let (what, given, needed) =
-            self.offsets.as_ref().map_or(("ids", ids, bags), |offsets| ("offsets", offsets.len, bags + 1));
-        ensure!(
-            given as u128 == needed,
-            InvalidInput,
-            "{features} features of {samples:?} samples need {needed} {what}, and the batch has {given}"
-        );
+        let (samples, ids) = (&self.samples, self.ids.len);
+        check_counts(layout, features, samples, ids, self.counts())?;
         // A transposed matrix has the right number of values, so the count above would not catch it.
         if let (None, Some(samples), [first, _, ..]) =
             (&self.offsets, samples.shared(), &long_dimensions(&self.ids)[..])
@@ -162,11 +161,8 @@ impl Batch {
                 "`ids` has shape {shape:?}, and must have a row for each feature: [{features}, {samples}]"
             );
         }
-        ensure!(ids <= MOST.ids_per_batch, Limit, "the batch has {ids} ids, and the limit is {}", MOST.ids_per_batch);
         if let Some(weights) = &self.weights {
-            let (given, [ours, theirs]) = (weights.len, [&self.ids, weights].map(|tensor| long_dimensions(tensor)));
-            ensure!(!layout.sequence, InvalidInput, "`Pooling::None` takes no weights");
-            ensure!(given == ids, InvalidInput, "{ids} ids need as many weights, and the batch has {given}");
+            let [ours, theirs] = [&self.ids, weights].map(|tensor| long_dimensions(tensor));
             let is_alike = ids == 0 || ours.len() < 2 || theirs.len() < 2 || ours == theirs;
             ensure!(is_alike, InvalidInput, "`ids` has shape {:?}, and `weights` {:?}", self.ids.shape, weights.shape);
         }
@@ -176,6 +172,30 @@ impl Batch {
             weights: self.weights.as_ref().map(|weights| weights.buffer_on(device, "weights")).transpose()?,
         })
     }
+}
+
+/// Checks that a batch has the right numbers of ids, offsets and weights.
+#[inline]
+pub fn check_counts(
+    layout: &Layout,
+    features: usize,
+    samples: &Samples,
+    ids: usize,
+    (offsets, weights): (Option<usize>, Option<usize>),
+) -> Result<()> {
+    let bags = samples.bags(features)?;
+    let (what, given, needed) = offsets.map_or(("ids", ids, bags), |offsets| ("offsets", offsets, bags + 1));
+    ensure!(
+        given as u128 == needed,
+        InvalidInput,
+        "{features} features of {samples:?} samples need {needed} {what}, and the batch has {given}"
+    );
+    ensure!(ids <= MOST.ids_per_batch, Limit, "the batch has {ids} ids, and the limit is {}", MOST.ids_per_batch);
+    if let Some(given) = weights {
+        ensure!(!layout.sequence, InvalidInput, "`Pooling::None` takes no weights");
+        ensure!(given == ids, InvalidInput, "{ids} ids need as many weights, and the batch has {given}");
+    }
+    Ok(())
 }
 
 /// A tensor's dimensions other than those of length 1, which do not affect the order of its values.

@@ -10,7 +10,7 @@ use super::{
     bad_input, optimizer::check_positive,
 };
 use crate::{
-    CachePolicy, Device, MemoryUse, Result, ensure, error,
+    CachePolicy, Device, MemoryUse, Reader, Result, ensure, error,
     home::StoreSettings,
     io::LongCalls,
     limits::MOST,
@@ -50,6 +50,7 @@ pub struct TablesBuilder {
     allows_padding: bool,
     ages_keys_when_idle: bool,
     padding_key: Option<i64>,
+    is_pooled_further: bool,
     rounding: Option<Rounding>,
     seed: Option<u64>,
     default_seed: Option<u64>,
@@ -75,6 +76,7 @@ impl TablesBuilder {
             allows_padding: true,
             ages_keys_when_idle: false,
             padding_key: None,
+            is_pooled_further: false,
             rounding: None,
             seed: None,
             default_seed: None,
@@ -159,6 +161,13 @@ impl TablesBuilder {
         Self { ages_keys_when_idle, ..self }
     }
 
+    /// Whether the application changes what the tables pool, so that files must not say that a reader does the same.
+    #[cfg(feature = "binding")]
+    #[doc(hidden)]
+    pub fn pooled_further(self, is_pooled_further: bool) -> Self {
+        Self { is_pooled_further, ..self }
+    }
+
     /// A key that reads zeros in every batch, and that training never adds to a keyed table.
     #[cfg(feature = "binding")]
     #[doc(hidden)]
@@ -179,6 +188,14 @@ impl TablesBuilder {
     pub fn store(mut self, folder: impl Into<PathBuf>) -> Self {
         self.store.folder = Some(folder.into());
         self
+    }
+
+    /// A store in the system's temporary folder, which goes with the tables.
+    pub(crate) fn temporary_store(mut self) -> Result<Self> {
+        let folder = tempfile::Builder::new().prefix("hotrow-").tempdir();
+        let folder = folder.map_err(|cause| error!(Io, "cannot make a temporary folder for its disk tables: {cause}"))?;
+        (self.store.folder, self.store.temporary) = (Some(folder.path().into()), Some(Arc::new(folder)));
+        Ok(self)
     }
 
     /// Whether the tables start afresh, whatever the store holds. What it holds stays until the first flush
@@ -259,6 +276,15 @@ impl TablesBuilder {
         Ok(tables)
     }
 
+    /// Builds the tables for serving. [`Reader::edit`] fills them.
+    ///
+    /// # Errors
+    /// If there is an optimizer, and as for [`Self::build`].
+    pub fn build_reader(self) -> Result<Reader> {
+        ensure!(self.optimizer.is_none(), InvalidInput, "a reader's tables take no optimizer");
+        Reader::over(self.build()?)
+    }
+
     fn check(&self) -> Result<(Arc<Catalog>, Setup)> {
         let Self { pooling, bad_ids, allows_padding, ids_per_batch: ids, batches_in_flight: in_flight, tuning, .. } =
             *self;
@@ -270,8 +296,8 @@ impl TablesBuilder {
             "`batches_in_flight` is {in_flight}, and the limit is {MOST_IN_FLIGHT}"
         );
         let (tables, features, first_row) = (self.tables.clone(), self.features.clone(), Row(tuning.row_shift));
-        let catalog = Arc::new(Catalog::new(tables, features, self.optimizer, first_row)?);
-        catalog.check_pooling(pooling)?;
+        let catalog = Catalog::new(tables, features, self.optimizer, first_row)?;
+        let catalog = Arc::new(catalog.pooled_by(pooling, self.is_pooled_further)?);
         let has_cache = catalog.groups.iter().any(|group| group.placement != Placement::Device);
         ensure!(
             self.cache_bytes.is_some() || !has_cache,

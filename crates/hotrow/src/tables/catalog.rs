@@ -6,7 +6,7 @@ use hotrow_backend::{
     Key, Place, Row, RowFormat,
     records::{KEYED_SLOT, TableEntry},
 };
-use hotrow_store::{Contents, LearningRate};
+use hotrow_store::{Contents, LearningRate, Lookups};
 
 use super::{Optimizer, Placement, Pooling, Table};
 use crate::{Result, ensure, error, limits::MOST};
@@ -70,6 +70,9 @@ pub struct Catalog {
     by_name: HashMap<String, usize>,
     /// One past the last row of the last group.
     pub end_row: Row,
+    pub pooling: Pooling,
+    /// Whether the application changes what the tables pool.
+    is_pooled_further: bool,
 }
 
 impl Catalog {
@@ -94,6 +97,8 @@ impl Catalog {
             features: Vec::new(),
             by_name: HashMap::new(),
             end_row: first_row,
+            pooling: Pooling::default(),
+            is_pooled_further: false,
         };
         // Pools come last, so that their growth renumbers no other row.
         tables.sort_by_key(|table| (table.is_keyed(), table.precision.encoding(), table.placement as u8, table.width));
@@ -235,6 +240,10 @@ impl Catalog {
             built_seed: None,
             key_clock: 0,
             pools: Vec::new(),
+            lookups: Some(Lookups {
+                features: self.features.iter().map(|&number| self.entries[number].table.name.clone()).collect(),
+                pooling: (!self.is_pooled_further).then(|| self.pooling.stored()),
+            }),
         }
     }
 
@@ -263,13 +272,13 @@ impl Catalog {
         self.entries.iter().zip(0..).map(entry).collect()
     }
 
-    pub fn check_pooling(&self, pooling: Pooling) -> Result<()> {
+    pub fn pooled_by(self, pooling: Pooling, is_pooled_further: bool) -> Result<Self> {
         let first = &self.entries[0].table;
         for table in self.entries.iter().map(|entry| &entry.table).filter(|_| pooling == Pooling::None) {
             let [one, other] = [first, table].map(|table| format!("{:?} has {}", table.name, table.width));
             let fits = table.width == first.width;
             ensure!(fits, InvalidInput, "`Pooling::None` needs one width, but table {one} and table {other}");
         }
-        Ok(())
+        Ok(Self { pooling, is_pooled_further, ..self })
     }
 }

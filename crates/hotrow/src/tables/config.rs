@@ -36,6 +36,24 @@ pub enum Pooling {
     None,
 }
 
+impl Pooling {
+    pub(crate) fn stored(self) -> hotrow_store::Pooling {
+        match self {
+            Self::Sum => hotrow_store::Pooling::Sum,
+            Self::Mean => hotrow_store::Pooling::Mean,
+            Self::None => hotrow_store::Pooling::None,
+        }
+    }
+
+    pub(crate) fn of(stored: hotrow_store::Pooling) -> Self {
+        match stored {
+            hotrow_store::Pooling::Sum => Self::Sum,
+            hotrow_store::Pooling::Mean => Self::Mean,
+            hotrow_store::Pooling::None => Self::None,
+        }
+    }
+}
+
 /// How a table stores its weights. Arithmetic and optimizer state are `f32` for all of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -54,6 +72,16 @@ pub enum Precision {
 }
 
 impl Precision {
+    fn of(encoding: Encoding) -> Self {
+        match encoding {
+            Encoding::F32 => Self::F32,
+            Encoding::F16 => Self::F16,
+            Encoding::Bf16 => Self::Bf16,
+            Encoding::Int8 => Self::Int8,
+            Encoding::Int4 => Self::Int4,
+        }
+    }
+
     pub(crate) fn encoding(self) -> Encoding {
         match self {
             Self::F32 => Encoding::F32,
@@ -270,6 +298,18 @@ impl Table {
         RowFormat { encoding: self.precision.encoding(), width: self.width as u32, state }
     }
 
+    /// The table that a file describes. It has yet to pass [`Self::check`].
+    pub(crate) fn of(layout: &TableLayout) -> Self {
+        Self {
+            is_keyed: layout.is_keyed(),
+            precision: Precision::of(layout.precision),
+            spread: Some(layout.initial_bound as f32),
+            distribution: layout.initial_distribution,
+            origin: layout.origin.clone(),
+            ..Self::new(&layout.name, layout.rows, layout.width as usize)
+        }
+    }
+
     pub(crate) fn layout(&self) -> TableLayout {
         let (name, rows, width) = (self.name.clone(), self.rows, self.width as u32);
         TableLayout {
@@ -281,6 +321,7 @@ impl Table {
             initial_distribution: self.distribution,
             origin: self.origin.clone(),
             number: None,
+            copied_from: None,
         }
     }
 

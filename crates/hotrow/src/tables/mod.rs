@@ -9,19 +9,21 @@ mod config;
 mod optimizer;
 mod pending;
 mod prefetcher;
+mod row_layout;
 mod rows_and_files;
 mod settings;
 
 use std::{fmt, sync::Arc};
 
-use bad_input::Skipped;
-pub use batch::{Batch, Inputs, Samples};
+pub use bad_input::Skipped;
+pub use batch::{Batch, Inputs, Samples, check_counts};
 pub use builder::TablesBuilder;
 pub use catalog::{Catalog, Entry, GroupShape};
 pub use config::{BadIds, Placement, Pooling, Precision, Rounding, Table};
 use hotrow_store::Contents;
 pub use optimizer::{Adagrad, Adam, Moment, Optimizer, RowwiseAdagrad, Sgd, WeightDecay, check_rate};
 pub use prefetcher::Prefetcher;
+pub use row_layout::RowLayout;
 pub use settings::Settings;
 
 use crate::{
@@ -56,7 +58,7 @@ pub struct Tables {
     pub(crate) pipeline: Pipeline,
     pub(crate) settings: Settings,
     pub(crate) long_calls: LongCalls,
-    skipped: Skipped,
+    pub(crate) skipped: Skipped,
 }
 
 impl Tables {

@@ -2,7 +2,7 @@
 
 use std::{ops::Range, path::Path};
 
-use super::{Moment, Tables};
+use super::{Moment, RowLayout, Tables};
 use crate::{
     Result,
     fault::complain,
@@ -40,40 +40,40 @@ impl Tables {
         self.io().write_rows(table, ids, weights)
     }
 
-    /// Waits, and returns the newest weights of the rows of `table` that have these ids as they are stored: little-endian, with zeros after it up to a
-    /// multiple of `row_alignment` bytes. This is the layout of FBGEMM's inference tables, which align rows to 16 on
-    /// a GPU and to 1 on a CPU.
+    /// Waits, and returns the newest weights of the rows of `table` that have these ids as they are stored, in a
+    /// [`RowLayout`]. A number for `layout` is FBGEMM's `row_alignment`.
     ///
     /// # Errors
-    /// If `row_alignment` is not from 1 to 4096, and as for [`Self::read_rows`].
+    /// If the layout's alignment is not from 1 to 4096, and as for [`Self::read_rows`].
     pub fn export_rows(
         &mut self,
         table: &str,
         ids: impl IntoIterator<Item = u64>,
-        row_alignment: usize,
+        layout: impl Into<RowLayout>,
     ) -> Result<Vec<u8>> {
-        self.io().export_rows(table, ids, row_alignment)
+        self.io().export_rows(table, ids, layout.into())
     }
 
-    /// Waits, and replaces weights as [`Self::write_rows`] does, but from the layout of [`Self::export_rows`], and with no rounding.
+    /// Waits, and replaces weights as [`Self::write_rows`] does, but from a [`RowLayout`], and with no rounding.
     ///
     /// # Errors
-    /// If there is no such table or id, `row_alignment` is not from 1 to 4096, `bytes` is not one row for each id, or
+    /// If there is no such table or id, the layout's alignment is not from 1 to 4096, `bytes` is not one row for each id, or
     /// a weight, scale or bias is not finite.
     pub fn import_rows(
         &mut self,
         table: &str,
         ids: impl IntoIterator<Item = u64>,
         bytes: &[u8],
-        row_alignment: usize,
+        layout: impl Into<RowLayout>,
     ) -> Result<()> {
-        self.io().import_rows(table, ids, bytes, row_alignment)
+        self.io().import_rows(table, ids, bytes, layout.into())
     }
 
     /// Replaces all the weights of `table` with those of `source_table` in `source`, a part at a time. The two may
-    /// differ in precision, placement and device, so this quantizes a trained table for serving. It visits every row
-    /// that a disk table declares, written or not. A keyed table takes the keys of a keyed source in place of its own, all
-    /// as just trained.
+    /// differ in precision, placement and device, so this quantizes a trained table for serving. From a disk table
+    /// to a quantized disk table with no [`crate::Prefetched`] alive, it takes time and space for the written rows alone.
+    /// Otherwise it visits every row that the tables declare. A keyed table takes the keys of a keyed source in place of its
+    /// own, all as just trained.
     ///
     /// # Errors
     /// If either has no such table, their rows or widths differ, or this one's precision cannot hold a row. No row has

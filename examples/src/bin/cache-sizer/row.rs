@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 use clap::ValueEnum;
-use hotrow::{Adagrad, Adam, Device, Optimizer, Precision, RowwiseAdagrad, Sgd, Table, Tables};
+use hotrow::{Adagrad, Adam, Device, Optimizer, RowwiseAdagrad, Sgd, Table, Tables};
+use hotrow_examples::precision::Stored;
 
 #[derive(clap::Args)]
 #[command(about = None, long_about = None)]
@@ -19,15 +20,6 @@ pub struct RowArguments {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Stored {
-    F32,
-    F16,
-    Bf16,
-    Int8,
-    Int4,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
 enum Rule {
     None,
     Sgd,
@@ -39,12 +31,9 @@ enum Rule {
 
 impl RowArguments {
     pub fn bytes(&self, device: &Device) -> Result<u64> {
-        let (precision, usual) = match self.precision {
-            Stored::F32 => (Precision::F32, Rule::RowwiseAdagrad),
-            Stored::F16 => (Precision::F16, Rule::RowwiseAdagrad),
-            Stored::Bf16 => (Precision::Bf16, Rule::RowwiseAdagrad),
-            Stored::Int8 => (Precision::Int8, Rule::None),
-            Stored::Int4 => (Precision::Int4, Rule::None),
+        let usual = match self.precision {
+            Stored::F32 | Stored::F16 | Stored::Bf16 => Rule::RowwiseAdagrad,
+            Stored::Int8 | Stored::Int4 => Rule::None,
         };
         let optimizer: Option<Optimizer> = match self.optimizer.unwrap_or(usual) {
             Rule::None => None,
@@ -55,7 +44,7 @@ impl RowArguments {
             Rule::PartialRowwiseAdam => Some(Adam::partial_rowwise(0.0).into()),
         };
         let name = "--dim and --precision";
-        let builder = Tables::builder(device).table(Table::new(name, 1, self.dim).precision(precision));
+        let builder = Tables::builder(device).table(Table::new(name, 1, self.dim).precision(self.precision.into()));
         let tables = optimizer.into_iter().fold(builder, |builder, optimizer| builder.optimizer(optimizer)).build()?;
         Ok(tables.bytes_per_row(name)? as u64)
     }

@@ -25,9 +25,11 @@ mod pipeline;
 mod policies;
 mod precision;
 mod random;
+mod readers;
 mod recorded;
 mod resuming;
 mod select;
+mod served_files;
 mod serving;
 mod sizing;
 mod store_folders;
@@ -123,7 +125,7 @@ pub fn of(traits: Traits) -> impl Iterator<Item = &'static Case> {
         .into_iter()
         .chain(options)
         .chain(stored)
-        .chain([keys::CASES, stored_keys::CASES])
+        .chain([keys::CASES, stored_keys::CASES, readers::CASES, served_files::CASES])
         .chain(safe)
         // The operators build no tables, and a `-staged` or `-swapping` target differs only in how it builds tables.
         .chain(operators.into_iter().filter(move |_| traits.as_shipped || traits.kind == hotrow::BackendKind::Wgpu))

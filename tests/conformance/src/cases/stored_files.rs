@@ -36,12 +36,12 @@ macro_rules! files {
 pub(super) use files;
 
 pub const STORE: Files = files!("store-1", "hotrow-flush-2": "manifest", "current", "v3", "tables/0", "tables/1");
-const STORE_WITH_NAN: Files = files!("store-1-not-finite", "hotrow-flush-1": "manifest", "current", "v1", "tables/0");
+pub const STORE_WITH_NAN: Files = files!("store-1-not-finite", "hotrow-flush-1": "manifest", "current", "v1", "tables/0");
 /// A version 2 store. Its tables were declared in the order `user`, `item`, `worn`, and the last has lost a row.
-const STORE_2: Files =
+pub const STORE_2: Files =
     files!("store-2", "hotrow-flush-4": "manifest", "current", "v3", "lost", "tables/0", "tables/1", "tables/2");
-const CHECKPOINT: &[u8] = include_bytes!("../../files/checkpoint-1.safetensors");
-const CHECKPOINT_2: &[u8] = include_bytes!("../../files/checkpoint-2.safetensors");
+pub const CHECKPOINT: &[u8] = include_bytes!("../../files/checkpoint-1.safetensors");
+pub const CHECKPOINT_2: &[u8] = include_bytes!("../../files/checkpoint-2.safetensors");
 
 pub fn declare(builder: TablesBuilder, placement: Placement) -> hotrow::Result<Tables> {
     let user = Table::new("user", 6, 3).precision(Precision::F16).initial_bound(0.5).placement(placement);
@@ -188,8 +188,8 @@ fn a_damaged_store_is_refused(rig: &Rig) -> Outcome {
     }
     assert!(lost_rows > 50, "{lost_rows}");
     let (name, manifest) = STORE[0];
-    fs::write(store.join(name), replaced(manifest, "hotrow.store 1", "hotrow.store 4"))?;
-    assert_error(open(), InvalidInput, &["version 4, and this release reads 1 to 3"]);
+    fs::write(store.join(name), replaced(manifest, "hotrow.store 1", "hotrow.store 5"))?;
+    assert_error(open(), InvalidInput, &["version 5, and this release reads 1 to 4"]);
     fs::write(store.join(name), manifest)?;
     Ok(check(&mut open()?)?)
 }
@@ -211,8 +211,8 @@ fn a_damaged_checkpoint_is_refused(rig: &Rig) -> Outcome {
         }
         refuses(&[CHECKPOINT, &[0]].concat(), "damaged")?;
         refuses(
-            &replaced(CHECKPOINT, r#"checkpoint":"1""#, r#"checkpoint":"4""#),
-            "version 4, and this release reads 1 to 3",
+            &replaced(CHECKPOINT, r#"checkpoint":"1""#, r#"checkpoint":"5""#),
+            "version 5, and this release reads 1 to 4",
         )?;
         assert_eq!((tables.read_rows("item", 0..9)?, tables.steps()?), (vec![3.0; 36], 0));
     }

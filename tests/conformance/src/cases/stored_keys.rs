@@ -32,8 +32,8 @@ cases! {
     a_file_of_another_kind_of_table_is_refused if Traits::is_the_cpu,
 }
 
-const STORE_3: Files = files!("store-3", "hotrow-flush-1": "manifest", "current", "v1", "tables/0");
-const CHECKPOINT_3: &[u8] = include_bytes!("../../files/checkpoint-3.safetensors");
+pub const STORE_3: Files = files!("store-3", "hotrow-flush-1": "manifest", "current", "v1", "tables/0");
+pub const CHECKPOINT_3: &[u8] = include_bytes!("../../files/checkpoint-3.safetensors");
 
 fn declare(builder: TablesBuilder, [one, other]: [Placement; 2]) -> hotrow::Result<Tables> {
     let table = Table::keyed("t", 2).admit_after(3).expire_after(4).initial_bound(0.0).placement(one);

@@ -24,6 +24,8 @@ from hotrow.torch._enums import (
 )
 from hotrow.torch._keys import KeyStats
 from hotrow.torch._module import MemoryUse
+from hotrow.torch._quantized import IntNBitTableBatchedEmbeddingBagsCodegen
+from hotrow.torch._reader import Feature, Reader, load
 
 SplitTableBatchedEmbeddingBagsCodegen = EmbeddingBags
 OptimType = EmbOptimType
@@ -37,16 +39,20 @@ __all__ = [
     "EmbOptimType",
     "EmbeddingBags",
     "EmbeddingLocation",
+    "Feature",
+    "IntNBitTableBatchedEmbeddingBagsCodegen",
     "KeyStats",
     "MemoryUse",
     "OptimType",
     "PoolingMode",
+    "Reader",
     "ReliabilityRow",
     "Scores",
     "SparseType",
     "SplitTableBatchedEmbeddingBagsCodegen",
     "WeightDecayMode",
     "convert",
+    "load",
     "nn",
     "optim",
     "synchronize",

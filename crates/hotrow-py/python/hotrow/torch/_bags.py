@@ -147,7 +147,7 @@ class EmbeddingBags(PersistentModule):
             optimizer=rule,
             max_gradient=max_gradient if gradient_clipping else None,
             stochastic_rounding=bool(stochastic_rounding),
-            skips_bad_ids=self.bounds_check_mode.name.endswith(("WARNING", "IGNORE")),
+            skips_bad_ids=_settings.skips_bad_ids(self.bounds_check_mode),
             is_lru=choice("cache_algorithm", cache_algorithm, CacheAlgorithm) == CacheAlgorithm.LRU,
             cache_bytes=_settings.cache_bytes_of(tables, precision, rule, cache_bytes, cache_sets),
             host_cache_bytes=not_negative("host_cache_bytes", host_cache_bytes),

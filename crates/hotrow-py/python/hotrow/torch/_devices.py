@@ -50,7 +50,10 @@ def device_and_backend(device: torch.device | str | int, backend: str | None) ->
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index), backend
 
 
-def _ordinal(device: torch.device) -> int:
+def ordinal_of(device: torch.device, backend: str) -> int:
+    """The backend's number for the GPU that serves tensors on `device`."""
+    if backend not in ("cuda", "hip"):
+        return 0
     if device.type == "cuda" and device.index is not None:
         return device.index
     return torch.cuda.current_device() if torch.cuda.is_initialized() else 0
@@ -59,7 +62,7 @@ def _ordinal(device: torch.device) -> int:
 def open_device(device: torch.device, backend: str | None = None, must_work: bool = False) -> _native.Device:
     """Returns the native device for tensors on `device`. With `must_work`, one that has failed is opened afresh."""
     backend = backend_for(device, backend)
-    key = backend, _ordinal(device) if backend in ("cuda", "hip") else 0
+    key = backend, ordinal_of(device, backend)
     found = _opened.get(key)
     if found is None or (must_work and found.has_failed()):
         with _opening:

@@ -63,7 +63,7 @@ class PoolingMode(IntEnum):
 
 
 class SparseType(Enum):
-    """The type of weights or outputs. hotrow supports `FP32`, `FP16` and `BF16`."""
+    """The type of weights or outputs. hotrow supports `FP32`, `FP16` and `BF16`, and serves weights of `INT8` and `INT4`."""
 
     FP32 = "fp32"
     FP16 = "fp16"

@@ -7,11 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotrow.torch._rows import Part, as_rows
+from hotrow.torch._rows import Viewable, as_rows
 
-# Operators whose result does not depend on the old values, so that repeating an interrupted one is safe.
-FILLS = frozenset({"fill_", "zero_", "uniform_", "normal_"})
-_OVERWRITES = FILLS | {"copy_"}
 # Operators that touch only the indexed rows of their first argument, and whether they count a negative index from the end.
 _INDEXED = {
     **dict.fromkeys(("index", "index_put_", "_index_put_impl_", "index_fill_"), True),
@@ -22,7 +19,7 @@ _INDEXED = {
 class View(Tensor):
     """A tensor with no memory. Its shape, strides and offset pick elements of `part`, as if that were contiguous."""
 
-    part: Part
+    part: Viewable
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def covered_rows(self) -> range:
@@ -73,29 +70,12 @@ class _Fetched:
         return type(value) is Tensor and value.layout == torch.strided and value.untyped_storage() is ours
 
     def store(self, operator: str) -> None:
-        """Writes back only the changed rows: another thread may have trained the rest, and on disk they would take space."""
-        if self._before is None:
-            return
-        changed, rows = (self._bits() != self._before).any(1).cpu(), self._rows
-        core, call = self._part.core, (operator, self._part.key, rows)
-        if operator in _OVERWRITES:
-            # Include the rows of an interrupted attempt: only a write of the same rows clears its half-written mark.
-            changed = core.stopped_overwrites[call] = changed | core.stopped_overwrites.get(call, False)
-        try:
-            if changed.all():
-                self._part.write(as_rows(rows), self._values)
-            else:
-                ids = changed.nonzero().flatten() * rows.step + rows.start if isinstance(rows, range) else rows[changed]
-                self._part.write(ids, self._values[changed])
-        except BaseException:
-            if operator not in _OVERWRITES and core.is_half_written:
-                # Leave a half-written mark that no later write clears, since a repeat would change some rows twice.
-                core.tables.begin_write(operator)
-            raise
-        core.stopped_overwrites.pop(call, None)
+        if self._before is not None:
+            self._part.write_changed(operator, self._rows, (self._bits() != self._before).any(1).cpu(), self._values)
 
     def _bits(self) -> Tensor:
-        return self._values.view(len(self._rows), self._width).view(torch.int16)
+        values = self._values.view(len(self._rows), self._width)
+        return values.view(torch.int16) if values.is_floating_point() else values
 
 
 def _replaced(value: Any, change: Callable[[View], Any]) -> Any:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from hotrow.torch._fetched import FILLS, View, compute, refuse_keyed
-from hotrow.torch._rows import PIECE_WEIGHTS, Part
+from hotrow.torch._fetched import View, compute, refuse_keyed
+from hotrow.torch._rows import FILLS, PIECE_WEIGHTS, Viewable
 
 CPU = torch.device("cpu")
 # Operators that read only the shape, dtype and device of their first argument.
@@ -41,7 +41,7 @@ class LiveRows(View):
     """A view of a table's weights or of one moment. Reads give the newest values, and in-place changes reach the table."""
 
     @classmethod
-    def of(cls, part: Part, device: torch.device, layout: Tensor | None = None) -> Self:
+    def of(cls, part: Viewable, device: torch.device, layout: Tensor | None = None) -> Self:
         """Returns a view of all of `part`, or of the elements that the meta tensor `layout` describes."""
         if layout is None:
             layout = torch.empty(part.shape, device="meta")
@@ -103,7 +103,7 @@ class LiveRows(View):
         # `isfinite` of the whole tensor would allocate a mask of its size.
         if type(source) is Tensor and not torch.stack(source.aminmax()).to(self.dtype).isfinite().all():
             raise ValueError(f"the tensor has a value that is not finite as {self.dtype}")
-        with self.part.core.writing(f"copy_ of {self.part.key}"):
+        with self.part.writing("copy_"):
             for piece, values in zip(pieces, sources):
                 _assign_piece(piece, values)
 
@@ -171,11 +171,11 @@ def _fill(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs an operator such as `normal_` in bounded memory, as `torch.nn.init` needs for a table larger than the device."""
     live, name = args[0], func.overloadpacket.__name__
     refuse_keyed(live)
-    if live.part.core.is_resumed and live.numel() == math.prod(live.part.shape):
+    if live.part.is_resumed and live.numel() == math.prod(live.part.shape):
         raise RuntimeError(_INITIALISES_STORED.format(name))
     if live.numel() <= PIECE_WEIGHTS or len(live) == 1:
         return compute(func, args, kwargs)
-    with live.part.core.writing(f"{name} of {live.part.key}"):
+    with live.part.writing(name):
         for piece in live._pieces():
             compute(func, (piece, *args[1:]), kwargs)
     return live
@@ -184,7 +184,7 @@ def _fill(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _assign_piece(live: LiveRows, source: Tensor) -> None:
     is_whole_rows = live.shape[1:] == live.part.shape[1:] and live.is_contiguous() and live.row_of_each_index()
     # A store is to take only the rows that change, so those must be read first.
-    if is_whole_rows and live.part.core.settings.store is None and type(source) is Tensor and source.shape == live.shape:
+    if is_whole_rows and not live.part.is_stored and type(source) is Tensor and source.shape == live.shape:
         live.part.write(live.covered_rows(), source.to(live.dtype))
     else:
         compute(torch.ops.aten.copy_.default, (live, source), {})

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 if TYPE_CHECKING:
     from hotrow.torch._calibrator import Calibrator
     from hotrow.torch._module import TableModule
+    from hotrow.torch._reader import ReaderModule
 
 Member = TypeVar("Member")
 
@@ -30,6 +31,7 @@ class Registry(Generic[Member]):
 
 
 modules: "Registry[TableModule]" = Registry("a compiled graph uses tables whose module no longer exists")
+readers: "Registry[ReaderModule]" = Registry("a compiled graph uses a reader that no longer exists")
 calibrators: "Registry[Calibrator]" = Registry("a compiled graph uses a calibrator that no longer exists")
 
 

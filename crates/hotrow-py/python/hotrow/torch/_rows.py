@@ -3,8 +3,9 @@
 import math
 import operator
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import SupportsIndex, TypeAlias
+from typing import Protocol, SupportsIndex, TypeAlias
 
 import torch
 from torch import Tensor
@@ -18,6 +19,10 @@ from hotrow.torch._settings import DTYPES, MOMENTS
 
 # Work on a whole table takes about this many weights at a time, to bound its memory.
 PIECE_WEIGHTS = 1 << 26
+
+# Operators whose result does not depend on the old values, so that repeating an interrupted one is safe.
+FILLS = frozenset({"fill_", "zero_", "uniform_", "normal_"})
+_OVERWRITES = FILLS | {"copy_"}
 
 Ids: TypeAlias = Tensor | Iterable[SupportsIndex]
 
@@ -46,6 +51,29 @@ def lend_rows(rows: range | Tensor) -> tuple[int, int] | Capsule:
     return lend_from_host(rows.long())
 
 
+class Viewable(Protocol):
+    """What a view needs of the rows that it stands for. `Part` describes each member."""
+
+    @property
+    def table(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> torch.dtype: ...
+    @property
+    def is_keyed(self) -> bool: ...
+    @property
+    def is_resumed(self) -> bool: ...
+    @property
+    def is_stored(self) -> bool: ...
+    def read(self, rows: range | Tensor) -> Tensor: ...
+    def write(self, rows: range | Tensor, values: Tensor) -> None: ...
+    def write_changed(self, operator: str, rows: range | Tensor, changed: Tensor, values: Tensor) -> None: ...
+    def writing(self, operator: str) -> AbstractContextManager[None]: ...
+
+
 @dataclass(frozen=True)
 class Part:
     """A table's weights, or one of its optimizer moments."""
@@ -65,6 +93,18 @@ class Part:
     def is_keyed(self) -> bool:
         """Whether its rows are known by their keys. Its shape then has none."""
         return self.core.by_name[self.table].keys is not None
+
+    @property
+    def is_resumed(self) -> bool:
+        return self.core.is_resumed
+
+    @property
+    def is_stored(self) -> bool:
+        return self.core.settings.store is not None
+
+    def writing(self, operator: str) -> AbstractContextManager[None]:
+        """Makes the writes in a `with` block one."""
+        return self.core.writing(f"{operator} of {self.key}")
 
     def chosen(self, ids: Ids | None) -> range | Tensor:
         """The rows of `ids`, or else all of them. Those of a keyed table are in the order of their keys."""
@@ -91,6 +131,25 @@ class Part:
         _native.write_rows(self.core.tables, self.table, self.name, lent, lent_values)
         self.core.writes[self.key] += 1
 
+    def write_changed(self, operator: str, rows: range | Tensor, changed: Tensor, values: Tensor) -> None:
+        """Writes only the `changed` rows: another thread may have trained the rest, and on disk they would take space."""
+        core, call = self.core, (operator, self.key, rows)
+        if operator in _OVERWRITES:
+            # Include the rows of an interrupted attempt: only a write of the same rows clears its half-written mark.
+            changed = core.stopped_overwrites[call] = changed | core.stopped_overwrites.get(call, False)
+        try:
+            if changed.all():
+                self.write(as_rows(rows), values)
+            else:
+                ids = changed.nonzero().flatten() * rows.step + rows.start if isinstance(rows, range) else rows[changed]
+                self.write(ids, values[changed])
+        except BaseException:
+            if operator not in _OVERWRITES and core.is_half_written:
+                # Leave a half-written mark that no later write clears, since a repeat would change some rows twice.
+                core.tables.begin_write(operator)
+            raise
+        core.stopped_overwrites.pop(call, None)
+
     def _check_is_current(self) -> None:
         if self not in parts_of(self.core, self.table):
             raise ValueError("the table has changed its dtype or its optimizer since this view of it was taken")
@@ -104,7 +163,7 @@ class Part:
         self.core.changes += 1
 
 
-def pieces_of(part: Part) -> Iterator[range]:
+def pieces_of(part: Viewable) -> Iterator[range]:
     """All the rows of `part`, a bounded number at a time."""
     rows, each = part.shape[0], PIECE_WEIGHTS // math.prod(part.shape[1:])
     return (range(first, min(rows, first + each)) for first in range(0, rows, each))

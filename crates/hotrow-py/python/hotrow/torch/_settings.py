@@ -9,7 +9,7 @@ from typing import TypeAlias, TypeVar
 
 import torch
 
-from hotrow.torch._enums import ComputeDevice, EmbeddingLocation, EmbOptimType, SparseType, WeightDecayMode
+from hotrow.torch._enums import BoundsCheckMode, ComputeDevice, EmbeddingLocation, EmbOptimType, SparseType, WeightDecayMode
 
 Spec: TypeAlias = tuple[int | None, int, EmbeddingLocation, ComputeDevice]
 Choice = TypeVar("Choice", bound=Enum)
@@ -44,6 +44,7 @@ _IGNORED = {
 # FBGEMM's arguments that are accepted only as `None`, `False` or 0.
 _UNSUPPORTED = {
     "cache_reserved_memory",
+    "cache_sets",
     "counter_based_regularization",
     "cowclip_regularization",
     "emainplace_mode",
@@ -52,6 +53,7 @@ _UNSUPPORTED = {
     "ensemble_mode",
     "extra_optimizer_config",
     "global_weight_decay",
+    "index_remapping",
     "is_qr_tbe",
     "multipass_prefetch_config",
     "optimizer_state_dtypes",
@@ -152,13 +154,15 @@ class Settings:
     # Whether the table has no optimizer yet, and so takes whichever state its store has.
     takes_stored_optimizer: bool = False
     padding_id: int | None = None
+    # Whether the module takes the maximum of the rows that the tables give it, which a reader of its files would not.
+    takes_maximum: bool = False
 
 
-def precision_of(dtype: torch.dtype) -> str:
+def precision_of(dtype: torch.dtype, name: str = "dtype") -> str:
     for precision, known in DTYPES.items():
         if dtype == known:
             return precision
-    raise NotImplementedError(f"hotrow does not support {dtype} for `dtype`; it has float32, float16 and bfloat16")
+    raise NotImplementedError(f"hotrow does not support {dtype} for `{name}`; it has float32, float16 and bfloat16")
 
 
 def row_bytes(width: int, precision: str, optimizer: str) -> int:
@@ -222,6 +226,10 @@ def choice(name: str, value: object, kind: type[Choice], supported: Sequence[str
 
 def float_type(name: str, value: SparseType) -> str:
     return choice(name, value, SparseType, list(DTYPES)).name.lower()
+
+
+def skips_bad_ids(mode: BoundsCheckMode) -> bool:
+    return mode.name.endswith(("WARNING", "IGNORE"))
 
 
 def checked_specs(specs: Sequence[Spec]) -> list[Spec]:

@@ -119,7 +119,7 @@ class SingleTable(TableModule):
             features=[0],
             precision=precision_of(anchor.dtype),
             initial_bound=1.0,
-            pooling=pooling,
+            pooling="none" if pooling == "max" else pooling,
             optimizer=_NO_STATE,
             max_gradient=None,
             stochastic_rounding=True,
@@ -134,6 +134,7 @@ class SingleTable(TableModule):
             chooses_placement=placement is None,
             takes_stored_optimizer=True,
             padding_id=self.padding_idx,
+            takes_maximum=pooling == "max",
         )
         self._chosen_backend = options.get("backend")
         self.placeholder_autograd_tensor = nn.Parameter(anchor)

@@ -114,7 +114,7 @@ class EmbeddingBag(SingleTable, torch.nn.EmbeddingBag):  # type: ignore[override
     ) -> None:
         _refuse_unsupported(max_norm, scale_grad_by_freq)
         # The tables' own mean would count padding in a bag's length.
-        poolings = {"sum": "sum", "mean": "mean" if padding_idx is None else "sum", "max": "none"}
+        poolings = {"sum": "sum", "mean": "mean" if padding_idx is None else "sum", "max": "max"}
         if mode not in poolings:
             raise ValueError(f'`mode` is {mode!r}, and must be "sum", "mean" or "max"')
         shape = num_embeddings, embedding_dim

@@ -49,6 +49,7 @@ class Stacked(Part):
 
 
 class ShardRows(LiveRows):
+    part: Part
     # For a piece of a keyed shard that is being saved, the keys that all the pieces share.
     listed_keys: ShardKeys | None = None
 

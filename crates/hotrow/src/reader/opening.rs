@@ -1,0 +1,241 @@
+//! Making a reader's tables from what a checkpoint or a store says of itself.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use hotrow_store::{
+    Contents, Lookups, TableLayout, checkpoint,
+    disk::{Flush, Identity},
+};
+
+use super::{
+    Reader,
+    placements::{Candidate, Placements},
+};
+use crate::{
+    BadIds, Device, ErrorKind, Placement, Pooling, Precision, Result, Table, Tables, TablesBuilder, error, limits::MOST,
+};
+
+const HOST_CACHE_BYTES: u64 = 256 << 20;
+/// About what the map of keys takes for each key.
+const BYTES_A_KEY: u64 = 48;
+
+/// The settings with which a [`Reader`] opens a checkpoint or a store. Each has a default.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ReaderBuilder {
+    /// Has the settings that need nothing of the file.
+    pub(crate) tables: TablesBuilder,
+    device: Device,
+    precision: Option<Precision>,
+    placement: Option<Placement>,
+    cache_bytes: Option<u64>,
+    pooling: Option<Pooling>,
+    features: Vec<String>,
+    is_interrupted: fn() -> bool,
+}
+
+/// Tells one flush or checkpoint from the next.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Opened {
+    Nothing,
+    Flush(Identity),
+    Checkpoint(u64),
+}
+
+/// A path that a reader serves.
+pub struct Source {
+    settings: ReaderBuilder,
+    path: PathBuf,
+    /// As they were first chosen, since the first version then takes memory.
+    placements: Option<Placements>,
+    pub opened: Opened,
+}
+
+enum File {
+    Flush(Arc<Flush>),
+    Checkpoint(Box<checkpoint::Reader<'static>>),
+}
+
+impl ReaderBuilder {
+    pub(super) fn new(device: &Device) -> Self {
+        Self {
+            tables: Tables::builder(device).allow_padding(false).host_cache_bytes(HOST_CACHE_BYTES),
+            device: device.clone(),
+            precision: None,
+            placement: None,
+            cache_bytes: None,
+            pooling: None,
+            features: Vec::new(),
+            is_interrupted: || false,
+        }
+    }
+
+    /// Converts every table as it is read, with the bytes that [`Tables::copy_table`] gives. By default each keeps its own.
+    pub fn precision(self, precision: Precision) -> Self {
+        Self { precision: Some(precision), ..self }
+    }
+
+    /// Where every table's rows live. By default the smallest tables go on the device, up to two fifths of its memory, the
+    /// next in host memory, up to two fifths of what is free, and the rest on disk. A store's disk tables are read in
+    /// place, and a checkpoint's are copied to the system's temporary folder.
+    pub fn placement(self, placement: Placement) -> Self {
+        Self { placement: Some(placement), ..self }
+    }
+
+    /// The most device memory for cached rows. The default is a tenth of the host and disk tables, up to a tenth of the
+    /// device's memory. The CPU needs no such cache.
+    pub fn cache_bytes(self, bytes: u64) -> Self {
+        Self { cache_bytes: Some(bytes), ..self }
+    }
+
+    /// The most host memory for the rows of disk tables. The default is 256 MiB.
+    pub fn host_cache_bytes(self, bytes: u64) -> Self {
+        Self { tables: self.tables.host_cache_bytes(bytes), ..self }
+    }
+
+    /// How bags are pooled. The default is as they were in training.
+    pub fn pooling(self, pooling: Pooling) -> Self {
+        Self { pooling: Some(pooling), ..self }
+    }
+
+    /// Adds a feature that reads the table called `table`. If none is added, the features are those of training.
+    pub fn feature(mut self, table: impl Into<String>) -> Self {
+        self.features.push(table.into());
+        self
+    }
+
+    /// What an id outside its table does. The default is [`BadIds::Refuse`].
+    pub fn bad_ids(self, bad_ids: BadIds) -> Self {
+        Self { tables: self.tables.bad_ids(bad_ids), ..self }
+    }
+
+    /// Whether a request may have ids past its last offset, which are then ignored. The default is that it may not.
+    pub fn allow_padding(self, allows_padding: bool) -> Self {
+        Self { tables: self.tables.allow_padding(allows_padding), ..self }
+    }
+
+    /// See [`Tables::interrupt_when`].
+    #[cfg(feature = "binding")]
+    #[doc(hidden)]
+    pub fn interrupt_when(self, is_interrupted: fn() -> bool) -> Self {
+        Self { is_interrupted, ..self }
+    }
+
+    /// Opens the checkpoint at `path`, or the last flush of the store there. It only reads them, and takes no lock. So a
+    /// store may be on a read-only disk, and may be open in a trainer and in other readers.
+    ///
+    /// # Errors
+    /// If nothing is at `path`, or it is neither, is damaged or is from a newer release. If a setting does not fit its
+    /// tables, a row is out of the range of the precision, or the tables do not fit.
+    pub fn open(self, path: impl AsRef<Path>) -> Result<Reader> {
+        let given = path.as_ref();
+        let path = std::path::absolute(given).map_err(|cause| error!(InvalidInput, "cannot open {given:?}: {cause}"))?;
+        let mut source = Source { settings: self, path, placements: None, opened: Opened::Nothing };
+        let (tables, opened) = source.open_newer()?.ok_or_else(|| error!(Io, "{} has no version", given.display()))?;
+        Reader::new(tables, Some(Source { opened, ..source }))
+    }
+}
+
+impl Source {
+    /// The tables that are now at the path, unless they are those that were [opened](Self::opened).
+    pub fn open_newer(&mut self) -> Result<Option<(Tables, Opened)>> {
+        self.open_unnamed().map_err(|error| error.during(format_args!("cannot open {}", self.path.display())))
+    }
+
+    fn open_unnamed(&mut self) -> Result<Option<(Tables, Opened)>> {
+        let precision = self.settings.precision.map(Precision::encoding);
+        let (contents, opened, file) = if self.path.metadata()?.is_dir() {
+            if self.opened == Opened::Flush(Flush::last_in(&self.path)?) {
+                return Ok(None);
+            }
+            let flush = Flush::open(&self.path)?;
+            (flush.contents.for_serving(precision)?, Opened::Flush(flush.identity), File::Flush(Arc::new(flush)))
+        } else {
+            let reader = checkpoint::Reader::open_for_serving(&self.path, precision)?;
+            (reader.contents().clone(), Opened::Checkpoint(reader.digest()), File::Checkpoint(Box::new(reader)))
+        };
+        if opened == self.opened {
+            return Ok(None);
+        }
+        contents.tables.iter().try_for_each(|layout| Table::of(layout).check())?;
+        let (info, wanted) = (self.settings.device.launcher().info(), self.settings.placement);
+        let choose = |uses_device| Placements::choose(info, candidates(&contents, &file), wanted, uses_device);
+        let mut placements = self.placements.clone().unwrap_or_else(|| choose(true));
+        let tables = match self.build(&contents, &file, &placements) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory && wanted.is_none() && self.placements.is_none() => {
+                tracing::warn!("the tables do not fit on the device, and will be served from off it: {error}");
+                placements = choose(false);
+                self.build(&contents, &file, &placements)
+            }
+            built => built,
+        }?;
+        self.placements = Some(placements);
+        Ok(Some((tables, opened)))
+    }
+
+    fn build(&self, contents: &Contents, file: &File, placements: &Placements) -> Result<Tables> {
+        let ReaderBuilder { tables, cache_bytes, is_interrupted, .. } = self.settings.clone();
+        let (features, pooling) = self.lookups_of(contents)?;
+        let placement_of = |layout: &TableLayout| placements.by_name.get(&layout.name).copied().unwrap_or(Placement::Host);
+        let declared = contents.tables.iter().map(|layout| Table::of(layout).placement(placement_of(layout)));
+        let builder = features.into_iter().fold(declared.fold(tables, TablesBuilder::table), TablesBuilder::feature);
+        let mut builder = builder.pooling(pooling).cache_bytes(cache_bytes.unwrap_or(placements.cache_bytes));
+        match file {
+            File::Flush(flush) => {
+                builder.store.flush = Some(flush.clone());
+                builder.store(&self.path).build()
+            }
+            File::Checkpoint(reader) => {
+                if contents.tables.iter().any(|layout| placement_of(layout) == Placement::Disk) {
+                    builder = builder.temporary_store()?;
+                }
+                let mut tables = builder.build()?;
+                tables.interrupt_when(is_interrupted);
+                tables.io().fill_from(reader).map(|()| tables)
+            }
+        }
+    }
+
+    fn lookups_of(&self, contents: &Contents) -> Result<(Vec<String>, Pooling)> {
+        let (given, pooling) = (&self.settings.features, self.settings.pooling);
+        let Some(Lookups { features, pooling: recorded }) = &contents.lookups else {
+            let mut names = Vec::from_iter(contents.tables.iter().map(|table| table.name.clone()));
+            // So "table2" comes before "table10".
+            names.sort_by_cached_key(|name| (name.trim_end_matches(char::is_numeric).to_owned(), name.len()));
+            let (features, chosen) = (if given.is_empty() { names } else { given.clone() }, pooling.unwrap_or_default());
+            if pooling.is_none() || given.is_empty() && features.len() > 1 {
+                let path = self.path.display();
+                tracing::warn!("{path} does not say how it was looked up, and is served with {chosen:?} over {features:?}");
+            }
+            return Ok((features, chosen));
+        };
+        let pooling = pooling.or(recorded.map(Pooling::of)).ok_or_else(|| {
+            error!(InvalidInput, "its module left out padding or took a maximum, which a reader does not; choose a `pooling`")
+        })?;
+        Ok((if given.is_empty() { features } else { given }.clone(), pooling))
+    }
+}
+
+/// Each table by itself, but the keyed ones together, since they may share their rows.
+fn candidates(contents: &Contents, file: &File) -> Vec<Candidate> {
+    let (keyed, others): (Vec<_>, Vec<_>) = contents.tables.iter().enumerate().partition(|(_, table)| table.is_keyed());
+    let row_bytes = |table: usize| contents.format(table).bytes() as u64;
+    let keyed_bytes = match file {
+        File::Flush(flush) => flush.bytes,
+        File::Checkpoint(reader) => {
+            let bytes = |table| reader.listed(table).unwrap_or(0).saturating_mul(row_bytes(table) + BYTES_A_KEY);
+            keyed.iter().map(|&(table, _)| bytes(table)).fold(0, u64::saturating_add)
+        }
+    };
+    let names = Vec::from_iter(keyed.into_iter().map(|(_, table)| table.name.clone()));
+    let together = (!names.is_empty()).then_some(Candidate { names, bytes: keyed_bytes, fits_slots: true });
+    let alone = |(number, table): (usize, &TableLayout)| Candidate {
+        names: vec![table.name.clone()],
+        bytes: table.rows.saturating_mul(row_bytes(number)),
+        fits_slots: table.rows <= MOST.device_rows / 2,
+    };
+    others.into_iter().map(alone).chain(together).collect()
+}

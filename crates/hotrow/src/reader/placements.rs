@@ -1,0 +1,58 @@
+//! Where a file's tables go if the caller does not say: the smallest on the device, the next in host memory, and the rest on
+//! disk.
+
+use std::collections::HashMap;
+
+use hotrow_backend::{Info, host};
+
+use crate::Placement;
+
+/// A tier gives this share of its memory, which leaves room for the second version that a refresh makes.
+const SHARE: f64 = 0.4;
+/// The size of a memory whose driver does not give it.
+const UNKNOWN_BYTES: u64 = 4 << 30;
+/// The default cache has this share of the host tables' bytes, and at most this share of the device's memory.
+const CACHED_SHARE: f64 = 0.1;
+/// What a disk table counts as for the cache, since it may declare a vast space of unused ids.
+const MOST_DISK_TABLE_BYTES: u64 = 10 << 30;
+
+/// Tables that get one placement.
+pub struct Candidate {
+    pub names: Vec<String>,
+    pub bytes: u64,
+    pub fits_slots: bool,
+}
+
+/// The placement of each table by name, and the bytes of the device's cache.
+#[derive(Clone, Default)]
+pub struct Placements {
+    pub by_name: HashMap<String, Placement>,
+    pub cache_bytes: u64,
+}
+
+impl Placements {
+    /// Places all the tables as `wanted`, if that is given. No table goes on the device unless it `uses_device`.
+    pub fn choose(info: &Info, mut candidates: Vec<Candidate>, wanted: Option<Placement>, uses_device: bool) -> Self {
+        let share = |bytes: u64, share: f64| (bytes as f64 * share) as u64;
+        let (device_bytes, host_bytes) =
+            (info.memory_bytes.unwrap_or(UNKNOWN_BYTES), host::free_bytes().unwrap_or(UNKNOWN_BYTES));
+        let mut room = [if uses_device { share(device_bytes, SHARE) } else { 0 }, share(host_bytes, SHARE)];
+        let (mut chosen, mut cached) = (Self::default(), 0_u64);
+        candidates.sort_by_key(|candidate| candidate.bytes);
+        for Candidate { names, bytes, fits_slots } in candidates {
+            let mut take = |tier: usize| room[tier].checked_sub(bytes).map(|left| room[tier] = left).is_some();
+            let placement = wanted.unwrap_or_else(|| match () {
+                _ if fits_slots && uses_device && take(usize::from(!info.has_link())) => Placement::Device,
+                _ if take(1) => Placement::Host,
+                _ => Placement::Disk,
+            });
+            cached = cached.saturating_add(match placement {
+                Placement::Device => 0,
+                Placement::Host => bytes,
+                Placement::Disk => bytes.min(MOST_DISK_TABLE_BYTES),
+            });
+            chosen.by_name.extend(names.into_iter().map(|name| (name, placement)));
+        }
+        Self { cache_bytes: if info.has_link() { share(cached.min(device_bytes), CACHED_SHARE) } else { 0 }, ..chosen }
+    }
+}
