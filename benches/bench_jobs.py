@@ -25,6 +25,7 @@ import torch
 from bench_fbgemm import CACHE_ROUND_STEPS, CACHE_SETTINGS, CACHE_WARM_STEPS, MODULES, OPTIMIZERS, ROUNDS, by_table
 
 SHORT_WARM_STEPS = 20
+SERVED_SAMPLES, WARM_REQUESTS, TIMED_REQUESTS = 32, 30, 1000
 # Wide enough that the GPU bounds a step, and not Python.
 TOWER_WIDTHS = [4096, 4096, 4096, 1024, 256]
 Figures = dict[str, float]
@@ -62,15 +63,15 @@ class Job:
         if self.is_hotrow:
             self.tbe.synchronize()
 
-    def draw(self, count: int) -> tuple[list[torch.Tensor], torch.Tensor]:
+    def draw(self, count: int, samples: int) -> tuple[list[torch.Tensor], torch.Tensor]:
         """The ids of `count` batches, and the offsets that they share."""
         lengths, exponent = torch.tensor(self.lengths, device="cuda"), 1 - self.case["alpha"]
-        tables = torch.arange(len(lengths), device="cuda").repeat_interleave(lengths * self.case["batch"])
+        tables = torch.arange(len(lengths), device="cuda").repeat_interleave(lengths * samples)
         rows = torch.tensor(self.rows, device="cuda")[tables]
         span = (rows + 1).double() ** exponent - 1
         ranks = (((span * torch.rand_like(span) + 1) ** (1 / exponent) - 1).long() for _ in range(count))
         ids = [(rank.minimum(rows - 1) * 2654435761 + tables * 40503) % rows for rank in ranks]
-        return ids, torch.nn.functional.pad(lengths.repeat_interleave(self.case["batch"]).cumsum(0), (1, 0))
+        return ids, torch.nn.functional.pad(lengths.repeat_interleave(samples).cumsum(0), (1, 0))
 
     def fixed_gradient(self) -> Loss:
         samples = self.case["batch"]
@@ -97,7 +98,7 @@ class Job:
     def time(self, loss: Loss, is_ahead: bool, warm_steps: int) -> Figures:
         """The median time of a step, over ROUNDS rounds."""
         steps = warm_steps + ROUNDS * CACHE_ROUND_STEPS
-        ids, offsets = self.draw(steps + 1)
+        ids, offsets = self.draw(steps + 1, self.case["batch"])
         compute, side, ends = torch.cuda.current_stream(), torch.cuda.Stream(), []
 
         def prefetch(batch: torch.Tensor) -> None:
@@ -122,6 +123,21 @@ class Job:
         loss(self.module(ids[steps], offsets))
         rounds = [(end - start) / CACHE_ROUND_STEPS * 1e6 for start, end in pairwise(ends)]
         return {"wall_us": statistics.median(rounds), "min_us": min(rounds), "max_us": max(rounds)}
+
+    def serve(self) -> Figures:
+        """The median and the 99th percentile of the time to look up a small request and wait for it."""
+        requests, offsets = self.draw(WARM_REQUESTS + TIMED_REQUESTS, SERVED_SAMPLES)
+        times = []
+        self.module.eval()
+        self.sync()
+        with torch.no_grad():
+            for ids in requests:
+                start = time.perf_counter()
+                self.module(ids, offsets)
+                torch.cuda.synchronize()
+                times.append((time.perf_counter() - start) * 1e6)
+        percentiles = statistics.quantiles(times[WARM_REQUESTS:], n=100)
+        return {"wall_us": percentiles[49], "p99_us": percentiles[98]}
 
     def memory(self) -> Figures:
         """What the process holds on the device, less what PyTorch holds for anything but the tables, and its peak on
@@ -153,6 +169,9 @@ def run(case: dict, library: str, setting: str) -> dict[str, Any]:
         if "ahead" + suffix not in results:
             results["ahead" + suffix] = results["plain" + suffix]
     results["ahead"] = results["ahead"] | job.memory() | {"build_s": build_seconds}
+    # A module of FBGEMM's that is built to prefetch is not one to serve with.
+    if not job.is_pipelined:
+        results["lookup32"] = job.serve()
     version = import_module(MODULES[library].partition(".")[0]).__version__
     peer = f"python (hotrow {version})" if job.is_hotrow else f"fbgemm {version}"
     return {"peer": peer, "hardware": torch.cuda.get_device_name(), "results": results}

@@ -1,16 +1,18 @@
 //! Sets of vector instructions. Kernels are written once, and compiled for each [`Isa`].
-//! Nothing is fused or reordered, so all give the same bits.
+//! Nothing is reordered, and only an exact product is fused, so all give the same bits.
 
 use std::fmt;
 
 use crate::vector::{LANES, Vector};
+#[cfg(target_arch = "x86_64")]
+use crate::x86;
 
 /// A set of vector instructions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Isa {
     /// AVX-512F.
     Avx512,
-    /// AVX2.
+    /// AVX2, with FMA and F16C.
     Avx2,
     /// NEON.
     Neon,
@@ -33,7 +35,7 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Self::Avx512 => is_x86_feature_detected!("avx512f"),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => is_x86_feature_detected!("avx2"),
+            Self::Avx2 => is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c"),
             #[cfg(target_arch = "aarch64")]
             Self::Neon => std::arch::is_aarch64_feature_detected!("neon"),
             other => other == Self::Plain,
@@ -66,7 +68,7 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Self::Avx512 if self.is_available() => with!("avx512f", x86::Avx512),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2 if self.is_available() => with!("avx2", x86::Avx2),
+            Self::Avx2 if self.is_available() => with!("avx2,fma,f16c", x86::Avx2),
             #[cfg(target_arch = "aarch64")]
             Self::Neon if self.is_available() => with!("neon", [f32; LANES]),
             _ => work.run::<[f32; LANES]>(),
@@ -85,50 +87,6 @@ impl<F: FnOnce()> Work for F {
     fn run<V: Vector<LANES>>(self) {
         self();
     }
-}
-
-/// Only [`Isa::run_on_vectors`] names these types, once it has found their instructions.
-#[cfg(target_arch = "x86_64")]
-mod x86 {
-    use std::{arch::x86_64::*, mem::transmute};
-
-    use crate::vector::{LANES, Vector};
-
-    macro_rules! vector {
-        ($name:ident: [$register:ty; $($part:literal),+], $add:ident, $multiply:ident) => {
-            #[derive(Clone, Copy)]
-            pub(super) struct $name([$register; [$($part),+].len()]);
-
-            impl Vector<LANES> for $name {
-                #[inline(always)]
-                fn of(lanes: [f32; LANES]) -> Self {
-                    // SAFETY: the registers hold `LANES` floats, and any bits are valid in them.
-                    unsafe { transmute::<[f32; LANES], Self>(lanes) }
-                }
-
-                #[inline(always)]
-                fn lanes(self) -> [f32; LANES] {
-                    // SAFETY: the registers hold `LANES` floats, and any bits are a valid `f32`.
-                    unsafe { transmute::<Self, [f32; LANES]>(self) }
-                }
-
-                #[inline(always)]
-                fn plus(self, other: Self) -> Self {
-                    // SAFETY: `run_on_vectors` hands out this type only after finding its instructions.
-                    unsafe { Self([$($add(self.0[$part], other.0[$part])),+]) }
-                }
-
-                #[inline(always)]
-                fn times(self, other: Self) -> Self {
-                    // SAFETY: `run_on_vectors` hands out this type only after finding its instructions.
-                    unsafe { Self([$($multiply(self.0[$part], other.0[$part])),+]) }
-                }
-            }
-        };
-    }
-
-    vector!(Avx512: [__m512; 0], _mm512_add_ps, _mm512_mul_ps);
-    vector!(Avx2: [__m256; 0, 1], _mm256_add_ps, _mm256_mul_ps);
 }
 
 impl fmt::Display for Isa {

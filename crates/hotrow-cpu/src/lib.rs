@@ -35,6 +35,8 @@ mod transfer;
 mod update;
 mod vector;
 mod view;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
 use std::{sync::Arc, time::Instant};
 

@@ -51,10 +51,8 @@ impl<'a, const ENCODING: u32> Addends for BagRows<'a, ENCODING> {
     }
 
     #[inline(always)]
-    fn columns_of<const N: usize>(row: Self::Row, first: usize) -> [f32; N] {
-        let mut values = [0.0; N];
-        ENCODINGS[ENCODING as usize].decode(row, first, &mut values);
-        values
+    fn columns_of<V: Vector<N>, const N: usize>(row: Self::Row, first: usize) -> [f32; N] {
+        V::decode(ENCODINGS[ENCODING as usize], row, first).lanes()
     }
 
     #[inline(always)]

@@ -32,7 +32,7 @@ impl<'a> Addends for Terms<'a> {
     }
 
     #[inline(always)]
-    fn columns_of<const N: usize>(row: Self::Row, first: usize) -> [f32; N] {
+    fn columns_of<V: Vector<N>, const N: usize>(row: Self::Row, first: usize) -> [f32; N] {
         *row[first..].first_chunk().expect("within the row")
     }
 }

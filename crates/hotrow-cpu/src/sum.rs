@@ -16,7 +16,7 @@ pub trait Addends: Copy {
     fn row(self, item: usize) -> Option<(Self::Row, f32)>;
 
     /// `N` columns of `row`, from column `first`.
-    fn columns_of<const N: usize>(row: Self::Row, first: usize) -> [f32; N];
+    fn columns_of<V: Vector<N>, const N: usize>(row: Self::Row, first: usize) -> [f32; N];
 
     /// May prefetch `count` columns from `first` of a later item's row.
     #[inline(always)]
@@ -76,7 +76,7 @@ impl Pass<'_> {
             addends.prefetch_after(item, self.first, VECTORS * N);
             let Some((row, factor)) = addends.row(item) else { continue };
             for (number, vector) in vectors.iter_mut().enumerate() {
-                *vector = vector.plus_scaled(factor, A::columns_of(row, self.first + start_of(number)));
+                *vector = vector.plus_scaled(factor, A::columns_of::<V, N>(row, self.first + start_of(number)));
             }
         }
         for (number, vector) in vectors.iter().enumerate() {
@@ -96,7 +96,7 @@ fn every_width_is_summed_in_order_and_can_be_resumed() {
             (item != 2).then(|| (&self.0[item][..], item as f32 + 0.3))
         }
 
-        fn columns_of<const N: usize>(row: Self::Row, first: usize) -> [f32; N] {
+        fn columns_of<V: Vector<N>, const N: usize>(row: Self::Row, first: usize) -> [f32; N] {
             *row[first..].first_chunk().unwrap()
         }
     }

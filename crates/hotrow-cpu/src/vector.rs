@@ -4,6 +4,8 @@
 
 use std::{array::from_fn, hint::black_box};
 
+use hotrow_backend::Encoding;
+
 /// The floats in the widest vector.
 pub const LANES: usize = 16;
 
@@ -18,6 +20,14 @@ pub trait Vector<const N: usize>: Copy {
     #[inline(always)]
     fn plus_scaled(self, factor: f32, row: [f32; N]) -> Self {
         self.plus(Self::of([factor; N]).times(Self::of(row)))
+    }
+
+    /// The weights of a stored `row`, from column `first`.
+    #[inline(always)]
+    fn decode(encoding: Encoding, row: &[u32], first: usize) -> Self {
+        let mut lanes = [0.0; N];
+        encoding.decode(row, first, &mut lanes);
+        Self::of(lanes)
     }
 }
 

@@ -108,7 +108,7 @@ impl Reader {
         Self::start(py, &settings, |device| {
             let mut builder = hotrow::Tables::builder(device);
             for (name, rows, width, precision, placement) in tables {
-                let table = Table::new(name, rows, width).precision(choose(&precision, PRECISIONS)?);
+                let table = Table::new(name, rows, width).initial_bound(0.0).precision(choose(&precision, PRECISIONS)?);
                 builder = builder.table(table.placement(choose(&placement, PLACEMENTS)?));
             }
             let builder = pooling.into_iter().fold(builder, Builder::pooling);

@@ -51,10 +51,7 @@ fn a_reader_opens_the_files_of_each_version(rig: &Rig) -> Outcome {
         let open = |path: PathBuf, [first, second]: [&str; 2]| {
             rig.reader().placement(placement).feature(first).feature(second).pooling(Pooling::Sum).open(path)
         };
-        let mut paths = vec![unpack_store(rig, STORE)?, checkpoint_of(rig, CHECKPOINT)?, checkpoint_of(rig, CHECKPOINT_2)?];
-        // Its third table has a lost row, and so cannot be brought into memory.
-        paths.extend((placement == Disk).then(|| unpack_store(rig, STORE_2)).transpose()?);
-        for path in paths {
+        for path in [unpack_store(rig, STORE)?, checkpoint_of(rig, CHECKPOINT)?, checkpoint_of(rig, CHECKPOINT_2)?] {
             let reader = open(path, ["user", "item"])?;
             let unwritten = [-0.399_658_2, 0.361_572_27, -0.048_461_914];
             let expected = [pattern(0, [4], 3, 0.0), pattern(1, [8], 4, 0.0), unwritten.into(), pattern(1, [1], 4, 0.0)];
@@ -129,10 +126,11 @@ fn a_path_with_no_tables_is_an_error(rig: &Rig) -> Outcome {
 }
 
 fn a_lost_row_fails_only_its_own_requests(rig: &Rig) -> Outcome {
-    let reader = rig.reader().placement(Disk).feature("worn").open(unpack_store(rig, STORE_2)?)?;
-    let whole = reader.lookup(&Request::one_hot(1, &[1]))?;
-    assert_error(reader.lookup(&Request::one_hot(2, &[1, 2])), Io, &["damaged"]);
-    assert_eq!(reader.lookup(&Request::one_hot(1, &[1]))?, whole);
+    // The store does not record its features, which are then its tables by name: "item", "user" and "worn".
+    let reader = rig.reader().placement(Disk).open(unpack_store(rig, STORE_2)?)?;
+    assert_error(reader.lookup(&Request::one_hot(1, &[8, 4, 2])), Io, &["damaged"]);
+    let values = reader.lookup(&Request::one_hot(1, &[8, 4, 1]))?;
+    assert_eq!(values[..7], [pattern(1, [8], 4, 0.0), pattern(0, [4], 3, 0.0)].concat());
     Ok(())
 }
 
@@ -169,7 +167,6 @@ fn a_copy_of_a_vast_disk_table_follows_its_written_rows(rig: &Rig) -> Outcome {
     small.write_rows("t", 0..4, &trained.read_rows("trained", ids)?)?;
     let expected = small.read_rows("t", 0..4)?;
     assert_eq!(copy.lookup(&rig.singles(ids)?)?.read()?, expected);
-    if let Some(to) = std::env::var_os("FIXTURE") { let to = Path::new(&to); let [mut c, _] = quantized_copy(rig, &to.join("store-4"))?; c.save(to.join("checkpoint-4.safetensors"))?; c.close()?; }
     copy.close()?;
     assert!(listing(&store)?.iter().filter(|(path, _)| path.is_file()).map(|(_, (bytes, _))| bytes).sum::<u64>() < 20_000);
     assert_eq!(vast(rig, &store, Int8)?.read_rows("t", ids)?, expected);
@@ -177,6 +174,7 @@ fn a_copy_of_a_vast_disk_table_follows_its_written_rows(rig: &Rig) -> Outcome {
 }
 
 fn a_checkpoint_and_a_store_of_version_4_open(rig: &Rig) -> Outcome {
+    // Row 9 was never written, and reads as the initial weights of the table that this one was copied from.
     const ROWS: [f32; 8] = [0.0, 1.0, 2.0, 255.0, 0.0, 0.0, 0.0, 0.0];
     let paths = [unpack_store(rig, STORE_4)?, checkpoint_of(rig, CHECKPOINT_4)?];
     let mut loaded = vast(rig, &rig.folder()?, Int8)?;

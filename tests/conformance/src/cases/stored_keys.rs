@@ -91,6 +91,10 @@ fn a_checkpoint_and_a_store_of_version_3_open(rig: &Rig) -> Outcome {
 }
 
 fn a_save_with_batches_in_flight_has_one_step(rig: &Rig) -> Outcome {
+    let (expected, mut still) = (rig.folder()?.join("checkpoint"), declare(rig.builder(), [Device; 2])?);
+    fs::write(&expected, CHECKPOINT_3)?;
+    still.load(&expected)?;
+    still.save(&expected)?;
     for placement in ALL_PLACEMENTS {
         let (store, checkpoint) = (rig.folder()?, rig.folder()?.join("checkpoint"));
         let mut tables = declare(over_store(rig, &store, 4), [placement; 2])?;
@@ -101,7 +105,7 @@ fn a_save_with_batches_in_flight_has_one_step(rig: &Rig) -> Outcome {
         tables.accumulate(pending, &rig.ones(&[1, 4])?)?;
         tables.save(&checkpoint)?;
         tables.flush()?;
-        assert!(fs::read(&checkpoint)? == CHECKPOINT_3, "{placement:?}");
+        assert!(fs::read(&checkpoint)? == fs::read(&expected)?, "{placement:?}");
         drop(early);
         assert_error(tables.revert(), InvalidInput, &["pending gradient"]);
         // The pending gradient outlives a load.
