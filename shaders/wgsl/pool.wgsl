@@ -1,6 +1,6 @@
 // The forward pass for pooled bags. A bag is summed in position order, so its bits do not depend on where its rows are.
 //
-// pool: a thread takes HELD chunks of a bag's sum, half a row apart, for some features and windows of the output. Reads
+// pool: a thread takes HELD chunks of a bag's sum, for some features and windows of the output. Reads
 //   offsets, slots, weights and the pages of rows that those features reach; writes the output.
 // pool_long: takes the bags of at least `long_bag` ids, which `pool` leaves out because one would outlast all the rest.
 //   A block takes some columns of one bag. All its threads load rows, and a few add them up in position order.
@@ -21,9 +21,12 @@ fn turn_to(feature: Feature) {
 
 fn slot_at(position: u32, end: u32) -> Slot { return select(NONE, slots[position], position < end); }
 
+// A thread's two chunks are half a row apart, or side by side if one word has the codes of both.
+fn chunks_apart() -> u32 { return select(chunk_count() / 2u, 1u, ENCODING == FORMAT_INT4) * (HELD - 1u); }
+
 fn row_in(slot: Slot, chunk: u32) -> StoredTwo {
     if slot == NONE { return StoredTwo(); }
-    return load_two(slot + slot_shift, chunk, chunk_count() / 2u * (HELD - 1u));
+    return load_two(slot + slot_shift, chunk, chunks_apart());
 }
 
 fn weight_at(position: u32, end: u32) -> f32 {
@@ -33,7 +36,7 @@ fn weight_at(position: u32, end: u32) -> f32 {
 
 // Adds the rows of two positions, from `position` on, to a thread's sums.
 fn add_two_rows(sums: Held, early: StoredTwo, late: StoredTwo, position: u32, end: u32, chunk: u32) -> Held {
-    let other = chunk + chunk_count() / 2u;
+    let other = chunk + chunks_apart();
     let first = Held(decode(early.one, chunk), decode(early.other, other));
     let second = Held(decode(late.one, chunk), decode(late.other, other));
     if !WEIGHTED {
@@ -95,7 +98,7 @@ fn pool(@builtin(workgroup_id) block: vec3<u32>, @builtin(num_workgroups) blocks
         turn_to(feature);
         let in_feature = (part - feature.first_tile * parts_a_tile) * BLOCK + thread;
         let lanes = chunk_count() / HELD;
-        let chunk = in_feature % lanes;
+        let chunk = in_feature % lanes * select(1u, HELD, ENCODING == FORMAT_INT4);
         let sample = in_feature / lanes;
         let element = feature.first_element + sample * feature.pitch + 4u * chunk;
         if sample >= feature.samples || element < p.first_element || element >= p.end_element { continue; }
@@ -105,7 +108,7 @@ fn pool(@builtin(workgroup_id) block: vec3<u32>, @builtin(num_workgroups) blocks
         let sums = sum_bag(bounds.x, bounds.y, chunk);
         let length = max(bounds.y - bounds.x, 1u);
         store_output(element, chunk, finished(sums.one, length));
-        if HELD > 1u { store_output(element + 4u * lanes, chunk + lanes, finished(sums.other, length)); }
+        if HELD > 1u { store_output(element + 4u * chunks_apart(), chunk + chunks_apart(), finished(sums.other, length)); }
     }
 }
 

@@ -55,6 +55,9 @@ fn widen_pair(format: u32, word: u32) -> vec2<f32> {
     return bitcast<vec2<f32>>(vec2(widen(format, word & 0xffffu), widen(format, word >> 16u)));
 }
 
+// A code times an f16 scale is exact, so a compiler may fuse the bias's addition or not.
+fn dequantized(codes: vec4<u32>, header: vec2<f32>) -> Chunk { return rounded4(Chunk(codes) * header.x + header.y); }
+
 // Columns past the row's end may hold anything.
 fn decode(stored: Stored, chunk: u32) -> Chunk {
     if ENCODING == FORMAT_F32 { return bitcast<Chunk>(stored); }
@@ -63,6 +66,5 @@ fn decode(stored: Stored, chunk: u32) -> Chunk {
     }
     let bits = select(4u, 8u, ENCODING == FORMAT_INT8);
     let codes = (vec4(stored.y) >> ((4u * chunk + vec4(0u, 1u, 2u, 3u)) * bits % 32u)) & vec4((1u << bits) - 1u);
-    let header = widen_pair(FORMAT_F16, stored.x);
-    return add_product(header.yyyy, Chunk(codes), header.x);
+    return dequantized(codes, widen_pair(FORMAT_F16, stored.x));
 }

@@ -94,6 +94,13 @@ def test_the_keys_page_admits_one_key():
     assert run_page("keys.md")["users"].keys().tolist() == [-7]
 
 
+def test_the_serving_page_answers_from_a_checkpoint():
+    names = run_page("serving.md")
+    rows = names["reader"](torch.tensor([7, 42]))
+    close(names["pooled"], torch.stack([rows.sum(0), rows[0]]))
+    assert rows.std() > 0.5
+
+
 def test_the_code_in_the_manual_runs(capsys):
     names = run_page("pytorch.md")
     assert (names["pooled"].shape, names["probabilities"].shape) == ((2, 16), (2000,))

@@ -88,7 +88,7 @@ fn only_entry_points_are_given_the_number_of_blocks() {
 }
 
 /// Functions whose float arithmetic needs no `rounded`, because it is exact or only makes a guess.
-const EXEMPT: [&str; 5] = ["widen", "widen_pair", "converts_exactly", "round_randomly", "bag_of"];
+const EXEMPT: [&str; 6] = ["widen", "widen_pair", "dequantized", "converts_exactly", "round_randomly", "bag_of"];
 
 fn rounded_arguments(module: &naga::Module, block: &naga::Block) -> Vec<naga::Handle<Expression>> {
     let within = |blocks: &[&naga::Block]| blocks.iter().flat_map(|block| rounded_arguments(module, block)).collect();

@@ -3,7 +3,7 @@
 use std::{fs, path::Path};
 
 use hotrow::{
-    Adam, Batch, Calibrator, ErrorKind, Logits, Placement, Precision, RowwiseAdagrad, Table, Tables, TablesBuilder,
+    Adam, Batch, Calibrator, ErrorKind, Logits, Placement, Precision, Reader, Request, RowwiseAdagrad, Table, Tables, TablesBuilder,
     Tensor,
 };
 
@@ -37,9 +37,20 @@ fn written(bytes: &[u8]) -> tempfile::NamedTempFile {
     file
 }
 
-/// Loads the input with [`Tables::load`], into numbered tables and into keyed ones.
+/// A reader believes the file's own account of its tables. It must refuse the file, or serve finite rows.
+fn serve(path: &Path) {
+    let builder = Reader::builder(&device()).placement(Placement::Disk).precision(Precision::Int8).host_cache_bytes(0);
+    let row_0 = |reader: Reader| reader.lookup(&Request::one_hot(1, &vec![0; reader.features().len()]));
+    match builder.open(path).and_then(row_0) {
+        Ok(values) => assert!(values.iter().all(|value| value.is_finite()), "{values:?}"),
+        Err(error) => assert!([ErrorKind::InvalidInput, ErrorKind::Limit, ErrorKind::Io].contains(&error.kind()), "{error}"),
+    }
+}
+
+/// Serves the input, and loads it with [`Tables::load`] into numbered tables and into keyed ones.
 pub fn checkpoint(input: &[u8]) -> bool {
     let bytes = sealing::checkpoint(input);
+    serve(written(&bytes).path());
     numbered_checkpoint(written(&bytes)) | keyed_checkpoint(written(&bytes))
 }
 
@@ -117,6 +128,7 @@ pub fn store(input: &[u8]) -> bool {
     fs::create_dir_all(flush.join("tables")).unwrap();
     ENGINE_FILES.iter().for_each(|name| _ = fs::copy(sample.join(name), flush.join(name)).unwrap());
     fs::write(flush.join("manifest"), &manifest).unwrap();
+    serve(store.path());
 
     let opened = declare([Placement::Disk; 2]).store(store.path()).host_cache_bytes(0).build();
     let is_taken = opened.is_ok();
