@@ -43,7 +43,8 @@ impl Server {
         let mut lines = BufReader::new(process.0.stdout.take().unwrap()).lines().map(Result::unwrap);
         let address = lines.find_map(|line| line.strip_prefix("listening on ").map(String::from)).unwrap();
         assert!(address.starts_with("http://127.0.0.1:"), "{address}");
-        let agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).timeout_global(Some(PATIENCE));
+        let agent =
+            ureq::Agent::config_builder().http_status_as_error(false).proxy(None).timeout_global(Some(PATIENCE));
         Self { _process: process, address, agent: agent.build().into() }
     }
 
@@ -93,7 +94,8 @@ fn trained_tables(device: &Device, store: &Path) -> Tables {
         Table::new("disk", 1 << 40, 2).placement(Placement::Disk),
         Table::keyed("keyed", 2),
     ];
-    let builder = Tables::builder(device).store(store).cache_bytes(4000).host_cache_bytes(4000).optimizer(Sgd::new(1.0));
+    let builder =
+        Tables::builder(device).store(store).cache_bytes(4000).host_cache_bytes(4000).optimizer(Sgd::new(1.0));
     tables.into_iter().fold(builder, |builder, table| builder.table(table.initial_bound(0.0))).build().unwrap()
 }
 
@@ -124,7 +126,8 @@ fn it_sees_one_whole_flush_at_a_time_of_a_trainer_that_is_then_killed() {
         Running(command.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap())
     };
     trained_tables(&device, &store).flush().unwrap();
-    let (mut trainer, server) = (start_trainer(), Server::start(folder.path(), "store --backend cpu --refresh-every 1ms"));
+    let (mut trainer, server) =
+        (start_trainer(), Server::start(folder.path(), "store --backend cpu --refresh-every 1ms"));
     assert_eq!((server.step(), &server.model("localhost").1["features"][2]["placement"]), (0, &json!("Disk")));
     let mut turns = trainer.0.stdin.take().unwrap();
     for flush in 1..=FLUSHES {

@@ -70,7 +70,9 @@ impl Trial<'_, '_> {
         // Quantized tables start as zeros, which would pass any check, and which the CPU would read from one page.
         if weight_bits <= 8 {
             let drawn = &mut inputs.shape.builder(self.bench.device, Precision::F32).build()?;
-            (0..inputs.shape.tables).map(|table| table.to_string()).try_for_each(|name| tables.copy_table(&name, drawn, &name))?;
+            (0..inputs.shape.tables)
+                .map(|table| table.to_string())
+                .try_for_each(|name| tables.copy_table(&name, drawn, &name))?;
         }
         inputs.check_forward(&inputs.read_rows(tables)?, &tables.lookup_as::<T>(&inputs.batches[0])?)?;
         let call = rotating(&inputs.batches, |batch| Ok(tables.lookup_as::<T>(batch)?));

@@ -18,8 +18,9 @@ pub const VARIANTS: [(&str, Precision, Placement, Option<usize>); 8] = [
     ("host-two-threads", Precision::Int8, Placement::Host, Some(2)),
 ];
 const ROTATING_REQUESTS: usize = 1000;
-/// The requests of a call that threads share, which must take much longer than starting them does.
-const SHARED_REQUESTS: [usize; 2] = [20_000, 400];
+/// The work of a call that threads share, which must take much longer than starting them does.
+const SHARED_CPU_IDS: usize = 2_000_000;
+const SHARED_GPU_REQUESTS: usize = 400;
 
 struct Requests<'a> {
     shape: &'a Shape,
@@ -45,7 +46,8 @@ pub fn run(bench: &mut Bench, shape: &Shape) -> Result<()> {
             bench.measure(variant, Pace::Brief, 0, &mut client)?;
             continue;
         };
-        let each = SHARED_REQUESTS[usize::from(bench.device.backend() != BackendKind::Cpu)] / threads;
+        let is_cpu = bench.device.backend() == BackendKind::Cpu;
+        let each = if is_cpu { SHARED_CPU_IDS / requests.ids[0].len() } else { SHARED_GPU_REQUESTS } / threads;
         let serve = |thread: usize| {
             let mut client = requests.client(reader, thread * ROTATING_REQUESTS / threads);
             (0..each).try_for_each(|_| client())

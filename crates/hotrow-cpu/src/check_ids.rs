@@ -60,7 +60,9 @@ impl Execute for CheckIds {
             Some(given) if given.wide => {
                 copy_offsets::<i64>(layout, index.ids, buffers.read(&given.buffer, 0..offsets.len())?, offsets)
             }
-            Some(given) => copy_offsets::<i32>(layout, index.ids, buffers.read(&given.buffer, 0..offsets.len())?, offsets),
+            Some(given) => {
+                copy_offsets::<i32>(layout, index.ids, buffers.read(&given.buffer, 0..offsets.len())?, offsets)
+            }
             None => {
                 offsets.iter_mut().zip(0..).for_each(|(offset, position)| *offset = position);
                 None

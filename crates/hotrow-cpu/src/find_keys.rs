@@ -49,7 +49,9 @@ impl Index<'_> {
     #[inline(always)]
     pub fn admitted(self, table: usize, key: Key, now: u64) -> Option<u32> {
         let is_admitted = |record: &KeyRecord| record.count_at(&self.map.tables[table], now) == ADMITTED_KEY;
-        self.search(table, key).1.filter(|&record| record < self.map.rows() && is_admitted(&self.records[record as usize]))
+        self.search(table, key)
+            .1
+            .filter(|&record| record < self.map.rows() && is_admitted(&self.records[record as usize]))
     }
 
     pub fn prefetch(self, keys: impl Iterator<Item = (usize, Key)> + Clone) {

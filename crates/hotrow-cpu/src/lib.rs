@@ -48,8 +48,8 @@ use hotrow_backend::{
 };
 pub use isa::Isa;
 pub use lookup::{FetchRows, HostRequest, look_up};
-pub use view::IntegersView;
 use view::Buffers;
+pub use view::IntegersView;
 
 /// The host's processors as a device.
 pub struct CpuBackend {

@@ -23,6 +23,8 @@ use crate::{
 
 /// A request of up to this many tasks' work is done sooner by one thread than it is handed to several.
 const MOST_OWN_TASKS: usize = 4;
+/// The limit for a thread outside the pool. It must sleep and be woken, and a server's other threads want the cores too.
+const MOST_OUTSIDERS_TASKS: usize = 32;
 /// A thread keeps the lists of a request with up to this many ids and bags for its next one.
 const MOST_KEPT_ITEMS: usize = 1 << 16;
 
@@ -74,7 +76,13 @@ pub unsafe fn look_up(
     }
     Ok(fault.map(|fault| {
         let feature = (fault.bag as usize / request.samples.max(1)).min(tables.sample.features.len() - 1) as u32;
-        Fault { feature, samples: fault.bag - feature * request.samples as u32, bags: bags as u32, ids: ids as u32, ..fault }
+        Fault {
+            feature,
+            samples: fault.bag - feature * request.samples as u32,
+            bags: bags as u32,
+            ids: ids as u32,
+            ..fault
+        }
     }))
 }
 
@@ -86,7 +94,8 @@ unsafe fn keys_of(map: &KeyMap) -> Result<(Index<'_>, u64)> {
     }
     // SAFETY: the caller rules out writers.
     unsafe {
-        let index = Index { map, cells: first(&map.index, map.cells)?, records: first(&map.records, map.record_count())? };
+        let index =
+            Index { map, cells: first(&map.index, map.cells)?, records: first(&map.records, map.record_count())? };
         Ok((index, first::<KeyClock>(&map.clock, 1)?[0].now))
     }
 }
@@ -111,7 +120,9 @@ impl Finder<'_> {
         if layout.sequence {
             output[offsets[offsets.len() - 1] as usize * widest as usize * format.bytes()..].fill(0);
         }
-        let is_shared = task_count(ids + offsets.len(), widest) > MOST_OWN_TASKS;
+        let tasks = task_count(ids + offsets.len(), widest);
+        let is_shared =
+            tasks > MOST_OWN_TASKS && (tasks > MOST_OUTSIDERS_TASKS || rayon::current_thread_index().is_some());
         let threads = is_shared.then(host::threads).transpose()?;
 
         slots.resize(ids, Slot::NONE);
@@ -127,7 +138,8 @@ impl Finder<'_> {
             given.clone_into(weights);
             self.bad_positions(offsets).for_each(|position| weights[position] = 0.0);
         }
-        let weights = if bad_ids > 0 && request.weights.is_some() { weights } else { request.weights.unwrap_or_default() };
+        let weights =
+            if bad_ids > 0 && request.weights.is_some() { weights } else { request.weights.unwrap_or_default() };
 
         let mut fetched = self.fetch_disk_rows(offsets, slots, fetch)?;
         let fetched = Vec::from_iter(fetched.iter_mut().map(|words| (words.len(), Shared::from(&mut words[..]))));

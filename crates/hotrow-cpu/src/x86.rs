@@ -99,7 +99,11 @@ fn every_set_decodes_as_plain_code_does() {
         fn run<V: Vector<LANES>>(self) {
             let Self(encoding, row, first) = self;
             let plain: [f32; LANES] = Vector::decode(encoding, row, first);
-            assert_eq!(V::decode(encoding, row, first).lanes().map(f32::to_bits), plain.map(f32::to_bits), "{encoding:?} {first}");
+            assert_eq!(
+                V::decode(encoding, row, first).lanes().map(f32::to_bits),
+                plain.map(f32::to_bits),
+                "{encoding:?} {first}"
+            );
         }
     }
     for encoding in [Encoding::F16, Encoding::Int8, Encoding::Int4] {
@@ -108,7 +112,9 @@ fn every_set_decodes_as_plain_code_does() {
             for mask in [0xbfff_bfff, 0x83ff_83ff] {
                 let words = 0..encoding.bytes(width).div_ceil(4) as u32;
                 let row = Vec::from_iter(words.map(|word| (word + 7 * width as u32).wrapping_mul(0x9e37_79b9) & mask));
-                for (isa, first) in Isa::ALL.into_iter().flat_map(|isa| (0..=width - LANES).map(move |first| (isa, first))) {
+                for (isa, first) in
+                    Isa::ALL.into_iter().flat_map(|isa| (0..=width - LANES).map(move |first| (isa, first)))
+                {
                     isa.run_on_vectors(Check(encoding, &row, first));
                 }
             }

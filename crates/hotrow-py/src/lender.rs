@@ -125,7 +125,8 @@ impl<'py> Lender<'py> {
         let (lender, lent) = Self::start_reading(first)?;
         // The driver's error would come too late, and leave the tables unusable.
         if lender.is_captured {
-            let advice = "a CUDA graph cannot capture this work of hotrow's, only a lookup of tables from `hotrow.torch.load`";
+            let advice =
+                "a CUDA graph cannot capture this work of hotrow's, only a lookup of tables from `hotrow.torch.load`";
             return Err(PyNotImplementedError::new_err(advice).into());
         }
         Ok((lender, lent))
@@ -245,10 +246,7 @@ impl<'py> Lender<'py> {
 
     /// Stops PyTorch from reusing the memory of `tensor`, if it is freed, until the stream has run this call's work.
     fn keep_for_stream(&self, tensor: &Bound<'py, PyAny>, lent: Lent) -> Result<Lent> {
-        if let Some(stream) = self
-            .stream_object
-            .as_ref()
-            .filter(|_| !lent.is_on_host() && self.hooks.is_plain(tensor))
+        if let Some(stream) = self.stream_object.as_ref().filter(|_| !lent.is_on_host() && self.hooks.is_plain(tensor))
         {
             tensor.call_method1(intern!(self.py(), "record_stream"), (stream,))?;
         }

@@ -170,7 +170,8 @@ impl Reader {
 
     fn features(&self) -> Vec<Described<Option<u64>>> {
         let describe = |feature: hotrow::Feature| {
-            let (precision, placement) = (name_of(feature.precision, PRECISIONS), name_of(feature.placement, PLACEMENTS));
+            let (precision, placement) =
+                (name_of(feature.precision, PRECISIONS), name_of(feature.placement, PLACEMENTS));
             (feature.table, feature.rows, feature.width, precision, placement)
         };
         self.reader.features().into_iter().map(describe).collect()

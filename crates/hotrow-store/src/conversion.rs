@@ -63,7 +63,8 @@ impl Unwritten {
     pub fn rows(&self, keys: &[Key], format: RowFormat) -> Result<Vec<u32>> {
         let mut words = vec![0; keys.len() * format.packed_pitch()];
         let rows = words.par_chunks_mut(format.packed_pitch()).zip(keys).with_min_len(TASK_ROWS);
-        host::threads()?.install(|| rows.for_each(|(row, &key)| self.fill(key, format, &mut row[..format.words() as usize])));
+        host::threads()?
+            .install(|| rows.for_each(|(row, &key)| self.fill(key, format, &mut row[..format.words() as usize])));
         Ok(words)
     }
 }
@@ -84,10 +85,14 @@ impl TableLayout {
         if precision == self.precision || self.is_keyed() {
             return Ok(self.copied_from.clone());
         }
-        let copies = Vec::from_iter(std::iter::successors(Some(self), |table| Some(&table.copied_from.as_ref()?.table)));
+        let copies =
+            Vec::from_iter(std::iter::successors(Some(self), |table| Some(&table.copied_from.as_ref()?.table)));
         let reach = |table: &&Self| table.initial_bound * f64::from(table.initial_distribution.reach());
         if copies.iter().map(reach).any(|reach| reach > precision.largest().into()) {
-            return Err(error!(InvalidInput, "the initial weights of table {:?} are out of the range of {precision:?}", self.name));
+            return Err(error!(
+                InvalidInput,
+                "the initial weights of table {:?} are out of the range of {precision:?}", self.name
+            ));
         }
         if copies.len() > Source::MOST_COPIES {
             return Err(error!(Limit, "table {:?} has changed its precision {} times", self.name, Source::MOST_COPIES));

@@ -4,8 +4,8 @@
 
 pub mod checkpoint;
 mod contents;
-pub mod disk;
 mod conversion;
+pub mod disk;
 mod files;
 mod leftovers;
 mod memory;

@@ -155,7 +155,10 @@ impl Rig {
     }
 
     pub fn reader(&self) -> ReaderBuilder {
-        internals::tuned_reader(Reader::builder(&self.device), Tuning { path: Some(self.traits.path), ..Tuning::default() })
+        internals::tuned_reader(
+            Reader::builder(&self.device),
+            Tuning { path: Some(self.traits.path), ..Tuning::default() },
+        )
     }
 
     /// A new, empty folder that lasts as long as the case.

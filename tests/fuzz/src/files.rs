@@ -3,8 +3,8 @@
 use std::{fs, path::Path};
 
 use hotrow::{
-    Adam, Batch, Calibrator, ErrorKind, Logits, Placement, Precision, Reader, Request, RowwiseAdagrad, Table, Tables, TablesBuilder,
-    Tensor,
+    Adam, Batch, Calibrator, ErrorKind, Logits, Placement, Precision, Reader, Request, RowwiseAdagrad, Table, Tables,
+    TablesBuilder, Tensor,
 };
 
 use crate::{device, sealing};
@@ -43,7 +43,9 @@ fn serve(path: &Path) {
     let row_0 = |reader: Reader| reader.lookup(&Request::one_hot(1, &vec![0; reader.features().len()]));
     match builder.open(path).and_then(row_0) {
         Ok(values) => assert!(values.iter().all(|value| value.is_finite()), "{values:?}"),
-        Err(error) => assert!([ErrorKind::InvalidInput, ErrorKind::Limit, ErrorKind::Io].contains(&error.kind()), "{error}"),
+        Err(error) => {
+            assert!([ErrorKind::InvalidInput, ErrorKind::Limit, ErrorKind::Io].contains(&error.kind()), "{error}")
+        }
     }
 }
 

@@ -91,7 +91,8 @@ impl Enqueue for Lookup {
     fn enqueue(&self, queue: &mut Queue<'_, '_>) -> Result<()> {
         let Readable { layout, groups, features, grouped_features, keys, padding_key, .. } = &*self.tables;
         let (bags, ids, feature_count) = (self.bags(), self.id_count, self.tables.sample.features.len() as u32);
-        let notes = self.notes.as_ref().map(|notes| pointer_at(&notes.rows, notes.range.start as usize * size_of::<Row>()));
+        let notes =
+            self.notes.as_ref().map(|notes| pointer_at(&notes.rows, notes.range.start as usize * size_of::<Row>()));
         let check = CheckParams {
             ids: pointer(&self.ids.buffer)?,
             offsets: pointer_or_null(self.offsets.as_ref().map(|offsets| &offsets.buffer))?,

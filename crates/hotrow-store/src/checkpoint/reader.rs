@@ -69,7 +69,9 @@ impl<'a> Reader<'a> {
     /// Opens the file at `path` for the tables of `ours`.
     pub fn open(path: &Path, ours: Contents) -> Result<Self> {
         let file = TensorFile::open(path)?;
-        let Some((stored, checksums, is_version_1)) = header_of(&file)? else { return Self::without_header(file, ours) };
+        let Some((stored, checksums, is_version_1)) = header_of(&file)? else {
+            return Self::without_header(file, ours);
+        };
         Self::checked(file, stored, Some(checksums), is_version_1, ours)
     }
 
@@ -78,7 +80,10 @@ impl<'a> Reader<'a> {
         let file = TensorFile::open(path)?;
         let (stored, checksums, is_version_1) = header_of(&file)?.ok_or_else(|| {
             let advice = "`load` it into tables of its shapes, and `save` those";
-            error!(InvalidInput, "it is a safetensors file that does not describe its tables, and no checkpoint; {advice}")
+            error!(
+                InvalidInput,
+                "it is a safetensors file that does not describe its tables, and no checkpoint; {advice}"
+            )
         })?;
         stored.check_tables(&stored, |_| false)?;
         let mut reader = Self {
@@ -156,7 +161,10 @@ impl<'a> Reader<'a> {
             let (theirs, own) = (&stored.tables[table], &mut ours.tables[table]);
             theirs.check_initial_bound(own)?;
             if theirs.copied_from.is_some() && ours.optimizer.is_some() {
-                return Err(error!(InvalidInput, "its table {:?} is a copy for serving, and cannot be trained", own.name));
+                return Err(error!(
+                    InvalidInput,
+                    "its table {:?} is a copy for serving, and cannot be trained", own.name
+                ));
             }
             own.copied_from = theirs.copied_from.clone();
         }
@@ -199,7 +207,9 @@ impl<'a> Reader<'a> {
             Kind::Plain(names) => {
                 let mut weights = PlainWeights::open(&self.file, &names[table], layout)?;
                 return self.pieces(table, layout.rows, visit, |ids, rows| {
-                    weights.read(&self.file, ids, rows, format).and_then(|()| self.check_values(table, format, ids, rows))
+                    weights
+                        .read(&self.file, ids, rows, format)
+                        .and_then(|()| self.check_values(table, format, ids, rows))
                 });
             }
         };

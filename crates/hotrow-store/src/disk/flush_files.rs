@@ -90,7 +90,8 @@ fn runs_in(version: &[u8]) -> io::Result<Vec<Vec<u64>>> {
     for _level in 0..u8::from_le_bytes(next(rest)?) {
         for _run in 0..u8::from_le_bytes(next(rest)?) {
             let files = 0..u32::from_le_bytes(next(rest)?);
-            let ids = files.map(|_| next(rest).and_then(|id| next::<UNUSED_BYTES>(rest).and(Ok(u64::from_le_bytes(id)))));
+            let ids =
+                files.map(|_| next(rest).and_then(|id| next::<UNUSED_BYTES>(rest).and(Ok(u64::from_le_bytes(id)))));
             runs.push(ids.collect::<io::Result<_>>()?);
         }
     }

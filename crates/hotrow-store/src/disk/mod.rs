@@ -443,7 +443,8 @@ fn commit(folder: &Folder, engine: &dyn Engine, scratch: &Path, contents: &Conte
 
 /// A flush's tables as `ours` serve them: all in one precision, or each in its own.
 fn served_as(stored: &Contents, ours: &Contents) -> Result<Contents> {
-    let mut precisions = stored.tables.iter().zip(&ours.tables).map(|(stored, ours)| (stored.precision, ours.precision));
+    let mut precisions =
+        stored.tables.iter().zip(&ours.tables).map(|(stored, ours)| (stored.precision, ours.precision));
     stored.for_serving(precisions.find(|(stored, ours)| stored != ours).map(|(_, ours)| ours))
 }
 

@@ -4,7 +4,11 @@
 //! cursor keeps its current blocks, so that neighbouring keys share them, and leaves the caching of rows to the system.
 //! This takes modules that `lsm-tree` hides, which is why its version is pinned exactly.
 
-use std::{collections::HashMap, ops::{ControlFlow, Range, RangeInclusive}, sync::Arc};
+use std::{
+    collections::HashMap,
+    ops::{ControlFlow, Range, RangeInclusive},
+    sync::Arc,
+};
 
 use lsm_tree::{
     Error, Result, SeqNo, Slice, Table, TreeId,

@@ -9,12 +9,7 @@ use hotrow_backend::{
     records::{Move, Overflow, WAYS, move_list_bytes},
 };
 
-use super::{
-    Fixed, GroupRows, directory,
-    near::Needs,
-    shape::CacheShape,
-    staging::StagingBuffers,
-};
+use super::{Fixed, GroupRows, directory, near::Needs, shape::CacheShape, staging::StagingBuffers};
 use crate::{MemoryUse, Result, home::Path, memory::Allocator, pipeline::Room};
 
 /// A flush lists at least this many bytes of rows at a time, however small the batches are.

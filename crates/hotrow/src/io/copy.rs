@@ -51,11 +51,13 @@ impl Io<'_> {
         let (table, source_table) = (&copy.to.name[..], copy.source_table);
         source.drain_to_store()?;
         let stored = source.store_of(source_table)?.contents();
-        let unwritten = stored.tables[stored.find_table(source_table)?].copied_to(copy.to.precision.encoding(), stored.seed)?;
+        let unwritten =
+            stored.tables[stored.find_table(source_table)?].copied_to(copy.to.precision.encoding(), stored.seed)?;
         let mut rows = 0;
         source.each_written_part(source_table, copy.part_rows, |source, ids| {
             rows += ids.len() as u64;
-            let weights = copy.needs_check.then(|| source.read_rows(source_table, ids.iter().copied(), Version::Newest));
+            let weights =
+                copy.needs_check.then(|| source.read_rows(source_table, ids.iter().copied(), Version::Newest));
             weights.map_or(Ok(()), |weights| check_range(copy.to, &weights?, ids.iter().copied()))
         })?;
         self.check_can_copy(copy, source, rows)?;
@@ -68,7 +70,9 @@ impl Io<'_> {
             io.pipeline.note_change();
             io.pipeline.store_mut().map_or(Ok(()), |store| store.set_source(number, unwritten))?;
             io.each_written_part(table, copy.part_rows, |io, ids| io.copy_part(copy, source, ids.iter().copied()))?;
-            source.each_written_part(source_table, copy.part_rows, |source, ids| io.copy_part(copy, source, ids.iter().copied()))
+            source.each_written_part(source_table, copy.part_rows, |source, ids| {
+                io.copy_part(copy, source, ids.iter().copied())
+            })
         })
     }
 
@@ -95,7 +99,12 @@ impl Io<'_> {
     }
 
     /// Fails now, and not half way through a copy of so many `rows`, for a bad batch of the source or a lack of memory.
-    fn check_can_copy(&self, Copying { to, source_table, part_rows, .. }: Copying<'_>, source: &Io<'_>, rows: u64) -> Result<()> {
+    fn check_can_copy(
+        &self,
+        Copying { to, source_table, part_rows, .. }: Copying<'_>,
+        source: &Io<'_>,
+        rows: u64,
+    ) -> Result<()> {
         source.pipeline.wait()?;
         // A part is held three times: as floats, in a piece and in the piece's copy. Each store's memory counts twice,
         // because later calls check for it again after the store has taken it.
@@ -104,7 +113,12 @@ impl Io<'_> {
         self.check_working_memory(part_bytes + stores.map(|store| 2 * store.working_bytes()).sum::<usize>(), false)
     }
 
-    fn copy_part(&mut self, copy: Copying<'_>, source: &mut Io<'_>, ids: impl Iterator<Item = u64> + Clone) -> Result<()> {
+    fn copy_part(
+        &mut self,
+        copy: Copying<'_>,
+        source: &mut Io<'_>,
+        ids: impl Iterator<Item = u64> + Clone,
+    ) -> Result<()> {
         let (table, source_table) = (&copy.to.name, copy.source_table);
         // Quantizing a quantized row again could change it.
         if copy.is_same {

@@ -54,7 +54,8 @@ pub fn current_contents(catalog: &Catalog, pipeline: &Pipeline, settings: &Setti
     let stored = pipeline.store().into_iter().flat_map(|store| &store.contents().tables);
     for (table, stored) in contents.tables.iter_mut().zip(stored) {
         // Of a table in memory, a checkpoint has every row.
-        table.copied_from = stored.copied_from.clone().filter(|_| catalog.entry(&table.name).is_ok_and(Entry::is_on_disk));
+        table.copied_from =
+            stored.copied_from.clone().filter(|_| catalog.entry(&table.name).is_ok_and(Entry::is_on_disk));
     }
     Ok(contents)
 }

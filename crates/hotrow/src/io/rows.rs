@@ -17,7 +17,12 @@ impl Io<'_> {
         })
     }
 
-    pub fn export_rows(&mut self, table: &str, ids: impl IntoIterator<Item = u64>, layout: RowLayout) -> Result<Vec<u8>> {
+    pub fn export_rows(
+        &mut self,
+        table: &str,
+        ids: impl IntoIterator<Item = u64>,
+        layout: RowLayout,
+    ) -> Result<Vec<u8>> {
         let chosen = self.choose(table, ids)?.without_state();
         let mut bytes = zeroed(chosen.len() * layout.of(chosen.format)?.pitch)?;
         self.export_chosen(&chosen, layout, &mut bytes).map(|()| bytes)

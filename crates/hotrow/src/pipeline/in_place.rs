@@ -153,7 +153,8 @@ impl Pipeline {
         for (from, to, size) in
             [(&notebook.rows, &index.rows, size_of::<Row>()), (&notebook.no_slots, &index.slots, size_of::<Slot>())]
         {
-            let copy = CopyBytes { from: from.clone(), from_offset: 0, to: to.clone(), to_offset: 0, bytes: ids * size };
+            let copy =
+                CopyBytes { from: from.clone(), from_offset: 0, to: to.clone(), to_offset: 0, bytes: ids * size };
             self.launcher().run(Stream::Compute, copy)?;
         }
         let checked = Checked { index, output: Vec::new(), outcome: Arc::default(), takes_rows: false };

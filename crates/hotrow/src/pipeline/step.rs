@@ -461,7 +461,9 @@ impl Pipeline {
     pub(super) fn await_cache(&mut self) -> Result<()> {
         if self.cache.is_some() && !self.is_cache_being_read {
             // Edge L
-            [Stream::Plan, Stream::Fetch].into_iter().try_for_each(|other| self.launcher().follow(Stream::Compute, other))?;
+            [Stream::Plan, Stream::Fetch]
+                .into_iter()
+                .try_for_each(|other| self.launcher().follow(Stream::Compute, other))?;
             self.is_cache_being_read = true;
         }
         Ok(())

@@ -140,7 +140,10 @@ impl Lanes {
     fn take(&self) -> Result<Lane> {
         let (launcher, mut idle) = (self.device.launcher(), self.idle.lock());
         let is_over = |lane: &Lane| {
-            lane.busy.as_ref().and_then(|(_, end)| end.as_ref()).is_some_and(|end| launcher.is_done(end).unwrap_or(false))
+            lane.busy
+                .as_ref()
+                .and_then(|(_, end)| end.as_ref())
+                .is_some_and(|end| launcher.is_done(end).unwrap_or(false))
         };
         let free = idle.iter().rposition(|lane| lane.busy.is_none()).or_else(|| idle.iter().position(is_over));
         let lane = free.map(|position| idle.remove(position));
@@ -200,8 +203,10 @@ impl Staging {
 
     /// Queues the copy of a request to the device.
     fn upload(&mut self, launcher: &Launcher, request: HostRequest<'_>) -> Result<Inputs> {
-        let parts = [Some(request.ids.bytes()), request.offsets.map(IntegersView::bytes), request.weights.map(cast_slice)];
-        let from = fit(launcher, &mut self.inputs, parts.iter().flatten().map(|part| part.len()).sum(), Memory::HostVisible)?;
+        let parts =
+            [Some(request.ids.bytes()), request.offsets.map(IntegersView::bytes), request.weights.map(cast_slice)];
+        let from =
+            fit(launcher, &mut self.inputs, parts.iter().flatten().map(|part| part.len()).sum(), Memory::HostVisible)?;
         let mut from_offset = 0;
         let mut copy = |number: usize| -> Result<Buffer> {
             let part = parts[number].unwrap_or_default();
@@ -215,7 +220,10 @@ impl Staging {
         let is_wide = |values: IntegersView<'_>| matches!(values, IntegersView::Wide(_));
         Ok(Inputs {
             ids: Integers { buffer: copy(0)?, wide: is_wide(request.ids) },
-            offsets: request.offsets.map(|given| copy(1).map(|buffer| Integers { buffer, wide: is_wide(given) })).transpose()?,
+            offsets: request
+                .offsets
+                .map(|given| copy(1).map(|buffer| Integers { buffer, wide: is_wide(given) }))
+                .transpose()?,
             weights: request.weights.map(|_| copy(2)).transpose()?,
         })
     }

@@ -43,7 +43,8 @@ impl Learner {
                     Err(error) => return tracing::warn!("the reader's cache has stopped learning: {error}"),
                 }
                 let warmth = (seen as f64 / (WARMING_ROWS_A_WAY * ways as f64)).min(1.0);
-                rest = start.elapsed().mul_f64(1.0 + warmth * LONGEST_REST).clamp(SHORTEST_REST, Duration::from_secs(1));
+                rest =
+                    start.elapsed().mul_f64(1.0 + warmth * LONGEST_REST).clamp(SHORTEST_REST, Duration::from_secs(1));
             }
         };
         let thread = thread::Builder::new().name("hotrow-learner".into()).spawn(work);

@@ -118,7 +118,11 @@ impl Reader {
     pub fn lookup_into<T: Float>(&self, request: &Request<'_>, output: &mut [T]) -> Result<()> {
         let version = self.version();
         let (shape, given) = (version.output_shape(request)?, output.len());
-        ensure!(given == shape[0] * shape[1], InvalidInput, "the result has shape {shape:?}, and `output` has {given} elements");
+        ensure!(
+            given == shape[0] * shape[1],
+            InvalidInput,
+            "the result has shape {shape:?}, and `output` has {given} elements"
+        );
         version.look_up(request, output)
     }
 
@@ -203,7 +207,12 @@ impl Reader {
 #[doc(hidden)]
 impl Reader {
     /// [`Self::output_shape`], for so many `ids`, and these `counts` of offsets and of weights.
-    pub fn shape_of_counts(&self, samples: usize, ids: usize, counts: (Option<usize>, Option<usize>)) -> Result<[usize; 2]> {
+    pub fn shape_of_counts(
+        &self,
+        samples: usize,
+        ids: usize,
+        counts: (Option<usize>, Option<usize>),
+    ) -> Result<[usize; 2]> {
         self.version().shape_of_counts(samples, ids, counts)
     }
 

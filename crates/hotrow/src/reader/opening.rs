@@ -132,7 +132,8 @@ impl ReaderBuilder {
     /// tables, a row is out of the range of the precision, or the tables do not fit.
     pub fn open(self, path: impl AsRef<Path>) -> Result<Reader> {
         let given = path.as_ref();
-        let path = std::path::absolute(given).map_err(|cause| error!(InvalidInput, "cannot open {given:?}: {cause}"))?;
+        let path =
+            std::path::absolute(given).map_err(|cause| error!(InvalidInput, "cannot open {given:?}: {cause}"))?;
         let mut source = Source { settings: self, path, placements: None, opened: Opened::Nothing };
         let (tables, opened) = source.open_newer()?.ok_or_else(|| error!(Io, "{} has no version", given.display()))?;
         Reader::new(tables, Some(Source { opened, ..source }))
@@ -179,7 +180,8 @@ impl Source {
     fn build(&self, contents: &Contents, file: &File, placements: &Placements) -> Result<Tables> {
         let ReaderBuilder { tables, cache_bytes, is_interrupted, .. } = self.settings.clone();
         let (features, pooling) = self.lookups_of(contents)?;
-        let placement_of = |layout: &TableLayout| placements.by_name.get(&layout.name).copied().unwrap_or(Placement::Host);
+        let placement_of =
+            |layout: &TableLayout| placements.by_name.get(&layout.name).copied().unwrap_or(Placement::Host);
         let declared = contents.tables.iter().map(|layout| Table::of(layout).placement(placement_of(layout)));
         let builder = features.into_iter().fold(declared.fold(tables, TablesBuilder::table), TablesBuilder::feature);
         let mut builder = builder.pooling(pooling).cache_bytes(cache_bytes.unwrap_or(placements.cache_bytes));
@@ -205,15 +207,21 @@ impl Source {
             let mut names = Vec::from_iter(contents.tables.iter().map(|table| table.name.clone()));
             // So "table2" comes before "table10".
             names.sort_by_cached_key(|name| (name.trim_end_matches(char::is_numeric).to_owned(), name.len()));
-            let (features, chosen) = (if given.is_empty() { names } else { given.clone() }, pooling.unwrap_or_default());
+            let (features, chosen) =
+                (if given.is_empty() { names } else { given.clone() }, pooling.unwrap_or_default());
             if pooling.is_none() || given.is_empty() && features.len() > 1 {
                 let path = self.path.display();
-                tracing::warn!("{path} does not say how it was looked up, and is served with {chosen:?} over {features:?}");
+                tracing::warn!(
+                    "{path} does not say how it was looked up, and is served with {chosen:?} over {features:?}"
+                );
             }
             return Ok((features, chosen));
         };
         let pooling = pooling.or(recorded.map(Pooling::of)).ok_or_else(|| {
-            error!(InvalidInput, "its module left out padding or took a maximum, which a reader does not; choose a `pooling`")
+            error!(
+                InvalidInput,
+                "its module left out padding or took a maximum, which a reader does not; choose a `pooling`"
+            )
         })?;
         Ok((if given.is_empty() { features } else { given }.clone(), pooling))
     }

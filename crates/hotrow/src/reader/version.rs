@@ -72,7 +72,9 @@ impl Version {
         let outcome = edit(tables);
         // The program may have put other tables in their place.
         let is_same = Arc::ptr_eq(&tables.catalog, catalog);
-        let started = is_same.then(|| shared.choose_way()).unwrap_or_else(|| Err(error!(InvalidInput, "an edit has replaced the tables")));
+        let started = is_same
+            .then(|| shared.choose_way())
+            .unwrap_or_else(|| Err(error!(InvalidInput, "an edit has replaced the tables")));
         match started {
             Ok(steps) => self.steps = steps,
             Err(error) => {
@@ -110,7 +112,10 @@ impl Version {
     /// Refuses a version that would give a request's values another meaning.
     pub fn check_is_followed_by(&self, newer: &Self) -> Result<()> {
         let [old, new] = [self, newer].map(|version| {
-            (Vec::from_iter(version.features().into_iter().map(|feature| (feature.table, feature.width))), version.pooling())
+            (
+                Vec::from_iter(version.features().into_iter().map(|feature| (feature.table, feature.width))),
+                version.pooling(),
+            )
         });
         ensure!(old == new, InvalidInput, "the new version has the features and pooling {new:?}, and this one {old:?}");
         Ok(())
@@ -124,7 +129,12 @@ impl Version {
 
     /// `counts` are those of the offsets and of the weights.
     #[inline]
-    pub fn shape_of_counts(&self, samples: usize, ids: usize, counts: (Option<usize>, Option<usize>)) -> Result<[usize; 2]> {
+    pub fn shape_of_counts(
+        &self,
+        samples: usize,
+        ids: usize,
+        counts: (Option<usize>, Option<usize>),
+    ) -> Result<[usize; 2]> {
         let (tables, features) = (&self.shared.at_home, self.catalog.features.len());
         check_counts(&tables.layout, features, &samples.into(), ids, counts)?;
         let shape = tables.output(samples, ids);
@@ -137,7 +147,9 @@ impl Version {
         let (Shared { at_home, lanes, way, .. }, bytes) = (&*self.shared, bytemuck::cast_slice_mut(output));
         match way {
             Way::OnHost { isa, stores } => {
-                let fetch = |group: usize, places: &[Place]| stores[group].as_ref().map_or(Ok(Vec::new()), |rows| rows.serve(places));
+                let fetch = |group: usize, places: &[Place]| {
+                    stores[group].as_ref().map_or(Ok(Vec::new()), |rows| rows.serve(places))
+                };
                 // SAFETY: tables with no optimizer change only in `edit`, which needs this version to itself. With no
                 // training, a host table's rows never leave their own places.
                 #[expect(unsafe_code, reason = "the CPU cannot check that nothing writes the rows")]
@@ -178,11 +190,14 @@ impl Version {
         let cached = match way {
             Way::OnLanes(cached) => cached,
             Way::Refused(error) => return Err(error.clone()),
-            Way::OnHost { .. } | Way::InTurns { .. } => return Err(error!(InvalidInput, "these tables take no stream")),
+            Way::OnHost { .. } | Way::InTurns { .. } => {
+                return Err(error!(InvalidInput, "these tables take no stream"));
+            }
         };
         let (features, ids) = (self.catalog.features.len(), batch.id_count());
         let inputs = batch.inputs(&self.device, &at_home.layout, features)?;
-        let samples = batch.samples().shared().ok_or_else(|| error!(InvalidInput, "a reader's features share their samples"))?;
+        let samples =
+            batch.samples().shared().ok_or_else(|| error!(InvalidInput, "a reader's features share their samples"))?;
         let shape = self.shape_of_counts(samples, ids, batch.counts())?;
         let output = Tensor::result(&self.device, &shape, Some(output))?.storage.buffer.clone();
         let on_device = super::lanes::OnDevice { samples, id_count: ids, inputs, output, format: T::FORMAT };
@@ -223,7 +238,8 @@ impl Shared {
         let groups = || readable.groups.iter().zip(&readable.homes).enumerate();
         let is_on_disk = |group: usize| pipeline.catalog().is_on_disk(group);
         let is_in_memory = |(_, (group, home)): (usize, (&hotrow_backend::kernel::Group, &hotrow_backend::Rows))| {
-            !group.is_cached || !home.pages.is_empty() && (backend != BackendKind::Cpu || home.count() < u32::MAX.into())
+            !group.is_cached
+                || !home.pages.is_empty() && (backend != BackendKind::Cpu || home.count() < u32::MAX.into())
         };
         self.way = match backend {
             BackendKind::Cpu if groups().all(|group| is_on_disk(group.0) || is_in_memory(group)) => {
@@ -268,7 +284,12 @@ impl Drop for Shared {
 }
 
 fn upload(device: &Device, HostRequest { samples, ids, offsets, weights }: HostRequest<'_>) -> Result<Batch> {
-    fn of_ids<I: Integer>(device: &Device, samples: usize, ids: &[I], offsets: Option<IntegersView<'_>>) -> Result<Batch> {
+    fn of_ids<I: Integer>(
+        device: &Device,
+        samples: usize,
+        ids: &[I],
+        offsets: Option<IntegersView<'_>>,
+    ) -> Result<Batch> {
         let ids = &Tensor::vector(device, ids)?;
         Ok(match offsets {
             Some(IntegersView::Wide(offsets)) => Batch::new(samples, ids, &Tensor::vector(device, offsets)?),

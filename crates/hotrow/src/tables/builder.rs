@@ -193,7 +193,8 @@ impl TablesBuilder {
     /// A store in the system's temporary folder, which goes with the tables.
     pub(crate) fn temporary_store(mut self) -> Result<Self> {
         let folder = tempfile::Builder::new().prefix("hotrow-").tempdir();
-        let folder = folder.map_err(|cause| error!(Io, "cannot make a temporary folder for its disk tables: {cause}"))?;
+        let folder =
+            folder.map_err(|cause| error!(Io, "cannot make a temporary folder for its disk tables: {cause}"))?;
         (self.store.folder, self.store.temporary) = (Some(folder.path().into()), Some(Arc::new(folder)));
         Ok(self)
     }

@@ -68,7 +68,10 @@ impl Server {
 
     pub fn routes(self) -> Router {
         let routes = Router::new().route("/lookup", post(lookup)).route("/model", get(model));
-        routes.layer(DefaultBodyLimit::max(self.limits.max_body as usize)).layer(map_request(check_host)).with_state(self)
+        routes
+            .layer(DefaultBodyLimit::max(self.limits.max_body as usize))
+            .layer(map_request(check_host))
+            .with_state(self)
     }
 
     fn answer(&self, Lookup { ids, offsets, weights }: &Lookup) -> Result<Pooled, Refusal> {
@@ -106,7 +109,9 @@ async fn model(State(Server { reader, .. }): State<Server>) -> Json<Value> {
         let [precision, placement] = [format!("{:?}", feature.precision), format!("{:?}", feature.placement)];
         json!({"table": feature.table, "rows": feature.rows, "width": feature.width, "precision": precision, "placement": placement})
     });
-    Json(json!({"steps": reader.steps(), "pooling": format!("{:?}", reader.pooling()), "features": Vec::from_iter(features)}))
+    Json(
+        json!({"steps": reader.steps(), "pooling": format!("{:?}", reader.pooling()), "features": Vec::from_iter(features)}),
+    )
 }
 
 /// A web page can point its own name at 127.0.0.1, and could then read the rows through its visitor's browser.

@@ -121,13 +121,16 @@ fn on_threads(work: impl Fn(usize) -> hotrow::Result<()> + Sync) -> hotrow::Resu
     std::thread::scope(|scope| {
         let work = &work;
         let threads = Vec::from_iter((0..THREADS).map(|thread| scope.spawn(move || work(thread))));
-        threads.into_iter().try_for_each(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        threads
+            .into_iter()
+            .try_for_each(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     })
 }
 
 fn many_threads_get_the_bits_of_lookup(rig: &Rig) -> Outcome {
     let rng = &mut Rng::with_seed(33);
-    let settings = [(Pooling::Sum, None), (Pooling::Mean, Some(Int8)), (Pooling::None, Some(Int4)), (Pooling::Sum, Some(F32))];
+    let settings =
+        [(Pooling::Sum, None), (Pooling::Mean, Some(Int8)), (Pooling::None, Some(Int4)), (Pooling::Sum, Some(F32))];
     for (turn, (pooling, precision)) in settings.into_iter().enumerate() {
         let paths = [rig.folder()?, rig.folder()?.join("checkpoint")];
         let mut trained = trained(rig, rng, pooling, [&paths[0], &paths[1]])?;
@@ -191,7 +194,8 @@ fn a_bad_request_fails_alone(rig: &Rig) -> Outcome {
         on_threads(|thread| {
             for round in 0..4 {
                 let (id, bad) = (thread as i64 + round, 1000 + thread as i64);
-                let refused = |request: Request<'_>, says: &[&str]| assert_error(reader.lookup(&request), InvalidInput, says);
+                let refused =
+                    |request: Request<'_>, says: &[&str]| assert_error(reader.lookup(&request), InvalidInput, says);
                 match thread {
                     0 => refused(Request::new(2, &[id, id], &[0, 2, 1]), &["offset"]),
                     1 => refused(Request::new(1, &[id, id], &[0, 1]), &["offset"]),
@@ -259,7 +263,8 @@ fn each_lookup_sees_one_version_across_refreshes(rig: &Rig) -> Outcome {
         };
         std::thread::scope(|scope| -> Outcome {
             let threads = [(); 2].map(|()| scope.spawn(read));
-            let refreshed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| (1..=VERSIONS).try_for_each(refresh)));
+            let refreshed =
+                std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| (1..=VERSIONS).try_for_each(refresh)));
             is_over.store(true, Relaxed);
             threads.into_iter().try_for_each(|thread| thread.join().expect("a lookup was wrong"))?;
             refreshed.expect("a refresh was wrong")
@@ -273,7 +278,8 @@ fn each_lookup_sees_one_version_across_refreshes(rig: &Rig) -> Outcome {
 
 fn an_edit_reaches_later_lookups(rig: &Rig) -> Outcome {
     for placement in ALL_PLACEMENTS {
-        let tables = [Table::new("t", 9, 4), Table::keyed("k", 4)].map(|table| table.placement(placement).precision(Int8));
+        let tables =
+            [Table::new("t", 9, 4), Table::keyed("k", 4)].map(|table| table.placement(placement).precision(Int8));
         let reader = tables.into_iter().fold(tiny_caches(rig, placement)?, TablesBuilder::table).build_reader()?;
         for value in [1.0, 2.0] {
             // So many keys make their pool grow.
@@ -287,7 +293,11 @@ fn an_edit_reaches_later_lookups(rig: &Rig) -> Outcome {
         }
         assert_error(reader.refresh(), InvalidInput, &["not opened from"]);
     }
-    assert_error(declare(rig.builder(), Pooling::Sum, |table| table).optimizer(RowwiseAdagrad::new(1.0)).build_reader(), InvalidInput, &["optimizer"]);
+    assert_error(
+        declare(rig.builder(), Pooling::Sum, |table| table).optimizer(RowwiseAdagrad::new(1.0)).build_reader(),
+        InvalidInput,
+        &["optimizer"],
+    );
     Ok(())
 }
 

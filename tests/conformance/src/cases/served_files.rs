@@ -54,7 +54,8 @@ fn a_reader_opens_the_files_of_each_version(rig: &Rig) -> Outcome {
         for path in [unpack_store(rig, STORE)?, checkpoint_of(rig, CHECKPOINT)?, checkpoint_of(rig, CHECKPOINT_2)?] {
             let reader = open(path, ["user", "item"])?;
             let unwritten = [-0.399_658_2, 0.361_572_27, -0.048_461_914];
-            let expected = [pattern(0, [4], 3, 0.0), pattern(1, [8], 4, 0.0), unwritten.into(), pattern(1, [1], 4, 0.0)];
+            let expected =
+                [pattern(0, [4], 3, 0.0), pattern(1, [8], 4, 0.0), unwritten.into(), pattern(1, [1], 4, 0.0)];
             assert_eq!((reader.lookup(&Request::one_hot(2, &[4, 5, 8, 1]))?, reader.steps()), (expected.concat(), 77));
         }
         let reader = open(unpack_store(rig, STORE_WITH_NAN)?, ["half", "single"])?;
@@ -168,14 +169,16 @@ fn a_copy_of_a_vast_disk_table_follows_its_written_rows(rig: &Rig) -> Outcome {
     let expected = small.read_rows("t", 0..4)?;
     assert_eq!(copy.lookup(&rig.singles(ids)?)?.read()?, expected);
     copy.close()?;
-    assert!(listing(&store)?.iter().filter(|(path, _)| path.is_file()).map(|(_, (bytes, _))| bytes).sum::<u64>() < 20_000);
+    assert!(
+        listing(&store)?.iter().filter(|(path, _)| path.is_file()).map(|(_, (bytes, _))| bytes).sum::<u64>() < 20_000
+    );
     assert_eq!(vast(rig, &store, Int8)?.read_rows("t", ids)?, expected);
     Ok(())
 }
 
 fn a_checkpoint_and_a_store_of_version_4_open(rig: &Rig) -> Outcome {
     // Row 9 was never written, and reads as the initial weights of the table that this one was copied from.
-    const ROWS: [f32; 8] = [0.0, 1.0, 2.0, 255.0, 0.0, 0.0, 0.0, 0.0];
+    const ROWS: [f32; 8] = [0.0, 1.0, 2.0, 255.0, -0.437_255_86, 0.358_938_22, -0.181_224_82, -0.193_714_14];
     let paths = [unpack_store(rig, STORE_4)?, checkpoint_of(rig, CHECKPOINT_4)?];
     let mut loaded = vast(rig, &rig.folder()?, Int8)?;
     loaded.load(&paths[1])?;

@@ -36,7 +36,8 @@ macro_rules! files {
 pub(super) use files;
 
 pub const STORE: Files = files!("store-1", "hotrow-flush-2": "manifest", "current", "v3", "tables/0", "tables/1");
-pub const STORE_WITH_NAN: Files = files!("store-1-not-finite", "hotrow-flush-1": "manifest", "current", "v1", "tables/0");
+pub const STORE_WITH_NAN: Files =
+    files!("store-1-not-finite", "hotrow-flush-1": "manifest", "current", "v1", "tables/0");
 /// A version 2 store. Its tables were declared in the order `user`, `item`, `worn`, and the last has lost a row.
 pub const STORE_2: Files =
     files!("store-2", "hotrow-flush-4": "manifest", "current", "v3", "lost", "tables/0", "tables/1", "tables/2");
