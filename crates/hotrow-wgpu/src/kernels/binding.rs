@@ -18,9 +18,9 @@ pub fn whole(buffer: &Buffer) -> Result<Binding<'_>> {
     part(buffer, 0..buffer.bytes())
 }
 
-/// Binds the weights of a page.
+/// Binds the weights of a page. In packed order, as at home, that is the whole page.
 pub fn weights_of(page: &Page) -> Result<Binding<'_>> {
-    part(&page.buffer, 0..4 * page.state_start)
+    part(&page.buffer, 0..4 * page.state_start.max(page.rows as usize * page.pitch))
 }
 
 /// Some of a group's pages, each with its first slot.

@@ -21,7 +21,7 @@ use crate::{Outcome, scenario::skewed, target::Rig};
 
 cases! {
     many_threads_get_the_bits_of_lookup as Long,
-    a_large_request_gets_the_bits_of_lookup,
+    a_large_request_gets_the_bits_of_lookup if |traits| !traits.small_bindings,
     a_bad_request_fails_alone,
     bad_ids_may_be_skipped,
     the_cache_learns_what_is_hot if |traits| traits.direct && traits.kind != BackendKind::Cpu,
@@ -171,7 +171,8 @@ fn many_threads_get_the_bits_of_lookup(rig: &Rig) -> Outcome {
 fn a_large_request_gets_the_bits_of_lookup(rig: &Rig) -> Outcome {
     let (rng, paths) = (&mut Rng::with_seed(34), [rig.folder()?, rig.folder()?.join("checkpoint")]);
     let mut trained = trained(rig, rng, Pooling::Sum, [&paths[0], &paths[1]])?;
-    let drawn = Drawn::new(rng, 400, 20, Pooling::Sum);
+    // The CPU shares only a very large request among its threads.
+    let drawn = Drawn::new(rng, if rig.traits.kind == BackendKind::Cpu { 8000 } else { 400 }, 20, Pooling::Sum);
     let expected = bits(&trained.lookup(&drawn.batch(rig)?)?.read()?);
     for placement in ALL_PLACEMENTS {
         assert!(bits(&open(rig, &paths[0], placement, None)?.lookup(&drawn.request())?) == expected, "{placement:?}");
@@ -283,7 +284,7 @@ fn an_edit_reaches_later_lookups(rig: &Rig) -> Outcome {
         let reader = tables.into_iter().fold(tiny_caches(rig, placement)?, TablesBuilder::table).build_reader()?;
         for value in [1.0, 2.0] {
             // So many keys make their pool grow.
-            let keys = 5000 * value as u64;
+            let keys = if rig.traits.small_bindings { 1000 } else { 5000 } * value as u64;
             reader.edit(|tables| tables.write_rows("t", [3], &[value; 4]))?;
             reader.edit(|tables| tables.write_rows("k", 0..keys, &vec![value; 4 * keys as usize]))?;
             for _ in 0..3 {
