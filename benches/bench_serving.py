@@ -69,7 +69,7 @@ def run(name: str, case: dict, library: str, device: str, is_small: bool) -> Ite
         yield f"{name}/{variant}", measure(client(module), device, calls)
         if is_small and precision == "int8":
             with ThreadPoolExecutor(2) as threads:
-                each = list(threads.map(lambda call: measure(call, device, calls), [client(module), client(module)]))
+                each = list(threads.map(measure, [client(module), client(module)], [device] * 2, [calls] * 2))
             yield f"{name}/int8-in-two-threads", {"wall_us": 1 / sum(1 / figures["wall_us"] for figures in each)}
 
 

@@ -11,6 +11,7 @@
 
 // A unit is the columns that one load brings. A lane holds several units of narrow weights, to spread the cost of each row.
 constexpr u32 UNIT_CHUNKS = ENCODING == FORMAT_INT4 ? 2 : 1, UNIT_COLUMNS = 4 * UNIT_CHUNKS;
+constexpr u32 UNIT_WORDS = ENCODING == FORMAT_F32 ? 4 : IS_QUANTIZED ? 1 : 2;
 constexpr u32 CHUNKS = ENCODING == FORMAT_F32 ? 1 : IS_QUANTIZED ? QUANTIZED_CHUNKS : 2;
 constexpr u32 UNITS = CHUNKS / UNIT_CHUNKS, ROWS_IN_FLIGHT = 4, FOUND_BY_LANE = 4;
 
@@ -72,36 +73,39 @@ DEVICE Task task_of_position(const LookupParams& p, const LookupGroup& group, bo
   return {p.features + number, position, position + is_ours, position * group.width, first_unit, is_ours};
 }
 
-// Adds `count` rows to a lane's sums.
+// Adds COUNT rows to a lane's sums, whose units start so many `words` into a row's weights or codes. The sums are shrunk
+// unless they are WEIGHTED, since a product could then underflow.
 template <bool ALIGNED, u32 COUNT>
-DEVICE void add_rows(const u32* const* rows, const float* weights, const u32 (&columns)[UNITS], u32 width, float4 (&sums)[CHUNKS]) {
+DEVICE void add_rows(const u32* const* rows, const float* weights, const u32 (&words)[UNITS], u32 width, float4 (&sums)[CHUNKS]) {
   Stored stored[COUNT][UNITS];
 #pragma unroll
   for (u32 k = 0; k < COUNT; k++) {
-    const u32* row = rows[k];
+    auto load = [&, row = rows[k]](u32 word) {
+      return row ? load_stored(in_global(row + word), 0, width - word / UNIT_WORDS * UNIT_COLUMNS, ALIGNED) : Stored{};
+    };
+    // The units of a row share its header, which is then loaded and decoded only once.
+    Stored first = IS_QUANTIZED ? load(0) : Stored{};
 #pragma unroll
-    for (u32 unit = 0; unit < UNITS; unit++)
-      stored[k][unit] = row ? load_stored(row, columns[unit], width - columns[unit], ALIGNED) : Stored{};
+    for (u32 unit = 0; unit < UNITS; unit++) stored[k][unit] = with_header_of(first, load(words[unit]));
   }
 #pragma unroll
   for (u32 k = 0; k < COUNT; k++) {
 #pragma unroll
     for (u32 chunk = 0; chunk < CHUNKS; chunk++) {
-      // The units of a row share its header, which then needs decoding only once.
-      Stored unit = with_header_of(stored[k][0], stored[k][chunk / UNIT_CHUNKS]);
-      sums[chunk] = add_scaled(sums[chunk], WEIGHTED ? weights[k] : 1, decode(unit, chunk % UNIT_CHUNKS * 4));
+      float4 shrunk = decode_shrunk(stored[k][chunk / UNIT_CHUNKS], chunk % UNIT_CHUNKS * 4);
+      sums[chunk] = add_scaled(sums[chunk], WEIGHTED ? weights[k] : 1, WEIGHTED ? restored(shrunk) : shrunk);
     }
   }
 }
 
 template <bool ALIGNED>
-DEVICE void add_found(const u32* const* rows, const float* weights, u32 count, const u32 (&columns)[UNITS], u32 width,
+DEVICE void add_found(const u32* const* rows, const float* weights, u32 count, const u32 (&words)[UNITS], u32 width,
                       float4 (&sums)[CHUNKS]) {
   u32 done = 0;
   for (; done + ROWS_IN_FLIGHT <= count; done += ROWS_IN_FLIGHT)
-    add_rows<ALIGNED, ROWS_IN_FLIGHT>(rows + done, weights + (WEIGHTED ? done : 0), columns, width, sums);
+    add_rows<ALIGNED, ROWS_IN_FLIGHT>(rows + done, weights + (WEIGHTED ? done : 0), words, width, sums);
 #pragma unroll 1
-  for (; done < count; done++) add_rows<ALIGNED, 1>(rows + done, weights + (WEIGHTED ? done : 0), columns, width, sums);
+  for (; done < count; done++) add_rows<ALIGNED, 1>(rows + done, weights + (WEIGHTED ? done : 0), words, width, sums);
 }
 
 KERNEL_FITTING(4, look_up, LookupParams) {
@@ -116,10 +120,12 @@ KERNEL_FITTING(4, look_up, LookupParams) {
   const u32 room = lanes * FOUND_BY_LANE, shared = (threadIdx.x - lane) * FOUND_BY_LANE;
 
   // A unit past the row's end loads the last one again, and is not stored.
-  u32 columns[UNITS];
+  u32 words[UNITS];
 #pragma unroll
-  for (u32 unit = 0; unit < UNITS; unit++)
-    columns[unit] = min(task.first_unit + unit * lanes + lane, (width - 1) / UNIT_COLUMNS) * UNIT_COLUMNS;
+  for (u32 unit = 0; unit < UNITS; unit++) {
+    words[unit] = min(task.first_unit + unit * lanes + lane, (width - 1) / UNIT_COLUMNS) * UNIT_WORDS;
+    keep_in_register(words[unit]);
+  }
   // Adding to -0 keeps the sign of a zero, as a copy of a row must.
   float first = is_marked ? __uint_as_float(UNFETCHED) : p.sequence && task.start < task.end ? -0.0f : 0.0f;
   float4 sums[CHUNKS];
@@ -143,15 +149,16 @@ KERNEL_FITTING(4, look_up, LookupParams) {
     }
     wave_barrier();
     const float* weights = found_weights + (WEIGHTED ? shared : 0);
-    if (IS_QUANTIZED || width % 4 == 0) add_found<true>(found_rows + shared, weights, count, columns, width, sums);
-    else add_found<false>(found_rows + shared, weights, count, columns, width, sums);
+    if (IS_QUANTIZED || width % 4 == 0) add_found<true>(found_rows + shared, weights, count, words, width, sums);
+    else add_found<false>(found_rows + shared, weights, count, words, width, sums);
     wave_barrier();
   }
 
 #pragma unroll
   for (u32 chunk = 0; chunk < CHUNKS; chunk++) {
     u32 column = (task.first_unit + chunk / UNIT_CHUNKS * lanes + lane) * UNIT_COLUMNS + chunk % UNIT_CHUNKS * 4;
-    if (task.is_live && column < width) store_sum(p, task.element + column, width, column, task.end - task.start, sums[chunk]);
+    float4 sum = WEIGHTED ? sums[chunk] : restored(sums[chunk]);
+    if (task.is_live && column < width) store_sum(p, task.element + column, width, column, task.end - task.start, sum);
   }
 }
 

@@ -41,6 +41,9 @@ DEVICE void wave_barrier() {
 DEVICE float f16_to_float(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
 DEVICE u16 float_to_f16(float value) { return __builtin_bit_cast(u16, _Float16(value)); }
 template <class T> DEVICE void store_once(T* at, T value) { *at = value; }
+DEVICE const u32* in_global(const u32* at) { return at; }
+DEVICE void keep_in_register(u32&) {}
+DEVICE u32 byte_of(u32 word, u32 index) { return word >> 8 * index & 255; }
 
 #else
 
@@ -85,5 +88,13 @@ DEVICE u16 float_to_f16(float value) {
 }
 // A store that the cache evicts first, for output that would only push the input out.
 template <class T> DEVICE void store_once(T* at, T value) { __stcs(at, value); }
+// Promises that a pointer, which has come through shared memory, does not point into it.
+DEVICE const u32* in_global(const u32* at) {
+  __builtin_assume(__isGlobal(at));
+  return at;
+}
+// Stops the compiler from computing a value again in every round of a loop, to save its register.
+DEVICE void keep_in_register(u32& value) { asm volatile("" : "+r"(value)); }
+DEVICE u32 byte_of(u32 word, u32 index) { return __byte_perm(word, 0, 0x4440 + index); }
 
 #endif

@@ -52,8 +52,9 @@ fn add_two_rows(sums: Held, early: StoredTwo, late: StoredTwo, position: u32, en
 fn sum_bag(start: u32, end: u32, chunk: u32) -> Held {
     var sums = Held(hidden_zeros(), hidden_zeros());
     var position = start;
-    // A thread keeps four loads in flight.
-    for (; HELD == 1u && position + 3u < end; position += 4u) {
+    // A thread keeps four chunks in flight, or eight of the small quantized ones.
+    let takes_four_rows = HELD == 1u || ENCODING == FORMAT_INT8 || ENCODING == FORMAT_INT4;
+    for (; takes_four_rows && position + 3u < end; position += 4u) {
         let found = vec4(slots[position], slots[position + 1u], slots[position + 2u], slots[position + 3u]);
         let a = row_in(found.x, chunk);
         let b = row_in(found.y, chunk);

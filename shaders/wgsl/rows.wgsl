@@ -64,7 +64,11 @@ fn decode(stored: Stored, chunk: u32) -> Chunk {
     if ENCODING == FORMAT_F16 || ENCODING == FORMAT_BF16 {
         return Chunk(widen_pair(ENCODING, stored.x), widen_pair(ENCODING, stored.y));
     }
-    let bits = select(4u, 8u, ENCODING == FORMAT_INT8);
-    let codes = (vec4(stored.y) >> ((4u * chunk + vec4(0u, 1u, 2u, 3u)) * bits % 32u)) & vec4((1u << bits) - 1u);
+    var codes = (vec4(stored.y) >> vec4(0u, 8u, 16u, 24u)) & vec4(255u);
+    if ENCODING == FORMAT_INT4 {
+        // A GPU can pick a byte as it converts it. So the codes are made bytes, in a way that the compiler cannot undo.
+        let bytes = (vec2(stored.y, stored.y >> 4u) & vec2(0x0f0f0f0fu)) | vec2(p.zero);
+        codes = (bytes.xyxy >> (vec4(0u, 0u, 8u, 8u) + chunk % 2u * 16u)) & vec4(255u);
+    }
     return dequantized(codes, widen_pair(FORMAT_F16, stored.x));
 }

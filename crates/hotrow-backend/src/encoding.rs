@@ -135,12 +135,22 @@ impl Encoding {
     }
 }
 
+/// The weight that `beats` all the others. Several running answers, where one would do, let it vectorize.
+fn extreme(weights: &[f32], beats: impl Fn(f32, f32) -> bool) -> f32 {
+    let ((chunks, rest), better) =
+        (weights.as_chunks::<16>(), |one, other| if beats(other, one) { other } else { one });
+    let lanes =
+        chunks.iter().fold([weights[0]; 16], |best, chunk| std::array::from_fn(|lane| better(best[lane], chunk[lane])));
+    lanes.iter().chain(rest).copied().fold(weights[0], better)
+}
+
 /// The scale and bias of a row whose largest code is `top`. Each operation rounds as in FBGEMM, so that a quantized
 /// row has the same bytes in both libraries.
 fn fit_scale_and_bias(weights: &[f32], top: f32) -> (f16, f16) {
-    let (least, most) = weights.iter().fold((f32::INFINITY, f32::NEG_INFINITY), |(least, most), &weight| {
-        (if weight < least { weight } else { least }, most.max(weight))
-    });
+    let (least, most) = (extreme(weights, |one, other| one < other), extreme(weights, |one, other| one > other));
+    // Of 0 and -0, the first counts.
+    let least =
+        if least == 0.0 { weights.iter().copied().find(|&weight| weight == 0.0).unwrap_or(least) } else { least };
     let bias = f16::from_f32(least);
     let scale = Some(f16::from_f32((most - bias.to_f32()) / top)).filter(|scale| scale.to_f32() != 0.0);
     (scale.unwrap_or(f16::ONE), bias)
@@ -151,10 +161,15 @@ fn quantize(weights: &[f32], bits: usize, row: &mut [u32]) {
     let (scale, bias) = fit_scale_and_bias(weights, top);
     row[0] = u32::from(scale.to_bits()) | u32::from(bias.to_bits()) << 16;
     let (inverse, bias) = (1.0 / scale.to_f32(), bias.to_f32());
-    for (word, weights) in row[1..].iter_mut().zip(weights.chunks(32 / bits)) {
-        let codes = weights.iter().map(|weight| ((weight - bias) * inverse).clamp(0.0, top).round_ties_even() as u32);
-        *word = codes.rev().fold(0, |word, code| word << bits | code);
+    // Adding 2^23 rounds to the nearest integer, and leaves it in the lowest bits. `round_ties_even` is a call on x86-64.
+    let code_of = |weight: &f32| (((weight - bias) * inverse).clamp(0.0, top) + 8_388_608.0).to_bits() as u8;
+    let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut row[1..]);
+    if bits == 8 {
+        return bytes.iter_mut().zip(weights).for_each(|(byte, weight)| *byte = code_of(weight));
     }
+    let (pairs, last) = weights.as_chunks();
+    bytes.iter_mut().zip(pairs).for_each(|(byte, [low, high])| *byte = code_of(low) | code_of(high) << 4);
+    last.iter().for_each(|weight| bytes[pairs.len()] = code_of(weight));
 }
 
 #[test]
@@ -162,6 +177,17 @@ fn every_f16_widens_as_in_half() {
     for bits in 0..=u16::MAX {
         let (ours, theirs) = (widen_f16(bits), f16::from_bits(bits).to_f32());
         assert!(ours.to_bits() == theirs.to_bits() || ours.is_nan() && theirs.is_nan(), "{bits:#x}");
+    }
+}
+
+#[test]
+fn a_rows_extremes_are_found_in_any_column() {
+    for (width, column) in (3..40).flat_map(|width| (0..width).map(move |column| (width, column))) {
+        let (mut weights, next) = (vec![1.0; width], (column + 1) % width);
+        (weights[column], weights[next]) = (-3.0, 12.0);
+        assert_eq!(fit_scale_and_bias(&weights, 15.0), (f16::ONE, f16::from_f32(-3.0)));
+        (weights[column], weights[next]) = (-0.0, 0.0);
+        assert_eq!(fit_scale_and_bias(&weights, 15.0).1.is_sign_negative(), column < next);
     }
 }
 

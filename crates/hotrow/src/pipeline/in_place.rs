@@ -17,6 +17,8 @@ use crate::{
 
 /// A batch of up to this many ids takes longer to launch than to run.
 const SMALL_BATCH_IDS: usize = 1 << 16;
+/// In shorter bags, a GPU spends longer on sharing out the rows than it saves. With one id a bag it takes a third longer.
+const SHORT_BAG: usize = 4;
 /// A cache that has made this many plans learns once in as many lookups. A newer one learns sooner.
 const LOOKUPS_A_PLAN: u32 = 256;
 
@@ -48,13 +50,16 @@ impl Pipeline {
 
     /// Whether a batch of device tables is looked up sooner in place. It changes nothing that a user can see.
     pub(super) fn is_quicker_in_place(&self, batch: &Batch) -> bool {
-        let is_quicker = match self.device.backend() {
-            BackendKind::Cuda | BackendKind::Hip => true,
-            BackendKind::Cpu => batch.id_count() <= SMALL_BATCH_IDS,
+        let Some(samples) = batch.samples().shared().filter(|_| self.cache.is_none()) else { return false };
+        let (ids, bags) = (batch.id_count(), samples.saturating_mul(self.catalog.features.len()));
+        match self.device.backend() {
+            BackendKind::Cuda | BackendKind::Hip => {
+                ids <= SMALL_BATCH_IDS || !self.layout.sequence && ids / SHORT_BAG >= bags
+            }
+            BackendKind::Cpu => ids <= SMALL_BATCH_IDS,
             // It would make the same launches.
             BackendKind::Wgpu => false,
-        };
-        is_quicker && self.cache.is_none() && batch.samples().shared().is_some()
+        }
     }
 
     /// [`Self::lookup`], but a small batch reads its misses at home, and the cache learns from a sample of such batches.

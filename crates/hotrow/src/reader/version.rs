@@ -72,9 +72,8 @@ impl Version {
         let outcome = edit(tables);
         // The program may have put other tables in their place.
         let is_same = Arc::ptr_eq(&tables.catalog, catalog);
-        let started = is_same
-            .then(|| shared.choose_way())
-            .unwrap_or_else(|| Err(error!(InvalidInput, "an edit has replaced the tables")));
+        let started =
+            if is_same { shared.choose_way() } else { Err(error!(InvalidInput, "an edit has replaced the tables")) };
         match started {
             Ok(steps) => self.steps = steps,
             Err(error) => {

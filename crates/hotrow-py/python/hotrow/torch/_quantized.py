@@ -185,7 +185,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(ReaderModule):
             StoredRows(self._native, name, spec[1], size, header, size + -size % self.row_alignment, self.reverse_qparam)
             for name, spec, (size, header) in zip(names, specs, sizes)
         ]
-        self._options = {
+        self._options: dict[str, Any] = {
             "pooling_mode": self.pooling_mode,
             "device": device,
             "bounds_check_mode": mode,
