@@ -2,6 +2,8 @@
 
 import copy
 import io
+import pickle
+from pathlib import Path
 
 import hotrow.torch as ht
 import pytest
@@ -107,11 +109,12 @@ def test_it_keeps_its_weights_through_a_state_and_a_pickle(device):
         loaded.load_state_dict(dict(list(module.state_dict().items())[:3]), strict=False)
 
 
-def test_a_stored_state_loads():
+def test_a_stored_state_and_a_pickled_module_load():
     """A row is a float16 scale, a float16 bias and the codes, in every release."""
     module = Tables([("item", 1, 2, ht.SparseType.INT4, ht.EmbeddingLocation.HOST)], device="cpu", reverse_qparam=True)
     module.load_state_dict({"item.weight": torch.tensor([[0x00, 0x38, 0x00, 0xBC, 0x52]], dtype=torch.uint8)})
-    assert module(torch.tensor([0])).tolist() == [[0.0, 1.5]]
+    unpickled = pickle.loads((Path(__file__).parent / "files/quantized-1.pickle").read_bytes())
+    assert module(torch.tensor([0])).tolist() == unpickled(torch.tensor([0])).tolist() == [[0.0, 1.5]]
 
 
 def test_what_is_not_supported_is_named():
