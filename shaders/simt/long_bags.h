@@ -18,7 +18,8 @@ DEVICE u32 first_long_column(u32 blocks_a_bag) { return blockIdx.x % blocks_a_ba
 
 // Sums the block's columns, and has some threads call `store` with a column and its chunk. Every thread must call it.
 template <class Find, class Store> DEVICE void sum_long_bag(u32 start, u32 end, u32 first_column, u32 width, Find find, Store store) {
-  constexpr u32 TEAMS = BLOCK / LONG_BAG_CHUNKS, LOADS = 8, ROWS = TEAMS * LOADS;
+  // With seven loads, two blocks fit the 64 KiB of shared memory that AMD's data-centre GPUs have.
+  constexpr u32 TEAMS = BLOCK / LONG_BAG_CHUNKS, LOADS = WAVE == 64 ? 7 : 8, ROWS = TEAMS * LOADS;
   __shared__ float4 rows[ROWS][LONG_BAG_CHUNKS];
   __shared__ const u32* found[ROWS];
   __shared__ float weights[ROWS];
