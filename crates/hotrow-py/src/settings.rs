@@ -120,7 +120,7 @@ pub struct Settings {
     overwrites_store: bool,
     is_shard: bool,
     padding_id: Option<i64>,
-    takes_maximum: bool,
+    is_pooled_further: bool,
 }
 
 pub fn choose<T, const N: usize>(name: &str, choices: [(&str, T); N]) -> Result<T> {
@@ -212,7 +212,7 @@ impl Settings {
         if has_cache {
             builder = builder.cache_bytes(self.cache_bytes.unwrap_or(shared_bytes as u64));
         }
-        builder = builder.pooled_further(self.takes_maximum || self.padding_id.is_some() && self.pooling != "none");
+        builder = builder.pooled_further(self.is_pooled_further || self.padding_id.is_some() && self.pooling != "none");
         Ok(builder.allow_padding(self.allows_padding).age_keys_when_idle(self.is_shard).padding_key(self.padding_id))
     }
 }

@@ -2,6 +2,9 @@
 
 import copy
 import os
+import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import hotrow.torch as ht
@@ -92,9 +95,10 @@ def test_bad_arguments_are_named(tmp_path):
     assert list(tmp_path.iterdir()) == [path]
     for arguments, kind, says in [
         ({"precision": "int2"}, NotImplementedError, "INT2"),
-        ({"precision": "int7"}, ValueError, "`precision`"),
+        ({"precision": "int7"}, ValueError, "`precision`.*'int8'"),
         ({"placement": "gpu"}, ValueError, "`placement`"),
         ({"features": "table0"}, ValueError, "`features`"),
+        ({"features": [0]}, ValueError, "`features`"),
         ({"features": ["user"]}, ValueError, "user"),
         ({"cache_bytes": -1}, ValueError, "`cache_bytes`"),
         ({"output_dtype": torch.float64}, NotImplementedError, "`output_dtype`"),
@@ -130,9 +134,33 @@ def test_it_serves_the_tables_of_nn(device, tmp_path, rows):
             same(ht.load(path, device=device)(ids), table.eval()(ids))
     for options in {"mode": "max"}, {"padding_idx": 2}:
         ht.nn.EmbeddingBag(rows, 6, device=device, **options).save_checkpoint(path)
-        with pytest.raises(ValueError, match="padding or took a maximum"):
+        with pytest.raises(ValueError, match="padding, took a maximum.*`pooling_mode`"):
             ht.load(path, device=device)
         assert ht.load(path, device=device, pooling_mode=ht.PoolingMode.NONE)(ids).shape == (5, 3, 6)
+
+
+def test_a_padding_key_reads_zeros_even_if_it_has_a_row(device, tmp_path):
+    table = ht.nn.Embedding(None, 2, padding_idx=-5, device=device)
+    table.set_weights(torch.ones(2, 2), [-5, 6])
+    table.save_checkpoint(tmp_path / "model")
+    reader = ht.load(tmp_path / "model", torch.float16, device=device)
+    assert reader(torch.tensor([-5, 6], device=device)).tolist() == [[0, 0], [1, 1]]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it needs signals and permissions")
+def test_a_copy_on_disk_is_private_and_is_cleared_after_a_kill(tmp_path, monkeypatch):
+    patterned(torch.device("cpu")).save_checkpoint(path := tmp_path / "model")
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    killed = f"import os, hotrow.torch as ht; r = ht.load({str(path)!r}, device='cpu', placement='disk'); os.kill(os.getpid(), 9)"
+    first = ht.load(path, device="cpu", placement="disk")
+    [live] = tmp_path.glob("hotrow-*")
+    assert subprocess.run([sys.executable, "-c", killed], check=False).returncode == -signal.SIGKILL
+    [dead] = {*tmp_path.glob("hotrow-*")} - {live}
+    second = ht.load(path, device="cpu", placement="disk")
+    assert not dead.exists() and live.stat().st_mode & 0o777 == 0o700
+    same(first(torch.arange(8)), pattern(0, 8))
+    del first, second
+    assert list(tmp_path.iterdir()) == [path]
 
 
 def test_it_compiles_in_one_graph(device, trained, tmp_path):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import hotrow.torch as ht
 import hotrow.torchrec as hr
 import pytest
 import torch
@@ -123,6 +124,18 @@ def test_initial_weights_follow_the_config_and_not_the_sharding(rank, tmp_path):
     assert weights("column_wise", init_fn=lambda weight: weight.fill_(3)).unique() == 3
     with pytest.raises(ValueError, match="would write"):
         weights(options=CACHED | {"storage_dir": tmp_path / "vast"}, rows={"a": 2**44}, init_fn=torch.nn.init.ones_)
+
+
+def test_a_reader_never_serves_a_shards_sums_as_its_means(cpu_rank, tmp_path):
+    for sharding in "table_wise", "row_wise":
+        job = Job(sharding, {"pooling": torchrec.PoolingType.MEAN}, storage_dir=tmp_path / sharding, **CACHED)
+        job.model.state_dict()
+    stores = {sharding: next(tmp_path.glob(f"{sharding}/rank-0/*/{sharding}-0")) for sharding in ("table_wise", "row_wise")}
+    assert ht.load(stores["table_wise"], device="cpu").pooling_mode == ht.PoolingMode.MEAN
+    with pytest.raises(ValueError, match="shards' sums"):
+        ht.load(stores["row_wise"], device="cpu")
+    with pytest.raises(ValueError, match="sharded model"):
+        ht.load(tmp_path / "row_wise")
 
 
 def test_a_step_counts_when_its_gradient_overflows(rank):

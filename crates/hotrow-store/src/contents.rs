@@ -136,6 +136,9 @@ pub struct Lookups {
     pub features: Vec<String>,
     /// Nothing if the application did some of the pooling itself.
     pub pooling: Option<Pooling>,
+    /// A key that reads zeros in every keyed table.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub padding_key: Option<i64>,
 }
 
 /// One table's learning rate. Each value is an `f32`, widened so that its decimal digits read back as the same `f32`.

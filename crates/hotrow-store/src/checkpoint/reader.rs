@@ -79,7 +79,7 @@ impl<'a> Reader<'a> {
     pub fn open_for_serving(path: &Path, precision: Option<Encoding>) -> Result<Self> {
         let file = TensorFile::open(path)?;
         let (stored, checksums, is_version_1) = header_of(&file)?.ok_or_else(|| {
-            let advice = "`load` it into tables of its shapes, and `save` those";
+            let advice = "fill tables from it, and serve what their `save` writes (`save_checkpoint` in Python)";
             error!(
                 InvalidInput,
                 "it is a safetensors file that does not describe its tables, and no checkpoint; {advice}"

@@ -36,6 +36,7 @@ mod salvage;
 mod search;
 mod space;
 mod sstable;
+mod temporary;
 mod tree;
 mod unfetched;
 mod write_buffer;
@@ -66,6 +67,7 @@ use read_only::{ReadOnly, read_only};
 pub use replace::NewContents;
 pub use rows::DiskRows;
 use rows::Group;
+pub use temporary::TemporaryFolder;
 pub use unfetched::Unfetched;
 
 use crate::{Contents, LearningRate, Source, Unwritten, files::damaged};

@@ -100,7 +100,8 @@ impl Engine for ReadOnly {
                 return copy(found);
             }
             match attempt(|| search.find(key))? {
-                Lookup::Row(stored) => copy(serving.of(key, &stored)?),
+                // The fault is the store's, and not the request's.
+                Lookup::Row(stored) => copy(serving.of(key, &stored).map_err(|error| error!(Io, "{error}"))?),
                 Lookup::Absent if !self.flush.damage.covers(key) => Ok(Found::Nothing),
                 Lookup::Absent | Lookup::Damaged => Ok(Found::Lost),
             }

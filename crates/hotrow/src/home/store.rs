@@ -9,9 +9,8 @@ use std::{
 use hotrow_backend::{Place, kernel::BatchIndex};
 use hotrow_store::{
     Contents,
-    disk::{CACHE_BYTES_A_ROW, Counts, DiskGroup, DiskSettings, DiskStore, DiskTuning, Flush},
+    disk::{CACHE_BYTES_A_ROW, Counts, DiskGroup, DiskSettings, DiskStore, DiskTuning, Flush, TemporaryFolder},
 };
-use tempfile::TempDir;
 
 use super::marks::Marks;
 use crate::{
@@ -42,7 +41,7 @@ pub struct StoreSettings {
     /// Set if the store is only read, at this flush.
     pub flush: Option<Arc<Flush>>,
     /// Set if `folder` is this temporary one.
-    pub temporary: Option<Arc<TempDir>>,
+    pub temporary: Option<Arc<TemporaryFolder>>,
 }
 
 impl StoreSettings {
@@ -121,7 +120,7 @@ impl StoreSettings {
 pub struct Store {
     disk: DiskStore,
     /// After `disk`, so that the folder is removed once that has closed.
-    _temporary: Option<Arc<TempDir>>,
+    _temporary: Option<Arc<TemporaryFolder>>,
     /// Whether a later run may open it, so that closing must flush it.
     pub is_kept: bool,
     device: Device,

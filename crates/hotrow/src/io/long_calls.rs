@@ -15,6 +15,12 @@ pub struct LongCalls {
     unfinished: HashSet<u64>,
 }
 
+impl std::fmt::Debug for LongCalls {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("LongCalls").finish_non_exhaustive()
+    }
+}
+
 fn hash_of(write: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     write.hash(&mut hasher);

@@ -150,8 +150,8 @@ impl Reader {
         self.version().steps
     }
 
-    /// Moves to the store's newest flush, or to the checkpoint that is now at its path. Returns whether there was a newer
-    /// one. Lookups go on meanwhile, and each sees one whole version. Both versions take memory until it returns.
+    /// Moves to the store's newest flush, or to the checkpoint that is now at its path. Returns whether that is another
+    /// version. Lookups go on meanwhile, and each sees one whole version. Both versions take memory until it returns.
     ///
     /// # Errors
     /// If it was not opened from a path, the new version cannot be opened, or that has other features or pooling. It then

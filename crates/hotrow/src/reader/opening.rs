@@ -18,7 +18,9 @@ use crate::{
     BadIds, Device, ErrorKind, Placement, Pooling, Precision, Result, Table, Tables, TablesBuilder, error, limits::MOST,
 };
 
-const HOST_CACHE_BYTES: u64 = 256 << 20;
+/// The default L2 cache has this many times the bytes of the file, within these bounds.
+const HOST_CACHE_A_BYTE: u64 = 4;
+const HOST_CACHE_BYTES: [u64; 2] = [1 << 20, 256 << 20];
 /// About what the map of keys takes for each key.
 const BYTES_A_KEY: u64 = 48;
 
@@ -32,9 +34,9 @@ pub struct ReaderBuilder {
     precision: Option<Precision>,
     placement: Option<Placement>,
     cache_bytes: Option<u64>,
+    host_cache_bytes: Option<u64>,
     pooling: Option<Pooling>,
     features: Vec<String>,
-    is_interrupted: fn() -> bool,
 }
 
 /// Tells one flush or checkpoint from the next.
@@ -62,14 +64,14 @@ enum File {
 impl ReaderBuilder {
     pub(super) fn new(device: &Device) -> Self {
         Self {
-            tables: Tables::builder(device).allow_padding(false).host_cache_bytes(HOST_CACHE_BYTES),
+            tables: Tables::builder(device).allow_padding(false),
             device: device.clone(),
             precision: None,
             placement: None,
             cache_bytes: None,
+            host_cache_bytes: None,
             pooling: None,
             features: Vec::new(),
-            is_interrupted: || false,
         }
     }
 
@@ -79,8 +81,8 @@ impl ReaderBuilder {
     }
 
     /// Where every table's rows live. By default the smallest tables go on the device, up to two fifths of its memory, the
-    /// next in host memory, up to two fifths of what is free, and the rest on disk. A store's disk tables are read in
-    /// place, and a checkpoint's are copied to the system's temporary folder.
+    /// next in host memory, up to two fifths of what is free, and the rest on disk. A table that goes on disk is read
+    /// where it is in a store, and is copied from a checkpoint to the system's temporary folder.
     pub fn placement(self, placement: Placement) -> Self {
         Self { placement: Some(placement), ..self }
     }
@@ -91,9 +93,9 @@ impl ReaderBuilder {
         Self { cache_bytes: Some(bytes), ..self }
     }
 
-    /// The most host memory for the rows of disk tables. The default is 256 MiB.
+    /// The most host memory for the rows of disk tables. The default is four times the file, from 1 to 256 MiB.
     pub fn host_cache_bytes(self, bytes: u64) -> Self {
-        Self { tables: self.tables.host_cache_bytes(bytes), ..self }
+        Self { host_cache_bytes: Some(bytes), ..self }
     }
 
     /// How bags are pooled. The default is as they were in training.
@@ -118,10 +120,11 @@ impl ReaderBuilder {
     }
 
     /// See [`Tables::interrupt_when`].
-    #[cfg(feature = "binding")]
+    #[cfg(any(feature = "binding", feature = "internals"))]
     #[doc(hidden)]
-    pub fn interrupt_when(self, is_interrupted: fn() -> bool) -> Self {
-        Self { is_interrupted, ..self }
+    pub fn interrupt_when(mut self, is_interrupted: fn() -> bool) -> Self {
+        self.tables.long_calls.interrupt_when(is_interrupted);
+        self
     }
 
     /// Opens the checkpoint at `path`, or the last flush of the store there. It only reads them, and takes no lock. So a
@@ -178,7 +181,14 @@ impl Source {
     }
 
     fn build(&self, contents: &Contents, file: &File, placements: &Placements) -> Result<Tables> {
-        let ReaderBuilder { tables, cache_bytes, is_interrupted, .. } = self.settings.clone();
+        let ReaderBuilder { mut tables, cache_bytes, host_cache_bytes, .. } = self.settings.clone();
+        let file_bytes = match file {
+            File::Flush(flush) => flush.bytes,
+            File::Checkpoint(_) => self.path.metadata()?.len(),
+        };
+        let usual = file_bytes.saturating_mul(HOST_CACHE_A_BYTE).clamp(HOST_CACHE_BYTES[0], HOST_CACHE_BYTES[1]);
+        tables = tables.host_cache_bytes(host_cache_bytes.unwrap_or(usual));
+        tables.padding_key = contents.lookups.as_ref().and_then(|lookups| lookups.padding_key);
         let (features, pooling) = self.lookups_of(contents)?;
         let placement_of =
             |layout: &TableLayout| placements.by_name.get(&layout.name).copied().unwrap_or(Placement::Host);
@@ -195,7 +205,6 @@ impl Source {
                     builder = builder.temporary_store()?;
                 }
                 let mut tables = builder.build()?;
-                tables.interrupt_when(is_interrupted);
                 tables.io().fill_from(reader).map(|()| tables)
             }
         }
@@ -203,7 +212,7 @@ impl Source {
 
     fn lookups_of(&self, contents: &Contents) -> Result<(Vec<String>, Pooling)> {
         let (given, pooling) = (&self.settings.features, self.settings.pooling);
-        let Some(Lookups { features, pooling: recorded }) = &contents.lookups else {
+        let Some(Lookups { features, pooling: recorded, .. }) = &contents.lookups else {
             let mut names = Vec::from_iter(contents.tables.iter().map(|table| table.name.clone()));
             // So "table2" comes before "table10".
             names.sort_by_cached_key(|name| (name.trim_end_matches(char::is_numeric).to_owned(), name.len()));
@@ -218,9 +227,10 @@ impl Source {
             return Ok((features, chosen));
         };
         let pooling = pooling.or(recorded.map(Pooling::of)).ok_or_else(|| {
+            let done = "left out padding, took a maximum, or divided its shards' sums";
             error!(
                 InvalidInput,
-                "its module left out padding or took a maximum, which a reader does not; choose a `pooling`"
+                "its module {done}, which a reader does not; choose a `pooling` (`pooling_mode` in Python)"
             )
         })?;
         Ok((if given.is_empty() { features } else { given }.clone(), pooling))

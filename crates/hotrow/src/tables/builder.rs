@@ -3,7 +3,7 @@
 use std::{path::PathBuf, sync::Arc};
 
 use hotrow_backend::{Row, records::Rule};
-use hotrow_store::Contents;
+use hotrow_store::{Contents, disk::TemporaryFolder};
 
 use super::{
     BadIds, Catalog, Entry, Optimizer, Placement, Pooling, Precision, Rounding, Settings, Skipped, Table, Tables,
@@ -49,8 +49,10 @@ pub struct TablesBuilder {
     check_gradients: Option<bool>,
     allows_padding: bool,
     ages_keys_when_idle: bool,
-    padding_key: Option<i64>,
+    pub(crate) padding_key: Option<i64>,
     is_pooled_further: bool,
+    /// What the tables start with, so that reading a store can be interrupted.
+    pub(crate) long_calls: LongCalls,
     rounding: Option<Rounding>,
     seed: Option<u64>,
     default_seed: Option<u64>,
@@ -77,6 +79,7 @@ impl TablesBuilder {
             ages_keys_when_idle: false,
             padding_key: None,
             is_pooled_further: false,
+            long_calls: LongCalls::default(),
             rounding: None,
             seed: None,
             default_seed: None,
@@ -192,9 +195,8 @@ impl TablesBuilder {
 
     /// A store in the system's temporary folder, which goes with the tables.
     pub(crate) fn temporary_store(mut self) -> Result<Self> {
-        let folder = tempfile::Builder::new().prefix("hotrow-").tempdir();
-        let folder =
-            folder.map_err(|cause| error!(Io, "cannot make a temporary folder for its disk tables: {cause}"))?;
+        let folder = TemporaryFolder::new_in(&std::env::temp_dir());
+        let folder = folder.map_err(|error| error.during("cannot make a temporary folder for its disk tables"))?;
         (self.store.folder, self.store.temporary) = (Some(folder.path().into()), Some(Arc::new(folder)));
         Ok(self)
     }
@@ -268,7 +270,7 @@ impl TablesBuilder {
         let mut pipeline = Pipeline::new(&self.device, &catalog, store, faults, setup, contents.seed)?;
         settings.resume(&catalog, &mut pipeline, &contents)?;
 
-        let mut tables = Tables { catalog, pipeline, settings, long_calls: LongCalls::default(), skipped };
+        let mut tables = Tables { catalog, pipeline, settings, long_calls: self.long_calls, skipped };
         tables.io().read_resident_tables()?;
         if self.default_seed.is_some() && tables.pipeline.store().is_some_and(|store| !store.has_flush()) {
             tables.pipeline.note_change();
@@ -298,7 +300,7 @@ impl TablesBuilder {
         );
         let (tables, features, first_row) = (self.tables.clone(), self.features.clone(), Row(tuning.row_shift));
         let catalog = Catalog::new(tables, features, self.optimizer, first_row)?;
-        let catalog = Arc::new(catalog.pooled_by(pooling, self.is_pooled_further)?);
+        let catalog = Arc::new(catalog.pooled_by(pooling, self.is_pooled_further, self.padding_key)?);
         let has_cache = catalog.groups.iter().any(|group| group.placement != Placement::Device);
         ensure!(
             self.cache_bytes.is_some() || !has_cache,

@@ -73,6 +73,7 @@ pub struct Catalog {
     pub pooling: Pooling,
     /// Whether the application changes what the tables pool.
     is_pooled_further: bool,
+    padding_key: Option<i64>,
 }
 
 impl Catalog {
@@ -99,6 +100,7 @@ impl Catalog {
             end_row: first_row,
             pooling: Pooling::default(),
             is_pooled_further: false,
+            padding_key: None,
         };
         // Pools come last, so that their growth renumbers no other row.
         tables.sort_by_key(|table| (table.is_keyed(), table.precision.encoding(), table.placement as u8, table.width));
@@ -243,6 +245,7 @@ impl Catalog {
             lookups: Some(Lookups {
                 features: self.features.iter().map(|&number| self.entries[number].table.name.clone()).collect(),
                 pooling: (!self.is_pooled_further).then(|| self.pooling.stored()),
+                padding_key: self.padding_key,
             }),
         }
     }
@@ -272,13 +275,13 @@ impl Catalog {
         self.entries.iter().zip(0..).map(entry).collect()
     }
 
-    pub fn pooled_by(self, pooling: Pooling, is_pooled_further: bool) -> Result<Self> {
+    pub fn pooled_by(self, pooling: Pooling, is_pooled_further: bool, padding_key: Option<i64>) -> Result<Self> {
         let first = &self.entries[0].table;
         for table in self.entries.iter().map(|entry| &entry.table).filter(|_| pooling == Pooling::None) {
             let [one, other] = [first, table].map(|table| format!("{:?} has {}", table.name, table.width));
             let fits = table.width == first.width;
             ensure!(fits, InvalidInput, "`Pooling::None` needs one width, but table {one} and table {other}");
         }
-        Ok(Self { pooling, is_pooled_further, ..self })
+        Ok(Self { pooling, is_pooled_further, padding_key, ..self })
     }
 }

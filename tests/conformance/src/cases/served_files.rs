@@ -7,8 +7,8 @@ use std::{
 };
 
 use hotrow::{
-    ErrorKind::{InvalidInput, Io},
-    Placement::Disk,
+    ErrorKind::{Interrupted, InvalidInput, Io},
+    Placement::{Disk, Host},
     Pooling,
     Precision::{self, F16, Int4, Int8},
     Request, RowLayout, Sgd, Table, Tables,
@@ -29,7 +29,9 @@ cases! {
     a_reader_opens_the_files_of_each_version,
     a_reader_shows_the_last_flush_of_a_live_trainer_and_writes_nothing,
     a_path_with_no_tables_is_an_error if Traits::is_the_cpu,
+    opening_can_be_interrupted if Traits::is_the_cpu,
     a_lost_row_fails_only_its_own_requests,
+    a_row_too_large_to_quantize_fails_only_its_own_requests,
     a_reader_may_choose_its_features_and_pooling,
     a_copy_of_a_vast_disk_table_follows_its_written_rows,
     a_checkpoint_and_a_store_of_version_4_open,
@@ -123,6 +125,26 @@ fn a_path_with_no_tables_is_an_error(rig: &Rig) -> Outcome {
     large.write_rows("t", [1], &[0.0, 1e9])?;
     large.save(folder.join("large"))?;
     assert_error(rig.reader().precision(F16).open(folder.join("large")), InvalidInput, &["row 1", "\"t\"", "F16"]);
+    Ok(())
+}
+
+fn opening_can_be_interrupted(rig: &Rig) -> Outcome {
+    for path in [unpack_store(rig, STORE)?, checkpoint_of(rig, CHECKPOINT)?] {
+        assert_error(rig.reader().placement(Host).interrupt_when(|| true).open(path), Interrupted, &["interrupted"]);
+    }
+    Ok(())
+}
+
+fn a_row_too_large_to_quantize_fails_only_its_own_requests(rig: &Rig) -> Outcome {
+    let store = rig.folder()?;
+    let mut tables = rig.builder().store(&store).table(Table::new("t", 9, 1)).build()?;
+    tables.write_rows("t", [1, 2], &[1.0, 1e6])?;
+    tables.close()?;
+    let open = |placement| rig.reader().placement(placement).precision(Int8).open(&store);
+    assert_error(open(Host), InvalidInput, &["row 2", "out of the range"]);
+    let reader = open(Disk)?;
+    assert_error(reader.lookup(&Request::one_hot(1, &[2])), Io, &["row 2", "out of the range"]);
+    assert_eq!(reader.lookup(&Request::one_hot(1, &[1]))?, [1.0]);
     Ok(())
 }
 

@@ -131,14 +131,14 @@ class Reader(ReaderModule):
         return self._native.steps()
 
     def refresh(self) -> bool:
-        """Moves to the store's newest flush, or to the checkpoint now at its path. Returns whether there was a newer one.
+        """Moves to the store's newest flush, or to the checkpoint now at its path. Returns whether that is another.
 
         Lookups go on meanwhile, and each sees one whole version. If it raises, the old version is still served.
         """
         return self._native.refresh()
 
     def __getstate__(self) -> Any:
-        raise TypeError("a `Reader` cannot be pickled or copied; share it among threads, or call `load` in each process")
+        raise TypeError("a `Reader` cannot be pickled or copied; share it among threads, or call `load` in each spawned process")
 
     def extra_repr(self) -> str:
         return f"{len(self._widths)} features, {self.pooling_mode.name}, steps={self.steps}, backend={self.backend!r}"
@@ -155,7 +155,7 @@ def output_dtype_of(value: SparseType | torch.dtype) -> torch.dtype:
 
 def load(
     path: str | os.PathLike[str],
-    precision: SparseType | str | None = None,
+    precision: SparseType | torch.dtype | str | None = None,
     backend: str | None = None,
     *,
     device: torch.device | str | int | None = None,
@@ -170,7 +170,7 @@ def load(
 ) -> Reader:
     """Opens a checkpoint, or the last flush of a `storage_dir`, for lookups. It only reads them, so a trainer may go on.
 
-    - `precision`: "fp32", "fp16", "bf16", "int8", "int4" or their `SparseType`, to which every table is converted.
+    - `precision`: "fp32", "fp16", "bf16", "int8", "int4", or their `SparseType` or dtype, to which every table is converted.
     - `backend`, `device`: where the tables run. The default is PyTorch's current GPU if it has one, and else the CPU.
     - `placement`: "device", "host" or "disk", for every table. By default the smallest tables go on the device, the next in
       host memory, and the rest on disk.
@@ -180,9 +180,11 @@ def load(
     """
     # This raises FileNotFoundError and its like, which the native module does not tell apart.
     os.stat(path)
+    if os.path.exists(shards := os.path.join(path, "rank-0", "shards.json")):
+        raise ValueError(f"{os.fspath(path)} has the stores of a sharded model, as {shards} lists; open one of those")
     if placement not in (None, "device", "host", "disk"):
         raise ValueError(f'`placement` is {placement!r}, and must be "device", "host" or "disk"')
-    if features is not None and (isinstance(features, str) or not features):
+    if features is not None and (isinstance(features, str) or {type(name) for name in features} != {str}):
         raise ValueError(f"`features` is {features!r}, and must be a list with a table's name for each feature")
     (device, backend), dtype = serving_device(device, backend), output_dtype_of(output_dtype)
     mode = choice("bounds_check_mode", bounds_check_mode, BoundsCheckMode)
@@ -195,6 +197,7 @@ def load(
         skips_bad_ids=skips_bad_ids(mode),
         allows_padding=bool(allow_padding),
     )
+    precision = precision_of(precision, "precision") if isinstance(precision, torch.dtype) else precision
     stored = None if precision is None else choice("precision", precision, SparseType, PRECISIONS).value
     host_bytes = None if host_cache_bytes is None else not_negative("host_cache_bytes", host_cache_bytes)
     return Reader(_native.Reader.open(path, settings, stored, placement, host_bytes), device, backend, dtype, mode).eval()

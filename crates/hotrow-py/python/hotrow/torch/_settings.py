@@ -154,8 +154,8 @@ class Settings:
     # Whether the table has no optimizer yet, and so takes whichever state its store has.
     takes_stored_optimizer: bool = False
     padding_id: int | None = None
-    # Whether the module takes the maximum of the rows that the tables give it, which a reader of its files would not.
-    takes_maximum: bool = False
+    # Whether the module takes a maximum or a mean of what the tables give it, which a reader of its files would not.
+    is_pooled_further: bool = False
 
 
 def precision_of(dtype: torch.dtype, name: str = "dtype") -> str:
@@ -217,7 +217,9 @@ def choice(name: str, value: object, kind: type[Choice], supported: Sequence[str
     try:
         member = kind[value.name] if isinstance(value, Enum) else kind(value)
     except (KeyError, ValueError):
-        raise ValueError(f"`{name}` is {value!r}, and must be a member of {kind.__name__}") from None
+        members = [each for each in kind if not supported or each.name.lower() in supported]
+        listed = ", ".join(repr(each.value) if isinstance(each.value, str) else each.name for each in members)
+        raise ValueError(f"`{name}` is {value!r}, and must be a member of {kind.__name__}: {listed}") from None
     if supported and member.name.lower() not in supported:
         others = ", ".join(supported).upper()
         raise NotImplementedError(f"hotrow does not support {kind.__name__}.{member.name} for `{name}`; it has {others}")

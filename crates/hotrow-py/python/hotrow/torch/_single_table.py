@@ -134,7 +134,7 @@ class SingleTable(TableModule):
             chooses_placement=placement is None,
             takes_stored_optimizer=True,
             padding_id=self.padding_idx,
-            takes_maximum=pooling == "max",
+            is_pooled_further=pooling == "max",
         )
         self._chosen_backend = options.get("backend")
         self.placeholder_autograd_tensor = nn.Parameter(anchor)

@@ -61,6 +61,8 @@ class ShardTables(EmbeddingBags):
         initialisers: dict[str, Initialiser],
     ) -> None:
         self._shards, self._initialisers = group.embedding_tables, initialisers
+        # See `_means.py`.
+        self._is_divided_later = pooling.name == "SUM" and group.pooling.name == "MEAN"
         given, precision = dict(group.fused_params or {}), data_type_to_sparse_type(group.data_type)
         kind = float_type("data_type", precision), optimizer_name(given.get("optimizer", EmbOptimType.EXACT_SGD))
         # A table with fewer rows than there are ranks has empty shards. Each gets a row that no view shows.
@@ -105,7 +107,7 @@ class ShardTables(EmbeddingBags):
             dataclasses.replace(table, initial=initial(shard, table.keys is not None))
             for table, shard in zip(settings.tables, self._shards)
         ]
-        super()._open(dataclasses.replace(settings, tables=tables, is_shard=True))
+        super()._open(dataclasses.replace(settings, tables=tables, is_shard=True, is_pooled_further=self._is_divided_later))
 
     @property
     def is_resumed(self) -> bool:
