@@ -106,7 +106,15 @@ fn pool(@builtin(workgroup_id) block: vec3<u32>, @builtin(num_workgroups) blocks
         var bounds = vec2(offsets[feature.first_bag + sample], offsets[feature.first_bag + sample + 1u]);
         if verdict_kind == BAD_OFFSET || p.only_zeroes != 0u { bounds = vec2(0u); }
         if bounds.y - bounds.x >= p.long_bag { continue; }
-        let sums = sum_bag(bounds.x, bounds.y, chunk);
+        var sums: Held;
+        // The compiler makes a copy of the loop for each branch, and the first has only the quick way to widen f16.
+        if ENCODING != FORMAT_F32 && ENCODING != FORMAT_BF16 && !SOFTWARE && converts_exactly() {
+            is_known_to_convert = true;
+            sums = sum_bag(bounds.x, bounds.y, chunk);
+        } else {
+            is_known_to_convert = false;
+            sums = sum_bag(bounds.x, bounds.y, chunk);
+        }
         let length = max(bounds.y - bounds.x, 1u);
         store_output(element, chunk, finished(sums.one, length));
         if HELD > 1u { store_output(element + 4u * chunks_apart(), chunk + chunks_apart(), finished(sums.other, length)); }

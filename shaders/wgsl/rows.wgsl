@@ -50,13 +50,29 @@ fn converts_exactly() -> bool {
     return all(bitcast<vec2<u32>>(unpack2x16float(0x7c000001u | p.zero)) == vec2(bitcast<u32>(SMALLEST_F16), INFINITY_BITS));
 }
 
+// Set by a kernel that has asked `converts_exactly` ahead of a loop, so that the loop need not.
+var<private> is_known_to_convert: bool;
+
 fn widen_pair(format: u32, word: u32) -> vec2<f32> {
-    if format == FORMAT_F16 && !SOFTWARE && converts_exactly() { return unpack2x16float(word); }
+    if format == FORMAT_F16 && !SOFTWARE && (is_known_to_convert || converts_exactly()) { return unpack2x16float(word); }
     return bitcast<vec2<f32>>(vec2(widen(format, word & 0xffffu), widen(format, word >> 16u)));
 }
 
-// A code times an f16 scale is exact, so a compiler may fuse the bias's addition or not.
-fn dequantized(codes: vec4<u32>, header: vec2<f32>) -> Chunk { return rounded4(Chunk(codes) * header.x + header.y); }
+// A GPU is slow to convert integers, and quick to widen f16. So each code is read as a subnormal f16, which is the code
+// times 2^-24. Its product with the scale is exact, so a compiler may fuse the bias's addition or not.
+fn dequantized(stored: Stored, chunk: u32) -> Chunk {
+    let word = stored.y;
+    var codes = Chunk(widen_pair(FORMAT_F16, word & 0x00ff00ffu), widen_pair(FORMAT_F16, (word >> 8u) & 0x00ff00ffu)).xzyw;
+    if ENCODING == FORMAT_INT4 {
+        // Each pair has a code of the word's first chunk, and one of its second.
+        let pairs = (vec4(word) >> vec4(0u, 4u, 8u, 12u)) & vec4(0x000f000fu);
+        let low = Chunk(widen_pair(FORMAT_F16, pairs.x), widen_pair(FORMAT_F16, pairs.y));
+        let high = Chunk(widen_pair(FORMAT_F16, pairs.z), widen_pair(FORMAT_F16, pairs.w));
+        codes = select(Chunk(low.xz, high.xz), Chunk(low.yw, high.yw), (chunk & 1u) == 1u);
+    }
+    let header = widen_pair(FORMAT_F16, stored.x);
+    return rounded4(codes * (header.x * 16777216.0) + header.y);
+}
 
 // Columns past the row's end may hold anything.
 fn decode(stored: Stored, chunk: u32) -> Chunk {
@@ -64,11 +80,5 @@ fn decode(stored: Stored, chunk: u32) -> Chunk {
     if ENCODING == FORMAT_F16 || ENCODING == FORMAT_BF16 {
         return Chunk(widen_pair(ENCODING, stored.x), widen_pair(ENCODING, stored.y));
     }
-    var codes = (vec4(stored.y) >> vec4(0u, 8u, 16u, 24u)) & vec4(255u);
-    if ENCODING == FORMAT_INT4 {
-        // A GPU can pick a byte as it converts it. So the codes are made bytes, in a way that the compiler cannot undo.
-        let bytes = (vec2(stored.y, stored.y >> 4u) & vec2(0x0f0f0f0fu)) | vec2(p.zero);
-        codes = (bytes.xyxy >> (vec4(0u, 0u, 8u, 8u) + chunk % 2u * 16u)) & vec4(255u);
-    }
-    return dequantized(codes, widen_pair(FORMAT_F16, stored.x));
+    return dequantized(stored, chunk);
 }

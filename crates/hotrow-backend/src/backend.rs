@@ -194,6 +194,11 @@ pub trait Backend: Send + Sync {
         Err(error!(Unavailable, "this backend has no side streams"))
     }
 
+    /// Blocks until a side stream's work has run, in fewer calls of the driver than an event takes.
+    fn wait_for_side_stream(&self, stream: &SideStream) -> Result<()> {
+        self.wait(&self.record_side_stream(stream)?)
+    }
+
     /// Starts any work that the backend has been collecting.
     fn submit(&self) -> Result<()>;
     /// Marks the present end of a stream.

@@ -236,6 +236,12 @@ impl Launcher {
         self.backend.record_side_stream(stream)
     }
 
+    /// See [`Backend::wait_for_side_stream`].
+    pub fn wait_for_side_stream(&self, stream: &SideStream) -> Result<()> {
+        self.counters().waits.add(1);
+        self.backend.wait_for_side_stream(stream)
+    }
+
     /// See [`Backend::is_done`].
     pub fn is_done(&self, event: &Event) -> Result<bool> {
         self.backend.is_done(event)

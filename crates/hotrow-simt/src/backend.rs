@@ -220,6 +220,12 @@ impl Backend for SimtBackend {
         self.record_on(Handle(stream.handle()))
     }
 
+    fn wait_for_side_stream(&self, stream: &SideStream) -> Result<()> {
+        // SAFETY: the maker of a `SideStream` vouches for its handle.
+        self.context.queue_relaxed(|driver| unsafe { driver.wait_for_stream(Handle(stream.handle())) })?;
+        self.context.failure.check()
+    }
+
     fn submit(&self) -> Result<()> {
         self.context.failure.check()
     }

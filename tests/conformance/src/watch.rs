@@ -227,6 +227,10 @@ impl Backend for Watched {
         self.inner.record_side_stream(stream)
     }
 
+    fn wait_for_side_stream(&self, stream: &SideStream) -> Result<()> {
+        self.inner.wait_for_side_stream(stream)
+    }
+
     fn submit(&self) -> Result<()> {
         self.inner.submit()
     }

@@ -1,7 +1,7 @@
 //! Lookups on CUDA and HIP that wait for nothing but their own rows. Each has a *lane* to itself: a verdict, a record for
 //! its fault and, if its ids are on the host, a stream and staging buffers. Lanes are kept for later requests.
 
-#![expect(unsafe_code, reason = "only a lane's events say when the device has let go of its host memory")]
+#![expect(unsafe_code, reason = "only a lane's waits say when the device has let go of its host memory")]
 
 use std::sync::Arc;
 
@@ -18,6 +18,9 @@ use crate::{Device, Result, ensure, error, tables::Inputs};
 
 /// Staging buffers start at this size, so that small requests never make them grow.
 const LEAST_STAGING_BYTES: usize = 256 << 10;
+/// Kernels read an input of up to this size in host memory. A copy would be one more call of the driver, and threads take
+/// turns at those.
+const MOST_UNCOPIED_BYTES: usize = 64 << 10;
 /// A request of up to this many ids is pooled about as soon as it is checked, and one event serves for both.
 #[cfg(feature = "binding")]
 const BRIEF_IDS: usize = 1 << 13;
@@ -40,9 +43,9 @@ struct Lane {
 
 struct Staging {
     stream: SideStream,
-    /// In host memory: the ids, the offsets and the weights, one after another.
-    inputs: Option<Buffer>,
-    /// The device's copy of each.
+    /// In host memory: the ids, the offsets and the weights.
+    inputs: [Option<Buffer>; 3],
+    /// The device's copy of each that is large.
     copies: [Option<Buffer>; 3],
     /// In host memory, where the kernel writes it.
     output: Option<Buffer>,
@@ -77,7 +80,7 @@ impl Lanes {
         let (samples, id_count) = (request.samples, request.ids.len());
         let on_device = OnDevice { samples, id_count, inputs, output: result.clone(), format };
         launcher.run_aside(&staging.stream, lane.kernel(tables, notes, on_device))?;
-        launcher.wait(&launcher.record_side_stream(&staging.stream)?)?;
+        launcher.wait_for_side_stream(&staging.stream)?;
         // SAFETY: only this lane's lookups write the buffer, and the last has run.
         output.copy_from_slice(unsafe { result.host()?.slice(0..output.len()) });
         lane.staging = Some(staging);
@@ -198,24 +201,24 @@ impl Lane {
 impl Staging {
     fn new(launcher: &Launcher) -> Result<Self> {
         let stream = launcher.open_side_stream()?.ok_or_else(|| error!(Device, "this backend has no side streams"))?;
-        Ok(Self { stream, inputs: None, copies: Default::default(), output: None })
+        Ok(Self { stream, inputs: Default::default(), copies: Default::default(), output: None })
     }
 
-    /// Queues the copy of a request to the device.
+    /// Puts a request where kernels can read it.
     fn upload(&mut self, launcher: &Launcher, request: HostRequest<'_>) -> Result<Inputs> {
         let parts =
             [Some(request.ids.bytes()), request.offsets.map(IntegersView::bytes), request.weights.map(cast_slice)];
-        let from =
-            fit(launcher, &mut self.inputs, parts.iter().flatten().map(|part| part.len()).sum(), Memory::HostVisible)?;
-        let mut from_offset = 0;
         let mut copy = |number: usize| -> Result<Buffer> {
             let part = parts[number].unwrap_or_default();
-            let (to, bytes) = (fit(launcher, &mut self.copies[number], part.len(), Memory::Device)?, part.len());
-            // SAFETY: only this lane's copies read the buffer. Earlier requests' have run, and this one's read other bytes.
-            unsafe { from.host()?.slice_mut(from_offset..from_offset + bytes) }.copy_from_slice(part);
-            let kernel = CopyBytes { from: from.clone(), from_offset, to: to.clone(), to_offset: 0, bytes };
-            from_offset += bytes;
-            (bytes > 0).then(|| launcher.run_aside(&self.stream, kernel)).transpose().map(|_| to)
+            let (from, bytes) = (fit(launcher, &mut self.inputs[number], part.len(), Memory::HostVisible)?, part.len());
+            // SAFETY: only this lane's requests read the buffer, and the earlier ones have run.
+            unsafe { from.host()?.slice_mut(0..bytes) }.copy_from_slice(part);
+            if bytes <= MOST_UNCOPIED_BYTES {
+                return Ok(from);
+            }
+            let to = fit(launcher, &mut self.copies[number], bytes, Memory::Device)?;
+            let kernel = CopyBytes { from, from_offset: 0, to: to.clone(), to_offset: 0, bytes };
+            launcher.run_aside(&self.stream, kernel).map(|_| to)
         };
         let is_wide = |values: IntegersView<'_>| matches!(values, IntegersView::Wide(_));
         Ok(Inputs {
