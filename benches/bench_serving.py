@@ -70,7 +70,7 @@ def run(name: str, case: dict, library: str, device: str, is_small: bool) -> Ite
         if is_small and precision == "int8":
             with ThreadPoolExecutor(2) as threads:
                 each = list(threads.map(measure, [client(module), client(module)], [device] * 2, [calls] * 2))
-            yield f"{name}/int8-in-two-threads", {"wall_us": 1 / sum(1 / figures["wall_us"] for figures in each)}
+            yield f"{name}/threaded-int8", {"wall_us": 1 / sum(1 / figures["wall_us"] for figures in each)}
 
 
 def main() -> None:

@@ -34,11 +34,16 @@ fn weight_at(position: u32, end: u32) -> f32 {
     return bitcast<f32>(select(0u, slots[p.weights_start + min(position, end - 1u)], position < end));
 }
 
+fn decode_two(stored: StoredTwo, chunk: u32) -> Held {
+    // A compiler does not see for itself that these are the two halves of one word.
+    if ENCODING == FORMAT_INT4 && HELD == 2u { return Held(decode(stored.one, 0u), decode(stored.one, 1u)); }
+    return Held(decode(stored.one, chunk), decode(stored.other, chunk + chunks_apart()));
+}
+
 // Adds the rows of two positions, from `position` on, to a thread's sums.
 fn add_two_rows(sums: Held, early: StoredTwo, late: StoredTwo, position: u32, end: u32, chunk: u32) -> Held {
-    let other = chunk + chunks_apart();
-    let first = Held(decode(early.one, chunk), decode(early.other, other));
-    let second = Held(decode(late.one, chunk), decode(late.other, other));
+    let first = decode_two(early, chunk);
+    let second = decode_two(late, chunk);
     if !WEIGHTED {
         return Held(rounded4(rounded4(sums.one + first.one) + second.one), rounded4(rounded4(sums.other + first.other) + second.other));
     }

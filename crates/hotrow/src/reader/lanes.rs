@@ -18,9 +18,9 @@ use crate::{Device, Result, ensure, error, tables::Inputs};
 
 /// Staging buffers start at this size, so that small requests never make them grow.
 const LEAST_STAGING_BYTES: usize = 256 << 10;
-/// Kernels read an input of up to this size in host memory. A copy would be one more call of the driver, and threads take
-/// turns at those.
-const MOST_UNCOPIED_BYTES: usize = 64 << 10;
+/// Kernels read a request of up to this size in host memory. Copies would be more calls of the driver, at which threads take
+/// turns. On an H200, a request of 1 KiB is as quick either way, and one of 42 KiB is a third quicker with copies.
+const MOST_UNCOPIED_BYTES: usize = 2 << 10;
 /// A request of up to this many ids is pooled about as soon as it is checked, and one event serves for both.
 #[cfg(feature = "binding")]
 const BRIEF_IDS: usize = 1 << 13;
@@ -45,7 +45,7 @@ struct Staging {
     stream: SideStream,
     /// In host memory: the ids, the offsets and the weights.
     inputs: [Option<Buffer>; 3],
-    /// The device's copy of each that is large.
+    /// The device's copy of each, unless the request is small.
     copies: [Option<Buffer>; 3],
     /// In host memory, where the kernel writes it.
     output: Option<Buffer>,
@@ -208,12 +208,13 @@ impl Staging {
     fn upload(&mut self, launcher: &Launcher, request: HostRequest<'_>) -> Result<Inputs> {
         let parts =
             [Some(request.ids.bytes()), request.offsets.map(IntegersView::bytes), request.weights.map(cast_slice)];
+        let is_small = parts.iter().flatten().map(|part| part.len()).sum::<usize>() <= MOST_UNCOPIED_BYTES;
         let mut copy = |number: usize| -> Result<Buffer> {
             let part = parts[number].unwrap_or_default();
             let (from, bytes) = (fit(launcher, &mut self.inputs[number], part.len(), Memory::HostVisible)?, part.len());
             // SAFETY: only this lane's requests read the buffer, and the earlier ones have run.
             unsafe { from.host()?.slice_mut(0..bytes) }.copy_from_slice(part);
-            if bytes <= MOST_UNCOPIED_BYTES {
+            if is_small || bytes == 0 {
                 return Ok(from);
             }
             let to = fit(launcher, &mut self.copies[number], bytes, Memory::Device)?;
