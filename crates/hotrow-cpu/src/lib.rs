@@ -79,7 +79,7 @@ impl CpuBackend {
         let failure = Failure::default();
         let start = |stream| Worker::start(&format!("hotrow-{stream:?}"), failure.clone());
         let info = Info {
-            name: format!("{} threads, {isa}", host::threads()?.current_num_threads()),
+            name: format!("{} threads, {isa}", host::threads()?.count()),
             vendor: String::new(),
             driver: String::new(),
             wave: None,
@@ -112,7 +112,7 @@ impl CpuBackend {
                 let buffers = Buffers(unsafe { Loans::new() });
                 let context = Context { buffers: &buffers, isa, scratch: scratch.as_ref() };
                 match_kernel!(&kernel, kernel => kernel.execute(context))
-            });
+            })?;
             outcome.map_err(|error| error.during(format_args!("kernel `{}`", kernel.name())))
         })
     }

@@ -121,8 +121,7 @@ impl Finder<'_> {
             output[offsets[offsets.len() - 1] as usize * widest as usize * format.bytes()..].fill(0);
         }
         let tasks = task_count(ids + offsets.len(), widest);
-        let is_shared =
-            tasks > MOST_OWN_TASKS && (tasks > MOST_OUTSIDERS_TASKS || rayon::current_thread_index().is_some());
+        let is_shared = tasks > MOST_OWN_TASKS && (tasks > MOST_OUTSIDERS_TASKS || host::is_own_thread());
         let threads = is_shared.then(host::threads).transpose()?;
 
         slots.resize(ids, Slot::NONE);
@@ -130,7 +129,7 @@ impl Finder<'_> {
         let shares = features.iter().map(|feature| (feature, split_off(&mut rest, positions_of(feature).len())));
         let find = |(feature, slots): (&Feature, &mut [Slot])| self.find_slots(feature, positions_of(feature), slots);
         let bad_ids: usize = match threads {
-            Some(threads) => threads.install(|| Vec::from_iter(shares).into_par_iter().map(find).sum()),
+            Some(threads) => threads.install(|| Vec::from_iter(shares).into_par_iter().map(find).sum())?,
             None => shares.map(find).sum(),
         };
         let fault = (bad_ids > 0).then(|| self.first_bad_id(offsets, bad_ids)).flatten();
@@ -158,7 +157,7 @@ impl Finder<'_> {
             rows_of(group).map(|rows| pool(&bags, &feature, tables.groups[group].format().encoding, rows.into()))
         };
         match threads {
-            Some(threads) => threads.install(|| features.par_iter().try_for_each(pool)),
+            Some(threads) => threads.install(|| features.par_iter().try_for_each(pool))?,
             None => features.iter().try_for_each(pool),
         }?;
         Ok(fault)

@@ -206,11 +206,14 @@ impl Reader {
         })
     }
 
-    /// Replaces rows with `bytes` in the layout of [`Self::export_rows`].
-    fn import_rows(&self, py: Python<'_>, table: &str, rows: Rows, bytes: Lent) -> Result<()> {
+    /// Replaces rows of tables with bytes in the layout of [`Self::export_rows`]. A lookup sees all of the `writes` or none.
+    fn import_rows(&self, py: Python<'_>, writes: Vec<(String, Rows, Lent)>) -> Result<()> {
         run(py, Length::Short, || {
-            let (ids, bytes) = (rows.all()?, bytes.bytes("rows")?);
-            Ok(self.reader.edit(|tables| tables.import_rows(table, ids, bytes, RowLayout::scale_first(1)))?)
+            let writes = writes.iter().map(|(table, rows, bytes)| Ok((table, rows.all()?, bytes.bytes("rows")?)));
+            let (mut writes, layout) = (writes.collect::<Result<Vec<_>>>()?.into_iter(), RowLayout::scale_first(1));
+            Ok(self.reader.edit(|tables| {
+                writes.try_for_each(|(table, ids, bytes)| tables.import_rows(table, ids, bytes, layout))
+            })?)
         })
     }
 }

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import hotrow.torch as ht
@@ -93,6 +94,18 @@ def test_bad_weights_change_nothing(device):
     assert not module(*given).any() and not module.state_dict()["table0.weight"].any()
     module.embedding_inplace_update([0], [[1]], [row])
     assert module.state_dict()["table0.weight"].sum(1).tolist()[:3] == [0, 12, 0]
+
+
+def test_a_lookup_sees_all_of_a_load_or_none(device):
+    module, given = ours(device), moved(device, *request())
+    versions = [filled_in_fbgemm().split_embedding_weights() for _ in range(2)]
+    outputs = [module.assign_embedding_weights(version) or module(*given) for version in versions]
+    with ThreadPoolExecutor(1) as pool:
+        loads = pool.submit(lambda: [module.assign_embedding_weights(version) for version in versions * 30])
+        while not loads.done():
+            seen = module(*given)
+            assert any(seen.equal(output) for output in outputs)
+    loads.result()
 
 
 def test_it_keeps_its_weights_through_a_state_and_a_pickle(device):

@@ -64,7 +64,7 @@ impl Unwritten {
         let mut words = vec![0; keys.len() * format.packed_pitch()];
         let rows = words.par_chunks_mut(format.packed_pitch()).zip(keys).with_min_len(TASK_ROWS);
         host::threads()?
-            .install(|| rows.for_each(|(row, &key)| self.fill(key, format, &mut row[..format.words() as usize])));
+            .install(|| rows.for_each(|(row, &key)| self.fill(key, format, &mut row[..format.words() as usize])))?;
         Ok(words)
     }
 }

@@ -44,8 +44,7 @@ impl MemoryStore {
         host::threads()?.install(|| {
             let rows = table.par_chunks_mut(pitch).with_min_len(self.task_rows()).enumerate();
             rows.for_each(|(id, words)| initializer.fill(Key(id as u64), self.format, &mut words[..weight_words]));
-        });
-        Ok(())
+        })
     }
 
     /// Copies all its rows to the start of a store that has at least as many of the same format.

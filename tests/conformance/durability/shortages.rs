@@ -11,7 +11,7 @@ use std::{
     },
 };
 
-use hotrow::{BackendKind, Device, Placement, Sgd, Table, Tables, internals};
+use hotrow::{BackendKind, Device, Placement, Reader, Request, Sgd, Table, Tables, internals};
 use hotrow_store::disk::DiskTuning;
 
 use crate::{
@@ -23,6 +23,7 @@ use crate::{
 
 pub const CASES: &[Case] = &[
     ("stores_share_one_budget_of_files", stores_share_one_budget_of_files),
+    ("a_reader_makes_room_for_its_files", a_reader_makes_room_for_its_files),
     ("a_step_with_no_descriptor_costs_at_most_itself", a_step_with_no_descriptor_costs_at_most_itself),
     ("rewritten_rows_stay_within_three_times_their_size", rewritten_rows_stay_within_three_times_their_size),
     ("a_flush_with_no_room_to_merge_is_still_made", a_flush_with_no_room_to_merge_is_still_made),
@@ -85,6 +86,25 @@ fn stores_share_one_budget_of_files() -> Outcome {
     assert!(free - taken.len() <= 256 / 4, "the stores hold {} files", free - taken.len());
     // The first store's files were closed for those of the later ones, which it now takes back.
     assert!(stores[0].read_rows("t", 0..FLUSHES)? == expected);
+    Ok(())
+}
+
+fn a_reader_makes_room_for_its_files() -> Outcome {
+    const ROWS: u64 = 40_000;
+    let (folder, device) = (tempfile::tempdir()?, Device::open(BackendKind::Cpu)?);
+    let builder = Tables::builder(&device).store(folder.path()).table(Table::new("t", ROWS, WIDTH));
+    let tuning = DiskTuning { buffer_bytes: Some(BUFFER_BYTES as usize), ..Default::default() };
+    let mut tables = internals::disk_tuned(builder, tuning).build()?;
+    write(&mut tables, &Vec::from_iter(0..ROWS), 7)?;
+    tables.close()?;
+    let count_open = || std::fs::read_dir("/dev/fd").map(Iterator::count);
+    let before = count_open()?;
+    for (placement, held) in [(Placement::Disk, 33..1000), (Placement::Host, 0..1)] {
+        let _limit = FileLimit::of(before as u64 + 16);
+        let reader = Reader::builder(&device).placement(placement).open(folder.path())?;
+        assert_eq!(reader.lookup(&Request::one_hot(1, &[ROWS as i64 - 1]))?, [7.0; WIDTH]);
+        assert!(held.contains(&(count_open()? - before)), "{placement:?} holds {}", count_open()? - before);
+    }
     Ok(())
 }
 

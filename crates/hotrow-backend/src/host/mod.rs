@@ -2,44 +2,23 @@
 
 mod loans;
 mod room;
+mod threads;
 
-use std::{ops::Range, sync::OnceLock};
+use std::ops::Range;
 
 use bytemuck::Pod;
 use memmap2::{MmapOptions, MmapRaw};
-use parking_lot::Mutex;
-use rayon::{ThreadPool, ThreadPoolBuilder, prelude::*};
+use rayon::prelude::*;
 
 pub use self::{
     loans::{InPlaceView, Loans},
     room::{check_fits, check_promised, check_spare, free_bytes},
+    threads::{Threads, is_own_thread, share, threads},
 };
-use crate::{Error, Result, error};
+use crate::{Result, error};
 
 /// The size of a cache line.
 pub const LINE_BYTES: usize = 64;
-
-/// The threads that do hotrow's host work. They are not rayon's global pool, whose threads may be waiting for hotrow.
-pub fn threads() -> Result<&'static ThreadPool> {
-    static POOL: OnceLock<Result<ThreadPool>> = OnceLock::new();
-    let start = || ThreadPoolBuilder::new().thread_name(|index| format!("hotrow-{index}")).build();
-    POOL.get_or_init(|| start().map_err(|error| error!(Device, "cannot start threads: {error}")))
-        .as_ref()
-        .map_err(Error::clone)
-}
-
-/// Runs brief tasks on the calling thread and the [`threads`]. It wakes all the threads at once. With rayon's splitting
-/// each thread would wake the next, which can take longer than the tasks.
-pub fn share<T>(tasks: impl ExactSizeIterator<Item = T> + Send, work: impl Fn(T) + Sync) -> Result<()> {
-    let pool = threads()?;
-    let (helpers, tasks) = (tasks.len().min(pool.current_num_threads()).saturating_sub(1), Mutex::new(tasks));
-    let serve = || std::iter::from_fn(|| tasks.lock().next()).for_each(&work);
-    pool.in_place_scope(|scope| {
-        (0..helpers).for_each(|_| scope.spawn(|_| serve()));
-        serve();
-    });
-    Ok(())
-}
 
 /// Prefetches the cache line at `address`, which need not be valid.
 #[inline(always)]
@@ -125,8 +104,7 @@ impl HostMemory {
     /// Faults in new memory on all threads, since a driver that pins it would use only one.
     pub fn prepare_for_pinning(&mut self) -> Result<()> {
         let pages = self.as_mut_bytes().par_chunks_mut(4096).with_min_len(512);
-        threads()?.install(|| pages.for_each(|page| *std::hint::black_box(&mut page[0]) = 0));
-        Ok(())
+        threads()?.install(|| pages.for_each(|page| *std::hint::black_box(&mut page[0]) = 0))
     }
 
     /// All of the bytes. Panics if they are adopted, since their owner may be using them.

@@ -274,7 +274,7 @@ impl<'a> Reader<'a> {
             || Converter::new(from.encoding, to),
             |converter, ((given, row), id)| converter.convert(given, row).err().map(|why| (id.0.cast_signed(), why)),
         );
-        host::threads()?.install(|| refused.find_map_first(|refusal| refusal)).map_or(Ok(()), |(id, why)| {
+        host::threads()?.install(|| refused.find_map_first(|refusal| refusal))?.map_or(Ok(()), |(id, why)| {
             Err(error!(InvalidInput, "row {id} of table {name:?} is {why} {:?}", to.encoding))
         })
     }

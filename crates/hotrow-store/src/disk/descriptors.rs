@@ -5,7 +5,10 @@ use std::{
     fs::{File, TryLockError},
     io,
     path::Path,
-    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
+    sync::{
+        Arc, Condvar, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -142,6 +145,42 @@ impl Drop for Reserved {
         RELEASED.notify_all();
     }
 }
+
+/// Files that a reader must keep open, since their trainer may remove their names. They are outside the budget.
+pub struct Held(usize);
+
+static HELD_FILES: AtomicUsize = AtomicUsize::new(0);
+
+impl Held {
+    /// Raises the process's soft limit on open files, as far as it may, until all held files are a quarter of it.
+    pub fn make_room_for(count: usize) -> Self {
+        raise_limit_to(4 * (HELD_FILES.fetch_add(count, Relaxed) + count));
+        Self(count)
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        HELD_FILES.fetch_sub(self.0, Relaxed);
+    }
+}
+
+/// If it fails, opening the files says what is wrong.
+#[cfg(unix)]
+fn raise_limit_to(files: usize) {
+    let (_in_turn, mut limit) = (open_files(), libc::rlimit { rlim_cur: 0, rlim_max: 0 });
+    // SAFETY: each call touches only `limit`.
+    unsafe {
+        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 && limit.rlim_cur < files as libc::rlim_t {
+            limit.rlim_cur = limit.rlim_max.min(files as libc::rlim_t);
+            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
+        }
+    }
+}
+
+/// Windows has no such limit on handles.
+#[cfg(not(unix))]
+fn raise_limit_to(_: usize) {}
 
 /// A file lock that ends with this process. A plain one would live on in its forked children, such as data loaders.
 pub struct UnsharedLock(u64);

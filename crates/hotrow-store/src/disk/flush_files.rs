@@ -6,20 +6,26 @@ use std::{
     fmt,
     fs::File,
     io::{self, Read},
+    ops::ControlFlow,
     path::Path,
     sync::Arc,
 };
 
-use hotrow_backend::{ErrorKind, Result};
+use hotrow_backend::{ErrorKind, Key, Result, error};
 use lsm_tree::{Cache, Checksum, DescriptorTable, Table};
+use parking_lot::{MappedRwLockReadGuard, RwLock, RwLockReadGuard};
 
 use super::{
     damage::{Damage, LOST},
+    descriptors::Held,
+    engine_key,
     flushes::{self, Identity},
     folder::{open_listed, read_manifest},
+    index_cache::IndexCache,
+    keys::{SHELF_PLACES, Shelf},
     search::Snapshot,
     sstable::{NO_TREE, SsTable},
-    tree::{CURRENT, SSTABLE_FOLDER, attempt_as},
+    tree::{CURRENT, SSTABLE_FOLDER, attempt, attempt_as},
 };
 use crate::{Contents, files::damaged};
 
@@ -31,7 +37,7 @@ pub struct Flush {
     pub contents: Contents,
     /// The size of its files.
     pub bytes: u64,
-    pub(super) snapshot: Snapshot,
+    files: RwLock<Option<(Snapshot, Held)>>,
     pub(super) damage: Damage,
 }
 
@@ -49,6 +55,7 @@ impl Flush {
     fn open_folder(identity: Identity, folder: &Path) -> Result<Self> {
         let (manifest, mut files) = (read_manifest(folder)?, HashMap::new());
         manifest.contents.check_tables(&manifest.contents, |_| false)?;
+        let held = Held::make_room_for(manifest.files.len());
         for listed in &manifest.files {
             files.insert(listed.path.clone(), open_listed(folder, listed)?);
         }
@@ -70,7 +77,39 @@ impl Flush {
         };
         let runs = runs.into_iter().map(|run| run.into_iter().map(&mut open).collect()).collect::<Result<_>>()?;
         let bytes = manifest.files.iter().map(|file| file.bytes).sum();
-        Ok(Self { identity, contents: manifest.contents, bytes, snapshot: Snapshot::of(runs), damage })
+        Ok(Self {
+            identity,
+            contents: manifest.contents,
+            bytes,
+            files: Some((Snapshot::of(runs), held)).into(),
+            damage,
+        })
+    }
+
+    /// For a reader that has every row in memory. Open files would keep the space of a flush that has been replaced.
+    pub fn close_files(&self) {
+        self.files.write().take();
+    }
+
+    pub(super) fn snapshot(&self) -> Result<MappedRwLockReadGuard<'_, Snapshot>> {
+        let open = RwLockReadGuard::try_map(self.files.read(), |files| files.as_ref().map(|(snapshot, _)| snapshot));
+        open.map_err(|_| error!(InvalidInput, "its tables are all in memory, so its files have been closed"))
+    }
+
+    /// How many rows a pool of keyed tables needs in memory, which is up to its last key's place.
+    pub fn places_in(&self, pool: usize) -> Result<u64> {
+        let key_at = |place| engine_key(Shelf::Keys(pool).engine_number(), Key(place));
+        let (snapshot, indexes, mut end) = (self.snapshot()?, IndexCache::new(0), 0..SHELF_PLACES);
+        while !end.is_empty() {
+            let (middle, mut has_more) = (end.start.midpoint(end.end), false);
+            let note = |_, _: &[u8]| {
+                has_more = true;
+                ControlFlow::Break(())
+            };
+            attempt(|| snapshot.scan(&indexes, key_at(middle)..key_at(end.end), note))?;
+            end = if has_more { middle + 1..end.end } else { end.start..middle };
+        }
+        Ok(end.start)
     }
 }
 

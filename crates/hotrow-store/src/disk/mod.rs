@@ -57,12 +57,11 @@ pub use flush_files::Flush;
 pub use flushes::Identity;
 use folder::{Folder, Scratch};
 use host_cache::HostCache;
-use hotrow_backend::{Error, Key, Place, Result, RowFormat, error, host};
+use hotrow_backend::{Error, Key, Place, Result, RowFormat, error, host, host::Threads};
 pub use keys::{Shelf, StoredKey};
 use lsm::Lsm;
 use parking_lot::RwLock;
 use poison::Poison;
-use rayon::{ThreadPool, ThreadPoolBuilder};
 use read_only::{ReadOnly, read_only};
 pub use replace::NewContents;
 pub use rows::DiskRows;
@@ -172,7 +171,7 @@ pub struct Counts {
 
 /// The parts of an open store. Fields drop in order: the engine stops before its folder goes, and the lock goes last.
 struct Open {
-    threads: ThreadPool,
+    threads: Threads,
     engine: Box<dyn Engine>,
     /// Nothing if the store is read-only.
     scratch: Option<Scratch>,
@@ -194,7 +193,7 @@ impl Open {
     }
 
     fn drain_caches(&self) -> Result<()> {
-        self.threads.install(|| self.groups.iter().try_for_each(|group| group.cache.drain(&*self.engine)))
+        self.threads.install(|| self.groups.iter().try_for_each(|group| group.cache.drain(&*self.engine)))?
     }
 }
 
@@ -321,9 +320,8 @@ impl DiskStore {
             };
             Ok(Group { format, tables, cache: HostCache::new(cached_rows, format.bytes())? })
         };
-        let threads = ThreadPoolBuilder::new().num_threads(THREADS).thread_name(|index| format!("hotrow-disk-{index}"));
         let open = Open {
-            threads: threads.build().map_err(std::io::Error::other)?,
+            threads: Threads::start("hotrow-disk", Some(THREADS))?,
             groups: groups.into_iter().zip(&pools).map(group).collect::<Result<_>>()?,
             engine,
             scratch,

@@ -86,7 +86,8 @@ impl<'a> Serving<'a> {
 
 impl Engine for ReadOnly {
     fn get(&self, keys: &[u64], rows: &mut [u8]) -> Result<Vec<Found>> {
-        let (mut search, mut serving) = (self.flush.snapshot.search(&self.indexes), Serving::new(self));
+        let snapshot = self.flush.snapshot()?;
+        let (mut search, mut serving) = (snapshot.search(&self.indexes), Serving::new(self));
         let (row_bytes, written) = (rows.len() / keys.len(), self.written.read());
         let find = |(&key, row): (&u64, &mut [u8])| {
             let mut copy = |found: &[u8]| match found.len() == row_bytes {
@@ -119,7 +120,7 @@ impl Engine for ReadOnly {
     }
 
     fn scan(&self, keys: Range<u64>, visit: &mut dyn FnMut(u64, &[u8]) -> ControlFlow<()>) -> Result<()> {
-        let (mut serving, mut outcome) = (Serving::new(self), Ok(()));
+        let (snapshot, mut serving, mut outcome) = (self.flush.snapshot()?, Serving::new(self), Ok(()));
         let serve = |key, stored: &[u8]| match serving.of(key, stored) {
             Ok(row) => visit(key, row),
             Err(error) => {
@@ -127,7 +128,7 @@ impl Engine for ReadOnly {
                 ControlFlow::Break(())
             }
         };
-        attempt(|| self.flush.snapshot.scan(&self.indexes, keys, serve)).and(outcome)
+        attempt(|| snapshot.scan(&self.indexes, keys, serve)).and(outcome)
     }
 
     fn freeze(&self, _: &mut dyn FnMut(&[EngineFile]) -> Result<()>) -> Result<()> {

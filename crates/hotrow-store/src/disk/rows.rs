@@ -100,7 +100,7 @@ impl DiskRows {
                 1..=OWN_DISK_ROWS => read_from_engine(open, group, &mut misses, Purpose::Fetch)?,
                 _ => open.threads.install(|| {
                     in_tasks(group, &mut misses, |misses| read_from_engine(open, group, misses, Purpose::Fetch))
-                })?,
+                })??,
             };
             self.count(places.len(), misses.len(), found);
             Ok(words)
@@ -146,7 +146,7 @@ impl DiskRows {
                 self.count(moves.len(), misses.len(), found);
             }
             Ok(())
-        })
+        })?
     }
 
     /// Counts `rows` that were fetched, of which some `missed` the L2 cache, and some of those were `found` on disk.
@@ -172,7 +172,7 @@ impl DiskRows {
             rows.try_for_each(|(listed, row)| {
                 group.cache.write(group.engine_key(listed.place), cast_slice(&row[..words]), true, &*open.engine)
             })
-        })
+        })?
     }
 }
 

@@ -158,6 +158,7 @@ impl Cache {
     }
 
     /// How many plans it has made, until that wraps.
+    #[cfg(any(feature = "binding", feature = "internals"))]
     pub fn plans(&self) -> u32 {
         self.plans
     }

@@ -128,7 +128,7 @@ impl CacheShape {
             row_bytes: group.format.bytes() as u64,
             is_vast: catalog.is_on_disk(number) || group.is_pool(),
         }));
-        let mut chooser = Chooser::new(info, host::threads()?.current_num_threads(), wanted);
+        let mut chooser = Chooser::new(info, host::threads()?.count(), wanted);
         let groups = cached.into_iter().zip(share_budget(budget, &claims)).map(|((number, group), ways)| {
             let (rows, format) = (group.row_count(), group.format);
             // A pool keeps its ways and its path as it grows. Its sets are full, so that it is cached whole while it fits,

@@ -20,6 +20,7 @@ const SMALL_BATCH_IDS: usize = 1 << 16;
 /// In shorter bags, a GPU spends longer on sharing out the rows than it saves. With one id a bag it takes a third longer.
 const SHORT_BAG: usize = 4;
 /// A cache that has made this many plans learns once in as many lookups. A newer one learns sooner.
+#[cfg(any(feature = "binding", feature = "internals"))]
 const LOOKUPS_A_PLAN: u32 = 256;
 
 /// What lookups in place need, from the first one on.
@@ -30,6 +31,7 @@ pub(super) struct InPlace {
     verdict: Buffer,
     notebook: Option<Arc<Notebook>>,
     /// The lookups since the cache last learnt.
+    #[cfg(any(feature = "binding", feature = "internals"))]
     unlearnt: u32,
 }
 
@@ -178,6 +180,7 @@ impl Pipeline {
                     verdict: launcher.allocate("a lookup's verdict", size_of::<LookupVerdict>(), Memory::Device)?,
                     notebook: cache.map(|cache| Notebook::new(launcher, cache.shape()).map(Arc::new)).transpose()?,
                     sample: Arc::new(sample),
+                    #[cfg(any(feature = "binding", feature = "internals"))]
                     unlearnt: 0,
                 }
             }

@@ -272,16 +272,20 @@ impl Pipeline {
 
     /// Waits, and sums what the cache has done for one table of the catalog, or for all.
     pub fn cache_stats(&self, table: Option<usize>) -> Result<CacheStats> {
+        self.cache_stats_despite_faults(table).and_then(|stats| self.faults.take().map(|()| stats))
+    }
+
+    /// [`Self::cache_stats`], but a bad batch's error is left for a later call.
+    pub fn cache_stats_despite_faults(&self, table: Option<usize>) -> Result<CacheStats> {
         self.await_plans()?;
         let tables = table.map_or(0..self.catalog.entries.len(), |table| {
             let group = &self.catalog.groups[self.catalog.entries[table].group];
             if group.is_pool() { group.tables.clone() } else { table..table + 1 }
         });
-        let stats = match &self.cache {
-            Some(cache) => CacheStats::read(self.launcher(), cache, &self.catalog, tables)?,
-            None => self.launcher().download(&mut []).map(|()| CacheStats::default())?,
-        };
-        self.faults.take().map(|()| stats)
+        match &self.cache {
+            Some(cache) => CacheStats::read(self.launcher(), cache, &self.catalog, tables),
+            None => self.launcher().download(&mut []).map(|()| CacheStats::default()),
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{Result, error};
+use crate::{ErrorKind, Result, error};
 
 /// Requests are slower while the cache learns. So after a round, the thread rests for up to this many times as long.
 const LONGEST_REST: f64 = 200.0;
@@ -17,6 +17,7 @@ const LONGEST_REST: f64 = 200.0;
 const WARMING_ROWS_A_WAY: f64 = 10.0;
 /// The time for a few requests to be noted together.
 const SHORTEST_REST: Duration = Duration::from_millis(1);
+const REST_CEILING: Duration = Duration::from_secs(1);
 
 pub struct Learner {
     signals: Arc<Signals>,
@@ -40,11 +41,17 @@ impl Learner {
                 let start = Instant::now();
                 match learn() {
                     Ok(rows) => seen += rows,
+                    // The memory may come back, as after a refresh.
+                    Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                        tracing::warn!("the reader's cache has not learnt from some requests: {error}");
+                        shared.has_notes.store(true, Relaxed);
+                        rest = REST_CEILING;
+                        continue;
+                    }
                     Err(error) => return tracing::warn!("the reader's cache has stopped learning: {error}"),
                 }
                 let warmth = (seen as f64 / (WARMING_ROWS_A_WAY * ways as f64)).min(1.0);
-                rest =
-                    start.elapsed().mul_f64(1.0 + warmth * LONGEST_REST).clamp(SHORTEST_REST, Duration::from_secs(1));
+                rest = start.elapsed().mul_f64(1.0 + warmth * LONGEST_REST).clamp(SHORTEST_REST, REST_CEILING);
             }
         };
         let thread = thread::Builder::new().name("hotrow-learner".into()).spawn(work);
@@ -78,4 +85,12 @@ impl Drop for Learner {
         // A panic has been printed already.
         _ = self.thread.take().map(JoinHandle::join);
     }
+}
+
+#[test]
+fn it_learns_again_after_a_lack_of_memory() {
+    let (sender, rounds) = std::sync::mpsc::channel();
+    let learn = move || sender.send(()).map_or(Ok(0), |()| Err(error!(OutOfMemory, "the device is full")));
+    let _learner = Learner::start(1, learn).unwrap();
+    assert_eq!(rounds.iter().take(2).count(), 2);
 }

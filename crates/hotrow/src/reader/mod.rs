@@ -193,7 +193,7 @@ impl Reader {
     /// # Errors
     /// If the device has failed.
     pub fn cache_stats(&self) -> Result<CacheStats> {
-        self.version().tables().cache_stats()
+        self.version().tables().pipeline.cache_stats_despite_faults(None)
     }
 
     /// The memory that its tables hold now.

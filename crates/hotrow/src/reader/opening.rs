@@ -51,7 +51,7 @@ pub enum Opened {
 pub struct Source {
     settings: ReaderBuilder,
     path: PathBuf,
-    /// As they were first chosen, since the first version then takes memory.
+    /// Those of the version in use.
     placements: Option<Placements>,
     pub opened: Opened,
 }
@@ -166,10 +166,11 @@ impl Source {
         }
         contents.tables.iter().try_for_each(|layout| Table::of(layout).check())?;
         let (info, wanted) = (self.settings.device.launcher().info(), self.settings.placement);
-        let choose = |uses_device| Placements::choose(info, candidates(&contents, &file), wanted, uses_device);
-        let mut placements = self.placements.clone().unwrap_or_else(|| choose(true));
+        let (candidates, earlier) = (candidates(&contents, &file)?, self.placements.as_ref());
+        let choose = |uses_device| Placements::choose(info, &candidates, wanted, uses_device, earlier);
+        let mut placements = choose(true);
         let tables = match self.build(&contents, &file, &placements) {
-            Err(error) if error.kind() == ErrorKind::OutOfMemory && wanted.is_none() && self.placements.is_none() => {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory && wanted.is_none() => {
                 tracing::warn!("the tables do not fit on the device, and will be served from off it: {error}");
                 placements = choose(false);
                 self.build(&contents, &file, &placements)
@@ -198,7 +199,11 @@ impl Source {
         match file {
             File::Flush(flush) => {
                 builder.store.flush = Some(flush.clone());
-                builder.store(&self.path).build()
+                let tables = builder.store(&self.path).build()?;
+                if !tables.catalog.has_disk_tables() {
+                    flush.close_files();
+                }
+                Ok(tables)
             }
             File::Checkpoint(reader) => {
                 if contents.tables.iter().any(|layout| placement_of(layout) == Placement::Disk) {
@@ -238,16 +243,20 @@ impl Source {
 }
 
 /// Each table by itself, but the keyed ones together, since they may share their rows.
-fn candidates(contents: &Contents, file: &File) -> Vec<Candidate> {
+fn candidates(contents: &Contents, file: &File) -> Result<Vec<Candidate>> {
     let (keyed, others): (Vec<_>, Vec<_>) = contents.tables.iter().enumerate().partition(|(_, table)| table.is_keyed());
     let row_bytes = |table: usize| contents.format(table).bytes() as u64;
-    let keyed_bytes = match file {
-        File::Flush(flush) => flush.bytes,
+    let counts: Vec<(usize, u64)> = match file {
+        File::Flush(flush) => {
+            let pools = contents.pools.iter().enumerate().filter_map(|(pool, names)| Some((pool, names.first()?)));
+            pools.map(|(pool, name)| Ok((contents.find_table(name)?, flush.places_in(pool)?))).collect::<Result<_>>()?
+        }
         File::Checkpoint(reader) => {
-            let bytes = |table| reader.listed(table).unwrap_or(0).saturating_mul(row_bytes(table) + BYTES_A_KEY);
-            keyed.iter().map(|&(table, _)| bytes(table)).fold(0, u64::saturating_add)
+            keyed.iter().map(|&(table, _)| (table, reader.listed(table).unwrap_or(0))).collect()
         }
     };
+    let bytes = counts.into_iter().map(|(table, keys)| keys.saturating_mul(row_bytes(table) + BYTES_A_KEY));
+    let keyed_bytes = bytes.fold(0, u64::saturating_add);
     let names = Vec::from_iter(keyed.into_iter().map(|(_, table)| table.name.clone()));
     let together = (!names.is_empty()).then_some(Candidate { names, bytes: keyed_bytes, fits_slots: true });
     let alone = |(number, table): (usize, &TableLayout)| Candidate {
@@ -255,5 +264,5 @@ fn candidates(contents: &Contents, file: &File) -> Vec<Candidate> {
         bytes: table.rows.saturating_mul(row_bytes(number)),
         fits_slots: table.rows <= MOST.device_rows / 2,
     };
-    others.into_iter().map(alone).chain(together).collect()
+    Ok(others.into_iter().map(alone).chain(together).collect())
 }

@@ -165,6 +165,10 @@ impl Version {
                     true => tables.pipeline.look_up_in_place::<T>(&batch, None, self.notes_for(batch.id_count())),
                     false => tables.lookup_as(&batch),
                 };
+                if pooled.is_err() {
+                    // Its check may have been queued, and the next request would get that fault.
+                    _ = tables.pipeline.wait_for_every_batch();
+                }
                 drop(tables);
                 pooled?.read().map(|values| output.copy_from_slice(&values))
             }

@@ -15,6 +15,7 @@ use hotrow::{
     Precision::{self, Bf16, F16, F32, Int4, Int8},
     Reader, Request, RowwiseAdagrad, Table, Tables, TablesBuilder, f16, internals,
 };
+use hotrow_store::disk::Flush;
 
 use super::{ALL_PLACEMENTS, assert_error, cases, over_store, pattern, patterned, tiny_caches, train};
 use crate::{Outcome, scenario::skewed, target::Rig};
@@ -23,6 +24,8 @@ cases! {
     many_threads_get_the_bits_of_lookup as Long,
     a_large_request_gets_the_bits_of_lookup if |traits| !traits.small_bindings,
     a_bad_request_fails_alone,
+    a_request_that_fails_half_way_leaves_no_fault if |traits| traits.kind != BackendKind::Cpu,
+    a_refresh_moves_tables_that_no_longer_fit_off_the_device if |traits| !traits.small_bindings,
     bad_ids_may_be_skipped,
     the_cache_learns_what_is_hot if |traits| traits.direct && traits.kind != BackendKind::Cpu,
     each_lookup_sees_one_version_across_refreshes,
@@ -211,6 +214,35 @@ fn a_bad_request_fails_alone(rig: &Rig) -> Outcome {
         assert_error(reader.lookup_into(&Request::one_hot(1, &[3]), &mut [0.0; 5]), InvalidInput, &["[1, 4]", "5"]);
         assert_error(reader.lookup(&Request::new(usize::MAX, &[3], &[0, 1])), InvalidInput, &["offsets"]);
     }
+    Ok(())
+}
+
+fn a_request_that_fails_half_way_leaves_no_fault(rig: &Rig) -> Outcome {
+    let path = rig.folder()?.join("checkpoint");
+    save_pattern(rig, &path, 0.0)?;
+    let reader = open(rig, &path, Disk, None)?;
+    *rig.watched.failing_kernel.lock() = Some("pool");
+    assert!(reader.lookup(&Request::one_hot(1, &[-1])).is_err() && rig.watched.failing_kernel.lock().is_none());
+    for _ in 0..2 {
+        assert_eq!(reader.lookup(&Request::one_hot(1, &[3]))?, pattern(0, [3], 4, 0.0));
+    }
+    Ok(())
+}
+
+fn a_refresh_moves_tables_that_no_longer_fit_off_the_device(rig: &Rig) -> Outcome {
+    const KEYS: u64 = 4000;
+    let store = rig.folder()?;
+    let mut trainer = rig.builder().store(&store).table(Table::keyed("k", 512)).build()?;
+    trainer.write_rows("k", [1], &[1.0; 512])?;
+    trainer.flush()?;
+    assert_eq!(Flush::open(&store)?.places_in(0)?, 1);
+    let reader = rig.reader().open(&store)?;
+    trainer.write_rows("k", 0..KEYS, &vec![2.0; 512 * KEYS as usize])?;
+    trainer.close()?;
+    assert_eq!((Flush::open(&store)?.places_in(0)?, reader.features()[0].placement), (KEYS, Device));
+    *rig.watched.most_device_bytes.lock() = Some(4 * 512 * KEYS as usize - 1);
+    assert!(reader.refresh()?);
+    assert_eq!((reader.features()[0].placement, reader.lookup(&Request::one_hot(1, &[9]))?), (Host, vec![2.0; 512]));
     Ok(())
 }
 

@@ -47,6 +47,7 @@ class StoredRows:
     """The bytes of a table's rows, laid out as FBGEMM would have them."""
 
     native: _native.Reader
+    compute_device: torch.device
     table: str
     rows: int
     # The bytes of a row with no padding, and those of them that are its scale and bias.
@@ -74,13 +75,23 @@ class StoredRows:
         return functional.pad(stored.roll(-self.header, 1) if self.has_header_last else stored, (0, self.pitch - self.size))
 
     def write(self, rows: range | Tensor, values: Tensor) -> None:
+        self.write_together([(self, rows, values)])
+
+    def write_together(self, writes: Sequence[tuple["StoredRows", range | Tensor, Tensor]]) -> None:
+        """Writes to any of this module's tables. A lookup on another thread sees all of the writes or none."""
+        lent = [(each.table, lend_rows(rows), lend_from_host(each._as_stored(rows, values))) for each, rows, values in writes]
+        # The reader waits for its own lookups, and cannot know of a graph's replays.
+        if self.native.is_captured():
+            torch.cuda.synchronize(self.compute_device)
+        self.native.import_rows(lent)
+
+    def _as_stored(self, rows: range | Tensor, values: Tensor) -> Tensor:
         values = values.detach().cpu()
-        if self.is_header:
-            stored = self._export(rows)
-            stored[:, :HEADER_BYTES] = values.contiguous().view(torch.uint8)
-        else:
-            stored = values[:, : self.size].roll(self.header, 1) if self.has_header_last else values[:, : self.size]
-        self.native.import_rows(self.table, lend_rows(rows), lend_from_host(stored))
+        if not self.is_header:
+            return values[:, : self.size].roll(self.header, 1) if self.has_header_last else values[:, : self.size]
+        stored = self._export(rows)
+        stored[:, :HEADER_BYTES] = values.contiguous().view(torch.uint8)
+        return stored
 
     def write_changed(self, operator: str, rows: range | Tensor, changed: Tensor, values: Tensor) -> None:
         if changed.any():
@@ -182,7 +193,9 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(ReaderModule):
         self.embedding_specs, self.feature_table_map, self.reverse_qparam = specs, features, bool(reverse_qparam)
         self.row_alignment = row_alignment or (16 if chosen_device.type == "cuda" else 1)
         self._stored = [
-            StoredRows(self._native, name, spec[1], size, header, size + -size % self.row_alignment, self.reverse_qparam)
+            StoredRows(
+                self._native, chosen_device, name, spec[1], size, header, size + -size % self.row_alignment, self.reverse_qparam
+            )
             for name, spec, (size, header) in zip(names, specs, sizes)
         ]
         self._options: dict[str, Any] = {
@@ -264,8 +277,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(ReaderModule):
             stored.read(rows)
             self._check_finite(table, values[:, stored.size - stored.header :] if self.reverse_qparam and stored.header else values)
             updates.append((stored, rows, values))
-        for stored, rows, values in updates:
-            stored.write(rows, values)
+        self._stored[0].write_together(updates)
 
     def _plain(self) -> list[StoredRows]:
         """The rows with the scale and bias first, and no padding."""
@@ -285,8 +297,8 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(ReaderModule):
         pieces = [(table, stored, rows) for table, stored in enumerate(self._plain()) for rows in pieces_of(stored)]
         for table, _, rows in pieces:
             self._check_finite(table, tables[table][0][rows.start : rows.stop])
-        for table, stored, rows in pieces:
-            stored.write(rows, torch.cat([each[rows.start : rows.stop].cpu() for each in tables[table]], 1))
+        writes = [(stored, rows, _side_by_side(tables[table], rows)) for table, stored, rows in pieces]
+        self._stored[0].write_together(writes)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for stored in self._plain():
@@ -325,6 +337,11 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(ReaderModule):
 
     def extra_repr(self) -> str:
         return f"{len(self.embedding_specs)} tables, backend={self.backend!r}"
+
+
+def _side_by_side(parts: Sequence[Tensor], rows: range) -> Tensor:
+    pieces = [part[rows.start : rows.stop].cpu() for part in parts]
+    return torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0]
 
 
 def _check_bytes(stored: StoredRows, what: str, given: Tensor | None, columns: int) -> None:

@@ -135,7 +135,9 @@ class Reader(ReaderModule):
 
         Lookups go on meanwhile, and each sees one whole version. If it raises, the old version is still served.
         """
-        return self._native.refresh()
+        has_moved = self._native.refresh()
+        self._needs_host_tensors = self.current_device.type == "cuda" and not self._native.has_lanes()
+        return has_moved
 
     def __getstate__(self) -> Any:
         raise TypeError("a `Reader` cannot be pickled or copied; share it among threads, or call `load` in each spawned process")
