@@ -64,7 +64,7 @@ def test_other_threads_run_during_work():
     try:
         thread.start()
         before = ticks[0]
-        module._core.steps.lookup((4096, *batch, None), False, (4096, 512), torch.float32)
+        module._core.steps.lookup((4096, *batch, None), False, False, (4096, 512), torch.float32)
         after = ticks[0]
     finally:
         sys.setswitchinterval(interval)

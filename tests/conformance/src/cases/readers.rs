@@ -239,7 +239,9 @@ fn a_refresh_moves_tables_that_no_longer_fit_off_the_device(rig: &Rig) -> Outcom
     let reader = rig.reader().open(&store)?;
     trainer.write_rows("k", 0..KEYS, &vec![2.0; 512 * KEYS as usize])?;
     trainer.close()?;
-    assert_eq!((Flush::open(&store)?.places_in(0)?, reader.features()[0].placement), (KEYS, Device));
+    // A GPU hands out the free places in any order.
+    assert!((KEYS..2 * KEYS).contains(&Flush::open(&store)?.places_in(0)?));
+    assert_eq!(reader.features()[0].placement, Device);
     *rig.watched.most_device_bytes.lock() = Some(4 * 512 * KEYS as usize - 1);
     assert!(reader.refresh()?);
     assert_eq!((reader.features()[0].placement, reader.lookup(&Request::one_hot(1, &[9]))?), (Host, vec![2.0; 512]));
