@@ -9,6 +9,7 @@ from pathlib import Path
 import hotrow.torch as ht
 import pytest
 import torch
+from conftest import need
 from fbgemm_gpu import split_table_batched_embeddings_ops_inference as fbgemm
 from support import close, moved, random_batch, same
 
@@ -106,6 +107,23 @@ def test_a_lookup_sees_all_of_a_load_or_none(device):
             seen = module(*given)
             assert any(seen.equal(output) for output in outputs)
     loads.result()
+
+
+@pytest.mark.parametrize("location", ["DEVICE", "MANAGED_CACHING"])
+def test_a_load_waits_for_a_graphs_replay(location):
+    need("hip" if torch.version.hip else "cuda", "cuda")
+    old, new = (filled_in_fbgemm().split_embedding_weights() for _ in range(2))
+    module, given = ours("cuda", location, weight_lists=old), moved("cuda", *request())
+    before = module(*given)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        output = module(*given)
+    # The replay is still queued behind this when the load begins.
+    torch.cuda._sleep(500_000_000)
+    graph.replay()
+    module.assign_embedding_weights(new)
+    same(output, before)
+    graph.replay()
+    same(output, ours("cuda", weight_lists=new)(*given))
 
 
 def test_it_keeps_its_weights_through_a_state_and_a_pickle(device):
