@@ -254,6 +254,11 @@ impl Contents {
         self.position_of(name).ok_or_else(|| differs(format!("it has no table {name:?}")))
     }
 
+    /// Each pool that is not retired, and the name of one of its tables, which all have one format.
+    pub fn live_pools(&self) -> impl Iterator<Item = (usize, &String)> {
+        self.pools.iter().enumerate().filter_map(|(pool, names)| Some((pool, names.first()?)))
+    }
+
     pub(crate) fn position_of(&self, name: &str) -> Option<usize> {
         self.tables.binary_search_by(|table| table.name[..].cmp(name)).ok()
     }

@@ -5,10 +5,7 @@ use std::{
     fs::{File, TryLockError},
     io,
     path::Path,
-    sync::{
-        Arc, Condvar, Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
+    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
@@ -30,6 +27,8 @@ struct OpenFiles {
     hand: FileId,
     /// How many files merges and scans may have open.
     reserved: usize,
+    /// How many files readers hold.
+    held: usize,
 }
 
 // These are std's and not parking_lot's, because a forked child must be able to unlock them.
@@ -39,6 +38,7 @@ static OPEN_FILES: Mutex<OpenFiles> = Mutex::new(OpenFiles {
     cached: BTreeMap::new(),
     hand: (0, 0),
     reserved: 0,
+    held: 0,
 });
 static RELEASED: Condvar = Condvar::new();
 
@@ -149,26 +149,26 @@ impl Drop for Reserved {
 /// Files that a reader must keep open, since their trainer may remove their names. They are outside the budget.
 pub struct Held(usize);
 
-static HELD_FILES: AtomicUsize = AtomicUsize::new(0);
-
 impl Held {
     /// Raises the process's soft limit on open files, as far as it may, until all held files are a quarter of it.
     pub fn make_room_for(count: usize) -> Self {
-        raise_limit_to(4 * (HELD_FILES.fetch_add(count, Relaxed) + count));
+        let mut files = open_files();
+        files.held += count;
+        raise_limit_to(4 * files.held);
         Self(count)
     }
 }
 
 impl Drop for Held {
     fn drop(&mut self) {
-        HELD_FILES.fetch_sub(self.0, Relaxed);
+        open_files().held -= self.0;
     }
 }
 
 /// If it fails, opening the files says what is wrong.
 #[cfg(unix)]
 fn raise_limit_to(files: usize) {
-    let (_in_turn, mut limit) = (open_files(), libc::rlimit { rlim_cur: 0, rlim_max: 0 });
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: each call touches only `limit`.
     unsafe {
         if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 && limit.rlim_cur < files as libc::rlim_t {

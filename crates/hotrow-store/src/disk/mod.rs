@@ -295,8 +295,8 @@ impl DiskStore {
         }
         let (has_flush, mut pools, own_groups) =
             (stored.is_some(), keys::assign_pools(&mut contents, &groups)?, groups.len());
-        for (pool, names) in contents.pools.iter().enumerate() {
-            if let Some(name) = names.first().filter(|_| !pools.contains(&Some(pool))) {
+        for (pool, name) in contents.live_pools() {
+            if !pools.contains(&Some(pool)) {
                 let format = contents.format(contents.find_table(name)?);
                 groups.push(DiskGroup { format, tables: Vec::new(), cached_rows: 0, is_resident: true });
                 pools.push(Some(pool));

@@ -38,7 +38,7 @@ impl ReadOnly {
             let name = format!("table {:?}", layout.name);
             formats.insert(stored.engine_number(table), (stored.format(table), served.format(table), name));
         }
-        for (pool, name) in stored.pools.iter().enumerate().filter_map(|(pool, names)| Some((pool, names.first()?))) {
+        for (pool, name) in stored.live_pools() {
             let (table, number) = (stored.find_table(name)?, Shelf::Rows(pool).engine_number());
             formats.insert(number, (stored.format(table), served.format(table), "the keyed tables".into()));
         }

@@ -12,12 +12,12 @@ use std::{
 use crate::{ErrorKind, Result, error};
 
 /// Requests are slower while the cache learns. So after a round, the thread rests for up to this many times as long.
-const LONGEST_REST: f64 = 200.0;
+const MOST_REST_A_ROUND: f64 = 200.0;
 /// It rests for less until it has seen this many rows for each way, so that an empty cache fills quickly.
 const WARMING_ROWS_A_WAY: f64 = 10.0;
 /// The time for a few requests to be noted together.
 const SHORTEST_REST: Duration = Duration::from_millis(1);
-const REST_CEILING: Duration = Duration::from_secs(1);
+const LONGEST_REST: Duration = Duration::from_secs(1);
 
 pub struct Learner {
     signals: Arc<Signals>,
@@ -45,13 +45,13 @@ impl Learner {
                     Err(error) if error.kind() == ErrorKind::OutOfMemory => {
                         tracing::warn!("the reader's cache has not learnt from some requests: {error}");
                         shared.has_notes.store(true, Relaxed);
-                        rest = REST_CEILING;
+                        rest = LONGEST_REST;
                         continue;
                     }
                     Err(error) => return tracing::warn!("the reader's cache has stopped learning: {error}"),
                 }
                 let warmth = (seen as f64 / (WARMING_ROWS_A_WAY * ways as f64)).min(1.0);
-                rest = start.elapsed().mul_f64(1.0 + warmth * LONGEST_REST).clamp(SHORTEST_REST, REST_CEILING);
+                rest = start.elapsed().mul_f64(1.0 + warmth * MOST_REST_A_ROUND).clamp(SHORTEST_REST, LONGEST_REST);
             }
         };
         let thread = thread::Builder::new().name("hotrow-learner".into()).spawn(work);

@@ -248,8 +248,8 @@ fn candidates(contents: &Contents, file: &File) -> Result<Vec<Candidate>> {
     let row_bytes = |table: usize| contents.format(table).bytes() as u64;
     let counts: Vec<(usize, u64)> = match file {
         File::Flush(flush) => {
-            let pools = contents.pools.iter().enumerate().filter_map(|(pool, names)| Some((pool, names.first()?)));
-            pools.map(|(pool, name)| Ok((contents.find_table(name)?, flush.places_in(pool)?))).collect::<Result<_>>()?
+            let count = |(pool, name): (usize, &String)| Ok((contents.find_table(name)?, flush.places_in(pool)?));
+            contents.live_pools().map(count).collect::<Result<_>>()?
         }
         File::Checkpoint(reader) => {
             keyed.iter().map(|&(table, _)| (table, reader.listed(table).unwrap_or(0))).collect()

@@ -57,11 +57,14 @@ class ReaderModule(nn.Module):
         self.pooling_mode = PoolingMode[native.pooling().upper()]
         self._widths = [width for _, _, width, _, _ in native.features()]
         self._warns_of_skips = mode.name.endswith("WARNING")
-        # Only the host can reach a disk table's rows.
-        self._needs_host_tensors = device.type == "cuda" and not native.has_lanes()
+        self._follow_placements()
         if device.type == "cuda":
             self._graphs = _Graphs(native, device)
             checks_after_waits.add(self._graphs)
+
+    def _follow_placements(self) -> None:
+        # Only the host can reach a disk table's rows.
+        self._needs_host_tensors = self.current_device.type == "cuda" and not self._native.has_lanes()
 
     def forward(self, indices: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         """Looks up a request. Any number of threads may do so at once, and a bad request raises `ValueError` in its own.
@@ -136,7 +139,7 @@ class Reader(ReaderModule):
         Lookups go on meanwhile, and each sees one whole version. If it raises, the old version is still served.
         """
         has_moved = self._native.refresh()
-        self._needs_host_tensors = self.current_device.type == "cuda" and not self._native.has_lanes()
+        self._follow_placements()
         return has_moved
 
     def __getstate__(self) -> Any:
