@@ -2,6 +2,7 @@
 
 use std::{
     any::Any,
+    ops::Range,
     sync::{
         Arc, Weak,
         atomic::{AtomicU64, Ordering},
@@ -64,6 +65,12 @@ impl Buffer {
         Self::within(Allocation { handle, host: None }, start, bytes, None)
     }
 
+    /// Some of its bytes, for kernels alone.
+    pub fn part(&self, bytes: Range<usize>) -> Self {
+        assert!(bytes.end <= self.bytes(), "bytes {bytes:?} of a buffer of {}", self.bytes());
+        Self::adopted(self.0.allocation.handle.clone(), self.start() + bytes.start, bytes.len())
+    }
+
     fn within(allocation: Allocation, start: usize, bytes: usize, charged_to: Option<Arc<Counters>>) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Self(Arc::new(Owner { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), allocation, start, bytes, charged_to }))
@@ -74,7 +81,7 @@ impl Buffer {
         WeakBuffer(Arc::downgrade(&self.0))
     }
 
-    /// Where it starts in its handle: 0, unless it was adopted.
+    /// Where it starts in its handle: 0, unless it was adopted or is a part.
     pub fn start(&self) -> usize {
         self.0.start
     }

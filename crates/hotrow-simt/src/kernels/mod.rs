@@ -111,7 +111,7 @@ use modules;
 
 /// Where kernels find a buffer.
 pub fn address_of(buffer: &Buffer) -> Result<Address> {
-    Ok(buffer.handle::<Region>()?.address)
+    Ok(buffer.handle::<Region>()?.address + buffer.start() as Address)
 }
 
 fn fault_of(report: &Report) -> Result<MutPtr<Fault>> {

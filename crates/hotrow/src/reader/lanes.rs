@@ -18,9 +18,11 @@ use crate::{Device, Result, ensure, error, tables::Inputs};
 
 /// Staging buffers start at this size, so that small requests never make them grow.
 const LEAST_STAGING_BYTES: usize = 256 << 10;
-/// Kernels read a request of up to this size in host memory. Copies would be more calls of the driver, at which threads take
-/// turns. On an H200, a request of 1 KiB is as quick either way, and one of 42 KiB is a third quicker with copies.
+/// Kernels read a request of up to this size in host memory. A copy would be another call of the driver, at which threads take
+/// turns. On an H200, a request of 1 KiB is as quick either way, and one of 42 KiB is a third quicker with a copy.
 const MOST_UNCOPIED_BYTES: usize = 2 << 10;
+/// The ids, offsets and weights share a buffer, so that one copy moves them. Each starts at a multiple of this.
+const PART_ALIGNMENT: usize = 16;
 /// A request of up to this many ids is pooled about as soon as it is checked, and one event serves for both.
 #[cfg(feature = "binding")]
 const BRIEF_IDS: usize = 1 << 13;
@@ -43,10 +45,10 @@ struct Lane {
 
 struct Staging {
     stream: SideStream,
-    /// In host memory: the ids, the offsets and the weights.
-    inputs: [Option<Buffer>; 3],
-    /// The device's copy of each, unless the request is small.
-    copies: [Option<Buffer>; 3],
+    /// In host memory: the ids, the offsets and the weights, in that order.
+    inputs: Option<Buffer>,
+    /// The device's copy of the inputs, unless the request is small.
+    copy: Option<Buffer>,
     /// In host memory, where the kernel writes it.
     output: Option<Buffer>,
 }
@@ -201,34 +203,35 @@ impl Lane {
 impl Staging {
     fn new(launcher: &Launcher) -> Result<Self> {
         let stream = launcher.open_side_stream()?.ok_or_else(|| error!(Device, "this backend has no side streams"))?;
-        Ok(Self { stream, inputs: Default::default(), copies: Default::default(), output: None })
+        Ok(Self { stream, inputs: None, copy: None, output: None })
     }
 
     /// Puts a request where kernels can read it.
     fn upload(&mut self, launcher: &Launcher, request: HostRequest<'_>) -> Result<Inputs> {
         let parts =
             [Some(request.ids.bytes()), request.offsets.map(IntegersView::bytes), request.weights.map(cast_slice)];
-        let is_small = parts.iter().flatten().map(|part| part.len()).sum::<usize>() <= MOST_UNCOPIED_BYTES;
-        let mut copy = |number: usize| -> Result<Buffer> {
-            let part = parts[number].unwrap_or_default();
-            let (from, bytes) = (fit(launcher, &mut self.inputs[number], part.len(), Memory::HostVisible)?, part.len());
+        let mut end = 0_usize;
+        let ranges = parts.map(|part| {
+            let start = end.next_multiple_of(PART_ALIGNMENT);
+            end = start + part.map_or(0, <[u8]>::len);
+            start..end
+        });
+        let mut inputs = fit(launcher, &mut self.inputs, end, Memory::HostVisible)?;
+        for (part, range) in parts.iter().zip(ranges.clone()) {
             // SAFETY: only this lane's requests read the buffer, and the earlier ones have run.
-            unsafe { from.host()?.slice_mut(0..bytes) }.copy_from_slice(part);
-            if is_small || bytes == 0 {
-                return Ok(from);
-            }
-            let to = fit(launcher, &mut self.copies[number], bytes, Memory::Device)?;
-            let kernel = CopyBytes { from, from_offset: 0, to: to.clone(), to_offset: 0, bytes };
-            launcher.run_aside(&self.stream, kernel).map(|_| to)
-        };
+            unsafe { inputs.host()?.slice_mut(range) }.copy_from_slice(part.unwrap_or_default());
+        }
+        if end > MOST_UNCOPIED_BYTES {
+            let to = fit(launcher, &mut self.copy, end, Memory::Device)?;
+            let from = std::mem::replace(&mut inputs, to.clone());
+            launcher.run_aside(&self.stream, CopyBytes { from, from_offset: 0, to, to_offset: 0, bytes: end })?;
+        }
+        let [ids, offsets, weights] = ranges.map(|range| inputs.part(range));
         let is_wide = |values: IntegersView<'_>| matches!(values, IntegersView::Wide(_));
         Ok(Inputs {
-            ids: Integers { buffer: copy(0)?, wide: is_wide(request.ids) },
-            offsets: request
-                .offsets
-                .map(|given| copy(1).map(|buffer| Integers { buffer, wide: is_wide(given) }))
-                .transpose()?,
-            weights: request.weights.map(|_| copy(2)).transpose()?,
+            ids: Integers { buffer: ids, wide: is_wide(request.ids) },
+            offsets: request.offsets.map(|given| Integers { buffer: offsets, wide: is_wide(given) }),
+            weights: request.weights.map(|_| weights),
         })
     }
 }
