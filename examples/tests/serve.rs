@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use hotrow::{BackendKind, Batch, Device, Placement, Sgd, Table, Tables, Tensor};
+use hotrow::{BackendKind, Batch, Device, Placement, Precision, Sgd, Table, Tables, TablesBuilder, Tensor};
 use serde_json::{Value, json};
 
 const ROWS: usize = 500;
@@ -145,6 +145,48 @@ fn it_sees_one_whole_flush_at_a_time_of_a_trainer_that_is_then_killed() {
         (seen, trainer) = (last, start_trainer());
         drop(trainer.0.stdin.take());
     }
+}
+
+#[test]
+fn a_quantized_server_stays_level_with_a_trainer_through_1000_change_files() {
+    let (folder, device, rng) =
+        (tempfile::tempdir().unwrap(), Device::open(BackendKind::Cpu).unwrap(), &mut fastrand::Rng::with_seed(34));
+    let tables = [
+        Table::new("host", 40, 4).placement(Placement::Host),
+        Table::new("disk", 1 << 40, 4).placement(Placement::Disk),
+        Table::keyed("aging", 4).admit_after(2).expire_after(5),
+        Table::keyed("full", 4).max_keys(10),
+    ];
+    let builder = Tables::builder(&device).store(folder.path().join("store")).cache_bytes(200).host_cache_bytes(200);
+    let mut trained = tables.into_iter().fold(builder, TablesBuilder::table).optimizer(Sgd::new(0.1)).build().unwrap();
+    let (model, changes) = (folder.path().join("model"), folder.path().join("changes"));
+    std::fs::create_dir(&changes).unwrap();
+    trained.save(&model).unwrap();
+    let server =
+        Server::start(folder.path(), "model --changes changes --precision int8 --backend cpu --refresh-every 1ms");
+    let mut quantized =
+        Tables::builder(&device).table(Table::new("rows", 160, 4).precision(Precision::Int8)).build().unwrap();
+    for number in 1..=1000 {
+        // The keys drift, so the request has some that have gone and some that are yet to come.
+        let first_of = |table: i64| if table == 0 { 0 } else { number };
+        let ids = Vec::from_iter((0..32).map(|position| first_of(position / 8) + rng.i64(15..35)));
+        let batch = trained.prefetch(&Batch::one_hot(8, &Tensor::vector(&device, &ids).unwrap())).unwrap();
+        let gradient = Vec::from_iter((0..128).map(|_| rng.f32() - 0.5));
+        trained.backward(batch, &Tensor::upload(&device, &gradient, &[8, 16]).unwrap()).unwrap();
+        trained.save_changes(changes.join(format!("{number}.safetensors"))).unwrap();
+        let start = Instant::now();
+        while server.model("localhost").1["steps"] != number {
+            assert!(start.elapsed() < PATIENCE, "the server has not reached step {number}");
+        }
+        std::fs::remove_file(changes.join(format!("{number}.safetensors"))).unwrap();
+        let asked = Vec::from_iter((0..160).map(|position| first_of(position / 40) + position % 40));
+        let rows =
+            trained.lookup(&Batch::one_hot(40, &Tensor::vector(&device, &asked).unwrap())).unwrap().read().unwrap();
+        quantized.write_rows("rows", 0..160, &rows).unwrap();
+        let served: Vec<f32> = serde_json::from_value(server.post(json!({"ids": asked})).1["values"].take()).unwrap();
+        assert_eq!(served, quantized.read_rows("rows", 0..160).unwrap(), "at step {number}");
+    }
+    assert!(trained.key_stats("aging").unwrap().expiries > 100 && trained.key_stats("full").unwrap().evictions > 100);
 }
 
 fn save_model(path: &Path, first: f32) {

@@ -2,8 +2,8 @@
 // cache. Bags are summed in position order, so the bits are those of pool.cu.
 //
 // look_up: a team of lanes takes some columns of one bag, or of one position of a sequence. The lanes first find a few of
-//   the bag's rows each, and then all add up all those rows. Reads the ids, offsets and weights, the rows, and if it
-//   SEARCHES the map of keys and the cache's directory. Writes the output and the notes.
+//   the bag's rows each, and then all add up all those rows. Reads the ids, offsets and weights, the rows, any patch, and
+//   if it SEARCHES the map of keys and the cache's directory. Writes the output and the notes.
 // look_up_long: takes the bags of at least `long_bag` ids, which `look_up` leaves out.
 #include "directory.h"
 #include "key_map.h"
@@ -25,14 +25,28 @@ DEVICE const u32* cached_row(const LookupParams& p, const LookupGroup& group, u3
   return slot == NONE ? group.home + present_place(p.cache, cache, place) * group.home_pitch : weights_of(group.slots, slot);
 }
 
+// The patch's cell for an id, or else an empty one. hotrow-backend's `kernel/patch.rs` has the same search.
+DEVICE PatchCell patch_cell(const LookupParams& p, u64 id, u32 owner) {
+  for (u32 at = mix((mix(u32(id) ^ p.patch_salt) + u32(id >> 32)) ^ owner);; at++) {
+    PatchCell cell = p.patch[at & p.last_patch_cell];
+    if (cell.owner == 0 || (cell.id == id && cell.owner == owner)) return cell;
+  }
+}
+
 DEVICE Addend addend_of(const LookupParams& p, const Feature& feature, u32 position, Key id) {
   const LookupGroup& group = p.groups[feature.group - p.first_group];
   bool is_keyed = SEARCHES && feature.rows == 0;
   if (!is_keyed && id >= feature.rows) return {nullptr, 0};
   float weight = WEIGHTED ? p.weights[position] : 1;
+  if (is_keyed && p.has_padding && id == p.padding) return {nullptr, weight};
+  if (p.patch) {
+    PatchCell cell = patch_cell(p, is_keyed ? id : feature.first_row + id, is_keyed ? u32(feature.first_row) + 2 : 1);
+    if (cell.owner != 0 && cell.row == NONE) return {nullptr, weight};
+    if (cell.owner != 0) return {p.patch_rows + p.patch_starts[feature.group] + u64(cell.row) * group.home_pitch, weight};
+  }
   Place place = feature.first_row - group.first_row + id;
   if (is_keyed) {
-    u32 table = u32(feature.first_row), record = p.has_padding && id == p.padding ? NONE : find_admitted(p.map, table, id);
+    u32 table = u32(feature.first_row), record = find_admitted(p.map, table, id);
     if (record == NONE) return {nullptr, weight};
     place = record - p.map.tables[table].first_record;
   }

@@ -1,4 +1,4 @@
-//! The tables and batches of the `bag`, `growth`, `job`, `options` and `serve` cases.
+//! The tables and batches of the `bag`, `growth`, `job`, `options`, `serve`, `fresh` and `mark` cases.
 
 use anyhow::Result;
 use fastrand::Rng;
@@ -49,7 +49,7 @@ pub struct Shape {
     pub unpooled: bool,
     /// Whether the tables are keyed, and so are not told their rows.
     #[serde(default)]
-    keyed: bool,
+    pub keyed: bool,
     /// How many of the host's cores a job may use, if not all.
     pub cores: Option<usize>,
     /// How many training steps warm a cache before it is measured.
@@ -104,6 +104,11 @@ impl Shape {
         (0..self.batch).map(|sample| self.length(table, sample)).sum()
     }
 
+    /// The id that is the most popular but for `rank` others.
+    pub fn id_of_rank(&self, table: usize, rank: u64) -> u64 {
+        (rank * 2_654_435_761 + table as u64 * 40_503) % self.rows(table)
+    }
+
     /// The ids of batch `number`, table after table: a power law over scattered rows, plus `shift`.
     pub fn draw_ids(&self, number: usize, shift: i64) -> Vec<i64> {
         let draw = |table: usize| {
@@ -112,7 +117,7 @@ impl Shape {
             let mut rng = Rng::with_seed(Rng::with_seed((number * self.tables + table) as u64).u64(..));
             (0..self.ids_of(table)).map(move |_| {
                 let rank = (((span * rng.f64() + 1.0).powf(1.0 / exponent) - 1.0) as u64).min(rows - 1);
-                ((rank * 2_654_435_761 + table as u64 * 40_503) % rows) as i64 + shift
+                self.id_of_rank(table, rank) as i64 + shift
             })
         };
         (0..self.tables).flat_map(draw).collect()

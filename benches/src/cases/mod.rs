@@ -6,8 +6,10 @@ mod bags;
 mod calibration;
 mod disk;
 mod floats;
+mod freshness;
 mod jobs;
 mod launch;
+mod marking;
 mod options;
 mod select;
 mod serving;
@@ -40,8 +42,10 @@ enum Family {
     Calibration(calibration::Shape),
     Bags(bag_shape::Shape),
     Disk(disk::Shape),
+    Freshness(bag_shape::Shape),
     Job(bag_shape::Shape),
     Launch,
+    Marking(bag_shape::Shape),
     Options(bag_shape::Shape),
     Select(select::Shape),
     Serving(bag_shape::Shape),
@@ -82,6 +86,8 @@ pub(crate) fn parse(text: &str, is_scaled_down: bool) -> Result<Vec<Case>> {
                 "bag" | "growth" => Family::Bags(Deserialize::deserialize(&fields)?),
                 "disk" => Family::Disk(Deserialize::deserialize(&fields)?),
                 "job" => Family::Job(Deserialize::deserialize(&fields)?),
+                "fresh" => Family::Freshness(Deserialize::deserialize(&fields)?),
+                "mark" => Family::Marking(Deserialize::deserialize(&fields)?),
                 "launch" => Family::Launch,
                 "options" => Family::Options(Deserialize::deserialize(&fields)?),
                 "select" => Family::Select(Deserialize::deserialize(&fields)?),
@@ -104,6 +110,8 @@ impl Case {
             Family::Bags(_) => bags::VARIANTS.into(),
             Family::Disk(_) => disk::VARIANTS.into(),
             Family::Job(_) => jobs::VARIANTS.into(),
+            Family::Freshness(_) => Vec::from(freshness::VARIANTS.map(|(name, ..)| name)),
+            Family::Marking(_) => marking::VARIANTS.into(),
             Family::Launch => launch::VARIANTS.into(),
             Family::Options(_) => Vec::from(options::VARIANTS.map(|(name, _)| name)),
             Family::Select(_) => select::VARIANTS.into(),
@@ -114,7 +122,8 @@ impl Case {
 
     /// `CASE/VARIANT` for each variant that can be called any number of times.
     pub fn repeatable_names(&self) -> impl Iterator<Item = String> {
-        self.names().filter(|name| !self.is_on_disk() && !name.ends_with(bags::FIRST_STEP))
+        let is_once = self.is_on_disk() || matches!(self.family, Family::Freshness(_));
+        self.names().filter(move |name| !is_once && !name.ends_with(bags::FIRST_STEP))
     }
 
     pub(crate) fn is_on_disk(&self) -> bool {
@@ -152,6 +161,8 @@ impl Case {
             (Family::Options(shape), "f32") => options::run(bench, shape),
             (Family::Disk(shape), "f32") => disk::run(bench, shape, setting),
             (Family::Serving(shape), "f32") => serving::run(bench, shape),
+            (Family::Freshness(shape), "f32") => freshness::run(bench, shape),
+            (Family::Marking(shape), "f32") => marking::run(bench, shape),
             (Family::Launch, "f32") => launch::run(bench),
             (_, dtype) => bail!("unknown dtype {dtype:?}"),
         }

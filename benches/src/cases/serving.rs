@@ -22,15 +22,14 @@ const ROTATING_REQUESTS: usize = 1000;
 const SHARED_CPU_IDS: usize = 2_000_000;
 const SHARED_GPU_REQUESTS: usize = 400;
 
-struct Requests<'a> {
+pub struct Requests<'a> {
     shape: &'a Shape,
     ids: Vec<Vec<i64>>,
     offsets: Vec<i64>,
 }
 
 pub fn run(bench: &mut Bench, shape: &Shape) -> Result<()> {
-    let ids = (0..ROTATING_REQUESTS).map(|number| shape.draw_ids(number, 0)).collect();
-    let requests = Requests { shape, ids, offsets: shape.offsets().into_iter().map(|offset| offset as i64).collect() };
+    let requests = Requests::new(shape);
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("checkpoint");
     shape.tables_builder(bench.device, Precision::F32).build()?.save(&path)?;
@@ -63,13 +62,18 @@ pub fn run(bench: &mut Bench, shape: &Shape) -> Result<()> {
     Ok(())
 }
 
-impl Requests<'_> {
-    fn request(&self, number: usize) -> Request<'_> {
+impl<'a> Requests<'a> {
+    pub fn new(shape: &'a Shape) -> Self {
+        let ids = (0..ROTATING_REQUESTS).map(|number| shape.draw_ids(number, 0)).collect();
+        Self { shape, ids, offsets: shape.offsets().into_iter().map(|offset| offset as i64).collect() }
+    }
+
+    pub fn request(&self, number: usize) -> Request<'_> {
         Request::new(self.shape.batch, &self.ids[number % ROTATING_REQUESTS], &self.offsets)
     }
 
     /// Makes one request after another, from number `next` on.
-    fn client(&self, reader: &Reader, mut next: usize) -> impl FnMut() -> Result<()> {
+    pub fn client(&self, reader: &Reader, mut next: usize) -> impl FnMut() -> Result<()> {
         let mut output = vec![0.0_f32; self.shape.output().iter().product()];
         move || {
             next += 1;

@@ -6,9 +6,9 @@ use std::{cell::Cell, ops::Range};
 
 use hotrow_backend::{
     Buffer, Format, Key, Place, Result, Slot, ensure, host,
-    kernel::{Lookup, Readable},
+    kernel::{Lookup, PatchCell, PatchIndex, Readable},
     key_map::{KeyClock, KeyMap},
-    records::{BAD_ID, Fault, Feature, Progress, SKIPPED_ID},
+    records::{BAD_ID, Fault, Feature, NONE, Progress, SKIPPED_ID},
 };
 use rayon::prelude::*;
 
@@ -17,7 +17,7 @@ use crate::{
     check_ids::copy_offsets,
     find_keys::{BURST, Index},
     pool::{Bags, task_count},
-    rows::RowsView,
+    rows::{RowsView, SlotsView},
     view::{IntegersView, Shared, split_off},
 };
 
@@ -50,15 +50,17 @@ struct Lists {
     offsets: Vec<u32>,
     slots: Vec<Slot>,
     weights: Vec<f32>,
+    /// The position, the group and the row in the patch of each id that has one there.
+    patched: Vec<[u32; 3]>,
 }
 
 thread_local!(static LISTS: Cell<Option<Box<Lists>>> = const { Cell::new(None) });
 
 /// Fills `output`, and returns the request's first fault. Bad offsets give zeros, and a bad id reads as zeros. A group with
-/// a home in memory has fewer than 2^32 rows.
+/// rows in memory has fewer than 2^32, those of the patch included.
 ///
 /// # Safety
-/// Nothing writes the tables' rows or keys meanwhile, and the rows of host tables are up to date in their own places.
+/// Nothing writes the tables' keys meanwhile, or a row that the patch lacks, and the rows of host tables are up to date in their own places.
 pub unsafe fn look_up(
     isa: Isa,
     tables: &Readable,
@@ -70,7 +72,12 @@ pub unsafe fn look_up(
     // SAFETY: the caller rules out writers of the keys.
     let keys = tables.keys.as_deref().map(|map| unsafe { keys_of(map) }).transpose()?;
     let (bags, ids) = (request.samples * tables.sample.features.len(), request.ids.len());
-    let fault = Finder { isa, tables, request, keys }.pool(&mut lists, output, format, fetch)?;
+    let patch = tables.patch.as_ref().map(|patch| {
+        // SAFETY: a patch never changes.
+        unsafe { first(&patch.cells, patch.cell_count) }.map(|cells| PatchIndex { cells, salt: patch.salt })
+    });
+    let fault =
+        Finder { isa, tables, request, keys, patch: patch.transpose()? }.pool(&mut lists, output, format, fetch)?;
     if ids.max(bags) <= MOST_KEPT_ITEMS {
         LISTS.set(Some(lists));
     }
@@ -86,12 +93,14 @@ pub unsafe fn look_up(
     }))
 }
 
+/// A buffer's first values. Nothing may write them while the slice lives.
+unsafe fn first<T: bytemuck::Pod>(buffer: &Buffer, count: u32) -> Result<&[T]> {
+    // SAFETY: the caller rules out writers.
+    Ok(unsafe { buffer.host()?.slice(0..count as usize) })
+}
+
 /// The index of keys, and its clock. Nothing may write them while the index lives.
 unsafe fn keys_of(map: &KeyMap) -> Result<(Index<'_>, u64)> {
-    unsafe fn first<T: bytemuck::Pod>(buffer: &Buffer, count: u32) -> Result<&[T]> {
-        // SAFETY: the caller rules out writers.
-        Ok(unsafe { buffer.host()?.slice(0..count as usize) })
-    }
     // SAFETY: the caller rules out writers.
     unsafe {
         let index =
@@ -106,11 +115,12 @@ struct Finder<'a> {
     tables: &'a Readable,
     request: HostRequest<'a>,
     keys: Option<(Index<'a>, u64)>,
+    patch: Option<PatchIndex<'a>>,
 }
 
 impl Finder<'_> {
     fn pool(self, lists: &mut Lists, output: &mut [u8], format: Format, fetch: FetchRows<'_>) -> Result<Option<Fault>> {
-        let (Self { isa, tables, request, .. }, Lists { offsets, slots, weights }) = (self, lists);
+        let (Self { isa, tables, request, .. }, Lists { offsets, slots, weights, patched }) = (self, lists);
         let (layout, features, ids) = (&*tables.layout, &tables.sample.features, request.ids.len());
         if let Some(fault) = self.copy_offsets(offsets) {
             output.fill(0);
@@ -140,6 +150,8 @@ impl Finder<'_> {
         let weights =
             if bad_ids > 0 && request.weights.is_some() { weights } else { request.weights.unwrap_or_default() };
 
+        patched.clear();
+        self.patch.into_iter().for_each(|patch| self.find_patched(patch, offsets, slots, patched));
         let mut fetched = self.fetch_disk_rows(offsets, slots, fetch)?;
         let fetched = Vec::from_iter(fetched.iter_mut().map(|words| (words.len(), Shared::from(&mut words[..]))));
         let rows_of = |group: usize| {
@@ -150,11 +162,24 @@ impl Finder<'_> {
                 None => RowsView::through(&tables.groups[group].slots.main, Shared::of_rows),
             }
         };
+        // A group's rows in the patch are numbered on from its own.
+        for own in patched.chunk_by(|one, next| one[1] == next[1]) {
+            let first = rows_of(own[0][1] as usize)?.weights.rows() as u32;
+            own.iter().for_each(|&[position, _, row]| slots[position as usize] = Slot(first + row));
+        }
+        let slots_of = |group: usize| {
+            let Some(patch) = &tables.patch else { return rows_of(group).map(SlotsView::from) };
+            let (format, [start, end]) =
+                (tables.groups[group].format(), [group, group + 1].map(|at| patch.starts[at] as usize));
+            let patch =
+                RowsView::packed(Shared::of_rows(&patch.rows)?, start, (end - start) / format.packed_pitch(), format);
+            rows_of(group).map(|rows| SlotsView::from(rows).followed_by(patch))
+        };
         let bags = Bags { layout, offsets, slots, weights, output: Shared::from(output), format, isa };
         let pool = |feature: &Feature| {
             let (group, feature) = (feature.group as usize, feature.with_samples(request.samples));
             let pool = if is_shared { Bags::pool_in_tasks } else { Bags::pool };
-            rows_of(group).map(|rows| pool(&bags, &feature, tables.groups[group].format().encoding, rows.into()))
+            slots_of(group).map(|rows| pool(&bags, &feature, tables.groups[group].format().encoding, rows))
         };
         match threads {
             Some(threads) => threads.install(|| features.par_iter().try_for_each(pool))?,
@@ -231,6 +256,33 @@ impl Finder<'_> {
             },
         );
         count
+    }
+
+    /// Lists the ids whose rows are in the patch, and takes the slots of those and of the keys that have gone.
+    #[inline(never)]
+    fn find_patched(self, patch: PatchIndex<'_>, offsets: &[u32], slots: &mut [Slot], patched: &mut Vec<[u32; 3]>) {
+        for feature in &self.tables.sample.features {
+            let sought_at = |position: usize| {
+                let id = Key(self.request.ids.get(position).cast_unsigned());
+                match feature.is_keyed() {
+                    true => {
+                        (self.tables.padding_key != Some(id)).then(|| PatchCell::of_key(feature.first_row.0 as u32, id))
+                    }
+                    false => (id.0 < feature.rows).then(|| PatchCell::of_row(feature.first_row + id.0)),
+                }
+            };
+            let Range { start, end } = self.positions_of(feature, offsets);
+            for burst in (start..end).step_by(BURST).map(|first| first..end.min(first + BURST)) {
+                let firsts = burst.clone().filter_map(sought_at).map(|sought| &patch.cells[patch.first_cell(sought)]);
+                firsts.for_each(|cell| host::prefetch_line(std::ptr::from_ref(cell).cast()));
+                for position in burst {
+                    let Some(at) = sought_at(position).and_then(|sought| patch.search(sought).ok()) else { continue };
+                    slots[position] = Slot::NONE;
+                    let row = Some(patch.cells[at].row).filter(|&row| row != NONE);
+                    patched.extend(row.map(|row| [position as u32, feature.group, row]));
+                }
+            }
+        }
     }
 
     fn bad_positions(self, offsets: &[u32]) -> impl Iterator<Item = usize> {

@@ -70,6 +70,11 @@ impl<'a> SlotsView<'a> {
         Ok(Self { main: view(&slots.main)?, near: view(&slots.near)?, far: view(&slots.far)? })
     }
 
+    /// Adds rows whose slots follow the main ones.
+    pub fn followed_by(self, near: RowsView<'a>) -> Self {
+        Self { near, ..self }
+    }
+
     /// The rows that hold `slot`, and its index among them.
     #[inline(always)]
     pub fn find(&self, Slot(slot): Slot) -> (&RowsView<'a>, usize) {

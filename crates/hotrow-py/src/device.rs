@@ -1,4 +1,5 @@
-//! A device, and the way that every call reaches it: without the GIL, one at a time, and on the caller's stream.
+//! A device, and the way that every call reaches it, without the GIL. Calls that take tensors run one at a time, on the
+//! caller's stream. The others run beside those, so that a save or a load holds up no other module.
 
 use std::{ffi::c_void, fmt::Display, mem::ManuallyDrop, ops::Deref, sync::OnceLock};
 
@@ -7,7 +8,7 @@ use hotrow::{
     BackendKind, Element, Tensor,
     binding::{self, ArrayCalibrator, CallStart, Delivery, Doubles, MovableStream},
 };
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use pyo3::{exceptions::PyRuntimeError, prelude::*};
 
 use crate::{
@@ -82,17 +83,24 @@ struct Opened {
     device: hotrow::Device,
     ordinal: u16,
     stream: Option<MovableStream>,
+    /// The caller's stream that it is on.
+    current: usize,
     arrays: ArrayCalibrator,
 }
 
 impl Opened {
     /// Moves to the caller's stream. It refuses another GPU's, which would fail the device for good.
-    fn move_to(&mut self, backend: BackendKind, ordinal: u16, stream: usize) -> Result<()> {
+    fn move_to(&mut self, (backend, ordinal, stream): (BackendKind, u16, usize), others: &RwLock<()>) -> Result<()> {
         let (ours, our_ordinal) = (self.device.backend(), self.ordinal);
         match &mut self.stream {
             Some(own) if (backend, ordinal) == (ours, our_ordinal) => {
-                // SAFETY: the caller vouches for its stream, and the borrow keeps other calls out.
-                Ok(unsafe { own.move_to(stream as *mut c_void) }?)
+                if stream != self.current {
+                    let _alone = others.write();
+                    // SAFETY: the caller vouches for its stream, and the borrow and the lock keep other calls out.
+                    unsafe { own.move_to(stream as *mut c_void) }?;
+                    self.current = stream;
+                }
+                Ok(())
             }
             Some(_) => {
                 Err(invalid(format!("the tensors are on {backend}:{ordinal}, and the work is on {ours}:{our_ordinal}")))
@@ -107,6 +115,9 @@ impl Opened {
 #[pyclass(frozen, module = "hotrow._native")]
 pub struct Device {
     opened: Owned<Mutex<Opened>>,
+    device: Owned<hotrow::Device>,
+    /// Each call that takes no tensor shares this, since the stream must not change under it.
+    others: RwLock<()>,
 }
 
 #[pymethods]
@@ -123,8 +134,9 @@ impl Device {
             }
             _ => hotrow::Device::open(kind).map(|device| (device, None)),
         })?;
-        let opened = Opened { arrays: ArrayCalibrator::new(&device), device, ordinal, stream };
-        Ok(Self { opened: Owned::new(Mutex::new(opened)) })
+        let opened =
+            Opened { arrays: ArrayCalibrator::new(&device), device: device.clone(), ordinal, stream, current: 0 };
+        Ok(Self { opened: Owned::new(Mutex::new(opened)), device: Owned::new(device), others: RwLock::default() })
     }
 
     fn has_failed(&self, py: Python<'_>) -> Result<bool> {
@@ -150,31 +162,32 @@ impl Device {
         stream: Stream,
         work: impl FnOnce(&mut Call<'_, 'a>) -> Result<T> + Send,
     ) -> Result<T> {
-        self.call_of_length(py, stream, Length::Short, work)
+        run(py, Length::Short, || self.in_turn(stream, work))
     }
 
-    /// [`Self::call`], for work that may be long.
-    pub fn call_of_length<'a, T: Send>(
-        &self,
-        py: Python<'_>,
-        stream: Stream,
-        length: Length,
-        work: impl FnOnce(&mut Call<'_, 'a>) -> Result<T> + Send,
-    ) -> Result<T> {
-        check_process()?;
-        let run = || {
-            let opened = &mut *self.opened.lock();
-            stream.into_iter().try_for_each(|(backend, ordinal, stream)| opened.move_to(backend, ordinal, stream))?;
-            let start = binding::call_start(&opened.device);
-            let mut call =
-                Call { opened, start, is_on_gpu: stream.is_some(), borrows_host: false, deliveries: Vec::new() };
-            let outcome = work(&mut call);
-            call.finish(outcome)
-        };
-        let outcome = py.detach(|| length.run(run));
-        log::pass_on(py)?;
-        outcome
+    /// [`Self::call`], for a caller that has let go of the GIL.
+    pub fn in_turn<'a, T>(&self, stream: Stream, work: impl FnOnce(&mut Call<'_, 'a>) -> Result<T>) -> Result<T> {
+        let opened = &mut *self.opened.lock();
+        stream.into_iter().try_for_each(|stream| opened.move_to(stream, &self.others))?;
+        let start = binding::call_start(&opened.device);
+        let mut call = Call { opened, start, is_on_gpu: stream.is_some(), borrows_host: false, deliveries: Vec::new() };
+        let outcome = work(&mut call);
+        call.finish(outcome)
     }
+
+    /// Runs `work` that takes no tensor to the device, beside other calls. The caller must have let go of the GIL.
+    pub fn aside<T>(&self, work: impl FnOnce(&hotrow::Device) -> T) -> T {
+        let _stream_stays = self.others.read();
+        work(&self.device)
+    }
+}
+
+/// Runs `work` without the GIL, and then passes on what it has logged.
+pub fn run<T: Send>(py: Python<'_>, length: Length, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    check_process()?;
+    let outcome = py.detach(|| length.run(work));
+    log::pass_on(py)?;
+    outcome
 }
 
 /// One call's use of a device, and of tensors that live for `'a`.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use dlpark::legacy;
-use hotrow::{KeyStats, binding};
+use hotrow::binding;
 use pyo3::prelude::*;
 
 use crate::{
@@ -11,6 +11,7 @@ use crate::{
     error::Result,
     lent::Lent,
     state::{export_vector, named_tensors},
+    stats::key_fields,
     tables::Tables,
 };
 
@@ -23,9 +24,7 @@ pub fn keys(py: Python<'_>, tables: &Tables, table: &str) -> Result<legacy::Dlpa
 /// The counts of keys, waiting keys, admissions, expiries and evictions.
 #[pyfunction]
 pub fn key_stats(py: Python<'_>, tables: &Tables, table: &str) -> Result<[u64; 5]> {
-    let stats = tables.with_length(py, Length::Long, |tables| Ok(tables.key_stats(table)?))?;
-    let KeyStats { keys, waiting, admissions, expiries, evictions, .. } = stats;
-    Ok([keys, waiting, admissions, expiries, evictions])
+    tables.with_length(py, Length::Long, |tables| Ok(key_fields(tables.key_stats(table)?)))
 }
 
 /// Three numbers for each key, in ascending order: the key, its count if it waits and otherwise 0, and its age.

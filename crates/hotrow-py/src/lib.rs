@@ -16,6 +16,7 @@ mod select;
 mod settings;
 mod signals;
 mod state;
+mod stats;
 mod steps;
 mod tables;
 
@@ -32,10 +33,16 @@ mod _native {
         rows::{initial_rows, read_rows, reset_rows, write_rows, written_ids},
         select::{select, select_shapes},
         settings::{check_optimizer, keyed_cache_bytes},
-        state::{load_state, save_weights, scalars, state, stored_optimizer},
+        state::{load_state, position, save_weights, scalars, state, stored_optimizer},
         steps::{Prefetched, Steps},
         tables::Tables,
     };
+
+    /// Runs the `hotrow` command, and returns its exit status.
+    #[pyo3::pyfunction]
+    fn run_command(py: pyo3::Python<'_>, arguments: Vec<std::ffi::OsString>) -> u8 {
+        py.detach(|| hotrow_cli::run(arguments))
+    }
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -1,4 +1,4 @@
-//! Passes the library's warnings to Python's `logging`. They wait for the end of a call, since a thread that took the GIL
+//! Passes the library's log to Python's `logging`. Its lines wait for the thread of a call, since a thread that took the GIL
 //! to log could hold up one that has it.
 
 use std::fmt::Debug;
@@ -7,19 +7,20 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use tracing::{Event, Level, Metadata, Subscriber, field::Field, span};
 
-static PENDING: Mutex<Vec<String>> = Mutex::new(Vec::new());
+static PENDING: Mutex<Vec<(Level, String)>> = Mutex::new(Vec::new());
 
 struct Collector;
 
 impl Subscriber for Collector {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.is_event() && *metadata.level() <= Level::WARN
+        metadata.is_event()
+            && *metadata.level() <= if metadata.target() == "hotrow" { Level::INFO } else { Level::WARN }
     }
 
     fn event(&self, event: &Event<'_>) {
         event.record(&mut |field: &Field, value: &dyn Debug| {
             if field.name() == "message" {
-                PENDING.lock().push(format!("{value:?}"));
+                PENDING.lock().push((*event.metadata().level(), format!("{value:?}")));
             }
         });
     }
@@ -34,17 +35,18 @@ impl Subscriber for Collector {
     fn exit(&self, _: &span::Id) {}
 }
 
-/// Starts to collect warnings. This module has its own copy of `tracing`, so no other subscriber is displaced.
+/// Starts to collect lines. This module has its own copy of `tracing`, so no other subscriber is displaced.
 pub fn start() {
     // Setting it fails only if `start` has run before.
     _ = tracing::subscriber::set_global_default(Collector);
 }
 
-/// Logs the collected warnings. It fails if a signal's handler raises meanwhile, as for Ctrl-C.
+/// Logs the collected lines. It fails if a signal's handler raises meanwhile, as for Ctrl-C.
 pub fn pass_on(py: Python<'_>) -> PyResult<()> {
     let pending = std::mem::take(&mut *PENDING.lock());
-    for message in pending {
-        py.import("logging")?.call_method1("getLogger", ("hotrow",))?.call_method1("warning", (message,))?;
+    for (level, message) in pending {
+        let method = if level == Level::INFO { "info" } else { "warning" };
+        py.import("logging")?.call_method1("getLogger", ("hotrow",))?.call_method1(method, (message,))?;
     }
     Ok(())
 }

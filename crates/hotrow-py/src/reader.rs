@@ -5,12 +5,12 @@ use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use dlpark::DlpackElement;
+use dlpark::{DlpackElement, legacy};
 use hotrow::{BackendKind, BadIds, Batch, Device, Element, Placement, Request, RowLayout, Table, Tensor, binding};
 use pyo3::{exceptions::PyNotImplementedError, prelude::*};
 
 use crate::{
-    device::{Length, Owned, check_process},
+    device::{Length, Owned, check_process, run},
     error::{Result, invalid},
     lender::Lender,
     lent::{Lent, with_float, with_integer},
@@ -18,6 +18,8 @@ use crate::{
     rows::Rows,
     settings::{PLACEMENTS, POOLINGS, PRECISIONS, choose, name_of},
     signals,
+    state::export_vector,
+    stats,
 };
 
 /// The CPU pools this many weights in less time than it takes to hand the GIL to another thread and get it back.
@@ -64,13 +66,6 @@ struct LentRequest {
     ids: Lent,
     offsets: Option<Lent>,
     weights: Option<Lent>,
-}
-
-fn run<T: Send>(py: Python<'_>, length: Length, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-    check_process()?;
-    let outcome = py.detach(|| length.run(work));
-    log::pass_on(py)?;
-    outcome
 }
 
 #[pymethods]
@@ -187,6 +182,29 @@ impl Reader {
 
     fn refresh(&self, py: Python<'_>) -> Result<bool> {
         run(py, Length::Long, || Ok(self.reader.refresh()?))
+    }
+
+    fn load_changes(&self, py: Python<'_>, path: PathBuf) -> Result<()> {
+        run(py, Length::Long, || Ok(self.reader.load_changes(path)?))
+    }
+
+    fn catch_up(&self, py: Python<'_>, folder: PathBuf) -> Result<usize> {
+        run(py, Length::Long, || Ok(self.reader.catch_up(folder)?))
+    }
+
+    fn stats(&self, py: Python<'_>) -> Result<stats::Fields> {
+        run(py, Length::Short, || Ok(stats::fields(self.reader.stats()?)))
+    }
+
+    fn keys(&self, py: Python<'_>, table: &str) -> Result<legacy::Dlpack> {
+        export_vector(run(py, Length::Long, || Ok(self.reader.keys(table)?))?)
+    }
+
+    /// The weights of these ids or keys, row after row.
+    fn read_rows(&self, py: Python<'_>, table: &str, ids: Lent) -> Result<legacy::Dlpack> {
+        let read =
+            || Ok(self.reader.read_rows(table, ids.values::<i64>("ids")?.iter().map(|id| id.cast_unsigned()))?);
+        export_vector(run(py, Length::Short, read)?)
     }
 
     fn take_skipped(&self) -> Option<String> {

@@ -17,7 +17,7 @@ use std::{
 
 use pyo3::{exceptions::PyMemoryError, prelude::*};
 
-use crate::error::Result;
+use crate::{error::Result, log};
 
 const TIME_BETWEEN_CHECKS: Duration = Duration::from_millis(20);
 
@@ -43,7 +43,7 @@ pub fn interruptibly<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result
         let worker = worker.map_err(|error| PyMemoryError::new_err(format!("cannot start a thread: {error}")))?;
         let mut handled = Ok(());
         while handled.is_ok() && ended.recv_timeout(TIME_BETWEEN_CHECKS) == Err(RecvTimeoutError::Timeout) {
-            handled = Python::attach(|py| py.check_signals());
+            handled = Python::attach(|py| py.check_signals().and_then(|()| log::pass_on(py)));
         }
         stop.store(true, Relaxed);
         let outcome = worker.join().unwrap_or_else(|panic| resume_unwind(panic));

@@ -80,6 +80,11 @@ pub fn save_weights(py: Python<'_>, tables: &Tables, path: PathBuf) -> Result<()
     tables.with_length(py, Length::Long, |tables| Ok(binding::save_weights(tables, &path)?))
 }
 
+#[pyfunction]
+pub fn position(py: Python<'_>, tables: &Tables) -> Result<Option<String>> {
+    tables.with(py, |tables| Ok(binding::position(tables)))
+}
+
 /// The name of the optimizer whose state a store holds, if it has a flush and an optimizer.
 #[pyfunction]
 pub fn stored_optimizer(py: Python<'_>, store: PathBuf) -> Result<Option<&'static str>> {

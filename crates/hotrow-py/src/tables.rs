@@ -2,15 +2,16 @@
 
 use std::path::PathBuf;
 
+use hotrow::LoadOptions;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use crate::{
-    device::{Call, Device, Length, Owned},
+    device::{Call, Device, Length, Owned, run},
     error::{Result, invalid},
     lender::Lender,
     settings::Settings,
-    signals,
+    signals, stats,
     steps::InFlight,
 };
 
@@ -29,6 +30,16 @@ impl Drop for Open {
     }
 }
 
+/// The Python class `LoadSettings`.
+#[derive(FromPyObject)]
+struct LoadSettings {
+    skips_extra_tables: bool,
+    keeps_missing_tables: bool,
+    resets_optimizer: bool,
+    is_frozen: bool,
+    renamed: Vec<(String, String)>,
+}
+
 #[pyclass(frozen, module = "hotrow._native")]
 pub struct Tables {
     device: Py<Device>,
@@ -42,7 +53,12 @@ impl Tables {
         lender: &Lender<'_>,
         work: impl FnOnce(&mut Call<'_, 'a>, &mut hotrow::Tables) -> Result<T> + Send,
     ) -> Result<T> {
-        self.device.get().call(lender.py(), lender.stream, |call| work(call, self.tables.lock().get()?))
+        let stream = lender.stream;
+        run(lender.py(), Length::Short, || {
+            // First, so that a call which waits for these tables holds up no others.
+            let mut open = self.tables.lock();
+            self.device.get().in_turn(stream, |call| work(call, open.get()?))
+        })
     }
 
     /// Runs short `work` that takes no tensor to the device.
@@ -61,12 +77,20 @@ impl Tables {
         length: Length,
         work: impl FnOnce(&mut hotrow::Tables) -> Result<T> + Send,
     ) -> Result<T> {
-        self.device.get().call_of_length(py, None, length, |_| work(self.tables.lock().get()?))
+        self.with_any(py, length, |open| work(open.get()?))
     }
 
     /// Runs `work` even if the tables are closed.
-    fn with_any<T: Send>(&self, py: Python<'_>, work: impl FnOnce(&mut Open) -> Result<T> + Send) -> Result<T> {
-        self.device.get().call(py, None, |_| work(&mut self.tables.lock()))
+    fn with_any<T: Send>(
+        &self,
+        py: Python<'_>,
+        length: Length,
+        work: impl FnOnce(&mut Open) -> Result<T> + Send,
+    ) -> Result<T> {
+        run(py, length, || {
+            let mut open = self.tables.lock();
+            self.device.get().aside(|_| work(&mut open))
+        })
     }
 
     /// Spends every batch in flight, and runs long `work`. Autograd's graphs could otherwise keep a batch alive for ever.
@@ -86,7 +110,8 @@ impl Tables {
 impl Tables {
     #[new]
     fn new(py: Python<'_>, device: Py<Device>, settings: Settings) -> Result<Self> {
-        let mut tables = device.get().call(py, None, |call| Ok(settings.builder(call.device())?.build()?))?;
+        let (native, build) = (device.get(), |device: &hotrow::Device| Ok(settings.builder(device)?.build()?));
+        let mut tables = run(py, Length::Long, || native.aside(build))?;
         tables.interrupt_when(signals::should_stop);
         Ok(Self { device, tables: Owned::new(Mutex::new(Open(Some(tables)))), in_flight: InFlight::default() })
     }
@@ -135,7 +160,7 @@ impl Tables {
     }
 
     fn close(&self, py: Python<'_>) -> Result<()> {
-        self.with_any(py, |open| {
+        self.with_any(py, Length::Short, |open| {
             self.in_flight.spend_all();
             let closed = open.0.as_mut().map_or(Ok(()), hotrow::Tables::close);
             // They still have their store only if the flush failed.
@@ -145,7 +170,7 @@ impl Tables {
     }
 
     fn discard(&self, py: Python<'_>) -> Result<()> {
-        self.with_any(py, |open| {
+        self.with_any(py, Length::Short, |open| {
             self.in_flight.spend_all();
             *open = Open(None);
             Ok(())
@@ -153,7 +178,7 @@ impl Tables {
     }
 
     fn is_closed(&self, py: Python<'_>) -> Result<bool> {
-        self.with_any(py, |open| Ok(open.0.is_none()))
+        self.with_any(py, Length::Short, |open| Ok(open.0.is_none()))
     }
 
     fn begin_write(&self, py: Python<'_>, label: &str) -> Result<()> {
@@ -175,15 +200,32 @@ impl Tables {
     }
 
     fn take_skipped(&self, py: Python<'_>) -> Result<Option<String>> {
-        self.with_any(py, |open| Ok(open.0.as_ref().and_then(hotrow::Tables::take_skipped)))
+        self.with_any(py, Length::Short, |open| Ok(open.0.as_ref().and_then(hotrow::Tables::take_skipped)))
     }
 
     fn save(&self, py: Python<'_>, path: PathBuf) -> Result<()> {
         self.with_length(py, Length::Long, |tables| Ok(tables.save(path)?))
     }
 
-    fn load(&self, py: Python<'_>, path: PathBuf) -> Result<()> {
-        self.alone(py, |tables| tables.load(path))
+    fn load(&self, py: Python<'_>, path: PathBuf, options: LoadSettings) -> Result<()> {
+        let LoadSettings { skips_extra_tables, keeps_missing_tables, resets_optimizer, is_frozen, renamed } = options;
+        let options =
+            LoadOptions::default().skip_extra_tables(skips_extra_tables).keep_missing_tables(keeps_missing_tables);
+        let options = options.reset_optimizer(resets_optimizer).frozen(is_frozen);
+        let options = renamed.into_iter().fold(options, |options, (saved, name)| options.rename(saved, name));
+        self.alone(py, |tables| tables.load_with(path, &options))
+    }
+
+    fn save_changes(&self, py: Python<'_>, path: PathBuf) -> Result<()> {
+        self.with_length(py, Length::Long, |tables| Ok(tables.save_changes(path)?))
+    }
+
+    fn load_changes(&self, py: Python<'_>, path: PathBuf) -> Result<()> {
+        self.with_length(py, Length::Long, |tables| Ok(tables.load_changes(path)?))
+    }
+
+    fn stats(&self, py: Python<'_>) -> Result<stats::Fields> {
+        self.with(py, |tables| Ok(stats::fields(tables.stats()?)))
     }
 
     fn empty_caches(&self, py: Python<'_>) -> Result<()> {

@@ -9,7 +9,7 @@ use hotrow_backend::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Unwritten, files::damaged};
+use crate::{Position, Unwritten, files::damaged};
 
 /// Which optimizer wrote a row's state, and so how that state is laid out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -183,31 +183,40 @@ impl TableLayout {
         }
     }
 
-    /// Checks that a stored table has rows like those of `ours`.
-    fn check_shape(&self, ours: &Self) -> Result<()> {
+    /// How a stored table's rows differ from those of `ours`. If they are to be `converted`, `ours` may have more of them, and
+    /// another precision.
+    pub(crate) fn shape_mismatches(&self, ours: &Self, converted: bool) -> Vec<String> {
         let kind = |table: &Self| if table.is_keyed() { "keyed" } else { "fixed" };
-        self.agree("kind", kind(self), kind(ours))?;
-        self.agree("row count", self.rows, ours.rows)?;
-        self.agree("width", self.width, ours.width)?;
-        self.agree("precision", self.precision, ours.precision)
+        let rows = self.mismatch("row count", self.rows, ours.rows).filter(|_| !converted || self.rows > ours.rows);
+        let mismatches = [
+            self.mismatch("kind", kind(self), kind(ours)).or(rows),
+            self.mismatch("width", self.width, ours.width),
+            self.mismatch("precision", self.precision, ours.precision).filter(|_| !converted),
+        ];
+        mismatches.into_iter().flatten().collect()
     }
 
-    /// Checks that the rows that were not stored would read the same in `ours`.
-    pub(crate) fn check_initial_bound(&self, ours: &Self) -> Result<()> {
-        self.agree("initial distribution", self.initial_distribution, ours.initial_distribution)?;
-        self.agree("origin", &self.origin, &ours.origin)?;
-        self.agree("initial bound", self.initial_bound as f32, ours.initial_bound as f32)
+    /// Why the rows that were not stored would read otherwise in `ours`.
+    pub(crate) fn initial_mismatches(&self, ours: &Self) -> Vec<String> {
+        let mismatches = [
+            self.mismatch("initial distribution", self.initial_distribution, ours.initial_distribution),
+            self.mismatch("origin", &self.origin, &ours.origin),
+            self.mismatch("initial bound", self.initial_bound as f32, ours.initial_bound as f32),
+        ];
+        mismatches.into_iter().flatten().collect()
     }
 
-    fn agree<T: Debug + PartialEq>(&self, what: &str, stored: T, ours: T) -> Result<()> {
-        if stored == ours {
-            return Ok(());
-        }
-        Err(differs(format!("the {what} of table {:?} is {stored:?} there, and {ours:?} here", self.name)))
+    fn mismatch<T: Debug + PartialEq>(&self, what: &str, stored: T, ours: T) -> Option<String> {
+        (stored != ours).then(|| format!("the {what} of table {:?} is {stored:?} there, and {ours:?} here", self.name))
     }
 }
 
-fn differs(how: String) -> Error {
+/// Fails with all the `mismatches`, if there are any.
+pub(crate) fn differs(mismatches: Vec<String>) -> Result<()> {
+    if mismatches.is_empty() { Ok(()) } else { Err(different_layout(&mismatches.join("; "))) }
+}
+
+fn different_layout(how: &str) -> Error {
     error!(InvalidInput, "it has a different layout: {how}")
 }
 
@@ -237,6 +246,9 @@ pub struct Contents {
     /// Version 1 of each format does not record it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lookups: Option<Lookups>,
+    /// In a store, the checkpoint or change file whose weights it has, if there is one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub position: Option<Position>,
 }
 
 fn is_zero(count: &u64) -> bool {
@@ -246,12 +258,16 @@ fn is_zero(count: &u64) -> bool {
 impl Contents {
     /// The most that `steps` may be.
     pub const MOST_STEPS: u64 = 1 << 62;
+    /// The most weights in a row.
+    pub const MOST_WIDTH: u32 = 1 << 14;
+    /// The most rows in a table.
+    pub const MOST_ROWS: u64 = 1 << 48;
     /// The most occurrences that a key may wait for.
     pub const MOST_OCCURRENCES: u64 = 1 << 31;
 
     /// The position in [`Self::tables`] of the table called `name`.
     pub fn find_table(&self, name: &str) -> Result<usize> {
-        self.position_of(name).ok_or_else(|| differs(format!("it has no table {name:?}")))
+        self.position_of(name).ok_or_else(|| different_layout(&format!("it has no table {name:?}")))
     }
 
     /// Each pool that is not retired, and the name of one of its tables, which all have one format.
@@ -295,9 +311,15 @@ impl Contents {
         self.tables[table].number.map_or(table, usize::from)
     }
 
-    /// Checks that stored contents are valid, and have the same tables as `ours`. They may lack a table if `optional`
-    /// holds for its position in `ours`.
-    pub(crate) fn check_tables(&self, ours: &Self, optional: impl Fn(usize) -> bool) -> Result<()> {
+    /// Checks what every reader relies on.
+    pub(crate) fn check_is_sound(&self) -> Result<()> {
+        if self
+            .tables
+            .iter()
+            .any(|table| !(1..=Self::MOST_WIDTH).contains(&table.width) || table.rows > Self::MOST_ROWS)
+        {
+            return Err(damaged("one of its tables has a shape that none can have"));
+        }
         if !self.tables.is_sorted_by(|one, next| one.name < next.name)
             || self.steps.max(self.key_clock) > Self::MOST_STEPS
         {
@@ -307,14 +329,21 @@ impl Contents {
         if !are_rates || ![0, self.optimizer.map_or(0, |_| self.tables.len())].contains(&self.learning_rates.len()) {
             return Err(damaged("its learning rates are wrong"));
         }
-        for (position, table) in ours.tables.iter().enumerate() {
-            match self.find_table(&table.name) {
-                Err(_) if optional(position) => {}
-                stored => self.tables[stored?].check_shape(table)?,
+        Ok(())
+    }
+
+    /// How a store's tables differ from `ours`. It may lack a table if `optional` holds for its position in `ours`.
+    pub(crate) fn mismatches(&self, ours: &Self, optional: impl Fn(usize) -> bool) -> Vec<String> {
+        let of_table = |(position, table): (usize, &TableLayout)| match self.position_of(&table.name) {
+            Some(stored) => {
+                let stored = &self.tables[stored];
+                [stored.shape_mismatches(table, false), stored.initial_mismatches(table)].concat()
             }
-        }
-        let extra = self.tables.iter().find(|table| ours.find_table(&table.name).is_err());
-        extra.map_or(Ok(()), |table| Err(differs(format!("it also has table {:?}", table.name))))
+            None => Vec::from_iter((!optional(position)).then(|| format!("it has no table {:?}", table.name))),
+        };
+        let extra = self.tables.iter().filter(|table| ours.position_of(&table.name).is_none());
+        let extra = extra.map(|table| format!("it also has table {:?}", table.name));
+        ours.tables.iter().enumerate().flat_map(of_table).chain(extra).chain(self.optimizer_mismatch(ours)).collect()
     }
 
     /// Takes the learning rates of `stored`, for the tables that are built as they were then.
@@ -333,12 +362,18 @@ impl Contents {
         Self { tables, learning_rates, pools: Vec::new(), lookups: None, ..*self }
     }
 
-    pub(crate) fn check_optimizer(&self, ours: &Self) -> Result<()> {
-        if self.optimizer == ours.optimizer {
-            return Ok(());
-        }
-        let [stored, ours] =
+    /// A copy whose tables have other names.
+    pub(crate) fn renamed(&self, name_of: impl Fn(&str) -> String) -> Self {
+        let mut named = Vec::from_iter(self.tables.iter().map(|table| name_of(&table.name)).zip(0..));
+        named.sort_unstable();
+        let learning_rates = named.iter().filter_map(|&(_, old)| self.learning_rates.get(old).copied()).collect();
+        let tables = named.into_iter().map(|(name, old)| TableLayout { name, ..self.tables[old].clone() }).collect();
+        Self { tables, learning_rates, ..self.only(|_| false) }
+    }
+
+    pub(crate) fn optimizer_mismatch(&self, ours: &Self) -> Option<String> {
+        let [stored, own] =
             [self, ours].map(|side| side.optimizer.map_or("none".into(), |optimizer| format!("{optimizer:?}")));
-        Err(differs(format!("the optimizer is {stored} there, and {ours} here")))
+        (self.optimizer != ours.optimizer).then(|| format!("the optimizer is {stored} there, and {own} here"))
     }
 }

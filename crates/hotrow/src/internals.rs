@@ -55,6 +55,13 @@ pub fn learn(reader: &Reader) -> Result<()> {
     reader.learn_now().map(drop)
 }
 
+/// Starts or stops tracking changes, as a checkpoint starts it, and waits.
+pub fn track_changes(tables: &mut Tables, is_tracked: bool) -> Result<()> {
+    tables.pipeline.settle()?;
+    tables.io().track_from(is_tracked.then(Default::default), Default::default(), None);
+    tables.pipeline.launcher().wait_idle()
+}
+
 /// How many pins the cache's directory holds.
 pub fn pins(tables: &mut Tables) -> Result<u64> {
     tables.pipeline.settle()?;

@@ -88,8 +88,8 @@ pub use ops::select::{group_index_select, group_index_select_backward, group_ind
 pub use pipeline::Prefetched;
 pub use reader::{Feature, Reader, ReaderBuilder, Request};
 pub use tables::{
-    Adagrad, Adam, BadIds, Batch, Moment, Optimizer, Placement, Pooling, Precision, Prefetcher, Rounding, RowLayout,
-    RowwiseAdagrad, Samples, Sgd, Table, Tables, TablesBuilder, WeightDecay,
+    Adagrad, Adam, BadIds, Batch, LoadOptions, Moment, Optimizer, Placement, Pooling, Precision, Prefetcher, Rounding,
+    RowChunk, RowLayout, RowwiseAdagrad, Samples, Sgd, Stats, Table, TableStats, Tables, TablesBuilder, WeightDecay,
 };
 pub use tensor::{Element, Float, Integer, Tensor};
 

@@ -4,6 +4,7 @@ use hotrow_backend::{
     key_map::KeyRecord,
     records::{BID_SHIFT, Bin, NONE},
 };
+use hotrow_store::Contents;
 
 /// The largest sizes that a [`crate::Device`] takes, memory aside. Past one, a call returns
 /// [`crate::ErrorKind::Limit`] and changes nothing. A later release may raise them.
@@ -35,8 +36,8 @@ pub struct Limits {
 
 /// The limits that hold on every device. A device may have lower ones.
 pub(crate) const MOST: Limits = Limits {
-    width: 16_384,
-    rows: 1 << 48,
+    width: Contents::MOST_WIDTH as usize,
+    rows: Contents::MOST_ROWS,
     // Slots have 32 bits.
     device_rows: NONE as u64 - 1,
     // The index has twice as many cells, which are numbered with 32 bits.

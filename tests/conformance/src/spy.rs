@@ -40,6 +40,10 @@ impl Engine for Spy {
         self.0.buffered()
     }
 
+    fn file_bytes(&self) -> u64 {
+        self.0.file_bytes()
+    }
+
     fn damage(&self) -> &Damage {
         self.0.damage()
     }

@@ -99,6 +99,26 @@ fn numbered_checkpoint(file: tempfile::NamedTempFile) -> bool {
     true
 }
 
+/// Applies the input with `load_changes`, to tables and to a reader, which must then agree.
+pub fn changes(input: &[u8]) -> bool {
+    let (file, device) = (written(&sealing::checkpoint(input)), device());
+    let base = Path::new(env!("CARGO_MANIFEST_DIR")).join("../conformance/files/changes-1-base.safetensors");
+    let tables = [Table::new("t", 3, 2), Table::keyed("k", 2)].map(|table| table.precision(Precision::Int8));
+    let mut tables = tables.into_iter().fold(Tables::builder(&device), TablesBuilder::table).build().unwrap();
+    let reader = Reader::builder(&device).precision(Precision::Int8).open(&base).unwrap();
+    tables.load(&base).unwrap();
+    let contents = |tables: &mut Tables| {
+        let rows = ["t", "k"].map(|name| Vec::from_iter(tables.row_chunks(name, 9).unwrap().map(Result::unwrap)));
+        Ok((rows, tables.steps().unwrap()))
+    };
+    let (before, outcome) = (contents(&mut tables).unwrap(), tables.load_changes(&file));
+    assert_eq!(reader.load_changes(&file).is_ok(), outcome.is_ok());
+    let after = contents(&mut tables).unwrap();
+    assert_eq!(reader.edit(contents).unwrap(), after);
+    assert!(after.0.iter().flatten().flat_map(|chunk| &chunk.weights).all(|weight| weight.is_finite()));
+    outcome.inspect_err(|error| assert!(error.kind() == ErrorKind::InvalidInput && after == before, "{error}")).is_ok()
+}
+
 /// Loads the input with [`Calibrator::load`].
 pub fn calibrator(input: &[u8]) -> bool {
     let (file, device) = (written(&sealing::calibrator(input)), device());

@@ -7,7 +7,7 @@ mod files;
 mod sealing;
 
 pub use batch::batch;
-pub use files::{calibrator, checkpoint, store};
+pub use files::{calibrator, changes, checkpoint, store};
 use hotrow::{BackendKind, Device};
 
 // A device's first error goes to whoever waits next, so each thread has its own device.

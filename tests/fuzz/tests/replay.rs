@@ -25,6 +25,11 @@ fn calibrator() {
 }
 
 #[test]
+fn changes() {
+    replay("changes", hotrow_fuzz::changes);
+}
+
+#[test]
 fn checkpoint() {
     replay("checkpoint", hotrow_fuzz::checkpoint);
 }

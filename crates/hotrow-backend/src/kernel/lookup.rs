@@ -3,7 +3,7 @@
 
 use std::{ops::Range, sync::Arc};
 
-use super::{Accesses, BatchShape, Description, Directory, Group, Integers, Layout, Region, Report, holds};
+use super::{Accesses, BatchShape, Description, Directory, Group, Integers, Layout, Patch, Region, Report, holds};
 use crate::{Buffer, Format, Key, Result, Row, Rows, key_map::KeyMap, records::LookupVerdict};
 
 /// A set of tables as lookups find it.
@@ -28,6 +28,8 @@ pub struct Readable {
     pub keys: Option<Arc<KeyMap>>,
     /// A key that reads zeros in every keyed table.
     pub padding_key: Option<Key>,
+    /// Rows that are read in place of the tables' own. wgpu takes none.
+    pub patch: Option<Arc<Patch>>,
 }
 
 impl Readable {
@@ -110,7 +112,7 @@ impl Description for Lookup {
     }
 
     fn accesses(&self) -> Accesses {
-        let Readable { layout, groups, homes, features, grouped_features, directory, keys, .. } = &*self.tables;
+        let Readable { layout, groups, homes, features, grouped_features, directory, keys, patch, .. } = &*self.tables;
         let rows = groups.iter().flat_map(|group| group.slots.regions()).chain(homes.iter().flat_map(Rows::regions));
         Accesses::default()
             .reads([&self.ids.buffer, features, grouped_features])
@@ -118,6 +120,7 @@ impl Description for Lookup {
             .reads(rows)
             .reads(directory.iter().flat_map(|directory| directory.searched()).map(Region::from))
             .reads(keys.iter().flat_map(|map| [&map.index, &map.records, &map.clock]))
+            .reads(patch.iter().flat_map(|patch| [&patch.cells, &patch.rows, &patch.start_records]))
             .writes([&self.output, &self.verdict, &layout.progress])
             .writes(self.notes.iter().map(|notes| &notes.rows))
             .writes([&self.report])

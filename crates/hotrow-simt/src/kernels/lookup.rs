@@ -2,7 +2,7 @@
 
 use hotrow_backend::{
     Encoding, Key, Result, Row,
-    kernel::{LongBags, Lookup, Readable, Share},
+    kernel::{LongBags, Lookup, PatchCell, Readable, Share},
     records,
     records::{FORMAT_F16, FORMAT_F32, FORMAT_INT4, FORMAT_INT8, Feature, NONE, Verdict},
 };
@@ -34,6 +34,7 @@ records! {
         /// Null for device tables.
         home: ConstPtr<u32>,
         first_row: Row,
+        /// The pitch of its rows at home and in the patch.
         home_pitch: u32,
         width: u32,
         /// A team has 2 to this power of lanes.
@@ -48,6 +49,10 @@ records! {
         /// Its pointers are null if all rows are read at home.
         cache: CacheParams,
         map: MapView,
+        /// Null if there is no patch.
+        patch: ConstPtr<PatchCell>,
+        patch_rows: ConstPtr<u32>,
+        patch_starts: ConstPtr<u64>,
         features: ConstPtr<Feature>,
         grouped_features: ConstPtr<Feature>,
         verdict: ConstPtr<Verdict>,
@@ -75,6 +80,8 @@ records! {
         long_bag: u32,
         bags_per_id: f32,
         blocks_a_bag: u32,
+        last_patch_cell: u32,
+        patch_salt: u32,
         unused: u32,
     }
 }
@@ -89,7 +96,7 @@ modules! {
 
 impl Enqueue for Lookup {
     fn enqueue(&self, queue: &mut Queue<'_, '_>) -> Result<()> {
-        let Readable { layout, groups, features, grouped_features, keys, padding_key, .. } = &*self.tables;
+        let Readable { layout, groups, features, grouped_features, keys, padding_key, patch, .. } = &*self.tables;
         let (bags, ids, feature_count) = (self.bags(), self.id_count, self.tables.sample.features.len() as u32);
         let notes =
             self.notes.as_ref().map(|notes| pointer_at(&notes.rows, notes.range.start as usize * size_of::<Row>()));
@@ -128,6 +135,11 @@ impl Enqueue for Lookup {
         let mut params = LookupParams {
             cache: self.tables.directory.as_deref().map(CacheParams::of).transpose()?.unwrap_or_default(),
             map: keys.as_deref().map(MapView::of).transpose()?.unwrap_or_default(),
+            patch: pointer_or_null(patch.as_ref().map(|patch| &patch.cells))?,
+            patch_rows: pointer_or_null(patch.as_ref().map(|patch| &patch.rows))?,
+            patch_starts: pointer_or_null(patch.as_ref().map(|patch| &patch.start_records))?,
+            last_patch_cell: patch.as_ref().map_or(0, |patch| patch.cell_count - 1),
+            patch_salt: patch.as_ref().map_or(0, |patch| patch.salt),
             features: check.features,
             grouped_features: pointer(grouped_features)?,
             verdict: check.verdict.cast_const(),
@@ -169,9 +181,8 @@ impl Enqueue for Lookup {
 fn share_out(lookup: &Lookup, part: &Part<'_>, params: &mut LookupParams) -> Result<usize> {
     (params.first_group, params.group_count) = (part.first, part.groups.len() as u32);
     let (is_sequence, mut blocks) = (lookup.tables.layout.sequence, 0);
-    let homes = &lookup.tables.homes[part.first as usize..];
-    for ((view, group), home) in params.groups.iter_mut().zip(part.groups).zip(homes) {
-        let (format, home) = (group.format(), home.pages.first());
+    for ((view, group), number) in params.groups.iter_mut().zip(part.groups).zip(part.first as usize..) {
+        let (format, home) = (group.format(), lookup.tables.homes[number].pages.first());
         let chunks_a_lane = match format.encoding {
             Encoding::F32 => 1,
             Encoding::F16 | Encoding::Bf16 => 2,
@@ -186,7 +197,7 @@ fn share_out(lookup: &Lookup, part: &Part<'_>, params: &mut LookupParams) -> Res
             slots: SlotsView::of(&group.slots)?,
             home: pointer_or_null(home.map(|page| &page.buffer))?,
             first_row: group.rows.start,
-            home_pitch: home.map_or(0, |page| page.pitch as u32),
+            home_pitch: home.map_or(format.packed_pitch(), |page| page.pitch) as u32,
             width: format.width,
             lane_bits: lanes.ilog2(),
             first_feature: group.features.start as u32,

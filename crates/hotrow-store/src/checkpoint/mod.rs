@@ -1,28 +1,44 @@
-//! Checkpoints: safetensors files that are written and read a piece at a time, in bounded memory.
+//! Checkpoints and change files: safetensors files that are written and read a piece at a time, in bounded memory.
 //!
 //! Callers pass packed rows, laid out as [`Contents::format`] says. A file has weights and moments apart.
 
+mod change_files;
+mod file;
+mod fitting;
+mod flushed;
+mod foreign;
+mod holder;
 mod keys;
-mod plain;
 mod reader;
+mod saved;
+mod shards;
 mod state;
 mod tensors;
 mod writer;
 
 use std::ops::Range;
 
+pub use change_files::ChangeFiles;
+pub use fitting::Fitting;
 use hotrow_backend::{Encoding, RowFormat};
 pub use keys::{SavedKeys, WaitingKey};
 pub use reader::Reader;
 use safetensors::Dtype;
+pub use saved::{Form, Saved};
 pub use state::Scalars;
-pub use writer::{Collector, Listing, Sink, Writer};
+pub use writer::{Collector, Listing, Sequence, Sink, Writer};
 
 use crate::Contents;
 
 /// The metadata key that says what the file is, and holds the version of its format.
 const KIND: &str = "hotrow.checkpoint";
 const NEWEST_VERSION: u32 = 4;
+/// What a change file has in place of [`KIND`].
+const CHANGES_KIND: &str = "hotrow.changes";
+const NEWEST_CHANGES_VERSION: u32 = 1;
+/// The metadata keys of a file's [`crate::Position`], and of the one that a change file applies to.
+const POSITION: &str = "hotrow.position";
+const FOLLOWS: &str = "hotrow.follows";
 /// The metadata key of the [`Contents`].
 const HEADER: &str = "hotrow.tables";
 /// The tensor that holds the checksum of each tensor, in the order of their names. Its own entry holds the checksum of
@@ -32,7 +48,7 @@ const PIECE_BYTES: usize = 2 << 20;
 
 /// How many rows, with their ids, make one piece of a long copy.
 pub fn piece_rows(format: RowFormat) -> usize {
-    PIECE_BYTES / (4 * format.packed_pitch() + size_of::<u64>())
+    (PIECE_BYTES / (4 * format.packed_pitch() + size_of::<u64>())).max(1)
 }
 
 /// One of a checkpoint's tensors, in memory.

@@ -4,7 +4,7 @@ use bytemuck::{Pod, bytes_of_mut};
 use hotrow_backend::{Result, error};
 use safetensors::Dtype;
 
-use super::{columns, tensors::TensorFile};
+use super::{Column, columns, tensors::TensorFile};
 use crate::{Contents, LearningRate, files::check_version};
 
 const NEWEST_VERSION: u32 = 3;
@@ -86,16 +86,30 @@ impl Scalars {
         let mut stored = Contents { seed: self.seed, steps: self.steps, ..ours.clone() };
         stored.tables.iter_mut().for_each(|table| table.initial_bound = self.initial_bound);
         stored.learning_rates.fill(self.rate());
-        for (position, table) in ours.tables.iter().enumerate().filter(|_| ours.optimizer.is_some()) {
-            let (known, moments) =
-                (columns(ours, position), ["first", "second"].map(|which| format!("{}.{which}_moment", table.name)));
-            let is_extra = |name: &String| file.info(name).is_some() && known.iter().all(|column| column.name != *name);
-            if let Some(name) = moments.into_iter().find(is_extra) {
-                return Err(error!(InvalidInput, "it has `{name}`, so it is of another optimizer than these tables'"));
+        match extra_moment(file, ours).filter(|_| ours.optimizer.is_some()) {
+            Some(name) => {
+                Err(error!(InvalidInput, "it has `{name}`, so it is of another optimizer than these tables'"))
             }
+            None => Ok(stored),
         }
-        Ok(stored)
     }
+}
+
+/// A moment that a state has, and the optimizer of `ours` does not.
+fn extra_moment(file: &TensorFile<'_>, ours: &Contents) -> Option<String> {
+    ours.tables.iter().enumerate().find_map(|(position, table)| {
+        let (known, moments) =
+            (columns(ours, position), ["first", "second"].map(|which| format!("{}.{which}_moment", table.name)));
+        moments.into_iter().find(|name| file.info(name).is_some() && known.iter().all(|column| column.name != *name))
+    })
+}
+
+/// Whether a state has other moments than the optimizer of `ours` has.
+pub(super) fn is_of_another_optimizer(file: &TensorFile<'_>, ours: &Contents) -> bool {
+    let is_there =
+        |column: &Column| file.info(&column.name).is_some_and(|found| found.shape.get(1) == column.shape(0).get(1));
+    extra_moment(file, ours).is_some()
+        || !(0..ours.tables.len()).all(|table| columns(ours, table)[1..].iter().all(is_there))
 }
 
 /// If `weight`, the tensor of the table called `table`, is part of a PyTorch state, returns the prefix of that state's

@@ -100,6 +100,7 @@ pub fn lay_out(
     if header.len() > MOST_HEADER_BYTES {
         return Err(error!(Limit, "the names of the tables need a header of over {MOST_HEADER_BYTES} bytes"));
     }
+    file.rewind()?;
     file.write_all(&[&(header.len() as u64).to_le_bytes()[..], &header].concat())?;
     let cursor = |(name, offsets)| (name, Cursor::new(LENGTH_BYTES + header.len(), offsets));
     Ok((crc32fast::hash(&header), offsets.into_iter().map(cursor).collect()))
@@ -175,6 +176,10 @@ impl<'a> TensorFile<'a> {
             }
             Data::File(..) | Data::InMemory(_) => Ok(()),
         }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        (self.data_start + self.metadata.data_len()) as u64
     }
 
     pub fn text(&self, key: &str) -> Option<&str> {

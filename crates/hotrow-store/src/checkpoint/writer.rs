@@ -1,4 +1,4 @@
-//! Writes a checkpoint's tensors, to a file or into memory.
+//! Writes the tensors of a checkpoint or a change file, to a file or into memory.
 
 use std::{collections::BTreeMap, path::Path};
 
@@ -11,10 +11,11 @@ use safetensors::Dtype;
 use serde_json::json;
 
 use super::{
-    CHECKSUMS, HEADER, KIND, Named, WaitingKey, columns, ids_name, keys,
+    CHANGES_KIND, CHECKSUMS, FOLLOWS, HEADER, KIND, NEWEST_CHANGES_VERSION, Named, POSITION, WaitingKey, columns,
+    ids_name, keys,
     tensors::{self, Cursor, bytes_of},
 };
-use crate::{Contents, Replacement};
+use crate::{Contents, Position, Replacement};
 
 /// Where a checkpoint's tensors go, each a piece at a time.
 pub trait Sink {
@@ -38,6 +39,11 @@ pub trait Sink {
         let [ages_name, waiting_name] = keys::names(contents, table);
         self.write(&ages_name, cast_slice(ages)).and_then(|()| self.write(&waiting_name, cast_slice(waiting)))
     }
+
+    /// Appends the next keys that a change file removes from a keyed table.
+    fn append_removed(&mut self, contents: &Contents, table: usize, removed: &[Key]) -> Result<()> {
+        self.write(&keys::removed_name(contents, table), cast_slice(removed))
+    }
 }
 
 /// Which of a table's rows a checkpoint has.
@@ -54,6 +60,13 @@ pub enum Listing {
         /// How many wait for one.
         waiting: u64,
     },
+    /// Those of a keyed table that have changed.
+    ChangedKeys {
+        /// How many keys have a new row.
+        written: u64,
+        /// How many have gone.
+        removed: u64,
+    },
 }
 
 /// The name, type and shape of each tensor.
@@ -62,7 +75,9 @@ fn tensors_of(contents: &Contents, listed: &[Listing]) -> Vec<(String, Dtype, Ve
     for (table, &listed) in listed.iter().enumerate() {
         let rows = match listed {
             Listing::Whole => contents.tables[table].rows,
-            Listing::Written(rows) | Listing::Keys { admitted: rows, .. } => {
+            Listing::Written(rows)
+            | Listing::Keys { admitted: rows, .. }
+            | Listing::ChangedKeys { written: rows, .. } => {
                 tensors.push((ids_name(contents, table), Dtype::I64, vec![rows as usize]));
                 rows
             }
@@ -72,6 +87,9 @@ fn tensors_of(contents: &Contents, listed: &[Listing]) -> Vec<(String, Dtype, Ve
             tensors.extend(
                 keys::names(contents, table).into_iter().zip(shapes).map(|(name, shape)| (name, Dtype::I64, shape)),
             );
+        }
+        if let Listing::ChangedKeys { removed, .. } = listed {
+            tensors.push((keys::removed_name(contents, table), Dtype::I64, vec![removed as usize]));
         }
         let columns = columns(contents, table).into_iter();
         tensors.extend(columns.map(|column| (column.name.clone(), column.dtype, column.shape(rows))));
@@ -87,34 +105,68 @@ fn miscounted(name: &str) -> Error {
     error!(Io, "`{name}` has not the rows that were counted")
 }
 
-/// Writes a checkpoint file. Dropped unfinished, it leaves any earlier file at that path as it was.
+/// Where a new file stands in a sequence.
+#[derive(Clone, Copy)]
+pub enum Sequence {
+    /// It is a checkpoint that starts a run.
+    Starts,
+    /// It is a checkpoint of the weights that an earlier file has at this position.
+    Repeats(Position),
+    /// It has the changes since this position.
+    Follows(Position),
+}
+
+/// Writes a file. Dropped unfinished, it leaves any earlier file at that path as it was.
 pub struct Writer {
     replacement: Replacement,
-    header_checksum: u32,
+    contents: Contents,
+    sequence: Sequence,
+    tensors: Vec<(String, Dtype, Vec<usize>)>,
     cursors: BTreeMap<String, Cursor>,
 }
 
 impl Writer {
     /// `listed` has an entry for each table.
-    pub fn create(path: &Path, contents: &Contents, listed: &[Listing]) -> Result<Self> {
+    pub fn create(path: &Path, contents: &Contents, listed: &[Listing], sequence: Sequence) -> Result<Self> {
         let mut tensors = tensors_of(contents, listed);
         tensors.push((CHECKSUMS.into(), Dtype::I32, vec![tensors.len() + 1]));
-        let metadata = json!({ KIND: contents.version().to_string(), HEADER: json!(contents).to_string() });
-        let replacement = Replacement::begin(path)?;
-        let (header_checksum, cursors) = tensors::lay_out(replacement.file(), metadata, tensors)?;
-        Ok(Self { replacement, header_checksum, cursors })
+        let (replacement, cursors) = (Replacement::begin(path)?, BTreeMap::new());
+        let mut writer = Self { replacement, contents: contents.clone(), sequence, tensors, cursors };
+        writer.cursors = writer.write_header(Position::default())?.1;
+        Ok(writer)
     }
 
-    /// Writes the checksums, and puts the file at its path, durably.
-    pub fn finish(mut self) -> Result<()> {
-        let checksum = |(name, cursor): (&String, &Cursor)| {
-            if name == CHECKSUMS { self.header_checksum } else { cursor.checksum() }
+    /// The bytes of the tensors that are still to be written.
+    pub fn bytes_left(&self) -> u64 {
+        self.cursors.values().map(Cursor::bytes_left).sum()
+    }
+
+    fn write_header(&self, position: Position) -> Result<(u32, BTreeMap<String, Cursor>)> {
+        let mut metadata = match self.sequence {
+            Sequence::Starts | Sequence::Repeats(_) => json!({ KIND: self.contents.version().to_string() }),
+            Sequence::Follows(last) => json!({ CHANGES_KIND: NEWEST_CHANGES_VERSION.to_string(), FOLLOWS: last }),
         };
+        (metadata[HEADER], metadata[POSITION]) = (json!(json!(self.contents).to_string()), json!(position));
+        tensors::lay_out(self.replacement.file(), metadata, self.tensors.clone())
+    }
+
+    /// Writes the checksums, and puts the file at its path, durably. Returns its position.
+    pub fn finish(mut self) -> Result<Position> {
+        let of_tensors =
+            self.cursors.iter().filter(|(name, _)| *name != CHECKSUMS).map(|(_, cursor)| cursor.checksum());
+        let position = match self.sequence {
+            Sequence::Starts => Position::of_file(&self.contents, of_tensors, None),
+            Sequence::Repeats(position) => position,
+            Sequence::Follows(last) => Position::of_file(&self.contents, of_tensors, Some(last)),
+        };
+        let (of_header, _) = self.write_header(position)?;
+        let checksum =
+            |(name, cursor): (&String, &Cursor)| if name == CHECKSUMS { of_header } else { cursor.checksum() };
         let checksums: Vec<_> = self.cursors.iter().map(checksum).collect();
         self.write(CHECKSUMS, cast_slice(&checksums))?;
         match self.cursors.iter().find(|(_, cursor)| cursor.bytes_left() > 0) {
             Some((name, _)) => Err(miscounted(name)),
-            None => Ok(self.replacement.finish()?),
+            None => Ok(self.replacement.finish().map(|()| position)?),
         }
     }
 }

@@ -47,6 +47,8 @@ pub trait Engine: Send + Sync {
     fn freeze(&self, keep: &mut dyn FnMut(&[EngineFile]) -> Result<()>) -> Result<()>;
     /// The first failure to write a file. No row was lost, but the engine writes no more files except in a freeze.
     fn write_failure(&self) -> Option<Error>;
+    /// The size of its files.
+    fn file_bytes(&self) -> u64;
     /// What it knows of damage to its files.
     fn damage(&self) -> &Damage;
 }

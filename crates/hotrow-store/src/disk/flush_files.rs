@@ -54,7 +54,7 @@ impl Flush {
 
     fn open_folder(identity: Identity, folder: &Path) -> Result<Self> {
         let (manifest, mut files) = (read_manifest(folder)?, HashMap::new());
-        manifest.contents.check_tables(&manifest.contents, |_| false)?;
+        manifest.contents.check_is_sound()?;
         let held = Held::make_room_for(manifest.files.len());
         for listed in &manifest.files {
             files.insert(listed.path.clone(), open_listed(folder, listed)?);

@@ -115,6 +115,12 @@ impl HostCache {
         keys
     }
 
+    /// The engine keys of all its rows, in no order.
+    pub fn keys(&self) -> impl Iterator<Item = u64> {
+        let tags = self.shards.iter().flat_map(|shard| Vec::from_iter(shard.lock().iter().flat_map(|set| set.tags)));
+        tags.filter_map(|tag| tag.checked_sub(1))
+    }
+
     /// Forgets the rows that are not dirty.
     pub fn forget_clean(&self) {
         for shard in &self.shards {

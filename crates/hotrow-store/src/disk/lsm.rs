@@ -246,6 +246,10 @@ impl Engine for Lsm {
         Ok(())
     }
 
+    fn file_bytes(&self) -> u64 {
+        self.shared.tree.bytes()
+    }
+
     fn damage(&self) -> &Damage {
         &self.shared.tree.damage
     }

@@ -27,6 +27,7 @@ mod lsm;
 mod manifest;
 mod mapped_bytes;
 mod mergers;
+mod place_set;
 mod poison;
 mod read_only;
 mod recovery;
@@ -69,7 +70,7 @@ use rows::Group;
 pub use temporary::TemporaryFolder;
 pub use unfetched::Unfetched;
 
-use crate::{Contents, LearningRate, Source, Unwritten, files::damaged};
+use crate::{Contents, Source, Unwritten, contents::differs, files::damaged};
 
 /// The bytes of bookkeeping for each row of the L2 cache.
 pub const CACHE_BYTES_A_ROW: usize = HostCache::BYTES_A_ROW;
@@ -150,7 +151,8 @@ pub struct DiskSettings {
     pub contents: Contents,
     /// Whether to start empty, whatever is there.
     pub overwrite: bool,
-    /// A flush of the store to read, with no lock. `contents` are then its tables [for serving](Contents::for_serving).
+    /// A flush of the store to read, with no lock. `contents` are then its own, or its tables [for
+    /// serving](Contents::for_serving).
     pub flush: Option<Arc<Flush>>,
     /// The tables of `contents`, grouped by row format.
     pub groups: Vec<DiskGroup>,
@@ -318,7 +320,7 @@ impl DiskStore {
                     tables.into_iter().map(|(first_row, table)| (first_row, contents.engine_number(table))).collect()
                 }
             };
-            Ok(Group { format, tables, cache: HostCache::new(cached_rows, format.bytes())? })
+            Ok(Group { format, tables, cache: HostCache::new(cached_rows, format.bytes())?, changed: None.into() })
         };
         let open = Open {
             threads: Threads::start("hotrow-disk", Some(THREADS))?,
@@ -346,6 +348,11 @@ impl DiskStore {
             pools,
             groups: own_groups,
         })
+    }
+
+    /// Its folder.
+    pub fn path(&self) -> &Path {
+        &self.shared.path
     }
 
     /// Its tables and seed. The steps and learning rates are those of the last flush.
@@ -379,14 +386,21 @@ impl DiskStore {
         self.tuning.working_bytes()
     }
 
+    /// The size of the files that it reads.
+    pub fn disk_bytes(&self) -> u64 {
+        self.shared.open.read().as_ref().map_or(0, |open| open.engine.file_bytes())
+    }
+
     /// What its workers have fetched.
     pub fn counts(&self) -> &Counts {
         &self.shared.counts
     }
 
-    /// Makes all that was written the last flush, durably. A failure leaves the store as it was. No worker may be busy.
-    pub fn commit(&mut self, steps: u64, learning_rates: Vec<LearningRate>, key_clock: u64) -> Result<()> {
-        let mut contents = Contents { steps, learning_rates, key_clock, ..self.contents.clone() };
+    /// Makes all that was written the last flush, durably, with the steps, learning rates, key clock and position of `now`. A
+    /// failure leaves the store as it was. No worker may be busy.
+    pub fn commit(&mut self, now: Contents) -> Result<()> {
+        let Contents { steps, learning_rates, key_clock, position, .. } = now;
+        let mut contents = Contents { steps, learning_rates, key_clock, position, ..self.contents.clone() };
         self.left_over_pools().into_iter().for_each(|pool| contents.pools[pool].clear());
         self.write(|open| {
             open.drain_caches().and_then(|()| commit(open.folder()?, &*open.engine, open.scratch()?, &contents))
@@ -443,6 +457,9 @@ fn commit(folder: &Folder, engine: &dyn Engine, scratch: &Path, contents: &Conte
 
 /// A flush's tables as `ours` serve them: all in one precision, or each in its own.
 fn served_as(stored: &Contents, ours: &Contents) -> Result<Contents> {
+    if ours.optimizer.is_some() {
+        return Ok(stored.clone());
+    }
     let mut precisions =
         stored.tables.iter().zip(&ours.tables).map(|(stored, ours)| (stored.precision, ours.precision));
     stored.for_serving(precisions.find(|(stored, ours)| stored != ours).map(|(_, ours)| ours))
@@ -456,8 +473,8 @@ fn resume(ours: &mut Contents, stored: &Contents, groups: &[DiskGroup]) -> Resul
         .flat_map(|group| &group.tables)
         .map(|&(_, table)| table)
         .collect();
-    stored.check_tables(ours, |table| resident.contains(&table) || ours.tables[table].is_keyed())?;
-    stored.check_optimizer(ours)?;
+    stored.check_is_sound()?;
+    differs(stored.mismatches(ours, |table| resident.contains(&table) || ours.tables[table].is_keyed()))?;
     let count = stored.tables.len();
     if (0..count)
         .map(|table| stored.engine_number(table))
@@ -475,12 +492,12 @@ fn resume(ours: &mut Contents, stored: &Contents, groups: &[DiskGroup]) -> Resul
     let mut new_numbers = count..;
     for table in &mut ours.tables {
         let position = stored.position_of(&table.name);
-        position.map_or(Ok(()), |position| stored.tables[position].check_initial_bound(table))?;
         let number = position.map(|position| stored.engine_number(position)).or_else(|| new_numbers.next());
         table.number = number.map(|number| number as u16);
         table.copied_from = position.and_then(|position| stored.tables[position].copied_from.clone());
     }
     ours.resume_rates(stored);
+    ours.position = stored.position.filter(|_| ours.tables.len() == count);
     (ours.key_clock, ours.pools) = (stored.key_clock, stored.pools.clone());
     (ours.seed, ours.steps, ours.built_seed) = (stored.seed, stored.steps, ours.built_seed.or(stored.built_seed));
     Ok(())

@@ -1,5 +1,5 @@
-//! The [`Engine`] of a store that is open for serving. It gives a [`Flush`]'s rows with their weights alone, in the
-//! precision that they are served in.
+//! The [`Engine`] of a store that is open for reading. It gives a [`Flush`]'s rows as they are, or with their weights
+//! alone in the precision that they are served in.
 
 use std::{
     collections::HashMap,
@@ -22,7 +22,7 @@ pub struct ReadOnly {
     indexes: IndexCache,
     /// How the rows of each table and pool are stored and are served, and what errors call them, by engine number.
     formats: HashMap<usize, (RowFormat, RowFormat, String)>,
-    /// Rows that are written stay in memory. Keyed tables write some as they open, if they share other pools than before.
+    /// Rows that are written stay in memory. Change files write some, and so do keyed tables that open in other pools.
     written: RwLock<HashMap<u64, Box<[u8]>>>,
 }
 
@@ -67,10 +67,10 @@ impl<'a> Serving<'a> {
         if value.len() != from.bytes() {
             return Err(damaged("a row has the wrong size"));
         }
-        let weights = &value[..4 * from.words() as usize];
         if from.encoding == to.encoding {
-            return Ok(weights);
+            return Ok(&value[..to.bytes()]);
         }
+        let weights = &value[..4 * from.words() as usize];
         self.stored.resize(from.words() as usize, 0);
         self.served.resize(to.words() as usize, 0);
         cast_slice_mut(&mut self.stored).copy_from_slice(weights);
@@ -137,6 +137,10 @@ impl Engine for ReadOnly {
 
     fn write_failure(&self) -> Option<Error> {
         None
+    }
+
+    fn file_bytes(&self) -> u64 {
+        self.flush.bytes
     }
 
     fn damage(&self) -> &Damage {

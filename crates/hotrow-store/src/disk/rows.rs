@@ -1,15 +1,22 @@
 //! Moving one group's rows to and from the store, through its L2 cache.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::{
+    collections::HashMap,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use hotrow_backend::{
     Key, Place, Result, RowFormat,
     records::{Move, UNFETCHED},
 };
+use parking_lot::Mutex;
 use rayon::prelude::*;
 
-use super::{Found, Open, Shared, THREADS, engine_key, host_cache::HostCache, lost, lost_from_pool, split_engine_key};
+use super::{
+    Found, Open, Shared, THREADS, engine_key, host_cache::HostCache, lost, lost_from_pool, place_set::PlaceSet,
+    split_engine_key,
+};
 
 /// The fewest rows in one thread's task, when they are read from or written to the L2 cache.
 const CACHED_TASK_ROWS: usize = 256;
@@ -26,6 +33,8 @@ pub struct Group {
     /// The place of each table's first row, and the table's number in engine keys.
     pub tables: Vec<(Place, usize)>,
     pub cache: HostCache,
+    /// The rows that have been written since [`DiskRows::track_changes`], if that was called.
+    pub changed: Mutex<Option<PlaceSet>>,
 }
 
 impl Group {
@@ -112,6 +121,28 @@ impl DiskRows {
         self.scatter(moves, staged, format).unwrap_or_else(|cause| self.store.poison.record(cause));
     }
 
+    /// Forgets which rows have been written, and notes those that are from now on if it `is_tracked`.
+    pub fn track_changes(&self, is_tracked: bool) {
+        if let Some(open) = &*self.store.open.read() {
+            *open.groups[self.group].changed.lock() = is_tracked.then(PlaceSet::default);
+        }
+    }
+
+    /// The rows that have been written since [`Self::track_changes`], in order.
+    pub fn changed(&self) -> Result<Vec<Place>> {
+        self.store.with(|open| open.groups[self.group].changed.lock().as_mut().map_or(Ok(Vec::new()), PlaceSet::list))
+    }
+
+    /// The rows that are in the L2 cache.
+    pub fn cached(&self) -> Result<Vec<Place>> {
+        self.store.with(|open| {
+            let group = &open.groups[self.group];
+            let firsts = HashMap::<_, _>::from_iter(group.tables.iter().map(|&(first, table)| (table, first)));
+            let ids = group.cache.keys().map(split_engine_key);
+            Ok(ids.filter_map(|(table, id)| Some(*firsts.get(&table)? + id.0)).collect())
+        })
+    }
+
     /// Whether rows that are written now would only pile up in memory, or be lost.
     pub fn is_failing(&self) -> bool {
         self.store.poison.check().is_err()
@@ -166,6 +197,9 @@ impl DiskRows {
                 whole[..words].copy_from_slice(&part[..words]);
             }
             return self.write(open, moves, &whole, group.format);
+        }
+        if let Some(changed) = &mut *group.changed.lock() {
+            changed.add(moves.iter().map(|listed| listed.place), open.scratch().unwrap_or(&std::env::temp_dir()));
         }
         let rows = moves.par_iter().zip(staged.par_chunks(pitch)).with_min_len(CACHED_TASK_ROWS);
         open.threads.install(|| {

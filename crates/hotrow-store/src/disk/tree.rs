@@ -297,6 +297,10 @@ impl Tree {
         self.unmerged() >= self.most_unmerged
     }
 
+    pub fn bytes(&self) -> u64 {
+        self.snapshot.read().files().map(|file| file.table.metadata.file_size).sum()
+    }
+
     pub fn has(&self, waste: Waste) -> bool {
         self.snapshot.read().space.has(waste, self.least_file_bytes / 4)
     }

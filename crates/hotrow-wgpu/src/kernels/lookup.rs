@@ -16,7 +16,8 @@ const FIRST_SCRATCH: usize = 10;
 
 impl Enqueue for Lookup {
     fn enqueue(&self, queue: &mut Queue<'_, '_>) -> Result<()> {
-        let Readable { layout, groups, homes, directory, keys, padding_key, .. } = &*self.tables;
+        let Readable { layout, groups, homes, directory, keys, padding_key, patch, .. } = &*self.tables;
+        hotrow_backend::ensure!(patch.is_none(), Device, "wgpu takes no patch");
         let with_rows = layout.sequence || directory.is_some() || keys.is_some();
         let index = Arc::new(index_for(self, queue, with_rows)?);
         let Lookup { ids, offsets, weights, report, output, format, .. } = self.clone();

@@ -3,32 +3,32 @@
 use std::{collections::HashSet, path::Path};
 
 pub use hotrow_backend::host::HostMemory;
-use hotrow_store::{
-    Contents,
-    checkpoint::{Collector, Reader, Writer},
-    disk::DiskStore,
-};
 pub use hotrow_store::{
     OptimizerKind,
     checkpoint::{Named, Scalars},
 };
+use hotrow_store::{
+    checkpoint::{Collector, Fitting, Reader},
+    disk::DiskStore,
+};
 pub use safetensors::Dtype;
 
-use crate::{Result, Tables, ensure, io::current_contents};
+use crate::{Result, Tables, io::current_contents};
 
 /// [`Tables::save`], into memory.
 pub fn state(tables: &mut Tables) -> Result<(Scalars, Vec<Named<HostMemory>>)> {
-    let (contents, collector) = tables.io().write_into(Collector::new)?;
+    let (contents, collector) = tables.io().write_into(true, Collector::new)?;
     Ok((Scalars::of(&contents)?, collector.finish()?))
 }
 
-/// Saves tables whose optimizer has no state as if they had no optimizer, so that tables with any can load the file.
+/// Saves tables as if they had no optimizer, so that tables with any can load the file.
 pub fn save_weights(tables: &mut Tables, path: &Path) -> Result<()> {
-    ensure!(tables.settings.contents(&tables.catalog).format(0).state == 0, InvalidInput, "the rows have state");
-    let (_, writer) = tables.io().write_into(|contents, listed| {
-        Writer::create(path, &Contents { optimizer: None, learning_rates: Vec::new(), ..contents.clone() }, listed)
-    })?;
-    writer.finish()
+    tables.io().save(path, false)
+}
+
+/// The place in its sequence of the last checkpoint or change file, if the tables are still as it has them.
+pub fn position(tables: &mut Tables) -> Option<String> {
+    tables.io().level_position().map(String::from)
 }
 
 /// The optimizer that a store was last flushed with, if it has a flush and an optimizer.
@@ -46,7 +46,7 @@ pub fn scalars(tables: &Tables) -> Result<Scalars> {
 pub fn add_keys(tables: &mut Tables, table: &str, tensors: &[Named<&[u8]>], replaces: bool) -> Result<()> {
     tables.catalog.keyed_number_of(table)?;
     let given = tables.settings.contents(&tables.catalog).only(|ours| ours.name == table);
-    let reader = Reader::in_memory(Scalars::of(&given)?, tensors, given);
+    let reader = Reader::in_memory(Scalars::of(&given)?, tensors, &given);
     reader
         .and_then(|reader| tables.io().load_keys(&reader, replaces))
         .map_err(|error| error.during("cannot load the keys"))
@@ -58,10 +58,11 @@ pub fn load_state(tables: &mut Tables, scalars: &Scalars, tensors: &[Named<&[u8]
     let all = tables.settings.contents(&tables.catalog);
     let given = all.only(|table| names.contains(&table.name[..]));
     let loaded = if given.tables.len() == all.tables.len() {
-        tables.io().read_from(|ours| Reader::in_memory(*scalars, tensors, ours))
+        let reader = tables.pipeline.check_none_alive().and_then(|()| Reader::in_memory(*scalars, tensors, &all));
+        reader.and_then(|reader| tables.io().replace_with(&reader, &Fitting::default()))
     } else {
         let rates = scalars.resumed_rates(&all);
-        Reader::in_memory(*scalars, tensors, given).and_then(|reader| tables.io().load_some(&reader, rates))
+        Reader::in_memory(*scalars, tensors, &given).and_then(|reader| tables.io().load_some(&reader, rates))
     };
     loaded.map_err(|error| error.during("cannot load the state"))
 }

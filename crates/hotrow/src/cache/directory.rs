@@ -1,9 +1,11 @@
-//! Allocating the cache's directory, and emptying it.
+//! Allocating the cache's directory, listing its rows, and emptying it.
+
+use std::ops::Range;
 
 use hotrow_backend::{
-    Buffer, Launcher, Memory, Stream,
+    Buffer, Download, Launcher, Memory, Place, Stream,
     kernel::{CopyBytes, Directory, Lasting},
-    records::{GroupTally, Miss, Overflow, Set, TableTally, Tally, move_list_bytes},
+    records::{COUNT_MASK, GroupTally, Miss, Overflow, Set, TableTally, Tally, VALID, move_list_bytes},
 };
 
 use super::{CachePolicy, shape::CacheShape};
@@ -28,7 +30,6 @@ pub fn lasting(
         let buffer = allocator.buffer("the cache's directory", range.len() * size_of::<Set>(), Memory::Device)?;
         Ok((range, buffer))
     };
-    let tally_of = |entry| TableTally { first_row: catalog.first_row(entry), ..Default::default() };
     let tally_bytes = size_of::<Tally>() + shape.records.len() * size_of::<GroupTally>();
     Ok(Lasting {
         lru: policy == CachePolicy::Lru,
@@ -36,9 +37,40 @@ pub fn lasting(
         map: map_of_places(allocator, shape)?,
         tally: allocator.buffer("the cache's counters", tally_bytes, Memory::Device)?,
         tables: catalog.entries.len() as u32,
-        table_tallies: allocator
-            .holding("the cache's counters", &Vec::from_iter(catalog.entries.iter().map(tally_of)))?,
+        table_tallies: allocator.holding("the cache's counters", &empty_tallies(catalog))?,
     })
+}
+
+pub fn empty_tallies(catalog: &Catalog) -> Vec<TableTally> {
+    catalog
+        .entries
+        .iter()
+        .map(|entry| TableTally { first_row: catalog.first_row(entry), ..Default::default() })
+        .collect()
+}
+
+/// Waits, and returns the rows in one `part` of a range of `sets`, each with its count of uses. Nothing past the last part.
+pub fn places(
+    launcher: &Launcher,
+    lasting: &Lasting,
+    sets: Range<u32>,
+    part: u32,
+) -> Result<Option<Vec<(Place, u32)>>> {
+    const SETS_A_PART: u32 = 1 << 11;
+    let Some(first) = sets.clone().step_by(SETS_A_PART as usize).nth(part as usize) else { return Ok(None) };
+    let mut places = Vec::new();
+    for (paged, buffer) in &lasting.pages {
+        let own = first.max(paged.start)..sets.end.min(first.saturating_add(SETS_A_PART)).min(paged.end);
+        let (mut sets, offset) =
+            (vec![Set::default(); own.len()], (own.start - paged.start) as usize * size_of::<Set>());
+        if !own.is_empty() {
+            launcher.download(&mut [Download { buffer, offset, into: bytemuck::cast_slice_mut(&mut sets) }])?;
+        }
+        let ways = sets.iter().flat_map(|set| set.state.into_iter().zip(set.low).zip(set.high));
+        let place = |((state, low), high)| (Place(u64::from(high) << 32 | u64::from(low)), state & COUNT_MASK);
+        places.extend(ways.filter(|((state, _), _)| state & VALID != 0).map(place));
+    }
+    Ok(Some(places))
 }
 
 /// A map in which every row has its own place.
@@ -107,11 +139,7 @@ pub fn clear(launcher: &Launcher, directory: &Directory) -> Result<()> {
 pub fn pins(launcher: &Launcher, directory: &Directory) -> Result<u64> {
     fn read<T: bytemuck::Pod>(launcher: &Launcher, buffer: &Buffer, count: usize) -> Result<Vec<T>> {
         let mut values = crate::heap::zeroed(count)?;
-        launcher.download(&mut [hotrow_backend::Download {
-            buffer,
-            offset: 0,
-            into: bytemuck::cast_slice_mut(&mut values),
-        }])?;
+        launcher.download(&mut [Download { buffer, offset: 0, into: bytemuck::cast_slice_mut(&mut values) }])?;
         Ok(values)
     }
     let entries = read::<Overflow>(launcher, &directory.overflow, directory.overflow_entries as usize)?;

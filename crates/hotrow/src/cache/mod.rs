@@ -25,7 +25,7 @@ pub use budget::{Claim, share_budget};
 use demand::Demand;
 pub use growing::Grown;
 use hotrow_backend::{
-    Launcher, Memory, RowOrder, Rows, Slots, Stream,
+    Launcher, Memory, Place, RowOrder, Rows, Slots, Stream,
     kernel::{
         BatchIndex, CollectDirty, Direction, FindRows, Lasting, MoveList, MoveRows, Packed, PlanCache, Region, Release,
         Report, Sought,
@@ -161,6 +161,12 @@ impl Cache {
     #[cfg(any(feature = "binding", feature = "internals"))]
     pub fn plans(&self) -> u32 {
         self.plans
+    }
+
+    /// See [`directory::places`].
+    pub fn places(&self, launcher: &Launcher, group: usize, part: u32) -> Result<Option<Vec<(Place, u32)>>> {
+        let record = self.shape().records[group];
+        directory::places(launcher, &self.fixed.lasting, record.first_set..record.first_set + record.sets, part)
     }
 
     pub fn has_disk(&self) -> bool {

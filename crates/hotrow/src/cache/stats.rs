@@ -1,6 +1,6 @@
 //! What a cache has done, as users see it.
 
-use std::ops::Range;
+use std::iter::Sum;
 
 use hotrow_backend::{
     Download, Launcher,
@@ -8,7 +8,10 @@ use hotrow_backend::{
 };
 
 use super::Cache;
-use crate::{Result, tables::Catalog};
+use crate::{
+    Result,
+    tables::{Catalog, Entry},
+};
 
 /// What a cache has done. A row counts once for each batch that uses it, however many of its ids name it.
 /// The counts depend only on the order of calls, and are the same on every backend. So they leave out what
@@ -39,27 +42,50 @@ impl CacheStats {
         (requests > 0).then(|| self.hits as f64 / requests as f64)
     }
 
-    /// Waits, and sums the counts of a range of the catalog's tables. The compute stream must be behind the plans.
-    pub(crate) fn read(launcher: &Launcher, cache: &Cache, catalog: &Catalog, tables: Range<usize>) -> Result<Self> {
-        let mut tallies = vec![TableTally::default(); tables.len()];
-        let (buffer, offset) = (&cache.fixed.lasting.table_tallies, tables.start * size_of::<TableTally>());
-        launcher.download(&mut [Download { buffer, offset, into: bytemuck::cast_slice_mut(&mut tallies) }])?;
-        let mut stats = Self::default();
-        for (entry, tally) in catalog.entries[tables].iter().zip(tallies) {
-            let Some(format) = cache.shape().group(entry.group).map(|group| group.format) else { continue };
+    /// Waits, and returns the counts of each of the catalog's tables. The compute stream must be behind the plans.
+    pub(crate) fn read(launcher: &Launcher, cache: &Cache, catalog: &Catalog) -> Result<Vec<Self>> {
+        let (mut tallies, buffer) =
+            (vec![TableTally::default(); catalog.entries.len()], &cache.fixed.lasting.table_tallies);
+        launcher.download(&mut [Download { buffer, offset: 0, into: bytemuck::cast_slice_mut(&mut tallies) }])?;
+        let of_table = |(entry, tally): (&Entry, TableTally)| {
+            let Some(format) = cache.shape().group(entry.group).map(|group| group.format) else {
+                return Self::default();
+            };
             let count = |which: u32| tally.counts[which as usize];
             let (row_bytes, state_bytes) = (format.bytes() as u64, 4 * u64::from(format.state));
             let (whole, weights_only) =
                 (count(ADMITTED) + count(OVERFLOWED), count(ADMITTED + 1) + count(OVERFLOWED + 1));
-            stats.hits += count(REQUESTED) - whole - weights_only;
-            stats.misses += whole + weights_only;
-            stats.overflows += count(OVERFLOWED) + count(OVERFLOWED + 1);
-            stats.evictions += count(EVICTED);
-            stats.write_backs += count(WRITTEN_BACK);
-            stats.bytes_fetched +=
-                whole * row_bytes + weights_only * (row_bytes - state_bytes) + count(COMPLETED) * state_bytes;
-            stats.bytes_written_back += count(WRITTEN_BACK) * row_bytes;
-        }
-        Ok(stats)
+            Self {
+                hits: count(REQUESTED) - whole - weights_only,
+                misses: whole + weights_only,
+                overflows: count(OVERFLOWED) + count(OVERFLOWED + 1),
+                evictions: count(EVICTED),
+                write_backs: count(WRITTEN_BACK),
+                bytes_fetched: whole * row_bytes
+                    + weights_only * (row_bytes - state_bytes)
+                    + count(COMPLETED) * state_bytes,
+                bytes_written_back: count(WRITTEN_BACK) * row_bytes,
+            }
+        };
+        Ok(catalog.entries.iter().zip(tallies).map(of_table).collect())
+    }
+
+    /// Sets all the counts to zero. No plan may be queued.
+    pub(crate) fn restart(launcher: &Launcher, cache: &Cache, catalog: &Catalog) -> Result<()> {
+        launcher.upload(&cache.fixed.lasting.table_tallies, 0, &super::directory::empty_tallies(catalog))
+    }
+}
+
+impl Sum for CacheStats {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |sum, part| Self {
+            hits: sum.hits + part.hits,
+            misses: sum.misses + part.misses,
+            overflows: sum.overflows + part.overflows,
+            evictions: sum.evictions + part.evictions,
+            write_backs: sum.write_backs + part.write_backs,
+            bytes_fetched: sum.bytes_fetched + part.bytes_fetched,
+            bytes_written_back: sum.bytes_written_back + part.bytes_written_back,
+        })
     }
 }

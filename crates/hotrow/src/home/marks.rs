@@ -1,4 +1,4 @@
-//! Which rows of a device or host group have changed since the last flush: a bit for each.
+//! Which rows of a device or host group have changed since the last flush, or the last file: a bit for each.
 
 use std::{ops::Range, sync::Arc};
 
@@ -7,7 +7,7 @@ use hotrow_backend::{
     kernel::{BatchIndex, MarkRows},
 };
 
-use crate::{Result, heap::zeroed};
+use crate::{MemoryUse, Result, heap::zeroed};
 
 const WORD_BITS: u64 = u32::BITS as u64;
 const MOST_PAGE_BYTES: usize = 64 << 20;
@@ -21,8 +21,10 @@ pub struct Marks {
 }
 
 impl Marks {
-    pub fn new(launcher: &Launcher, group: usize, rows: Range<Row>) -> Result<Self> {
+    /// With no `launcher`, only the host can set them.
+    pub fn new(launcher: Option<&Launcher>, group: usize, rows: Range<Row>) -> Result<Self> {
         let on_host = zeroed((rows.end - rows.start).div_ceil(WORD_BITS) as usize)?;
+        let Some(launcher) = launcher else { return Ok(Self { group, on_device: Vec::new(), on_host }) };
         let page_rows = 8 * (MOST_PAGE_BYTES.min(launcher.info().limits.binding_bytes) / 16 * 16);
         let page = |first: Row| {
             let rows = first..rows.end.min(first + page_rows as u64);
@@ -34,6 +36,11 @@ impl Marks {
             on_device: (rows.start.0..rows.end.0).step_by(page_rows).map(Row).map(page).collect::<Result<_>>()?,
             on_host,
         })
+    }
+
+    pub fn memory(&self) -> MemoryUse {
+        let on_device = self.on_device.iter().map(|(_, page)| page.bytes()).sum();
+        MemoryUse::on_device(on_device) + MemoryUse::on_host(size_of_val(&self.on_host[..]))
     }
 
     pub fn mark_trained(&self, launcher: &Launcher, index: &Arc<BatchIndex>) -> Result<()> {

@@ -79,7 +79,7 @@ impl StoreSettings {
             groups.push(DiskGroup { format: shape.format, tables, cached_rows, is_resident });
             marks.push(
                 (is_resident && !shape.is_pool() && is_kept)
-                    .then(|| Marks::new(device.launcher(), number, shape.rows.clone()))
+                    .then(|| Marks::new(Some(device.launcher()), number, shape.rows.clone()))
                     .transpose()?,
             );
         }

@@ -5,34 +5,61 @@ use std::path::Path;
 use hotrow_backend::Key;
 use hotrow_store::{
     Contents, TableLayout,
-    checkpoint::{Listing, Reader, Sink, Writer},
+    checkpoint::{Fitting, Listing, Reader, Sequence, Sink, Writer},
 };
 
-use super::{Io, current_contents, whole_tables::each_unwritten_piece};
+use super::{Io, current_contents, keyed_checkpoint::KeyedLoad, whole_tables::each_unwritten_piece};
 use crate::{ErrorKind, Result, error};
 
 impl Io<'_> {
-    pub fn save(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        let path = path.as_ref();
-        self.write_checkpoint(path).map_err(|error| error.during(format_args!("cannot save to {}", path.display())))?;
+    /// Unless it saves the tables `with_state`, the file is as if they had no optimizer.
+    pub fn save(&mut self, path: &Path, with_state: bool) -> Result<()> {
+        let saved = self.logged(format!("saving {}", path.display()), |io| io.write_checkpoint(path, with_state));
+        saved.map_err(|error| error.during(format_args!("cannot save to {}", path.display())))?;
         self.pipeline.wait()
     }
 
-    pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        let path = path.as_ref();
-        self.read_from(|ours| Reader::open(path, ours))
-            .map_err(|error| error.during(format_args!("cannot load {}", path.display())))
+    pub fn load(&mut self, path: &Path, fitting: &Fitting) -> Result<()> {
+        let loaded = self.logged(format!("loading {}", path.display()), |io| {
+            io.pipeline.check_none_alive()?;
+            let all = io.settings.contents(io.catalog);
+            let reader = Reader::open(path, &all, fitting)?;
+            let given = reader.contents();
+            io.long_calls.expect(2 * reader.saved().bytes);
+            if given.tables.len() == all.tables.len() {
+                io.replace_with(&reader, fitting)?;
+            } else {
+                let rate_of = |(table, &own): (&TableLayout, _)| {
+                    given.find_table(&table.name).map_or(own, |position| given.learning_rates[position])
+                };
+                io.load_some(&reader, all.tables.iter().zip(&all.learning_rates).map(rate_of).collect())?;
+            }
+            Ok(reader.saved().bytes)
+        });
+        loaded.map_err(|error| error.during(format_args!("cannot load {}", path.display())))
     }
 
-    fn write_checkpoint(&mut self, path: &Path) -> Result<()> {
-        let (_, writer) = self.write_into(|contents, listed| Writer::create(path, contents, listed))?;
-        writer.finish()
+    /// Returns the bytes of the file.
+    fn write_checkpoint(&mut self, path: &Path, with_state: bool) -> Result<u64> {
+        let (level, long_calls, mut bytes) = (self.level_position(), self.long_calls.clone(), 0);
+        let (_, writer) = self.write_into(with_state, |contents, listed| {
+            let writer = Writer::create(path, contents, listed, level.map_or(Sequence::Starts, Sequence::Repeats))?;
+            bytes = writer.bytes_left();
+            long_calls.expect(bytes);
+            Ok(writer)
+        })?;
+        let position = writer.finish()?;
+        if level.is_none() {
+            self.track_from(Some(position), Fitting::default(), None);
+        }
+        Ok(bytes)
     }
 
     /// Writes all the rows into the sink that `start` makes. `start` is told, for each disk table, how many rows were
     /// ever written, since only those are saved, and for each keyed table how many keys it has.
     pub fn write_into<S: Sink>(
         &mut self,
+        with_state: bool,
         start: impl FnOnce(&Contents, &[Listing]) -> Result<S>,
     ) -> Result<(Contents, S)> {
         self.pipeline.settle()?;
@@ -47,34 +74,36 @@ impl Io<'_> {
             None => Ok(Listing::Whole),
         };
         let listed = contents.tables.iter().enumerate().map(listing).collect::<Result<Vec<_>>>()?;
-        let mut sink = start(&contents, &listed)?;
+        let described = if with_state { contents.clone() } else { contents.for_serving(None)? };
+        let mut sink = Described { sink: start(&described, &listed)?, with_state };
         self.check_working_memory(0, false)?;
         for (number, table @ TableLayout { name, .. }) in contents.tables.iter().enumerate() {
             if table.is_keyed() {
                 self.save_keyed(&mut sink, &contents, number, &keys)?;
                 continue;
             }
-            let mut append = |ids: Option<&[Key]>, rows: &[u32]| sink.append(&contents, number, ids, rows);
+            let mut append = |ids: Option<&[Key]>, rows: &[u32]| {
+                self.long_calls.advance(rows).and_then(|()| sink.append(&contents, number, ids, rows))
+            };
             match self.home_store(name) {
                 Some(store) => self.read_stored(store, name, |ids, rows| append(Some(ids), rows)),
                 None => self.read_table(name, |rows| append(None, rows)),
             }?;
         }
-        Ok((contents, sink))
+        Ok((described, sink.sink))
     }
 
-    /// Replaces all rows and settings with those of the reader that `open` makes for these tables.
-    pub fn read_from<'a>(&mut self, open: impl FnOnce(Contents) -> Result<Reader<'a>>) -> Result<()> {
-        self.pipeline.check_none_alive()?;
-        self.replace_with(&open(self.settings.contents(self.catalog))?, true)
+    /// Replaces all rows and settings with those of a reader that has all the tables, and was opened with `fitting`.
+    pub fn replace_with(&mut self, reader: &Reader<'_>, fitting: &Fitting) -> Result<()> {
+        self.read_all(reader, fitting, true)
     }
 
-    /// [`Self::read_from`] for new tables, which are dropped if it fails. So it reads the file only once.
+    /// [`Self::replace_with`] for new tables, which are dropped if it fails. So it reads the file only once.
     pub fn fill_from(&mut self, reader: &Reader<'_>) -> Result<()> {
-        self.replace_with(reader, false)
+        self.read_all(reader, &Fitting::default(), false)
     }
 
-    fn replace_with(&mut self, reader: &Reader<'_>, checks_first: bool) -> Result<()> {
+    fn read_all(&mut self, reader: &Reader<'_>, fitting: &Fitting, checks_first: bool) -> Result<()> {
         let load_disk_tables = |io: &mut Self| {
             let calls = io.long_calls.clone();
             let names = reader.contents().tables.iter().map(|table| &table.name[..]).enumerate();
@@ -82,15 +111,15 @@ impl Io<'_> {
             // Device, host and keyed tables have no room for a second copy, so their rows are first read just to be checked.
             let resident: Vec<_> = resident.into_iter().map(|(number, _)| number).collect();
             let mut checked = resident.iter().filter(|_| checks_first);
-            checked.try_for_each(|&number| reader.read(number, |_, _| calls.check_interrupt()))?;
+            checked.try_for_each(|&number| reader.read(number, |_, rows| calls.advance(rows)))?;
             let keyed = io.prepare_keyed_load(reader, true)?;
             io.collect_marks()?;
             if let Some(store) = io.pipeline.store_mut() {
                 let mut new_contents = store.begin_replace(reader.contents())?;
                 for (number, name) in on_disk {
-                    let is_whole = reader.listed(number).is_none();
+                    let is_whole = !reader.is_listed(number);
                     reader.read(number, |ids, rows| {
-                        calls.check_interrupt().and_then(|()| new_contents.write(name, ids, rows, is_whole))
+                        calls.advance(rows).and_then(|()| new_contents.write(name, ids, rows, is_whole))
                     })?;
                 }
                 new_contents.finish()?;
@@ -98,10 +127,13 @@ impl Io<'_> {
             }
             Ok((resident, keyed))
         };
-        let load_others = |io: &mut Self, (resident, keyed): (Vec<usize>, _)| {
+        let load_others = |io: &mut Self, (resident, keyed): (Vec<usize>, KeyedLoad)| {
+            let keys = keyed.count();
             resident.into_iter().try_for_each(|number| io.load_rows(reader, number, false))?;
             io.load_keyed(reader, keyed)?;
-            io.settings.resume(io.catalog, io.pipeline, reader.contents())
+            io.settings.resume(io.catalog, io.pipeline, reader.contents())?;
+            io.track_from(reader.saved().position, fitting.clone(), Some(keys));
+            Ok(())
         };
         if checks_first {
             return self.replace_all(load_disk_tables, load_others);
@@ -126,7 +158,19 @@ impl Io<'_> {
             .inspect_err(|_| _ = self.pipeline.replace_half_loaded(earlier))?;
         self.long_calls.forget_unfinished();
         self.pipeline.forget_cached_rows()?;
-        finish(self, prepared).and_then(|()| self.pipeline.launcher().wait_idle()).map_err(|cause| {
+        self.stop_tracking();
+        let finished = finish(self, prepared).and_then(|()| self.pipeline.launcher().wait_idle());
+        self.refuse_work_after(finished)
+    }
+
+    /// Runs a write that no interrupt stops. If it fails, the tables refuse all work but a load or a revert.
+    pub(super) fn as_whole(&mut self, write: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let written = self.uninterrupted(write);
+        self.refuse_work_after(written)
+    }
+
+    fn refuse_work_after(&mut self, outcome: Result<()>) -> Result<()> {
+        outcome.map_err(|cause| {
             let advice = "only some of the rows have been replaced, so these tables need a `load` or a `revert`";
             self.pipeline.replace_half_loaded(Some(error!(Io, "an earlier call failed: {cause}; {advice}")));
             // `InvalidInput` would promise that nothing was changed.
@@ -151,9 +195,22 @@ impl Io<'_> {
             self.note_written(entry.group, if is_change { &places } else { &[] });
             Ok(())
         };
-        if reader.listed(number).is_some() && !entry.is_on_disk() {
-            each_unwritten_piece(reader.contents(), number, |ids, words| write(ids, words, keeps_old_rows))?;
+        if !entry.is_on_disk() {
+            let gaps = reader.first_gap(number)..entry.table.rows;
+            each_unwritten_piece(reader.contents(), number, gaps, |ids, words| write(ids, words, keeps_old_rows))?;
         }
         reader.read(number, |ids, words| write(ids, words, true))
+    }
+}
+
+/// A sink that may have been laid out for the weights alone, and is then given no moments.
+struct Described<S> {
+    sink: S,
+    with_state: bool,
+}
+
+impl<S: Sink> Sink for Described<S> {
+    fn write(&mut self, name: &str, data: &[u8]) -> Result<()> {
+        if self.with_state || !name.ends_with("_moment") { self.sink.write(name, data) } else { Ok(()) }
     }
 }

@@ -63,6 +63,7 @@ impl Io<'_> {
         self.check_can_copy(copy, source, rows)?;
         // The cache may hold rows that were never written.
         self.empty_caches()?;
+        self.stop_tracking();
         self.as_one_write(("copy", table), |io| {
             io.reset_lost_rows(table)?;
             io.drain_to_store()?;

@@ -1,7 +1,10 @@
 //! Committing the tables to their store, going back to it, and closing it.
 
 use hotrow_backend::{Key, Place};
-use hotrow_store::{Contents, checkpoint::piece_rows};
+use hotrow_store::{
+    Contents,
+    checkpoint::{Fitting, piece_rows},
+};
 
 use super::{Io, Piece, Version, current_contents, whole_tables::each_unwritten_piece};
 use crate::{ErrorKind, Result, ensure, error, heap::zeroed, home::moves_of};
@@ -39,13 +42,22 @@ impl Io<'_> {
                 stored.map_or(Ok(()), |stored| stored.gather(&moves_of(places), &mut words, piece.format()))?;
                 piece.write(io.pipeline, places, &words)
             })?;
-            io.read_stored_keys()?;
-            io.settings.resume(io.catalog, io.pipeline, &contents)
+            let keys = io.read_stored_keys()?;
+            io.settings.resume(io.catalog, io.pipeline, &contents)?;
+            io.track_from(contents.position, Fitting::default(), Some(keys));
+            Ok(())
         });
         reverted.map(|()| self.note_flushed()).map_err(|error| error.during("cannot revert"))
     }
 
     fn commit(&mut self) -> Result<()> {
+        let folder = self.pipeline.store().map(|store| format!("the store at {}", store.path().display()));
+        self.logged(format!("flushing {}", folder.as_deref().unwrap_or("the cache")), |io| {
+            io.commit_changes().map(|()| io.pipeline.store().map_or(0, |store| store.disk_bytes()))
+        })
+    }
+
+    fn commit_changes(&mut self) -> Result<()> {
         self.drain_caches()?;
         self.collect_marks()?;
         self.mark_lost_resident_rows()?;
@@ -53,13 +65,15 @@ impl Io<'_> {
             // Rows would pile up in memory for a disk that has failed.
             io.pipeline.check_store()?;
             let words = piece.read(io.pipeline, places, Version::Newest)?;
+            io.long_calls.advance(&words)?;
             let stored = io.pipeline.store().map(|store| store.rows(piece.group));
             stored.map_or(Ok(()), |stored| stored.scatter(&moves_of(places), &words, piece.format()))
         })?;
         if self.pipeline.store().is_some() {
             let key_clock = self.put_changed_keys()?;
-            let Contents { steps, learning_rates, .. } = current_contents(self.catalog, self.pipeline, self.settings)?;
-            self.pipeline.store_mut().map_or(Ok(()), |store| store.commit(steps, learning_rates, key_clock))?;
+            let now = current_contents(self.catalog, self.pipeline, self.settings)?;
+            let now = Contents { key_clock, position: self.level_position(), ..now };
+            self.pipeline.store_mut().map_or(Ok(()), |store| store.commit(now))?;
         }
         self.note_flushed();
         Ok(())
@@ -100,7 +114,7 @@ impl Io<'_> {
 
     /// Fills newly built device and host tables with the rows that their store has, and keyed ones with their keys.
     pub fn read_resident_tables(&mut self) -> Result<()> {
-        self.read_stored_keys()?;
+        let keys = self.read_stored_keys()?;
         let Some(store) = self.pipeline.store() else { return Ok(()) };
         for entry in self.catalog.entries.iter().filter(|entry| !entry.is_on_disk() && !entry.table.is_keyed()) {
             let mut piece = None;
@@ -118,10 +132,11 @@ impl Io<'_> {
             };
             let number = store.contents().find_table(&entry.table.name)?;
             if store.contents().tables[number].copied_from.is_some() {
-                each_unwritten_piece(store.contents(), number, &mut write)?;
+                each_unwritten_piece(store.contents(), number, 0..entry.table.rows, &mut write)?;
             }
             self.read_stored(store, &entry.table.name, write)?;
         }
+        self.track_from(store.contents().position, Fitting::default(), Some(keys));
         Ok(())
     }
 }

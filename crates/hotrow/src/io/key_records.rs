@@ -5,7 +5,7 @@ use std::{mem::offset_of, ops::Range};
 
 use bytemuck::{bytes_of_mut, cast_slice, cast_slice_mut};
 use hotrow_backend::{
-    Buffer, Download, Encoding, Key, Memory, Page, Place, Row, RowFormat, Rows, Slot, Stream,
+    Buffer, Download, Encoding, Key, Launcher, Memory, Page, Place, Row, RowFormat, Rows, Slot, Stream,
     kernel::{Direction, FindKeys, MoveList, MoveRows, Packed},
     key_map::{KeyClock, KeyRecord},
     records::{ADMITTED_KEY, EXPIRIES, KEYED_SLOT, Move, Verdict},
@@ -26,6 +26,9 @@ pub struct Found {
     /// Its row's place in its pool.
     pub place: Place,
 }
+
+trait WriteRecords: FnOnce(&Launcher, &[KeyRecord]) -> Result<()> {}
+impl<F: FnOnce(&Launcher, &[KeyRecord]) -> Result<()>> WriteRecords for F {}
 
 impl Io<'_> {
     fn download<T: bytemuck::Pod>(&self, buffer: &Buffer, range: Range<usize>) -> Result<Vec<T>> {
@@ -120,7 +123,15 @@ impl Io<'_> {
         places: &[Place],
         mut edit: impl FnMut(usize, &mut KeyRecord),
     ) -> Result<()> {
-        let map = self.pipeline.keys_mut()?.map.clone();
+        self.pipeline.keys_mut()?;
+        let (mut records, write_back) = self.read_records(table, places)?;
+        records.iter_mut().enumerate().for_each(|(index, record)| edit(index, record));
+        write_back(self.pipeline.launcher(), &records)
+    }
+
+    /// Waits, and returns the records at one piece of a table's places, and what puts others in their stead.
+    fn read_records(&self, table: usize, places: &[Place]) -> Result<(Vec<KeyRecord>, impl WriteRecords + use<>)> {
+        let map = self.pipeline.keys()?.map.clone();
         let (launcher, first) = (self.pipeline.launcher(), map.tables[table].first_record);
         // Records move as rows do. The list's header takes the place of a move, and starts with their number.
         let moves = places.iter().map(|&place| Move { place, slot: Slot(first + place.0 as u32), tag: 0 });
@@ -130,21 +141,40 @@ impl Io<'_> {
         let format = RowFormat { encoding: Encoding::F32, width: RECORD_WORDS as u32, state: 0 };
         let (rows, pitch) = (map.record_count().into(), RECORD_WORDS);
         let page = Page { buffer: map.records.clone(), first: 0, rows, pitch, state_start: 0, state_pitch: 0 };
-        let copy = |direction| {
-            let (moves, slots) =
-                (MoveList::unsorted(&list, places.len()), Rows { format, pages: [page.clone()].into() });
-            let (positions, cell_words) = (0..places.len() as u32, RECORD_WORDS as u32);
-            let packed = Some(Packed { buffer: buffer.clone(), positions, cell_words, has_state: false });
+        let (count, copied) = (places.len(), buffer.clone());
+        let copy = move |launcher: &Launcher, direction| {
+            let (moves, slots) = (MoveList::unsorted(&list, count), Rows { format, pages: [page.clone()].into() });
+            let (positions, cell_words) = (0..count as u32, RECORD_WORDS as u32);
+            let packed = Some(Packed { buffer: copied.clone(), positions, cell_words, has_state: false });
             launcher.run(
                 Stream::Compute,
                 MoveRows { packed, ..move_rows(moves, slots.into(), Rows::none(format), direction, false) },
             )
         };
-        copy(Direction::Out)?;
-        let mut records = self.download::<KeyRecord>(&buffer, 0..places.len())?;
-        records.iter_mut().enumerate().for_each(|(index, record)| edit(index, record));
-        launcher.upload(&buffer, 0, cast_slice::<_, u32>(&records))?;
-        copy(Direction::In)
+        copy(launcher, Direction::Out)?;
+        let records = self.download::<KeyRecord>(&buffer, 0..count)?;
+        Ok((records, move |launcher: &Launcher, records: &[KeyRecord]| {
+            launcher.upload(&buffer, 0, cast_slice::<_, u32>(records)).and_then(|()| copy(launcher, Direction::In))
+        }))
+    }
+
+    /// Waits if the group is a pool, and returns the table and the id that each of one piece of its `places` has, if any.
+    pub fn ids_at(&mut self, group: usize, places: &[Place]) -> Result<Vec<Option<(usize, Key)>>> {
+        let (entries, shape) = (&self.catalog.entries, &self.catalog.groups[group]);
+        if !shape.is_pool() {
+            let id_at = |&place: &Place| {
+                let table = shape.tables.start
+                    + entries[shape.tables.clone()].partition_point(|entry| entry.places.end <= place);
+                entries.get(table).map(|entry| (table, Key(place.0.wrapping_sub(entry.places.start.0))))
+            };
+            return Ok(places.iter().map(id_at).collect());
+        }
+        let first_keyed = entries.len() - self.catalog.keyed_entries().len();
+        let (records, _) = self.read_records(shape.tables.start - first_keyed, places)?;
+        let id_of = |record: KeyRecord| {
+            Some((first_keyed + record.table()?, record.key)).filter(|_| record.count == ADMITTED_KEY)
+        };
+        Ok(records.into_iter().map(id_of).collect())
     }
 
     /// Adds one piece of distinct keys that the table does not have, as their `records` say. If they are admitted, `rows`
@@ -185,6 +215,7 @@ impl Io<'_> {
         let now = self.pipeline.census(false)?.now;
         let shift = age.saturating_sub(now);
         self.pipeline.note_change();
+        self.pipeline.note_unlevel();
         for pool in 0..=self.catalog.pools().len() {
             self.each_record_piece(pool, |_, _, records| {
                 let mut is_changed = false;

@@ -36,6 +36,13 @@ pub struct KeyedLoad {
     replaces: bool,
 }
 
+impl KeyedLoad {
+    /// How many keys get a row.
+    pub fn count(&self) -> u64 {
+        self.tables.iter().map(|table| table.keys.ids.len() as u64).sum()
+    }
+}
+
 struct TableLoad {
     in_reader: usize,
     among_keyed: usize,
@@ -64,9 +71,9 @@ impl Io<'_> {
         let ([admitted, waiting], piece) =
             (&lists.tables[self.catalog.keyed_number_of(name)?], self.piece_for_table(self.catalog.entry(name)?)?);
         for keys in admitted.chunks(piece.room()) {
-            self.long_calls.check_interrupt()?;
             let (ids, places): (Vec<_>, Vec<_>) = keys.iter().map(|found| (found.record.key, found.place)).unzip();
-            sink.append(contents, number, Some(&ids), &piece.read(self.pipeline, &places, Version::Newest)?)?;
+            let words = piece.read(self.pipeline, &places, Version::Newest)?;
+            self.long_calls.advance(&words).and_then(|()| sink.append(contents, number, Some(&ids), &words))?;
             sink.append_keys(contents, number, &Vec::from_iter(keys.iter().map(|found| lists.age_of(found))), &[])?;
         }
         waiting.chunks(piece_rows(piece.format())).try_for_each(|keys| {
@@ -142,7 +149,7 @@ impl Io<'_> {
                 let mut pieces =
                     ids.chunks(piece.room()).zip(words.chunks(piece.room() * piece.format().packed_pitch()));
                 pieces.try_for_each(|(ids, words): (&[Key], _)| {
-                    self.long_calls.check_interrupt()?;
+                    self.long_calls.advance(words)?;
                     let record = |(&key, age)| KeyRecord::new(table.among_keyed, key, now - age, ADMITTED_KEY);
                     self.add_keys(
                         table.among_keyed,

@@ -107,10 +107,10 @@ impl Io<'_> {
     }
 
     /// Replaces all the keys with those of a store that has just been opened or reverted. No batch may be in flight, and
-    /// the cache must be empty.
-    pub(super) fn read_stored_keys(&mut self) -> Result<()> {
+    /// the cache must be empty. Returns how many keys have a row in the store.
+    pub(super) fn read_stored_keys(&mut self) -> Result<u64> {
         if self.catalog.pools().is_empty() || self.pipeline.store().is_none() {
-            return Ok(());
+            return Ok(0);
         }
         let (store, pools) = (self.store()?, self.catalog.pools().len());
         let among_keyed = Vec::from_iter(
@@ -142,11 +142,13 @@ impl Io<'_> {
             }
         }
         self.pipeline.census(true)?;
-        drop(stored);
+        let count_of = |keys: &Vec<StoredKey>| keys.iter().filter(|key| key.count == ADMITTED_KEY).count() as u64;
+        let mut admitted = stored.into_iter().map(|keys| count_of(&keys)).sum();
 
         // These pools' tables no longer share their placement in the same way, so their keys get new places.
         for pool in left_over {
             let mut keys = self.store()?.read_keys(Shelf::Keys(pool))?;
+            admitted += count_of(&keys);
             keys.sort_unstable_by_key(|key| (key.table, key.place));
             for keys in keys.chunk_by(|one, next| one.table == next.table) {
                 let table = among_keyed[keys[0].table];
@@ -160,7 +162,7 @@ impl Io<'_> {
             }
         }
         self.pipeline.census(true)?;
-        self.pipeline.evict_keys()
+        self.pipeline.evict_keys().map(|()| admitted)
     }
 
     /// Calls `visit` with some of a stored pool's keys and their packed rows, until it has had all. The rows are as those of
@@ -176,8 +178,8 @@ impl Io<'_> {
         let (piece, pitch) =
             (Piece::new(self.pipeline, group, keys.len().min(piece_rows(format)), format)?, format.packed_pitch());
         for keys in keys.chunks(piece.room()) {
-            self.long_calls.check_interrupt()?;
             let (mut keys, mut words) = (keys.to_vec(), zeroed(keys.len() * pitch)?);
+            self.long_calls.advance(&words)?;
             keys.sort_by_key(|key| key.count != ADMITTED_KEY);
             let places = Vec::from_iter(keys.iter().take_while(|key| key.count == ADMITTED_KEY).map(|key| key.place));
             self.store()?.pool_rows(pool).gather(&moves_of(&places), &mut words[..places.len() * pitch], format)?;

@@ -31,7 +31,7 @@ impl Io<'_> {
     }
 
     /// Waits if the table is keyed, and returns the places of one piece of its ids. A key that is not admitted has none.
-    pub(super) fn places_of(&mut self, table: &str, ids: &[Key]) -> Result<Vec<Option<Place>>> {
+    pub fn places_of(&mut self, table: &str, ids: &[Key]) -> Result<Vec<Option<Place>>> {
         let entry = self.catalog.entry(table)?;
         if entry.table.is_keyed() {
             self.find_keys(self.catalog.keyed_number_of(table)?, ids, false)

@@ -27,6 +27,7 @@ impl Io<'_> {
         // A row may have been cached before its block was damaged.
         self.empty_caches()?;
         self.pipeline.note_change();
+        self.stop_tracking();
         if let Ok(number) = self.catalog.keyed_number_of(table) {
             let (_, places): (Vec<_>, Vec<_>) = self.lost_keys(table)?.into_iter().unzip();
             let each = self.piece_for_table(self.catalog.entry(table)?)?.room();

@@ -1,4 +1,4 @@
-//! Rows and optimizer state in and out, between steps: chosen rows, checkpoints and flushes. The methods of `Tables`
+//! Rows and optimizer state in and out, between steps: chosen rows, checkpoints, change files and flushes. The methods of `Tables`
 //! with the same names say what each call promises.
 //!
 //! Each call first settles the pipeline, and then moves rows in bounded [`Piece`]s on the compute stream.
@@ -13,11 +13,12 @@ mod keyed_store;
 mod keys;
 mod long_calls;
 mod lost_rows;
-#[cfg(feature = "binding")]
 mod partial_load;
 mod piece;
 mod rows;
+mod staged;
 mod state;
+mod tracking;
 mod whole_tables;
 #[cfg(feature = "binding")]
 mod written_rows;
@@ -28,6 +29,7 @@ use hotrow_backend::{Place, host};
 use hotrow_store::{Contents, disk::DiskStore};
 pub use long_calls::LongCalls;
 pub use piece::{Piece, Version};
+pub use staged::Staged;
 
 use crate::{
     Result,
@@ -74,9 +76,10 @@ impl Io<'_> {
         self.pipeline.store().map(|store| &**store).filter(|_| is_on_disk)
     }
 
-    /// Has the next flush commit these rows of a group.
+    /// Has the next flush and the next change file take these rows of a group.
     fn note_written(&mut self, group: usize, places: &[Place]) {
         self.pipeline.store_mut().into_iter().for_each(|store| store.mark_written(group, places));
+        self.pipeline.changes.iter_mut().for_each(|changes| changes.mark_written(group, places));
     }
 
     fn collect_marks(&mut self) -> Result<()> {

@@ -1,5 +1,7 @@
 //! Going through a whole table in pieces, as saving, loading and opening a store do. The pipeline must have settled.
 
+use std::ops::Range;
+
 use hotrow_backend::{Key, Place};
 use hotrow_store::{Contents, checkpoint::piece_rows, disk::DiskStore};
 
@@ -53,7 +55,7 @@ impl Io<'_> {
         keys: &[Key],
         words: &[u32],
     ) -> Result<Vec<Place>> {
-        self.long_calls.check_interrupt()?;
+        self.long_calls.advance(words)?;
         let places: Vec<_> = keys.iter().map(|&key| entry.place_of(key)).collect();
         let mut pieces = places.chunks(piece.room()).zip(words.chunks(piece.room() * piece.format().packed_pitch()));
         pieces.try_for_each(|(places, words)| piece.write(self.pipeline, places, words))?;
@@ -61,14 +63,15 @@ impl Io<'_> {
     }
 }
 
-/// Calls `visit` with the keys and packed rows of all of a table, as they are until they are written, a piece at a time.
+/// Calls `visit` with the keys and packed rows of some of a table's `ids`, as they are until they are written, a piece at a time.
 pub(super) fn each_unwritten_piece(
     contents: &Contents,
     table: usize,
+    ids: Range<u64>,
     mut visit: impl FnMut(&[Key], &[u32]) -> Result<()>,
 ) -> Result<()> {
-    let (format, rows, unwritten) = (contents.format(table), contents.tables[table].rows, contents.unwritten(table));
-    (0..rows).step_by(piece_rows(format)).try_for_each(|first| {
+    let (format, rows, unwritten) = (contents.format(table), ids.end, contents.unwritten(table));
+    ids.step_by(piece_rows(format)).try_for_each(|first| {
         let keys = Vec::from_iter((first..rows).take(piece_rows(format)).map(Key));
         visit(&keys, &unwritten.rows(&keys, format)?)
     })

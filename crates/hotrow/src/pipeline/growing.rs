@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use hotrow_backend::{
-    Buffer, Download, Launcher, Memory, Row, RowOrder, Rows, Slots,
-    kernel::{BatchIndex, Layout},
+    Buffer, Download, Launcher, Memory, Row, RowOrder, Rows, Slots, Stream,
+    kernel::{BatchIndex, CopyBytes, Layout},
     key_map::KeyMap,
     records::Run,
 };
@@ -92,6 +92,20 @@ impl Pipeline {
         let capacities = Vec::from_iter(present.zip(capacities).map(|(present, &wanted)| present.max(wanted)));
         let larger = self.allocate_larger(&capacities)?;
         self.guarded(|this| this.take_larger(larger))?;
+        self.census(true).map(drop)
+    }
+
+    /// Goes on with a copy of the map of keys, so that lookups which have the present one never see it change.
+    pub fn copy_key_map(&mut self) -> Result<()> {
+        let (launcher, old) = (self.launcher(), &self.keys()?.map);
+        let capacities = Vec::from_iter(old.pools.array_windows().map(|[first, end]| u64::from(end - first)));
+        let (mut same, from, bytes) = (self.allocate_larger(&capacities)?, old.clock.clone(), old.clock.bytes());
+        same.map.clock = launcher.allocate("the map of keys", bytes, Memory::Device)?;
+        launcher.run(
+            Stream::Compute,
+            CopyBytes { from, from_offset: 0, to: same.map.clock.clone(), to_offset: 0, bytes },
+        )?;
+        self.guarded(|this| this.take_larger(same))?;
         self.census(true).map(drop)
     }
 

@@ -1,9 +1,12 @@
 //! Bringing the pipeline to rest between steps, so that rows can be read, written, saved or flushed.
 
-use hotrow_backend::records::{DIRTY, DISPLACED};
+use hotrow_backend::{
+    Place,
+    records::{DIRTY, DISPLACED},
+};
 
 use super::Pipeline;
-use crate::{Result, ensure};
+use crate::{CacheStats, Result, ensure};
 
 impl Pipeline {
     /// Finishes all queued work, so that the newest copy of every row is in its slot if it has one, and else at home.
@@ -73,6 +76,18 @@ impl Pipeline {
             this.cache.iter_mut().try_for_each(|cache| cache.forget(this.device.launcher()))?;
             this.launcher().wait_idle()
         })
+    }
+
+    /// Waits, and returns one `part` of a group's cached rows, each with its count of uses. Nothing past the last part.
+    pub fn cached_places(&mut self, group: usize, part: u32) -> Result<Option<Vec<(Place, u32)>>> {
+        self.settle()?;
+        self.cache.as_ref().map_or(Ok(None), |cache| cache.places(self.launcher(), group, part))
+    }
+
+    /// Waits, and sets the cache's statistics to zero.
+    pub fn restart_cache_stats(&mut self) -> Result<()> {
+        self.settle()?;
+        self.cache.iter().try_for_each(|cache| CacheStats::restart(self.launcher(), cache, &self.catalog))
     }
 
     pub fn has_pending_gradient(&self) -> bool {

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use hotrow_backend::{
-    Buffer, Memory, Row, Rows, Slot, Stream,
-    kernel::{BatchShape, CopyBytes, Lookup, Notes, Readable},
+    Buffer, Launcher, Memory, Row, Rows, Slot, Stream,
+    kernel::{BatchIndex, BatchShape, CopyBytes, Lookup, Notes, Readable},
     records::{LookupVerdict, Verdict},
 };
 
@@ -136,6 +136,7 @@ impl Pipeline {
             directory: self.cache.as_ref().map(|cache| cache.area.directory.clone()),
             keys: self.keys.as_ref().map(|keys| keys.map.clone()),
             padding_key: self.setup.padding_key,
+            patch: None,
         })
     }
 
@@ -152,20 +153,42 @@ impl Pipeline {
         if ids == 0 {
             return Ok(0);
         }
+        self.plan_unpooled(ids, |launcher, index| {
+            let parts = [
+                (&notebook.rows, &index.rows, size_of::<Row>()),
+                (&notebook.no_slots, &index.slots, size_of::<Slot>()),
+            ];
+            parts.into_iter().try_for_each(|(from, to, size)| {
+                let (from, to, bytes) = (from.clone(), to.clone(), ids * size);
+                launcher.run(Stream::Compute, CopyBytes { from, from_offset: 0, to, to_offset: 0, bytes })
+            })
+        })?;
+        Ok(ids)
+    }
+
+    /// Has the cache take rows as if a batch had used them, and waits.
+    pub fn plan_rows(&mut self, rows: impl Iterator<Item = Row>) -> Result<()> {
+        let rows = Vec::from_iter(rows);
+        if rows.is_empty() {
+            return Ok(());
+        }
+        self.plan_unpooled(rows.len(), |launcher, index| {
+            launcher.upload(&index.rows, 0, &rows)?;
+            launcher.upload(&index.slots, 0, &vec![Slot::NONE; rows.len()])
+        })?;
+        self.settle()
+    }
+
+    /// Plans a batch of so many `ids`, whose rows and slots `fill` writes on the compute stream.
+    fn plan_unpooled(&mut self, ids: usize, fill: impl FnOnce(&Launcher, &BatchIndex) -> Result<()>) -> Result<()> {
         self.guarded(Self::catch_up)?;
         self.cache.iter().try_for_each(|cache| cache.check_held(self.launcher(), cache.demand.pinned_ids + ids))?;
         let shape = Arc::new(BatchShape { features: Vec::new(), grouped: Vec::new(), bags: 0, is_merged: true });
         let index = self.take_workspace(Needs { shape, ids, elements: 0, weighted: false, with_rows: true })?;
         self.launcher().upload(&index.verdict, 0, &[Verdict::default()])?;
-        for (from, to, size) in
-            [(&notebook.rows, &index.rows, size_of::<Row>()), (&notebook.no_slots, &index.slots, size_of::<Slot>())]
-        {
-            let copy =
-                CopyBytes { from: from.clone(), from_offset: 0, to: to.clone(), to_offset: 0, bytes: ids * size };
-            self.launcher().run(Stream::Compute, copy)?;
-        }
+        fill(self.launcher(), &index)?;
         let checked = Checked { index, output: Vec::new(), outcome: Arc::default(), takes_rows: false };
-        self.sort_and_plan(checked, Purpose::ForwardOnly, true).map(|_| ids)
+        self.sort_and_plan(checked, Purpose::ForwardOnly, true).map(drop)
     }
 
     fn in_place(&mut self) -> Result<&mut InPlace> {

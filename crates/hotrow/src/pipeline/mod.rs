@@ -40,7 +40,7 @@ use crate::{
     cache::Cache,
     error,
     fault::{Describe, Source},
-    home::Store,
+    home::{Changes, Store},
     keys::{self, Keys},
     tables::Catalog,
 };
@@ -66,6 +66,10 @@ pub struct Pipeline {
     cache: Option<Cache>,
     /// Nothing if no table is keyed.
     keys: Option<Keys>,
+    /// Nothing until the tables have saved or loaded a checkpoint.
+    pub changes: Option<Changes>,
+    /// Whether these are a reader's tables.
+    pub is_served: bool,
     setup: Setup,
     training: Option<Training>,
     shapes: Shapes,
@@ -135,6 +139,10 @@ impl Pipeline {
         &self.groups[group].slots
     }
 
+    pub fn is_cached(&self, group: usize) -> bool {
+        self.groups[group].is_cached
+    }
+
     pub fn cache(&self) -> Option<&Cache> {
         self.cache.as_ref()
     }
@@ -152,7 +160,11 @@ impl Pipeline {
             + self.pending_bytes()
             + self.in_place.as_ref().map_or(0, in_place::InPlace::bytes)
             + self.keys.as_ref().map_or(0, Keys::batch_bytes);
-        self.lasting_memory + self.cache.iter().map(Cache::area_memory).sum() + MemoryUse::on_device(of_batches)
+        let of_changes: MemoryUse = self.changes.iter().map(Changes::memory).sum();
+        self.lasting_memory
+            + of_changes
+            + self.cache.iter().map(Cache::area_memory).sum()
+            + MemoryUse::on_device(of_batches)
     }
 
     fn training(&self) -> Result<Training> {
@@ -217,6 +229,11 @@ impl Pipeline {
         self.store.iter_mut().for_each(|store| store.has_changes = true);
     }
 
+    /// Notes that the tables no longer have the weights or keys of their last file.
+    pub fn note_unlevel(&mut self) {
+        self.changes.iter_mut().for_each(|changes| changes.is_level = false);
+    }
+
     /// Returns the error of a finished bad batch whose output nobody is going to read. It does not wait.
     pub fn poll_faults(&self) -> Result<()> {
         self.faults.poll()
@@ -277,14 +294,16 @@ impl Pipeline {
 
     /// [`Self::cache_stats`], but a bad batch's error is left for a later call.
     pub fn cache_stats_despite_faults(&self, table: Option<usize>) -> Result<CacheStats> {
+        let tables = table.map_or(0..self.catalog.entries.len(), |table| self.catalog.sharing_rows_with(table));
+        Ok(self.each_cache_stats()?[tables].iter().copied().sum())
+    }
+
+    /// Waits, and returns what the cache has counted for each table of the catalog.
+    pub fn each_cache_stats(&self) -> Result<Vec<CacheStats>> {
         self.await_plans()?;
-        let tables = table.map_or(0..self.catalog.entries.len(), |table| {
-            let group = &self.catalog.groups[self.catalog.entries[table].group];
-            if group.is_pool() { group.tables.clone() } else { table..table + 1 }
-        });
         match &self.cache {
-            Some(cache) => CacheStats::read(self.launcher(), cache, &self.catalog, tables),
-            None => self.launcher().download(&mut []).map(|()| CacheStats::default()),
+            Some(cache) => CacheStats::read(self.launcher(), cache, &self.catalog),
+            None => self.launcher().download(&mut []).map(|()| vec![CacheStats::default(); self.catalog.entries.len()]),
         }
     }
 }

@@ -198,6 +198,8 @@ impl Pipeline {
             faults,
             overruns: Default::default(),
             refusal: Default::default(),
+            changes: None,
+            is_served: false,
             setup,
         };
         pipeline.take_cache_slots();

@@ -9,7 +9,7 @@
 //! | | Fetch | `move_rows` copies victims home, and then misses from home into their slots. Most victims leave in the second launch, by swapping with a miss. |
 //! | | Host | For the staged path, a worker thread packs the misses and writes the victims home, a piece at a time. `publish_moves` gives it each piece's moves, and `move_rows` is at the other end of its staging buffers. |
 //! | `forward` | Compute | `fill_keys` writes the slots of the keys that are not admitted. `check_rows` looks for disk rows that could not be read. `pool` sums the bags: those of device tables first, if the misses may still be on their way. |
-//! | `backward` | Compute | `screen_gradient` checks and clips the gradient. `mark_rows` notes the rows for the next flush. `update` applies the optimizer to the rows in their slots. For keyed tables `name_runs` comes before it, and `train_keys` and `evict_keys` after it. |
+//! | `backward` | Compute | `screen_gradient` checks and clips the gradient. `mark_rows` notes the rows for the next flush and the next change file. `update` applies the optimizer to the rows in their slots. For keyed tables `name_runs` comes before it, and `train_keys` and `evict_keys` after it. |
 //! | `accumulate` | Compute | `screen_gradient` checks and clips the gradient, which then waits in `pending.rs`. |
 //! | `update` | Compute | If several batches are pending, `append_batch` and `group_ids` merge them into one, which is then planned and fetched as above. `mark_rows` and `update` follow as for `backward`, and then `count_idle_step`. Before them, `gradient_norm` and `scale_terms` may measure and scale the gradient. |
 //! | A lookup in place | Compute | `look_up` checks the batch, and pools each row from its slot or its home. `in_place.rs` says when, and how the cache then learns. |
@@ -140,6 +140,7 @@ impl Pipeline {
         outcome.note_trained();
         // Marking comes first, because a row that is marked and then not updated is only flushed needlessly.
         self.store.iter_mut().try_for_each(|store| store.mark_trained(index))?;
+        self.changes.iter_mut().try_for_each(|changes| changes.mark_trained(self.device.launcher(), index))?;
         let update = Update { batch: located, gradient: gradient.clone(), rule, adds_epsilon_first };
         match self.launcher().run(Stream::Compute, update) {
             // Only some tables may have been updated. Errors of other kinds come before any is.

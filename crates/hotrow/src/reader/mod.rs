@@ -3,12 +3,16 @@
 //! A [`Reader`] holds one `Version`, which is a set of tables with no optimizer. Their homes are thus always up to date,
 //! and a lookup needs no cache to be right. `version.rs` chooses how a request is answered.
 
+mod changes;
 mod lanes;
 mod learner;
 mod opening;
+mod patch;
 mod placements;
 mod request;
+mod shared;
 mod version;
+mod warming;
 
 use std::{fmt, path::Path, sync::Arc};
 
@@ -20,7 +24,9 @@ use parking_lot::Mutex;
 pub use request::Request;
 use version::Version;
 
-use crate::{CacheStats, Device, Float, MemoryUse, Placement, Pooling, Precision, Result, Tables, ensure, heap};
+use crate::{
+    CacheStats, Device, Float, MemoryUse, Placement, Pooling, Precision, Result, RowChunk, Stats, Tables, ensure, heap,
+};
 
 /// Tables for serving, which any number of threads look up at once. A lookup gives the bits that [`Tables::lookup`] does.
 /// It changes nothing, so it waits for no other, and one that is bad fails alone.
@@ -145,13 +151,14 @@ impl Reader {
         self.version().pooling()
     }
 
-    /// The count of training steps of the flush or the checkpoint that it serves.
+    /// The count of training steps of the flush, the checkpoint or the change file that it serves.
     pub fn steps(&self) -> u64 {
         self.version().steps
     }
 
     /// Moves to the store's newest flush, or to the checkpoint that is now at its path. Returns whether that is another
-    /// version. Lookups go on meanwhile, and each sees one whole version. Both versions take memory until it returns.
+    /// version. Lookups go on meanwhile, and each sees one whole version. The new one starts with the old one's hot rows in
+    /// its cache. Both take memory until it returns. It does not go back to a checkpoint whose later changes it has.
     ///
     /// # Errors
     /// If it was not opened from a path, the new version cannot be opened, or that has other features or pooling. It then
@@ -162,7 +169,13 @@ impl Reader {
             return Err(crate::error!(InvalidInput, "this reader was not opened from a checkpoint or a store"));
         };
         self.lanes.check_none_captured()?;
-        let Some((tables, opened)) = source.open_newer()? else { return Ok(false) };
+        let shared = self.version().shared.clone();
+        let position = shared.tables.lock().io().level_position();
+        let Some((mut tables, opened)) = source.open_newer(position)? else { return Ok(false) };
+        // Tables that no longer work have no cache to take over.
+        if shared.tables.lock().pipeline.check_usable().is_ok() {
+            warming::warm(&mut tables, &shared.tables)?;
+        }
         let newer = Version::new(tables, &self.lanes)?;
         self.version().check_is_followed_by(&newer)?;
         let mut version = self.version_mut();
@@ -180,7 +193,37 @@ impl Reader {
     /// The error of `edit`. If that leaves the tables unable to work, lookups return their error too.
     pub fn edit<T>(&self, edit: impl FnOnce(&mut Tables) -> Result<T>) -> Result<T> {
         let _turn = self.source.lock();
+        self.finish_patch()?;
         self.version_mut().edit(edit)
+    }
+
+    /// [`Tables::row_chunks`]. Lookups go on meanwhile. Each chunk is of one whole version, which a refresh or a change file may
+    /// replace before the next.
+    ///
+    /// # Errors
+    /// As for [`Tables::row_chunks`].
+    pub fn row_chunks(&self, table: &str, rows: usize) -> Result<impl Iterator<Item = Result<RowChunk>> + use<'_>> {
+        let (chunks, table) = (self.read(|tables| tables.id_chunks(table, rows))?, table.to_owned());
+        Ok(chunks.map(move |ids| self.read(|tables| tables.read_chunk(&table, ids))))
+    }
+
+    /// Lends its tables to `read`, which changes nothing that lookups use, between two versions.
+    fn read<T>(&self, read: impl FnOnce(&mut Tables) -> Result<T>) -> Result<T> {
+        let _turn = self.source.lock();
+        self.finish_patch()?;
+        let shared = self.version().shared.clone();
+        let _learning = shared.learning.lock();
+        read(&mut shared.tables.lock())
+    }
+
+    /// All its statistics. Those of the caches count from its last refresh, as [`Self::cache_stats`] says.
+    ///
+    /// # Errors
+    /// If the device has failed.
+    pub fn stats(&self) -> Result<Stats> {
+        let shared = self.version().shared.clone();
+        let stats = shared.tables.lock().stats_despite_faults()?;
+        Ok(Stats { steps: self.steps(), ..stats })
     }
 
     /// A warning about the ids that [`crate::BadIds::Skip`] has skipped since this was last called.
@@ -188,7 +231,7 @@ impl Reader {
         self.version().skipped.take()
     }
 
-    /// What the device's cache has done. It counts the distinct rows of the requests that the cache has learnt from.
+    /// What the device's cache has done since the last refresh. It counts the distinct rows of the requests that the cache has learnt from.
     ///
     /// # Errors
     /// If the device has failed.
@@ -246,6 +289,16 @@ impl Reader {
         self.lanes.captured_faults().iter().try_for_each(|fault| version.check(Some(*fault)))
     }
 
+    /// [`Tables::keys`], while lookups go on.
+    pub fn keys(&self, table: &str) -> Result<Vec<i64>> {
+        self.read(|tables| tables.keys(table))
+    }
+
+    /// [`Tables::read_rows`], while lookups go on.
+    pub fn read_rows(&self, table: &str, ids: impl IntoIterator<Item = u64>) -> Result<Vec<f32>> {
+        self.read(|tables| tables.read_rows(table, ids))
+    }
+
     /// Its device.
     pub fn device(&self) -> &Device {
         &self.device
@@ -255,7 +308,8 @@ impl Reader {
 #[cfg(feature = "internals")]
 impl Reader {
     pub(crate) fn learn_now(&self) -> Result<usize> {
-        self.version().learn()
+        let (shared, has_lanes) = (self.version().shared.clone(), self.version().has_lanes());
+        shared.learn(has_lanes)
     }
 }
 

@@ -6,7 +6,8 @@ use std::{
 };
 
 use hotrow_store::{
-    Contents, Lookups, TableLayout, checkpoint,
+    Contents, Lookups, Position, Progress, TableLayout,
+    checkpoint::{self, Fitting, Form, Saved},
     disk::{Flush, Identity},
 };
 
@@ -103,7 +104,8 @@ impl ReaderBuilder {
         Self { pooling: Some(pooling), ..self }
     }
 
-    /// Adds a feature that reads the table called `table`. If none is added, the features are those of training.
+    /// Adds a feature that reads the table called `table`. If none is added, the features are those of training. Of a
+    /// checkpoint it reads only the tables that the features use. Those of a store must use every table.
     pub fn feature(mut self, table: impl Into<String>) -> Self {
         self.features.push(table.into());
         self
@@ -138,57 +140,78 @@ impl ReaderBuilder {
         let path =
             std::path::absolute(given).map_err(|cause| error!(InvalidInput, "cannot open {given:?}: {cause}"))?;
         let mut source = Source { settings: self, path, placements: None, opened: Opened::Nothing };
-        let (tables, opened) = source.open_newer()?.ok_or_else(|| error!(Io, "{} has no version", given.display()))?;
+        let (tables, opened) =
+            source.open_newer(None)?.ok_or_else(|| error!(Io, "{} has no version", given.display()))?;
         Reader::new(tables, Some(Source { opened, ..source }))
     }
 }
 
 impl Source {
-    /// The tables that are now at the path, unless they are those that were [opened](Self::opened).
-    pub fn open_newer(&mut self) -> Result<Option<(Tables, Opened)>> {
-        self.open_unnamed().map_err(|error| error.during(format_args!("cannot open {}", self.path.display())))
+    /// The tables that are now at the path, unless they are those that were [opened](Self::opened), or are earlier in the
+    /// run of the `served` ones.
+    pub fn open_newer(&mut self, served: Option<Position>) -> Result<Option<(Tables, Opened)>> {
+        let opened = self.open_unnamed(served);
+        opened.map_err(|error| error.during(format_args!("cannot open {}", self.path.display())))
     }
 
-    fn open_unnamed(&mut self) -> Result<Option<(Tables, Opened)>> {
+    fn open_unnamed(&mut self, served: Option<Position>) -> Result<Option<(Tables, Opened)>> {
+        let progress = Arc::new(Progress::start(format!("opening {} for serving", self.path.display())));
         let precision = self.settings.precision.map(Precision::encoding);
-        let (contents, opened, file) = if self.path.metadata()?.is_dir() {
+        let (contents, opened, file) = if Saved::form_of(&self.path)? == Form::Store {
             if self.opened == Opened::Flush(Flush::last_in(&self.path)?) {
                 return Ok(None);
             }
             let flush = Flush::open(&self.path)?;
             (flush.contents.for_serving(precision)?, Opened::Flush(flush.identity), File::Flush(Arc::new(flush)))
         } else {
-            let reader = checkpoint::Reader::open_for_serving(&self.path, precision)?;
-            (reader.contents().clone(), Opened::Checkpoint(reader.digest()), File::Checkpoint(Box::new(reader)))
+            let (saved, features) = (Saved::open(&self.path)?, &self.settings.features);
+            let all = saved.contents().for_serving(precision)?;
+            let used = all.only(|table| features.is_empty() || features.contains(&table.name));
+            let fitting = Fitting { skips_extra_tables: true, ..Fitting::default() };
+            features.iter().try_for_each(|name| all.find_table(name).map(drop))?;
+            let (digest, ours) = (saved.digest, Contents { lookups: all.lookups, ..used });
+            let reader = checkpoint::Reader::new(saved, &ours, &fitting)?;
+            (reader.contents().clone(), Opened::Checkpoint(digest), File::Checkpoint(Box::new(reader)))
         };
-        if opened == self.opened {
+        let (position, bytes) = match &file {
+            File::Flush(flush) => (flush.contents.position, flush.bytes),
+            File::Checkpoint(reader) => (reader.saved().position, reader.saved().bytes),
+        };
+        let is_earlier = position.zip(served).is_some_and(|(new, old)| new.run == old.run && new.number < old.number);
+        if opened == self.opened || is_earlier {
             return Ok(None);
         }
+        let mut settings = self.settings.clone();
+        settings.tables.long_calls = settings.tables.long_calls.reporting_to(progress.clone());
+        let usual = bytes.saturating_mul(HOST_CACHE_A_BYTE).clamp(HOST_CACHE_BYTES[0], HOST_CACHE_BYTES[1]);
+        settings.tables = settings.tables.host_cache_bytes(settings.host_cache_bytes.unwrap_or(usual));
         contents.tables.iter().try_for_each(|layout| Table::of(layout).check())?;
         let (info, wanted) = (self.settings.device.launcher().info(), self.settings.placement);
         let (candidates, earlier) = (candidates(&contents, &file)?, self.placements.as_ref());
         let choose = |uses_device| Placements::choose(info, &candidates, wanted, uses_device, earlier);
         let mut placements = choose(true);
-        let tables = match self.build(&contents, &file, &placements) {
+        let mut tables = match self.build(settings.clone(), &contents, &file, &placements) {
             Err(error) if error.kind() == ErrorKind::OutOfMemory && wanted.is_none() => {
                 tracing::warn!("the tables do not fit on the device, and will be served from off it: {error}");
                 placements = choose(false);
-                self.build(&contents, &file, &placements)
+                self.build(settings.clone(), &contents, &file, &placements)
             }
             built => built,
         }?;
         self.placements = Some(placements);
+        tables.long_calls.stop_reporting();
+        progress.finish(bytes);
         Ok(Some((tables, opened)))
     }
 
-    fn build(&self, contents: &Contents, file: &File, placements: &Placements) -> Result<Tables> {
-        let ReaderBuilder { mut tables, cache_bytes, host_cache_bytes, .. } = self.settings.clone();
-        let file_bytes = match file {
-            File::Flush(flush) => flush.bytes,
-            File::Checkpoint(_) => self.path.metadata()?.len(),
-        };
-        let usual = file_bytes.saturating_mul(HOST_CACHE_A_BYTE).clamp(HOST_CACHE_BYTES[0], HOST_CACHE_BYTES[1]);
-        tables = tables.host_cache_bytes(host_cache_bytes.unwrap_or(usual));
+    fn build(
+        &self,
+        settings: ReaderBuilder,
+        contents: &Contents,
+        file: &File,
+        placements: &Placements,
+    ) -> Result<Tables> {
+        let ReaderBuilder { mut tables, cache_bytes, .. } = settings;
         tables.padding_key = contents.lookups.as_ref().and_then(|lookups| lookups.padding_key);
         let (features, pooling) = self.lookups_of(contents)?;
         let placement_of =
@@ -199,7 +222,7 @@ impl Source {
         match file {
             File::Flush(flush) => {
                 builder.store.flush = Some(flush.clone());
-                let tables = builder.store(&self.path).build()?;
+                let tables = builder.store(&self.path).build_unlogged(true)?;
                 if !tables.catalog.has_disk_tables() {
                     flush.close_files();
                 }
@@ -209,7 +232,7 @@ impl Source {
                 if contents.tables.iter().any(|layout| placement_of(layout) == Placement::Disk) {
                     builder = builder.temporary_store()?;
                 }
-                let mut tables = builder.build()?;
+                let mut tables = builder.build_unlogged(true)?;
                 tables.io().fill_from(reader).map(|()| tables)
             }
         }
@@ -252,7 +275,7 @@ fn candidates(contents: &Contents, file: &File) -> Result<Vec<Candidate>> {
             contents.live_pools().map(count).collect::<Result<_>>()?
         }
         File::Checkpoint(reader) => {
-            keyed.iter().map(|&(table, _)| (table, reader.listed(table).unwrap_or(0))).collect()
+            keyed.iter().map(|&(table, _)| Ok((table, reader.count(table)?))).collect::<Result<_>>()?
         }
     };
     let bytes = counts.into_iter().map(|(table, keys)| keys.saturating_mul(row_bytes(table) + BYTES_A_KEY));

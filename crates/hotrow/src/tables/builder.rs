@@ -3,7 +3,7 @@
 use std::{path::PathBuf, sync::Arc};
 
 use hotrow_backend::{Row, records::Rule};
-use hotrow_store::{Contents, disk::TemporaryFolder};
+use hotrow_store::{Contents, Progress, disk::TemporaryFolder};
 
 use super::{
     BadIds, Catalog, Entry, Optimizer, Placement, Pooling, Precision, Rounding, Settings, Skipped, Table, Tables,
@@ -258,6 +258,21 @@ impl TablesBuilder {
     /// If a setting is wrong or passes a limit, or the tables do not fit. If the store is in use, damaged, from a newer
     /// release, or of other tables, another kind of optimizer or another seed. It is then left as it is.
     pub fn build(self) -> Result<Tables> {
+        self.build_logged(false)
+    }
+
+    fn build_logged(mut self, is_served: bool) -> Result<Tables> {
+        let progress = Arc::new(Progress::start(format!("building {} tables", self.tables.len())));
+        self.long_calls = self.long_calls.reporting_to(progress.clone());
+        let mut tables = self.build_unlogged(is_served)?;
+        let MemoryUse { device_bytes, host_bytes } = tables.memory_use();
+        progress.finish(device_bytes + host_bytes);
+        tables.long_calls.stop_reporting();
+        Ok(tables)
+    }
+
+    /// Tables that are `served` are a reader's.
+    pub(crate) fn build_unlogged(self, is_served: bool) -> Result<Tables> {
         let (catalog, setup) = self.check()?;
         let mut settings = Settings::new(&catalog, self.optimizer, self.seed.or(self.default_seed).unwrap_or(0));
         let fresh = settings.contents(&catalog);
@@ -268,6 +283,7 @@ impl TablesBuilder {
         let describer = bad_input::describer(&catalog, store.as_ref(), self.allows_padding, &skipped);
         let faults = self.device.0.faults.register(describer);
         let mut pipeline = Pipeline::new(&self.device, &catalog, store, faults, setup, contents.seed)?;
+        pipeline.is_served = is_served;
         settings.resume(&catalog, &mut pipeline, &contents)?;
 
         let mut tables = Tables { catalog, pipeline, settings, long_calls: self.long_calls, skipped };
@@ -285,7 +301,7 @@ impl TablesBuilder {
     /// If there is an optimizer, and as for [`Self::build`].
     pub fn build_reader(self) -> Result<Reader> {
         ensure!(self.optimizer.is_none(), InvalidInput, "a reader's tables take no optimizer");
-        Reader::over(self.build()?)
+        Reader::over(self.build_logged(true)?)
     }
 
     fn check(&self) -> Result<(Arc<Catalog>, Setup)> {

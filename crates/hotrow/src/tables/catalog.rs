@@ -221,6 +221,12 @@ impl Catalog {
         self.groups[entry.group].rows.start + entry.places.start.0
     }
 
+    /// A table, or if it is keyed all those of its pool.
+    pub fn sharing_rows_with(&self, table: usize) -> Range<usize> {
+        let group = &self.groups[self.entries[table].group];
+        if group.is_pool() { group.tables.clone() } else { table..table + 1 }
+    }
+
     pub fn is_on_disk(&self, group: usize) -> bool {
         self.groups[group].placement == Placement::Disk
     }
@@ -241,6 +247,7 @@ impl Catalog {
             learning_rates: numbers.iter().filter_map(|&number| rates.get(number).copied()).collect(),
             built_seed: None,
             key_clock: 0,
+            position: None,
             pools: Vec::new(),
             lookups: Some(Lookups {
                 features: self.features.iter().map(|&number| self.entries[number].table.name.clone()).collect(),

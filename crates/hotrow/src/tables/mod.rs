@@ -5,13 +5,16 @@ mod bad_input;
 mod batch;
 mod builder;
 mod catalog;
+mod chunks;
 mod config;
+mod load_options;
 mod optimizer;
 mod pending;
 mod prefetcher;
 mod row_layout;
 mod rows_and_files;
 mod settings;
+mod stats;
 
 use std::{fmt, sync::Arc};
 
@@ -19,12 +22,15 @@ pub use bad_input::Skipped;
 pub use batch::{Batch, Inputs, Samples, check_counts};
 pub use builder::TablesBuilder;
 pub use catalog::{Catalog, Entry, GroupShape};
+pub use chunks::RowChunk;
 pub use config::{BadIds, Placement, Pooling, Precision, Rounding, Table};
 use hotrow_store::Contents;
+pub use load_options::LoadOptions;
 pub use optimizer::{Adagrad, Adam, Moment, Optimizer, RowwiseAdagrad, Sgd, WeightDecay, check_rate};
 pub use prefetcher::Prefetcher;
 pub use row_layout::RowLayout;
 pub use settings::Settings;
+pub use stats::{Stats, TableStats};
 
 use crate::{
     CacheStats, Device, Float, KeyStats, MemoryUse, Prefetched, Result, StoreStats, Tensor, ensure,

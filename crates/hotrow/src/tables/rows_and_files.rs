@@ -2,7 +2,7 @@
 
 use std::{ops::Range, path::Path};
 
-use super::{Moment, RowLayout, Tables};
+use super::{LoadOptions, Moment, RowLayout, Tables};
 use crate::{
     Result,
     fault::complain,
@@ -126,13 +126,53 @@ impl Tables {
     /// If the file cannot be written, or a row cannot be read from the store. The path then has the earlier file, or else the
     /// whole new one. Also after a [bad batch](crate#bad-input); the checkpoint is complete even if it returns bad input.
     pub fn save(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        self.io().save(path)
+        self.io().save(path.as_ref(), true)
+    }
+
+    /// Waits, and writes a change file: the weights of the rows that have been trained or written, and the keys that have
+    /// gone, since the last checkpoint or change file that the tables saved or loaded. It has no optimizer state. It replaces
+    /// the file at `path` atomically and durably. A server needs every file in turn, so give each a new name.
+    ///
+    /// ```
+    /// use hotrow::{Device, Reader, Request, Table, Tables};
+    ///
+    /// let (device, folder) = (Device::best()?, tempfile::tempdir()?);
+    /// let [model, changes] = ["model", "changes-1"].map(|name| folder.path().join(name));
+    /// let mut trained = Tables::builder(&device).table(Table::new("item", 100, 2)).build()?;
+    /// trained.save(&model)?;
+    /// let reader = Reader::open(&device, &model)?;
+    ///
+    /// trained.write_rows("item", [7], &[1.0, 2.0])?;
+    /// trained.save_changes(&changes)?;
+    /// reader.load_changes(&changes)?;
+    /// assert_eq!(reader.lookup(&Request::one_hot(1, &[7]))?, [1.0, 2.0]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If there is no such last file, or a write of rows has stopped part way. If the file cannot be written: the next one then
+    /// has its changes too. Also after a [bad batch](crate#bad-input); the file is complete even if a batch was bad.
+    pub fn save_changes(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        self.io().save_changes(path.as_ref())
+    }
+
+    /// Waits, and applies the change file that follows the last checkpoint or change file that the tables loaded. It takes
+    /// the file's step counter too. Optimizer state stays as it is, and so does the cache. The changed rows take host memory
+    /// until it returns.
+    ///
+    /// # Errors
+    /// If the tables have been trained or written since their last file. If this one is damaged, is not the next of its run, or
+    /// does not fit the tables, or there is no room. Nothing has then changed. If the device or the store fails part way, the
+    /// tables refuse other work until a load or a revert succeeds.
+    pub fn load_changes(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        self.io().load_changes(path.as_ref())
     }
 
     /// Waits, and replaces every row with a checkpoint's, whatever backend and placements it came from. The step
     /// counter and the seed come from the checkpoint too. So does each learning rate, unless the table is built with
-    /// another rate than it was when it was saved. Tables with no optimizer take the weights alone. It is a change like any other: the next flush
-    /// commits it, and until then [`Self::revert`] undoes it.
+    /// another rate than it was when it was saved. Tables with no optimizer take the weights alone. A table may
+    /// have another precision than the file's, and more rows, which get their initial values. It is a change like any other:
+    /// the next flush commits it, and until then [`Self::revert`] undoes it.
     ///
     /// A safetensors file of the Python package's `state_dict` loads in the same way.
     /// Any other safetensors file gives weights alone, with zero state and steps. Each table takes the float tensor
@@ -141,11 +181,20 @@ impl Tables {
     ///
     /// # Errors
     /// If a [`crate::Prefetched`] is alive, or the store cannot be written. If the file cannot be read, is damaged or
-    /// from a newer release, has other tables or another kind of optimizer, or has a value that is not finite. Nothing
+    /// from a newer release, has other tables or another kind of optimizer, or has a value that is not finite. The error
+    /// lists every mismatch. Nothing
     /// has then changed, unless the file changes meanwhile or the call is interrupted. The tables then refuse other
     /// work until a load or a revert succeeds.
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        self.io().load(path)
+        self.load_with(path, &LoadOptions::default())
+    }
+
+    /// [`Self::load`], for a file with more tables, fewer, other names or another optimizer.
+    ///
+    /// # Errors
+    /// As for [`Self::load`].
+    pub fn load_with(&mut self, path: impl AsRef<Path>, options: &LoadOptions) -> Result<()> {
+        self.io().load(path.as_ref(), &options.0)
     }
 
     /// Waits for all queued work, then writes every changed row that is on the device back to its table, pinned rows

@@ -2,7 +2,13 @@
 
 mod routes;
 
-use std::{io::Write, net::Ipv4Addr, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    io::Write,
+    net::Ipv4Addr,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use clap::Parser;
@@ -26,7 +32,10 @@ struct Arguments {
     /// cpu, wgpu, cuda or hip [default: the best that opens]
     #[arg(long)]
     backend: Option<BackendKind>,
-    /// The time between looks for a newer flush or checkpoint, such as 500ms or 2min
+    /// A folder in which the trainer saves change files, as NAME.safetensors
+    #[arg(long, value_name = "FOLDER")]
+    changes: Option<PathBuf>,
+    /// The time between looks for a newer flush, checkpoint or change file, such as 500ms or 2min
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = humantime::parse_duration)]
     refresh_every: Duration,
     #[command(flatten)]
@@ -37,10 +46,13 @@ fn main() -> std::process::ExitCode {
     program::exit_code(run(Arguments::parse()))
 }
 
-fn run(Arguments { path, port, precision, backend, refresh_every, limits }: Arguments) -> Result<()> {
+fn run(Arguments { path, port, precision, backend, changes, refresh_every, limits }: Arguments) -> Result<()> {
     let runtime = tokio::runtime::Runtime::new()?;
     let listener = runtime.block_on(tokio::net::TcpListener::bind((Ipv4Addr::LOCALHOST, port)));
     let listener = listener.with_context(|| format!("cannot listen on port {port}"))?;
+    if let Some(folder) = &changes {
+        folder.read_dir().with_context(|| format!("cannot list {}", folder.display()))?;
+    }
     let device = backend.map_or_else(Device::best, Device::open)?;
     let builder = precision.map(Into::into).into_iter().fold(Reader::builder(&device), ReaderBuilder::precision);
     let reader = Arc::new(builder.open(path)?);
@@ -50,16 +62,22 @@ fn run(Arguments { path, port, precision, backend, refresh_every, limits }: Argu
     writeln!(out, "step {}: {features} features, pooling {pooling:?}, on {}", reader.steps(), device.name())?;
     writeln!(out, "listening on http://{}", listener.local_addr()?)?;
     let followed = reader.clone();
-    std::thread::spawn(move || follow(&followed, refresh_every));
+    std::thread::spawn(move || follow(&followed, changes.as_deref(), refresh_every));
     Ok(runtime.block_on(axum::serve(listener, Server::new(reader, limits).routes()).into_future())?)
 }
 
 /// Moves to each newer version. One that cannot be opened leaves the old one serving, and is reported once.
-fn follow(reader: &Reader, every: Duration) {
+fn follow(reader: &Reader, changes: Option<&Path>, every: Duration) {
     let mut reported = None;
     loop {
         std::thread::sleep(every);
-        let failure = reader.refresh().err().map(|error| error.to_string());
+        let catch_up = || changes.map_or(Ok(0), |folder| reader.catch_up(folder));
+        // Changes come first, since they are quicker than a checkpoint that has them too. That may also bridge their gap.
+        let failure = catch_up().err();
+        let failure = reader
+            .refresh()
+            .map_or_else(Some, |has_moved| if has_moved { catch_up().err() } else { failure })
+            .map(|error| error.to_string());
         if let Some(failure) = failure.as_ref().filter(|_| failure != reported) {
             program::tell(format_args!("still serving step {}: {failure}", reader.steps()));
         }

@@ -275,19 +275,19 @@ fn a_refused_load_changes_nothing(rig: &Rig) -> Outcome {
     for (path, says) in [
         (saved(Table::new("t0", 3, 4).placement(Disk), sgd)?, "row count of table \"t0\" is 3 there, and 2 here"),
         (saved(Table::new("t", 2, 4).placement(Disk), sgd)?, "it has no table \"t0\""),
-        (saved(t0.clone().precision(Precision::Bf16), sgd)?, "is Bf16 there, and F32 here"),
+        (saved(Table::new("t0", 2, 5).placement(Disk), sgd)?, "width of table \"t0\" is 5 there, and 4 here"),
         (saved(t0.clone().initial_bound(0.0), sgd)?, "initial bound"),
         (saved(t0.clone(), Adagrad::new(1.0).into())?, "optimizer is Adagrad there, and Sgd here"),
         (beside_t0(&[("weight", Dtype::F32, &[2, 4], &fine)])?, "no tensor for table \"t1\", such as `t1.weight`"),
         (beside_t0(&twice)?, "could be table \"t1\""),
         (beside_t0(&[("t1", Dtype::F32, &[4, 2], &fine)])?, "`t1` has shape [4, 2], and table \"t1\" has [2, 4]"),
         (beside_t0(&[("t1", Dtype::I32, &[2, 4], &fine)])?, "`t1` is I32"),
-        (beside_t0(&[("t1", Dtype::F32, &[2, 4], &huge)])?, "row 0 of `t1` is out of the range"),
+        (beside_t0(&[("t1", Dtype::F32, &[2, 4], &huge)])?, "row 0 of table \"t1\" is out of the range"),
     ] {
         assert_error(tables.load(&path), InvalidInput, &["cannot load", &path.display().to_string(), says]);
     }
     assert_error(tables.load(folder.join("absent")), Io, &["absent"]);
-    assert_error(tables.load(&folder), Io, &["not a regular file"]);
+    assert_error(tables.load(&folder), InvalidInput, &["no store"]);
     assert_error(tables.save(&folder), Io, &["cannot save", "not a regular file"]);
     assert_error(tables.save(folder.join("absent/file")), Io, &["cannot save"]);
     let alive = tables.prefetch_forward_only(&Batch::one_hot(1, &rig.vector(&[0, 1])?))?;

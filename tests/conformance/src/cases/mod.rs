@@ -6,12 +6,14 @@ mod buffers;
 mod cache;
 mod calibration;
 mod calibrator_files;
+mod changes;
 mod checkpoints;
 mod disk;
 mod disk_pipeline;
 mod faults;
 mod finite;
 mod fitting;
+mod fresh_readers;
 mod interop;
 mod keeping;
 mod keys;
@@ -27,6 +29,7 @@ mod precision;
 mod random;
 mod readers;
 mod recorded;
+mod reshaping;
 mod resuming;
 mod select;
 mod served_files;
@@ -126,6 +129,7 @@ pub fn of(traits: Traits) -> impl Iterator<Item = &'static Case> {
         .chain(options)
         .chain(stored)
         .chain([keys::CASES, stored_keys::CASES, readers::CASES, served_files::CASES])
+        .chain([changes::CASES, fresh_readers::CASES, reshaping::CASES])
         .chain(safe)
         // The operators build no tables, and a `-staged` or `-swapping` target differs only in how it builds tables.
         .chain(operators.into_iter().filter(move |_| traits.as_shipped || traits.kind == hotrow::BackendKind::Wgpu))

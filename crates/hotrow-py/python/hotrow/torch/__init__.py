@@ -26,6 +26,7 @@ from hotrow.torch._keys import KeyStats
 from hotrow.torch._module import MemoryUse
 from hotrow.torch._quantized import IntNBitTableBatchedEmbeddingBagsCodegen
 from hotrow.torch._reader import Feature, Reader, load
+from hotrow.torch._stats import CacheStats, Stats, StoreStats, TableStats
 
 SplitTableBatchedEmbeddingBagsCodegen = EmbeddingBags
 OptimType = EmbOptimType
@@ -33,6 +34,7 @@ OptimType = EmbOptimType
 __all__ = [
     "BoundsCheckMode",
     "CacheAlgorithm",
+    "CacheStats",
     "CalibrationReport",
     "Calibrator",
     "ComputeDevice",
@@ -50,6 +52,9 @@ __all__ = [
     "Scores",
     "SparseType",
     "SplitTableBatchedEmbeddingBagsCodegen",
+    "Stats",
+    "StoreStats",
+    "TableStats",
     "WeightDecayMode",
     "convert",
     "load",

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from hotrow import _native
 from hotrow.torch import _settings
 from hotrow.torch._batch import Batch, rank_by_rank, samples_of
+from hotrow.torch._chunks import CHUNK_ROWS, Chunks, chunks_of
 from hotrow.torch._core import Core
 from hotrow.torch._devices import device_and_backend, open_device
 from hotrow.torch._enums import (
@@ -268,6 +269,11 @@ class EmbeddingBags(PersistentModule):
         """
         weights = self._weights(table)
         return weights.read(weights.chosen(ids))
+
+    def iter_weights(self, table: int | str, rows: int = CHUNK_ROWS) -> Chunks:
+        """Yields all the ids of a table with what `get_weights` gives for them, up to `rows` at a time."""
+        part = self._weights(table)
+        return chunks_of(self.keys(table) if part.is_keyed else part.shape[0], rows, lambda ids: self.get_weights(table, ids))
 
     def set_weights(self, table: int | str, tensor: Tensor, ids: Ids | None = None) -> None:
         """Waits, and replaces a table's weights with `tensor`: every row, or the rows of `ids`. Optimizer state is kept.

@@ -3,7 +3,7 @@
 import functools
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any
@@ -22,7 +22,8 @@ from hotrow.torch._core import Core
 from hotrow.torch._gradients import casts_to_float16
 from hotrow.torch._lending import uncompiled
 from hotrow.torch._replicas import Replicas
-from hotrow.torch._settings import OptimizerSettings, Settings
+from hotrow.torch._settings import LoadSettings, OptimizerSettings, Settings
+from hotrow.torch._stats import Stats, stats_from
 from hotrow.torch._step import Begun, Lookup, Step, Stepper
 
 
@@ -104,13 +105,43 @@ class TableModule(nn.Module):
         """Writes the weights and the optimizer's state to a safetensors file, atomically and in bounded memory."""
         self._tables.save(path)
 
-    def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
+    def load_checkpoint(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        skip_extra_tables: bool = False,
+        keep_missing_tables: bool = False,
+        rename: Mapping[str, str] | None = None,
+        reset_optimizer: bool = False,
+    ) -> None:
         """Replaces every row with those in a safetensors file.
 
-        The file may come from `save_checkpoint`, or hold a `state_dict`, or hold only the tables' weights.
+        The file may come from `save_checkpoint`, or hold a `state_dict`, or hold only the tables' weights. A table may have
+        more rows than a checkpoint's and another precision, and a frozen module takes it whatever its optimizer.
+
+        - `skip_extra_tables`: leave out the file's further tables.
+        - `keep_missing_tables`: leave the tables that the file lacks as they are.
+        - `rename`: maps a table's name in the file to its name here.
+        - `reset_optimizer`: take the weights alone, whatever the file's optimizer.
         """
-        self._tables.load(path)
+        renamed, is_frozen = [*(rename or {}).items()], not self.placeholder_autograd_tensor.requires_grad
+        if len({name for _, name in renamed}) < len(renamed):
+            raise ValueError(f"`rename` is {rename!r}, and gives two tables one name")
+        self._tables.load(path, LoadSettings(skip_extra_tables, keep_missing_tables, reset_optimizer, is_frozen, renamed))
         self._core.note_load()
+
+    def save_changes(self, path: str | os.PathLike[str]) -> None:
+        """Writes the rows that have changed, and the keys that have gone, since the last checkpoint or change file."""
+        self._tables.save_changes(path)
+
+    def load_changes(self, path: str | os.PathLike[str]) -> None:
+        """Applies the change file that follows the last checkpoint or change file, wholly or not at all."""
+        self._tables.load_changes(path)
+        self._core.note_load()
+
+    def stats(self) -> Stats:
+        """Waits, and returns the tables' statistics. If any table is keyed, it visits every key."""
+        return stats_from(self._tables.stats())
 
     def memory_use(self) -> MemoryUse:
         """Returns the memory that the tables hold now. PyTorch's own counts do not include it."""

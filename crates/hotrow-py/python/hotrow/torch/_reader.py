@@ -11,12 +11,15 @@ from torch import Tensor, nn
 
 from hotrow import _native
 from hotrow.torch._batch import samples_of
+from hotrow.torch._chunks import CHUNK_ROWS, Chunks, chunks_of
 from hotrow.torch._devices import checks_after_waits, device_and_backend, ordinal_of
 from hotrow.torch._enums import BoundsCheckMode, PoolingMode, SparseType
+from hotrow.torch._lending import lend_from_host
 from hotrow.torch._library import define, refuse_export
 from hotrow.torch._module import MemoryUse
 from hotrow.torch._registry import readers
 from hotrow.torch._settings import DTYPES, choice, float_type, not_negative, precision_of, skips_bad_ids
+from hotrow.torch._stats import Stats, stats_from
 
 PRECISIONS = [*DTYPES, "int8", "int4"]
 _is_compiling = torch.compiler.is_compiling
@@ -106,6 +109,10 @@ class ReaderModule(nn.Module):
         """Returns the memory that the tables hold now."""
         return MemoryUse(*self._native.memory_use())
 
+    def stats(self) -> Stats:
+        """Returns the tables' statistics. Those of the cache count a sample of the requests since the last refresh."""
+        return stats_from(self._native.stats())
+
 
 class _Graphs:
     """Raises the bad requests that CUDA graphs have replayed, which have no call of their own to fail in."""
@@ -130,7 +137,7 @@ class Reader(ReaderModule):
 
     @property
     def steps(self) -> int:
-        """The count of training steps of the flush or the checkpoint that it serves."""
+        """The count of training steps of the flush, the checkpoint or the change file that it serves."""
         return self._native.steps()
 
     def refresh(self) -> bool:
@@ -141,6 +148,30 @@ class Reader(ReaderModule):
         has_moved = self._native.refresh()
         self._follow_placements()
         return has_moved
+
+    def load_changes(self, path: str | os.PathLike[str]) -> None:
+        """Applies the next change file, or the folder in which a sharded model's ranks have saved theirs.
+
+        Lookups go on meanwhile, and each sees all of the changes or none. If it raises, the reader is as it was.
+        """
+        os.stat(path)
+        self._native.load_changes(path)
+
+    def catch_up(self, folder: str | os.PathLike[str]) -> int:
+        """Applies, in order, all the change files in `folder` that are next for this reader. Returns how many there were."""
+        os.stat(folder)
+        return self._native.catch_up(folder)
+
+    def iter_weights(self, table: str, rows: int = CHUNK_ROWS) -> Chunks:
+        """Yields all the ids of `table` with their weights as `float32`, up to `rows` at a time and on the CPU."""
+        found = next((feature for feature in self.features if feature.table == table), None)
+        if found is None:
+            raise ValueError(f"there is no table {table!r}")
+
+        def read(ids: Tensor) -> Tensor:
+            return torch.from_dlpack(self._native.read_rows(table, lend_from_host(ids))).view(len(ids), found.width)
+
+        return chunks_of(found.rows or torch.from_dlpack(self._native.keys(table)), rows, read)
 
     def __getstate__(self) -> Any:
         raise TypeError("a `Reader` cannot be pickled or copied; share it among threads, or call `load` in each spawned process")
@@ -173,7 +204,9 @@ def load(
     bounds_check_mode: BoundsCheckMode = BoundsCheckMode.FATAL,
     allow_padding: bool = False,
 ) -> Reader:
-    """Opens a checkpoint, or the last flush of a `storage_dir`, for lookups. It only reads them, so a trainer may go on.
+    """Opens a checkpoint, the last flush of a `storage_dir`, or the folder of `hotrow.torchrec.save_weights`, for lookups.
+
+    It only reads them, so a trainer may go on.
 
     - `precision`: "fp32", "fp16", "bf16", "int8", "int4", or their `SparseType` or dtype, to which every table is converted.
     - `backend`, `device`: where the tables run. The default is PyTorch's current GPU if it has one, and else the CPU.
@@ -186,7 +219,8 @@ def load(
     # This raises FileNotFoundError and its like, which the native module does not tell apart.
     os.stat(path)
     if os.path.exists(shards := os.path.join(path, "rank-0", "shards.json")):
-        raise ValueError(f"{os.fspath(path)} has the stores of a sharded model, as {shards} lists; open one of those")
+        advice = "open one of those, or what `hotrow.torchrec.save_weights` writes"
+        raise ValueError(f"{os.fspath(path)} has the stores of a sharded model, as {shards} lists; {advice}")
     if placement not in (None, "device", "host", "disk"):
         raise ValueError(f'`placement` is {placement!r}, and must be "device", "host" or "disk"')
     if features is not None and (isinstance(features, str) or {type(name) for name in features} != {str}):

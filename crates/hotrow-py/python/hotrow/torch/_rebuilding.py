@@ -10,7 +10,7 @@ from hotrow import _native
 from hotrow.torch import _placement, _state
 from hotrow.torch._core import Core
 from hotrow.torch._rows import parts_of, pieces_of
-from hotrow.torch._settings import MOMENTS, OptimizerSettings, Settings
+from hotrow.torch._settings import MOMENTS, LoadSettings, OptimizerSettings, Settings
 
 
 def rebuild(core: Core, device: torch.device, backend: str, settings: Settings, keeps_state: bool = True) -> None:
@@ -91,7 +91,7 @@ def _give_state_to_store(core: Core, settings: Settings) -> None:
         core.close()
         new = Core(core.device, core.backend, replace(settings, overwrites_store=True))
         try:
-            new.tables.load(weights)
+            new.tables.load(weights, LoadSettings())
             new.flush()
         except BaseException:
             new.discard()

@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from hotrow import _native
 from hotrow.torch._batch import Batch
 from hotrow.torch._core import Core
+from hotrow.torch._settings import LoadSettings
 from hotrow.torch._lending import ALIGNMENT
 from hotrow.torch._rows import parts_of, pieces_of
 from hotrow.torch._state import Scalars
@@ -187,5 +188,5 @@ class Replicas:
                         values.copy_(sent)
                         file.write(piece)
             if not is_first:
-                core.tables.load(path)
+                core.tables.load(path, LoadSettings())
                 core.note_load()

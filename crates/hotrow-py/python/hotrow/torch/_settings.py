@@ -306,3 +306,13 @@ def optimizer_of(
             settings = f"{name.upper()} and WeightDecayMode.{mode.name}"
             warnings.warn(f"`{argument}` has no effect with {settings}, as in FBGEMM", stacklevel=3)
     return OptimizerSettings(name, learning_rate, epsilon, betas, l2, decay, used_norm)
+
+
+# The native module reads these fields.
+@dataclass(frozen=True)
+class LoadSettings:
+    skips_extra_tables: bool = False
+    keeps_missing_tables: bool = False
+    resets_optimizer: bool = False
+    is_frozen: bool = False
+    renamed: Sequence[tuple[str, str]] = ()

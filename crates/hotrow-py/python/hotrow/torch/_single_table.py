@@ -11,6 +11,7 @@ from typing_extensions import Self
 
 from hotrow import _native
 from hotrow.torch import _rebuilding, _state, _tied
+from hotrow.torch._chunks import CHUNK_ROWS, Chunks, chunks_of
 from hotrow.torch._core import Core
 from hotrow.torch._devices import device_and_backend
 from hotrow.torch._keys import RULES, KeyStats, keys_of, stats_of, with_rules
@@ -197,6 +198,10 @@ class SingleTable(TableModule):
     def get_weights(self, ids: Ids) -> Tensor:
         """Waits, and returns a CPU copy of the newest weights of `ids`. A key that has no row reads zeros."""
         return self._part.read(as_rows(ids))
+
+    def iter_weights(self, rows: int = CHUNK_ROWS) -> Chunks:
+        """Yields all the ids of the table with what `get_weights` gives for them, up to `rows` at a time."""
+        return chunks_of(self.keys() if self._part.is_keyed else self._part.shape[0], rows, self.get_weights)
 
     def set_weights(self, tensor: Tensor, ids: Ids) -> None:
         """Waits, and replaces the weights of `ids` with the rows of `tensor`, adding any new key. Optimizer state is kept."""

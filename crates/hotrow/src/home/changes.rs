@@ -1,0 +1,104 @@
+//! What has changed since the tables' last checkpoint or change file.
+
+use std::sync::Arc;
+
+use hotrow_backend::{Key, Launcher, Place, kernel::BatchIndex};
+use hotrow_store::{Position, checkpoint::Fitting};
+
+use super::marks::Marks;
+use crate::{MemoryUse, Result, heap, tables::Catalog};
+
+pub struct Changes {
+    /// That of the last file.
+    pub position: Position,
+    /// How that file's tables were matched with these, if it was loaded.
+    pub fitting: Fitting,
+    /// Whether the weights and keys are still the file's.
+    pub is_level: bool,
+    /// Nothing for a reader's tables, which write no change files.
+    pub rows: Option<ChangedRows>,
+}
+
+/// A disk group's changed rows are with the store, which notes them as they are written back.
+pub struct ChangedRows {
+    /// For each group, unless it is on disk or is a pool.
+    pub marks: Vec<Option<Marks>>,
+    pub pools: Vec<SavedPool>,
+    /// The keys' clock at the last file. A key that was trained later has changed.
+    pub key_clock: u64,
+}
+
+/// The key that each row of a pool had at the last file. A key's record is reused once it has gone, so only this copy can
+/// say which keys have.
+#[derive(Default)]
+pub struct SavedPool {
+    keys: Vec<Key>,
+    /// One more than the number of the key's table, or 0 for no key.
+    owners: Vec<u16>,
+    /// Whether the host has written the row since.
+    is_written: Vec<bool>,
+}
+
+/// The number of a keyed table, and one of its keys.
+pub type Owned = (usize, Key);
+
+impl SavedPool {
+    /// Makes room for a pool of so many rows.
+    pub fn grow_to(&mut self, rows: usize) -> Result<()> {
+        fn grow<T: Clone + Default>(values: &mut Vec<T>, count: usize) -> Result<()> {
+            heap::reserve(values, count - values.len()).map(|()| values.resize(count, T::default()))
+        }
+        grow(&mut self.keys, rows).and(grow(&mut self.owners, rows)).and(grow(&mut self.is_written, rows))
+    }
+
+    /// The key that a row had, and whether the host has written the row since.
+    pub fn get(&self, Place(place): Place) -> (Option<Owned>, bool) {
+        let table = usize::from(self.owners[place as usize]).checked_sub(1);
+        (table.map(|table| (table, self.keys[place as usize])), self.is_written[place as usize])
+    }
+
+    pub fn set(&mut self, Place(place): Place, key: Option<Owned>) {
+        let (owner, key) = key.map_or((0, Key(0)), |(table, key)| (table as u16 + 1, key));
+        (self.owners[place as usize], self.keys[place as usize], self.is_written[place as usize]) = (owner, key, false);
+    }
+}
+
+impl ChangedRows {
+    /// Marks for the groups in memory, and pools that are still empty. Unless the tables are `trained`, only the host marks.
+    pub fn new(launcher: &Launcher, catalog: &Catalog, trained: bool) -> Result<Self> {
+        let marks_of = |group: usize| {
+            let shape = &catalog.groups[group];
+            let is_marked = !shape.is_pool() && !catalog.is_on_disk(group);
+            is_marked.then(|| Marks::new(trained.then_some(launcher), group, shape.rows.clone())).transpose()
+        };
+        let marks = (0..catalog.groups.len()).map(marks_of).collect::<Result<_>>()?;
+        Ok(Self { marks, pools: catalog.pools().iter().map(|_| SavedPool::default()).collect(), key_clock: 0 })
+    }
+}
+
+impl Changes {
+    /// Queues the marking of the rows that a batch is about to update.
+    pub fn mark_trained(&mut self, launcher: &Launcher, index: &Arc<BatchIndex>) -> Result<()> {
+        self.is_level = false;
+        let mut marks = self.rows.iter().flat_map(|rows| &rows.marks).flatten();
+        marks.try_for_each(|marks| marks.mark_trained(launcher, index))
+    }
+
+    /// Notes that the host has written some of a group's rows.
+    pub fn mark_written(&mut self, group: usize, places: &[Place]) {
+        self.is_level = false;
+        let Some(ChangedRows { marks, pools, .. }) = &mut self.rows else { return };
+        marks[group].iter_mut().for_each(|marks| marks.mark_written(places));
+        let Some(pool) = (group + pools.len()).checked_sub(marks.len()) else { return };
+        for &Place(place) in places {
+            // A row past the end has a new key, which counts as a change anyway.
+            pools[pool].is_written.get_mut(place as usize).into_iter().for_each(|is_written| *is_written = true);
+        }
+    }
+
+    pub fn memory(&self) -> MemoryUse {
+        let Some(rows) = &self.rows else { return MemoryUse::default() };
+        let of_pools = rows.pools.iter().map(|pool| pool.keys.len() * (size_of::<Key>() + size_of::<u16>() + 1));
+        rows.marks.iter().flatten().map(Marks::memory).sum::<MemoryUse>() + MemoryUse::on_host(of_pools.sum())
+    }
+}

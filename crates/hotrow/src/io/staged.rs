@@ -1,0 +1,179 @@
+//! Applying a change file. All of it is read, checked and converted in host memory first, so that nothing in the file can stop
+//! it part way.
+
+use std::{ops::Range, path::Path};
+
+use hotrow_backend::{Key, RowFormat};
+use hotrow_store::{
+    Contents, Position,
+    checkpoint::{Fitting, Reader, Saved, piece_rows},
+};
+
+use super::{Io, LongCalls, Piece};
+use crate::{Result, ensure, heap};
+
+/// What a change file must fit. It needs nothing more of the tables while it is read.
+pub struct Target {
+    contents: Contents,
+    position: Option<Position>,
+    fitting: Fitting,
+}
+
+/// A change file's rows, in the precision of the tables.
+pub struct Staged {
+    pub position: Position,
+    pub steps: u64,
+    /// The size of the file.
+    pub bytes: u64,
+    fitting: Fitting,
+    /// Only those that have changes.
+    pub tables: Vec<StagedTable>,
+}
+
+pub struct StagedTable {
+    pub name: String,
+    pub format: RowFormat,
+    pub ids: Vec<Key>,
+    /// The packed weights of each of `ids`.
+    pub words: Vec<u32>,
+    pub removed: Vec<Key>,
+}
+
+impl StagedTable {
+    /// A copy with no rows and no removed keys.
+    pub fn emptied(&self) -> Self {
+        Self { name: self.name.clone(), format: self.format, ids: Vec::new(), words: Vec::new(), removed: Vec::new() }
+    }
+
+    pub fn words_of(&self, rows: Range<usize>) -> &[u32] {
+        &self.words[rows.start * self.format.packed_pitch()..rows.end * self.format.packed_pitch()]
+    }
+}
+
+impl Target {
+    pub fn read(self, path: &Path, long_calls: &LongCalls) -> Result<Staged> {
+        let saved = Saved::open(path)?;
+        saved.follows.map_or(Ok(()), |follows| Position::check_is_next(self.position, follows))?;
+        let (position, bytes) = (saved.position.unwrap_or_default(), saved.bytes);
+        let (reader, mut tables) = (Reader::of_changes(saved, &self.contents, &self.fitting)?, Vec::new());
+        for (number, layout) in reader.contents().tables.iter().enumerate() {
+            let (format, mut ids, mut words) = (reader.contents().format(number), Vec::new(), Vec::new());
+            reader.read(number, |given_ids, given| {
+                if ids.is_empty() {
+                    // Only now is the count known to agree with the size of the file.
+                    let count = reader.count(number)? as usize;
+                    heap::reserve(&mut ids, count).and(heap::reserve(&mut words, count * format.packed_pitch()))?;
+                }
+                ids.extend(given_ids);
+                words.extend(given);
+                long_calls.advance(given)
+            })?;
+            tables.push(StagedTable {
+                name: layout.name.clone(),
+                format,
+                ids,
+                words,
+                removed: reader.read_removed(number)?,
+            });
+        }
+        tables.retain(|table| !table.ids.is_empty() || !table.removed.is_empty());
+        Ok(Staged { position, steps: reader.contents().steps, bytes, fitting: self.fitting, tables })
+    }
+}
+
+impl Io<'_> {
+    pub fn load_changes(&mut self, path: &Path) -> Result<()> {
+        let loaded = self.logged(format!("loading changes from {}", path.display()), |io| {
+            let staged = io.change_target()?.read(path, io.long_calls)?;
+            io.make_room_for_changes(&staged)?;
+            io.as_whole(|io| {
+                let mut piece = None;
+                for table in &staged.tables {
+                    io.remove_keys(table, 0..table.removed.len())?;
+                    io.write_staged(table, 0..table.ids.len(), &mut piece)?;
+                }
+                io.end_changes(&staged)
+            })?;
+            Ok(staged.bytes)
+        });
+        loaded.map_err(|error| error.during(format_args!("cannot load changes from {}", path.display())))
+    }
+
+    pub fn change_target(&mut self) -> Result<Target> {
+        self.pipeline.check_usable()?;
+        let changes = self.pipeline.changes.as_ref();
+        ensure!(
+            changes.is_none_or(|changes| changes.is_level),
+            InvalidInput,
+            "these tables have been trained or written since their last checkpoint or change file"
+        );
+        let (position, fitting) = changes.map(|changes| (changes.position, changes.fitting.clone())).unzip();
+        Ok(Target { contents: self.settings.contents(self.catalog), position, fitting: fitting.unwrap_or_default() })
+    }
+
+    /// Whether the changes add, remove or rewrite any key.
+    pub fn changes_keys(&self, staged: &Staged) -> bool {
+        staged.tables.iter().any(|table| self.catalog.keyed_number_of(&table.name).is_ok())
+    }
+
+    /// Fails now if the changes would for a lack of room. It changes nothing that a user can see.
+    pub fn make_room_for_changes(&mut self, staged: &Staged) -> Result<()> {
+        self.pipeline.settle()?;
+        self.pipeline.check_store()?;
+        self.check_working_memory(0, true)?;
+        let mut needed = vec![0; self.catalog.pools().len()];
+        for table in &staged.tables {
+            let Ok(number) = self.catalog.keyed_number_of(&table.name) else { continue };
+            let new = self.keys_without_rows(&table.name, &table.ids, piece_rows(table.format))?;
+            self.make_room_to_write(&table.name, table.ids.len(), 0)?;
+            needed[self.pool_of(number)] += new.len() as u64;
+        }
+        if needed.iter().any(|&keys| keys > 0) { self.pipeline.reserve_keys(needed, 0) } else { Ok(()) }
+    }
+
+    /// Removes some of a table's removed keys, of those that it has.
+    pub fn remove_keys(&mut self, table: &StagedTable, keys: Range<usize>) -> Result<()> {
+        for keys in table.removed[keys].chunks(piece_rows(table.format)) {
+            self.pipeline.settle()?;
+            let places = Vec::from_iter(self.places_of(&table.name, keys)?.into_iter().flatten());
+            if !places.is_empty() {
+                self.pipeline.note_change();
+                self.edit_records(self.catalog.keyed_number_of(&table.name)?, &places, |_, record| record.forget())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes some of a table's rows. `kept` has the piece that they pass through, from one call to the next.
+    pub fn write_staged(&mut self, table: &StagedTable, rows: Range<usize>, kept: &mut Option<Piece>) -> Result<()> {
+        let (entry, ids, words) = (self.catalog.entry(&table.name)?, &table.ids[rows.clone()], table.words_of(rows));
+        let (pitch, each) = (table.format.packed_pitch(), ids.len().min(piece_rows(table.format)));
+        if ids.is_empty() {
+            return Ok(());
+        }
+        if entry.table.is_keyed() {
+            let chosen = self.choose(&table.name, ids.iter().map(|id| id.0))?.without_state();
+            let copy = |position, row: &mut [u32]| row.copy_from_slice(&words[position * pitch..][..row.len()]);
+            return self.write_words(&chosen, "weights", copy);
+        }
+        self.pipeline.settle()?;
+        let fits = kept.take().filter(|piece| piece.group == entry.group && piece.room() >= each);
+        let piece = kept.insert(fits.map_or_else(|| Piece::new(self.pipeline, entry.group, each, table.format), Ok)?);
+        for (ids, words) in ids.chunks(each).zip(words.chunks(each * pitch)) {
+            // Rows would pile up in memory for a disk that has failed.
+            self.pipeline.check_store()?;
+            let places = self.write_table_piece(piece, entry, ids, words)?;
+            self.note_written(entry.group, &places);
+        }
+        Ok(())
+    }
+
+    /// Notes that all the changes have been written.
+    pub fn end_changes(&mut self, staged: &Staged) -> Result<()> {
+        self.pipeline.note_change();
+        self.pipeline.set_steps(staged.steps)?;
+        self.pipeline.launcher().wait_idle()?;
+        self.track_from(Some(staged.position), staged.fitting.clone(), None);
+        Ok(())
+    }
+}

@@ -1,0 +1,302 @@
+//! Change files: what they hold, and that tables of any kind stay level with their trainer.
+
+use std::{collections::BTreeSet, fs, path::Path};
+
+use fastrand::Rng;
+use hotrow::{
+    Adam, Batch,
+    ErrorKind::{InvalidInput, Io},
+    LoadOptions,
+    Placement::{self, Device, Disk, Host},
+    Precision::{self, F16, F32, Int4, Int8},
+    Table, Tables, TablesBuilder,
+};
+use safetensors::SafeTensors;
+
+use super::{ALL_PLACEMENTS, assert_error, cases, over_store, pattern, patterned, tiny_caches, train};
+use crate::{Outcome, scenario::skewed, target::Rig};
+
+cases! {
+    a_change_file_has_only_what_changed,
+    tables_stay_level_through_change_files as Long,
+    a_file_out_of_its_sequence_is_refused,
+    a_checkpoint_between_change_files_keeps_or_restarts_the_run,
+    changes_need_a_checkpoint_to_follow,
+    a_failed_save_leaves_its_changes_for_the_next,
+    a_store_resumes_its_run,
+    changes_to_a_vast_table_follow_its_changed_rows,
+    a_change_file_of_version_1_opens,
+}
+
+pub const ROWS: u64 = 200;
+pub const NAMES: [&str; 4] = ["a", "b", "aging", "full"];
+
+pub fn declare(builder: TablesBuilder, placement: Placement, precision: Option<Precision>) -> TablesBuilder {
+    let [aging, full] = [Table::keyed("aging", 8), Table::keyed("full", 8)];
+    let keyed =
+        if precision.is_some() { [aging, full] } else { [aging.expire_after(3).admit_after(2), full.max_keys(25)] };
+    let tables = [Table::new("a", ROWS, 8), Table::new("b", ROWS, 5).precision(F16)].into_iter().chain(keyed);
+    let placed = tables.map(|table| precision.into_iter().fold(table.placement(placement), Table::precision));
+    placed.fold(builder, TablesBuilder::table)
+}
+
+pub fn trainer(rig: &Rig, placement: Placement) -> Outcome<Tables> {
+    Ok(declare(tiny_caches(rig, placement)?, placement, None).optimizer(Adam::new(0.1)).build()?)
+}
+
+/// Trains a few steps, and now and then writes rows too. The keys drift, so that old ones leave.
+pub fn change(rig: &Rig, tables: &mut Tables, rng: &mut Rng, round: i64) -> Outcome {
+    for _ in 0..rng.usize(..3) {
+        let id = |position| skewed(rng, ROWS) as i64 + if position < 24 { 0 } else { 7 * round - 50 };
+        train(rig, tables, &Batch::one_hot(12, &rig.vector(&Vec::from_iter((0..48).map(id)))?))?;
+    }
+    if rng.bool() {
+        let (name, id) = (NAMES[rng.usize(..4)], rng.u64(..ROWS));
+        tables.write_rows(name, [id], &vec![rng.f32(); if name == "b" { 5 } else { 8 }])?;
+    }
+    Ok(())
+}
+
+/// Each table's ids and stored bytes.
+fn contents(tables: &mut Tables) -> Outcome<Vec<(Vec<u64>, Vec<u8>)>> {
+    let of_table = |name: &str| {
+        let ids = tables.keys(name).map_or_else(|_| (0..ROWS).collect(), |keys| bytemuck::cast_vec(keys));
+        Ok((ids.clone(), tables.export_rows(name, ids, 1)?))
+    };
+    NAMES.into_iter().map(of_table).collect()
+}
+
+fn integers(path: &Path, name: &str) -> Outcome<Vec<i64>> {
+    Ok(bytemuck::pod_collect_to_vec(SafeTensors::deserialize(&fs::read(path)?)?.tensor(name)?.data()))
+}
+
+fn a_change_file_has_only_what_changed(rig: &Rig) -> Outcome {
+    let path = rig.folder()?.join("file");
+    for placement in ALL_PLACEMENTS {
+        let tables = [Table::new("t", 100, 2), Table::new("u", 100, 2), Table::keyed("k", 2).expire_after(2)];
+        let builder = tables.map(|table| table.placement(placement).initial_bound(0.0)).into_iter();
+        let builder = builder.fold(tiny_caches(rig, placement)?, TablesBuilder::table);
+        let mut tables = builder.optimizer(hotrow::Sgd::new(1.0)).build()?;
+        let step = |tables: &mut Tables, ids: [i64; 3]| train(rig, tables, &Batch::one_hot(1, &rig.vector(&ids)?));
+        step(&mut tables, [1, 1, -5])?;
+        step(&mut tables, [1, 1, 6])?;
+        tables.save(&path)?;
+        step(&mut tables, [99, 0, 7])?;
+        tables.lookup(&Batch::one_hot(1, &rig.vector(&[50, 50, 50])?))?;
+        tables.write_rows("u", [30], &[3.0, 4.0])?;
+        let lists = || ["t.ids", "u.ids", "k.ids", "k.removed"].map(|name| integers(&path, name).unwrap());
+        tables.save_changes(&path)?;
+        assert_eq!(lists(), [vec![99], vec![0, 30], vec![7], vec![-5]], "{placement:?}");
+        let (bytes, weights) = (fs::read(&path)?, [-1.0_f32, -1.0, 3.0, 4.0]);
+        assert_eq!(
+            SafeTensors::deserialize(&bytes)?.tensor("u.weight")?.data(),
+            bytemuck::cast_slice::<_, u8>(&weights)
+        );
+        tables.save_changes(&path)?;
+        assert!(lists().iter().all(Vec::is_empty));
+        // Key 6 goes and comes back, key 7 goes, and key 8 comes and goes.
+        for key in [8, 9, 6] {
+            step(&mut tables, [2, 2, key])?;
+        }
+        tables.save_changes(&path)?;
+        assert_eq!(lists(), [vec![2], vec![2], vec![6, 9], vec![7]], "{placement:?}");
+    }
+    Ok(())
+}
+
+fn tables_stay_level_through_change_files(rig: &Rig) -> Outcome {
+    let (rng, path) = (&mut Rng::with_seed(34), rig.folder()?.join("file"));
+    for (from, to, precision) in [(Device, Disk, Int8), (Host, Device, Int4), (Disk, Host, F32), (Disk, Disk, F16)] {
+        let (mut trained, mut removed) = (trainer(rig, from)?, 0);
+        let build = |placement| Outcome::Ok(declare(tiny_caches(rig, placement)?, placement, Some(precision)).build()?);
+        let mut served = build(to)?;
+        change(rig, &mut trained, rng, 0)?;
+        trained.save(&path)?;
+        served.load(&path)?;
+        for round in 0..10 {
+            change(rig, &mut trained, rng, round)?;
+            // Cached rows must be replaced too.
+            served.lookup(&Batch::one_hot(1, &rig.vector(&[0, 0, 7 * round - 50, 7 * round - 50])?))?;
+            trained.save_changes(&path)?;
+            served.load_changes(&path)?;
+            removed += integers(&path, "aging.removed")?.len().min(integers(&path, "full.removed")?.len());
+            assert_eq!(served.steps()?, trained.steps()?);
+        }
+        let mut expected = build(Device)?;
+        NAMES.into_iter().try_for_each(|name| expected.copy_table(name, &mut trained, name))?;
+        // An unwritten row of a table in a wider precision has its own initial weights, unrounded.
+        let compared = |tables: &mut Tables| {
+            contents(tables).map(|mut all| {
+                all.drain(1..1 + usize::from(precision == F32));
+                all
+            })
+        };
+        assert!(
+            removed > 0 && compared(&mut served)? == compared(&mut expected)?,
+            "{from:?} to {to:?} in {precision:?}"
+        );
+    }
+    Ok(())
+}
+
+/// A trainer that has saved "0" as a checkpoint, and "1" to "3" with one more row set to `value` in each.
+fn run_in(rig: &Rig, folder: &Path, start: f32, value: f32) -> Outcome<Tables> {
+    let mut tables = patterned(rig.builder(), Device, &[(6, 2)])?;
+    tables.write_rows("t0", [0], &[start; 2])?;
+    tables.save(folder.join("0"))?;
+    for row in 1..4 {
+        tables.write_rows("t0", [row], &[value; 2])?;
+        tables.save_changes(folder.join(row.to_string()))?;
+    }
+    Ok(tables)
+}
+
+fn a_file_out_of_its_sequence_is_refused(rig: &Rig) -> Outcome {
+    let [ours, forked, other] = [rig.folder()?, rig.folder()?, rig.folder()?];
+    let (mut trained, _, _) =
+        (run_in(rig, &ours, 0.0, -1.0)?, run_in(rig, &forked, 0.0, -2.0)?, run_in(rig, &other, 5.0, -1.0)?);
+    let mut bytes = fs::read(ours.join("2"))?;
+    fs::write(ours.join("short"), &bytes[..bytes.len() - 1])?;
+    let weight = bytes.windows(4).rposition(|word| word == (-1.0_f32).to_le_bytes()).ok_or("no weight")?;
+    bytes[weight] ^= 1;
+    fs::write(ours.join("flipped"), bytes)?;
+    let (mut served, reader) = (patterned(rig.builder(), Device, &[(6, 2)])?, rig.reader().open(ours.join("0"))?);
+    assert_error(served.load_changes(ours.join("1")), InvalidInput, &["no checkpoint"]);
+    assert_error(served.load(ours.join("1")), InvalidInput, &["is a change file"]);
+    served.load(ours.join("0"))?;
+    served.load_changes(ours.join("1")).and(reader.load_changes(ours.join("1")))?;
+    let (before, all) = (served.read_rows("t0", 0..6)?, hotrow::Request::one_hot(6, &[0, 1, 2, 3, 4, 5]));
+    for (path, why) in [
+        (ours.join("3"), "need number 2 first"),
+        (ours.join("1"), "already have number 1"),
+        (forked.join("2"), "another run that started at the same checkpoint"),
+        (other.join("2"), "belongs to run"),
+        (ours.join("short"), "damaged"),
+        (ours.join("flipped"), "checksum"),
+        (ours.join("0"), "no change file"),
+    ] {
+        assert_error(served.load_changes(&path), InvalidInput, &[why]);
+        assert_error(reader.load_changes(&path), InvalidInput, &[why]);
+        assert_eq!([&served.read_rows("t0", 0..6)?, &reader.lookup(&all)?], [&before; 2]);
+    }
+    for name in ["2", "3"] {
+        served.load_changes(ours.join(name)).and(reader.load_changes(ours.join(name)))?;
+    }
+    assert_eq!([&served.read_rows("t0", 0..6)?, &reader.lookup(&all)?], [&trained.read_rows("t0", 0..6)?; 2]);
+    trained.save_changes(ours.join("4"))?;
+    served.write_rows("t0", [5], &[9.0; 2])?;
+    assert_error(served.load_changes(ours.join("4")), InvalidInput, &["trained or written since"]);
+    Ok(())
+}
+
+fn a_checkpoint_between_change_files_keeps_or_restarts_the_run(rig: &Rig) -> Outcome {
+    let folder = rig.folder()?;
+    let (mut trained, path) = (run_in(rig, &folder, 0.0, -1.0)?, |name: &str| folder.join(name));
+    let build = || Tables::builder(&rig.device).table(Table::new("item", 8, 2).precision(Int8)).build();
+    let (mut old, mut new, renaming) = (build()?, build()?, LoadOptions::default().rename("t0", "item"));
+    old.load_with(path("0"), &renaming)?;
+    ["1", "2", "3"].into_iter().try_for_each(|name| old.load_changes(path(name)))?;
+    trained.save(path("level"))?;
+    new.load_with(path("level"), &renaming)?;
+    trained.write_rows("t0", [4], &[7.0; 2])?;
+    trained.save_changes(path("4"))?;
+    for served in [&mut old, &mut new] {
+        served.load_changes(path("4"))?;
+        assert_eq!(served.read_rows("item", [3, 4])?, [-1.0, -1.0, 7.0, 7.0]);
+    }
+    trained.write_rows("t0", [5], &[8.0; 2])?;
+    trained.save(path("ahead")).and_then(|()| trained.save_changes(path("5")))?;
+    assert_eq!(integers(&path("5"), "t0.ids")?, [0; 0]);
+    assert_error(old.load_changes(path("5")), InvalidInput, &["load the checkpoint that it follows"]);
+    Ok(old.load_with(path("ahead"), &renaming).and_then(|()| old.load_changes(path("5")))?)
+}
+
+fn changes_need_a_checkpoint_to_follow(rig: &Rig) -> Outcome {
+    let [model, changes] = ["model", "changes"].map(|name| rig.folder().unwrap().join(name));
+    let build = |table: Table| rig.builder().table(table).build();
+    let mut tables = build(Table::keyed("k", 2))?;
+    assert_error(tables.save_changes(&changes), InvalidInput, &["save one first"]);
+    tables.write_rows("k", [1, 2, 3], &[1.0; 6])?;
+    tables.save(&model)?;
+    // A server of that checkpoint would never hear of the key that this load drops.
+    let mut stricter = build(Table::keyed("k", 2).max_keys(2))?;
+    stricter.load(&model)?;
+    assert_error(stricter.save_changes(&changes), InvalidInput, &["save one first"]);
+    let mut more = rig.builder().table(Table::keyed("k", 2)).table(Table::new("new", 2, 2)).build()?;
+    more.save(changes.with_extension("other"))?;
+    more.load_with(&model, &LoadOptions::default().keep_missing_tables(true))?;
+    assert_error(more.save_changes(&changes), InvalidInput, &["save one first"]);
+    assert!(!changes.exists());
+    Ok(())
+}
+
+fn a_failed_save_leaves_its_changes_for_the_next(rig: &Rig) -> Outcome {
+    let (rng, path) = (&mut Rng::with_seed(3), rig.folder()?.join("file"));
+    for placement in ALL_PLACEMENTS {
+        let (mut trained, mut served) = (trainer(rig, placement)?, trainer(rig, Device)?);
+        trained.save(&path).and_then(|()| served.load(&path))?;
+        (0..3).try_for_each(|round| change(rig, &mut trained, rng, round))?;
+        assert_error(trained.save_changes(path.join("no-folder")), Io, &["cannot save changes"]);
+        trained.interrupt_when(|| true);
+        assert_error(trained.save_changes(&path), hotrow::ErrorKind::Interrupted, &[]);
+        trained.interrupt_when(|| false);
+        trained.save_changes(&path).and_then(|()| served.load_changes(&path))?;
+        assert!(contents(&mut served)? == contents(&mut trained)?, "{placement:?}");
+    }
+    Ok(())
+}
+
+fn a_store_resumes_its_run(rig: &Rig) -> Outcome {
+    let (rng, store, path) = (&mut Rng::with_seed(5), rig.folder()?, rig.folder()?.join("file"));
+    let open = |placement| declare(over_store(rig, &store, 8), placement, None).optimizer(Adam::new(0.1)).build();
+    let mut served = declare(rig.builder(), Device, Some(F32)).build()?;
+    let mut trained = open(Disk)?;
+    trained.save(&path).and_then(|()| served.load(&path))?;
+    let mut keys = BTreeSet::new();
+    for (round, placement) in (0..).zip([Host, Disk, Device, Disk]) {
+        (0..2).try_for_each(|_| change(rig, &mut trained, rng, 3 * round))?;
+        trained.save_changes(&path).and_then(|()| served.load_changes(&path))?;
+        trained.flush()?;
+        trained.write_rows("a", [0], &[9.0; 8])?;
+        trained.revert().and_then(|()| trained.close())?;
+        trained = open(placement)?;
+        assert_eq!([served.keys("aging")?, served.keys("full")?], [trained.keys("aging")?, trained.keys("full")?]);
+        assert_eq!(served.read_rows("a", 0..ROWS)?, trained.read_rows("a", 0..ROWS)?);
+        keys.extend(served.keys("full")?);
+    }
+    assert!(keys.len() > 25);
+    trained.write_rows("a", [0], &[9.0; 8])?;
+    trained.close()?;
+    assert_error(open(Disk)?.save_changes(&path), InvalidInput, &["save one first"]);
+    Ok(())
+}
+
+fn changes_to_a_vast_table_follow_its_changed_rows(rig: &Rig) -> Outcome {
+    let (path, last) = (rig.folder()?.join("file"), (1 << 47) - 1);
+    let table = Table::new("t", last + 1, 4).placement(Disk);
+    let mut trained = tiny_caches(rig, Disk)?.table(table).optimizer(hotrow::Sgd::new(1.0)).build()?;
+    trained.write_rows("t", 0..500, &pattern(0, 0..500, 4, 0.0))?;
+    trained.save(&path)?;
+    let reader = rig.reader().precision(Int8).open(&path)?;
+    train(rig, &mut trained, &rig.singles([3, last])?)?;
+    trained.save_changes(&path).and_then(|()| reader.load_changes(&path))?;
+    assert_eq!(integers(&path, "t.ids")?, [3, last as i64]);
+    let values = reader.lookup(&hotrow::Request::one_hot(2, &[3, last as i64]))?;
+    assert!(
+        values.iter().zip(trained.read_rows("t", [3, last])?).all(|(served, trained)| (served - trained).abs() < 0.02)
+    );
+    Ok(())
+}
+
+fn a_change_file_of_version_1_opens(rig: &Rig) -> Outcome {
+    let folder = rig.folder()?;
+    fs::write(folder.join("model"), include_bytes!("../../files/changes-1-base.safetensors"))?;
+    fs::write(folder.join("changes"), include_bytes!("../../files/changes-1.safetensors"))?;
+    let reader = rig.reader().open(folder.join("model"))?;
+    let request = hotrow::Request::one_hot(3, &[0, 1, 2, -5, 6, 7]);
+    assert_eq!(reader.lookup(&request)?, [0., 0., -1., -1., -2., -2., -1., -1., 0., 0., 0., 0.]);
+    reader.load_changes(folder.join("changes"))?;
+    assert_eq!(reader.lookup(&request)?, [0., 0., 0., 0., -2., -2., -1., -1., -1., -1., -1., -1.]);
+    assert_eq!(reader.steps(), 3);
+    Ok(())
+}
