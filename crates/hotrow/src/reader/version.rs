@@ -50,8 +50,7 @@ enum Way {
     OnHost { isa: Isa, stores: Vec<Option<DiskRows>> },
     /// On a stream of the request's own.
     OnLanes,
-    /// Requests take turns to queue their kernels, and then each waits for its own. wgpu has one queue, and only a plan
-    /// brings a disk's rows to a GPU.
+    /// Requests take turns. wgpu has one queue, and only a plan brings a disk's rows to a GPU.
     InTurns { is_in_place: bool },
     /// An edit has left the tables unable to work.
     Refused(Error),
@@ -222,7 +221,7 @@ impl Version {
                 shared.lanes.look_up(tables, notes, *request, (bytes, T::FORMAT))
             }),
             Way::InTurns { is_in_place } => {
-                let (batch, mut tables) = (upload(&self.device, *request)?, self.tables());
+                let (mut tables, batch) = (self.tables(), upload(&self.device, *request)?);
                 self.patch.iter().try_for_each(|patch| patch.write_for(&mut tables, *request))?;
                 let pooled = match is_in_place {
                     true => tables.pipeline.look_up_in_place::<T>(&batch, None, self.notes_for(batch.id_count())),
@@ -232,7 +231,8 @@ impl Version {
                     // Its check may have been queued, and the next request would get that fault.
                     _ = tables.pipeline.wait_for_every_batch();
                 }
-                drop(tables);
+                // On wgpu, a thread that waits holds up one that queues work, and two answered half as many requests as one.
+                let _turn = (self.device.backend() == BackendKind::Wgpu).then_some(tables);
                 pooled?.read().map(|values| output.copy_from_slice(&values))
             }
             Way::Refused(error) => Err(error.clone()),

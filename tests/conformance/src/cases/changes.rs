@@ -60,7 +60,7 @@ pub fn change(rig: &Rig, tables: &mut Tables, rng: &mut Rng, round: i64) -> Outc
 /// Each table's ids and stored bytes.
 fn contents(tables: &mut Tables) -> Outcome<Vec<(Vec<u64>, Vec<u8>)>> {
     let of_table = |name: &str| {
-        let ids = tables.keys(name).map_or_else(|_| (0..ROWS).collect(), |keys| bytemuck::cast_vec(keys));
+        let ids = tables.keys(name).map_or_else(|_| (0..ROWS).collect(), bytemuck::cast_vec);
         Ok((ids.clone(), tables.export_rows(name, ids, 1)?))
     };
     NAMES.into_iter().map(of_table).collect()
@@ -277,7 +277,7 @@ fn changes_to_a_vast_table_follow_its_changed_rows(rig: &Rig) -> Outcome {
     let mut trained = tiny_caches(rig, Disk)?.table(table).optimizer(hotrow::Sgd::new(1.0)).build()?;
     trained.write_rows("t", 0..500, &pattern(0, 0..500, 4, 0.0))?;
     trained.save(&path)?;
-    let reader = rig.reader().precision(Int8).open(&path)?;
+    let reader = rig.reader().precision(Int8).cache_bytes(1000).open(&path)?;
     train(rig, &mut trained, &rig.singles([3, last])?)?;
     trained.save_changes(&path).and_then(|()| reader.load_changes(&path))?;
     assert_eq!(integers(&path, "t.ids")?, [3, last as i64]);

@@ -287,7 +287,7 @@ fn a_refused_load_changes_nothing(rig: &Rig) -> Outcome {
         assert_error(tables.load(&path), InvalidInput, &["cannot load", &path.display().to_string(), says]);
     }
     assert_error(tables.load(folder.join("absent")), Io, &["absent"]);
-    assert_error(tables.load(&folder), InvalidInput, &["no store"]);
+    assert_error(tables.load(&folder), InvalidInput, &["no flush of a store"]);
     assert_error(tables.save(&folder), Io, &["cannot save", "not a regular file"]);
     assert_error(tables.save(folder.join("absent/file")), Io, &["cannot save"]);
     let alive = tables.prefetch_forward_only(&Batch::one_hot(1, &rig.vector(&[0, 1])?))?;

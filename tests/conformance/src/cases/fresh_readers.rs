@@ -29,6 +29,7 @@ cases! {
     a_refresh_leaves_the_l2_cache_warm if |traits| traits.is_the_cpu(),
     a_reader_catches_up_with_a_folder,
     changes_that_do_not_fit_leave_the_reader_as_it_was,
+    changes_that_cannot_be_written_yet_are_served_from_their_patch if |traits| !traits.small_bindings,
 }
 
 const FILES: usize = 8;
@@ -205,5 +206,35 @@ fn changes_that_do_not_fit_leave_the_reader_as_it_was(rig: &Rig) -> Outcome {
     trained.write_rows("t", [1999], &[1e30; 4]).and_then(|()| trained.save_changes(&changes))?;
     assert_error(reader.load_changes(&changes), InvalidInput, &["row 1999 of table \"t\"", "Int8"]);
     assert!(after != before && reader.lookup(&request)? == after);
+    Ok(())
+}
+
+fn changes_that_cannot_be_written_yet_are_served_from_their_patch(rig: &Rig) -> Outcome {
+    let [model, changes] = ["model", "changes"].map(|name| rig.folder().unwrap().join(name));
+    let tables = [
+        Table::new("a", 900, 16),
+        Table::new("b", 900, 3),
+        Table::new("c", 900, 16),
+        Table::keyed("k", 16).max_keys(3),
+    ];
+    let mut trained = tables.into_iter().fold(rig.builder(), hotrow::TablesBuilder::table).build()?;
+    trained.write_rows("k", [1, 2, 3], &pattern(3, [1, 2, 3], 16, 0.0)).and_then(|()| trained.save(&model))?;
+    for (number, (name, width)) in [("a", 16), ("b", 3), ("c", 16)].into_iter().enumerate() {
+        trained.write_rows(name, 2..900, &pattern(number, 2..900, width, 0.5))?;
+    }
+    trained.write_rows("k", [3, 4], &pattern(3, [3, 4], 16, 0.5)).and_then(|()| trained.save_changes(&changes))?;
+    let ids = [[1, 2, 3, 4, 899]; 4].concat();
+    let expected = trained.lookup(&hotrow::Batch::one_hot(5, &rig.vector(&ids)?))?.read()?;
+    for placement in ALL_PLACEMENTS {
+        let reader = settings(rig, placement).open(&model)?;
+        // The rows of "a" then find no room on their way into their table.
+        *rig.watched.most_device_bytes.lock() = Some(50_000);
+        reader.load_changes(&changes)?;
+        assert_error(reader.edit(|_| Ok(())), OutOfMemory, &[]);
+        *rig.watched.most_device_bytes.lock() = None;
+        assert_eq!(reader.lookup(&Request::one_hot(5, &ids))?, expected, "{placement:?}");
+        assert_eq!(reader.edit(|tables| tables.read_rows("c", 0..900))?, trained.read_rows("c", 0..900)?);
+        assert_eq!(reader.lookup(&Request::one_hot(5, &ids))?, expected, "{placement:?}");
+    }
     Ok(())
 }
