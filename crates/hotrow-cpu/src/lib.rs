@@ -20,6 +20,7 @@ mod key_sweep;
 mod lists;
 mod lookahead;
 mod lookup;
+mod patch;
 mod pending;
 mod pool;
 mod probe;

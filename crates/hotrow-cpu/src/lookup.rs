@@ -6,7 +6,7 @@ use std::{cell::Cell, ops::Range};
 
 use hotrow_backend::{
     Buffer, Format, Key, Place, Result, Slot, ensure, host,
-    kernel::{Lookup, PatchCell, PatchIndex, Readable},
+    kernel::{Lookup, PatchIndex, Readable},
     key_map::{KeyClock, KeyMap},
     records::{BAD_ID, Fault, Feature, NONE, Progress, SKIPPED_ID},
 };
@@ -16,6 +16,7 @@ use crate::{
     Context, Execute, Isa,
     check_ids::copy_offsets,
     find_keys::{BURST, Index},
+    patch::find_patched,
     pool::{Bags, task_count},
     rows::{RowsView, SlotsView},
     view::{IntegersView, Shared, split_off},
@@ -50,8 +51,8 @@ struct Lists {
     offsets: Vec<u32>,
     slots: Vec<Slot>,
     weights: Vec<f32>,
-    /// The position, the group and the row in the patch of each id that has one there.
-    patched: Vec<[u32; 3]>,
+    /// Each id's row among its group's in the patch, or [`NONE`]. It is empty if there is no patch.
+    patched: Vec<u32>,
 }
 
 thread_local!(static LISTS: Cell<Option<Box<Lists>>> = const { Cell::new(None) });
@@ -150,8 +151,17 @@ impl Finder<'_> {
         let weights =
             if bad_ids > 0 && request.weights.is_some() { weights } else { request.weights.unwrap_or_default() };
 
-        patched.clear();
-        self.patch.into_iter().for_each(|patch| self.find_patched(patch, offsets, slots, patched));
+        patched.resize(if self.patch.is_some() { ids } else { 0 }, NONE);
+        for (patch, feature) in
+            self.patch.iter().flat_map(|&patch| features.iter().map(move |feature| (patch, feature)))
+        {
+            let positions = self.positions_of(feature, offsets);
+            let (slots, rows) = (&mut slots[positions.clone()], &mut patched[positions.clone()]);
+            match request.ids {
+                IntegersView::Wide(ids) => find_patched(isa, tables, patch, feature, &ids[positions], slots, rows),
+                IntegersView::Narrow(ids) => find_patched(isa, tables, patch, feature, &ids[positions], slots, rows),
+            }
+        }
         let mut fetched = self.fetch_disk_rows(offsets, slots, fetch)?;
         let fetched = Vec::from_iter(fetched.iter_mut().map(|words| (words.len(), Shared::from(&mut words[..]))));
         let rows_of = |group: usize| {
@@ -163,9 +173,12 @@ impl Finder<'_> {
             }
         };
         // A group's rows in the patch are numbered on from its own.
-        for own in patched.chunk_by(|one, next| one[1] == next[1]) {
-            let first = rows_of(own[0][1] as usize)?.weights.rows() as u32;
-            own.iter().for_each(|&[position, _, row]| slots[position as usize] = Slot(first + row));
+        for feature in features.iter().filter(|_| self.patch.is_some()) {
+            let (first, positions) =
+                (rows_of(feature.group as usize)?.weights.rows() as u32, self.positions_of(feature, offsets));
+            for (slot, &row) in slots[positions.clone()].iter_mut().zip(&patched[positions]) {
+                *slot = if row == NONE { *slot } else { Slot(first + row) };
+            }
         }
         let slots_of = |group: usize| {
             let Some(patch) = &tables.patch else { return rows_of(group).map(SlotsView::from) };
@@ -256,33 +269,6 @@ impl Finder<'_> {
             },
         );
         count
-    }
-
-    /// Lists the ids whose rows are in the patch, and takes the slots of those and of the keys that have gone.
-    #[inline(never)]
-    fn find_patched(self, patch: PatchIndex<'_>, offsets: &[u32], slots: &mut [Slot], patched: &mut Vec<[u32; 3]>) {
-        for feature in &self.tables.sample.features {
-            let sought_at = |position: usize| {
-                let id = Key(self.request.ids.get(position).cast_unsigned());
-                match feature.is_keyed() {
-                    true => {
-                        (self.tables.padding_key != Some(id)).then(|| PatchCell::of_key(feature.first_row.0 as u32, id))
-                    }
-                    false => (id.0 < feature.rows).then(|| PatchCell::of_row(feature.first_row + id.0)),
-                }
-            };
-            let Range { start, end } = self.positions_of(feature, offsets);
-            for burst in (start..end).step_by(BURST).map(|first| first..end.min(first + BURST)) {
-                let firsts = burst.clone().filter_map(sought_at).map(|sought| &patch.cells[patch.first_cell(sought)]);
-                firsts.for_each(|cell| host::prefetch_line(std::ptr::from_ref(cell).cast()));
-                for position in burst {
-                    let Some(at) = sought_at(position).and_then(|sought| patch.search(sought).ok()) else { continue };
-                    slots[position] = Slot::NONE;
-                    let row = Some(patch.cells[at].row).filter(|&row| row != NONE);
-                    patched.extend(row.map(|row| [position as u32, feature.group, row]));
-                }
-            }
-        }
     }
 
     fn bad_positions(self, offsets: &[u32]) -> impl Iterator<Item = usize> {

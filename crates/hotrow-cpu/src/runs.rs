@@ -2,7 +2,7 @@
 //!
 //! - `check_rows` reads the first word of each run's slot. If a row could not be fetched, it writes the verdict and the
 //!   fault. A task takes consecutive runs.
-//! - `mark_rows` reads the runs, and sets the bit of each run's row in the marks, on one thread.
+//! - `mark_rows` reads the runs, and sets the bit of each run's row in the marks. A task takes a range of the marks.
 
 use hotrow_backend::{
     Result,
@@ -48,10 +48,16 @@ impl Execute for MarkRows {
             return Ok(());
         }
         let marks = buffers.write::<u32>(marks, 0..(rows.end - rows.start).div_ceil(32) as usize)?;
-        for run in runs_of(buffers, index, *group)?.iter().filter(|run| rows.contains(&run.row)) {
-            let bit = (run.row - rows.start) as usize;
-            marks[bit / 32] |= 1 << (bit % 32);
-        }
+        let runs = runs_of(buffers, index, *group)?;
+        let task_words = marks.len().div_ceil(runs.len().div_ceil(TASK_RUNS).max(1));
+        marks.par_chunks_mut(task_words).enumerate().for_each(|(task, marks)| {
+            let first = rows.start + (32 * task * task_words) as u64;
+            let ends = [first, rows.end.min(first + 32 * marks.len() as u64)];
+            let [start, end] = ends.map(|row| runs.partition_point(|run| run.row < row));
+            for bit in runs[start..end].iter().map(|run| (run.row - first) as usize) {
+                marks[bit / 32] |= 1 << (bit % 32);
+            }
+        });
         Ok(())
     }
 }

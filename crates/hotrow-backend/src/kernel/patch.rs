@@ -65,7 +65,12 @@ impl PatchIndex<'_> {
     /// The cell that has the id and owner of `sought`, or else the empty one that would.
     #[inline(always)]
     pub fn search(self, sought: PatchCell) -> Result<usize, usize> {
-        let mut at = self.first_cell(sought);
+        self.search_from(self.first_cell(sought), sought)
+    }
+
+    /// [`Self::search`], `at` the first cell.
+    #[inline(always)]
+    pub fn search_from(self, mut at: usize, sought: PatchCell) -> Result<usize, usize> {
         loop {
             match self.cells[at] {
                 PatchCell { id, owner, .. } if (id, owner) == (sought.id, sought.owner) => return Ok(at),
