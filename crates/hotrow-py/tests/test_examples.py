@@ -101,6 +101,20 @@ def test_the_serving_page_answers_from_a_checkpoint():
     assert rows.std() > 0.5
 
 
+def test_the_page_on_fresh_servers_runs_with_its_commands(tmp_path, monkeypatch, capfd):
+    page, names = (EXAMPLES.parents[1] / "docs" / "fresh-servers.md").read_text(), {}
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
+    for language, code in re.findall(r"```(python|sh)\n(.*?)```", page, re.DOTALL):
+        exec(code, names) if language == "python" else subprocess.run(["sh", "-ec", code], check=True)  # noqa: S102
+    assert (names["reader"].catch_up("changes"), names["newer"].steps) == (1, 60)
+    keys = names["items"].keys()
+    assert torch.equal(names["reader"](keys), names["newer"](keys))
+    close(names["newer"](keys), names["items"].get_weights(keys), atol=0.03)
+    printed = capfd.readouterr().out
+    assert printed.count("all sound") == 5 and "number 4 of run" in printed and "wrote served.safetensors" in printed
+
+
 def test_the_code_in_the_manual_runs(capsys):
     names = run_page("pytorch.md")
     assert (names["pooled"].shape, names["probabilities"].shape) == ((2, 16), (2000,))
