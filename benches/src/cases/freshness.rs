@@ -1,6 +1,7 @@
 //! The `fresh` cases: a reader's lookups while it takes a million changed rows, or a whole checkpoint.
 
 use std::{
+    collections::HashSet,
     path::Path,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::{Duration, Instant},
@@ -21,10 +22,11 @@ pub const VARIANTS: [(&str, Placement, bool); 4] = [
 ];
 const CHANGED_ROWS: u64 = 1_000_000;
 const IDLE_TIME: Duration = Duration::from_secs(1);
-/// The cache learns after so many requests, when it is being warmed or its hit rate is being measured.
+/// The requests from which a cache learns, and those after each of which it has to.
+const WARMING_REQUESTS: usize = 5000;
 const REQUESTS_A_LESSON: usize = 25;
-const WARMING_LESSONS: usize = 200;
-const MEASURED_LESSONS: usize = 40;
+/// Hit rates are those of batches that no request has had.
+const UNSEEN_BATCHES: std::ops::Range<usize> = 1_000_000..1_000_100;
 
 pub fn run(bench: &mut Bench, shape: &Shape) -> Result<()> {
     let (device, requests, folder) = (bench.device, Requests::new(shape), tempfile::tempdir()?);
@@ -41,19 +43,22 @@ pub fn run(bench: &mut Bench, shape: &Shape) -> Result<()> {
         replace(&first)?;
         let reader = &Reader::builder(bench.device).precision(Precision::Int8).placement(placement).open(&served)?;
         replace(&next)?;
-        hit_rate(&requests, reader, WARMING_LESSONS)?;
-        let (old, before) = (reader.lookup(&requests.request(0))?, hit_rate(&requests, reader, MEASURED_LESSONS)?);
+        let mut client = requests.client(reader, 0);
+        for _ in 0..WARMING_REQUESTS / REQUESTS_A_LESSON {
+            (0..REQUESTS_A_LESSON).try_for_each(|_| client())?;
+            internals::learn(reader)?;
+        }
         let idle = latencies_during(&requests, reader, || {
             std::thread::sleep(IDLE_TIME);
             Ok(())
         })?;
-        let mut busy = Vec::new();
+        let (old, before, mut busy) = (reader.lookup(&requests.request(0))?, hit_rate(shape, reader)?, Vec::new());
         let mut update = || {
             let update = || if is_whole { reader.refresh().map(drop) } else { reader.load_changes(&changes) };
             latencies_during(&requests, reader, update).map(|latencies| busy = latencies)
         };
         let Some(measured) = bench.measure(variant, Pace::Once(1), 0, &mut update)? else { continue };
-        let after = hit_rate(&requests, reader, MEASURED_LESSONS)?;
+        let after = hit_rate(shape, reader)?;
         let new = Reader::builder(device).precision(Precision::Int8).open(&next)?.lookup(&requests.request(0))?;
         ensure!(new != old && reader.lookup(&requests.request(0))? == new, "the reader does not have the new rows");
         let at = |times: &[f64], share: f64| times[((times.len() - 1) as f64 * share) as usize];
@@ -94,17 +99,17 @@ fn write_files(bench: &Bench, shape: &Shape, [first, changes, next]: [&Path; 3])
     Ok(tables.save(next)?)
 }
 
-/// The hit rate of so many lessons' requests, if there is a cache.
-fn hit_rate(requests: &Requests<'_>, reader: &Reader, lessons: usize) -> Result<Option<f64>> {
-    internals::learn(reader)?;
-    let (before, mut client) = (reader.cache_stats()?, requests.client(reader, 0));
-    for _ in 0..lessons {
-        (0..REQUESTS_A_LESSON).try_for_each(|_| client())?;
-        internals::learn(reader)?;
+/// The share of new requests' ids whose rows are in the cache, if there is one.
+fn hit_rate(shape: &Shape, reader: &Reader) -> Result<Option<f64>> {
+    let (cached, offsets, mut hits) = (internals::cached_ids(reader)?, shape.offsets(), 0);
+    let batches = Vec::from_iter(UNSEEN_BATCHES.map(|number| shape.draw_ids(number, 0)));
+    for (table, ids) in &cached {
+        let (table, ids) = (table.parse::<usize>()?, HashSet::<_>::from_iter(ids));
+        let own =
+            batches.iter().flat_map(|batch| &batch[offsets[table * shape.batch]..offsets[(table + 1) * shape.batch]]);
+        hits += own.filter(|id| ids.contains(&id.cast_unsigned())).count();
     }
-    let after = reader.cache_stats()?;
-    let (hits, misses) = ((after.hits - before.hits) as f64, (after.misses - before.misses) as f64);
-    Ok((hits + misses > 0.0).then(|| hits / (hits + misses)))
+    Ok((!cached.is_empty()).then(|| hits as f64 / (batches.len() * batches[0].len()) as f64))
 }
 
 /// The time of each of one thread's requests while `work` runs on another, in microseconds and in order.

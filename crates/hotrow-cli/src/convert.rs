@@ -13,7 +13,7 @@ use hotrow_store::{
     checkpoint::{ChangeFiles, Fitting, Form, Reader, Saved},
 };
 
-use crate::{merge::Merged, output, print, with_saved};
+use crate::{merge::Merged, meter, output, print, with_saved};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -72,13 +72,17 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         Reader::new(saved, &wanted, &fitting)
     })?;
     let folder = arguments.check_output().map_err(|error| error.during(path.display()))?;
+    meter::stop_gently()?;
     let mut merged = Merged::new(reader, &folder)?;
-    arguments.add_changes(&mut merged)?;
+    let merges = Some(arguments.add_changes(&mut merged)?).filter(|_| !arguments.changes.is_empty());
+    let merges = merges.map(|count| format!(", with {count} change files")).unwrap_or_default();
     let written =
         if arguments.store { output::write_store(&merged, path) } else { output::write_checkpoint(&merged, path) };
-    let bytes = written.map_err(|error| error.during(format_args!("cannot convert {}", arguments.input.display())))?;
+    let bytes = written.map_err(|error| {
+        error.during(format_args!("cannot convert {} to {}", arguments.input.display(), path.display()))
+    })?;
     let (steps, time) = (merged.contents().steps, start.elapsed());
-    print(format_args!("wrote {}: {} at step {steps}, in {time:.1?}", path.display(), ByteSize(bytes)))
+    print(format_args!("wrote {}: {} at step {steps}{merges}, in {time:.1?}", path.display(), ByteSize(bytes)))
 }
 
 impl Arguments {
@@ -109,6 +113,10 @@ impl Arguments {
         let absolute = std::path::absolute(&self.output)?;
         let folder = absolute.parent().unwrap_or(&absolute).canonicalize()?;
         let target = absolute.canonicalize().unwrap_or_else(|_| folder.join(absolute.file_name().unwrap_or_default()));
+        if let Ok(found) = target.metadata().map(|found| found.file_type()) {
+            let (fits, kind) = if self.store { (found.is_dir(), "folder") } else { (found.is_file(), "regular file") };
+            ensure!(fits, InvalidInput, "it is no {kind}; a store is a folder, and needs --store");
+        }
         let is_within = |inner: &Path, outer: &Path| {
             inner.ancestors().any(|each| same_file::is_same_file(each, outer).unwrap_or(false))
         };
@@ -119,12 +127,14 @@ impl Arguments {
             let holds_it = input.canonicalize().is_ok_and(|input| is_within(&input, &target));
             ensure!(!is_touched && !holds_it, InvalidInput, "it would change the input {}", input.display());
         }
-        ensure!(self.overwrite || !target.exists(), InvalidInput, "it is already there; --overwrite replaces it");
+        let is_free = !target.exists() || target.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+        ensure!(self.overwrite || is_free, InvalidInput, "it is already there; --overwrite replaces it");
         Ok(folder)
     }
 
-    fn add_changes(&self, merged: &mut Merged) -> Result<()> {
-        let (mut files, mut named) = (ChangeFiles::default(), ChangeFiles::default());
+    /// Returns how many files it has applied.
+    fn add_changes(&self, merged: &mut Merged) -> Result<usize> {
+        let (mut files, mut named, mut passed) = (ChangeFiles::default(), ChangeFiles::default(), Vec::new());
         for path in &self.changes {
             if Saved::form_of(path).is_ok_and(|form| form == Form::Store) {
                 files.add_folder(path)?;
@@ -132,10 +142,12 @@ impl Arguments {
                 return Err(error!(InvalidInput, "{} is a checkpoint, and no change file", path.display()));
             }
         }
-        while let Some(path) = files.take_next(merged.position())? {
-            named.remove_next(merged.position());
+        while let Some(path) = files.take_next(merged.position()) {
+            named.take_next(merged.position());
+            passed.extend(merged.position());
             with_saved(&path, |saved| merged.add(saved))?;
         }
-        named.check_none_left(merged.position(), |_| true)
+        named.check_none_left(merged.position())?;
+        files.check_is_level(merged.position(), merged.contents().steps, &passed).map(|()| passed.len())
     }
 }

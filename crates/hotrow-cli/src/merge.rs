@@ -57,7 +57,7 @@ impl Merged {
             reader.read(table, |ids, words| {
                 changed.extend(ids.iter().map(|id| id.0.cast_signed()).zip((end..).step_by(row_bytes).map(Some)));
                 end += size_of_val(words) as u64;
-                meter.advance(words);
+                meter.advance(words)?;
                 Ok(self.spool.write_all(cast_slice(words))?)
             })?;
         }

@@ -27,7 +27,7 @@ pub fn write_checkpoint(tables: &Merged, path: &Path) -> Result<u64> {
             writer.append_keys(contents, table, &keys.ages, &keys.waiting)?;
         }
         tables.read(table, |ids, words| {
-            meter.advance(words);
+            meter.advance(words)?;
             writer.append(contents, table, tables.is_listed(table).then_some(ids), words)
         })?;
     }
@@ -35,8 +35,14 @@ pub fn write_checkpoint(tables: &Merged, path: &Path) -> Result<u64> {
     Ok(path.metadata()?.len())
 }
 
-/// Returns the bytes of the store's files. Each keyed table gets a pool of its own, with its keys in order.
+/// Returns the bytes of the store's files.
 pub fn write_store(tables: &Merged, path: &Path) -> Result<u64> {
+    let is_new = !path.exists();
+    fill_store(tables, path).inspect_err(|_| _ = is_new.then(|| std::fs::remove_dir_all(path)))
+}
+
+/// Each keyed table gets a pool of its own, with its keys in order.
+fn fill_store(tables: &Merged, path: &Path) -> Result<u64> {
     let (contents, numbers) = (tables.contents(), 0..tables.contents().tables.len());
     let group = |table| DiskGroup {
         format: contents.format(table),
@@ -52,7 +58,7 @@ pub fn write_store(tables: &Merged, path: &Path) -> Result<u64> {
     let mut rows = store.begin_replace(contents)?;
     for table in numbered {
         tables.read(table, |ids, words| {
-            meter.advance(words);
+            meter.advance(words)?;
             rows.write(&contents.tables[table].name, ids, words, !tables.is_listed(table))
         })?;
     }
@@ -73,7 +79,7 @@ pub fn write_store(tables: &Merged, path: &Path) -> Result<u64> {
         store
             .put_keys(Shelf::Waiting, waiting.map(|(key, place)| stored(place, key.key, key.age, key.count as u32)))?;
         tables.read(table, |ids, words| {
-            meter.advance(words);
+            meter.advance(words)?;
             let moves =
                 (0..ids.len() as u32).zip(&mut places).map(|(slot, place)| Move { place, slot: Slot(slot), tag: 0 });
             store

@@ -32,8 +32,7 @@ fn read_all(saved: Saved<'_>) -> Result<usize> {
         }
         reader.read(table, |ids, words| {
             rows += ids.len();
-            meter.advance(words);
-            Ok(())
+            meter.advance(words)
         })?;
     }
     Ok(rows)

@@ -203,7 +203,19 @@ fn convert_never_touches_its_input_and_refuses_what_it_would_get_wrong() {
     folder.refuses("convert model out --changes changes/1.safetensors changes/3.safetensors", "need number 2 first");
     folder.refuses("convert model out --changes model", "no change file");
     folder.refuses("convert changes/1.safetensors out", "is a change file");
-    folder.run("convert model newer --changes changes").unwrap();
+    folder.refuses("convert model changes --overwrite", "needs --store");
+    assert!(folder.run("convert model newer --changes changes").unwrap().contains("with 11 change files"));
     folder.refuses("convert newer out --changes changes/1.safetensors", "already have number 11");
     assert!(fs::read(folder.at("model")).unwrap() == before && !folder.at("out").exists());
+}
+
+#[test]
+fn a_failed_conversion_leaves_nothing() {
+    let folder = Folder::new();
+    let mut tables = trained(&folder);
+    tables.write_rows("keyed too", [5], &[1e30; 4]).and_then(|()| tables.save(folder.at("vast"))).unwrap();
+    for kind in ["", " --store"] {
+        folder.refuses(&format!("convert vast out --precision int8{kind}"), "keyed too");
+        assert!(!folder.at("out").exists());
+    }
 }

@@ -33,7 +33,7 @@ mod _native {
         rows::{initial_rows, read_rows, reset_rows, write_rows, written_ids},
         select::{select, select_shapes},
         settings::{check_optimizer, keyed_cache_bytes},
-        state::{load_state, position, save_weights, scalars, state, stored_optimizer},
+        state::{load_state, position, save_as, scalars, state, stored_optimizer},
         steps::{Prefetched, Steps},
         tables::Tables,
     };

@@ -76,8 +76,8 @@ pub fn state(py: Python<'_>, tables: &Tables) -> Result<(Numbers, BTreeMap<Strin
 }
 
 #[pyfunction]
-pub fn save_weights(py: Python<'_>, tables: &Tables, path: PathBuf) -> Result<()> {
-    tables.with_length(py, Length::Long, |tables| Ok(binding::save_weights(tables, &path)?))
+pub fn save_as(py: Python<'_>, tables: &Tables, path: PathBuf, with_state: bool, is_private: bool) -> Result<()> {
+    tables.with_length(py, Length::Long, |tables| Ok(binding::save_as(tables, &path, with_state, is_private)?))
 }
 
 #[pyfunction]

@@ -249,6 +249,10 @@ pub struct Contents {
     /// In a store, the checkpoint or change file whose weights it has, if there is one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub position: Option<Position>,
+    /// Whether its weights only stand for those of its position, as after rounding. It then takes that position's change
+    /// files, but tables that load it write none of their own.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_converted: bool,
 }
 
 fn is_zero(count: &u64) -> bool {

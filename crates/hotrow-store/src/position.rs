@@ -24,7 +24,8 @@ impl Position {
     /// The position of a file that holds `contents` and tensors with these `checksums`, and `follows` another or starts a
     /// run.
     pub(crate) fn of_file(contents: &Contents, checksums: impl Iterator<Item = u32>, follows: Option<Self>) -> Self {
-        let description = serde_json::json!([follows, contents.seed, contents.steps, contents.tables]).to_string();
+        let Contents { seed, steps, tables, lookups, .. } = contents;
+        let description = serde_json::json!([follows, seed, steps, tables, lookups]).to_string();
         let bytes = description.bytes().chain(checksums.flat_map(u32::to_le_bytes));
         let id = xxh3_64(&Vec::from_iter(bytes));
         follows.map_or(Self { run: id, number: 0, id }, |last| Self { number: last.number.wrapping_add(1), id, ..last })
@@ -39,6 +40,12 @@ impl Position {
         };
         let number = parts.iter().map(|part| part.number).fold(0, u64::max);
         Self { run: hash(|part| part.run), number, id: hash(|part| part.id) }
+    }
+
+    /// The error for a change file that is on another branch of a run.
+    pub(crate) fn fork() -> Error {
+        let advice = "load the trainer's newest checkpoint, and remove the change files that it no longer follows";
+        error!(InvalidInput, "it is from another run that started at the same checkpoint, as after a crash; {advice}")
     }
 
     /// Checks that a change file which `follows` some position is the next for tables that are at `ours`.
@@ -57,7 +64,7 @@ impl Position {
             Some(ours) if follows.number > ours.number => {
                 format!("it is change file {number} of its run, and these tables need number {} first", ours.number + 1)
             }
-            Some(_) => "it is from another run that started at the same checkpoint".into(),
+            Some(_) => return Err(Self::fork()),
         };
         Err(error!(InvalidInput, "{why}"))
     }

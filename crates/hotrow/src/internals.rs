@@ -55,10 +55,16 @@ pub fn learn(reader: &Reader) -> Result<()> {
     reader.learn_now().map(drop)
 }
 
+/// The ids that a reader's cache has, with the name of each one's table.
+pub fn cached_ids(reader: &Reader) -> Result<Vec<(String, Vec<u64>)>> {
+    let tables = reader.cached_ids()?.into_iter();
+    Ok(tables.map(|(table, ids)| (table, ids.into_iter().map(|(id, _)| id.0).collect())).collect())
+}
+
 /// Starts or stops tracking changes, as a checkpoint starts it, and waits.
 pub fn track_changes(tables: &mut Tables, is_tracked: bool) -> Result<()> {
     tables.pipeline.settle()?;
-    tables.io().track_from(is_tracked.then(Default::default), Default::default(), None);
+    tables.io().track_from(is_tracked.then(Default::default), Default::default(), false, None);
     tables.pipeline.launcher().wait_idle()
 }
 

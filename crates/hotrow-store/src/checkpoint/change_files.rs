@@ -1,7 +1,7 @@
 //! Puts change files in order, by what each says that it follows.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     path::{Path, PathBuf},
 };
 
@@ -13,9 +13,14 @@ use crate::Position;
 /// Some change files, of any runs.
 #[derive(Default)]
 pub struct ChangeFiles {
-    /// Each file by its own position, under the position that it follows.
-    by_follows: BTreeMap<Position, BTreeMap<Position, PathBuf>>,
+    /// By the position that each follows, and then by its own.
+    files: BTreeMap<(Position, Position), Listed>,
     unreadable: Option<Error>,
+}
+
+struct Listed {
+    path: PathBuf,
+    steps: u64,
 }
 
 impl ChangeFiles {
@@ -44,44 +49,57 @@ impl ChangeFiles {
     /// Adds what is at `path` if it is a change file, and returns whether it is.
     pub fn add(&mut self, path: &Path) -> Result<bool> {
         let saved = Saved::open(path).map_err(|error| error.during(format_args!("cannot read {}", path.display())))?;
-        let Some((follows, own)) = saved.follows.zip(saved.position) else { return Ok(false) };
-        self.by_follows.entry(follows).or_default().insert(own, path.into());
+        let Some(positions) = saved.follows.zip(saved.position) else { return Ok(false) };
+        self.files.insert(positions, Listed { path: path.into(), steps: saved.contents().steps });
         Ok(true)
     }
 
-    /// Takes the file that follows `ours`, if there is one. If there is none, it fails if one could not be read, or if one is
-    /// later in the run.
-    pub fn take_next(&mut self, ours: Option<Position>) -> Result<Option<PathBuf>> {
-        let mut next = ours.and_then(|ours| self.by_follows.remove(&ours)).unwrap_or_default().into_values();
-        match (next.next(), next.next()) {
-            (Some(one), Some(other)) => {
-                let [one, other] = [&one, &other].map(|path| path.display());
-                Err(error!(InvalidInput, "both {one} and {other} are next, so two trainers have written them"))
-            }
-            (Some(path), None) => Ok(Some(path)),
-            (None, _) => {
-                self.unreadable.clone().map_or(Ok(()), Err)?;
-                let is_later = |follows: Position| {
-                    ours.is_none_or(|ours| ours.run == follows.run && ours.number <= follows.number)
-                };
-                self.check_none_left(ours, is_later).map(|()| None)
-            }
-        }
+    /// Takes the file that follows `ours`, if there is just one.
+    pub fn take_next(&mut self, ours: Option<Position>) -> Option<PathBuf> {
+        let ours = ours?;
+        let following =
+            self.files.range((ours, Position::default())..).take_while(|((follows, _), _)| *follows == ours);
+        let [key] = Vec::from_iter(following.map(|(&key, _)| key))[..] else { return None };
+        self.files.remove(&key).map(|listed| listed.path)
     }
 
-    /// Forgets the files that follow `ours`.
-    pub fn remove_next(&mut self, ours: Option<Position>) {
-        self.by_follows.retain(|&follows, _| Some(follows) != ours);
+    /// Fails if tables at `ours`, after so many `steps`, are missing a file that is left or one that could not be read. They
+    /// have [`Self::take_next`]'s files, and have `passed` some earlier positions.
+    pub fn check_is_level(&self, ours: Option<Position>, steps: u64, passed: &[Position]) -> Result<()> {
+        self.unreadable.clone().map_or(Ok(()), Err)?;
+        let passed = BTreeSet::from_iter(passed.iter().chain(&ours));
+        self.check_none(ours, |follows, own, listed| {
+            let is_later = ours.is_some_and(|ours| ours.run == follows.run && ours.number <= follows.number);
+            let is_other_run = ours.is_none_or(|ours| ours.run != follows.run);
+            let is_fork = passed.contains(&follows) && !passed.contains(&own);
+            (is_later || is_other_run && listed.steps > steps || is_fork).then_some(is_fork)
+        })
     }
 
-    /// Fails with the reason why a file that is left cannot follow `ours`, if what it follows is `wanted`.
-    pub fn check_none_left(&self, ours: Option<Position>, wanted: impl Fn(Position) -> bool) -> Result<()> {
-        let left = self.by_follows.iter().filter(|(follows, _)| wanted(**follows));
-        left.flat_map(|(&follows, paths)| paths.values().map(move |path| (follows, path))).try_for_each(
-            |(follows, path)| {
-                let refusal = Position::check_is_next(ours, follows);
-                refusal.map_err(|error| error.during(format_args!("cannot load changes from {}", path.display())))
-            },
-        )
+    /// Whether a file is left that is of another run than `ours`, and has taken at least so many `steps`.
+    pub fn has_another_run(&self, ours: Option<Position>, steps: u64) -> bool {
+        let run = ours.map(|ours| ours.run);
+        self.files.iter().any(|((follows, _), listed)| Some(follows.run) != run && listed.steps >= steps)
+    }
+
+    /// Fails if any file is left, with the reason why it cannot follow `ours`.
+    pub fn check_none_left(&self, ours: Option<Position>) -> Result<()> {
+        self.check_none(ours, |follows, _, _| Some(Some(follows) == ours))
+    }
+
+    /// Fails for the first file that is `missed`, which also says whether that is on another branch of the run.
+    fn check_none(
+        &self,
+        ours: Option<Position>,
+        missed: impl Fn(Position, Position, &Listed) -> Option<bool>,
+    ) -> Result<()> {
+        self.files.iter().try_for_each(|(&(follows, own), listed)| {
+            let refusal = match missed(follows, own, listed) {
+                None => Ok(()),
+                Some(true) => Err(Position::fork()),
+                Some(false) => Position::check_is_next(ours, follows),
+            };
+            refusal.map_err(|error| error.during(format_args!("cannot load changes from {}", listed.path.display())))
+        })
     }
 }

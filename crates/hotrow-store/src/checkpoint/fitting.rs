@@ -24,7 +24,8 @@ pub struct Fitting {
 
 /// The caller's tables as a file will leave them.
 pub struct Fitted {
-    /// Without the tables that the file lacks.
+    /// Without the tables that the file lacks. It [is converted](Contents::is_converted) unless its tables and lookups are
+    /// the file's.
     pub ours: Contents,
     /// The position among the file's tables of each of `ours`.
     pub sources: Vec<usize>,
@@ -40,9 +41,10 @@ impl Fitting {
     pub(super) fn fit(&self, saved: &Saved<'_>, ours: &Contents) -> Result<Fitted> {
         let (stored, mut mismatches) = (saved.contents(), Vec::new());
         for (name, saved_name) in &self.saved_names {
-            if ours.position_of(name).is_none() || stored.position_of(saved_name).is_none() {
-                mismatches.push(format!("`rename` has {saved_name:?} to {name:?}, and one of them is no table"));
-            }
+            let lacks = [(stored, saved_name, "the file has"), (ours, name, "these tables have")];
+            let lacks = lacks.into_iter().filter(|(tables, name, _)| tables.position_of(name).is_none());
+            let told = |(_, lacked, who)| format!("`rename` has {saved_name:?} to {name:?}, and {who} no {lacked:?}");
+            mismatches.extend(lacks.filter(|_| saved.follows.is_none()).map(told));
         }
         let is_renamed = |name: &str| self.saved_names.values().any(|saved_name| saved_name == name);
         let source_of = |table: &TableLayout| {
@@ -57,9 +59,11 @@ impl Fitting {
         let sources = Vec::from_iter(ours.tables.iter().filter_map(source_of));
         let mut is_used = vec![self.skips_extra_tables; stored.tables.len()];
         let is_trained = ours.optimizer.is_some();
+        ours.is_converted = stored.is_converted || stored.lookups.is_some() && stored.lookups != ours.lookups;
         for (own, &source) in ours.tables.iter_mut().zip(&sources) {
             let theirs = &stored.tables[source];
             is_used[source] = true;
+            ours.is_converted |= (&theirs.name, theirs.rows, theirs.precision) != (&own.name, own.rows, own.precision);
             mismatches.extend(theirs.shape_mismatches(own, true));
             if saved.has_unwritten_rows(source) {
                 mismatches.extend(take_unwritten_rows(own, theirs, stored.seed, is_trained)?);

@@ -37,7 +37,10 @@ impl<'a> Reader<'a> {
     /// Reads `saved`, which must not be changes, for the tables of `ours`.
     pub fn new(saved: Saved<'a>, ours: &Contents, fitting: &Fitting) -> Result<Self> {
         if saved.follows.is_some() {
-            return Err(error!(InvalidInput, "it is a change file; load its checkpoint, and then use `load_changes`"));
+            return Err(error!(
+                InvalidInput,
+                "it is a change file; start from its checkpoint, and give it to `load_changes`, or to `--changes`"
+            ));
         }
         Ok(Self { fitted: fitting.fit(&saved, ours)?, saved })
     }

@@ -12,7 +12,7 @@ use super::{
     shards::{INDEX, Index, Joined},
     tensors::TensorFile,
 };
-use crate::{Contents, Position, disk::Flush};
+use crate::{Contents, Position, disk::Flush, files::names_in};
 
 /// What kind of thing holds some tables.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,7 +67,12 @@ impl Saved<'static> {
             }
             Form::Shards => Self::of_shards(path),
             Form::Store => {
-                let flush = Arc::new(Flush::open(path)?);
+                let has_files =
+                    || names_in(path).is_ok_and(|names| names.iter().any(|name| name.ends_with(".safetensors")));
+                let advice = "name one of its safetensors files, or for a folder of change files use `catch_up`";
+                let flush =
+                    Flush::open(path).map_err(|error| if has_files() { error.followed_by(advice) } else { error });
+                let flush = Arc::new(flush?);
                 let (position, bytes) = (flush.contents.position, flush.bytes);
                 let holder = Box::new(Flushed::open(path, flush)?);
                 Ok(Self { holder, form: Form::Store, position, follows: None, bytes, digest: 0 })

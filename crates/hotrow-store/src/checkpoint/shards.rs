@@ -75,6 +75,8 @@ impl Joined {
             let own = shards.remove(&name).unwrap_or_default();
             joined.add(name, rows, width, own)?;
         }
+        let mut features = joined.contents.lookups.iter().flat_map(|lookups| &lookups.features);
+        features.try_for_each(|name| joined.contents.find_table(name).map(drop)).map_err(damaged)?;
         joined.contents.check_is_sound().map(|()| joined)
     }
 

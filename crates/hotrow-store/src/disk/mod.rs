@@ -396,11 +396,12 @@ impl DiskStore {
         &self.shared.counts
     }
 
-    /// Makes all that was written the last flush, durably, with the steps, learning rates, key clock and position of `now`. A
+    /// Makes all that was written the last flush, durably, with the steps, learning rates, key clock and place in its run of `now`. A
     /// failure leaves the store as it was. No worker may be busy.
     pub fn commit(&mut self, now: Contents) -> Result<()> {
-        let Contents { steps, learning_rates, key_clock, position, .. } = now;
-        let mut contents = Contents { steps, learning_rates, key_clock, position, ..self.contents.clone() };
+        let Contents { steps, learning_rates, key_clock, position, is_converted, .. } = now;
+        let mut contents =
+            Contents { steps, learning_rates, key_clock, position, is_converted, ..self.contents.clone() };
         self.left_over_pools().into_iter().for_each(|pool| contents.pools[pool].clear());
         self.write(|open| {
             open.drain_caches().and_then(|()| commit(open.folder()?, &*open.engine, open.scratch()?, &contents))
@@ -498,6 +499,7 @@ fn resume(ours: &mut Contents, stored: &Contents, groups: &[DiskGroup]) -> Resul
     }
     ours.resume_rates(stored);
     ours.position = stored.position.filter(|_| ours.tables.len() == count);
+    ours.is_converted = stored.is_converted || ours.lookups != stored.lookups;
     (ours.key_clock, ours.pools) = (stored.key_clock, stored.pools.clone());
     (ours.seed, ours.steps, ours.built_seed) = (stored.seed, stored.steps, ours.built_seed.or(stored.built_seed));
     Ok(())

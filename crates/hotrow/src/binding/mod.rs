@@ -6,7 +6,7 @@ mod tables;
 
 pub use memory::{CallStart, Delivery, MovableStream, adopt, call_start, download, unwritten};
 pub use state::{
-    Dtype, HostMemory, Named, OptimizerKind, Scalars, add_keys, load_state, position, save_weights, scalars, state,
+    Dtype, HostMemory, Named, OptimizerKind, Scalars, add_keys, load_state, position, save_as, scalars, state,
     stored_optimizer,
 };
 pub use tables::{check_optimizer, initial_rows};

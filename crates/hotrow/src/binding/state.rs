@@ -13,7 +13,10 @@ use hotrow_store::{
 };
 pub use safetensors::Dtype;
 
-use crate::{Result, Tables, io::current_contents};
+use crate::{
+    Result, Tables,
+    io::{Saving, current_contents},
+};
 
 /// [`Tables::save`], into memory.
 pub fn state(tables: &mut Tables) -> Result<(Scalars, Vec<Named<HostMemory>>)> {
@@ -21,9 +24,10 @@ pub fn state(tables: &mut Tables) -> Result<(Scalars, Vec<Named<HostMemory>>)> {
     Ok((Scalars::of(&contents)?, collector.finish()?))
 }
 
-/// Saves tables as if they had no optimizer, so that tables with any can load the file.
-pub fn save_weights(tables: &mut Tables, path: &Path) -> Result<()> {
-    tables.io().save(path, false)
+/// [`Tables::save`], perhaps as if the tables had no optimizer, so that tables with any can load the file. One that
+/// `is_private` only carries the rows to other tables, and starts no run of change files.
+pub fn save_as(tables: &mut Tables, path: &Path, with_state: bool, is_private: bool) -> Result<()> {
+    tables.io().save(path, Saving { with_state, is_private })
 }
 
 /// The place in its sequence of the last checkpoint or change file, if the tables are still as it has them.

@@ -15,7 +15,7 @@ pub struct Changes {
     pub fitting: Fitting,
     /// Whether the weights and keys are still the file's.
     pub is_level: bool,
-    /// Nothing for a reader's tables, which write no change files.
+    /// Nothing if the tables only stand for the file's, as a reader's do, and so can follow its run but not continue it.
     pub rows: Option<ChangedRows>,
 }
 

@@ -11,10 +11,18 @@ use hotrow_store::{
 use super::{Io, current_contents, keyed_checkpoint::KeyedLoad, whole_tables::each_unwritten_piece};
 use crate::{ErrorKind, Result, error};
 
+/// What a checkpoint is to be.
+#[derive(Clone, Copy)]
+pub struct Saving {
+    /// Without it, the file is as if the tables had no optimizer.
+    pub with_state: bool,
+    /// Whether it only carries the rows to other tables. No server sees it, so no change file may follow it.
+    pub is_private: bool,
+}
+
 impl Io<'_> {
-    /// Unless it saves the tables `with_state`, the file is as if they had no optimizer.
-    pub fn save(&mut self, path: &Path, with_state: bool) -> Result<()> {
-        let saved = self.logged(format!("saving {}", path.display()), |io| io.write_checkpoint(path, with_state));
+    pub fn save(&mut self, path: &Path, saving: Saving) -> Result<()> {
+        let saved = self.logged(format!("saving {}", path.display()), |io| io.write_checkpoint(path, saving));
         saved.map_err(|error| error.during(format_args!("cannot save to {}", path.display())))?;
         self.pipeline.wait()
     }
@@ -40,19 +48,19 @@ impl Io<'_> {
     }
 
     /// Returns the bytes of the file.
-    fn write_checkpoint(&mut self, path: &Path, with_state: bool) -> Result<u64> {
-        let (level, long_calls, mut bytes) = (self.level_position(), self.long_calls.clone(), 0);
+    fn write_checkpoint(&mut self, path: &Path, Saving { with_state, is_private }: Saving) -> Result<u64> {
+        let (level, long_calls) = (self.level_position(), self.long_calls.clone());
         let (_, writer) = self.write_into(with_state, |contents, listed| {
-            let writer = Writer::create(path, contents, listed, level.map_or(Sequence::Starts, Sequence::Repeats))?;
-            bytes = writer.bytes_left();
-            long_calls.expect(bytes);
+            let contents = Contents { is_converted: is_private, ..contents.clone() };
+            let writer = Writer::create(path, &contents, listed, level.map_or(Sequence::Starts, Sequence::Repeats))?;
+            long_calls.expect(writer.bytes_left());
             Ok(writer)
         })?;
         let position = writer.finish()?;
-        if level.is_none() {
-            self.track_from(Some(position), Fitting::default(), None);
+        if level.is_none() && !is_private {
+            self.track_from(Some(position), Fitting::default(), false, None);
         }
-        Ok(bytes)
+        Ok(path.metadata().map_or(0, |file| file.len()))
     }
 
     /// Writes all the rows into the sink that `start` makes. `start` is told, for each disk table, how many rows were
@@ -132,7 +140,7 @@ impl Io<'_> {
             resident.into_iter().try_for_each(|number| io.load_rows(reader, number, false))?;
             io.load_keyed(reader, keyed)?;
             io.settings.resume(io.catalog, io.pipeline, reader.contents())?;
-            io.track_from(reader.saved().position, fitting.clone(), Some(keys));
+            io.track_from(reader.saved().position, fitting.clone(), reader.contents().is_converted, Some(keys));
             Ok(())
         };
         if checks_first {

@@ -44,7 +44,7 @@ impl Io<'_> {
             })?;
             let keys = io.read_stored_keys()?;
             io.settings.resume(io.catalog, io.pipeline, &contents)?;
-            io.track_from(contents.position, Fitting::default(), Some(keys));
+            io.track_from(contents.position, Fitting::default(), contents.is_converted, Some(keys));
             Ok(())
         });
         reverted.map(|()| self.note_flushed()).map_err(|error| error.during("cannot revert"))
@@ -136,7 +136,7 @@ impl Io<'_> {
             }
             self.read_stored(store, &entry.table.name, write)?;
         }
-        self.track_from(store.contents().position, Fitting::default(), Some(keys));
+        self.track_from(store.contents().position, Fitting::default(), store.contents().is_converted, Some(keys));
         Ok(())
     }
 }

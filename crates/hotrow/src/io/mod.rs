@@ -25,11 +25,12 @@ mod written_rows;
 
 use std::hash::Hash;
 
+pub use checkpoint::Saving;
 use hotrow_backend::{Place, host};
 use hotrow_store::{Contents, disk::DiskStore};
 pub use long_calls::LongCalls;
 pub use piece::{Piece, Version};
-pub use staged::Staged;
+pub use staged::{Staged, Target};
 
 use crate::{
     Result,

@@ -90,16 +90,19 @@ impl Piece {
 
     /// Replaces the rows at `places` with packed `words`, at home and in their slots, and waits.
     pub fn write(&self, pipeline: &Pipeline, places: &[Place], words: &[u32]) -> Result<()> {
-        let launcher = pipeline.launcher();
-        launcher.upload(self.buffer(), 0, words)?;
+        // Uploads would otherwise queue up without bound.
+        self.queue_write(pipeline, places, words).and_then(|()| pipeline.launcher().wait_idle())
+    }
+
+    /// [`Self::write`], on the compute stream and with no wait.
+    pub fn queue_write(&self, pipeline: &Pipeline, places: &[Place], words: &[u32]) -> Result<()> {
+        pipeline.launcher().upload(self.buffer(), 0, words)?;
         match self.home(pipeline) {
             None => {}
             Some(Home::Kernels(rows)) => self.move_home(pipeline, rows, places, Direction::Out)?,
             Some(Home::Workers(rows)) => rows.write(&moves_of(places), words, self.format())?,
         }
-        self.move_all_slots(pipeline, &self.upload_list(pipeline, places)?, Direction::In)?;
-        // Uploads would otherwise queue up without bound.
-        launcher.wait_idle()
+        self.move_all_slots(pipeline, &self.upload_list(pipeline, places)?, Direction::In)
     }
 
     /// Waits, and returns what the cache holds of the rows at `places`, with zeros for what it does not.

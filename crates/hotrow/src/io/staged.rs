@@ -1,21 +1,21 @@
 //! Applying a change file. All of it is read, checked and converted in host memory first, so that nothing in the file can stop
 //! it part way.
 
-use std::{ops::Range, path::Path};
+use std::{collections::BTreeMap, ops::Range, path::Path};
 
-use hotrow_backend::{Key, RowFormat};
+use hotrow_backend::{Key, Place, RowFormat};
 use hotrow_store::{
     Contents, Position,
     checkpoint::{Fitting, Reader, Saved, piece_rows},
 };
 
 use super::{Io, LongCalls, Piece};
-use crate::{Result, ensure, heap};
+use crate::{Result, ensure, error, heap};
 
 /// What a change file must fit. It needs nothing more of the tables while it is read.
 pub struct Target {
     contents: Contents,
-    position: Option<Position>,
+    pub position: Option<Position>,
     fitting: Fitting,
 }
 
@@ -33,13 +33,51 @@ pub struct Staged {
 pub struct StagedTable {
     pub name: String,
     pub format: RowFormat,
+    /// In ascending order as `i64`, as `removed` is.
     pub ids: Vec<Key>,
     /// The packed weights of each of `ids`.
     pub words: Vec<u32>,
     pub removed: Vec<Key>,
 }
 
+fn has(keys: &[Key], key: &Key) -> bool {
+    keys.binary_search_by_key(&key.0.cast_signed(), |key| key.0.cast_signed()).is_ok()
+}
+
+impl Staged {
+    /// The changes of consecutive files, as those of one. There must be at least one.
+    pub fn joined(mut files: Vec<Self>) -> Result<Self> {
+        let (bytes, mut parts) = (files.iter().map(|file| file.bytes).sum(), BTreeMap::<_, Vec<_>>::new());
+        for table in files.iter_mut().rev().flat_map(|file| file.tables.drain(..)) {
+            parts.entry(table.name.clone()).or_default().push(table);
+        }
+        let last = files.pop().ok_or_else(|| error!(InvalidInput, "there is no change file"))?;
+        Ok(Self { bytes, tables: parts.into_values().map(StagedTable::joined).collect::<Result<_>>()?, ..last })
+    }
+}
+
 impl StagedTable {
+    /// One table's changes, the newest first, as one.
+    fn joined(mut parts: Vec<Self>) -> Result<Self> {
+        if parts.len() == 1 {
+            return Ok(parts.swap_remove(0));
+        }
+        let (mut joined, mut changes) = (parts[0].emptied(), Vec::new());
+        for (age, part) in parts.iter().enumerate() {
+            let rows = part.ids.iter().zip((0..).map(Some)).chain(part.removed.iter().map(|key| (key, None)));
+            rows.into_iter().try_for_each(|(id, row)| heap::push(&mut changes, (id.0.cast_signed(), age, row)))?;
+        }
+        changes.sort_unstable();
+        changes.dedup_by_key(|&mut (id, ..)| id);
+        heap::reserve(&mut joined.words, changes.len() * joined.format.packed_pitch())?;
+        for (id, age, row) in changes {
+            let list = if row.is_some() { &mut joined.ids } else { &mut joined.removed };
+            heap::push(list, Key(id.cast_unsigned()))?;
+            joined.words.extend(row.map_or(&[][..], |row| parts[age].words_of(row..row + 1)));
+        }
+        Ok(joined)
+    }
+
     /// A copy with no rows and no removed keys.
     pub fn emptied(&self) -> Self {
         Self { name: self.name.clone(), format: self.format, ids: Vec::new(), words: Vec::new(), removed: Vec::new() }
@@ -51,7 +89,8 @@ impl StagedTable {
 }
 
 impl Target {
-    pub fn read(self, path: &Path, long_calls: &LongCalls) -> Result<Staged> {
+    /// Reads the next file, and from then on awaits the one after it.
+    pub fn read(&mut self, path: &Path, long_calls: &LongCalls) -> Result<Staged> {
         let saved = Saved::open(path)?;
         saved.follows.map_or(Ok(()), |follows| Position::check_is_next(self.position, follows))?;
         let (position, bytes) = (saved.position.unwrap_or_default(), saved.bytes);
@@ -68,16 +107,14 @@ impl Target {
                 words.extend(given);
                 long_calls.advance(given)
             })?;
-            tables.push(StagedTable {
-                name: layout.name.clone(),
-                format,
-                ids,
-                words,
-                removed: reader.read_removed(number)?,
-            });
+            let mut removed = reader.read_removed(number)?;
+            // One shard may remove a key that another now has.
+            removed.retain(|key| !has(&ids, key));
+            tables.push(StagedTable { name: layout.name.clone(), format, ids, words, removed });
         }
         tables.retain(|table| !table.ids.is_empty() || !table.removed.is_empty());
-        Ok(Staged { position, steps: reader.contents().steps, bytes, fitting: self.fitting, tables })
+        self.position = Some(position);
+        Ok(Staged { position, steps: reader.contents().steps, bytes, fitting: self.fitting.clone(), tables })
     }
 }
 
@@ -125,7 +162,17 @@ impl Io<'_> {
         for table in &staged.tables {
             let Ok(number) = self.catalog.keyed_number_of(&table.name) else { continue };
             let new = self.keys_without_rows(&table.name, &table.ids, piece_rows(table.format))?;
-            self.make_room_to_write(&table.name, table.ids.len(), 0)?;
+            if let Some(most) = self.catalog.entry(&table.name)?.table.key_rules.max_keys {
+                let absent = self.keys_without_rows(&table.name, &table.removed, piece_rows(table.format))?;
+                let present = self.pipeline.census(false)?.tables[number].keys;
+                let (count, name) =
+                    (present + new.len() as u64 - (table.removed.len() - absent.len()) as u64, &table.name);
+                ensure!(
+                    count <= most,
+                    InvalidInput,
+                    "table {name:?} would have {count} keys, and its `max_keys` is {most}"
+                );
+            }
             needed[self.pool_of(number)] += new.len() as u64;
         }
         if needed.iter().any(|&keys| keys > 0) { self.pipeline.reserve_keys(needed, 0) } else { Ok(()) }
@@ -157,13 +204,33 @@ impl Io<'_> {
             return self.write_words(&chosen, "weights", copy);
         }
         self.pipeline.settle()?;
-        let fits = kept.take().filter(|piece| piece.group == entry.group && piece.room() >= each);
-        let piece = kept.insert(fits.map_or_else(|| Piece::new(self.pipeline, entry.group, each, table.format), Ok)?);
         for (ids, words) in ids.chunks(each).zip(words.chunks(each * pitch)) {
+            self.long_calls.advance(words)?;
+            self.queue_rows(entry.group, &Vec::from_iter(ids.iter().map(|&id| entry.place_of(id))), words, kept)?;
+            // Uploads would otherwise queue up without bound.
+            self.pipeline.launcher().wait_idle()?;
+        }
+        Ok(())
+    }
+
+    /// Queues the write of packed weights to distinct places of a group that is no pool. The pipeline must have settled, and
+    /// have run only lookups in place since. `kept` is as for [`Self::write_staged`].
+    pub fn queue_rows(
+        &mut self,
+        group: usize,
+        places: &[Place],
+        words: &[u32],
+        kept: &mut Option<Piece>,
+    ) -> Result<()> {
+        let format = self.pipeline.format(group).without_state();
+        let room = places.len().next_power_of_two().min(piece_rows(format));
+        let fits = kept.take().filter(|piece| piece.group == group && piece.room() >= room);
+        let piece = kept.insert(fits.map_or_else(|| Piece::new(self.pipeline, group, room, format), Ok)?);
+        for (places, words) in places.chunks(piece.room()).zip(words.chunks(piece.room() * format.packed_pitch())) {
             // Rows would pile up in memory for a disk that has failed.
             self.pipeline.check_store()?;
-            let places = self.write_table_piece(piece, entry, ids, words)?;
-            self.note_written(entry.group, &places);
+            piece.queue_write(self.pipeline, places, words)?;
+            self.note_written(group, places);
         }
         Ok(())
     }
@@ -173,7 +240,8 @@ impl Io<'_> {
         self.pipeline.note_change();
         self.pipeline.set_steps(staged.steps)?;
         self.pipeline.launcher().wait_idle()?;
-        self.track_from(Some(staged.position), staged.fitting.clone(), None);
+        let is_converted = self.pipeline.changes.as_ref().is_none_or(|changes| changes.rows.is_none());
+        self.track_from(Some(staged.position), staged.fitting.clone(), is_converted, None);
         Ok(())
     }
 }

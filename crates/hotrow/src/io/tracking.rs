@@ -5,12 +5,12 @@ use std::path::Path;
 use hotrow_backend::{Key, Place, records::ADMITTED_KEY};
 use hotrow_store::{
     Position,
-    checkpoint::{Fitting, Listing, Sequence, Sink, Writer, piece_rows},
+    checkpoint::{Fitting, Listing, Saved, Sequence, Sink, Writer, piece_rows},
 };
 
 use super::{Io, Piece, Version, current_contents};
 use crate::{
-    Result, error, heap,
+    Result, ensure, error, heap,
     home::{ChangedRows, Changes, Owned, SavedPool},
 };
 
@@ -33,20 +33,23 @@ struct TableChanges {
 }
 
 impl Io<'_> {
-    /// The position of the last file, if the weights and keys are still as it has them.
+    /// The position of the last file, if the weights and keys are still exactly as it has them.
     pub fn level_position(&self) -> Option<Position> {
-        self.pipeline.changes.as_ref().filter(|changes| changes.is_level).map(|changes| changes.position)
+        let changes = self.pipeline.changes.as_ref().filter(|changes| changes.is_level && changes.rows.is_some());
+        changes.map(|changes| changes.position)
     }
 
-    /// Notes that the tables are now as the file at `position` has them, if they have its number of `keys`: their own rules
-    /// may have dropped some. No row of a disk table may be dirty in the cache. If there is no memory for tracking, the file
-    /// is still good, so only a later change file fails.
-    pub fn track_from(&mut self, position: Option<Position>, fitting: Fitting, keys: Option<u64>) {
+    /// Notes that the tables are now as the file at `position` has them, or stand for those if they are `converted`. They must
+    /// have its number of `keys`, some of which their own rules may have dropped. No row of a disk table may be dirty in the
+    /// cache. If there is no memory for tracking, the file is still good, so only a later change file fails.
+    pub fn track_from(&mut self, position: Option<Position>, fitting: Fitting, converted: bool, keys: Option<u64>) {
         self.stop_tracking();
         let Some(position) = position else { return };
-        match (!self.pipeline.is_served).then(|| self.start_rows()).transpose() {
+        let (is_exact, has_rules) = (!converted && !self.pipeline.is_served, self.catalog.has_key_rules());
+        match (is_exact || has_rules && keys.is_some()).then(|| self.start_rows()).transpose() {
             Ok(Some((_, admitted))) if keys.is_some_and(|keys| keys != admitted) => {}
             Ok(started) => {
+                let started = started.filter(|_| is_exact);
                 self.track_disk_rows(started.is_some());
                 let rows = started.map(|(rows, _)| rows);
                 self.pipeline.changes = Some(Changes { position, fitting, is_level: true, rows });
@@ -112,6 +115,8 @@ impl Io<'_> {
 
     /// Returns the bytes of the file.
     fn write_changes(&mut self, path: &Path) -> Result<u64> {
+        let is_checkpoint = Saved::open(path).is_ok_and(|saved| saved.follows.is_none());
+        ensure!(!is_checkpoint, InvalidInput, "a checkpoint is there, which it would replace");
         self.pipeline.settle()?;
         self.long_calls.check_none_unfinished()?;
         self.check_working_memory(0, self.catalog.has_disk_tables())?;
@@ -123,19 +128,27 @@ impl Io<'_> {
             error!(InvalidInput, "these tables have no checkpoint for the changes to follow: {cause}; save one first")
         };
         let changes = self.pipeline.changes.as_mut().ok_or_else(untracked)?;
-        let refusal = || error!(InvalidInput, "a reader's tables keep no track of their changes");
+        let refusal = || {
+            let cause =
+                "they differ from their last checkpoint in precision, names, rows or pooling, or are a reader's";
+            error!(
+                InvalidInput,
+                "a server of that checkpoint would not be level with these tables: {cause}; save one first"
+            )
+        };
         let (last, mut rows) = (changes.position, changes.rows.take().ok_or_else(refusal)?);
         let written = self.write_changed_rows(path, last, &mut rows);
         let changes = self.pipeline.changes.as_mut().ok_or_else(untracked)?;
         changes.rows = Some(rows);
-        let (position, bytes) = written?;
-        (changes.position, changes.is_level) = (position, true);
+        (changes.position, changes.is_level) = (written?, true);
         self.track_disk_rows(true);
-        Ok(bytes)
+        // A store that reopened at an earlier position would fork the run.
+        self.pipeline.note_change();
+        Ok(path.metadata().map_or(0, |file| file.len()))
     }
 
     /// Clears `rows` once the file is whole.
-    fn write_changed_rows(&mut self, path: &Path, last: Position, rows: &mut ChangedRows) -> Result<(Position, u64)> {
+    fn write_changed_rows(&mut self, path: &Path, last: Position, rows: &mut ChangedRows) -> Result<Position> {
         let contents = current_contents(self.catalog, self.pipeline, self.settings)?.for_serving(None)?;
         let keys = self.key_changes(rows)?;
         let mut tables = self.table_changes(rows, &keys)?;
@@ -146,8 +159,7 @@ impl Io<'_> {
             false => Listing::Written(own.rows.len() as u64),
         }));
         let mut writer = Writer::create(path, &contents, &listed, Sequence::Follows(last))?;
-        let bytes = writer.bytes_left();
-        self.long_calls.expect(bytes);
+        self.long_calls.expect(writer.bytes_left());
         for (number, TableChanges { rows, removed }) in tables.iter().enumerate() {
             (!removed.is_empty()).then(|| writer.append_removed(&contents, number, removed)).transpose()?;
             if rows.is_empty() {
@@ -168,7 +180,7 @@ impl Io<'_> {
             changed.into_iter().for_each(|(place, key)| saved.set(place, key));
         }
         rows.key_clock = keys.now;
-        Ok((position, bytes))
+        Ok(position)
     }
 
     fn key_changes(&mut self, rows: &mut ChangedRows) -> Result<KeyChanges> {

@@ -158,7 +158,8 @@ impl Reader {
 
     /// Moves to the store's newest flush, or to the checkpoint that is now at its path. Returns whether that is another
     /// version. Lookups go on meanwhile, and each sees one whole version. The new one starts with the old one's hot rows in
-    /// its cache. Both take memory until it returns. It does not go back to a checkpoint whose later changes it has.
+    /// its cache. Both take memory until it returns. It stays as it is if change files have brought it to that
+    /// version, or past it.
     ///
     /// # Errors
     /// If it was not opened from a path, the new version cannot be opened, or that has other features or pooling. It then
@@ -168,10 +169,13 @@ impl Reader {
         let Some(source) = source.as_mut() else {
             return Err(crate::error!(InvalidInput, "this reader was not opened from a checkpoint or a store"));
         };
+        self.refresh_from(source)
+    }
+
+    fn refresh_from(&self, source: &mut Source) -> Result<bool> {
         self.lanes.check_none_captured()?;
         let shared = self.version().shared.clone();
-        let position = shared.tables.lock().io().level_position();
-        let Some((mut tables, opened)) = source.open_newer(position)? else { return Ok(false) };
+        let Some((mut tables, opened)) = source.open_newer(&self.served())? else { return Ok(false) };
         // Tables that no longer work have no cache to take over.
         if shared.tables.lock().pipeline.check_usable().is_ok() {
             warming::warm(&mut tables, &shared.tables)?;
@@ -212,7 +216,7 @@ impl Reader {
         let _turn = self.source.lock();
         self.finish_patch()?;
         let shared = self.version().shared.clone();
-        let _learning = shared.learning.lock();
+        let _no_learning = shared.is_patched.lock();
         read(&mut shared.tables.lock())
     }
 
@@ -307,6 +311,10 @@ impl Reader {
 
 #[cfg(feature = "internals")]
 impl Reader {
+    pub(crate) fn cached_ids(&self) -> Result<warming::Hot> {
+        warming::hot_ids(&self.version().shared.clone().tables, false)
+    }
+
     pub(crate) fn learn_now(&self) -> Result<usize> {
         let (shared, has_lanes) = (self.version().shared.clone(), self.version().has_lanes());
         shared.learn(has_lanes)

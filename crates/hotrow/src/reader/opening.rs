@@ -57,6 +57,24 @@ pub struct Source {
     pub opened: Opened,
 }
 
+/// Where change files have brought a reader.
+#[derive(Default)]
+pub struct Served {
+    pub position: Option<Position>,
+    pub steps: u64,
+    /// Empty unless it has applied some since it was opened or refreshed.
+    pub passed: Vec<Position>,
+}
+
+impl Served {
+    /// Whether change files have brought it to a version, or past it. A store that was flushed between two of them has no
+    /// position, but only its steps.
+    fn has_reached(&self, position: Option<Position>, steps: u64) -> bool {
+        let is_known = |position| self.position == Some(position) || self.passed.contains(&position);
+        !self.passed.is_empty() && position.map_or(steps <= self.steps, is_known)
+    }
+}
+
 enum File {
     Flush(Arc<Flush>),
     Checkpoint(Box<checkpoint::Reader<'static>>),
@@ -141,20 +159,20 @@ impl ReaderBuilder {
             std::path::absolute(given).map_err(|cause| error!(InvalidInput, "cannot open {given:?}: {cause}"))?;
         let mut source = Source { settings: self, path, placements: None, opened: Opened::Nothing };
         let (tables, opened) =
-            source.open_newer(None)?.ok_or_else(|| error!(Io, "{} has no version", given.display()))?;
+            source.open_newer(&Served::default())?.ok_or_else(|| error!(Io, "{} has no version", given.display()))?;
         Reader::new(tables, Some(Source { opened, ..source }))
     }
 }
 
 impl Source {
-    /// The tables that are now at the path, unless they are those that were [opened](Self::opened), or are earlier in the
-    /// run of the `served` ones.
-    pub fn open_newer(&mut self, served: Option<Position>) -> Result<Option<(Tables, Opened)>> {
+    /// The tables that are now at the path, unless they are those that were [opened](Self::opened), or change files
+    /// have brought the `served` ones as far.
+    pub fn open_newer(&mut self, served: &Served) -> Result<Option<(Tables, Opened)>> {
         let opened = self.open_unnamed(served);
         opened.map_err(|error| error.during(format_args!("cannot open {}", self.path.display())))
     }
 
-    fn open_unnamed(&mut self, served: Option<Position>) -> Result<Option<(Tables, Opened)>> {
+    fn open_unnamed(&mut self, served: &Served) -> Result<Option<(Tables, Opened)>> {
         let progress = Arc::new(Progress::start(format!("opening {} for serving", self.path.display())));
         let precision = self.settings.precision.map(Precision::encoding);
         let (contents, opened, file) = if Saved::form_of(&self.path)? == Form::Store {
@@ -177,8 +195,7 @@ impl Source {
             File::Flush(flush) => (flush.contents.position, flush.bytes),
             File::Checkpoint(reader) => (reader.saved().position, reader.saved().bytes),
         };
-        let is_earlier = position.zip(served).is_some_and(|(new, old)| new.run == old.run && new.number < old.number);
-        if opened == self.opened || is_earlier {
+        if opened == self.opened || served.has_reached(position, contents.steps) {
             return Ok(None);
         }
         let mut settings = self.settings.clone();

@@ -6,20 +6,22 @@
 use std::{
     hash::{BuildHasher, RandomState},
     ops::Range,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::Arc,
 };
 
 use hotrow_backend::{
-    Buffer, Key, Launcher, Memory,
+    Buffer, Key, Launcher, Memory, host,
     kernel::{Patch, PatchCell, PatchIndex},
     records::NONE,
 };
 use hotrow_cpu::HostRequest;
+use parking_lot::Mutex;
 
-use crate::{ErrorKind, Placement, Result, Tables, ensure, heap, io::Staged, tables::Catalog};
+use crate::{
+    ErrorKind, Placement, Result, Tables, ensure, heap,
+    io::{Piece, Staged},
+    tables::Catalog,
+};
 
 /// Rows are uploaded this much at a time, so that a lookup's own copy never waits for more.
 const UPLOAD_WORDS: usize = 1 << 18;
@@ -31,8 +33,16 @@ pub struct HostPatch {
     salt: u32,
     /// For each of the catalog's tables that has changes: its position in `staged`, and its first row among its group's.
     tables: Vec<Option<(usize, u32)>>,
-    /// For each cell, whether the tables have its row. Only the holder of their lock uses it.
-    is_written: Vec<AtomicBool>,
+    /// Only the holder of the tables' lock uses it.
+    writing: Mutex<Writing>,
+}
+
+/// How far the changes have been written, where requests take turns.
+struct Writing {
+    /// A bit for each cell, which is set once the tables have its row.
+    is_written: Vec<u64>,
+    /// For each group.
+    pieces: Vec<Option<Piece>>,
 }
 
 /// A cell for an id of a table, with no row yet.
@@ -58,15 +68,13 @@ impl HostPatch {
             for (&id, row) in table.ids.iter().zip(*end..).chain(table.removed.iter().map(|key| (key, NONE))) {
                 let cell = cell_of(catalog, number, id);
                 let (Ok(at) | Err(at)) = PatchIndex { cells: &cells, salt }.search(cell);
-                // One shard may remove a key that another now has.
-                if row != NONE || cells[at].owner == 0 {
-                    cells[at] = PatchCell { row, ..cell };
-                }
+                cells[at] = PatchCell { row, ..cell };
             }
             *end += table.ids.len() as u32;
         }
-        let is_written = heap::collect(cells.iter().map(|_| AtomicBool::new(false)))?;
-        Ok(Self { staged, cells, salt, tables, is_written })
+        let (is_written, pieces) =
+            (heap::zeroed(cells.len().div_ceil(64))?, catalog.groups.iter().map(|_| None).collect());
+        Ok(Self { staged, cells, salt, tables, writing: Writing { is_written, pieces }.into() })
     }
 
     /// Copies it to where the device's kernels can read it.
@@ -99,48 +107,62 @@ impl HostPatch {
         }))
     }
 
-    fn find(&self, catalog: &Catalog, table: usize, id: Key) -> Option<usize> {
-        PatchIndex { cells: &self.cells, salt: self.salt }.search(cell_of(catalog, table, id)).ok()
-    }
-
-    /// Notes that the tables have these ids of `table` as the file does.
-    pub fn note_written(&self, catalog: &Catalog, table: &str, ids: &[Key]) -> Result<()> {
-        let table = catalog.number_of(table)?;
-        ids.iter()
-            .filter_map(|&id| self.find(catalog, table, id))
-            .for_each(|at| self.is_written[at].store(true, Relaxed));
-        Ok(())
-    }
-
     /// Writes into `tables` those changes to a request's rows that they do not have yet.
-    pub fn write_for(&self, tables: &mut Tables, request: HostRequest<'_>) -> Result<()> {
-        let (catalog, mut wanted) = (tables.catalog.clone(), Vec::new());
-        for (feature, &table) in catalog.features.iter().enumerate().filter(|&(_, &table)| self.tables[table].is_some())
-        {
-            let rows = &catalog.entries[table].table;
-            let ids = positions_of(request, feature).map(|position| Key(request.ids.get(position).cast_unsigned()));
-            for id in ids.filter(|id| rows.is_keyed() || id.0 < rows.rows) {
-                let unwritten = self.find(&catalog, table, id).filter(|&at| !self.is_written[at].load(Relaxed));
-                wanted.extend(unwritten.map(|at| (table, id, self.cells[at].row)));
-            }
-        }
+    pub fn write_for(&self, tables: &mut Tables, request: HostRequest<'_>, is_in_place: bool) -> Result<()> {
+        let catalog = tables.catalog.clone();
+        let ids = catalog.features.iter().enumerate().flat_map(|(feature, &table)| {
+            let (layout, is_changed) = (&catalog.entries[table].table, self.tables[table].is_some());
+            let ids = positions_of(request, feature).take_while(move |_| is_changed);
+            let ids = ids.map(move |position| Key(request.ids.get(position).cast_unsigned()));
+            ids.filter(|id| layout.is_keyed() || id.0 < layout.rows).map(move |id| (table, id))
+        });
+        self.write(tables, ids, is_in_place)
+    }
+
+    /// Writes into `tables` those changes to some `ids` of theirs that they do not have yet. If requests are looked up
+    /// `in_place`, this waits only for keyed tables.
+    pub fn write(&self, tables: &mut Tables, ids: impl Iterator<Item = (usize, Key)>, in_place: bool) -> Result<()> {
+        let (catalog, index) = (tables.catalog.clone(), PatchIndex { cells: &self.cells, salt: self.salt });
+        let (Writing { is_written, pieces }, io) = (&mut *self.writing.lock(), &mut tables.io());
+        let sought = Vec::from_iter(ids.map(|(table, id)| {
+            let cell = cell_of(&catalog, table, id);
+            host::prefetch_line(std::ptr::from_ref(&self.cells[index.first_cell(cell)]).cast());
+            (table, id, cell)
+        }));
+        let found = sought.into_iter().filter_map(|(table, id, cell)| Some((table, id, index.search(cell).ok()?)));
+        let mut wanted = Vec::from_iter(found.filter(|&(_, _, at)| is_written[at / 64] >> (at % 64) & 1 == 0));
         wanted.sort_unstable();
         wanted.dedup();
-        let mut piece = None;
-        for wanted in wanted.chunk_by(|one, next| one.0 == next.0) {
-            let Some((position, first_row)) = self.tables[wanted[0].0] else { continue };
-            let (all, mut own) = (&self.staged.tables[position], self.staged.tables[position].emptied());
-            for &(_, id, row) in wanted {
+        // Each keyed table is written by itself, and the others a group at a time.
+        let share =
+            |table: usize| (catalog.entries[table].group, catalog.entries[table].table.is_keyed().then_some(table));
+        for wanted in wanted.chunk_by(|one, next| share(one.0) == share(next.0)) {
+            let (group, keyed) = share(wanted[0].0);
+            let (mut places, mut own) =
+                (Vec::new(), self.staged.tables[self.tables[wanted[0].0].unwrap_or_default().0].emptied());
+            for &(table, id, at) in wanted {
+                let ((position, first), row) = (self.tables[table].unwrap_or_default(), self.cells[at].row);
                 if row == NONE {
                     own.removed.push(id);
-                } else {
-                    own.ids.push(id);
-                    own.words.extend(all.words_of((row - first_row) as usize..(row - first_row) as usize + 1));
+                    continue;
                 }
+                let row = (row - first) as usize;
+                own.words.extend(self.staged.tables[position].words_of(row..row + 1));
+                own.ids.push(id);
+                places.push(catalog.entries[table].places.start + if keyed.is_some() { 0 } else { id.0 });
             }
-            tables.io().remove_keys(&own, 0..own.removed.len())?;
-            tables.io().write_staged(&own, 0..own.ids.len(), &mut piece)?;
-            self.note_written(&catalog, &own.name, &[own.ids, own.removed].concat())?;
+            io.uninterrupted(|io| match keyed {
+                Some(_) => io
+                    .remove_keys(&own, 0..own.removed.len())
+                    .and_then(|()| io.write_staged(&own, 0..own.ids.len(), &mut None)),
+                None if in_place => io.queue_rows(group, &places, &own.words, &mut pieces[group]),
+                None => {
+                    io.pipeline.settle()?;
+                    io.queue_rows(group, &places, &own.words, &mut pieces[group])?;
+                    io.pipeline.launcher().wait_idle()
+                }
+            })?;
+            wanted.iter().for_each(|&(_, _, at)| is_written[at / 64] |= 1 << (at % 64));
         }
         Ok(())
     }

@@ -10,8 +10,8 @@ use crate::{Result, Tables, io::Staged};
 
 /// Locks are taken in the order of the fields.
 pub struct Shared {
-    /// Held while the cache learns, and while changes are written, so that the cache then stays as it is.
-    pub learning: Mutex<()>,
+    /// Whether lookups see a patch. Held while the cache learns, and while changes are written.
+    pub is_patched: Mutex<bool>,
     /// The tables with their cache, for lanes. A request that cannot have them reads every row at home.
     pub cached: RwLock<Option<Arc<Readable>>>,
     pub tables: Mutex<Tables>,
@@ -26,19 +26,22 @@ pub struct View {
 
 impl Shared {
     pub fn new(tables: Tables, lanes: &Arc<Lanes>) -> Self {
-        Self { learning: Mutex::default(), cached: RwLock::default(), tables: tables.into(), lanes: lanes.clone() }
+        Self { is_patched: Mutex::default(), cached: RwLock::default(), tables: tables.into(), lanes: lanes.clone() }
     }
 
     /// Has the cache learn from the notebook. Returns how many rows that had.
     pub fn learn(&self, has_lanes: bool) -> Result<usize> {
-        let _learning = self.learning.lock();
+        // Under a patch the homes are being written, and its view of them and of the keys may be older than the tables'.
+        let is_patched = self.is_patched.lock();
+        if *is_patched {
+            return Ok(0);
+        }
         if !has_lanes {
             return self.tables.lock().pipeline.learn();
         }
         let mut cached = self.cached.write();
-        // A graph may run at any time, so the cache that it reads must never change. Nor may it under a patch, whose own
-        // view of the keys and the homes may be older than the tables'.
-        if self.lanes.check_none_captured().is_err() || cached.as_ref().is_some_and(|cached| cached.patch.is_some()) {
+        // A graph may run at any time, so the cache that it reads must never change.
+        if self.lanes.check_none_captured().is_err() {
             return Ok(0);
         }
         // If the plan fails, the cache may hold anything.
@@ -52,7 +55,7 @@ impl Shared {
     }
 
     /// Gives keyed tables room for changes. Unless requests `take_turns`, the tables go on with a map of keys of their own,
-    /// and the view has the old one. Even if there was no room, the view must then be shown. The caller holds `learning`.
+    /// and the view has the old one. Even if there was no room, the view must then be shown. The caller holds `is_patched`.
     pub fn make_room_for(&self, staged: &Staged, take_turns: bool) -> Result<(View, Result<()>)> {
         let must_copy = !take_turns && self.tables.lock().io().changes_keys(staged);
         if must_copy {

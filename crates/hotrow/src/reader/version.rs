@@ -8,7 +8,7 @@ use hotrow_backend::{
     records::Fault,
 };
 use hotrow_cpu::{HostRequest, IntegersView, Isa};
-use hotrow_store::disk::DiskRows;
+use hotrow_store::{Position, disk::DiskRows};
 use parking_lot::MutexGuard;
 
 use super::{
@@ -38,6 +38,8 @@ pub struct Version {
     notebook: Option<Arc<Notebook>>,
     /// The changes that lookups see, and that are still being written into the tables.
     pub patch: Option<Arc<HostPatch>>,
+    /// The positions that change files have taken it past, the oldest first.
+    pub passed: Vec<Position>,
     catalog: Arc<Catalog>,
     device: Device,
     describe: Arc<Describe>,
@@ -50,7 +52,8 @@ enum Way {
     OnHost { isa: Isa, stores: Vec<Option<DiskRows>> },
     /// On a stream of the request's own.
     OnLanes,
-    /// Requests take turns. wgpu has one queue, and only a plan brings a disk's rows to a GPU.
+    /// Requests take turns to queue their kernels, and then each waits for its own. wgpu has one queue, and only a plan
+    /// brings a disk's rows to a GPU.
     InTurns { is_in_place: bool },
     /// An edit has left the tables unable to work.
     Refused(Error),
@@ -64,6 +67,7 @@ impl Version {
             way: Way::Refused(error!(Device, "the reader has not started")),
             notebook: None,
             patch: None,
+            passed: Vec::new(),
             catalog: tables.catalog.clone(),
             device: tables.pipeline.device().clone(),
             describe: tables.pipeline.describer(),
@@ -140,6 +144,11 @@ impl Version {
             replace(&mut *self.shared.cached.write(), cached),
             replace(&mut self.patch, patch),
         )
+    }
+
+    /// Whether requests take turns, and need no plan.
+    pub fn is_in_place(&self) -> bool {
+        matches!(self.way, Way::InTurns { is_in_place: true })
     }
 
     /// Whether requests take turns at the tables. It fails if the tables cannot work.
@@ -221,8 +230,8 @@ impl Version {
                 shared.lanes.look_up(tables, notes, *request, (bytes, T::FORMAT))
             }),
             Way::InTurns { is_in_place } => {
-                let (mut tables, batch) = (self.tables(), upload(&self.device, *request)?);
-                self.patch.iter().try_for_each(|patch| patch.write_for(&mut tables, *request))?;
+                let (batch, mut tables) = (upload(&self.device, *request)?, self.tables());
+                self.patch.iter().try_for_each(|patch| patch.write_for(&mut tables, *request, *is_in_place))?;
                 let pooled = match is_in_place {
                     true => tables.pipeline.look_up_in_place::<T>(&batch, None, self.notes_for(batch.id_count())),
                     false => tables.lookup_as(&batch),
@@ -231,8 +240,7 @@ impl Version {
                     // Its check may have been queued, and the next request would get that fault.
                     _ = tables.pipeline.wait_for_every_batch();
                 }
-                // On wgpu, a thread that waits holds up one that queues work, and two answered half as many requests as one.
-                let _turn = (self.device.backend() == BackendKind::Wgpu).then_some(tables);
+                drop(tables);
                 pooled?.read().map(|values| output.copy_from_slice(&values))
             }
             Way::Refused(error) => Err(error.clone()),

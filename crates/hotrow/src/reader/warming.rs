@@ -13,7 +13,7 @@ const USES_OF_ROUNDS: [u32; 4] = [0, 2, 4, 8];
 const ROWS_AT_ONCE: usize = 1 << 14;
 
 /// The ids of each table that a cache has, with their counts of uses.
-type Hot = HashMap<String, Vec<(Key, u32)>>;
+pub type Hot = HashMap<String, Vec<(Key, u32)>>;
 
 /// Fills the caches of `newer` from those of `older`, whose lock it holds only briefly.
 pub fn warm(newer: &mut Tables, older: &Mutex<Tables>) -> Result<()> {
@@ -44,7 +44,7 @@ pub fn warm(newer: &mut Tables, older: &Mutex<Tables>) -> Result<()> {
 }
 
 /// The rows of the device's cache, or on the CPU those of the L2 cache.
-fn hot_ids(tables: &Mutex<Tables>, is_on_cpu: bool) -> Result<Hot> {
+pub fn hot_ids(tables: &Mutex<Tables>, is_on_cpu: bool) -> Result<Hot> {
     let (catalog, mut hot) = (tables.lock().catalog.clone(), Hot::new());
     for (group, shape) in catalog.groups.iter().enumerate() {
         let mut places: Vec<(Place, u32)> = Vec::new();

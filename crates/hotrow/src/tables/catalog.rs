@@ -231,6 +231,12 @@ impl Catalog {
         self.groups[group].placement == Placement::Disk
     }
 
+    /// Whether a keyed table can lose keys.
+    pub fn has_key_rules(&self) -> bool {
+        let rules = self.keyed_entries().iter().map(|entry| entry.table.key_rules);
+        rules.into_iter().any(|rules| rules.max_keys.or(rules.expire_after).is_some())
+    }
+
     pub fn has_disk_tables(&self) -> bool {
         self.groups.iter().any(|group| group.placement == Placement::Disk)
     }
@@ -248,6 +254,7 @@ impl Catalog {
             built_seed: None,
             key_clock: 0,
             position: None,
+            is_converted: false,
             pools: Vec::new(),
             lookups: Some(Lookups {
                 features: self.features.iter().map(|&number| self.entries[number].table.name.clone()).collect(),

@@ -6,7 +6,7 @@ use super::{LoadOptions, Moment, RowLayout, Tables};
 use crate::{
     Result,
     fault::complain,
-    io::{Io, Version},
+    io::{Io, Saving, Version},
 };
 
 impl Tables {
@@ -126,7 +126,7 @@ impl Tables {
     /// If the file cannot be written, or a row cannot be read from the store. The path then has the earlier file, or else the
     /// whole new one. Also after a [bad batch](crate#bad-input); the checkpoint is complete even if it returns bad input.
     pub fn save(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        self.io().save(path.as_ref(), true)
+        self.io().save(path.as_ref(), Saving { with_state: true, is_private: false })
     }
 
     /// Waits, and writes a change file: the weights of the rows that have been trained or written, and the keys that have
@@ -150,7 +150,8 @@ impl Tables {
     /// ```
     ///
     /// # Errors
-    /// If there is no such last file, or a write of rows has stopped part way. If the file cannot be written: the next one then
+    /// If there is no such last file, the tables took it with another precision, name, size or pooling, a checkpoint is at
+    /// `path`, or a write of rows has stopped part way. If the file cannot be written: the next one then
     /// has its changes too. Also after a [bad batch](crate#bad-input); the file is complete even if a batch was bad.
     pub fn save_changes(&mut self, path: impl AsRef<Path>) -> Result<()> {
         self.io().save_changes(path.as_ref())

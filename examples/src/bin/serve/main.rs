@@ -71,13 +71,8 @@ fn follow(reader: &Reader, changes: Option<&Path>, every: Duration) {
     let mut reported = None;
     loop {
         std::thread::sleep(every);
-        let catch_up = || changes.map_or(Ok(0), |folder| reader.catch_up(folder));
-        // Changes come first, since they are quicker than a checkpoint that has them too. That may also bridge their gap.
-        let failure = catch_up().err();
-        let failure = reader
-            .refresh()
-            .map_or_else(Some, |has_moved| if has_moved { catch_up().err() } else { failure })
-            .map(|error| error.to_string());
+        let moved = changes.map_or_else(|| reader.refresh().map(drop), |folder| reader.catch_up(folder).map(drop));
+        let failure = moved.err().map(|error| error.to_string());
         if let Some(failure) = failure.as_ref().filter(|_| failure != reported) {
             program::tell(format_args!("still serving step {}: {failure}", reader.steps()));
         }

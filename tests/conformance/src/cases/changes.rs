@@ -1,6 +1,10 @@
 //! Change files: what they hold, and that tables of any kind stay level with their trainer.
 
-use std::{collections::BTreeSet, fs, path::Path};
+use std::{
+    collections::BTreeSet,
+    fs,
+    path::{Path, PathBuf},
+};
 
 use fastrand::Rng;
 use hotrow::{
@@ -22,6 +26,8 @@ cases! {
     a_file_out_of_its_sequence_is_refused,
     a_checkpoint_between_change_files_keeps_or_restarts_the_run,
     changes_need_a_checkpoint_to_follow,
+    tables_unlike_their_checkpoint_start_a_new_run,
+    a_follower_never_evicts_what_its_trainer_has,
     a_failed_save_leaves_its_changes_for_the_next,
     a_store_resumes_its_run,
     changes_to_a_vast_table_follow_its_changed_rows,
@@ -57,6 +63,12 @@ pub fn change(rig: &Rig, tables: &mut Tables, rng: &mut Rng, round: i64) -> Outc
     Ok(())
 }
 
+/// New paths for a checkpoint and for a change file.
+pub fn paths(rig: &Rig) -> Outcome<[PathBuf; 2]> {
+    let folder = rig.folder()?;
+    Ok(["model", "changes"].map(|name| folder.join(name)))
+}
+
 /// Each table's ids and stored bytes.
 fn contents(tables: &mut Tables) -> Outcome<Vec<(Vec<u64>, Vec<u8>)>> {
     let of_table = |name: &str| {
@@ -71,7 +83,7 @@ fn integers(path: &Path, name: &str) -> Outcome<Vec<i64>> {
 }
 
 fn a_change_file_has_only_what_changed(rig: &Rig) -> Outcome {
-    let path = rig.folder()?.join("file");
+    let [model, path] = paths(rig)?;
     for placement in ALL_PLACEMENTS {
         let tables = [Table::new("t", 100, 2), Table::new("u", 100, 2), Table::keyed("k", 2).expire_after(2)];
         let builder = tables.map(|table| table.placement(placement).initial_bound(0.0)).into_iter();
@@ -80,7 +92,7 @@ fn a_change_file_has_only_what_changed(rig: &Rig) -> Outcome {
         let step = |tables: &mut Tables, ids: [i64; 3]| train(rig, tables, &Batch::one_hot(1, &rig.vector(&ids)?));
         step(&mut tables, [1, 1, -5])?;
         step(&mut tables, [1, 1, 6])?;
-        tables.save(&path)?;
+        tables.save(&model)?;
         step(&mut tables, [99, 0, 7])?;
         tables.lookup(&Batch::one_hot(1, &rig.vector(&[50, 50, 50])?))?;
         tables.write_rows("u", [30], &[3.0, 4.0])?;
@@ -105,14 +117,14 @@ fn a_change_file_has_only_what_changed(rig: &Rig) -> Outcome {
 }
 
 fn tables_stay_level_through_change_files(rig: &Rig) -> Outcome {
-    let (rng, path) = (&mut Rng::with_seed(34), rig.folder()?.join("file"));
+    let (rng, [model, path]) = (&mut Rng::with_seed(34), paths(rig)?);
     for (from, to, precision) in [(Device, Disk, Int8), (Host, Device, Int4), (Disk, Host, F32), (Disk, Disk, F16)] {
         let (mut trained, mut removed) = (trainer(rig, from)?, 0);
         let build = |placement| Outcome::Ok(declare(tiny_caches(rig, placement)?, placement, Some(precision)).build()?);
         let mut served = build(to)?;
         change(rig, &mut trained, rng, 0)?;
-        trained.save(&path)?;
-        served.load(&path)?;
+        trained.save(&model)?;
+        served.load(&model)?;
         for round in 0..10 {
             change(rig, &mut trained, rng, round)?;
             // Cached rows must be replaced too.
@@ -212,7 +224,7 @@ fn a_checkpoint_between_change_files_keeps_or_restarts_the_run(rig: &Rig) -> Out
 }
 
 fn changes_need_a_checkpoint_to_follow(rig: &Rig) -> Outcome {
-    let [model, changes] = ["model", "changes"].map(|name| rig.folder().unwrap().join(name));
+    let [model, changes] = paths(rig)?;
     let build = |table: Table| rig.builder().table(table).build();
     let mut tables = build(Table::keyed("k", 2))?;
     assert_error(tables.save_changes(&changes), InvalidInput, &["save one first"]);
@@ -230,13 +242,48 @@ fn changes_need_a_checkpoint_to_follow(rig: &Rig) -> Outcome {
     Ok(())
 }
 
+fn tables_unlike_their_checkpoint_start_a_new_run(rig: &Rig) -> Outcome {
+    let ([model, changes], [own, _]) = (paths(rig)?, paths(rig)?);
+    patterned(rig.builder(), Device, &[(6, 2)])?.save(&model)?;
+    let declared = |table: Table| rig.builder().table(table);
+    for (builder, name) in [
+        (declared(Table::new("item", 6, 2)), "item"),
+        (declared(Table::new("t0", 9, 2)), "t0"),
+        (declared(Table::new("t0", 6, 2).precision(F16)), "t0"),
+        (declared(Table::new("t0", 6, 2)).pooling(hotrow::Pooling::Mean), "t0"),
+    ] {
+        let mut tables = builder.build()?;
+        tables.load_with(&model, &LoadOptions::default().rename("t0", name))?;
+        assert_error(tables.save_changes(&changes), InvalidInput, &["would not be level", "save one first"]);
+        tables.save(&own).and_then(|()| tables.write_rows(name, [5], &[1.0; 2]))?;
+        tables.save_changes(&changes)?;
+        assert_error(rig.reader().open(&model)?.load_changes(&changes), InvalidInput, &["belongs to run"]);
+        let reader = rig.reader().open(&own)?;
+        reader.load_changes(&changes)?;
+        assert_eq!(reader.lookup(&hotrow::Request::one_hot(1, &[5]))?, [1.0; 2]);
+    }
+    Ok(())
+}
+
+fn a_follower_never_evicts_what_its_trainer_has(rig: &Rig) -> Outcome {
+    let ([model, changes], build) = (paths(rig)?, |table: Table| rig.builder().table(table).build());
+    let (mut trained, mut served) = (build(Table::keyed("k", 1))?, build(Table::keyed("k", 1).max_keys(2))?);
+    trained.write_rows("k", [1], &[1.0]).and_then(|()| trained.save(&model))?;
+    served.load(&model)?;
+    trained.write_rows("k", [2, 3], &[2.0, 3.0]).and_then(|()| trained.save_changes(&changes))?;
+    assert_error(served.load_changes(&changes), InvalidInput, &["max_keys"]);
+    assert_eq!(served.keys("k")?, [1]);
+    Ok(())
+}
+
 fn a_failed_save_leaves_its_changes_for_the_next(rig: &Rig) -> Outcome {
-    let (rng, path) = (&mut Rng::with_seed(3), rig.folder()?.join("file"));
+    let (rng, [model, path]) = (&mut Rng::with_seed(3), paths(rig)?);
     for placement in ALL_PLACEMENTS {
         let (mut trained, mut served) = (trainer(rig, placement)?, trainer(rig, Device)?);
-        trained.save(&path).and_then(|()| served.load(&path))?;
+        trained.save(&model).and_then(|()| served.load(&model))?;
         (0..3).try_for_each(|round| change(rig, &mut trained, rng, round))?;
-        assert_error(trained.save_changes(path.join("no-folder")), Io, &["cannot save changes"]);
+        assert_error(trained.save_changes(model.join("no-folder")), Io, &["cannot save changes"]);
+        assert_error(trained.save_changes(&model), InvalidInput, &["a checkpoint is there"]);
         trained.interrupt_when(|| true);
         assert_error(trained.save_changes(&path), hotrow::ErrorKind::Interrupted, &[]);
         trained.interrupt_when(|| false);
@@ -247,11 +294,11 @@ fn a_failed_save_leaves_its_changes_for_the_next(rig: &Rig) -> Outcome {
 }
 
 fn a_store_resumes_its_run(rig: &Rig) -> Outcome {
-    let (rng, store, path) = (&mut Rng::with_seed(5), rig.folder()?, rig.folder()?.join("file"));
+    let (rng, store, [model, path]) = (&mut Rng::with_seed(5), rig.folder()?, paths(rig)?);
     let open = |placement| declare(over_store(rig, &store, 8), placement, None).optimizer(Adam::new(0.1)).build();
     let mut served = declare(rig.builder(), Device, Some(F32)).build()?;
     let mut trained = open(Disk)?;
-    trained.save(&path).and_then(|()| served.load(&path))?;
+    trained.save(&model).and_then(|()| served.load(&model))?;
     let mut keys = BTreeSet::new();
     for (round, placement) in (0..).zip([Host, Disk, Device, Disk]) {
         (0..2).try_for_each(|_| change(rig, &mut trained, rng, 3 * round))?;
@@ -265,6 +312,12 @@ fn a_store_resumes_its_run(rig: &Rig) -> Outcome {
         keys.extend(served.keys("full")?);
     }
     assert!(keys.len() > 25);
+    // Closing keeps the place of a file that was saved after the last flush.
+    change(rig, &mut trained, rng, 12)?;
+    trained.flush().and_then(|()| trained.save_changes(&path)).and_then(|()| trained.close())?;
+    served.load_changes(&path)?;
+    trained = open(Disk)?;
+    trained.save_changes(&path).and_then(|()| served.load_changes(&path))?;
     trained.write_rows("a", [0], &[9.0; 8])?;
     trained.close()?;
     assert_error(open(Disk)?.save_changes(&path), InvalidInput, &["save one first"]);
@@ -272,12 +325,12 @@ fn a_store_resumes_its_run(rig: &Rig) -> Outcome {
 }
 
 fn changes_to_a_vast_table_follow_its_changed_rows(rig: &Rig) -> Outcome {
-    let (path, last) = (rig.folder()?.join("file"), (1 << 47) - 1);
+    let ([model, path], last) = (paths(rig)?, (1 << 47) - 1);
     let table = Table::new("t", last + 1, 4).placement(Disk);
     let mut trained = tiny_caches(rig, Disk)?.table(table).optimizer(hotrow::Sgd::new(1.0)).build()?;
     trained.write_rows("t", 0..500, &pattern(0, 0..500, 4, 0.0))?;
-    trained.save(&path)?;
-    let reader = rig.reader().precision(Int8).cache_bytes(1000).open(&path)?;
+    trained.save(&model)?;
+    let reader = rig.reader().precision(Int8).cache_bytes(1000).open(&model)?;
     train(rig, &mut trained, &rig.singles([3, last])?)?;
     trained.save_changes(&path).and_then(|()| reader.load_changes(&path))?;
     assert_eq!(integers(&path, "t.ids")?, [3, last as i64]);

@@ -17,7 +17,7 @@ use hotrow::{
 
 use super::{
     ALL_PLACEMENTS, assert_error, cases,
-    changes::{ROWS, change, trainer},
+    changes::{ROWS, change, paths, trainer},
     pattern, patterned,
 };
 use crate::{Outcome, target::Rig};
@@ -28,6 +28,7 @@ cases! {
     changes_and_checkpoints_leave_the_cache_warm if |traits| traits.direct && traits.kind != BackendKind::Cpu,
     a_refresh_leaves_the_l2_cache_warm if |traits| traits.is_the_cpu(),
     a_reader_catches_up_with_a_folder,
+    files_applied_together_give_the_last_version,
     changes_that_do_not_fit_leave_the_reader_as_it_was,
     changes_that_cannot_be_written_yet_are_served_from_their_patch if |traits| !traits.small_bindings,
 }
@@ -89,14 +90,17 @@ fn each_lookup_sees_one_version_across_change_files(rig: &Rig) -> Outcome {
 }
 
 fn a_reader_of_a_store_takes_change_files(rig: &Rig) -> Outcome {
-    let (store, path) = (rig.folder()?, rig.folder()?.join("file"));
+    let (store, [model, path]) = (rig.folder()?, paths(rig)?);
     let mut trained = patterned(super::over_store(rig, &store, 8), Disk, &[(50, 4)])?;
-    trained.save(&path).and_then(|()| trained.flush())?;
-    trained.write_rows("t0", [7], &[1.0; 4])?;
-    trained.save_changes(&path)?;
+    let request = Request::one_hot(2, &[7, 8]);
     for placement in ALL_PLACEMENTS {
-        let (reader, request) = (settings(rig, placement).open(&store)?, Request::one_hot(2, &[7, 8]));
-        assert_eq!(reader.lookup(&request)?, pattern(0, [7, 8], 4, 0.0));
+        trained.write_rows("t0", [7], &[1.0; 4])?;
+        trained.save(&model).and_then(|()| trained.flush())?;
+        let reader = settings(rig, placement).open(&store)?;
+        assert_eq!(reader.lookup(&request)?, trained.read_rows("t0", [7, 8])?);
+        // This flush is between two files, so the reader comes to be ahead of it.
+        trained.write_rows("t0", [7], &[2.0; 4]).and_then(|()| trained.flush())?;
+        trained.write_rows("t0", [7], &[3.0; 4]).and_then(|()| trained.save_changes(&path))?;
         reader.load_changes(&path)?;
         assert_eq!((reader.refresh()?, reader.lookup(&request)?), (false, trained.read_rows("t0", [7, 8])?));
     }
@@ -112,7 +116,7 @@ fn hot_rows(rig: &Rig, path: &Path) -> Outcome<(Tables, Vec<i64>)> {
 }
 
 fn changes_and_checkpoints_leave_the_cache_warm(rig: &Rig) -> Outcome {
-    let [model, changes] = ["model", "changes"].map(|name| rig.folder().unwrap().join(name));
+    let [model, changes] = paths(rig)?;
     for placement in [Host, Disk] {
         let (mut trained, ids) = hot_rows(rig, &model)?;
         let reader = rig.reader().placement(placement).cache_bytes(1 << 20).open(&model)?;
@@ -180,17 +184,48 @@ fn a_reader_catches_up_with_a_folder(rig: &Rig) -> Outcome {
         (reader.catch_up(&folder)?, reader.catch_up(&folder)?, reader.refresh()?, served()),
         (2, 0, false, 12.0)
     );
+    // It takes the checkpoint of a new run by itself.
     publish(13, true).and_then(|()| publish(14, false))?;
-    assert_eq!((reader.catch_up(&folder)?, reader.refresh()?, reader.catch_up(&folder)?, served()), (0, true, 1, 14.0));
-    // A checkpoint that is level with file 14 is older than what the reader comes to have.
+    assert_eq!((reader.catch_up(&folder)?, served(), reader.refresh()?), (1, 14.0, false));
+    // A checkpoint that is level with a file has nothing new, then or later.
     trained.save(path(&"model"))?;
+    assert!(!reader.refresh()?);
     trained.write_rows("t0", [0], &[15.0]).and_then(|()| trained.save_changes(path(&15)))?;
     assert_eq!((reader.catch_up(&folder)?, reader.refresh()?, served()), (1, false, 15.0));
+
+    // After a crash the trainer resumes from that checkpoint, and has lost file 15.
+    trained.load(path(&"model"))?;
+    trained.write_rows("t0", [1], &[16.0]).and_then(|()| trained.save_changes(path(&16)))?;
+    assert_error(reader.catch_up(&folder), InvalidInput, &["16.safetensors", "as after a crash"]);
+    trained.save(path(&"model")).and_then(|()| Ok(fs::remove_file(path(&15))?))?;
+    assert_eq!((reader.catch_up(&folder)?, reader.lookup(&Request::one_hot(2, &[0, 1]))?), (0, vec![14.0, 16.0]));
+    Ok(())
+}
+
+fn files_applied_together_give_the_last_version(rig: &Rig) -> Outcome {
+    let (rng, folder, [model, last]) = (&mut Rng::with_seed(7), rig.folder()?, paths(rig)?);
+    let mut trained = trainer(rig, Device)?;
+    change(rig, &mut trained, rng, 0).and_then(|()| Ok(trained.save(&model)?))?;
+    for number in 0..12 {
+        // Keys go and come back.
+        change(rig, &mut trained, rng, number % 3 * 4)?;
+        trained.save_changes(folder.join(format!("{number}.safetensors")))?;
+    }
+    trained.save(&last)?;
+    let ids = [0..ROWS as i64, 0..ROWS as i64, -60..ROWS as i64 - 60, -60..ROWS as i64 - 60].into_iter().flatten();
+    let ids = Vec::from_iter(ids);
+    let request = Request::one_hot(ROWS as usize, &ids);
+    for placement in ALL_PLACEMENTS {
+        let reader = settings(rig, placement).open(&model)?;
+        assert_eq!(reader.catch_up(&folder)?, 12);
+        assert!(reader.lookup(&request)? == rig.reader().open(&last)?.lookup(&request)?, "{placement:?}");
+        assert_eq!(reader.edit(|tables| tables.keys("aging"))?, trained.keys("aging")?);
+    }
     Ok(())
 }
 
 fn changes_that_do_not_fit_leave_the_reader_as_it_was(rig: &Rig) -> Outcome {
-    let [model, changes] = ["model", "changes"].map(|name| rig.folder().unwrap().join(name));
+    let [model, changes] = paths(rig)?;
     let (mut trained, ids) = hot_rows(rig, &model)?;
     let (reader, request) = (rig.reader().placement(Device).precision(Int8).open(&model)?, Request::one_hot(20, &ids));
     let before = reader.lookup(&request)?;
@@ -210,19 +245,24 @@ fn changes_that_do_not_fit_leave_the_reader_as_it_was(rig: &Rig) -> Outcome {
 }
 
 fn changes_that_cannot_be_written_yet_are_served_from_their_patch(rig: &Rig) -> Outcome {
-    let [model, changes] = ["model", "changes"].map(|name| rig.folder().unwrap().join(name));
+    let [model, changes] = paths(rig)?;
     let tables = [
         Table::new("a", 900, 16),
         Table::new("b", 900, 3),
         Table::new("c", 900, 16),
-        Table::keyed("k", 16).max_keys(3),
+        Table::keyed("k", 16).expire_after(1),
     ];
-    let mut trained = tables.into_iter().fold(rig.builder(), hotrow::TablesBuilder::table).build()?;
+    let mut trained = tables
+        .into_iter()
+        .fold(rig.builder(), hotrow::TablesBuilder::table)
+        .optimizer(hotrow::Sgd::new(1.0))
+        .build()?;
     trained.write_rows("k", [1, 2, 3], &pattern(3, [1, 2, 3], 16, 0.0)).and_then(|()| trained.save(&model))?;
     for (number, (name, width)) in [("a", 16), ("b", 3), ("c", 16)].into_iter().enumerate() {
         trained.write_rows(name, 2..900, &pattern(number, 2..900, width, 0.5))?;
     }
-    trained.write_rows("k", [3, 4], &pattern(3, [3, 4], 16, 0.5)).and_then(|()| trained.save_changes(&changes))?;
+    super::train(rig, &mut trained, &hotrow::Batch::one_hot(1, &rig.vector(&[3; 4])?))?;
+    trained.save_changes(&changes)?;
     let ids = [[1, 2, 3, 4, 899]; 4].concat();
     let expected = trained.lookup(&hotrow::Batch::one_hot(5, &rig.vector(&ids)?))?.read()?;
     for placement in ALL_PLACEMENTS {

@@ -158,9 +158,15 @@ class Reader(ReaderModule):
         self._native.load_changes(path)
 
     def catch_up(self, folder: str | os.PathLike[str]) -> int:
-        """Applies, in order, all the change files in `folder` that are next for this reader. Returns how many there were."""
+        """Applies, in order, all the change files in `folder` that are next for this reader. Returns how many there were.
+
+        If later ones need another checkpoint, it refreshes and goes on. It raises if the reader is still behind.
+        """
         os.stat(folder)
-        return self._native.catch_up(folder)
+        try:
+            return self._native.catch_up(folder)
+        finally:
+            self._follow_placements()
 
     def iter_weights(self, table: str, rows: int = CHUNK_ROWS) -> Chunks:
         """Yields all the ids of `table` with their weights as `float32`, up to `rows` at a time and on the CPU."""

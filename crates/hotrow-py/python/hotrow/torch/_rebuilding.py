@@ -87,7 +87,7 @@ def _give_state_to_store(core: Core, settings: Settings) -> None:
     core.flush()
     before = Core(core.device, core.backend, core.settings)
     with tempfile.TemporaryDirectory(dir=core.folder) as folder:
-        _native.save_weights(core.tables, weights := os.path.join(folder, "weights"))
+        _native.save_as(core.tables, weights := os.path.join(folder, "weights"), with_state=False, is_private=True)
         core.close()
         new = Core(core.device, core.backend, replace(settings, overwrites_store=True))
         try:

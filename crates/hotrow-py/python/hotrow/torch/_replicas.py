@@ -175,7 +175,7 @@ class Replicas:
         with tempfile.TemporaryDirectory(dir=core.folder or None) as folder:
             path = os.path.join(folder, "checkpoint")
             if is_first:
-                core.tables.save(path)
+                _native.save_as(core.tables, path, with_state=True, is_private=True)
             size = self._from_all(os.path.getsize(path) if is_first else 0, core.device)[0]
             with open(path, "rb" if is_first else "wb") as file:
                 for start in range(0, size, _FILE_PIECE_BYTES):

@@ -1,5 +1,6 @@
 """Writing a sharded collection for servers. Each rank writes its own files into one folder, and rank 0 then lists them."""
 
+import functools
 import json
 import os
 import weakref
@@ -25,7 +26,7 @@ def save_weights(model: nn.Module, folder: str | os.PathLike[str]) -> None:
 
     Every rank must call it, with a folder that they share. `model` is the collection, or a module that has only one.
     """
-    _save(model, Path(folder), _native.save_weights)
+    _save(model, Path(folder), functools.partial(_native.save_as, with_state=False, is_private=False))
 
 
 def save_changes(model: nn.Module, folder: str | os.PathLike[str]) -> None:
