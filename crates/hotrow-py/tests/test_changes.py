@@ -146,3 +146,15 @@ def test_rows_are_read_in_chunks(device, tmp_path):
         close(torch.cat(weights).cpu(), pattern(0, 10))
     with pytest.raises(ValueError, match="at least one row"):
         module.iter_weights(0, 0)
+
+
+def test_a_checkpoint_that_no_server_sees_starts_no_run(tmp_path):
+    table = nn.Embedding(8, 4, storage_dir=tmp_path / "store")
+    table.save_checkpoint(tmp_path / "model")
+    table.set_weights(pattern(0, 8), torch.arange(8))
+    # The optimizer's state reaches the store through a checkpoint of the module's own.
+    optim.Adagrad(table, lr=0.5)
+    with pytest.raises(ValueError, match="save one first"):
+        table.save_changes(tmp_path / "changes")
+    assert not (tmp_path / "changes").exists()
+    table.close()

@@ -396,7 +396,7 @@ impl DiskStore {
         &self.shared.counts
     }
 
-    /// Makes all that was written the last flush, durably, with the steps, learning rates, key clock and place in its run of `now`. A
+    /// Makes all that was written the last flush, durably, with the steps, learning rates, key clock and position of `now`. A
     /// failure leaves the store as it was. No worker may be busy.
     pub fn commit(&mut self, now: Contents) -> Result<()> {
         let Contents { steps, learning_rates, key_clock, position, is_converted, .. } = now;
