@@ -68,7 +68,7 @@ impl Reader {
     }
 
     pub(super) fn served(&self) -> Served {
-        let version = self.version();
+        let version = self.version.read();
         let position = version.tables().pipeline.changes.as_ref().map(|changes| changes.position);
         Served { position, steps: version.steps, passed: version.passed.clone() }
     }
@@ -83,7 +83,7 @@ impl Reader {
         let named = |path: &Path| format!("cannot load changes from {}", path.display());
         let (progress, first) =
             (Arc::new(Progress::start(format!("loading changes from {}", path.display()))), named(&path));
-        let shared = self.version().shared.clone();
+        let shared = self.version.read().shared.clone();
         let long_calls = shared.tables.lock().long_calls.reporting_to(progress.clone());
         let target = self.lanes.check_none_captured().and_then(|()| shared.tables.lock().io().change_target());
         let mut target: Target = target.map_err(|error| error.during(&first))?;
@@ -113,7 +113,8 @@ impl Reader {
     }
 
     fn apply(&self, staged: Staged, passed: Vec<Position>, long_calls: &LongCalls) -> Result<()> {
-        let (shared, takes_turns) = (self.version().shared.clone(), self.version().takes_turns()?);
+        let shared = self.version.read().shared.clone();
+        let takes_turns = self.version.read().takes_turns()?;
         let catalog = shared.tables.lock().catalog.clone();
         let patch = Arc::new(HostPatch::new(staged, &catalog)?);
         let on_device = (!takes_turns).then(|| patch.upload(self.device.launcher(), &catalog)).transpose()?;
@@ -121,7 +122,7 @@ impl Reader {
         // The cache must not learn from here until the changes are written.
         let mut is_patched = shared.is_patched.lock();
         let (view, made_room) = shared.make_room_for(&patch.staged, takes_turns)?;
-        let mut version = self.version_mut();
+        let mut version = self.version.write();
         let ready =
             made_room.and_then(|()| self.lanes.check_none_captured()).and_then(|()| long_calls.check_interrupt());
         let older = version.show(view, ready.is_ok().then_some((patch, on_device)));
@@ -142,18 +143,15 @@ impl Reader {
 
     /// Writes the changes that lookups already see into the tables, if there are any. The caller must hold the turn.
     pub(super) fn finish_patch(&self) -> Result<()> {
-        let Some(shared) =
-            Some(self.version()).filter(|version| version.patch.is_some()).map(|version| version.shared.clone())
-        else {
-            return Ok(());
-        };
+        let shared = self.version.read().shared.clone();
         self.write_patch(shared.is_patched.lock())
     }
 
     fn write_patch(&self, mut is_patched: MutexGuard<'_, bool>) -> Result<()> {
-        let Some(patch) = self.version().patch.clone() else { return Ok(()) };
-        let (shared, takes_turns) = (self.version().shared.clone(), self.version().takes_turns()?);
-        let is_in_place = self.version().is_in_place();
+        let Some(patch) = self.version.read().patch.clone() else { return Ok(()) };
+        let shared = self.version.read().shared.clone();
+        let takes_turns = self.version.read().takes_turns()?;
+        let is_in_place = self.version.read().is_in_place();
         // Lookups that started before the patch may still be reading the rows.
         self.lanes.settle()?;
         let mut tables = shared.tables.lock();
@@ -161,7 +159,7 @@ impl Reader {
         tables.io().end_changes(&patch.staged)?;
         let view = View::of(&mut tables)?;
         drop(tables);
-        let older = self.version_mut().show(view, None);
+        let older = self.version.write().show(view, None);
         *is_patched = false;
         drop(older);
         self.lanes.settle()

@@ -6,6 +6,7 @@
 mod changes;
 mod lanes;
 mod learner;
+mod lock;
 mod opening;
 mod patch;
 mod placements;
@@ -16,8 +17,8 @@ mod warming;
 
 use std::{fmt, path::Path, sync::Arc};
 
-use crossbeam_utils::sync::{ShardedLock, ShardedLockReadGuard, ShardedLockWriteGuard};
 use lanes::Lanes;
+use lock::VersionLock;
 pub use opening::ReaderBuilder;
 use opening::Source;
 use parking_lot::Mutex;
@@ -47,8 +48,8 @@ use crate::{
 /// ```
 pub struct Reader {
     device: Device,
-    /// A lookup locks only its own thread's shard, so that threads share no cache line.
-    version: ShardedLock<Version>,
+    /// A panic in `edit` leaves a version that refuses lookups, if it leaves one that is not whole.
+    version: VersionLock<Version>,
     lanes: Arc<Lanes>,
     /// Where it was opened from, if it was. The lock keeps refreshes and edits in turn.
     source: Mutex<Option<Source>>,
@@ -91,17 +92,7 @@ impl Reader {
     fn new(tables: Tables, source: Option<Source>) -> Result<Self> {
         let device = tables.pipeline.device().clone();
         let lanes = Arc::new(Lanes::new(&device));
-        Ok(Self { version: Version::new(tables, &lanes)?.into(), device, lanes, source: source.into() })
-    }
-
-    #[inline]
-    fn version(&self) -> ShardedLockReadGuard<'_, Version> {
-        // A panic in `edit` leaves a version that refuses lookups, if it leaves one that is not whole.
-        self.version.read().unwrap_or_else(|poisoned| poisoned.into_inner())
-    }
-
-    fn version_mut(&self) -> ShardedLockWriteGuard<'_, Version> {
-        self.version.write().unwrap_or_else(|poisoned| poisoned.into_inner())
+        Ok(Self { version: VersionLock::new(Version::new(tables, &lanes)?), device, lanes, source: source.into() })
     }
 
     /// Pools a request, and returns the values of an output of [`Self::output_shape`].
@@ -109,7 +100,7 @@ impl Reader {
     /// # Errors
     /// As for [`Self::lookup_into`].
     pub fn lookup(&self, request: &Request<'_>) -> Result<Vec<f32>> {
-        let version = self.version();
+        let version = self.version.read();
         let mut output = heap::zeroed(version.output_shape(request)?.iter().product())?;
         version.look_up(request, &mut output).map(|()| output)
     }
@@ -122,7 +113,7 @@ impl Reader {
     /// has the wrong length, or a row cannot be read from disk. No other request is affected.
     #[inline]
     pub fn lookup_into<T: Float>(&self, request: &Request<'_>, output: &mut [T]) -> Result<()> {
-        let version = self.version();
+        let version = self.version.read();
         let (shape, given) = (version.output_shape(request)?, output.len());
         ensure!(
             given == shape[0] * shape[1],
@@ -138,22 +129,22 @@ impl Reader {
     /// # Errors
     /// If the request has the wrong number of offsets or weights, or passes a limit.
     pub fn output_shape(&self, request: &Request<'_>) -> Result<[usize; 2]> {
-        self.version().output_shape(request)
+        self.version.read().output_shape(request)
     }
 
     /// The features of a request, in order.
     pub fn features(&self) -> Vec<Feature> {
-        self.version().features()
+        self.version.read().features()
     }
 
     /// How bags are pooled.
     pub fn pooling(&self) -> Pooling {
-        self.version().pooling()
+        self.version.read().pooling()
     }
 
     /// The count of training steps of the flush, the checkpoint or the change file that it serves.
     pub fn steps(&self) -> u64 {
-        self.version().steps
+        self.version.read().steps
     }
 
     /// Moves to the store's newest flush, or to the checkpoint that is now at its path. Returns whether that is another
@@ -174,15 +165,15 @@ impl Reader {
 
     fn refresh_from(&self, source: &mut Source) -> Result<bool> {
         self.lanes.check_none_captured()?;
-        let shared = self.version().shared.clone();
+        let shared = self.version.read().shared.clone();
         let Some((mut tables, opened)) = source.open_newer(&self.served())? else { return Ok(false) };
         // Tables that no longer work have no cache to take over.
         if shared.tables.lock().pipeline.check_usable().is_ok() {
             warming::warm(&mut tables, &shared.tables)?;
         }
         let newer = Version::new(tables, &self.lanes)?;
-        self.version().check_is_followed_by(&newer)?;
-        let mut version = self.version_mut();
+        self.version.read().check_is_followed_by(&newer)?;
+        let mut version = self.version.write();
         self.lanes.check_none_captured()?;
         let older = std::mem::replace(&mut *version, newer);
         drop((version, older));
@@ -198,7 +189,7 @@ impl Reader {
     pub fn edit<T>(&self, edit: impl FnOnce(&mut Tables) -> Result<T>) -> Result<T> {
         let _turn = self.source.lock();
         self.finish_patch()?;
-        self.version_mut().edit(edit)
+        self.version.write().edit(edit)
     }
 
     /// [`Tables::row_chunks`]. Lookups go on meanwhile. Each chunk is of one whole version, which a refresh or a change file may
@@ -215,7 +206,7 @@ impl Reader {
     fn read<T>(&self, read: impl FnOnce(&mut Tables) -> Result<T>) -> Result<T> {
         let _turn = self.source.lock();
         self.finish_patch()?;
-        let shared = self.version().shared.clone();
+        let shared = self.version.read().shared.clone();
         let _no_learning = shared.is_patched.lock();
         read(&mut shared.tables.lock())
     }
@@ -225,14 +216,14 @@ impl Reader {
     /// # Errors
     /// If the device has failed.
     pub fn stats(&self) -> Result<Stats> {
-        let shared = self.version().shared.clone();
+        let shared = self.version.read().shared.clone();
         let stats = shared.tables.lock().stats_despite_faults()?;
         Ok(Stats { steps: self.steps(), ..stats })
     }
 
     /// A warning about the ids that [`crate::BadIds::Skip`] has skipped since this was last called.
     pub fn take_skipped(&self) -> Option<String> {
-        self.version().skipped.take()
+        self.version.read().skipped.take()
     }
 
     /// What the device's cache has done since the last refresh. It counts the distinct rows of the requests that the cache has learnt from.
@@ -240,12 +231,12 @@ impl Reader {
     /// # Errors
     /// If the device has failed.
     pub fn cache_stats(&self) -> Result<CacheStats> {
-        self.version().tables().pipeline.cache_stats_despite_faults(None)
+        self.version.read().tables().pipeline.cache_stats_despite_faults(None)
     }
 
     /// The memory that its tables hold now.
     pub fn memory_use(&self) -> MemoryUse {
-        self.version().tables().memory_use()
+        self.version.read().tables().memory_use()
     }
 }
 
@@ -260,12 +251,12 @@ impl Reader {
         ids: usize,
         counts: (Option<usize>, Option<usize>),
     ) -> Result<[usize; 2]> {
-        self.version().shape_of_counts(samples, ids, counts)
+        self.version.read().shape_of_counts(samples, ids, counts)
     }
 
     /// Whether [`Self::lookup_on`] works.
     pub fn has_lanes(&self) -> bool {
-        self.version().has_lanes()
+        self.version.read().has_lanes()
     }
 
     /// Pools a batch of the caller's GPU tensors on its `stream`. It returns once the batch has been checked. If the stream
@@ -284,12 +275,12 @@ impl Reader {
         let stream = crate::interop::stream::shared_stream(stream as *mut _)?;
         // SAFETY: the caller vouches for the stream, and a lane keeps the tables until its work has run.
         let stream = unsafe { hotrow_backend::SideStream::adopted(stream.0) };
-        self.version().look_up_on(&stream, is_captured, batch, output)
+        self.version.read().look_up_on(&stream, is_captured, batch, output)
     }
 
     /// Returns the error of a bad batch that a graph has run since this was last called.
     pub fn check_graphs(&self) -> Result<()> {
-        let version = self.version();
+        let version = self.version.read();
         self.lanes.captured_faults().iter().try_for_each(|fault| version.check(Some(*fault)))
     }
 
@@ -312,11 +303,12 @@ impl Reader {
 #[cfg(feature = "internals")]
 impl Reader {
     pub(crate) fn cached_ids(&self) -> Result<warming::Hot> {
-        warming::hot_ids(&self.version().shared.clone().tables, false)
+        warming::hot_ids(&self.version.read().shared.clone().tables, false)
     }
 
     pub(crate) fn learn_now(&self) -> Result<usize> {
-        let (shared, has_lanes) = (self.version().shared.clone(), self.version().has_lanes());
+        let shared = self.version.read().shared.clone();
+        let has_lanes = self.version.read().has_lanes();
         shared.learn(has_lanes)
     }
 }
