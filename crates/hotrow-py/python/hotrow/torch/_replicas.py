@@ -18,9 +18,9 @@ from torch.nn.parallel import DistributedDataParallel
 from hotrow import _native
 from hotrow.torch._batch import Batch
 from hotrow.torch._core import Core
-from hotrow.torch._settings import LoadSettings
 from hotrow.torch._lending import ALIGNMENT
 from hotrow.torch._rows import parts_of, pieces_of
+from hotrow.torch._settings import LoadSettings
 from hotrow.torch._state import Scalars
 
 _FILE_PIECE_BYTES = 64 << 20
