@@ -3,7 +3,6 @@
 // check_rows: reads the first word of each run's weights and state, if its slot is in this page. Notes in the verdict
 //   the first run whose row is UNFETCHED.
 // report_rows: one thread. Turns the note into the batch's verdict and fault, unless the batch had already failed.
-// mark_rows: reads the runs; sets the bit of each one whose row is in this page of marks, unless the batch failed.
 #include "common.h"
 
 KERNEL(check_rows, RunsParams) {
@@ -21,12 +20,4 @@ KERNEL(report_rows, RunsParams) {
   if (found.first_bad_item == 0) return;
   *p.verdict = {found.kind == SOUND ? BAD_ROW : found.kind, 0, 0, 0};
   if (found.kind == SOUND) *p.fault = {p.runs[~found.first_bad_item].row, BAD_ROW};
-}
-
-KERNEL(mark_rows, RunsParams) {
-  if (p.verdict->kind != SOUND) return;
-  FOR_EACH(run, p.group_runs[p.group], p.group_runs[p.group + 1]) {
-    u64 index = p.runs[run].row - p.first;
-    if (index < p.count) atomicOr(p.page + index / 32, 1u << index % 32);
-  }
 }

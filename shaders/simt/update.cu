@@ -5,7 +5,8 @@
 // not aligned.
 //
 // sum_segments: reads terms and the gradient; writes a partial sum for each segment of each run longer than SEGMENT.
-//   Raises the step count.
+//   Raises the step count, and does the work of mark_rows, which saves a launch.
+// mark_rows: reads the runs; sets the bit of each one whose row is in one of the pages of marks.
 // update: reads terms and the gradient, or the partial sums; reads and writes each run's row and optimizer state.
 constexpr bool WHOLE = HELD_CHUNKS > 0;
 #include "rounding.h"
@@ -15,8 +16,23 @@ constexpr bool WHOLE = HELD_CHUNKS > 0;
 constexpr u32 HELD = WHOLE ? HELD_CHUNKS : 1;
 constexpr u32 RUN_ROWS_IN_FLIGHT = WHOLE ? 8 / HELD : 4;
 
+DEVICE void mark_each_row(const UpdateParams& p) {
+  for (u32 number = 0; number < p.mark_count; number++) {
+    const MarkView& page = p.marks[number];
+    FOR_EACH(run, p.group_runs[page.group], p.group_runs[page.group + 1]) {
+      u64 index = p.marked_runs[run].row - page.first;
+      if (index < page.count) atomicOr(page.bits + index / 32, 1u << index % 32);
+    }
+  }
+}
+
+KERNEL(mark_rows, UpdateParams) {
+  if (p.verdict->kind == SOUND) mark_each_row(p);
+}
+
 KERNEL_FITTING(4, sum_segments, UpdateParams) {
   if (p.verdict->kind != SOUND) return;
+  mark_each_row(p);
   if (thread_number() == 0 && p.first_group == 0 && p.group_runs[p.group_count] > 0) {
     u64 steps = ++p.progress->steps;
     if (IS_ADAM) {

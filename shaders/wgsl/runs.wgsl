@@ -3,7 +3,6 @@
 // check_rows: reads the first word of each run's weights and state, if its slot is in this page. Notes in the verdict
 //   the first run whose row is UNFETCHED.
 // report_rows: one thread. Turns the note into the batch's verdict and fault, unless the batch had already failed.
-// mark_rows: reads the runs; sets the bit of each one whose row is in this page of marks, unless the batch failed.
 
 @group(0) @binding(0) var<uniform> p: RunsParams;
 @group(0) @binding(1) var<storage> group_runs: array<u32>;
@@ -11,7 +10,6 @@
 @group(0) @binding(3) var<storage, read_write> verdict: Verdict;
 @group(0) @binding(4) var<storage, read_write> fault: Fault;
 @group(0) @binding(5) var<storage> page: array<u32>;
-@group(0) @binding(6) var<storage, read_write> marks: array<atomic<u32>>;
 
 @compute @workgroup_size(BLOCK)
 fn check_rows(thread: Thread) {
@@ -29,13 +27,4 @@ fn report_rows() {
     if verdict.kind != SOUND || bad_run == 0u { return; }
     verdict.kind = BAD_ROW;
     fault = Fault(runs[~bad_run].row, BAD_ROW, 0u, 0u, 0u, 0u, 0u, 0u, 0u);
-}
-
-@compute @workgroup_size(BLOCK)
-fn mark_rows(thread: Thread) {
-    if verdict.kind != SOUND { return; }
-    for (var run = group_runs[p.group] + thread.number.x; run < group_runs[p.group + 1u]; run += thread_count(thread.blocks)) {
-        let index = wide_sub(runs[run].row, p.first);
-        if wide_below(index, wide(p.count)) { atomicOr(&marks[index.x / 32u], 1u << (index.x % 32u)); }
-    }
 }

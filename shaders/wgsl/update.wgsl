@@ -2,6 +2,8 @@
 // small team whose lanes hold up to two chunks each, and a block has several rows in flight.
 //
 // count_step: one thread. Raises the step count if the batch updates anything, and writes Adam's bias corrections.
+// mark_rows: reads a group's runs; sets the bit of each one whose row is in a page of marks. It may also do the work of
+//   count_step, which saves a launch.
 // update: one team per run. Sums the run's gradient with run_sums.wgsl; reads and writes the rows and optimizer state
 //   that are in the launch's pages, which are numbered by slot.
 
@@ -17,9 +19,24 @@
 @group(0) @binding(9) var<storage, read_write> sums: array<Chunk>;
 @group(0) @binding(10) var<storage, read_write> carry: array<Chunk>;
 @group(0) @binding(11) var<storage, read_write> counted: Progress;
+@group(0) @binding(14) var<storage, read_write> marks: array<atomic<u32>>;
 
 @compute @workgroup_size(1)
 fn count_step() {
+    raise_step();
+}
+
+@compute @workgroup_size(BLOCK)
+fn mark_rows(thread: Thread) {
+    if verdict_kind != SOUND { return; }
+    if thread.number.x == 0u && p.counts_step != 0u { raise_step(); }
+    for (var run = group_runs[p.group] + thread.number.x; run < group_runs[p.group + 1u]; run += thread_count(thread.blocks)) {
+        let index = wide_sub(runs[run].row, p.first_marked);
+        if wide_below(index, wide(p.marked_count)) { atomicOr(&marks[index.x / 32u], 1u << (index.x % 32u)); }
+    }
+}
+
+fn raise_step() {
     if verdict_kind != SOUND || group_runs[p.group_count] == 0u { return; }
     counted.steps = wide_add(counted.steps, wide(1u));
     if !is_adam() { return; }

@@ -1,12 +1,12 @@
-//! Kernels that visit each run of one group. Both do nothing for a bad batch.
+//! Work on each run of one group. A bad batch has none.
 //!
 //! - `check_rows` reads the first word of each run's slot. If a row could not be fetched, it writes the verdict and the
 //!   fault. A task takes consecutive runs.
-//! - `mark_rows` reads the runs, and sets the bit of each run's row in the marks. A task takes a range of the marks.
+//! - [`mark`] reads the runs, and sets the bit of each run's row. A task takes a range of the bits.
 
 use hotrow_backend::{
     Result,
-    kernel::{BatchIndex, CheckRows, MarkRows},
+    kernel::{BatchIndex, CheckRows, MarkPage},
     records::{BAD_ROW, Fault, Run, SOUND, UNFETCHED, Verdict},
 };
 use rayon::prelude::*;
@@ -41,23 +41,16 @@ impl Execute for CheckRows {
     }
 }
 
-impl Execute for MarkRows {
-    fn execute(&self, Context { buffers, .. }: Context<'_>) -> Result<()> {
-        let MarkRows { index, group, rows, marks } = self;
-        if buffers.verdict(index)? != SOUND {
-            return Ok(());
+pub fn mark(buffers: &Buffers, index: &BatchIndex, page: &MarkPage) -> Result<()> {
+    let (bits, runs) = (buffers.write::<u32>(&page.bits, 0..page.words())?, runs_of(buffers, index, page.group)?);
+    let task_words = bits.len().div_ceil(runs.len().div_ceil(TASK_RUNS).max(1));
+    bits.par_chunks_mut(task_words).enumerate().for_each(|(task, bits)| {
+        let first = page.rows.start + (32 * task * task_words) as u64;
+        let ends = [first, page.rows.end.min(first + 32 * bits.len() as u64)];
+        let [start, end] = ends.map(|row| runs.partition_point(|run| run.row < row));
+        for bit in runs[start..end].iter().map(|run| (run.row - first) as usize) {
+            bits[bit / 32] |= 1 << (bit % 32);
         }
-        let marks = buffers.write::<u32>(marks, 0..(rows.end - rows.start).div_ceil(32) as usize)?;
-        let runs = runs_of(buffers, index, *group)?;
-        let task_words = marks.len().div_ceil(runs.len().div_ceil(TASK_RUNS).max(1));
-        marks.par_chunks_mut(task_words).enumerate().for_each(|(task, marks)| {
-            let first = rows.start + (32 * task * task_words) as u64;
-            let ends = [first, rows.end.min(first + 32 * marks.len() as u64)];
-            let [start, end] = ends.map(|row| runs.partition_point(|run| run.row < row));
-            for bit in runs[start..end].iter().map(|run| (run.row - first) as usize) {
-                marks[bit / 32] |= 1 << (bit % 32);
-            }
-        });
-        Ok(())
-    }
+    });
+    Ok(())
 }

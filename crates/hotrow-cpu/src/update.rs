@@ -1,5 +1,5 @@
 //! `update` reads a batch's runs, its sorted terms and the gradient. It sums each run's gradient, writes the run's row
-//! and optimizer state, and counts the step. A task takes consecutive runs of one group.
+//! and optimizer state, marks it, and counts the step. A task takes consecutive runs of one group.
 
 use std::ops::Range;
 
@@ -32,6 +32,7 @@ impl Execute for Update {
         if buffers.verdict(index)? != SOUND || group_runs[groups.len()] == 0 {
             return Ok(());
         }
+        self.marks.iter().try_for_each(|page| crate::runs::mark(buffers, index, page))?;
         let progress = buffers.only::<Progress>(&layout.progress)?;
         progress.steps += 1;
         [progress.first_bias, progress.second_bias] =

@@ -1,10 +1,10 @@
 //! The kernels of the forward and backward passes over a batch's bags.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use super::{Accesses, BatchIndex, Description, Group, Layout, Mode, Report, holds};
 use crate::{
-    Buffer, Format, Result,
+    Buffer, Format, Result, Row,
     records::{LONG_BAG_CHUNKS, NONE, Rule, SGD, SQUARED_LIMIT_BITS},
 };
 
@@ -222,6 +222,26 @@ pub struct Update {
     pub rule: Rule,
     /// Whether Adam adds epsilon to the root of its second moment before that is corrected for bias, and not after.
     pub adds_epsilon_first: bool,
+    /// Each row that it updates gets its bit set in these first.
+    pub marks: Vec<MarkPage>,
+}
+
+/// A bit for each of some rows of one group.
+#[derive(Clone)]
+pub struct MarkPage {
+    /// The group's number.
+    pub group: usize,
+    /// The rows that have a bit here: at most 2^31.
+    pub rows: Range<Row>,
+    /// Their bits, from the lowest of the first word.
+    pub bits: Buffer,
+}
+
+impl MarkPage {
+    /// The words that have its bits.
+    pub fn words(&self) -> usize {
+        (self.rows.end - self.rows.start).div_ceil(32) as usize
+    }
 }
 
 impl Rule {
@@ -238,6 +258,7 @@ impl Description for Update {
 
     fn check(&self) -> Result<()> {
         self.batch.index.check_runs()?;
+        self.marks.iter().try_for_each(|page| holds::<u32>("marks", &page.bits, page.words()))?;
         holds::<f32>("gradient", &self.gradient, self.batch.index.elements)
     }
 
@@ -245,6 +266,7 @@ impl Description for Update {
         let Located { layout, index, .. } = &self.batch;
         self.batch
             .accesses(Mode::Write)
+            .writes(self.marks.iter().map(|page| &page.bits))
             .reads([&layout.tables, &index.group_runs, &index.runs, &index.run_of, &index.sorted_terms, &self.gradient])
             .reads([&self.batch.runs])
             .writes([&layout.progress])

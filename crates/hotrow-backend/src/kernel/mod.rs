@@ -127,7 +127,6 @@ kernels! {
         GradientNorm = "gradient_norm",
         CountIdleStep = "count_idle_step",
         CheckRows = "check_rows",
-        MarkRows = "mark_rows",
         PlanCache = "plan_cache",
         Release = "release",
         CollectDirty = "collect_dirty",

@@ -2,7 +2,7 @@
 
 use hotrow_backend::{
     Result,
-    kernel::{BatchIndex, CheckRows, MarkRows},
+    kernel::CheckRows,
     records,
     records::{Fault, Run, Verdict},
 };
@@ -15,11 +15,10 @@ records! {
         runs: ConstPtr<Run>,
         verdict: MutPtr<Verdict>,
         fault: MutPtr<Fault>,
-        /// A page of rows for `check_rows`, or of marks for `mark_rows`.
         page: MutPtr<u32>,
-        /// The page's first slot for `check_rows`, or its first row for `mark_rows`.
+        /// The page's first slot.
         first: u64,
-        /// The slots or rows in the page.
+        /// The slots in the page.
         count: u64,
         /// In words, as are the pitches.
         state_start: u64,
@@ -35,19 +34,16 @@ modules! {
     RUNS(RunsParams),
 }
 
-fn params_for(index: &BatchIndex, group: usize) -> Result<RunsParams> {
-    Ok(RunsParams {
-        group_runs: pointer(&index.group_runs)?,
-        runs: pointer(&index.runs)?,
-        verdict: pointer(&index.verdict)?,
-        group: group as u32,
-        ..RunsParams::default()
-    })
-}
-
 impl Enqueue for CheckRows {
     fn enqueue(&self, queue: &mut Queue<'_, '_>) -> Result<()> {
-        let params = RunsParams { fault: fault_of(&self.report)?, ..params_for(&self.index, self.group)? };
+        let params = RunsParams {
+            group_runs: pointer(&self.index.group_runs)?,
+            runs: pointer(&self.index.runs)?,
+            verdict: pointer(&self.index.verdict)?,
+            fault: fault_of(&self.report)?,
+            group: self.group as u32,
+            ..RunsParams::default()
+        };
         for (first, page) in self.slots.pages() {
             let params = RunsParams {
                 page: pointer(&page.buffer)?,
@@ -61,13 +57,5 @@ impl Enqueue for CheckRows {
             queue.threads("check_rows", self.index.ids, &params)?;
         }
         queue.threads("report_rows", 1, &params)
-    }
-}
-
-impl Enqueue for MarkRows {
-    fn enqueue(&self, queue: &mut Queue<'_, '_>) -> Result<()> {
-        let MarkRows { index, group, rows, marks } = self;
-        let (page, first, count) = (pointer(marks)?, rows.start.0, rows.end - rows.start);
-        queue.threads("mark_rows", index.ids, &RunsParams { page, first, count, ..params_for(index, *group)? })
     }
 }

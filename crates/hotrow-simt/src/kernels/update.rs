@@ -2,7 +2,7 @@
 
 use hotrow_backend::{
     Buffer, Result,
-    kernel::{Located, Share, Update},
+    kernel::{Located, MarkPage, Share, Update},
     records,
     records::{FORMAT_BF16, FORMAT_F16, FORMAT_F32, Progress, Rule, Run, SEGMENT, TableEntry, Term, Verdict},
     teams::{self, LINE_LANES},
@@ -14,9 +14,23 @@ use super::{
     modules, pointer,
 };
 
+/// The most pages of marks that one launch sets.
+const MARKS_A_LAUNCH: usize = 16;
+
 records! {
+    /// A [`MarkPage`].
+    pub struct MarkView {
+        bits: MutPtr<u32>,
+        first: u64,
+        count: u32,
+        group: u32,
+    }
+
     pub struct UpdateParams {
         groups: [GroupView; GROUPS_A_LAUNCH],
+        marks: [MarkView; MARKS_A_LAUNCH],
+        /// The runs with their own rows, where `runs` may have those that keys are named by.
+        marked_runs: ConstPtr<Run>,
         tables: ConstPtr<TableEntry>,
         verdict: ConstPtr<Verdict>,
         group_runs: ConstPtr<u32>,
@@ -33,6 +47,19 @@ records! {
         partial_pitch: u32,
         aligned_gradient: u32,
         adds_epsilon_first: u32,
+        mark_count: u32,
+        padding: u32,
+    }
+}
+
+impl UpdateParams {
+    fn set_marks(&mut self, pages: &[MarkPage]) -> Result<()> {
+        self.mark_count = pages.len() as u32;
+        for (view, MarkPage { group, rows, bits }) in self.marks.iter_mut().zip(pages) {
+            let count = (rows.end - rows.start) as u32;
+            *view = MarkView { bits: pointer(bits)?, first: rows.start.0, count, group: *group as u32 };
+        }
+        Ok(())
     }
 }
 
@@ -83,7 +110,7 @@ impl RunSums {
 
 impl Enqueue for Update {
     fn enqueue(&self, queue: &mut Queue<'_, '_>) -> Result<()> {
-        let Update { batch, gradient, rule, adds_epsilon_first } = self;
+        let Update { batch, gradient, rule, adds_epsilon_first, marks } = self;
         let Located { layout, groups, index, .. } = batch;
         let (widest, wave) = (batch.widest() as u32, queue.backend.context.driver.properties().wave);
         let held = teams::held_chunks(widest, rule.kind);
@@ -93,23 +120,26 @@ impl Enqueue for Update {
         for part in parts(groups, Share::All).skip(1) {
             queue.backend.function(&UpdateParams::MODULE, [part.encoding, rule.kind, held], "update")?;
         }
+        let mut marks = marks.chunks(MARKS_A_LAUNCH);
         for part in parts(groups, Share::All) {
+            let variant = [part.encoding, rule.kind, held];
             let mut params = UpdateParams {
+                marked_runs: pointer(&index.runs)?,
                 tables: pointer(&layout.tables)?,
                 progress: pointer(&layout.progress)?,
                 rule: *rule,
                 adds_epsilon_first: (*adds_epsilon_first).into(),
                 ..sums.params(&part)?
             };
+            while marks.len() > 1 {
+                params.set_marks(marks.next().unwrap_or_default())?;
+                queue.variant_blocks("mark_rows", variant, queue.blocks_for(index.ids), &params)?;
+            }
+            params.set_marks(marks.next().unwrap_or_default())?;
             for (name, rows, each) in [("sum_segments", sums.partial_count, 1), ("update", index.ids, held.max(1))] {
                 let blocks_a_group = queue.blocks_for(rows * teams::lanes(widest, each).min(wave) as usize);
                 params.blocks_a_group = blocks_a_group as u32;
-                queue.variant_blocks(
-                    name,
-                    [part.encoding, rule.kind, held],
-                    blocks_a_group * part.groups.len(),
-                    &params,
-                )?;
+                queue.variant_blocks(name, variant, blocks_a_group * part.groups.len(), &params)?;
             }
         }
         Ok(())

@@ -2,7 +2,7 @@
 
 use hotrow_backend::{
     Result,
-    kernel::{BatchIndex, CheckRows, MarkRows},
+    kernel::{BatchIndex, CheckRows},
     records,
 };
 
@@ -14,9 +14,9 @@ modules! {
 
 records! {
     pub struct RunsParams {
-        /// The page's first slot for `check_rows`, or its first row for `mark_rows`.
+        /// The page's first slot.
         first: u64,
-        /// The slots or rows in the page.
+        /// The slots in the page.
         count: u32,
         /// In words, as are the pitches.
         state_start: u32,
@@ -57,14 +57,5 @@ impl Enqueue for CheckRows {
             )?;
         }
         queue.threads((RUNS, "report_rows"), 1, &params, &bindings(index, ("fault", fault_of(&self.report)?))?)
-    }
-}
-
-impl Enqueue for MarkRows {
-    fn enqueue(&self, queue: &mut Queue<'_, '_>) -> Result<()> {
-        let MarkRows { index, group, rows, marks } = self;
-        let (first, count) = (rows.start.0, (rows.end - rows.start) as u32);
-        let params = RunsParams { first, count, group: *group as u32, ..RunsParams::default() };
-        queue.threads((RUNS, "mark_rows"), index.ids, &params, &bindings(index, ("marks", whole(marks)?))?)
     }
 }

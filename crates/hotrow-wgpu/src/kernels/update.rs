@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use hotrow_backend::{
     Buffer, Page, Result,
-    kernel::{Located, Update},
+    kernel::{Located, MarkPage, Update},
     records,
     records::{PARTIAL_ROWWISE_ADAM, REGULARIZED_ADAGRAD, ROWWISE_ADAGRAD, Rule, SEGMENT},
     teams,
@@ -32,6 +32,10 @@ records! {
     pub struct UpdateParams {
         /// For `sum_segments`, the widths of the groups from `group` on.
         widths: GroupWords,
+        /// For `mark_rows`: the page's first row, its rows, and whether the launch also counts the step.
+        first_marked: u64,
+        marked_count: u32,
+        counts_step: u32,
         rule: Rule,
         group: u32,
         group_count: u32,
@@ -77,7 +81,16 @@ impl Enqueue for Update {
         // Scratch comes first, so that running out of memory changes no row.
         let backward = Backward::new(queue, &self.batch, &self.gradient, self.rule)?;
         let params = UpdateParams { adds_epsilon_first: self.adds_epsilon_first.into(), ..backward.params };
-        backward.launch(queue, (backward.rowless, "count_step"), 1, &params, &[])?;
+        if self.marks.is_empty() {
+            backward.launch(queue, (backward.rowless, "count_step"), 1, &params, &[])?;
+        }
+        for (number, MarkPage { group, rows, bits }) in self.marks.iter().enumerate() {
+            let (first_marked, marked_count) = (rows.start.0, (rows.end - rows.start) as u32);
+            let (group, counts_step, index) = (*group as u32, (number == 0).into(), &self.batch.index);
+            let params = UpdateParams { first_marked, marked_count, counts_step, group, ..params };
+            let own = [("marks", whole(bits)?), ("runs", whole(&index.runs)?)];
+            backward.launch(queue, (backward.rowless, "mark_rows"), index.ids.max(1), &params, &own)?;
+        }
         backward.sum_runs(queue, |groups, most_runs, params| backward.update_pages(queue, groups, most_runs, params))
     }
 }

@@ -1,8 +1,6 @@
 //! What has changed since the tables' last checkpoint or change file.
 
-use std::sync::Arc;
-
-use hotrow_backend::{Key, Launcher, Place, kernel::BatchIndex};
+use hotrow_backend::{Key, Launcher, Place, kernel::MarkPage};
 use hotrow_store::{Position, checkpoint::Fitting};
 
 use super::marks::Marks;
@@ -77,11 +75,10 @@ impl ChangedRows {
 }
 
 impl Changes {
-    /// Queues the marking of the rows that a batch is about to update.
-    pub fn mark_trained(&mut self, launcher: &Launcher, index: &Arc<BatchIndex>) -> Result<()> {
+    /// Notes that a step is coming, and returns the marks that it must set.
+    pub fn begin_step(&mut self) -> impl Iterator<Item = MarkPage> {
         self.is_level = false;
-        let mut marks = self.rows.iter().flat_map(|rows| &rows.marks).flatten();
-        marks.try_for_each(|marks| marks.mark_trained(launcher, index))
+        self.rows.iter().flat_map(|rows| &rows.marks).flatten().flat_map(Marks::pages)
     }
 
     /// Notes that the host has written some of a group's rows.

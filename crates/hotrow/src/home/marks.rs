@@ -1,11 +1,8 @@
 //! Which rows of a device or host group have changed since the last flush, or the last file: a bit for each.
 
-use std::{ops::Range, sync::Arc};
+use std::ops::Range;
 
-use hotrow_backend::{
-    Buffer, Download, Launcher, Memory, Place, Row, Stream,
-    kernel::{BatchIndex, MarkRows},
-};
+use hotrow_backend::{Download, Launcher, Memory, Place, Row, kernel::MarkPage};
 
 use crate::{MemoryUse, Result, heap::zeroed};
 
@@ -13,9 +10,8 @@ const WORD_BITS: u64 = u32::BITS as u64;
 const MOST_PAGE_BYTES: usize = 64 << 20;
 
 pub struct Marks {
-    group: usize,
-    /// The marks that training has set since the last [`Self::collect`]. Each page has a bit for a range of rows.
-    on_device: Vec<(Range<Row>, Buffer)>,
+    /// The marks that training has set since the last [`Self::collect`].
+    on_device: Vec<MarkPage>,
     /// The marks that were collected or set by the host, by place.
     on_host: Vec<u32>,
 }
@@ -24,30 +20,27 @@ impl Marks {
     /// With no `launcher`, only the host can set them.
     pub fn new(launcher: Option<&Launcher>, group: usize, rows: Range<Row>) -> Result<Self> {
         let on_host = zeroed((rows.end - rows.start).div_ceil(WORD_BITS) as usize)?;
-        let Some(launcher) = launcher else { return Ok(Self { group, on_device: Vec::new(), on_host }) };
+        let Some(launcher) = launcher else { return Ok(Self { on_device: Vec::new(), on_host }) };
         let page_rows = 8 * (MOST_PAGE_BYTES.min(launcher.info().limits.binding_bytes) / 16 * 16);
         let page = |first: Row| {
             let rows = first..rows.end.min(first + page_rows as u64);
             let bytes = (rows.end - rows.start).div_ceil(8) as usize;
-            Ok((rows, launcher.allocate("the marks of changed rows", bytes, Memory::Device)?))
+            Ok(MarkPage { group, rows, bits: launcher.allocate("the marks of changed rows", bytes, Memory::Device)? })
         };
         Ok(Self {
-            group,
             on_device: (rows.start.0..rows.end.0).step_by(page_rows).map(Row).map(page).collect::<Result<_>>()?,
             on_host,
         })
     }
 
     pub fn memory(&self) -> MemoryUse {
-        let on_device = self.on_device.iter().map(|(_, page)| page.bytes()).sum();
+        let on_device = self.on_device.iter().map(|page| page.bits.bytes()).sum();
         MemoryUse::on_device(on_device) + MemoryUse::on_host(size_of_val(&self.on_host[..]))
     }
 
-    pub fn mark_trained(&self, launcher: &Launcher, index: &Arc<BatchIndex>) -> Result<()> {
-        for (rows, marks) in self.on_device.iter().cloned() {
-            launcher.run(Stream::Compute, MarkRows { index: index.clone(), group: self.group, rows, marks })?;
-        }
-        Ok(())
+    /// For an update to set.
+    pub fn pages(&self) -> impl Iterator<Item = MarkPage> {
+        self.on_device.iter().cloned()
     }
 
     pub fn mark_written(&mut self, places: &[Place]) {
@@ -57,8 +50,8 @@ impl Marks {
     /// Waits, and moves the device's marks to the host.
     pub fn collect(&mut self, launcher: &Launcher) -> Result<()> {
         let mut own = self.on_host.iter_mut();
-        for (rows, buffer) in &self.on_device {
-            let mut words = zeroed::<u32>((rows.end - rows.start).div_ceil(WORD_BITS) as usize)?;
+        for page in &self.on_device {
+            let (buffer, mut words) = (&page.bits, zeroed::<u32>(page.words())?);
             launcher.download(&mut [Download { buffer, offset: 0, into: bytemuck::cast_slice_mut(&mut words) }])?;
             let mut is_marked = false;
             for (word, own) in words.iter_mut().zip(&mut own).filter(|(word, _)| **word != 0) {

@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
-use hotrow_backend::{Place, kernel::BatchIndex};
+use hotrow_backend::{Place, kernel::MarkPage};
 use hotrow_store::{
     Contents,
     disk::{CACHE_BYTES_A_ROW, Counts, DiskGroup, DiskSettings, DiskStore, DiskTuning, Flush, TemporaryFolder},
@@ -134,10 +134,10 @@ pub struct Store {
 }
 
 impl Store {
-    /// Queues the marking of the rows that a batch is about to update.
-    pub fn mark_trained(&mut self, index: &Arc<BatchIndex>) -> Result<()> {
+    /// Notes that a step is coming, and returns the marks that it must set.
+    pub fn begin_step(&mut self) -> impl Iterator<Item = MarkPage> {
         self.has_changes = true;
-        self.marks.iter().flatten().try_for_each(|marks| marks.mark_trained(self.device.launcher(), index))
+        self.marks.iter().flatten().flat_map(Marks::pages)
     }
 
     /// Notes that the host has written some of a group's rows.

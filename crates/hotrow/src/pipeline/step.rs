@@ -138,10 +138,9 @@ impl Pipeline {
         self.await_rows(batch, Pass::Backward)?;
         let located = self.with_named_runs(index)?;
         outcome.note_trained();
-        // Marking comes first, because a row that is marked and then not updated is only flushed needlessly.
-        self.store.iter_mut().try_for_each(|store| store.mark_trained(index))?;
-        self.changes.iter_mut().try_for_each(|changes| changes.mark_trained(self.device.launcher(), index))?;
-        let update = Update { batch: located, gradient: gradient.clone(), rule, adds_epsilon_first };
+        let mut marks = Vec::from_iter(self.store.iter_mut().flat_map(|store| store.begin_step()));
+        marks.extend(self.changes.iter_mut().flat_map(|changes| changes.begin_step()));
+        let update = Update { batch: located, gradient: gradient.clone(), rule, adds_epsilon_first, marks };
         match self.launcher().run(Stream::Compute, update) {
             // Only some tables may have been updated. Errors of other kinds come before any is.
             Err(cause) if cause.kind() == ErrorKind::Device => self.guarded(|_| Err(cause))?,

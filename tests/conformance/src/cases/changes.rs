@@ -22,6 +22,7 @@ use crate::{Outcome, scenario::skewed, target::Rig};
 
 cases! {
     a_change_file_has_only_what_changed,
+    a_step_marks_tables_of_many_widths,
     tables_stay_level_through_change_files as Long,
     a_file_out_of_its_sequence_is_refused,
     a_checkpoint_between_change_files_keeps_or_restarts_the_run,
@@ -113,6 +114,21 @@ fn a_change_file_has_only_what_changed(rig: &Rig) -> Outcome {
         tables.save_changes(&path)?;
         assert_eq!(lists(), [vec![2], vec![2], vec![6, 9], vec![7]], "{placement:?}");
     }
+    Ok(())
+}
+
+/// They have more pages of marks than one launch takes.
+fn a_step_marks_tables_of_many_widths(rig: &Rig) -> Outcome {
+    let ([model, path], widths) = (paths(rig)?, 1..=35);
+    let tables = widths.clone().map(|width| Table::new(width.to_string(), 50, width as usize));
+    let mut tables = tables.fold(rig.builder(), TablesBuilder::table).optimizer(hotrow::Sgd::new(1.0)).build()?;
+    tables.save(&model)?;
+    train(rig, &mut tables, &Batch::one_hot(1, &rig.vector(&Vec::from_iter(widths.clone()))?))?;
+    tables.save_changes(&path)?;
+    for width in widths {
+        assert_eq!(integers(&path, &format!("{width}.ids"))?, [width]);
+    }
+    assert_eq!(tables.steps()?, 1);
     Ok(())
 }
 
