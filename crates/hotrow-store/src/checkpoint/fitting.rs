@@ -79,7 +79,7 @@ impl Fitting {
         let takes_state = both_train && other_optimizer.is_none();
         mismatches.extend(other_optimizer.filter(|_| !self.is_frozen).map(|how| how + &advice("reset_optimizer")));
         differs(mismatches)?;
-        if sources.is_empty() {
+        if sources.is_empty() && self.keeps_missing_tables {
             return Err(error!(InvalidInput, "it has none of these tables"));
         }
         // Adam's bias correction assumes that the moments have had `steps` steps, so fresh moments start from 0.

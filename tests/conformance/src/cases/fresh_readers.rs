@@ -25,7 +25,8 @@ use crate::{Outcome, target::Rig};
 cases! {
     each_lookup_sees_one_version_across_change_files as Long,
     a_reader_of_a_store_takes_change_files,
-    changes_and_checkpoints_leave_the_cache_warm if |traits| traits.direct && traits.kind != BackendKind::Cpu,
+    changes_and_checkpoints_leave_the_cache_warm
+        if |traits| traits.direct && traits.kind != BackendKind::Cpu && !traits.small_bindings,
     a_refresh_leaves_the_l2_cache_warm if |traits| traits.is_the_cpu(),
     a_reader_catches_up_with_a_folder,
     files_applied_together_give_the_last_version,

@@ -94,6 +94,8 @@ fn a_save_with_batches_in_flight_has_one_step(rig: &Rig) -> Outcome {
     let (expected, mut still) = (rig.folder()?.join("checkpoint"), declare(rig.builder(), [Device; 2])?);
     fs::write(&expected, CHECKPOINT_3)?;
     still.load(&expected)?;
+    // Tables that have been written start a run of their own, as those below do.
+    still.steps().and_then(|steps| still.set_steps(steps))?;
     still.save(&expected)?;
     for placement in ALL_PLACEMENTS {
         let (store, checkpoint) = (rig.folder()?, rig.folder()?.join("checkpoint"));
