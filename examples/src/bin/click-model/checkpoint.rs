@@ -45,6 +45,8 @@ pub fn resume_or_start(
         Some(path) if path.try_exists().with_context(|| format!("cannot read {}", path.display()))? => path,
         _ => return model.draw_factors(arguments.seed).map(|()| 0),
     };
+    // `load` would take a store's folder too, but the next save could not replace it.
+    ensure!(path.is_file(), "--checkpoint {} is not a regular file", path.display());
     model.tables.load(path).with_context(|| format!("--checkpoint must be whole, and not from {OTHER_RUN}"))?;
     let steps = model.tables.steps()?;
     ensure!(steps > 0, "{} holds weights, and is not a checkpoint of this program", path.display());
