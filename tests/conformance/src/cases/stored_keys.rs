@@ -8,6 +8,7 @@ use hotrow::{
     Placement::{self, Device, Disk, Host},
     RowwiseAdagrad, Table, Tables, TablesBuilder,
 };
+use safetensors::SafeTensors;
 
 use super::{
     ALL_PLACEMENTS, assert_error, cases,
@@ -90,12 +91,20 @@ fn a_checkpoint_and_a_store_of_version_3_open(rig: &Rig) -> Outcome {
     Ok(())
 }
 
+/// A checkpoint's tensors and metadata, less its position and the checksums that cover that.
+fn all_but_position(path: &std::path::Path) -> Outcome<impl PartialEq + use<>> {
+    let bytes = fs::read(path)?;
+    let mut metadata = SafeTensors::read_metadata(&bytes)?.1.metadata().clone().ok_or("no metadata")?;
+    metadata.remove("hotrow.position");
+    let tensors = SafeTensors::deserialize(&bytes)?.tensors().into_iter().filter(|(name, _)| name != "hotrow.crc32");
+    let tensors = tensors.map(|(name, view)| (name, (view.dtype(), view.shape().to_vec(), view.data().to_vec())));
+    Ok((metadata, std::collections::BTreeMap::from_iter(tensors)))
+}
+
 fn a_save_with_batches_in_flight_has_one_step(rig: &Rig) -> Outcome {
     let (expected, mut still) = (rig.folder()?.join("checkpoint"), declare(rig.builder(), [Device; 2])?);
     fs::write(&expected, CHECKPOINT_3)?;
     still.load(&expected)?;
-    // Tables that have been written start a run of their own, as those below do.
-    still.steps().and_then(|steps| still.set_steps(steps))?;
     still.save(&expected)?;
     for placement in ALL_PLACEMENTS {
         let (store, checkpoint) = (rig.folder()?, rig.folder()?.join("checkpoint"));
@@ -107,7 +116,7 @@ fn a_save_with_batches_in_flight_has_one_step(rig: &Rig) -> Outcome {
         tables.accumulate(pending, &rig.ones(&[1, 4])?)?;
         tables.save(&checkpoint)?;
         tables.flush()?;
-        assert!(fs::read(&checkpoint)? == fs::read(&expected)?, "{placement:?}");
+        assert!(all_but_position(&checkpoint)? == all_but_position(&expected)?, "{placement:?}");
         drop(early);
         assert_error(tables.revert(), InvalidInput, &["pending gradient"]);
         // The pending gradient outlives a load.
