@@ -74,8 +74,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let folder = arguments.check_output().map_err(|error| error.during(path.display()))?;
     meter::stop_gently()?;
     let mut merged = Merged::new(reader, &folder)?;
-    let merges = Some(arguments.add_changes(&mut merged)?).filter(|_| !arguments.changes.is_empty());
-    let merges = merges.map(|count| format!(", with {count} change files")).unwrap_or_default();
+    let count = arguments.add_changes(&mut merged)?;
+    let merges = if arguments.changes.is_empty() { String::new() } else { format!(", with {count} change files") };
     let written =
         if arguments.store { output::write_store(&merged, path) } else { output::write_checkpoint(&merged, path) };
     let bytes = written.map_err(|error| {

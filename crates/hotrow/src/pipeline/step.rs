@@ -9,9 +9,9 @@
 //! | | Fetch | `move_rows` copies victims home, and then misses from home into their slots. Most victims leave in the second launch, by swapping with a miss. |
 //! | | Host | For the staged path, a worker thread packs the misses and writes the victims home, a piece at a time. `publish_moves` gives it each piece's moves, and `move_rows` is at the other end of its staging buffers. |
 //! | `forward` | Compute | `fill_keys` writes the slots of the keys that are not admitted. `check_rows` looks for disk rows that could not be read. `pool` sums the bags: those of device tables first, if the misses may still be on their way. |
-//! | `backward` | Compute | `screen_gradient` checks and clips the gradient. `mark_rows` notes the rows for the next flush and the next change file. `update` applies the optimizer to the rows in their slots. For keyed tables `name_runs` comes before it, and `train_keys` and `evict_keys` after it. |
+//! | `backward` | Compute | `screen_gradient` checks and clips the gradient. `update` marks the rows for the next flush and the next change file, and applies the optimizer to them in their slots. For keyed tables `name_runs` comes before it, and `train_keys` and `evict_keys` after it. |
 //! | `accumulate` | Compute | `screen_gradient` checks and clips the gradient, which then waits in `pending.rs`. |
-//! | `update` | Compute | If several batches are pending, `append_batch` and `group_ids` merge them into one, which is then planned and fetched as above. `mark_rows` and `update` follow as for `backward`, and then `count_idle_step`. Before them, `gradient_norm` and `scale_terms` may measure and scale the gradient. |
+//! | `update` | Compute | If several batches are pending, `append_batch` and `group_ids` merge them into one, which is then planned and fetched as above. `update` follows as for `backward`, and then `count_idle_step`. Before them, `gradient_norm` and `scale_terms` may measure and scale the gradient. |
 //! | A lookup in place | Compute | `look_up` checks the batch, and pools each row from its slot or its home. `in_place.rs` says when, and how the cache then learns. |
 //! | `weights_gradient` | Compute | `weight_gradient` finds the gradient of each id's weight. |
 //! | A flush, or an early write-back | Plan | `collect_dirty` lists dirty rows that keep their slot. They then go home as victims do. |
