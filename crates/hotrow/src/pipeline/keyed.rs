@@ -178,7 +178,6 @@ impl Pipeline {
 
     /// Follows a batch's update: admits keys, notes that they were trained, and has the oldest leave a table that is too full.
     pub(super) fn train_keys(&mut self, index: &Arc<BatchIndex>, counts_idle: bool) -> Result<()> {
-        self.note_unlevel();
         let Some(keys) = &mut self.keys else { return Ok(()) };
         (keys.filled, keys.latest) = (None, keys.latest + 1);
         let (map, layout) = (keys.map.clone(), self.layout.clone());
