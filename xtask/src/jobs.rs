@@ -13,6 +13,8 @@ use anyhow::{Context, Result, ensure};
 
 /// The summary leaves out the times of shorter jobs.
 const NOTABLE_TIME: Duration = Duration::from_secs(2);
+/// The summary repeats so many of a failed job's last lines, where a test harness says what failed.
+const LINES_OF_A_FAILURE: usize = 30;
 
 /// How many jobs to run at once. The default is one more than the cores, so that none is idle while a job waits for the
 /// disk.
@@ -128,7 +130,8 @@ impl Summary {
             lines.push(line);
         }
         let status = child.wait()?;
-        ensure!(status.success(), "it ended with {status}");
+        let last_lines = lines[lines.len().saturating_sub(LINES_OF_A_FAILURE)..].join("\n    ");
+        ensure!(status.success(), "it ended with {status}, after these lines:\n    {last_lines}");
         ensure!(proof.is_given_by(&lines), "it found nothing to test");
         Ok(())
     }
@@ -145,7 +148,7 @@ impl Summary {
         println!("\nSkipped:{}", if skipped.is_empty() { " nothing" } else { "" });
         skipped.iter().for_each(|what| println!("  {what}"));
         if !failed.is_empty() {
-            println!("\nFailed, with their output after their names above:\n  {}", failed.join("\n  "));
+            println!("\nFailed:\n  {}", failed.join("\n  "));
         }
         let (failures, skips) = (failed.len(), skipped.len());
         let counts = format!(
@@ -170,7 +173,7 @@ mod tests {
             Job { name: name.into(), command, proof }
         };
         let jobs = [
-            ("status", "exit 1", Proof::None),
+            ("status", "seq 100; exit 1", Proof::None),
             ("no pass", "echo 'test result: ok. 0 passed'", Proof::SomeTestPassed),
             ("no line", "echo Failure", Proof::Line("Success")),
             ("elsewhere", "echo 'on AVX2'; echo 'test result: ok. 1 passed; 0 failed'", Proof::PassedOn("NEON")),
@@ -182,6 +185,7 @@ mod tests {
         summary.note(|findings| {
             let names: Vec<_> = findings.failed.iter().filter_map(|failure| failure.split(':').next()).collect();
             assert_eq!(names, ["status", "no pass", "no line", "elsewhere"]);
+            assert!(findings.failed[0].contains(":\n    71\n") && findings.failed[0].ends_with("\n    100"));
             assert_eq!((findings.passed_jobs, findings.tests), (2, [11, 0]));
         });
         assert!(summary.finish().is_err());

@@ -55,6 +55,11 @@ pub fn learn(reader: &Reader) -> Result<()> {
     reader.learn_now().map(drop)
 }
 
+/// Answers a request, and has the cache learn from it. A plain lookup goes unnoted if the cache is learning just then.
+pub fn learn_from(reader: &Reader, request: &crate::Request<'_>) -> Result<Vec<f32>> {
+    reader.without_learning(|| reader.lookup(request)).and_then(|values| learn(reader).map(|()| values))
+}
+
 /// The ids that a reader's cache has, with the name of each one's table.
 pub fn cached_ids(reader: &Reader) -> Result<Vec<(String, Vec<u64>)>> {
     let tables = reader.cached_ids()?.into_iter();

@@ -44,7 +44,7 @@ struct Shared {
     progress: Condvar,
     /// For each [`Job`], a lock that its thread holds while it writes one buffer or does one merge.
     working: [Mutex<()>; 2],
-    /// CurrentBlock by the writer that is waiting to swap the buffers.
+    /// Held by the writer that is waiting to swap the buffers.
     rotating: Mutex<()>,
 }
 

@@ -306,6 +306,12 @@ impl Reader {
         warming::hot_ids(&self.version.read().shared.clone().tables, false)
     }
 
+    pub(crate) fn without_learning<T>(&self, work: impl FnOnce() -> T) -> T {
+        let shared = self.version.read().shared.clone();
+        let _no_learning = shared.is_patched.lock();
+        work()
+    }
+
     pub(crate) fn learn_now(&self) -> Result<usize> {
         let shared = self.version.read().shared.clone();
         let has_lanes = self.version.read().has_lanes();

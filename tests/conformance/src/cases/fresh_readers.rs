@@ -123,9 +123,8 @@ fn changes_and_checkpoints_leave_the_cache_warm(rig: &Rig) -> Outcome {
         let reader = rig.reader().placement(placement).cache_bytes(1 << 20).open(&model)?;
         let misses_of = |change: f32| -> Outcome<u64> {
             let before = reader.cache_stats()?;
-            let values = reader.lookup(&Request::one_hot(20, &ids))?;
+            let values = internals::learn_from(&reader, &Request::one_hot(20, &ids))?;
             assert_eq!([&values[..4], &values[4..8]].concat(), pattern(0, [1000, 1500], 4, change));
-            internals::learn(&reader)?;
             let after = reader.cache_stats()?;
             assert!(after.hits + after.misses > before.hits + before.misses);
             Ok(after.misses - before.misses)
