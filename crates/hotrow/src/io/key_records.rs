@@ -3,16 +3,16 @@
 
 use std::{mem::offset_of, ops::Range};
 
-use bytemuck::{bytes_of_mut, cast_slice, cast_slice_mut};
+use bytemuck::{bytes_of_mut, cast_slice_mut};
 use hotrow_backend::{
     Buffer, Download, Encoding, Key, Launcher, Memory, Page, Place, Row, RowFormat, Rows, Slot, Stream,
     kernel::{Direction, FindKeys, MoveList, MoveRows, Packed},
     key_map::{KeyClock, KeyRecord},
-    records::{ADMITTED_KEY, EXPIRIES, KEYED_SLOT, Move, Verdict},
+    records::{ADMITTED_KEY, EXPIRIES, KEYED_SLOT, Move, Verdict, move_list_bytes},
 };
 
 use super::{Io, Piece, piece::move_rows};
-use crate::{Result, error, heap};
+use crate::{Result, error, heap, pipeline::Pipeline};
 
 /// The records that are read at a time when all are visited.
 const PIECE_RECORDS: usize = 1 << 17;
@@ -27,8 +27,46 @@ pub struct Found {
     pub place: Place,
 }
 
-trait WriteRecords: FnOnce(&Launcher, &[KeyRecord]) -> Result<()> {}
-impl<F: FnOnce(&Launcher, &[KeyRecord]) -> Result<()>> WriteRecords for F {}
+/// Device memory through which some records of one pool pass, as rows do through a [`Piece`].
+pub struct RecordPiece {
+    list: Buffer,
+    copies: Buffer,
+}
+
+impl RecordPiece {
+    pub fn new(launcher: &Launcher, room: usize) -> Result<Self> {
+        let list = launcher.allocate("a list of keys", move_list_bytes(room), Memory::Device)?;
+        Ok(Self { list, copies: launcher.allocate("a copy of keys", room * size_of::<KeyRecord>(), Memory::Device)? })
+    }
+
+    /// How many records it holds.
+    pub fn room(&self) -> usize {
+        self.copies.bytes() / size_of::<KeyRecord>()
+    }
+
+    /// Queues the write of `records` to distinct places of a pool.
+    pub fn queue_write(&self, pipeline: &Pipeline, pool: usize, places: &[Place], records: &[KeyRecord]) -> Result<()> {
+        pipeline.launcher().upload(&self.copies, 0, records)?;
+        self.queue_copy(pipeline, pool, places, Direction::In)
+    }
+
+    /// Queues a copy of the records at `places` in to the map from the piece, or out of the map.
+    fn queue_copy(&self, pipeline: &Pipeline, pool: usize, places: &[Place], direction: Direction) -> Result<()> {
+        let (launcher, map) = (pipeline.launcher(), &pipeline.keys()?.map);
+        // The list's header takes the place of a move, and starts with their number.
+        let moves = places.iter().map(|&place| Move { place, slot: Slot(map.pools[pool] + place.0 as u32), tag: 0 });
+        let header = Move { place: Place(places.len() as u64), ..Move::default() };
+        launcher.upload(&self.list, 0, &Vec::from_iter([header].into_iter().chain(moves)))?;
+        let format = RowFormat { encoding: Encoding::F32, width: RECORD_WORDS as u32, state: 0 };
+        let (rows, pitch) = (map.record_count().into(), RECORD_WORDS);
+        let page = Page { buffer: map.records.clone(), first: 0, rows, pitch, state_start: 0, state_pitch: 0 };
+        let (moves, slots) = (MoveList::unsorted(&self.list, places.len()), Rows { format, pages: [page].into() });
+        let (positions, cell_words) = (0..places.len() as u32, RECORD_WORDS as u32);
+        let packed = Some(Packed { buffer: self.copies.clone(), positions, cell_words, has_state: false });
+        let kernel = move_rows(moves, slots.into(), Rows::none(format), direction, false);
+        launcher.run(Stream::Compute, MoveRows { packed, ..kernel })
+    }
+}
 
 impl Io<'_> {
     fn download<T: bytemuck::Pod>(&self, buffer: &Buffer, range: Range<usize>) -> Result<Vec<T>> {
@@ -124,38 +162,23 @@ impl Io<'_> {
         mut edit: impl FnMut(usize, &mut KeyRecord),
     ) -> Result<()> {
         self.pipeline.keys_mut()?;
-        let (mut records, write_back) = self.read_records(table, places)?;
+        let pool = self.pool_of(table);
+        let (mut records, piece) = self.read_records(pool, places)?;
         records.iter_mut().enumerate().for_each(|(index, record)| edit(index, record));
-        write_back(self.pipeline.launcher(), &records)
+        piece.queue_write(self.pipeline, pool, places, &records)
     }
 
-    /// Waits, and returns the records at one piece of a table's places, and what puts others in their stead.
-    fn read_records(&self, table: usize, places: &[Place]) -> Result<(Vec<KeyRecord>, impl WriteRecords + use<>)> {
-        let map = self.pipeline.keys()?.map.clone();
-        let (launcher, first) = (self.pipeline.launcher(), map.tables[table].first_record);
-        // Records move as rows do. The list's header takes the place of a move, and starts with their number.
-        let moves = places.iter().map(|&place| Move { place, slot: Slot(first + place.0 as u32), tag: 0 });
-        let header = Move { place: Place(places.len() as u64), ..Move::default() };
-        let list = launcher.allocate_from("a list of keys", &Vec::from_iter([header].into_iter().chain(moves)))?;
-        let buffer = launcher.allocate("a copy of keys", places.len() * size_of::<KeyRecord>(), Memory::Device)?;
-        let format = RowFormat { encoding: Encoding::F32, width: RECORD_WORDS as u32, state: 0 };
-        let (rows, pitch) = (map.record_count().into(), RECORD_WORDS);
-        let page = Page { buffer: map.records.clone(), first: 0, rows, pitch, state_start: 0, state_pitch: 0 };
-        let (count, copied) = (places.len(), buffer.clone());
-        let copy = move |launcher: &Launcher, direction| {
-            let (moves, slots) = (MoveList::unsorted(&list, count), Rows { format, pages: [page.clone()].into() });
-            let (positions, cell_words) = (0..count as u32, RECORD_WORDS as u32);
-            let packed = Some(Packed { buffer: copied.clone(), positions, cell_words, has_state: false });
-            launcher.run(
-                Stream::Compute,
-                MoveRows { packed, ..move_rows(moves, slots.into(), Rows::none(format), direction, false) },
-            )
-        };
-        copy(launcher, Direction::Out)?;
-        let records = self.download::<KeyRecord>(&buffer, 0..count)?;
-        Ok((records, move |launcher: &Launcher, records: &[KeyRecord]| {
-            launcher.upload(&buffer, 0, cast_slice::<_, u32>(records)).and_then(|()| copy(launcher, Direction::In))
-        }))
+    /// Waits, and returns the records at one piece of a pool's places, and the piece that they came through.
+    fn read_records(&self, pool: usize, places: &[Place]) -> Result<(Vec<KeyRecord>, RecordPiece)> {
+        let piece = RecordPiece::new(self.pipeline.launcher(), places.len())?;
+        piece.queue_copy(self.pipeline, pool, places, Direction::Out)?;
+        Ok((self.download(&piece.copies, 0..places.len())?, piece))
+    }
+
+    /// Waits, and gives one piece of a table's keys their places, for which there must be room. That admits none of them.
+    pub(super) fn take_places(&mut self, table: usize, keys: &[Key]) -> Result<Vec<Place>> {
+        let places = self.find_keys(table, keys, true)?;
+        places.into_iter().collect::<Option<_>>().ok_or_else(|| error!(Device, "a key got no row"))
     }
 
     /// Waits if the group is a pool, and returns the table and the id that each of one piece of its `places` has, if any.
@@ -169,8 +192,8 @@ impl Io<'_> {
             };
             return Ok(places.iter().map(id_at).collect());
         }
-        let first_keyed = entries.len() - self.catalog.keyed_entries().len();
-        let (records, _) = self.read_records(shape.tables.start - first_keyed, places)?;
+        let first_keyed = self.catalog.first_keyed();
+        let (records, _) = self.read_records(group - self.catalog.first_pool(), places)?;
         let id_of = |record: KeyRecord| {
             Some((first_keyed + record.table()?, record.key)).filter(|_| record.count == ADMITTED_KEY)
         };
@@ -190,9 +213,7 @@ impl Io<'_> {
         self.pipeline.reserve_keys(needed, 0)?;
         // Rows would pile up in memory for a disk that has failed.
         self.pipeline.check_store()?;
-        let places = self.find_keys(table, &Vec::from_iter(records.iter().map(|record| record.key)), true)?;
-        let places: Vec<_> =
-            places.into_iter().collect::<Option<_>>().ok_or_else(|| error!(Device, "a key got no row"))?;
+        let places = self.take_places(table, &Vec::from_iter(records.iter().map(|record| record.key)))?;
         self.pipeline.note_change();
         rows.map_or(Ok(()), |(piece, words)| piece.write(self.pipeline, &places, words))?;
         let mut expired = 0;

@@ -3,6 +3,7 @@
 //!
 //! Each call first settles the pipeline, and then moves rows in bounded [`Piece`]s on the compute stream.
 
+mod applying;
 mod checkpoint;
 mod chosen;
 mod copy;
@@ -25,6 +26,7 @@ mod written_rows;
 
 use std::hash::Hash;
 
+pub use applying::{KeyPlaces, Pieces};
 pub use checkpoint::Saving;
 use hotrow_backend::{Place, host};
 use hotrow_store::{Contents, disk::DiskStore};

@@ -1,19 +1,20 @@
-//! Applying a change file. All of it is read, checked and converted in host memory first, so that nothing in the file can stop
+//! Reading change files. All of one is read, checked and converted in host memory first, so that nothing in the file can stop
 //! it part way.
 
 use std::{collections::BTreeMap, ops::Range, path::Path};
 
-use hotrow_backend::{Key, Place, RowFormat};
+use hotrow_backend::{Key, RowFormat};
 use hotrow_store::{
     Contents, Position,
-    checkpoint::{Fitting, Reader, Saved, piece_rows},
+    checkpoint::{Fitting, Reader, Saved},
 };
 
-use super::{Io, LongCalls, Piece};
-use crate::{Result, ensure, error, heap};
+use super::{Io, LongCalls};
+use crate::{Result, ensure, error, heap, tables::Catalog};
 
 /// What a change file must fit. It needs nothing more of the tables while it is read.
 pub struct Target {
+    catalog: Catalog,
     contents: Contents,
     pub position: Option<Position>,
     fitting: Fitting,
@@ -25,13 +26,15 @@ pub struct Staged {
     pub steps: u64,
     /// The size of the file.
     pub bytes: u64,
-    fitting: Fitting,
+    pub(super) fitting: Fitting,
     /// Only those that have changes.
     pub tables: Vec<StagedTable>,
 }
 
 pub struct StagedTable {
     pub name: String,
+    /// Its position among the catalog's entries.
+    pub number: usize,
     pub format: RowFormat,
     /// In ascending order as `i64`, as `removed` is.
     pub ids: Vec<Key>,
@@ -40,8 +43,8 @@ pub struct StagedTable {
     pub removed: Vec<Key>,
 }
 
-fn has(keys: &[Key], key: &Key) -> bool {
-    keys.binary_search_by_key(&key.0.cast_signed(), |key| key.0.cast_signed()).is_ok()
+fn position_of(keys: &[Key], key: Key) -> Option<usize> {
+    keys.binary_search_by_key(&key.0.cast_signed(), |key| key.0.cast_signed()).ok()
 }
 
 impl Staged {
@@ -62,7 +65,9 @@ impl StagedTable {
         if parts.len() == 1 {
             return Ok(parts.swap_remove(0));
         }
-        let (mut joined, mut changes) = (parts[0].emptied(), Vec::new());
+        let (Self { number, format, .. }, name, mut changes) = (&parts[0], parts[0].name.clone(), Vec::new());
+        let mut joined =
+            Self { name, number: *number, format: *format, ids: Vec::new(), words: Vec::new(), removed: Vec::new() };
         for (age, part) in parts.iter().enumerate() {
             let rows = part.ids.iter().zip((0..).map(Some)).chain(part.removed.iter().map(|key| (key, None)));
             rows.into_iter().try_for_each(|(id, row)| heap::push(&mut changes, (id.0.cast_signed(), age, row)))?;
@@ -78,9 +83,19 @@ impl StagedTable {
         Ok(joined)
     }
 
-    /// A copy with no rows and no removed keys.
-    pub fn emptied(&self) -> Self {
-        Self { name: self.name.clone(), format: self.format, ids: Vec::new(), words: Vec::new(), removed: Vec::new() }
+    /// How many changes it has. They are numbered with its rows first, and then its removed keys.
+    pub fn change_count(&self) -> usize {
+        self.ids.len() + self.removed.len()
+    }
+
+    /// The id or the key of a change.
+    pub fn id_of(&self, change: usize) -> Key {
+        change.checked_sub(self.ids.len()).map_or_else(|| self.ids[change], |removed| self.removed[removed])
+    }
+
+    /// The number of the change that removes `key`.
+    pub fn removal_of(&self, key: Key) -> Option<usize> {
+        position_of(&self.removed, key).map(|removed| self.ids.len() + removed)
     }
 
     pub fn words_of(&self, rows: Range<usize>) -> &[u32] {
@@ -109,33 +124,17 @@ impl Target {
             })?;
             let mut removed = reader.read_removed(number)?;
             // One shard may remove a key that another now has.
-            removed.retain(|key| !has(&ids, key));
-            tables.push(StagedTable { name: layout.name.clone(), format, ids, words, removed });
+            removed.retain(|&key| position_of(&ids, key).is_none());
+            let (name, number) = (layout.name.clone(), self.catalog.number_of(&layout.name)?);
+            tables.push(StagedTable { name, number, format, ids, words, removed });
         }
-        tables.retain(|table| !table.ids.is_empty() || !table.removed.is_empty());
+        tables.retain(|table| table.change_count() > 0);
         self.position = Some(position);
         Ok(Staged { position, steps: reader.contents().steps, bytes, fitting: self.fitting.clone(), tables })
     }
 }
 
 impl Io<'_> {
-    pub fn load_changes(&mut self, path: &Path) -> Result<()> {
-        let loaded = self.logged(format!("loading changes from {}", path.display()), |io| {
-            let staged = io.change_target()?.read(path, io.long_calls)?;
-            io.make_room_for_changes(&staged)?;
-            io.as_whole(|io| {
-                let mut piece = None;
-                for table in &staged.tables {
-                    io.remove_keys(table, 0..table.removed.len())?;
-                    io.write_staged(table, 0..table.ids.len(), &mut piece)?;
-                }
-                io.end_changes(&staged)
-            })?;
-            Ok(staged.bytes)
-        });
-        loaded.map_err(|error| error.during(format_args!("cannot load changes from {}", path.display())))
-    }
-
     pub fn change_target(&mut self) -> Result<Target> {
         self.pipeline.check_usable()?;
         let changes = self.pipeline.changes.as_ref();
@@ -145,103 +144,7 @@ impl Io<'_> {
             "these tables have been trained or written since their last checkpoint or change file"
         );
         let (position, fitting) = changes.map(|changes| (changes.position, changes.fitting.clone())).unzip();
-        Ok(Target { contents: self.settings.contents(self.catalog), position, fitting: fitting.unwrap_or_default() })
-    }
-
-    /// Whether the changes add, remove or rewrite any key.
-    pub fn changes_keys(&self, staged: &Staged) -> bool {
-        staged.tables.iter().any(|table| self.catalog.keyed_number_of(&table.name).is_ok())
-    }
-
-    /// Fails now if the changes would for a lack of room. It changes nothing that a user can see.
-    pub fn make_room_for_changes(&mut self, staged: &Staged) -> Result<()> {
-        self.pipeline.settle()?;
-        self.pipeline.check_store()?;
-        self.check_working_memory(0, true)?;
-        let mut needed = vec![0; self.catalog.pools().len()];
-        for table in &staged.tables {
-            let Ok(number) = self.catalog.keyed_number_of(&table.name) else { continue };
-            let new = self.keys_without_rows(&table.name, &table.ids, piece_rows(table.format))?;
-            if let Some(most) = self.catalog.entry(&table.name)?.table.key_rules.max_keys {
-                let absent = self.keys_without_rows(&table.name, &table.removed, piece_rows(table.format))?;
-                let present = self.pipeline.census(false)?.tables[number].keys;
-                let (count, name) =
-                    (present + new.len() as u64 - (table.removed.len() - absent.len()) as u64, &table.name);
-                ensure!(
-                    count <= most,
-                    InvalidInput,
-                    "table {name:?} would have {count} keys, and its `max_keys` is {most}"
-                );
-            }
-            needed[self.pool_of(number)] += new.len() as u64;
-        }
-        if needed.iter().any(|&keys| keys > 0) { self.pipeline.reserve_keys(needed, 0) } else { Ok(()) }
-    }
-
-    /// Removes some of a table's removed keys, of those that it has.
-    pub fn remove_keys(&mut self, table: &StagedTable, keys: Range<usize>) -> Result<()> {
-        for keys in table.removed[keys].chunks(piece_rows(table.format)) {
-            self.pipeline.settle()?;
-            let places = Vec::from_iter(self.places_of(&table.name, keys)?.into_iter().flatten());
-            if !places.is_empty() {
-                self.pipeline.note_change();
-                self.edit_records(self.catalog.keyed_number_of(&table.name)?, &places, |_, record| record.forget())?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Writes some of a table's rows. `kept` has the piece that they pass through, from one call to the next.
-    pub fn write_staged(&mut self, table: &StagedTable, rows: Range<usize>, kept: &mut Option<Piece>) -> Result<()> {
-        let (entry, ids, words) = (self.catalog.entry(&table.name)?, &table.ids[rows.clone()], table.words_of(rows));
-        let (pitch, each) = (table.format.packed_pitch(), ids.len().min(piece_rows(table.format)));
-        if ids.is_empty() {
-            return Ok(());
-        }
-        if entry.table.is_keyed() {
-            let chosen = self.choose(&table.name, ids.iter().map(|id| id.0))?.without_state();
-            let copy = |position, row: &mut [u32]| row.copy_from_slice(&words[position * pitch..][..row.len()]);
-            return self.write_words(&chosen, "weights", copy);
-        }
-        self.pipeline.settle()?;
-        for (ids, words) in ids.chunks(each).zip(words.chunks(each * pitch)) {
-            self.long_calls.advance(words)?;
-            self.queue_rows(entry.group, &Vec::from_iter(ids.iter().map(|&id| entry.place_of(id))), words, kept)?;
-            // Uploads would otherwise queue up without bound.
-            self.pipeline.launcher().wait_idle()?;
-        }
-        Ok(())
-    }
-
-    /// Queues the write of packed weights to distinct places of a group that is no pool. The pipeline must have settled, and
-    /// have run only lookups in place since. `kept` is as for [`Self::write_staged`].
-    pub fn queue_rows(
-        &mut self,
-        group: usize,
-        places: &[Place],
-        words: &[u32],
-        kept: &mut Option<Piece>,
-    ) -> Result<()> {
-        let format = self.pipeline.format(group).without_state();
-        let room = places.len().next_power_of_two().min(piece_rows(format));
-        let fits = kept.take().filter(|piece| piece.group == group && piece.room() >= room);
-        let piece = kept.insert(fits.map_or_else(|| Piece::new(self.pipeline, group, room, format), Ok)?);
-        for (places, words) in places.chunks(piece.room()).zip(words.chunks(piece.room() * format.packed_pitch())) {
-            // Rows would pile up in memory for a disk that has failed.
-            self.pipeline.check_store()?;
-            piece.queue_write(self.pipeline, places, words)?;
-            self.note_written(group, places);
-        }
-        Ok(())
-    }
-
-    /// Notes that all the changes have been written.
-    pub fn end_changes(&mut self, staged: &Staged) -> Result<()> {
-        self.pipeline.note_change();
-        self.pipeline.set_steps(staged.steps)?;
-        self.pipeline.launcher().wait_idle()?;
-        let is_converted = self.pipeline.changes.as_ref().is_none_or(|changes| changes.rows.is_none());
-        self.track_from(Some(staged.position), staged.fitting.clone(), is_converted, None);
-        Ok(())
+        let (catalog, contents) = (self.catalog.clone(), self.settings.contents(self.catalog));
+        Ok(Target { catalog, contents, position, fitting: fitting.unwrap_or_default() })
     }
 }

@@ -19,7 +19,7 @@ pub struct Shapes {
 
 impl Shapes {
     pub fn new(catalog: &Catalog, pooling: Pooling) -> Self {
-        let first_keyed = catalog.entries.len() - catalog.keyed_entries().len();
+        let first_keyed = catalog.first_keyed();
         let features =
             catalog.features.iter().map(|&number| (number, &catalog.entries[number])).map(|(number, entry)| Feature {
                 first_row: number.checked_sub(first_keyed).map_or(catalog.first_row(entry), |keyed| Row(keyed as u64)),

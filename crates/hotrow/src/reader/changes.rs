@@ -5,16 +5,13 @@ use std::{
     sync::Arc,
 };
 
-use hotrow_store::{
-    Position, Progress,
-    checkpoint::{ChangeFiles, piece_rows},
-};
+use hotrow_store::{Position, Progress, checkpoint::ChangeFiles};
 use parking_lot::MutexGuard;
 
 use super::{Reader, opening::Served, patch::HostPatch, shared::View};
 use crate::{
     Result, Tables,
-    io::{LongCalls, Staged, Target},
+    io::{LongCalls, Pieces, Staged, Target},
 };
 
 /// Where requests take turns, the changes take one for this many bytes of rows, and wait for the device once in so many.
@@ -116,16 +113,17 @@ impl Reader {
         let shared = self.version.read().shared.clone();
         let takes_turns = self.version.read().takes_turns()?;
         let catalog = shared.tables.lock().catalog.clone();
-        let patch = Arc::new(HostPatch::new(staged, &catalog)?);
+        let mut patch = HostPatch::new(staged, &catalog)?;
         let on_device = (!takes_turns).then(|| patch.upload(self.device.launcher(), &catalog)).transpose()?;
 
         // The cache must not learn from here until the changes are written.
         let mut is_patched = shared.is_patched.lock();
         let (view, made_room) = shared.make_room_for(&patch.staged, takes_turns)?;
+        let made_room = made_room.map(|keys| patch.keys = keys);
         let mut version = self.version.write();
         let ready =
             made_room.and_then(|()| self.lanes.check_none_captured()).and_then(|()| long_calls.check_interrupt());
-        let older = version.show(view, ready.is_ok().then_some((patch, on_device)));
+        let older = version.show(view, ready.is_ok().then(|| (Arc::new(patch), on_device)));
         if ready.is_ok() {
             *is_patched = true;
             let forgotten = if version.passed.len() > 2 * PASSED_POSITIONS { PASSED_POSITIONS } else { 0 };
@@ -168,28 +166,22 @@ impl Reader {
 
 /// Writes rows that no request reads meanwhile.
 fn write_hidden(patch: &HostPatch, tables: &mut MutexGuard<'_, Tables>) -> Result<()> {
-    let mut piece = None;
-    for table in &patch.staged.tables {
-        tables.io().uninterrupted(|io| io.remove_keys(table, 0..table.removed.len()))?;
-        for first in (0..table.ids.len()).step_by(piece_rows(table.format)) {
-            let rows = first..table.ids.len().min(first + piece_rows(table.format));
-            tables.io().uninterrupted(|io| io.write_staged(table, rows, &mut piece))?;
-            MutexGuard::bump(tables);
-        }
+    let pieces = &mut Pieces::default();
+    for part in patch.staged.pieces() {
+        tables.io().uninterrupted(|io| io.write_staged(&patch.staged, &patch.keys, [part], pieces))?;
+        MutexGuard::bump(tables);
     }
     Ok(())
 }
 
 /// Writes the rows that requests have not, and lets a waiting request have its turn after every few.
 fn write_in_turns(patch: &HostPatch, tables: &mut MutexGuard<'_, Tables>, is_in_place: bool) -> Result<()> {
-    let mut turns = (1..).map(|turn| turn % TURNS_A_WAIT == 0);
-    for table in &patch.staged.tables {
-        let (number, each) = (tables.catalog.number_of(&table.name)?, BYTES_A_TURN.div_ceil(table.format.bytes()));
-        for (ids, waits) in table.removed.chunks(each).chain(table.ids.chunks(each)).zip(&mut turns) {
-            patch.write(tables, ids.iter().map(|&id| (number, id)), is_in_place)?;
-            waits.then(|| tables.pipeline.launcher().wait_idle()).transpose()?;
-            MutexGuard::bump(tables);
-        }
+    let parts = patch.staged.parts(|table| BYTES_A_TURN.div_ceil(table.format.bytes()));
+    for ((position, changes), turn) in parts.zip(1..) {
+        let table = &patch.staged.tables[position];
+        patch.write(tables, changes.map(|change| (table.number, table.id_of(change))), is_in_place)?;
+        (turn % TURNS_A_WAIT == 0).then(|| tables.pipeline.launcher().wait_idle()).transpose()?;
+        MutexGuard::bump(tables);
     }
     Ok(())
 }

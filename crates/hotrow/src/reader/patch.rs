@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 
 use crate::{
     ErrorKind, Placement, Result, Tables, ensure, heap,
-    io::{Piece, Staged},
+    io::{KeyPlaces, Pieces, Staged},
     tables::Catalog,
 };
 
@@ -29,6 +29,8 @@ const WHAT: &str = "the changed rows";
 
 pub struct HostPatch {
     pub staged: Staged,
+    /// Set once the tables have made room, before any lookup sees the patch.
+    pub keys: KeyPlaces,
     cells: Vec<PatchCell>,
     salt: u32,
     /// For each of the catalog's tables that has changes: its position in `staged`, and its first row among its group's.
@@ -42,27 +44,26 @@ struct Writing {
     /// A bit for each cell, which is set once the tables have its row.
     is_written: Vec<u64>,
     /// For each group.
-    pieces: Vec<Option<Piece>>,
+    pieces: Vec<Pieces>,
 }
 
 /// A cell for an id of a table, with no row yet.
 fn cell_of(catalog: &Catalog, table: usize, id: Key) -> PatchCell {
-    let (entry, first_keyed) = (&catalog.entries[table], catalog.entries.len() - catalog.keyed_entries().len());
-    match table.checked_sub(first_keyed) {
+    match table.checked_sub(catalog.first_keyed()) {
         Some(keyed) => PatchCell::of_key(keyed as u32, id),
-        None => PatchCell::of_row(catalog.first_row(entry) + id.0),
+        None => PatchCell::of_row(catalog.first_row(&catalog.entries[table]) + id.0),
     }
 }
 
 impl HostPatch {
     pub fn new(staged: Staged, catalog: &Catalog) -> Result<Self> {
-        let count: usize = staged.tables.iter().map(|table| table.ids.len() + table.removed.len()).sum();
+        let count: usize = staged.tables.iter().map(|table| table.change_count()).sum();
         ensure!(count < 1 << 30, Limit, "it changes {count} rows, and a reader's limit is {}", (1 << 30) - 1);
         let (mut cells, salt) =
             (heap::zeroed((2 * count + 1).next_power_of_two())?, RandomState::new().hash_one(0) as u32);
         let (mut tables, mut ends) = (vec![None; catalog.entries.len()], vec![0; catalog.groups.len()]);
         for (position, table) in staged.tables.iter().enumerate() {
-            let number = catalog.number_of(&table.name)?;
+            let number = table.number;
             let end = &mut ends[catalog.entries[number].group];
             tables[number] = Some((position, *end));
             for (&id, row) in table.ids.iter().zip(*end..).chain(table.removed.iter().map(|key| (key, NONE))) {
@@ -73,8 +74,15 @@ impl HostPatch {
             *end += table.ids.len() as u32;
         }
         let (is_written, pieces) =
-            (heap::zeroed(cells.len().div_ceil(64))?, catalog.groups.iter().map(|_| None).collect());
-        Ok(Self { staged, cells, salt, tables, writing: Writing { is_written, pieces }.into() })
+            (heap::zeroed(cells.len().div_ceil(64))?, catalog.groups.iter().map(|_| Pieces::default()).collect());
+        Ok(Self {
+            staged,
+            keys: KeyPlaces::default(),
+            cells,
+            salt,
+            tables,
+            writing: Writing { is_written, pieces }.into(),
+        })
     }
 
     /// Copies it to where the device's kernels can read it.
@@ -120,7 +128,7 @@ impl HostPatch {
     }
 
     /// Writes into `tables` those changes to some `ids` of theirs that they do not have yet. If requests are looked up
-    /// `in_place`, this waits only for keyed tables.
+    /// `in_place`, this does not wait.
     pub fn write(&self, tables: &mut Tables, ids: impl Iterator<Item = (usize, Key)>, in_place: bool) -> Result<()> {
         let (catalog, index) = (tables.catalog.clone(), PatchIndex { cells: &self.cells, salt: self.salt });
         let (Writing { is_written, pieces }, io) = (&mut *self.writing.lock(), &mut tables.io());
@@ -133,34 +141,20 @@ impl HostPatch {
         let mut wanted = Vec::from_iter(found.filter(|&(_, _, at)| is_written[at / 64] >> (at % 64) & 1 == 0));
         wanted.sort_unstable();
         wanted.dedup();
-        // Each keyed table is written by itself, and the others a group at a time.
-        let share =
-            |table: usize| (catalog.entries[table].group, catalog.entries[table].table.is_keyed().then_some(table));
-        for wanted in wanted.chunk_by(|one, next| share(one.0) == share(next.0)) {
-            let (group, keyed) = share(wanted[0].0);
-            let (mut places, mut own) =
-                (Vec::new(), self.staged.tables[self.tables[wanted[0].0].unwrap_or_default().0].emptied());
-            for &(table, id, at) in wanted {
-                let ((position, first), row) = (self.tables[table].unwrap_or_default(), self.cells[at].row);
-                if row == NONE {
-                    own.removed.push(id);
-                    continue;
-                }
-                let row = (row - first) as usize;
-                own.words.extend(self.staged.tables[position].words_of(row..row + 1));
-                own.ids.push(id);
-                places.push(catalog.entries[table].places.start + if keyed.is_some() { 0 } else { id.0 });
-            }
-            io.uninterrupted(|io| match keyed {
-                Some(_) => io
-                    .remove_keys(&own, 0..own.removed.len())
-                    .and_then(|()| io.write_staged(&own, 0..own.ids.len(), &mut None)),
-                None if in_place => io.queue_rows(group, &places, &own.words, &mut pieces[group]),
-                None => {
-                    io.pipeline.settle()?;
-                    io.queue_rows(group, &places, &own.words, &mut pieces[group])?;
-                    io.pipeline.launcher().wait_idle()
-                }
+        let change_of = |&(table, id, at): &(usize, Key, usize)| {
+            let (position, first) = self.tables[table]?;
+            let change = match self.cells[at].row {
+                NONE => self.staged.tables[position].removal_of(id)?,
+                row => (row - first) as usize,
+            };
+            Some((position, change..change + 1))
+        };
+        let group_of = |wanted: &(usize, Key, usize)| catalog.entries[wanted.0].group;
+        for wanted in wanted.chunk_by(|one, next| group_of(one) == group_of(next)) {
+            let (parts, pieces) = (wanted.iter().filter_map(change_of), &mut pieces[group_of(&wanted[0])]);
+            io.uninterrupted(|io| match in_place {
+                true => io.queue_staged(&self.staged, &self.keys, parts, pieces),
+                false => io.write_staged(&self.staged, &self.keys, parts, pieces),
             })?;
             wanted.iter().for_each(|&(_, _, at)| is_written[at / 64] |= 1 << (at % 64));
         }

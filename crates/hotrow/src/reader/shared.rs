@@ -6,7 +6,10 @@ use hotrow_backend::kernel::Readable;
 use parking_lot::{Mutex, RwLock};
 
 use super::lanes::Lanes;
-use crate::{Result, Tables, io::Staged};
+use crate::{
+    Result, Tables,
+    io::{KeyPlaces, Staged},
+};
 
 /// Locks are taken in the order of the fields.
 pub struct Shared {
@@ -56,7 +59,7 @@ impl Shared {
 
     /// Gives keyed tables room for changes. Unless requests `take_turns`, the tables go on with a map of keys of their own,
     /// and the view has the old one. Even if there was no room, the view must then be shown. The caller holds `is_patched`.
-    pub fn make_room_for(&self, staged: &Staged, take_turns: bool) -> Result<(View, Result<()>)> {
+    pub fn make_room_for(&self, staged: &Staged, take_turns: bool) -> Result<(View, Result<KeyPlaces>)> {
         let must_copy = !take_turns && self.tables.lock().io().changes_keys(staged);
         if must_copy {
             // A pool that grows replaces a part of the cache.

@@ -193,14 +193,18 @@ impl Catalog {
         &self.groups[self.first_pool()..]
     }
 
-    /// The keyed tables, which are the last.
+    /// The number of the first keyed table. They are the last entries.
+    pub fn first_keyed(&self) -> usize {
+        self.entries.partition_point(|entry| !entry.table.is_keyed())
+    }
+
     pub fn keyed_entries(&self) -> &[Entry] {
-        &self.entries[self.entries.partition_point(|entry| !entry.table.is_keyed())..]
+        &self.entries[self.first_keyed()..]
     }
 
     /// A table's number among the keyed ones.
     pub fn keyed_number_of(&self, name: &str) -> Result<usize> {
-        let number = self.number_of(name)?.checked_sub(self.entries.len() - self.keyed_entries().len());
+        let number = self.number_of(name)?.checked_sub(self.first_keyed());
         number.ok_or_else(|| error!(InvalidInput, "table {name:?} is not keyed"))
     }
 

@@ -29,6 +29,7 @@ cases! {
     changes_need_a_checkpoint_to_follow,
     tables_unlike_their_checkpoint_start_a_new_run,
     a_follower_never_evicts_what_its_trainer_has,
+    a_new_key_has_no_state_from_the_key_that_had_its_place,
     a_failed_save_leaves_its_changes_for_the_next,
     a_store_resumes_its_run,
     changes_to_a_vast_table_follow_its_changed_rows,
@@ -289,6 +290,30 @@ fn a_follower_never_evicts_what_its_trainer_has(rig: &Rig) -> Outcome {
     trained.write_rows("k", [2, 3], &[2.0, 3.0]).and_then(|()| trained.save_changes(&changes))?;
     assert_error(served.load_changes(&changes), InvalidInput, &["max_keys"]);
     assert_eq!(served.keys("k")?, [1]);
+    Ok(())
+}
+
+fn a_new_key_has_no_state_from_the_key_that_had_its_place(rig: &Rig) -> Outcome {
+    let [model, changes] = paths(rig)?;
+    for placement in ALL_PLACEMENTS {
+        let build = || -> Outcome<Tables> {
+            let table = Table::keyed("k", 2).placement(placement).expire_after(1);
+            Ok(tiny_caches(rig, placement)?.table(table).optimizer(Adam::new(0.1)).build()?)
+        };
+        let step = |tables: &mut Tables, round: i64| {
+            train(rig, tables, &Batch::one_hot(300, &rig.vector(&Vec::from_iter(300 * round..300 * (round + 1)))?))
+        };
+        let (mut trained, mut follower) = (build()?, build()?);
+        // The follower's own past leaves state in its places.
+        (0..12).try_for_each(|round| step(&mut follower, round).map(drop))?;
+        trained.save(&model).and_then(|()| follower.load(&model))?;
+        for round in 20..26 {
+            step(&mut trained, round)?;
+            trained.save_changes(&changes).and_then(|()| follower.load_changes(&changes))?;
+            let keys = Vec::from_iter(follower.keys("k")?.into_iter().map(i64::cast_unsigned));
+            assert_eq!(follower.read_state("k", keys, hotrow::Moment::Second)?, [0.0; 600], "{placement:?}");
+        }
+    }
     Ok(())
 }
 

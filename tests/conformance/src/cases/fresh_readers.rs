@@ -32,6 +32,7 @@ cases! {
     files_applied_together_give_the_last_version,
     changes_that_do_not_fit_leave_the_reader_as_it_was,
     changes_that_cannot_be_written_yet_are_served_from_their_patch if |traits| !traits.small_bindings,
+    requests_for_new_keys_evict_none_from_a_full_table if |traits| !traits.small_bindings,
 }
 
 const FILES: usize = 8;
@@ -275,6 +276,49 @@ fn changes_that_cannot_be_written_yet_are_served_from_their_patch(rig: &Rig) -> 
         assert_eq!(reader.lookup(&Request::one_hot(5, &ids))?, expected, "{placement:?}");
         assert_eq!(reader.edit(|tables| tables.read_rows("c", 0..900))?, trained.read_rows("c", 0..900)?);
         assert_eq!(reader.lookup(&Request::one_hot(5, &ids))?, expected, "{placement:?}");
+    }
+    Ok(())
+}
+
+/// Requests may write a file's new keys before its removed ones have gone.
+fn requests_for_new_keys_evict_none_from_a_full_table(rig: &Rig) -> Outcome {
+    let ([model, changes], keys) = (paths(rig)?, Vec::from_iter((0..10).chain(20..30)));
+    let declare = |builder: hotrow::TablesBuilder, placement, keyed: Table| {
+        builder.table(Table::new("a", 900, 16).placement(placement)).table(keyed.placement(placement))
+    };
+    let builder = declare(rig.builder(), Device, Table::keyed("k", 4).expire_after(2));
+    let mut trained = builder.optimizer(hotrow::Sgd::new(1.0)).build()?;
+    trained.write_rows("k", 0..20, &pattern(1, 0..20, 4, 0.0)).and_then(|()| trained.save(&model))?;
+    trained.write_rows("a", 0..900, &pattern(0, 0..900, 16, 0.5))?;
+    let batch = hotrow::Batch::one_hot(20, &rig.vector(&keys.repeat(2))?);
+    (0..2).try_for_each(|_| super::train(rig, &mut trained, &batch).map(drop))?;
+    trained.save_changes(&changes)?;
+    assert_eq!(trained.keys("k")?, keys);
+    let expected = trained.lookup(&batch)?.read()?;
+    for placement in ALL_PLACEMENTS {
+        let builder = declare(
+            super::tiny_caches(rig, placement)?,
+            placement,
+            Table::keyed("k", 4).max_keys(20).expected_keys(100),
+        );
+        let reader = builder.build_reader()?;
+        reader.edit(|tables| tables.load(&model))?;
+        // The rows of "a" find no room on their way into their table, which holds back the keys behind them.
+        *rig.watched.most_device_bytes.lock() = Some(50_000);
+        reader.load_changes(&changes)?;
+        assert_error(reader.edit(|_| Ok(())), OutOfMemory, &[]);
+        *rig.watched.most_device_bytes.lock() = None;
+        for (keys, expected) in keys.chunks(10).zip(expected.chunks(10 * 20)) {
+            let ([first, again], request) = (&mut [0; 2], keys.repeat(2));
+            for waits in [&mut *first, &mut *again] {
+                let before = rig.device.counters().waits;
+                assert_eq!(reader.lookup(&Request::one_hot(10, &request))?, expected, "{placement:?}");
+                *waits = rig.device.counters().waits - before;
+            }
+            // Writing the rows adds no wait to the first request.
+            assert!(placement != Device || first == again || hotrow_backend::is_debugging(), "{first} and {again}");
+        }
+        assert_eq!(reader.edit(|tables| tables.keys("k"))?, keys, "{placement:?}");
     }
     Ok(())
 }
