@@ -25,7 +25,7 @@ struct OpenFiles {
     cached: BTreeMap<FileId, Arc<File>>,
     /// The cached file that was last closed. Files are closed round-robin, in the order of their ids.
     hand: FileId,
-    /// How many files merges and scans may have open.
+    /// How many files merges may have open.
     reserved: usize,
     /// How many files readers hold.
     held: usize,
@@ -75,7 +75,7 @@ pub fn open(id: FileId, path: &Path) -> io::Result<Arc<File>> {
     if let Some(file) = open_files().cached.get(&id) {
         return Ok(file.clone());
     }
-    let (file, budget) = (Arc::new(retrying(|| File::open(path), make_room_after)?), budget());
+    let (file, budget) = (Arc::new(open_patiently(path)?), budget());
     let mut files = open_files();
     files.cached.insert(id, file.clone());
     let surplus = files.surplus(budget);
@@ -102,36 +102,26 @@ pub fn make_room_after(error: &io::Error) -> bool {
     is_lack
 }
 
-/// Repeats a read for a short while, as long as `made_room` says that it failed for lack of descriptors.
-pub fn retrying<T, E>(mut read: impl FnMut() -> Result<T, E>, made_room: impl Fn(&E) -> bool) -> Result<T, E> {
+/// Opens a file, and tries again for a short while if there is no descriptor for it.
+fn open_patiently(path: &Path) -> io::Result<File> {
     for _ in 0..RETRIES {
-        match read() {
-            Err(error) if made_room(&error) => std::thread::sleep(RETRY_PAUSE),
+        match File::open(path) {
+            Err(error) if make_room_after(&error) => std::thread::sleep(RETRY_PAUSE),
             outcome => return outcome,
         }
     }
-    read()
+    File::open(path)
 }
 
-/// A share of the budget, for the files that `lsm-tree` itself opens during a merge or a scan.
+/// A share of the budget, for the files that `lsm-tree` itself opens during a merge.
 pub struct Reserved(usize);
 
 impl Reserved {
-    /// Reserves `count` files, once they fit the merging budget or no other merge or scan holds a reservation.
+    /// Reserves `count` files, once they fit the merging budget or no other merge holds a reservation.
     pub fn wait_for(count: usize) -> Self {
         let (budget, most) = (budget(), merging_budget());
         let must_wait = |files: &mut OpenFiles| files.reserved > 0 && files.reserved + count > most;
-        let files = RELEASED.wait_while(open_files(), must_wait).unwrap_or_else(PoisonError::into_inner);
-        Self::take(files, count, budget)
-    }
-
-    /// Reserves `count` files even if they exceed the budget, for a caller that should not wait for a merge.
-    pub fn at_once(count: usize) -> Self {
-        let budget = budget();
-        Self::take(open_files(), count, budget)
-    }
-
-    fn take(mut files: MutexGuard<'_, OpenFiles>, count: usize, budget: usize) -> Self {
+        let mut files = RELEASED.wait_while(open_files(), must_wait).unwrap_or_else(PoisonError::into_inner);
         files.reserved += count;
         let surplus = files.surplus(budget);
         drop((files, surplus));

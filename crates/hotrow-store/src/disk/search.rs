@@ -5,7 +5,8 @@
 //! This takes modules that `lsm-tree` hides, which is why its version is pinned exactly.
 
 use std::{
-    collections::HashMap,
+    cmp::Reverse,
+    collections::{BinaryHeap, HashMap, binary_heap::PeekMut},
     ops::{ControlFlow, Range, RangeInclusive},
     sync::Arc,
 };
@@ -54,7 +55,7 @@ impl Snapshot {
         self.runs.iter().flatten().map(|file| &**file)
     }
 
-    /// The number of sorted runs. A merge or a scan of all the files has one file open from each.
+    /// The number of sorted runs. A merge of all the files has one file open from each.
     pub fn run_count(&self) -> usize {
         self.runs.len()
     }
@@ -71,19 +72,24 @@ impl Snapshot {
         mut visit: impl FnMut(u64, &[u8]) -> ControlFlow<()>,
     ) -> Result<()> {
         let walk = |run| RunWalk { indexes, run, cursor: None, rows: Vec::new() };
-        let (mut walks, mut next) = (Vec::from_iter(self.runs.iter().map(|run| walk(&run[..]))), keys.start);
-        loop {
-            let mut first: Option<(u64, &Slice)> = None;
-            for walk in &mut walks {
-                let found = walk.first_from(next)?.filter(|&(key, _)| first.is_none_or(|(first, _)| key < first));
-                first = found.or(first);
+        let (mut walks, mut heads) = (Vec::from_iter(self.runs.iter().map(|run| walk(&run[..]))), BinaryHeap::new());
+        for (age, walk) in walks.iter_mut().enumerate() {
+            heads.extend(walk.first_from(keys.start)?.map(|key| Reverse((key, age))));
+        }
+        let mut last = None;
+        while let Some(mut head) = heads.peek_mut().filter(|head| head.0.0 < keys.end) {
+            let Reverse((key, age)) = *head;
+            // An empty row is a tombstone.
+            let row = walks[age].rows.pop().filter(|(_, row)| last.replace(key) != Some(key) && !row.is_empty());
+            if row.is_some_and(|(_, row)| visit(key, &row).is_break()) {
+                break;
             }
-            match first.filter(|&(key, _)| key < keys.end) {
-                // An empty row is a tombstone.
-                Some((key, row)) if row.is_empty() || visit(key, row).is_continue() => next = key + 1,
-                _ => return Ok(()),
+            match walks[age].first_from(key + 1)? {
+                Some(next) => *head = Reverse((next, age)),
+                None => _ = PeekMut::pop(head),
             }
         }
+        Ok(())
     }
 }
 
@@ -134,9 +140,8 @@ struct RunWalk<'a> {
 }
 
 impl RunWalk<'_> {
-    /// The first row from `key` on. The keys must not fall from one call to the next.
-    fn first_from(&mut self, key: u64) -> Result<Option<(u64, &Slice)>> {
-        while self.rows.pop_if(|&mut (passed, _)| passed < key).is_some() {}
+    /// The key of the first row from `key` on, which is then the last of `rows`. The earlier ones must have been taken.
+    fn first_from(&mut self, key: u64) -> Result<Option<u64>> {
         if self.rows.is_empty() {
             self.run = &self.run[self.run.partition_point(|file| *file.keys.end() < key)..];
             let Some(file) = self.run.first() else { return Ok(None) };
@@ -147,7 +152,7 @@ impl RunWalk<'_> {
             }
             self.rows.retain(|&(later, _)| later >= key);
         }
-        Ok(self.rows.last().map(|(key, row)| (*key, row)))
+        Ok(self.rows.last().map(|&(key, _)| key))
     }
 }
 

@@ -14,7 +14,7 @@ use std::{
 
 use hotrow_backend::{Error, ErrorKind, Result, error};
 use lsm_tree::{
-    AbstractTree, AnyTree, Cache, CompressionType, Config, DescriptorTable, Guard, SeqNo, SequenceNumberCounter, Table,
+    AbstractTree, AnyTree, Cache, CompressionType, Config, DescriptorTable, SeqNo, SequenceNumberCounter, Table,
     compaction::{Leveled, MoveDown},
     config::{
         BloomConstructionPolicy::BitsPerKey, CompressionPolicy, FilterPolicy, FilterPolicyEntry::Bloom, PinningPolicy,
@@ -31,7 +31,7 @@ use super::{
     salvage,
     search::{Lookup, Snapshot},
     space::{self, Waste},
-    sstable::{self, decode_key, is_damage},
+    sstable::{self, is_damage},
 };
 use crate::files::{damaged, names_in};
 
@@ -58,8 +58,6 @@ pub struct Tree {
     /// reads.
     snapshot: RwLock<Arc<Snapshot>>,
     indexes: IndexCache,
-    /// The files that a scan has open.
-    scanned: Arc<DescriptorTable>,
     pub damage: Damage,
     mergers: Mergers,
     folder: PathBuf,
@@ -125,17 +123,15 @@ pub fn check_paths<'a>(paths: impl Iterator<Item = &'a str>) -> Result<()> {
 impl Tree {
     /// Opens or creates a tree. `least_file_bytes` is the smallest target size of a file, and the index cache's size.
     pub fn open(folder: &Path, least_file_bytes: u64) -> Result<Self> {
-        let scanned = Arc::new(DescriptorTable::new(4 * MOST_UNMERGED));
         let writes = SequenceNumberCounter::default();
         let config = || {
             Config::new(folder, writes.clone(), SequenceNumberCounter::default())
-                .use_descriptor_table(Some(scanned.clone()))
+                // Reads never go through `lsm-tree`. With no table of descriptors, it would keep every file open.
+                .use_descriptor_table(Some(Arc::new(DescriptorTable::new(1))))
+                .use_cache(Arc::new(Cache::with_capacity_bytes(0)))
                 .with_compaction_filter_factory(Some(Arc::new(mergers::Hook)))
                 // The default follows a feature that any other crate in the build could turn on.
                 .data_block_compression_policy(CompressionPolicy::all(CompressionType::None))
-                // Only scans would use this cache, and they read a block once. It also keeps entries for evicted
-                // blocks.
-                .use_cache(Arc::new(Cache::with_capacity_bytes(0)))
                 // New files use the first level's policy. They are many, so their filters need few false positives.
                 .filter_policy(FilterPolicy::new([16.0, 16.0, 10.0].map(|bits| Bloom(BitsPerKey(bits)))))
                 // Indexes and filters are paged, so that memory does not follow the number of rows.
@@ -162,7 +158,6 @@ impl Tree {
             tree,
             snapshot: RwLock::default(),
             indexes: IndexCache::new(least_file_bytes as usize),
-            scanned,
             damage: Damage::read(folder)?,
             mergers: Mergers::start(MERGES_AT_ONCE)?,
             folder: folder.into(),
@@ -237,45 +232,9 @@ impl Tree {
         copy
     }
 
-    pub fn scan(&self, mut keys: Range<u64>, visit: &mut dyn FnMut(u64, &[u8]) -> ControlFlow<()>) -> Result<()> {
-        let is_lack_of_files = |error: &lsm_tree::Error| match error {
-            lsm_tree::Error::Io(error) => descriptors::make_room_after(error),
-            _ => false,
-        };
-        while !keys.is_empty() {
-            self.attempt_noting_damage(|| {
-                descriptors::retrying(|| self.scan_some(&mut keys, visit), is_lack_of_files)
-            })?;
-        }
-        Ok(())
-    }
-
-    /// Scans the start of `keys`, and advances the range. It stops where any file ends, so that only one file of each
-    /// sorted run is open.
-    fn scan_some(
-        &self,
-        keys: &mut Range<u64>,
-        visit: &mut dyn FnMut(u64, &[u8]) -> ControlFlow<()>,
-    ) -> lsm_tree::Result<()> {
+    pub fn scan(&self, keys: Range<u64>, visit: &mut dyn FnMut(u64, &[u8]) -> ControlFlow<()>) -> Result<()> {
         let snapshot = self.snapshot.read().clone();
-        let ends = snapshot.files().map(|file| file.keys.end().saturating_add(1));
-        let end = ends.filter(|&end| end > keys.start).fold(keys.end, u64::min);
-        let _reserved = Reserved::at_once(snapshot.run_count());
-        let mut scan = || -> lsm_tree::Result<u64> {
-            for entry in self.tree.range(keys.start.to_be_bytes()..end.to_be_bytes(), NEWEST, None) {
-                let (key, row) = entry.into_inner()?;
-                let key = decode_key(&key)?;
-                keys.start = key + 1;
-                if visit(key, &row).is_break() {
-                    return Ok(keys.end);
-                }
-            }
-            Ok(end)
-        };
-        let scanned = scan();
-        let close = |file: &Table| self.scanned.remove_for_table(&(self.tree.id(), file.id()).into());
-        self.tree.current_version().iter_tables().for_each(close);
-        scanned.map(|next| keys.start = next)
+        self.attempt_noting_damage(|| snapshot.scan(&self.indexes, keys, visit))
     }
 
     /// Writes and syncs a file of at least one row, given in the order of their keys. They supersede all earlier rows.
@@ -441,14 +400,20 @@ fn merges_of_clustered_ids_split_no_level_and_keep_the_newest_rows() {
 }
 
 #[test]
-fn a_scan_leaves_no_block_in_memory() {
-    let (folder, mut seen) = (tempfile::tempdir().unwrap(), 0);
-    let tree = Tree::open(folder.path(), 1 << 20).unwrap();
-    tree.add((0..1000).map(|key| (key, &[7; 64][..]))).unwrap();
-    let mut count = |_, _: &[u8]| {
-        seen += 1;
-        ControlFlow::Continue(())
-    };
-    tree.scan(0..1000, &mut count).unwrap();
-    assert_eq!((seen, tree.tree.tree_config().cache.size()), (1000, 0));
+fn a_scan_gives_each_keys_newest_row_in_order() {
+    let (folder, mut rng) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(2));
+    let (tree, mut newest) = (Tree::open(folder.path(), 1 << 12).unwrap(), std::collections::BTreeMap::new());
+    for file in 0..40_u8 {
+        let (keys, row) = ((rng.u64(..2000)..).step_by(rng.usize(1..9)).take(100), [file; 200]);
+        newest.extend(keys.clone().map(|key| (key, file)));
+        tree.add(keys.map(|key| (key, &row[..]))).unwrap();
+        while tree.wants_merge() && tree.merge().unwrap() {}
+        let (first, mut seen) = (rng.u64(..1000), Vec::new());
+        let mut note = |key, row: &[u8]| {
+            seen.push((key, row[199]));
+            ControlFlow::Continue(())
+        };
+        tree.scan(first..first + 1500, &mut note).unwrap();
+        assert!(newest.range(first..first + 1500).map(|(&key, &file)| (key, file)).eq(seen));
+    }
 }
