@@ -83,11 +83,9 @@ impl Worker {
         Ok(())
     }
 
-    /// Runs `work` on this thread if nothing is queued, and lets nothing be queued meanwhile.
-    pub fn run_if_idle<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
-        let queue = self.queue.lock();
-        let is_idle = *self.progress.finished.lock() == queue.1;
-        is_idle.then(work)
+    /// If nothing is queued, returns a guard under which nothing can be. The caller may then do the worker's job itself.
+    pub fn hold_if_idle(&self) -> Option<impl Sized + use<'_>> {
+        Some(self.queue.lock()).filter(|queue| *self.progress.finished.lock() == queue.1)
     }
 
     /// The present end of the queue.

@@ -13,7 +13,7 @@ use rayon::prelude::*;
 
 use crate::{Context, Execute};
 
-const TASK_POSITIONS: usize = 4096;
+pub const TASK_POSITIONS: usize = 4096;
 /// The searches whose first cells, and then whose first records, are prefetched together.
 pub const BURST: usize = 32;
 

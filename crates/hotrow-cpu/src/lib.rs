@@ -1,10 +1,11 @@
 //! Internal to `hotrow`, and free to change: the CPU backend.
 //!
 //! Each stream is a thread, so work is queued and ordered exactly as on a GPU. Kernels spread over rayon threads and
-//! use the vector instructions that the processor has. Every [`Isa`] gives the same bits.
+//! use the vector instructions that the processor has. A brief one runs on the caller's thread if its stream is idle. Every [`Isa`] gives the same bits.
 
 mod append;
 mod binning;
+mod brief;
 mod cache;
 mod calibration;
 mod check_ids;
@@ -100,20 +101,18 @@ impl CpuBackend {
         &self.streams[stream as usize]
     }
 
-    /// Counts the launch, takes its scratch space, and returns the work that runs the kernel.
+    /// Counts the launch, takes its scratch space, and returns the work that runs the kernel on some pool's thread.
     fn prepare(&self, launch: &mut Launch<'_>, kernel: Kernel) -> Result<impl FnOnce() -> Result<()> + use<>> {
         launch.admit(kernel.name(), 1, 1)?;
         let scratch_bytes = match_kernel!(&kernel, kernel => kernel.scratch_bytes());
         let scratch = scratch_bytes.map(|bytes| launch.scratch(0, bytes)).transpose()?;
-        let (isa, threads) = (self.isa, host::threads()?);
+        let isa = self.isa;
         Ok(move || {
-            let outcome = threads.install(|| {
-                // SAFETY: this is the kernel's turn on its stream, and the caller of `open` has promised that events
-                // keep the other streams off the bytes that it uses. The scratch buffer belongs to this stream.
-                let buffers = Buffers(unsafe { Loans::new() });
-                let context = Context { buffers: &buffers, isa, scratch: scratch.as_ref() };
-                match_kernel!(&kernel, kernel => kernel.execute(context))
-            })?;
+            // SAFETY: this is the kernel's turn on its stream, and the caller of `open` has promised that events keep the
+            // other streams off the bytes that it uses. The scratch buffer belongs to this stream.
+            let buffers = Buffers(unsafe { Loans::new() });
+            let context = Context { buffers: &buffers, isa, scratch: scratch.as_ref() };
+            let outcome = match_kernel!(&kernel, kernel => kernel.execute(context));
             outcome.map_err(|error| error.during(format_args!("kernel `{}`", kernel.name())))
         })
     }
@@ -141,8 +140,8 @@ impl Backend for CpuBackend {
             Ok(())
         };
         let compute = self.stream(Stream::Compute);
-        if let Some(written) = compute.run_if_idle(|| write(buffer, data)) {
-            return written;
+        if let Some(_held) = compute.hold_if_idle() {
+            return write(buffer, data);
         }
         let mut copy = Vec::new();
         copy.try_reserve_exact(data.len()).map_err(|_| error!(OutOfMemory, "an upload of {} bytes", data.len()))?;
@@ -152,34 +151,49 @@ impl Backend for CpuBackend {
     }
 
     fn download(&self, ranges: &mut [Download<'_>]) -> Result<()> {
+        let compute = self.stream(Stream::Compute);
+        let mut copy = || {
+            self.failure.check()?;
+            for Download { buffer, offset, into } in &mut *ranges {
+                // SAFETY: the compute stream is held, and the caller of `open` has promised that events keep the other
+                // streams from writing these bytes.
+                into.copy_from_slice(unsafe { buffer.host()?.slice(*offset..*offset + into.len()) });
+            }
+            Ok(())
+        };
+        if let Some(_held) = compute.hold_if_idle() {
+            return copy();
+        }
         // Other threads may queue more work meanwhile, so the stream is held until the copies are made.
-        let (resume, resumed) = std::sync::mpsc::channel::<()>();
+        let (_resume, resumed) = std::sync::mpsc::channel::<()>();
         let (reach, reached) = std::sync::mpsc::channel();
-        self.stream(Stream::Compute).push(move || {
+        compute.push(move || {
             _ = reach.send(());
             _ = resumed.recv();
             Ok(())
         })?;
         _ = reached.recv();
-        self.failure.check()?;
-        for Download { buffer, offset, into } in ranges {
-            // SAFETY: the compute stream is held, and the caller of `open` has promised that events keep the other
-            // streams from writing these bytes.
-            into.copy_from_slice(unsafe { buffer.host()?.slice(*offset..*offset + into.len()) });
-        }
-        drop(resume);
-        Ok(())
+        copy()
     }
 
     fn run(&self, launch: &mut Launch<'_>, kernel: Kernel) -> Result<()> {
-        self.stream(launch.stream()).push(self.prepare(launch, kernel)?)
+        let (stream, threads) = (self.stream(launch.stream()), host::threads()?);
+        let may_run_here = brief::is_brief(&kernel, threads.count()) && host::can_run_alone();
+        let work = self.prepare(launch, kernel)?;
+        match may_run_here.then(|| stream.hold_if_idle()).flatten() {
+            Some(_held) => {
+                let failure = self.failure.clone();
+                host::run_alone(move || failure.attempt(work))
+            }
+            None => stream.push(move || threads.install(work)?),
+        }
     }
 
     fn run_timed(&self, launch: &mut Launch<'_>, kernel: Kernel) -> Result<Stopwatch> {
         let (work, (report, reported)) = (self.prepare(launch, kernel)?, std::sync::mpsc::channel());
         self.stream(launch.stream()).push(move || {
             let start = Instant::now();
-            work().map(|()| _ = report.send(start.elapsed()))
+            host::threads()?.install(work)?.map(|()| _ = report.send(start.elapsed()))
         })?;
         Ok(Box::new(move || reported.recv().map_err(|_| error!(Device, "a timed kernel did not finish"))))
     }

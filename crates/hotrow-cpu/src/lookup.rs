@@ -15,7 +15,7 @@ use rayon::prelude::*;
 use crate::{
     Context, Execute, Isa,
     check_ids::copy_offsets,
-    find_keys::{BURST, Index},
+    find_keys::{BURST, Index, TASK_POSITIONS},
     patch::find_patched,
     pool::{Bags, task_count},
     rows::{RowsView, SlotsView},
@@ -138,10 +138,14 @@ impl Finder<'_> {
         slots.resize(ids, Slot::NONE);
         let (mut rest, positions_of) = (&mut slots[..], |feature: &Feature| self.positions_of(feature, offsets));
         let shares = features.iter().map(|feature| (feature, split_off(&mut rest, positions_of(feature).len())));
-        let find = |(feature, slots): (&Feature, &mut [Slot])| self.find_slots(feature, positions_of(feature), slots);
+        let find_in_tasks = |(feature, slots): (&Feature, &mut [Slot])| -> usize {
+            let tasks = slots.par_chunks_mut(TASK_POSITIONS).enumerate();
+            let first_of = |task: usize| positions_of(feature).start + task * TASK_POSITIONS;
+            tasks.map(|(task, slots)| self.find_slots(feature, first_of(task), slots)).sum()
+        };
         let bad_ids: usize = match threads {
-            Some(threads) => threads.install(|| Vec::from_iter(shares).into_par_iter().map(find).sum())?,
-            None => shares.map(find).sum(),
+            Some(threads) => threads.install(|| Vec::from_iter(shares).into_par_iter().map(find_in_tasks).sum())?,
+            None => shares.map(|(feature, slots)| self.find_slots(feature, positions_of(feature).start, slots)).sum(),
         };
         let fault = (bad_ids > 0).then(|| self.first_bad_id(offsets, bad_ids)).flatten();
         if let Some(given) = request.weights.filter(|_| bad_ids > 0) {
@@ -231,10 +235,11 @@ impl Finder<'_> {
         Place(feature.first_row - self.tables.groups[feature.group as usize].rows.start)
     }
 
-    /// Gives each position the low word of its row's place, or 0 for a disk table that is not keyed. Returns how many ids
+    /// Gives each position from `first` on the low word of its row's place, or 0 for a disk table that is not keyed. Returns how many ids
     /// are bad.
     #[inline]
-    fn find_slots(self, feature: &Feature, positions: Range<usize>, slots: &mut [Slot]) -> usize {
+    fn find_slots(self, feature: &Feature, first: usize, slots: &mut [Slot]) -> usize {
+        let positions = first..first + slots.len();
         match self.request.ids {
             IntegersView::Wide(ids) => self.find_slots_of(feature, &ids[positions], slots),
             IntegersView::Narrow(ids) => self.find_slots_of(feature, &ids[positions], slots),

@@ -66,6 +66,20 @@ impl<'a, const ENCODING: u32> Addends for BagRows<'a, ENCODING> {
 }
 
 impl<const ENCODING: u32> BagRows<'_, ENCODING> {
+    /// For a sequence of `f32` rows, which a plain copy moves faster than a sum of one row does.
+    fn copy_rows(&self, positions: Range<usize>, width: usize, output: &mut [u32]) {
+        let mut lookahead = Lookahead::new(positions.clone(), 4 * width);
+        for (position, output) in positions.zip(output.chunks_exact_mut(width)) {
+            if let Some(due) = lookahead.due_before(position + 1) {
+                self.rows.prefetch_weights(&self.slots[due], self.lead.is_none());
+            }
+            match self.row(position) {
+                Some((row, _)) => output.copy_from_slice(&row[..width]),
+                None => output.fill(0),
+            }
+        }
+    }
+
     #[inline(always)]
     fn sum_bag<V: Vector<LANES>>(&self, positions: Range<usize>, lookahead: &mut Lookahead, sum: &mut [f32]) {
         let mut first = positions.start;
@@ -188,6 +202,12 @@ impl<const ENCODING: u32> Work for Task<'_, ENCODING> {
         let Self { batch: &Bags { layout, format, output, .. }, feature, offsets, bags, rows } = self;
         let (&Layout { sequence, mean, .. }, width) = (layout, feature.width as usize);
         let start_of = |bag: usize| if sequence { offsets[0] as usize + bag } else { offsets[bag] as usize };
+        if sequence && ENCODING == FORMAT_F32 && format == Format::F32 && rows.weights.is_empty() {
+            let positions = start_of(bags.start)..start_of(bags.end);
+            // SAFETY: each position has elements of its own, and is in one task.
+            let elements = unsafe { output.slice_mut(4 * width * positions.start..4 * width * positions.end) };
+            return rows.copy_rows(positions, width, bytemuck::cast_slice_mut(elements));
+        }
         let burst_row_bytes = ENCODINGS[ENCODING as usize].bytes(rows.lead.map_or(width, |_| WIDE_COLUMNS as usize));
         let mut lookahead = Lookahead::new(start_of(bags.start)..start_of(bags.end), burst_row_bytes);
         // An `f32` output is summed in place.

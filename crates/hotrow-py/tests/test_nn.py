@@ -298,3 +298,15 @@ def test_convert_takes_a_device_and_a_dtype(device, built_on):
     table = ht.convert(torch.nn.Embedding(4, 2, device=built_on), 1, device=device, dtype=torch.float16)
     rows = table(torch.tensor([3], device=device))
     assert (rows.device.type, rows.dtype) == (device.type, torch.float16)
+
+
+def test_a_thread_that_flushes_subnormals_gets_the_same_sums():
+    """Small work runs on the caller's thread, and other work on hotrow's."""
+    bags = ht.nn.EmbeddingBag.from_pretrained(torch.full((1, 1), 2.0**-140), mode="sum")
+    few, many = torch.zeros(1, 2, dtype=torch.int64), torch.zeros(100_000, 2, dtype=torch.int64)
+    expected = bags(many)[0].view(torch.int32).item()
+    try:
+        assert torch.set_flush_denormal(True)
+        assert bags(few).view(torch.int32).item() == expected == 1 << 10
+    finally:
+        torch.set_flush_denormal(False)

@@ -13,7 +13,7 @@ use rayon::prelude::*;
 pub use self::{
     loans::{InPlaceView, Loans},
     room::{check_fits, check_promised, check_spare, free_bytes},
-    threads::{Threads, is_own_thread, share, threads},
+    threads::{Threads, can_run_alone, is_own_thread, run_alone, share, threads},
 };
 use crate::{Result, error};
 

@@ -242,7 +242,7 @@ class SingleTable(TableModule):
         """Replaces all the weights, a piece at a time. They are checked first, so that bad ones change nothing."""
         part = self._part
         for rows in pieces_of(part):
-            if not weights[rows.start : rows.stop].detach().to(part.dtype).isfinite().all():
+            if not all(bound.isfinite() for bound in weights[rows.start : rows.stop].detach().to(part.dtype).aminmax()):
                 raise ValueError(f"the weights have a value that is not finite as {part.dtype}")
         with self._core.writing("weight"):
             for rows in pieces_of(part):
