@@ -207,8 +207,8 @@ impl Reader {
         export_vector(run(py, Length::Short, read)?)
     }
 
-    fn take_skipped(&self) -> Option<String> {
-        self.reader.take_skipped()
+    fn take_skip_warning(&self) -> Option<String> {
+        self.reader.take_skip_warning()
     }
 
     /// Device bytes and host bytes.

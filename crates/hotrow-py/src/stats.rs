@@ -20,8 +20,8 @@ pub fn key_fields(KeyStats { keys, waiting, admissions, expiries, evictions, .. 
 pub fn fields(stats: Stats) -> Fields {
     let Stats { steps, tables, cache, store, device_bytes, host_bytes, disk_bytes, waits, stalls, .. } = stats;
     let StoreStats { host_hits, disk_reads, fresh_rows, .. } = store;
-    let of_table = |TableStats { name, placement, row_bytes, cache, keys, .. }| {
-        (name, name_of(placement, PLACEMENTS), row_bytes, cache_fields(cache), keys.map(key_fields))
+    let of_table = |TableStats { name, placement, total_bytes, cache, keys, .. }| {
+        (name, name_of(placement, PLACEMENTS), total_bytes, cache_fields(cache), keys.map(key_fields))
     };
     let numbers = [steps, device_bytes, host_bytes, disk_bytes, waits, stalls];
     (tables.into_iter().map(of_table).collect(), cache_fields(cache), [host_hits, disk_reads, fresh_rows], numbers)

@@ -138,8 +138,8 @@ impl Tables {
         self.with_length(py, Length::Long, |tables| Ok(tables.steps().map(drop)?))
     }
 
-    fn has_changes(&self, py: Python<'_>) -> Result<bool> {
-        self.with(py, |tables| Ok(tables.has_changes()))
+    fn needs_flush(&self, py: Python<'_>) -> Result<bool> {
+        self.with(py, |tables| Ok(tables.needs_flush()))
     }
 
     fn flush(&self, py: Python<'_>) -> Result<()> {
@@ -150,9 +150,10 @@ impl Tables {
         self.alone(py, hotrow::Tables::revert)
     }
 
-    fn lost_rows(&self, py: Python<'_>, table: &str) -> Result<Vec<(u64, u64)>> {
+    /// The first and the last id of each range.
+    fn lost_rows(&self, py: Python<'_>, table: &str) -> Result<Vec<(i64, i64)>> {
         let lost = self.with_length(py, Length::Long, |tables| Ok(tables.lost_rows(table)?))?;
-        Ok(lost.into_iter().map(|ids| (ids.start, ids.end)).collect())
+        Ok(lost.into_iter().map(|ids| (ids.start().cast_signed(), ids.end().cast_signed())).collect())
     }
 
     fn reset_lost_rows(&self, py: Python<'_>, table: &str) -> Result<()> {
@@ -199,8 +200,8 @@ impl Tables {
         self.with(py, |tables| Ok(tables.is_half_written()))
     }
 
-    fn take_skipped(&self, py: Python<'_>) -> Result<Option<String>> {
-        self.with_any(py, Length::Short, |open| Ok(open.0.as_ref().and_then(hotrow::Tables::take_skipped)))
+    fn take_skip_warning(&self, py: Python<'_>) -> Result<Option<String>> {
+        self.with_any(py, Length::Short, |open| Ok(open.0.as_ref().and_then(hotrow::Tables::take_skip_warning)))
     }
 
     fn save(&self, py: Python<'_>, path: PathBuf) -> Result<()> {

@@ -111,7 +111,7 @@ def test_statistics_are_named(device, tmp_path):
     module.flush()
     stats = module.stats()
     item = stats.tables["item"]
-    assert (item.cache.hits, item.cache.misses, item.placement, item.row_bytes, item.keys) == (2, 1, "disk", 144, None)
+    assert (item.cache.hits, item.cache.misses, item.placement, item.total_bytes, item.keys) == (2, 1, "disk", 144, None)
     assert (stats.steps, stats.cache.hit_rate, stats.device_bytes) == (3, 2 / 3, module.memory_use().device_bytes)
     assert json.loads(json.dumps(dataclasses.asdict(stats)))["disk_bytes"] > 0
     served = ht.load(tmp_path, device=device).stats()

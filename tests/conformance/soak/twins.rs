@@ -220,7 +220,7 @@ impl Twins {
     /// Applies the pending gradient, half the time after clipping it.
     fn update(&mut self) -> hotrow::Result<()> {
         if self.rng.bool() {
-            self.unread.push((self.step, both(|twin| self.tables[twin].clip_gradient(5.0))?));
+            self.unread.push((self.step, both(|twin| self.tables[twin].clip_gradient_norm(5.0))?));
         }
         self.pending = 0;
         self.tables.iter_mut().try_for_each(Tables::update)

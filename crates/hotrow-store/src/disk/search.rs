@@ -71,7 +71,7 @@ impl Snapshot {
         keys: Range<u64>,
         mut visit: impl FnMut(u64, &[u8]) -> ControlFlow<()>,
     ) -> Result<()> {
-        let walk = |run| RunWalk { indexes, run, cursor: None, rows: Vec::new() };
+        let walk = |run| RunWalk { indexes, run, end: keys.end, cursor: None, rows: Vec::new() };
         let (mut walks, mut heads) = (Vec::from_iter(self.runs.iter().map(|run| walk(&run[..]))), BinaryHeap::new());
         for (age, walk) in walks.iter_mut().enumerate() {
             heads.extend(walk.first_from(keys.start)?.map(|key| Reverse((key, age))));
@@ -134,6 +134,8 @@ impl Search<'_> {
 struct RunWalk<'a> {
     indexes: &'a IndexCache,
     run: &'a [Arc<SsTable>],
+    /// No file is read for keys from here on, so that damage to those does not fail the scan.
+    end: u64,
     cursor: Option<Cursor<'a>>,
     /// What is left of the current block, the last row first.
     rows: Vec<(u64, Slice)>,
@@ -144,7 +146,9 @@ impl RunWalk<'_> {
     fn first_from(&mut self, key: u64) -> Result<Option<u64>> {
         if self.rows.is_empty() {
             self.run = &self.run[self.run.partition_point(|file| *file.keys.end() < key)..];
-            let Some(file) = self.run.first() else { return Ok(None) };
+            let Some(file) = self.run.first().filter(|file| key.max(*file.keys.start()) < self.end) else {
+                return Ok(None);
+            };
             self.cursor.take_if(|cursor| *cursor.reader.file.keys.end() < key);
             let cursor = self.cursor.get_or_insert_with(|| Cursor::new(file, self.indexes));
             for row in rows_of(cursor.rows_for(key.max(*file.keys.start()))?.clone()).into_iter().rev() {

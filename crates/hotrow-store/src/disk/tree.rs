@@ -417,3 +417,17 @@ fn a_scan_gives_each_keys_newest_row_in_order() {
         assert!(newest.range(first..first + 1500).map(|(&key, &file)| (key, file)).eq(seen));
     }
 }
+
+#[test]
+fn a_scan_ignores_damage_to_a_file_of_later_keys() {
+    let folder = tempfile::tempdir().unwrap();
+    let tree = Tree::open(folder.path(), 1 << 20).unwrap();
+    [0..100, 1000..1100].into_iter().for_each(|keys| tree.add(keys.map(|key| (key, &[7; 64][..]))).unwrap());
+    let later = tree.snapshot.read().files().find(|file| file.keys.contains(&1000)).unwrap().table.path.clone();
+    let mut bytes = fs::read(&*later).unwrap();
+    bytes[100] ^= 1;
+    fs::write(&*later, bytes).unwrap();
+    let scan = |end| tree.scan(0..end, &mut |_, _| ControlFlow::Continue(()));
+    assert!(scan(1000).is_ok() && !tree.damage.needs_repair());
+    assert!(scan(1001).is_err() && tree.damage.needs_repair());
+}

@@ -86,7 +86,7 @@ impl StoreSettings {
         let (overwrite, flush, tuning) = (self.overwrite, self.flush.clone(), self.tuning_on(device));
         let disk = DiskStore::open(folder, DiskSettings { contents, overwrite, flush, groups, tuning })?;
         let (device, _temporary) = (device.clone(), self.temporary.clone());
-        Ok(Some(Store { disk, _temporary, is_kept, device, marks, has_changes: false, is_replaced: false }))
+        Ok(Some(Store { disk, _temporary, is_kept, device, marks, needs_flush: false, is_replaced: false }))
     }
 
     fn tuning_on(&self, device: &Device) -> DiskTuning {
@@ -128,7 +128,7 @@ pub struct Store {
     /// because its write-backs go to the store, and a pool has them in its keys' records.
     marks: Vec<Option<Marks>>,
     /// Whether there is anything for a flush to commit.
-    pub has_changes: bool,
+    pub needs_flush: bool,
     /// Whether a load has changed every row since the last flush, marked or not.
     is_replaced: bool,
 }
@@ -136,13 +136,13 @@ pub struct Store {
 impl Store {
     /// Notes that a step is coming, and returns the marks that it must set.
     pub fn begin_step(&mut self) -> impl Iterator<Item = MarkPage> {
-        self.has_changes = true;
+        self.needs_flush = true;
         self.marks.iter().flatten().flat_map(Marks::pages)
     }
 
     /// Notes that the host has written some of a group's rows.
     pub fn mark_written(&mut self, group: usize, places: &[Place]) {
-        self.has_changes = true;
+        self.needs_flush = true;
         self.marks[group].iter_mut().for_each(|marks| marks.mark_written(places));
     }
 
@@ -154,13 +154,13 @@ impl Store {
     /// Notes that the tables now equal the last flush.
     pub fn note_flushed(&mut self) {
         self.marks.iter_mut().flatten().for_each(Marks::clear);
-        (self.has_changes, self.is_replaced) = (false, false);
+        (self.needs_flush, self.is_replaced) = (false, false);
     }
 
     /// Notes that a load has emptied the store. The resident rows that it then writes are marked one by one.
     pub fn note_replaced(&mut self) {
         self.marks.iter_mut().flatten().for_each(Marks::clear);
-        (self.has_changes, self.is_replaced) = (true, true);
+        (self.needs_flush, self.is_replaced) = (true, true);
     }
 
     /// The first `most` places from `first` on that a flush must write, in a group of `count` rows. With `to_revert`,

@@ -16,7 +16,7 @@ impl Io<'_> {
     }
 
     pub fn close(&mut self) -> Result<()> {
-        if self.pipeline.store().is_some_and(|store| store.has_changes && store.is_kept) {
+        if self.pipeline.store().is_some_and(|store| store.needs_flush && store.is_kept) {
             self.long_calls.check_none_unfinished()?;
             // It tries twice, because a drop cannot be repeated, and the error may be an old one from a background write.
             self.commit().or_else(|error| if error.kind() == ErrorKind::Io { self.commit() } else { Err(error) })?;

@@ -1,10 +1,8 @@
 //! The keyed tables' part of a store. It keeps each pool's rows and records by their places, so a flush writes only what has
 //! changed, and the space of a key that has gone is used again.
 
-use std::ops::Range;
-
 use hotrow_backend::{
-    Place,
+    Key, Place,
     key_map::KeyRecord,
     records::{ADMITTED_KEY, CHANGED},
 };
@@ -188,8 +186,8 @@ impl Io<'_> {
         Ok(())
     }
 
-    /// The keys of a keyed table whose rows the store has lost, each as a range. Only a disk table can have any.
-    pub(super) fn lost_keys(&mut self, table: &str) -> Result<Vec<(Range<u64>, Place)>> {
+    /// The keys of a keyed table whose rows the store has lost. Only a disk table can have any.
+    pub(super) fn lost_keys(&mut self, table: &str) -> Result<Vec<(Key, Place)>> {
         let number = self.catalog.keyed_number_of(table)?;
         let ((keys_shelf, rows_shelf), store) = (self.shelves_of(self.pool_of(number))?, self.store()?);
         for shelf in [keys_shelf, Shelf::Waiting].into_iter().chain(rows_shelf) {
@@ -203,6 +201,6 @@ impl Io<'_> {
             lost.get(lost.partition_point(|lost| lost.end <= place.0)).is_some_and(|lost| lost.start <= place.0)
         };
         let lost_keys = admitted.into_iter().filter(|found| is_lost(found.place));
-        Ok(lost_keys.map(|found| (found.record.key.0..found.record.key.0.wrapping_add(1), found.place)).collect())
+        Ok(lost_keys.map(|found| (found.record.key, found.place)).collect())
     }
 }

@@ -1,6 +1,6 @@
 //! Rows that were in damaged blocks of the store: listing them, and mending them.
 
-use std::ops::Range;
+use std::ops::RangeInclusive;
 
 use hotrow_backend::Key;
 
@@ -8,16 +8,19 @@ use super::Io;
 use crate::Result;
 
 impl Io<'_> {
-    pub fn lost_rows(&mut self, table: &str) -> Result<Vec<Range<u64>>> {
+    pub fn lost_rows(&mut self, table: &str) -> Result<Vec<RangeInclusive<u64>>> {
         let is_on_disk = self.catalog.entry(table)?.is_on_disk();
         self.drain_to_store()?;
         let Some(store) = self.pipeline.store() else { return Ok(Vec::new()) };
         if self.catalog.entry(table)?.table.is_keyed() {
-            return Ok(self.lost_keys(table)?.into_iter().map(|(key, _)| key).collect());
+            return Ok(self.lost_keys(table)?.into_iter().map(|(Key(key), _)| key..=key).collect());
         }
         let number = store.contents().find_table(table)?;
         store.survey(number, || self.long_calls.check_interrupt())?;
-        if is_on_disk { store.lost(number) } else { self.mark_lost_resident_rows().map(|()| Vec::new()) }
+        if !is_on_disk {
+            return self.mark_lost_resident_rows().map(|()| Vec::new());
+        }
+        Ok(store.lost(number)?.into_iter().map(|ids| ids.start..=ids.end - 1).collect())
     }
 
     pub fn reset_lost_rows(&mut self, table: &str) -> Result<()> {

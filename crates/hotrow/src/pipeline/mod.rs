@@ -226,7 +226,7 @@ impl Pipeline {
 
     /// Notes that the next flush has something to commit.
     pub fn note_change(&mut self) {
-        self.store.iter_mut().for_each(|store| store.has_changes = true);
+        self.store.iter_mut().for_each(|store| store.needs_flush = true);
     }
 
     /// Notes that the tables no longer have the weights or keys of their last file.

@@ -222,7 +222,7 @@ impl Reader {
     }
 
     /// A warning about the ids that [`crate::BadIds::Skip`] has skipped since this was last called.
-    pub fn take_skipped(&self) -> Option<String> {
+    pub fn take_skip_warning(&self) -> Option<String> {
         self.version.read().skipped.take()
     }
 

@@ -222,7 +222,7 @@ impl Tables {
 
     /// A warning about the ids that [`BadIds::Skip`] has skipped, in the steps that have run since this was last called.
     /// It names the first of them. It does not wait.
-    pub fn take_skipped(&self) -> Option<String> {
+    pub fn take_skip_warning(&self) -> Option<String> {
         self.skipped.take()
     }
 

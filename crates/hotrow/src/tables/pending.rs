@@ -20,7 +20,7 @@ impl Tables {
     ///     tables.accumulate(batch, &Tensor::upload(&device, &[gradient], pooled.shape())?)?;
     /// }
     /// tables.scale_gradient(0.5)?;
-    /// let norm = tables.clip_gradient(1.0)?;
+    /// let norm = tables.clip_gradient_norm(1.0)?;
     /// tables.update()?;
     /// assert!((norm.read()?[0] - 2.0).abs() < 1e-6 && (tables.read_rows("item", [7])?[0] + 0.5).abs() < 1e-6);
     /// assert_eq!(tables.steps()?, 1);
@@ -76,7 +76,7 @@ impl Tables {
     ///
     /// # Errors
     /// If `max_norm` is negative or not finite, or as for [`Self::update`].
-    pub fn clip_gradient(&mut self, max_norm: f32) -> Result<Tensor<f32>> {
+    pub fn clip_gradient_norm(&mut self, max_norm: f32) -> Result<Tensor<f32>> {
         check_not_negative(max_norm, "`max_norm`")?;
         let norm = self.gradient_norm()?;
         self.pipeline.scale_gradient(Factor::Clipping { norm: norm.storage.buffer.clone(), max_norm }).map(|()| norm)

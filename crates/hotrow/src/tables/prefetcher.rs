@@ -25,7 +25,7 @@ use crate::{Batch, Prefetched, Result, Tables, pipeline::Purpose};
 pub struct Prefetcher<I: Iterator, F> {
     items: Fuse<I>,
     batch_of: F,
-    steps_ahead: usize,
+    batches_ahead: usize,
     purpose: Purpose,
     /// The oldest first.
     ahead: VecDeque<Result<(I::Item, Prefetched)>>,
@@ -37,15 +37,15 @@ impl<I: Iterator, F: FnMut(&I::Item) -> Result<Batch>> Prefetcher<I, F> {
         Self {
             items: items.into_iter().fuse(),
             batch_of,
-            steps_ahead: 1,
+            batches_ahead: 1,
             purpose: Purpose::Train,
             ahead: VecDeque::new(),
         }
     }
 
     /// How many batches are prefetched beyond the one that is yielded. The default is 1.
-    pub fn steps_ahead(self, steps_ahead: usize) -> Self {
-        Self { steps_ahead, ..self }
+    pub fn batches_ahead(self, batches_ahead: usize) -> Self {
+        Self { batches_ahead, ..self }
     }
 
     /// Prefetches as [`Tables::prefetch_forward_only`] does.
@@ -60,7 +60,7 @@ impl<I: Iterator, F: FnMut(&I::Item) -> Result<Batch>> Prefetcher<I, F> {
     /// [bad batch](crate#bad-input), which costs no item. Calling it again goes on from there.
     pub fn next(&mut self, tables: &mut Tables) -> Result<Option<(I::Item, Prefetched)>> {
         tables.pipeline.poll_faults()?;
-        while self.ahead.len() <= self.steps_ahead
+        while self.ahead.len() <= self.batches_ahead
             && let Some(item) = self.items.next()
         {
             let prefetched = (self.batch_of)(&item).and_then(|batch| tables.pipeline.prefetch(&batch, self.purpose));

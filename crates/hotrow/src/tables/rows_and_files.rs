@@ -1,6 +1,6 @@
 //! The facade's calls between steps: reading and writing rows, checkpoints and the store. `io/` carries them out.
 
-use std::{ops::Range, path::Path};
+use std::{ops::RangeInclusive, path::Path};
 
 use super::{LoadOptions, Moment, RowLayout, Tables};
 use crate::{
@@ -239,8 +239,8 @@ impl Tables {
     }
 
     /// Whether there is a store, and a flush would commit anything to it.
-    pub fn has_changes(&self) -> bool {
-        self.pipeline.store().is_some_and(|store| store.has_changes)
+    pub fn needs_flush(&self) -> bool {
+        self.pipeline.store().is_some_and(|store| store.needs_flush)
     }
 
     /// Waits, sends the changed rows home, and leaves the device's cache empty. This changes speed and nothing else.
@@ -256,12 +256,11 @@ impl Tables {
     /// leaves it zero state, or put back with [`Self::reset_lost_rows`].
     ///
     /// Where the written ids lie far apart, a range also has the unwritten ones between them. A device or host table
-    /// that is open has lost nothing: the next flush writes its rows again. A keyed table has a range for each key, whose
-    /// end wraps to 0 for key -1.
+    /// that is open has lost nothing: the next flush writes its rows again. A keyed table has a range for each key.
     ///
     /// # Errors
     /// If there is no such table, or the store cannot be read, or a damaged file cannot be written anew.
-    pub fn lost_rows(&mut self, table: &str) -> Result<Vec<Range<u64>>> {
+    pub fn lost_rows(&mut self, table: &str) -> Result<Vec<RangeInclusive<u64>>> {
         self.io().lost_rows(table)
     }
 

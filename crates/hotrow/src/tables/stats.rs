@@ -36,7 +36,7 @@ pub struct TableStats {
     /// Where its rows live.
     pub placement: Placement,
     /// The size of its rows with their optimizer state: of all that it declares, or of a keyed table's keys.
-    pub row_bytes: u64,
+    pub total_bytes: u64,
     /// As [`Tables::table_cache_stats`] gives them.
     pub cache: CacheStats,
     /// Set if it is keyed.
@@ -64,7 +64,7 @@ impl Tables {
             TableStats {
                 name: table.name.clone(),
                 placement: table.placement,
-                row_bytes: keys.map_or(table.rows, |keys| keys.keys).saturating_mul(group.format.bytes() as u64),
+                total_bytes: keys.map_or(table.rows, |keys| keys.keys).saturating_mul(group.format.bytes() as u64),
                 cache: of_tables[catalog.sharing_rows_with(number)].iter().copied().sum(),
                 keys,
             }

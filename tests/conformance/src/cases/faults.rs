@@ -131,9 +131,9 @@ fn skipped_ids_are_named_without_a_wait(rig: &Rig) -> Outcome {
             train(rig, &mut tables, &rig.singles(ids)?)?;
             let_the_device_finish(rig)?;
         }
-        let notice = tables.take_skipped().ok_or("no notice")?;
+        let notice = tables.take_skip_warning().ok_or("no notice")?;
         assert!(notice.starts_with("2 ids") && notice.contains("id 77 at position 1"), "{notice}");
-        assert_eq!((tables.read_rows("t0", [1])?, tables.take_skipped()), (pattern(0, [1], 4, -2.0), None));
+        assert_eq!((tables.read_rows("t0", [1])?, tables.take_skip_warning()), (pattern(0, [1], 4, -2.0), None));
     }
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::{
     fs,
-    ops::Range,
+    ops::RangeInclusive,
     path::{Path, PathBuf},
 };
 
@@ -65,7 +65,7 @@ fn damaged_store(rig: &Rig) -> Outcome<PathBuf> {
     damage(&store, &pattern(0, [7000], 4, 0.0)).map(|()| store)
 }
 
-fn ids_in(ranges: &[Range<u64>]) -> Vec<u64> {
+fn ids_in(ranges: &[RangeInclusive<u64>]) -> Vec<u64> {
     ranges.iter().cloned().flatten().collect()
 }
 

@@ -47,7 +47,7 @@ fn an_update_with_no_rows_counts_a_step(rig: &Rig) -> Outcome {
         let steps = [&[][..], &[&empty], &[&padded], &[&no_bags], &[&no_bags, &no_bags], &[&empty, &padded, &no_bags]];
         for (batches, step) in steps.into_iter().zip(1..) {
             batches.iter().try_for_each(|batch| accumulate(rig, &mut tables, batch, 1.0))?;
-            assert_eq!(tables.clip_gradient(1.0)?.read()?, [0.0]);
+            assert_eq!(tables.clip_gradient_norm(1.0)?.read()?, [0.0]);
             tables.update()?;
             assert_eq!(tables.steps()?, step);
         }
@@ -143,7 +143,7 @@ fn warm_accumulation_neither_allocates_nor_waits(rig: &Rig) -> Outcome {
                 let ids = (0..200).map(|position| (step * 61 + batch * position) % 500);
                 accumulate(rig, &mut tables, &rig.singles(ids)?, 1.0)?;
             }
-            tables.clip_gradient(1.0)?;
+            tables.clip_gradient_norm(1.0)?;
             tables.update()?;
         }
         let end = rig.device.counters();
@@ -157,7 +157,7 @@ fn bad_factors_are_refused_and_lose_nothing(rig: &Rig) -> Outcome {
     accumulate(rig, &mut tables, &rig.singles([7])?, 1.0)?;
     assert_error(tables.scale_gradient(f32::NAN), ErrorKind::InvalidInput, &["`factor` is NaN"]);
     assert_error(tables.scale_gradient_by(&rig.ones(&[2])?), ErrorKind::InvalidInput, &["shape [2]"]);
-    assert_error(tables.clip_gradient(-1.0), ErrorKind::InvalidInput, &["`max_norm` is -1"]);
+    assert_error(tables.clip_gradient_norm(-1.0), ErrorKind::InvalidInput, &["`max_norm` is -1"]);
     let wrong_shape = tables.accumulate_batch(&rig.singles([7])?, &rig.ones(&[2, 4])?);
     assert_error(wrong_shape, ErrorKind::InvalidInput, &["`gradient` has shape [2, 4]"]);
     tables.update()?;

@@ -255,8 +255,8 @@ fn bad_ids_may_be_skipped(rig: &Rig) -> Outcome {
         let reader = rig.reader().placement(placement).bad_ids(BadIds::Skip).allow_padding(true).open(&path)?;
         let request = Request::new(1, &[-1, 2, 300, 5], &[0, 3]).weights(&[f32::NAN, 1.0, 1.0, 1.0]);
         assert_eq!(reader.lookup(&request)?, pattern(0, [2], 4, 0.0));
-        assert!(reader.take_skipped().is_some_and(|warning| warning.contains("-1")), "{placement:?}");
-        assert_eq!(reader.take_skipped(), None);
+        assert!(reader.take_skip_warning().is_some_and(|warning| warning.contains("-1")), "{placement:?}");
+        assert_eq!(reader.take_skip_warning(), None);
     }
     Ok(())
 }

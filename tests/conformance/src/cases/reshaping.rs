@@ -144,7 +144,7 @@ fn statistics_name_each_table(rig: &Rig) -> Outcome {
     tables.flush()?;
     let (stats, memory) = (tables.stats()?, tables.memory_use());
     let each = stats.tables.iter().map(|table| {
-        (&table.name[..], table.row_bytes, table.cache.hits, table.cache.misses, table.keys.map(|keys| keys.keys))
+        (&table.name[..], table.total_bytes, table.cache.hits, table.cache.misses, table.keys.map(|keys| keys.keys))
     });
     assert_eq!(Vec::from_iter(each), [("d", 1584, 0, 2, None), ("k", 48, 0, 0, Some(3)), ("z", 160, 2, 2, None)]);
     assert_eq!((stats.steps, stats.cache, stats.store.fresh_rows), (2, tables.cache_stats()?, 2));

@@ -29,6 +29,7 @@ cases! {
     a_revert_takes_the_keys_back,
     a_key_that_has_expired_stays_gone,
     a_stream_of_keys_takes_flat_space_on_disk if Traits::is_the_cpu,
+    the_greatest_key_is_listed_when_it_is_lost if Traits::is_the_cpu,
     a_lost_row_of_a_key_is_listed_and_mended if Traits::is_the_cpu,
     a_file_of_another_kind_of_table_is_refused if Traits::is_the_cpu,
 }
@@ -230,4 +231,12 @@ fn a_file_of_another_kind_of_table_is_refused(rig: &Rig) -> Outcome {
         assert!(tables.load(&damaged).is_err(), "byte {position}");
     }
     check(rig, &mut tables)
+}
+
+fn the_greatest_key_is_listed_when_it_is_lost(rig: &Rig) -> Outcome {
+    let (store, table) = (rig.folder()?, || Table::keyed("t", 4).placement(Disk));
+    open(rig, &store, table())?.write_rows("t", [u64::MAX], &[0.75; 4])?;
+    damage(&store, &[0.75; 4])?;
+    assert_eq!(Vec::from_iter(open(rig, &store, table())?.lost_rows("t")?.into_iter().flatten()), [u64::MAX]);
+    Ok(())
 }

@@ -177,7 +177,7 @@ impl Scenario {
                             .transpose()?;
                         outputs.push(ahead.accumulate(&mut tables, batch)?);
                     }
-                    outputs.extend(max_norm.map(|max_norm| tables.clip_gradient(max_norm)).transpose()?);
+                    outputs.extend(max_norm.map(|max_norm| tables.clip_gradient_norm(max_norm)).transpose()?);
                     tables.update()?;
                 }
                 Step::Evaluate(batch) => {

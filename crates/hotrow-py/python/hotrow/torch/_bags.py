@@ -285,10 +285,7 @@ class EmbeddingBags(PersistentModule):
 
     def lost_rows(self, table: int | str) -> list[range]:
         """Waits, and returns the ids whose rows were in damaged blocks of the store. `set_weights` restores such a row."""
-        lost = self._tables.lost_rows(self._weights(table).table)
-        # The native module gives a key's bits, and an end that may have wrapped.
-        firsts = [first - 2**64 if first >= 2**63 else first for first, _ in lost]
-        return [range(signed, signed + (end - first) % 2**64) for signed, (first, end) in zip(firsts, lost)]
+        return [range(first, last + 1) for first, last in self._tables.lost_rows(self._weights(table).table)]
 
     def reset_lost_rows(self, table: int | str) -> None:
         """Waits, and gives each of a table's `lost_rows` its initial weights and an optimizer state of zero."""

@@ -69,9 +69,9 @@ class Core:
         return self.settings.store is None and not self.changes and not self.writes
 
     @property
-    def has_changes(self) -> bool:
+    def needs_flush(self) -> bool:
         """Whether the store has anything to flush."""
-        return self.tables.has_changes()
+        return self.tables.needs_flush()
 
     @property
     def is_half_written(self) -> bool:

@@ -27,7 +27,7 @@ class Store(Protocol):
     @property
     def is_half_written(self) -> bool: ...
     @property
-    def has_changes(self) -> bool: ...
+    def needs_flush(self) -> bool: ...
     def close(self) -> None: ...
     def discard(self) -> None: ...
 
@@ -108,7 +108,7 @@ def _end(store: Store, has_failed: bool) -> None:
             return
         if not os.path.exists(store.folder):
             # This is not a failure: a temporary folder is often deleted before its module.
-            if store.has_changes:
+            if store.needs_flush:
                 _log.warning("the store in %s was moved or deleted, so its latest changes are not flushed", store.folder)
         elif store.is_half_written:
             _log.error("the store in %s stays at its last flush, since a write or a load did not finish", store.folder)

@@ -149,7 +149,7 @@ class TableModule(nn.Module):
 
     def _prepare_state(self) -> None:
         """Flushes for a `state_dict`, which must not commit half a write, or a load that `revert` may be about to undo."""
-        if self._core.has_changes and not (self._core.is_half_written or self._core.is_as_loaded):
+        if self._core.needs_flush and not (self._core.is_half_written or self._core.is_as_loaded):
             self.flush()
         else:
             self._stepper.report_after(self._tables.wait)

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -37,7 +37,8 @@ class ReaderSettings:
     allows_padding: bool
 
 
-class Feature(NamedTuple):
+@dataclass(frozen=True)
+class Feature:
     """One feature of a reader's requests, and the table that it reads. A keyed table has `None` for its rows."""
 
     table: str
@@ -86,7 +87,7 @@ class ReaderModule(nn.Module):
             offsets, weights = (None if each is None else each.cpu() for each in (offsets, per_sample_weights))
             return self.forward(indices.cpu(), offsets, weights).to(indices.device)
         output = self._native.lookup(indices, offsets, per_sample_weights, self._output_dtype)
-        if self._warns_of_skips and (skipped := self._native.take_skipped()):
+        if self._warns_of_skips and (skipped := self._native.take_skip_warning()):
             warnings.warn(skipped, RuntimeWarning, stacklevel=2)
         return output
 

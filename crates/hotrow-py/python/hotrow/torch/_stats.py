@@ -41,7 +41,7 @@ class TableStats:
     # "device", "host" or "disk".
     placement: str
     # The size of all the rows that it declares, or of a keyed table's keys, with their optimizer state.
-    row_bytes: int
+    total_bytes: int
     cache: CacheStats
     keys: KeyStats | None
 
@@ -65,7 +65,7 @@ class Stats:
 def stats_from(fields: Any) -> Stats:
     tables, cache, store, (steps, device_bytes, host_bytes, disk_bytes, waits, stalls) = fields
     by_name = {
-        name: TableStats(placement, row_bytes, CacheStats(*own), keys and KeyStats(*keys))
-        for name, placement, row_bytes, own, keys in tables
+        name: TableStats(placement, total_bytes, CacheStats(*own), keys and KeyStats(*keys))
+        for name, placement, total_bytes, own, keys in tables
     }
     return Stats(steps, device_bytes, host_bytes, disk_bytes, waits, stalls, CacheStats(*cache), StoreStats(*store), by_name)

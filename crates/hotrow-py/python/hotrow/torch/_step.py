@@ -158,7 +158,7 @@ class Stepper:
     def report(self) -> None:
         """Raises for overwritten ids, and warns of skipped ids, that the device has found so far. It does not wait."""
         self._late_check.check()
-        if self._warns_of_skips and (skipped := self.core.tables.take_skipped()):
+        if self._warns_of_skips and (skipped := self.core.tables.take_skip_warning()):
             warnings.warn(skipped, RuntimeWarning, stacklevel=2)
 
     def _count(self, batch: Batch) -> None:

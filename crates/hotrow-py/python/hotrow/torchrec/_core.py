@@ -26,7 +26,7 @@ class ShardCore(Core):
 
     def prepare_flush(self) -> None:
         self.store_step_count()
-        if self.before_flush is not None and self.has_open_store and self.has_changes:
+        if self.before_flush is not None and self.has_open_store and self.needs_flush:
             self.before_flush()
 
     def flush(self) -> None:
