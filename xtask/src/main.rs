@@ -8,6 +8,7 @@ mod consumer;
 mod contribute;
 mod counts;
 mod debian;
+mod installs;
 mod jobs;
 mod kernels;
 mod mesa;
@@ -73,6 +74,8 @@ enum Chore {
     },
     /// Package the crates, and train with them from a crate outside the checkout: with each feature, and through git
     Consumer,
+    /// Install the Python package from an sdist, a git URL and a wheel, and train with the oldest and the newest PyTorch
+    Installs,
     /// Time every case on every backend and device of this machine
     Bench(bench::Arguments),
     /// Test and time this machine's GPU in about ten minutes, and write one file to send in
@@ -110,6 +113,7 @@ fn main() -> Result<ExitCode> {
         Chore::Counts { bless } => counts::run(bless)?,
         Chore::Api { bless } => api::run(bless)?,
         Chore::Consumer => consumer::run()?,
+        Chore::Installs => installs::run()?,
         Chore::Bench(arguments) => return bench::run(arguments),
         Chore::Report(arguments) => report::run(arguments)?,
         Chore::Bundle { out } => bundle::run(&out.unwrap_or_else(|| target().join("hotrow-bundle.tar.xz")))?,

@@ -21,7 +21,7 @@ pub fn run(arguments: &[String]) -> Result<()> {
     succeed(tests.args(arguments))
 }
 
-fn package() -> PathBuf {
+pub fn package() -> PathBuf {
     root().join("crates/hotrow-py")
 }
 
@@ -29,11 +29,16 @@ fn package() -> PathBuf {
 pub struct Environment(PathBuf);
 
 impl Environment {
-    /// The environment that is kept between runs. It has PyTorch, FBGEMM, TorchRec, and the package's build and test tools.
+    /// Makes an environment among the tools, unless it is there.
+    pub fn kept_as(name: &str) -> Result<Self> {
+        let folder = target().join("tools").join(name);
+        succeed(Command::new("python3").args(["-m", "venv"]).arg(&folder)).map(|()| Self(folder))
+    }
+
+    /// The environment of the tests. It has PyTorch, FBGEMM, TorchRec, and the package's build and test tools.
     pub fn tools() -> Result<Self> {
         ensure!(cfg!(target_os = "linux"), "FBGEMM, which the Python tests compare with, is fetched for Linux only");
-        let tools = Self(target().join("tools/python"));
-        succeed(Command::new("python3").args(["-m", "venv"]).arg(&tools.0))?;
+        let tools = Self::kept_as("python")?;
         let fbgemm = if tools::system_has("libcuda.so.1") { "fbgemm-gpu" } else { "fbgemm-gpu-cpu" };
         let mut install = tools.pip("install");
         install.args(["--retries=1", &format!("{fbgemm}=={FBGEMM_RELEASE}"), "--requirement"]);
@@ -67,11 +72,15 @@ impl Environment {
         command
     }
 
-    fn python(&self) -> Command {
-        Command::new(self.0.join("bin/python"))
+    pub fn python(&self) -> Command {
+        self.program("python")
     }
 
-    fn pip(&self, verb: &str) -> Command {
+    pub fn program(&self, name: &str) -> Command {
+        Command::new(self.0.join("bin").join(name))
+    }
+
+    pub fn pip(&self, verb: &str) -> Command {
         let mut command = self.python();
         command.args(["-m", "pip", verb, "--quiet"]);
         command
@@ -82,7 +91,7 @@ impl Environment {
     }
 }
 
-fn only_entry(folder: &Path) -> Result<PathBuf> {
+pub fn only_entry(folder: &Path) -> Result<PathBuf> {
     match &fs::read_dir(folder)?.collect::<Result<Vec<_>, _>>()?[..] {
         [only] => Ok(only.path()),
         _ => bail!("{} should have just one entry", folder.display()),
