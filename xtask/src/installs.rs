@@ -29,11 +29,8 @@ pub fn run() -> Result<()> {
         let mut build = tools.pip("wheel");
         build.args(["--no-deps", "--no-cache-dir", "--wheel-dir"]).arg(wheels.path()).arg(source);
         succeed(build.env("CARGO_TARGET_DIR", &builds).current_dir(outside.path())).context(what)?;
-        for (environment, release) in environments.iter().zip(TORCH_RELEASES) {
-            let with = format!("{what} and PyTorch {release}");
-            let [first, last] =
-                train(environment, &only_entry(wheels.path())?, outside.path()).context(with.clone())?;
-            println!("With {with}, the loss fell from {first:.3} to {last:.3}");
+        for environment in &environments {
+            print!("With {what}, {}", train(environment, &only_entry(wheels.path())?).context(what)?);
         }
     }
     Ok(())
@@ -45,16 +42,10 @@ fn with_torch(release: &str) -> Result<Environment> {
     Ok(environment)
 }
 
-/// Installs a wheel, and trains the DLRM example's cached tables. Returns the mean losses of its first and last ten steps.
-fn train(environment: &Environment, wheel: &Path, folder: &Path) -> Result<[f64; 2]> {
+/// Installs a wheel, and trains a cached table with it. Returns what that printed.
+fn train(environment: &Environment, wheel: &Path) -> Result<String> {
     succeed(environment.pip("install").args(["--no-index", "--force-reinstall"]).arg(wheel))?;
     let version = printed(environment.program("hotrow").arg("--version"))?;
     ensure!(version.contains(env!("CARGO_PKG_VERSION")), "the command's version is {version}");
-    let log = printed(environment.python().arg(root().join("examples/python/dlrm.py")).current_dir(folder))?;
-    let losses =
-        log.lines().filter_map(|line| line.rsplit(' ').next()).map(str::parse).collect::<Result<Vec<f64>, _>>()?;
-    let ends = losses.first_chunk::<10>().zip(losses.last_chunk::<10>()).context("it printed too few losses")?;
-    let [first, last] = <[_; 2]>::from(ends).map(|losses| losses.iter().sum::<f64>() / 10.0);
-    ensure!(last < first - 0.05, "the loss went from {first} to {last}");
-    Ok([first, last])
+    printed(environment.python().arg(package().join("tests/installed.py")))
 }

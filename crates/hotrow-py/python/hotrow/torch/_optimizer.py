@@ -287,22 +287,23 @@ def _guard_pytorchs_helpers() -> None:
                 module._stepper.pending.discard()
 
     nn.Module.zero_grad = uncompiled(zero_tables_too)  # type: ignore[method-assign, assignment]
-    # `clip_grad_norm_` looks the last one up at each call, however it was itself imported. PyTorch 2.5 lacks the last two.
-    for owner, name in (
-        (nn.utils, "clip_grad_value_"),
-        (nn.utils, "clip_grads_with_norm_"),
-        (nn.utils.clip_grad, "_clip_grads_with_norm_"),
-    ):
-        if hasattr(owner, name):
-            setattr(owner, name, _refusing_tables(getattr(owner, name)))
+    clips = [(nn.utils, "clip_grad_value_")]
+    if hasattr(nn.utils, "clip_grads_with_norm_"):
+        # `clip_grad_norm_` looks the last one up at each call, however it was itself imported.
+        clips += [(nn.utils, "clip_grads_with_norm_"), (nn.utils.clip_grad, "_clip_grads_with_norm_")]
+    else:
+        # PyTorch 2.5 lacks those two.
+        clips += [(nn.utils, "clip_grad_norm_"), (nn.utils.clip_grad, "clip_grad_norm_")]
+    for owner, name in clips:
+        setattr(owner, name, _refusing_tables(getattr(owner, name)))
 
 
-def _refusing_tables(clip: Callable[..., None]) -> Callable[..., None]:
+def _refusing_tables(clip: Callable[..., Tensor | None]) -> Callable[..., Tensor | None]:
     @functools.wraps(clip)
-    def guarded(parameters: Tensor | Iterable[Tensor], *arguments: Any, **options: Any) -> None:
+    def guarded(parameters: Tensor | Iterable[Tensor], *arguments: Any, **options: Any) -> Tensor | None:
         listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         _refuse_clipping(listed)
-        clip(listed, *arguments, **options)
+        return clip(listed, *arguments, **options)
 
     return guarded
 
