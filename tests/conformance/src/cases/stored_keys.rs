@@ -234,9 +234,10 @@ fn a_file_of_another_kind_of_table_is_refused(rig: &Rig) -> Outcome {
 }
 
 fn the_greatest_key_is_listed_when_it_is_lost(rig: &Rig) -> Outcome {
-    let (store, table) = (rig.folder()?, || Table::keyed("t", 4).placement(Disk));
-    open(rig, &store, table())?.write_rows("t", [u64::MAX], &[0.75; 4])?;
-    damage(&store, &[0.75; 4])?;
+    // A row this wide ends its block, so the second has one to itself.
+    let (store, table) = (rig.folder()?, || Table::keyed("t", 2048).placement(Disk));
+    open(rig, &store, table())?.write_rows("t", [1, u64::MAX], &[[0.5; 2048], [0.75; 2048]].concat())?;
+    damage(&store, &[0.75; 2048])?;
     assert_eq!(Vec::from_iter(open(rig, &store, table())?.lost_rows("t")?.into_iter().flatten()), [u64::MAX]);
     Ok(())
 }
